@@ -1,0 +1,35 @@
+"""Driving gputui from a benchmark, through its command line."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+GPUTUI = [sys.executable, "-m", "gputui"]
+
+
+@contextmanager
+def scratch_home() -> Iterator[str]:
+    """Keeps a benchmark's runs out of the user's own."""
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["GPUTUI_HOME"] = home
+        yield home
+
+
+def gputui(*arguments: str) -> str:
+    done = subprocess.run([*GPUTUI, *arguments], capture_output=True, text=True, check=False)
+    if done.returncode > 1:
+        raise SystemExit(f"gputui {' '.join(arguments)} failed:\n{done.stderr[-3000:]}{done.stdout[:1000]}")
+    return done.stdout
+
+
+def run_preset(name: str, **settings: object) -> tuple[dict[str, Any], dict[str, list[float]]]:
+    """The verdict, and each series."""
+    verdict = json.loads(gputui("--preset", name, "--json", *(f"--set={k}={v}" for k, v in settings.items())))
+    rows = list(csv.DictReader(gputui("export", verdict["id"], "--to", "csv").splitlines()))
+    return verdict, {key: [float(row[key]) for row in rows if row[key]] for key in rows[0]}

@@ -1,0 +1,1 @@
+"""Summary, checks and verdict: pure functions of a run."""

@@ -1,0 +1,113 @@
+"""A run's key figures and its environment."""
+
+import math
+
+import numpy as np
+
+from gputui.runs.run import PHASES, Rank, Run
+from gputui.runs.series import Floats, Series
+from gputui.runs.verdict import Environment, Metrics
+from gputui.units import GB
+
+
+def metrics(run: Run) -> Metrics:
+    lead, facts = run.lead, run.lead.facts
+    initial, final = lead.series["loss"].first, lead.series["loss"].last
+    timed = lead.timed_ms.y
+    median_ms, p95_ms = map(float, np.percentile(timed, [50, 95])) if len(timed) else (None, None)
+    finite_grads = [rank.series["finite_grads"].y for rank in run.ranks.values()]
+    throughput = _throughput(run)
+    peak_ram_bytes = _largest([node.series["ram_bytes"] for node in run.nodes.values()])
+    return Metrics(
+        steps=lead.steps,
+        timed_steps=len(timed),
+        initial_loss=initial,
+        final_loss=final,
+        loss_decrease_pct=decrease_pct(initial, final),
+        all_grads_finite=all(bool(y.all()) for y in finite_grads) if len(finite_grads[0]) else None,
+        median_step_ms=median_ms,
+        p95_step_ms=p95_ms,
+        phase_ms=phase_ms(lead),
+        throughput=throughput,
+        throughput_unit=None if throughput is None else f"{facts.item}/s",
+        peak_mem_gb=_largest([rank.series["peak_mem_gb"] for rank in run.ranks.values()]),
+        peak_ram_gb=None if peak_ram_bytes is None else peak_ram_bytes / GB,
+        model_load_s=facts.model_load_s,
+        parameters=facts.parameters,
+        weights_changed_pct=facts.weights_changed_pct,
+        gpu_busy_pct=_gpu_median(run, "busy_pct"),
+        gpu_sm_pct=_gpu_median(run, "sm_pct"),
+        gpu_tensor_pct=_gpu_median(run, "tensor_pct"),
+        gpu_power_w=_gpu_median(run, "power_w"),
+        duration_s=run.latest_t - run.meta.created,
+    )
+
+
+def environment(run: Run) -> Environment:
+    facts, device, host = run.lead.facts, run.lead.device, run.nodes[0].host
+    return Environment(
+        device=device.name if device else None,
+        device_kind=device.kind if device else None,
+        compute_capability=device.compute_capability if device else None,
+        driver=host.driver if host else None,
+        cuda=device.cuda if device else None,
+        torch=device.torch if device else None,
+        transformers=facts.transformers,
+        python=device.python if device else None,
+        gputui=run.meta.gputui,
+        world_size=device.world_size if device else None,
+        host=host.name if host else None,
+        engine=facts.engine,
+        dtype=facts.dtype,
+        weights=facts.weights,
+    )
+
+
+def decrease_pct(initial: float | None, final: float | None) -> float | None:
+    if not initial or final is None or not (math.isfinite(initial) and math.isfinite(final)):
+        return None
+    return 100 * (initial - final) / abs(initial)
+
+
+def timed_window(run: Run) -> tuple[float, float] | None:
+    """From the start of the first timed step to the end of the last, in Unix time."""
+    timed, ends = run.lead.timed_ms, run.lead.series["time"]
+    if not len(timed):
+        return None
+    first_end, last_end = (ends.at(step) for step in timed.span)
+    if first_end is None or last_end is None:
+        return None
+    return first_end - float(timed.y[0]) / 1000, last_end
+
+
+def timed_values(rank: Rank, name: str) -> Floats:
+    """A series at the steps that count for the statistics."""
+    series = rank.series[name]
+    return series.y[np.isin(series.x.astype(np.int64), rank.timed_ms.x.astype(np.int64))]
+
+
+def phase_ms(rank: Rank) -> dict[str, float]:
+    """The median time of each phase of a step. Without a forward pass there is no split to speak of."""
+    timed = {phase: timed_values(rank, f"{phase}_ms") for phase in PHASES if len(rank.series[f"{phase}_ms"])}
+    medians = {phase: float(np.median(values)) for phase, values in timed.items() if len(values)}
+    return medians if "forward" in medians else {}
+
+
+def _throughput(run: Run) -> float | None:
+    """All the work over all the time, so that slow steps count."""
+    timed, items, device = run.lead.timed_ms.y, run.lead.facts.items_per_step, run.lead.device
+    if not (items and timed.sum() > 0):
+        return None
+    return items * (device.world_size if device else 1) * 1000 / float(timed.mean())
+
+
+def _largest(columns: list[Series]) -> float | None:
+    return max((float(series.y.max()) for series in columns if len(series)), default=None)
+
+
+def _gpu_median(run: Run, name: str) -> float | None:
+    window = timed_window(run)
+    if not (window and run.used_cards):
+        return None
+    values = np.concatenate([card.series[name].between(*window)[1] for card in run.used_cards])
+    return float(np.median(values)) if len(values) else None

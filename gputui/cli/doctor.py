@@ -1,0 +1,24 @@
+import sys
+
+import click
+
+from gputui.cli import options
+
+
+@click.command()
+@options.json_option
+def doctor(as_json: bool) -> int:
+    """Say what this machine has, and what is wrong with it."""
+    from gputui.recorder.doctor import examine
+    from gputui.report.lines import strong, table, text
+    from gputui.report.terminal import Terminal
+
+    results = examine()
+    if as_json:
+        options.print_json(results)
+    else:
+        signs = {"ok": ("✓", "good"), "note": ("–", "warn"), "problem": ("✗", "bad")}
+        rows = [[strong(*signs[r.status]) + strong(f" {r.name}"), text(r.detail)] for r in results]
+        terminal = Terminal(sys.stdout)
+        terminal.print(table(rows, terminal.width))
+    return int(any(result.status == "problem" for result in results))

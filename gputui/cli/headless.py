@@ -1,0 +1,92 @@
+"""Following a run without the app: its output, a progress line, then the verdict."""
+
+import signal
+import sys
+import time
+
+from gputui.analysis.judge import verdict_of
+from gputui.cli import options
+from gputui.report import status
+from gputui.report.lines import Line, fit, strong, text
+from gputui.report.terminal import Terminal
+from gputui.runs.folder import RunFolder
+from gputui.runs.run import Run
+from gputui.runs.tail import Tail
+from gputui.runs.verdict import Verdict
+
+_POLL_S = 0.1
+_LOGGED_EVERY_S = 5.0
+
+
+class Progress:
+    """On a terminal, one line that is redrawn. In a log, a line for each stage and then fewer and fewer."""
+
+    def __init__(self) -> None:
+        self._terminal = Terminal(sys.stderr)
+        self._drawn = False
+        self._stage = ""
+        self._started = self._logged_at = time.monotonic()
+
+    def show(self, line: Line, stage: str) -> None:
+        now = time.monotonic()
+        if self._terminal.interactive:
+            self._terminal.write(f"\r{self._terminal.styled(fit(line, self._terminal.width - 1))}\x1b[K")
+            self._drawn = True
+        elif stage != self._stage or now - self._logged_at > max(_LOGGED_EVERY_S, (now - self._started) / 20):
+            self._terminal.print([line])
+            self._stage, self._logged_at = stage, now
+
+    def clear(self) -> None:
+        if self._drawn:
+            self._terminal.write("\r\x1b[K")
+            self._drawn = False
+
+    def say(self, line: Line) -> None:
+        self.clear()
+        self._terminal.print([line])
+
+
+def watch(folder: RunFolder, *, as_json: bool) -> Verdict:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: folder.request_stop())
+    run = Run(folder)
+    _follow(run, to_stderr=as_json)
+    return print_verdict(run, as_json=as_json)
+
+
+def print_verdict(run: Run, *, as_json: bool) -> Verdict:
+    verdict = verdict_of(run)
+    if as_json:
+        options.print_json(verdict)
+    else:
+        from gputui.report.text import report
+
+        terminal = Terminal(sys.stdout)
+        terminal.print(report(run, verdict, terminal.width, color=terminal.color))
+    return verdict
+
+
+def _follow(run: Run, *, to_stderr: bool) -> None:
+    relay = (sys.stderr if to_stderr else sys.stdout).buffer
+    output, progress = Tail(run.folder.output_path()), Progress()
+    notices, mid_line = 0, False
+    while True:
+        run.refresh()
+        for chunk in output.chunks():
+            progress.clear()
+            relay.write(chunk)
+            relay.flush()
+            mid_line = not chunk.endswith(b"\n")
+        if not run.live:
+            break
+        # An unfinished line is most often the workload's own progress bar, and ours would overwrite it.
+        if not mid_line:
+            for notice in run.notices[notices:]:
+                progress.say(strong("! ", "warn") + text(notice.text))
+            notices = len(run.notices)
+            progress.show(status.progress(run), run.lead.stage.name if run.lead.stage else "")
+        time.sleep(_POLL_S)
+    progress.clear()
+    if mid_line:
+        relay.write(b"\n")
+        relay.flush()

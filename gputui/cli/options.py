@@ -1,0 +1,47 @@
+"""The options and the output that several commands share."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print one JSON document, and nothing else."
+)
+headless_option = click.option("--headless", is_flag=True, help="Print text in place of the app.")
+detach_option = click.option("--detach", is_flag=True, help="Start the run, print its id and return.")
+name_option = click.option("--name", metavar="TEXT", help="A name for the run.")
+
+
+def preset_options(command: Command) -> Command:
+    for option in (
+        click.option("--device", default="auto", metavar="D", help="auto, cpu, cuda, cuda:N, mps or xpu."),
+        click.option("--steps", metavar="N", help="Short for --set steps=N."),
+        click.option(
+            "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="A parameter, or checks.NAME."
+        ),
+    ):
+        command = option(command)
+    return command
+
+
+def changes(assignments: Iterable[str], steps: str | None) -> dict[str, str]:
+    from gputui.config.resolve import parse_assignments
+
+    return parse_assignments(assignments) | ({} if steps is None else {"steps": steps})
+
+
+def wants_app(headless: bool, as_json: bool) -> bool:
+    has_terminal = os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb"
+    return has_terminal and not (headless or as_json)
+
+
+def print_json(value: object) -> None:
+    from gputui.events import to_json
+
+    sys.stdout.buffer.write(to_json(value, pretty=True) + b"\n")
+    sys.stdout.buffer.flush()

@@ -1,0 +1,52 @@
+"""Starting a run and watching it, in the app or headless."""
+
+import sys
+
+from gputui.analysis.history import verdict_in
+from gputui.cli import options
+from gputui.config.model import Config
+from gputui.recorder import launch
+from gputui.report.lines import gap, hanging, text
+from gputui.report.marks import status_mark
+from gputui.report.terminal import Terminal
+from gputui.runs.folder import RunFolder
+
+
+def start_and_watch(config: Config, name: str | None, *, headless: bool, detach: bool, as_json: bool) -> int:
+    """Returns the exit code."""
+    app = options.wants_app(headless, as_json)
+    folder = launch.start(config, name, tied=not (app or detach))
+    if detach:
+        if as_json:
+            options.print_json(verdict_in(folder))
+        else:
+            print(folder.meta.id)
+        print(_still_going(folder), file=sys.stderr)
+        return 0
+    if app:
+        return open_app(folder, started=True, device=config.device)
+    from gputui.cli import headless as follower
+
+    return follower.watch(folder, as_json=as_json).exit_code
+
+
+def open_app(folder: RunFolder | None = None, *, started: bool = False, device: str = "auto") -> int:
+    """Returns the exit code of a run that was `started` from the command line, and otherwise 0."""
+    from gputui.tui.app import GpuTui
+
+    app = GpuTui(folder, device=device)
+    app.run()
+    terminal, code = Terminal(sys.stdout), app.return_code or 0
+    for watched in app.watched:
+        if not watched.meta_path.exists():
+            continue
+        verdict = verdict_in(watched)
+        words = _still_going(watched) if verdict.status == "running" else verdict.headline
+        terminal.print(hanging(status_mark(verdict.status) + gap(2), text(words), terminal.width))
+        if started and watched is folder:
+            code = code or verdict.exit_code
+    return code
+
+
+def _still_going(folder: RunFolder) -> str:
+    return f"The run goes on. Watch it with `gputui show {folder.meta.id}`."

@@ -1,0 +1,1 @@
+"""Finding, reading and validating presets. Nothing here imports torch."""

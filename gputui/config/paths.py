@@ -1,0 +1,24 @@
+"""Where gputui keeps things."""
+
+import os
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent.parent
+
+
+def home() -> Path:
+    if chosen := os.environ.get("GPUTUI_HOME"):
+        return Path(chosen).expanduser().absolute()
+    from platformdirs import user_data_path
+
+    return user_data_path("gputui")
+
+
+def user_presets() -> Path:
+    return home() / "presets"
+
+
+def built_in_presets() -> Path:
+    # A wheel carries them inside the package; a checkout has them beside it.
+    packaged = PACKAGE / "_presets"
+    return packaged if packaged.is_dir() else PACKAGE.parent / "presets"

@@ -1,0 +1,97 @@
+"""Turning what a person typed into a value of a parameter's type."""
+
+import math
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cache
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from gputui.errors import suggest
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NOTHING = {"null", "none", "off", "~"}
+_NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d{1,3})?")
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    kind: inspect.Type
+    default: Any
+    help: str
+
+    @classmethod
+    def of(cls, name: str, kind: inspect.Type, default: Any = None) -> "Field":
+        if isinstance(kind, inspect.Metadata):
+            return cls(name, kind.type, default, (kind.extra_json_schema or {}).get("description", ""))
+        return cls(name, kind, default, "")
+
+    @property
+    def choices(self) -> list[str]:
+        return [str(v) for v in self.kind.values] if isinstance(self.kind, inspect.LiteralType) else []
+
+    @property
+    def hint(self) -> str:
+        return f"{', '.join(self.choices)}; {self.help}" if self.choices else self.help
+
+    def parse(self, text: str) -> Any:
+        """Raises a ValueError whose message completes a sentence that starts with the field's name."""
+        text, kind = text.strip(), self.kind
+        if isinstance(kind, inspect.UnionType):
+            # An optional number is a limit, and no limit is negative.
+            return None if text.lower() in _NOTHING else _number(text, inspect.FloatType(ge=0))
+        if isinstance(kind, inspect.IntType | inspect.FloatType):
+            return _number(text, kind)
+        if isinstance(kind, inspect.BoolType):
+            if text.lower() not in _BOOLEANS:
+                raise ValueError(f"must be true or false, not '{text}'.")
+            return _BOOLEANS[text.lower()]
+        if self.choices:
+            if text.lower() not in self.choices:
+                raise ValueError(f"cannot be '{text}'. {suggest(text, self.choices)}")
+            return text.lower()
+        if not text:
+            raise ValueError("is empty.")
+        return text
+
+
+@cache
+def fields_of(struct: type[msgspec.Struct]) -> dict[str, Field]:
+    info = inspect.type_info(struct)
+    assert isinstance(info, inspect.StructType)
+    fields = [Field.of(f.name, f.type, f.default) for f in info.fields]
+    # A workload's own parameters matter more than the inherited ones, so they come first.
+    own = set(struct.__annotations__)
+    return {f.name: f for f in [f for f in fields if f.name in own] + fields[::-1]}
+
+
+def spell(value: Any) -> str:
+    """A value as one would type it."""
+    if value is None:
+        return "off"
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        if 0 < abs(value) < 0.01:
+            return f"{Decimal(repr(value)):e}"
+        return repr(value).removesuffix(".0")
+    return str(value)
+
+
+def _number(text: str, kind: inspect.IntType | inspect.FloatType) -> float:
+    whole = isinstance(kind, inspect.IntType)
+    value = float(text) if _NUMBER.fullmatch(text) else math.nan
+    if not math.isfinite(value) or (whole and not value.is_integer()):
+        hint = " Use a point for decimals, and no thousands separator." if "," in text else ""
+        raise ValueError(f"must be {'a whole' if whole else 'a'} number, not '{text}'.{hint}")
+    if kind.ge is not None and value < kind.ge:
+        raise ValueError(f"must be at least {kind.ge:g}, not {text}.")
+    if kind.gt is not None and value <= kind.gt:
+        raise ValueError(f"must be above {kind.gt:g}, not {text}.")
+    if kind.le is not None and value > kind.le:
+        raise ValueError(f"must be at most {kind.le:,}, not {text}.")
+    return int(value) if whole else value

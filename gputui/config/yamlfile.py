@@ -1,0 +1,111 @@
+"""Reading YAML without PyYAML's guesses: scalars stay text, and every value knows its line."""
+
+import codecs
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from gputui.errors import UsageError
+
+MAX_BYTES = 64_000
+MAX_DEPTH = 16
+MAX_VALUES = 5_000
+
+
+@dataclass(frozen=True)
+class Node:
+    value: "str | list[Node] | dict[str, Node]"
+    where: str
+    """For messages: a file and line, or the flag that set it."""
+
+    def error(self, message: str) -> UsageError:
+        return UsageError(f"{self.where}: {message}")
+
+    def text(self, key: str) -> str:
+        if not isinstance(self.value, str):
+            raise self.error(f"{key} takes a single value.")
+        return self.value
+
+    def mapping(self, key: str) -> "dict[str, Node]":
+        if self.value == "":
+            return {}
+        if not isinstance(self.value, dict):
+            raise self.error(f"{key} must hold 'key: value' lines.")
+        return self.value
+
+
+def read(path: Path) -> Node:
+    text = _decode(path)
+    try:
+        _check_depth(text, path)
+        # Editors and pasted snippets leave empty documents behind a closing '---'.
+        roots = [root for root in yaml.compose_all(text, yaml.BaseLoader) if root.value != ""]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = error.problem or error.context or "not valid YAML"
+        if "'\\t'" in problem:
+            problem = "YAML does not allow a tab here; use spaces"
+        raise UsageError(f"{path}, line {line}: {problem}.") from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        raise UsageError(f"{path}: not a YAML text file ({str(error).splitlines()[0]}).") from None
+    if len(roots) != 1:
+        raise UsageError(f"{path}: a preset is one YAML document, and this file has {len(roots)}.")
+    return _Converter(path).convert(roots[0], roots[0].start_mark.line, 0)
+
+
+def _decode(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"{path}: a preset can be {MAX_BYTES // 1000} kB at most.")
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def _check_depth(text: str, path: Path) -> None:
+    """PyYAML's composer recurses, so the nesting is measured on the flat event stream first."""
+    depth = 0
+    for event in yaml.parse(text, yaml.BaseLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise UsageError(f"{path}: nested more than {MAX_DEPTH} levels deep.")
+
+
+class _Converter:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._values = 0
+
+    def convert(self, node: yaml.Node, line: int, depth: int) -> Node:
+        where = f"{self._path}, line {line + 1}"
+        self._values += 1
+        if depth > MAX_DEPTH or self._values > MAX_VALUES:
+            raise UsageError(f"{where}: more than {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
+        if isinstance(node, yaml.SequenceNode):
+            return Node([self.convert(item, item.start_mark.line, depth + 1) for item in node.value], where)
+        if isinstance(node, yaml.MappingNode):
+            return Node(self._mapping(node, depth), where)
+        return Node(node.value, where)
+
+    def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Node]:
+        merged: dict[str, Node] = {}
+        items: dict[str, Node] = {}
+        for key, value in node.value:
+            item = self.convert(value, key.start_mark.line, depth + 1)
+            if not isinstance(key, yaml.ScalarNode):
+                raise item.error("a key must be a plain word.")
+            if key.value in items:
+                raise item.error(f"'{key.value}' is given twice.")
+            if key.value == "<<":
+                merged |= item.mapping("<<")
+            else:
+                items[key.value] = item
+        return merged | items

@@ -1,0 +1,176 @@
+"""The records of a run's events file. docs/run-folder.md describes the format."""
+
+import math
+from typing import Any, Literal
+
+import msgspec
+
+FORMAT = 1
+
+CauseKind = Literal["nan", "oom", "exception", "signal", "stall", "no_gpu", "model"]
+
+
+class Record(msgspec.Struct, tag_field="type", tag=str.lower, kw_only=True, omit_defaults=True):
+    t: float
+    """Unix time."""
+
+
+class RankRecord(Record, kw_only=True):
+    """Sent by a training process."""
+
+    rank: int = 0
+
+
+class NodeRecord(Record, kw_only=True):
+    """Written by a recorder."""
+
+    node: int = 0
+
+
+class Stage(RankRecord, kw_only=True):
+    """What the workload is busy with: importing, downloading, loading, warming up, training..."""
+
+    name: str
+    detail: str = ""
+    done_bytes: int | None = None
+    total_bytes: int | None = None
+
+
+class Device(RankRecord, kw_only=True):
+    """The device that a rank took, and the software around it."""
+
+    kind: str
+    name: str
+    uuid: str | None = None
+    compute_capability: str | None = None
+    memory_bytes: int | None = None
+    torch: str | None = None
+    cuda: str | None = None
+    python: str | None = None
+    world_size: int = 1
+    host: str | None = None
+
+
+class Facts(RankRecord, kw_only=True):
+    """What the workload has learnt about itself. Later records fill in or replace single fields."""
+
+    engine: str | None = None
+    dtype: str | None = None
+    """Of the weights or, under autocast, of the computation."""
+    weights: Literal["pretrained", "random"] | None = None
+    weights_device: str | None = None
+    missing_weights: list[str] | None = None
+    transformers: str | None = None
+    parameters: int | None = None
+    model_load_s: float | None = None
+    items_per_step: float | None = None
+    """On this rank."""
+    item: str | None = None
+    """What is counted, in the plural: tokens, samples."""
+    channels: dict[str, float] | None = None
+    """The parts of the loss, and the weight of each."""
+    cpu_reference: dict[str, float] | None = None
+    """Step 1's losses from an fp32 pass on the CPU."""
+    weights_changed_pct: float | None = None
+    """By step 1's update."""
+
+
+class Notice(RankRecord, kw_only=True):
+    """Something the user must know to read the result, such as a fallback."""
+
+    topic: str
+    text: str
+
+
+class Steps(RankRecord, kw_only=True):
+    """Some steps, as columns. A step may come again with series that were not ready the first time."""
+
+    step: list[int]
+    series: dict[str, list[float | None]]
+
+    def __post_init__(self) -> None:
+        if any(len(column) != len(self.step) for column in self.series.values()):
+            raise ValueError("a column's length differs from the number of steps")
+
+
+class Failure(RankRecord, kw_only=True):
+    kind: CauseKind
+    message: str
+    step: int | None = None
+    stack: str | None = None
+
+
+class Host(NodeRecord, kw_only=True):
+    name: str
+    cores: int
+    ram_bytes: int
+    driver: str | None = None
+    nvml_problem: str | None = None
+
+
+class HostSample(NodeRecord, kw_only=True):
+    """The workload's processes, added up."""
+
+    cpu_pct: float | None = None
+    """Of all the cores that the workload may use."""
+    ram_bytes: int | None = None
+
+
+class Gpu(NodeRecord, kw_only=True):
+    index: int
+    uuid: str
+    name: str
+    memory_bytes: int | None = None
+    power_limit_w: float | None = None
+
+
+class GpuSample(NodeRecord, kw_only=True):
+    index: int
+    busy_pct: float | None = None
+    sm_pct: float | None = None
+    tensor_pct: float | None = None
+    dram_pct: float | None = None
+    used_bytes: int | None = None
+    power_w: float | None = None
+    energy_j: float | None = None
+    temperature_c: float | None = None
+    clock_mhz: float | None = None
+    clock_events: int | None = None
+    """NVML's bit mask of the reasons why the clock is held back."""
+    lost: bool = False
+
+
+class Exit(NodeRecord, kw_only=True):
+    code: int
+    """The workload's exit code, or minus the signal that ended it."""
+    stopped: bool = False
+
+
+Event = Stage | Device | Facts | Notice | Steps | Failure | Host | HostSample | Gpu | GpuSample | Exit
+
+# Lax, so that the strings "nan", "inf" and "-inf" are read as floats.
+_decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event, strict=False)
+
+
+def decode(line: bytes) -> Event | None:
+    """The record on a line, or None if the line is damaged."""
+    try:
+        return _decoder.decode(line)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return None
+
+
+def to_json(value: object, *, pretty: bool = False) -> bytes:
+    """JSON that keeps NaN and inf, as strings. msgspec alone writes null, and a lost NaN is a false PASS."""
+    data = msgspec.json.encode(_spell_non_finite(msgspec.to_builtins(value)))
+    return msgspec.json.format(data, indent=2) if pretty else data
+
+
+def _spell_non_finite(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return repr(value)
+    if isinstance(value, dict):
+        return {key: _spell_non_finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_spell_non_finite(item) for item in value]
+    return value

@@ -1,0 +1,52 @@
+"""What torch knows about a device."""
+
+import platform
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+def describe(device: torch.device) -> dict[str, Any]:
+    """The fields of a `device` record."""
+    fields: dict[str, Any] = {
+        "kind": device.type,
+        "name": _cpu_name() if device.type == "cpu" else device.type.upper(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "python": platform.python_version(),
+        "host": platform.node(),
+    }
+    if read := getattr(torch.get_device_module(device), "get_device_properties", None):
+        properties = read(device)
+        fields |= {"name": properties.name, "memory_bytes": properties.total_memory}
+        if device.type == "cuda":
+            fields["compute_capability"] = f"{properties.major}.{properties.minor}"
+            # NVML orders cards differently and ignores CUDA_VISIBLE_DEVICES, so only this finds the card.
+            if uuid := getattr(properties, "uuid", None):
+                fields["uuid"] = f"GPU-{uuid}"
+    return fields
+
+
+def memory_gb(device: torch.device) -> dict[str, float]:
+    """The allocator's figures, where it has them. This asks nothing of the device itself."""
+    # Several times faster than max_memory_allocated(), which flattens the whole dictionary.
+    read = getattr(torch.get_device_module(device), "memory_stats_as_nested_dict", None)
+    stats = read(device) if read else None
+    if not stats:
+        return {}
+    allocated = stats["allocated_bytes"]["all"]
+    return {
+        "peak_mem_gb": allocated["peak"] / 1e9,
+        "allocated_gb": allocated["current"] / 1e9,
+        "reserved_gb": stats["reserved_bytes"]["all"]["current"] / 1e9,
+    }
+
+
+def _cpu_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()

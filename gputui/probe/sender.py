@@ -1,0 +1,129 @@
+"""The training process's end of the pipe. Only a background thread writes, so a step never waits for it."""
+
+import json
+import math
+import os
+import select
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+PIPE_VARIABLE = "GPUTUI_PIPE"
+
+_INTERVAL_S = 0.1
+_MAX_QUEUED = 200_000
+_MAX_ROWS = 500
+
+Row = tuple[int, dict[str, float]]
+
+
+class Sender:
+    def __init__(self, path: str, rank: int = 0, on_lost: Callable[[], object] | None = None) -> None:
+        """Raises OSError if no recorder is listening. If it goes later, the thread calls `on_lost`."""
+        self._pipe = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+        os.set_blocking(self._pipe, True)
+        self._rank = rank
+        self._on_lost = on_lost
+        self._queue: deque[dict[str, Any] | Row] = deque()
+        self._wake = threading.Event()
+        self._closing = False
+        self._dropped = 0
+        self.lost = False
+        self._thread = threading.Thread(target=self._run, name="gputui-sender", daemon=True)
+        self._thread.start()
+
+    def send(self, record_type: str, /, **fields: Any) -> None:
+        """Queues one of the records of gputui.events."""
+        self._queue.append(self._record(record_type, fields))
+        self._wake.set()
+
+    def stage(self, name: str, detail: str = "") -> None:
+        self.send("stage", name=name, detail=detail)
+
+    def notice(self, topic: str, text: str) -> None:
+        self.send("notice", topic=topic, text=text)
+
+    def facts(self, **facts: Any) -> None:
+        self.send("facts", **facts)
+
+    def row(self, step: int, values: dict[str, float]) -> None:
+        if self.lost or len(self._queue) >= _MAX_QUEUED:
+            self._dropped += 1
+        else:
+            self._queue.append((step, values))
+
+    def close(self, timeout_s: float = 5) -> None:
+        if self._dropped:
+            self.notice(
+                "dropped", f"The recorder fell behind, and {self._dropped:,} steps were not recorded."
+            )
+        self._closing = True
+        self._wake.set()
+        self._thread.join(timeout_s)
+
+    def _record(self, record_type: str, fields: dict[str, Any]) -> dict[str, Any]:
+        return {"type": record_type, "t": round(time.time(), 4), "rank": self._rank, **fields}
+
+    def _run(self) -> None:
+        # A script may have given SIGPIPE its default action back, and a dead recorder must not kill it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
+        hang_up = select.poll()
+        hang_up.register(self._pipe, 0)
+        try:
+            while not hang_up.poll(0):
+                self._wake.wait(_INTERVAL_S)
+                self._wake.clear()
+                closing = self._closing
+                for record in self._take():
+                    self._write(_encode(record))
+                if closing:
+                    return
+        except OSError:
+            pass
+        self.lost = True
+        if self._on_lost:
+            self._on_lost()
+
+    def _take(self) -> Iterator[dict[str, Any]]:
+        rows: list[Row] = []
+        for _ in range(len(self._queue)):
+            item = self._queue.popleft()
+            if rows and (isinstance(item, dict) or len(rows) == _MAX_ROWS):
+                yield self._columns(rows)
+                rows = []
+            if isinstance(item, dict):
+                yield item
+            else:
+                rows.append(item)
+        if rows:
+            yield self._columns(rows)
+
+    def _columns(self, rows: list[Row]) -> dict[str, Any]:
+        names = dict.fromkeys(name for _, values in rows for name in values)
+        series = {name: [values.get(name) for _, values in rows] for name in names}
+        return self._record("steps", {"step": [step for step, _ in rows], "series": series})
+
+    def _write(self, data: bytes) -> None:
+        """Only short writes to a shared pipe stay whole, so a record goes as `PID+part`, `PID=end`."""
+        size, writer = select.PIPE_BUF - 16, os.getpid()
+        for start in range(0, len(data), size):
+            more = b"+" if start + size < len(data) else b"="
+            os.write(self._pipe, b"%d%s%s\n" % (writer, more, data[start : start + size]))
+
+
+def _encode(record: dict[str, Any]) -> bytes:
+    try:
+        return json.dumps(record, separators=(",", ":"), allow_nan=False).encode()
+    except ValueError:
+        return _encode(_spell_non_finite(record))
+
+
+def _spell_non_finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _spell_non_finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_spell_non_finite(item) for item in value]
+    return repr(value) if isinstance(value, float) and not math.isfinite(value) else value

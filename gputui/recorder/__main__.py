@@ -1,0 +1,3 @@
+from gputui.recorder.recorder import main
+
+main()

@@ -1,0 +1,158 @@
+"""NVML, read field by field: one that fails is None, and the others go on."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from gputui import events
+
+_GPM_METRICS = {"sm_pct": 2, "tensor_pct": 5, "dram_pct": 10}
+_GPM_MIN_INTERVAL_S = 0.1
+_POWER_INSTANT = 186
+
+
+class Nvml:
+    def __init__(self) -> None:
+        self.cards: list[Card] = []
+        self.driver: str | None = None
+        self.problem: str | None = None
+        try:
+            pynvml.nvmlInit()
+            count = pynvml.nvmlDeviceGetCount()
+        except pynvml.NVMLError as error:
+            self.problem = _explain(error)
+            return
+        self.driver = _text(_guarded(pynvml.nvmlSystemGetDriverVersion))
+        self.cards = [Card(index) for index in range(count)]
+
+
+class Card:
+    def __init__(self, index: int) -> None:
+        self._handle = handle = _guarded(lambda: pynvml.nvmlDeviceGetHandleByIndex(index))
+        self._activity = _Activity(handle)
+        self.info = events.Gpu(
+            t=time.time(),
+            index=index,
+            uuid=_text(self._ask(pynvml.nvmlDeviceGetUUID)) or f"unknown-{index}",
+            name=_text(self._ask(pynvml.nvmlDeviceGetName)) or f"NVIDIA GPU {index}",
+            memory_bytes=self._memory("total"),
+            power_limit_w=_thousandths(self._ask(pynvml.nvmlDeviceGetEnforcedPowerLimit)),
+        )
+
+    def sample(self) -> events.GpuSample:
+        now, index = round(time.time(), 4), self.info.index
+        if self._handle is None:
+            return events.GpuSample(t=now, index=index, lost=True)
+        busy_pct = None
+        try:
+            busy_pct = pynvml.nvmlDeviceGetUtilizationRates(self._handle).gpu
+        except pynvml.NVMLError as error:
+            if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
+                return events.GpuSample(t=now, index=index, lost=True)
+        activity = self._activity.read()
+        return events.GpuSample(
+            t=now,
+            index=index,
+            busy_pct=busy_pct,
+            sm_pct=activity.get("sm_pct"),
+            tensor_pct=activity.get("tensor_pct"),
+            dram_pct=activity.get("dram_pct"),
+            used_bytes=self._memory("used"),
+            # The plain call gives a one-second average on recent cards.
+            power_w=_thousandths(self._ask(_instant_power_mw, pynvml.nvmlDeviceGetPowerUsage)),
+            energy_j=_thousandths(self._ask(pynvml.nvmlDeviceGetTotalEnergyConsumption)),
+            temperature_c=self._ask(
+                lambda h: pynvml.nvmlDeviceGetTemperatureV(h, pynvml.NVML_TEMPERATURE_GPU),
+                lambda h: pynvml.nvmlDeviceGetTemperature(h, pynvml.NVML_TEMPERATURE_GPU),
+            ),
+            clock_mhz=self._ask(lambda h: pynvml.nvmlDeviceGetClockInfo(h, pynvml.NVML_CLOCK_SM)),
+            clock_events=self._ask(
+                lambda h: pynvml.nvmlDeviceGetCurrentClocksEventReasons(h),
+                lambda h: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(h),
+            ),
+        )
+
+    def _memory(self, field: str) -> int | None:
+        # Version 1 counts the driver's reserve as used.
+        info = self._ask(
+            lambda h: pynvml.nvmlDeviceGetMemoryInfo(h, pynvml.nvmlMemory_v2), pynvml.nvmlDeviceGetMemoryInfo
+        )
+        return None if info is None else int(getattr(info, field))
+
+    def _ask(self, *calls: Callable[[Any], Any]) -> Any:
+        """The first answer of calls given newest first, as the binding and the driver differ in age."""
+        if self._handle is not None:
+            for call in calls:
+                if (answer := _guarded(call, self._handle)) is not None:
+                    return answer
+        return None
+
+
+class _Activity:
+    """SM, tensor and DRAM activity between two readings, on Hopper and later."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        supported = handle is not None and _guarded(
+            lambda: pynvml.nvmlGpmQueryDeviceSupport(handle).isSupportedDevice
+        )
+        self._samples = (
+            _guarded(lambda: [pynvml.nvmlGpmSampleAlloc() for _ in range(2)]) if supported else None
+        )
+        self._taken: float | None = None
+
+    def read(self) -> dict[str, float]:
+        # NVML asks for more than 100 ms between the two samples.
+        if not self._samples or (self._taken and time.monotonic() - self._taken < _GPM_MIN_INTERVAL_S):
+            return {}
+        return _guarded(self._read) or {}
+
+    def _read(self) -> dict[str, float]:
+        self._samples.reverse()
+        before, self._taken = self._taken, None
+        pynvml.nvmlGpmSampleGet(self._handle, self._samples[1])
+        self._taken = time.monotonic()
+        if before is None:
+            return {}
+        request = pynvml.c_nvmlGpmMetricsGet_t()
+        request.version = pynvml.NVML_GPM_METRICS_GET_VERSION
+        request.numMetrics = len(_GPM_METRICS)
+        request.sample1, request.sample2 = self._samples
+        for slot, metric in enumerate(_GPM_METRICS.values()):
+            request.metrics[slot].metricId = metric
+        pynvml.nvmlGpmMetricsGet(request)
+        answers = zip(_GPM_METRICS, request.metrics, strict=False)
+        return {name: round(m.value, 2) for name, m in answers if m.nvmlReturn == 0 and 0 <= m.value < 101}
+
+
+def _instant_power_mw(handle: Any) -> int | None:
+    field = pynvml.nvmlDeviceGetFieldValues(handle, [_POWER_INSTANT])[0]
+    return None if field.nvmlReturn else int(field.value.uiVal)
+
+
+def _guarded(call: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return call(*arguments)
+    except (pynvml.NVMLError, AttributeError, UnicodeDecodeError):
+        # An old binding lacks the function; on WSL a name can be junk.
+        return None
+
+
+def _text(value: str | bytes | None) -> str | None:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _thousandths(value: int | None) -> float | None:
+    return None if value is None else value / 1000
+
+
+def _explain(error: Any) -> str:
+    if error.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND):
+        return "NVML not found"
+    if error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
+        return "The NVIDIA driver and its library differ in version; a reboot usually mends that"
+    if error.value == pynvml.NVML_ERROR_DRIVER_NOT_LOADED:
+        return "The NVIDIA driver is not loaded"
+    return f"NVML failed to start: {error}"

@@ -1,0 +1,44 @@
+"""The recorder's end of the pipe."""
+
+import fcntl
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+PIPE_VARIABLE = "GPUTUI_PIPE"
+
+_CAPACITY_BYTES = 1 << 20
+_FRAME = re.compile(rb"(\d+)([+=])")
+
+
+class Pipe:
+    """A named FIFO, as inherited descriptors do not reach torchrun's ranks."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        os.mkfifo(path, 0o600)
+        # Opened for writing too, so that it never reads as ended between two writers.
+        self._descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+        with suppress(OSError, AttributeError):
+            fcntl.fcntl(self._descriptor, fcntl.F_SETPIPE_SZ, _CAPACITY_BYTES)
+        self._unfinished = b""
+        self._parts: defaultdict[bytes, list[bytes]] = defaultdict(list)
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def records(self) -> Iterator[bytes]:
+        """The records that are complete. Each comes as lines of `PID+part`, then `PID=last part`."""
+        try:
+            data = os.read(self._descriptor, _CAPACITY_BYTES)
+        except BlockingIOError:
+            return
+        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
+        for line in lines:
+            if frame := _FRAME.match(line):
+                self._parts[frame[1]].append(line[frame.end() :])
+                if frame[2] == b"=":
+                    yield b"".join(self._parts.pop(frame[1]))

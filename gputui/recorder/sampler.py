@@ -1,0 +1,94 @@
+"""Sampling the GPUs and the host, each on its own thread, as an NVML call can block for good."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from gputui import events
+from gputui.config import machine
+from gputui.recorder.journal import Journal
+from gputui.recorder.nvml import Nvml
+from gputui.recorder.processes import Usage
+
+_FASTEST_S = 0.105
+_IDLE_S = 0.5
+_SLOWEST_S = 2.0
+
+
+class Sampler:
+    def __init__(self, journal: Journal, node: int) -> None:
+        self._journal = journal
+        self._node = node
+        self._uuids: set[str] = set()
+        self._training_since: float | None = None
+        self._closed = False
+        self._changed = threading.Condition()
+        self._add_host()
+        for target in (self._sample_gpus, self._sample_host):
+            threading.Thread(target=target, daemon=True).start()
+
+    def follow(self, uuid: str) -> None:
+        """Narrows the sampling to the cards that ranks have taken."""
+        self._uuids.add(uuid)
+
+    def training_started(self) -> None:
+        if self._training_since is None:
+            with self._changed:
+                self._training_since = time.monotonic()
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _add(self, record: events.NodeRecord) -> None:
+        record.node = self._node
+        if not self._closed:
+            self._journal.add(record)
+
+    def _add_host(
+        self, driver: str | None = None, nvml_problem: str | None = "NVML has not answered"
+    ) -> None:
+        self._add(
+            events.Host(
+                t=time.time(),
+                name=os.uname().nodename,
+                cores=machine.cores(),
+                ram_bytes=machine.ram_bytes(),
+                driver=driver,
+                nvml_problem=nvml_problem,
+            )
+        )
+
+    def _sample_gpus(self) -> None:
+        nvml = Nvml()
+        self._add_host(nvml.driver, nvml.problem)
+        for card in nvml.cards:
+            self._add(card.info)
+
+        def sample() -> None:
+            for card in [card for card in nvml.cards if card.info.uuid in self._uuids] or nvml.cards:
+                self._add(card.sample())
+
+        if nvml.cards:
+            self._repeat(sample, _FASTEST_S)
+
+    def _sample_host(self) -> None:
+        usage = Usage(machine.cores())
+
+        def sample() -> None:
+            cpu_pct, ram_bytes = usage.read()
+            if ram_bytes:
+                cpu_pct = None if cpu_pct is None else round(cpu_pct, 1)
+                self._add(events.HostSample(t=round(time.time(), 4), cpu_pct=cpu_pct, ram_bytes=ram_bytes))
+
+        self._repeat(sample, 0.25)
+
+    def _repeat(self, sample: Callable[[], None], fastest_s: float) -> None:
+        """Often while training is young, since some runs last a second, then less and less."""
+        while not self._closed:
+            sample()
+            with self._changed:
+                since = self._training_since
+                interval_s = _IDLE_S if since is None else (time.monotonic() - since) / 60
+                self._changed.wait(min(max(interval_s, fastest_s), _SLOWEST_S))

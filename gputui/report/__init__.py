@@ -1,0 +1,1 @@
+"""Runs as charts, text and exports. Nothing here knows about Textual."""

@@ -1,0 +1,67 @@
+"""Runs and presets as rows."""
+
+import time
+from collections.abc import Collection
+
+from gputui.config.model import Config
+from gputui.config.values import spell
+from gputui.report import marks
+from gputui.report.lines import Line, fit, flow, muted, strong, table, text, wrap
+from gputui.runs.verdict import Verdict
+from gputui.units import ago, milliseconds, number, quantity
+
+RUN_COLUMNS = ("id", "name", "status", "steps", "step", "loss", "VRAM", "started")
+RUN_ALIGNMENT = "lllrrrrl"
+
+
+def run_cells(verdict: Verdict, name_cells: int = 24) -> list[Line]:
+    metrics = verdict.metrics
+    return [
+        muted(verdict.id),
+        fit(text(verdict.name), name_cells),
+        marks.status_mark(verdict.status),
+        text(f"{metrics.steps:,}"),
+        text(milliseconds(metrics.median_step_ms)),
+        text(number(metrics.final_loss)),
+        text(quantity(metrics.peak_mem_gb, "GB")),
+        muted(ago(time.time() - verdict.created)),
+    ]
+
+
+def runs(verdicts: list[Verdict], cells: int, *, heads: bool = True) -> list[Line]:
+    rows = [run_cells(verdict, max(cells - 66, 12)) for verdict in verdicts]
+    return table([[*map(muted, RUN_COLUMNS)]] * heads + rows, cells, RUN_ALIGNMENT, wrap_last=False)
+
+
+def promises(config: Config) -> list[str]:
+    """A preset's checks, in words."""
+    checks = config.checks
+    rows = (
+        (True, "all steps run, all numbers finite"),
+        (checks.max_loss_ratio is not None, f"loss below {spell(checks.max_loss_ratio)}× its start"),
+        (checks.max_peak_mem_gb is not None, f"VRAM below {spell(checks.max_peak_mem_gb)} GB"),
+        (
+            checks.max_step_drift_pct is not None,
+            f"step time steady within {spell(checks.max_step_drift_pct)}%",
+        ),
+        (checks.matches_cpu, "step 1 matches the CPU"),
+    )
+    return [words for applies, words in rows if applies]
+
+
+def preset_summary(config: Config, changed: Collection[str], cells: int) -> list[Line]:
+    """`config` is one device's variant. Changed values carry a star."""
+    values = {"steps": config.steps, **config.params}
+    settings = [
+        muted(f"{key} ") + (strong(f"{spell(value)}*", "warn") if key in changed else text(spell(value)))
+        for key, value in values.items()
+    ]
+    return [
+        *wrap(text(config.description), cells),
+        [],
+        *flow([strong("Settings", "accent"), *settings], cells),
+        [],
+        *flow(
+            [strong("Checks", "accent"), *(muted("• ") + text(words) for words in promises(config))], cells
+        ),
+    ]

@@ -1,0 +1,84 @@
+"""A panel: a title with the current value, a chart, and a caption."""
+
+from dataclasses import dataclass, field
+
+from gputui.report import chart
+from gputui.report.lines import SERIES_INKS, Line, Span, fit_parts, flow, gap, muted, text, width, wrap
+from gputui.runs.series import Series
+
+_SHADES = "█▓▒░▚"
+
+
+@dataclass(frozen=True)
+class View:
+    """How the user has chosen to look at a run."""
+
+    log: bool = False
+    smooth: bool = False
+    channels: bool = True
+    cursor: int | None = None
+    """A step."""
+    color: bool = True
+
+    def curve(
+        self, series: Series, index: int, ink: str, *, shift: float = 0, scale: float = 1
+    ) -> chart.Curve:
+        x, y = chart.points(series, smooth=self.smooth)
+        return chart.Curve(x - shift, y * scale, ink, self._marker(index))
+
+    def key(self, index: int, ink: str, label: str, value: str = "") -> Line:
+        """A curve's entry in a legend."""
+        marker = self._marker(index).replace("braille", "━")
+        return [Span(marker + " ", ink), *muted(label), *text(f" {value}" if value else "")]
+
+    def _marker(self, index: int) -> str:
+        return chart.MARKERS[0 if self.color else index % len(chart.MARKERS)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Panel:
+    name: str
+    readings: list[Line] = field(default_factory=list)
+    """For the title, most important first."""
+    chart: "chart.Chart | None" = None
+    why_empty: str = ""
+    caption: list[Line] = field(default_factory=list)
+    short_caption: list[Line] = field(default_factory=list)
+    """For when the caption would take too many lines."""
+    split: list[tuple[float, str]] = field(default_factory=list)
+    """The sizes and inks of the parts of a bar above the caption."""
+
+    def title(self, cells: int) -> Line:
+        return fit_parts([text(self.name, "accent", bold=True), *self.readings], cells)
+
+    def body(self, columns: int, rows: int) -> list[Line]:
+        if self.chart is None:
+            lines = wrap(muted(self.why_empty), max(columns - 4, 1))[:rows]
+            above: list[Line] = [[] for _ in range((rows - len(lines)) // 2)]
+            return above + [gap((columns - width(line)) // 2) + line for line in lines]
+        room = 0 if rows < 5 else 1 if rows < 7 else 2 if rows < 12 else 3
+        caption = flow(self.caption, columns)
+        if len(caption) + bool(self.split) > max(room, 2 * bool(self.split)) or room < 2:
+            caption = flow(self.short_caption or self.caption, columns)
+        caption = caption[:room]
+        if self.split and len(caption) < room:
+            caption.insert(0, stacked_bar(self.split, columns))
+        return chart.draw(self.chart, columns, rows - len(caption)) + caption
+
+
+def shade(index: int) -> str:
+    return _SHADES[index % len(_SHADES)]
+
+
+def series_ink(index: int) -> str:
+    return SERIES_INKS[index % len(SERIES_INKS)]
+
+
+def stacked_bar(parts: list[tuple[float, str]], cells: int) -> Line:
+    """Each part has a shade of its own as well as a colour."""
+    total, done, line = sum(size for size, _ in parts) or 1, 0.0, []
+    for index, (size, ink) in enumerate(parts):
+        count = round((done + size) / total * cells) - round(done / total * cells)
+        line.append(Span(shade(index) * count, ink))
+        done += size
+    return line

@@ -1,0 +1,84 @@
+"""The parts of a verdict, for the verdict screen and for text."""
+
+from gputui.report import marks
+from gputui.report.lines import Line, flow, hanging, muted, strong, table, text, wrap
+from gputui.runs.verdict import Check, Verdict
+from gputui.units import clock, count, milliseconds, number, quantity
+
+_STACK_LINES = 14
+
+
+def value_text(check: Check) -> str:
+    if check.value is None:
+        return ""
+    if check.unit == "steps":
+        return f"{check.value:,.0f}"
+    if check.unit == "%":
+        return f"{check.value:.1f}%"
+    return f"{number(check.value, 2)}×" if check.unit == "×" else quantity(check.value, check.unit)
+
+
+def limit_text(check: Check) -> str:
+    if check.limit is None:
+        return ""
+    return f"of {check.limit:,.0f}" if check.unit == "steps" else f"limit {float(f'{check.limit:.3g}'):g}"
+
+
+def checks(verdict: Verdict, cells: int) -> list[Line]:
+    rows = [
+        [
+            marks.check_mark(check),
+            strong(value_text(check), "bad" if check.status == "fail" else "text"),
+            muted(limit_text(check)),
+            text(check.detail) if check.status == "fail" else muted(_detail(check)),
+        ]
+        for check in verdict.checks
+    ]
+    return table(rows, cells, "lrl")
+
+
+def figures(verdict: Verdict) -> list[tuple[str, str]]:
+    """Those that are known."""
+    m = verdict.metrics
+    activity = (("busy", m.gpu_busy_pct), ("SM", m.gpu_sm_pct), ("tensor", m.gpu_tensor_pct))
+    rows = (
+        ("step", m.median_step_ms, milliseconds(m.median_step_ms)),
+        ("p95", m.p95_step_ms, milliseconds(m.p95_step_ms)),
+        ("throughput", m.throughput, marks.throughput(m)),
+        ("loss", m.final_loss, f"{number(m.initial_loss)} to {number(m.final_loss)}"),
+        ("peak VRAM", m.peak_mem_gb, quantity(m.peak_mem_gb, "GB")),
+        ("peak RAM", None if m.peak_mem_gb else m.peak_ram_gb, quantity(m.peak_ram_gb, "GB")),
+        ("GPU", m.gpu_busy_pct, ", ".join(f"{name} {pct:.0f}%" for name, pct in activity if pct is not None)),
+        ("power", m.gpu_power_w, quantity(m.gpu_power_w, "W")),
+        ("parameters", m.parameters, count(m.parameters)),
+        ("model load", m.model_load_s, quantity(m.model_load_s, "s")),
+        ("whole run", m.duration_s, clock(m.duration_s or 0)),
+    )
+    return [(label, value) for label, known, value in rows if known is not None]
+
+
+def software(verdict: Verdict) -> list[tuple[str, str]]:
+    where = verdict.environment
+    names = ("device", "driver", "cuda", "torch", "transformers", "python")
+    return [(name, value) for name in names if (value := getattr(where, name))]
+
+
+def pairs(items: list[tuple[str, str]], cells: int) -> list[Line]:
+    return flow((muted(f"{label} ") + strong(value) for label, value in items), cells, 3)
+
+
+def notices(verdict: Verdict, cells: int) -> list[Line]:
+    return [line for notice in verdict.notices for line in hanging(strong("! ", "warn"), text(notice), cells)]
+
+
+def stack(verdict: Verdict, cells: int) -> list[Line]:
+    """The end of the cause's stack, without the lines that only underline."""
+    whole = verdict.cause.stack if verdict.cause else None
+    rows = [row for row in (whole or "").splitlines() if row.strip(" ^~")]
+    if len(rows) > _STACK_LINES:
+        rows = ["… the whole stack is in the output", *rows[-_STACK_LINES:]]
+    return [line for row in rows for line in wrap(muted(row[:600]), cells)]
+
+
+def _detail(check: Check) -> str:
+    return f"skipped: {check.detail}" if check.status == "skip" and not check.pending else check.detail

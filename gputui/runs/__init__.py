@@ -1,0 +1,1 @@
+"""The run store, and a run as it is read from its folder."""

@@ -1,0 +1,123 @@
+"""The files of one run."""
+
+import fcntl
+import os
+import time
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+
+from gputui.config.model import Config
+from gputui.errors import UsageError
+from gputui.events import FORMAT, to_json
+from gputui.runs.verdict import Verdict
+
+HEARTBEAT_TIMEOUT_S = 30
+
+
+class Meta(msgspec.Struct, frozen=True, kw_only=True):
+    format: int
+    id: str
+    name: str
+    created: float
+    gputui: str
+    cwd: str
+    config: Config
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @cached_property
+    def meta(self) -> Meta:
+        try:
+            data = self.meta_path.read_bytes()
+            version = msgspec.json.decode(data, type=_Versioned).format
+            if version > FORMAT:
+                raise UsageError(
+                    f"{self.path} has format {version}, and this gputui reads up to {FORMAT}. Upgrade gputui."
+                )
+            return msgspec.json.decode(data, type=Meta)
+        except OSError as error:
+            raise UsageError(f"{self.path} is not a run (meta.json: {error.strerror}).") from None
+        except (ValueError, msgspec.DecodeError) as error:
+            raise UsageError(f"{self.meta_path} is damaged: {error}.") from None
+
+    @property
+    def meta_path(self) -> Path:
+        return self.path / "meta.json"
+
+    @property
+    def recorder_log(self) -> Path:
+        return self.path / "recorder.log"
+
+    def events_path(self, node: int) -> Path:
+        return self.path / f"events.{node}.jsonl"
+
+    def events_paths(self) -> list[Path]:
+        return sorted(self.path.glob("events.*.jsonl"))
+
+    def output_path(self, node: int = 0) -> Path:
+        return self.path / (f"output.{node}.log" if node else "output.log")
+
+    def write_meta(self, meta: Meta) -> None:
+        self._replace(self.meta_path, meta)
+        self.meta = meta
+
+    def write_verdict(self, verdict: Verdict) -> None:
+        self._replace(self.path / "verdict.json", verdict)
+
+    def stored_verdict(self) -> Verdict | None:
+        """None if there is none or it is damaged: the events can always be judged again."""
+        try:
+            data = (self.path / "verdict.json").read_bytes()
+            verdict = msgspec.json.decode(data, type=Verdict, strict=False)
+        except (OSError, ValueError, msgspec.DecodeError):
+            return None
+        return msgspec.structs.replace(verdict, name=self.meta.name, path=str(self.path))
+
+    def request_stop(self) -> None:
+        try:
+            (self.path / "stop").touch()
+        except OSError as error:
+            raise UsageError(f"Cannot ask {self.path} to stop: {error.strerror}.") from None
+
+    def stop_requested(self) -> bool:
+        return (self.path / "stop").exists()
+
+    def claim(self, node: int) -> int:
+        """Opens and locks a node's heartbeat file. The run is live for as long as the descriptor is open."""
+        descriptor = os.open(self.path / f"heartbeat.{node}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        except OSError:
+            return descriptor  # This file system has no locks, so viewers go by the file's age.
+        os.write(descriptor, os.uname().nodename.encode())
+        return descriptor
+
+    def is_live(self) -> bool:
+        return any(_beats(path) for path in self.path.glob("heartbeat.*"))
+
+    def _replace(self, path: Path, value: object) -> None:
+        draft = path.with_name(f".{path.name}.{os.getpid()}")
+        draft.write_bytes(to_json(value, pretty=True) + b"\n")
+        draft.replace(path)
+
+
+def _beats(heartbeat: Path) -> bool:
+    """On the recorder's own host the lock tells at once. Elsewhere the file's age does."""
+    with suppress(OSError), heartbeat.open("rb") as file:
+        if file.read() != os.uname().nodename.encode():
+            return time.time() - os.fstat(file.fileno()).st_mtime < HEARTBEAT_TIMEOUT_S
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False

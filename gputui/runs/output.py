@@ -1,0 +1,48 @@
+"""The end of a workload's output, as lines of plain text."""
+
+import codecs
+import re
+from collections import deque
+from pathlib import Path
+
+from gputui.runs.tail import Tail
+
+MAX_LINES = 2_000
+_MAX_LINE_CHARS = 2_000
+_MAX_BACKLOG_BYTES = 256_000
+_ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)?|[ -/]*[0-~])")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+
+
+def plain(text: str) -> str:
+    """Without escape codes and control characters, newlines apart."""
+    return _CONTROL.sub("", _ESCAPE.sub("", text)).expandtabs(4)
+
+
+class Output:
+    def __init__(self, path: Path) -> None:
+        self._tail = Tail(path)
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._lines: deque[str] = deque(maxlen=MAX_LINES)
+        self._unfinished = ""
+
+    def refresh(self) -> bool:
+        """Says whether there was anything new."""
+        if self._tail.skip_to_last(_MAX_BACKLOG_BYTES):
+            self._lines.clear()
+            self._lines.append(f"… the earlier output is in {self._tail.path}")
+            self._unfinished = ""
+        text = self._decoder.decode(b"".join(self._tail.chunks()))
+        *whole, unfinished = (self._unfinished + text).split("\n")
+        self._lines.extend(_as_shown(line) for line in whole[-MAX_LINES:])
+        self._unfinished = unfinished[-2 * _MAX_LINE_CHARS :]
+        return bool(text)
+
+    @property
+    def lines(self) -> list[str]:
+        return [*self._lines, _as_shown(self._unfinished)] if self._unfinished else list(self._lines)
+
+
+def _as_shown(line: str) -> str:
+    """Of a progress bar's redraws, only the last."""
+    return plain(line.rstrip("\r").rpartition("\r")[2][:_MAX_LINE_CHARS])

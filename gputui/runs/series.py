@@ -1,0 +1,182 @@
+"""A growing column of numbers that stays cheap to draw at any length."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+
+_MAX_BLOCKS = 1024
+_MAX_WAITING = 20_000
+
+
+class Series:
+    """Values by step or by time, in order. NaN is a value here; a missing reading is simply absent."""
+
+    def __init__(self) -> None:
+        self._waiting_x: list[float] = []
+        self._waiting_y: list[float] = []
+        self._size = 0
+        self._y: Floats = np.empty(0)
+        # While x counts up by one, as most steps do, only its start is kept.
+        self._x: Floats | None = None
+        self._start = 0.0
+        self._first_bad: int | None = None
+        self._blocks = _Blocks()
+
+    def append(self, x: float, y: float) -> None:
+        self.extend((x,), (y,))
+
+    def extend(self, xs: Sequence[float], ys: Sequence[float]) -> None:
+        self._waiting_x += xs
+        self._waiting_y += ys
+        if len(self._waiting_x) > _MAX_WAITING:
+            self._settle()
+
+    def __len__(self) -> int:
+        self._settle()
+        return self._size
+
+    @property
+    def y(self) -> Floats:
+        self._settle()
+        return self._y[: self._size]
+
+    @property
+    def x(self) -> Floats:
+        return self._x_at(np.arange(len(self)))
+
+    @property
+    def first(self) -> float | None:
+        return float(self.y[0]) if len(self) else None
+
+    @property
+    def last(self) -> float | None:
+        return float(self.y[-1]) if len(self) else None
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """The first and the last x of a series that is not empty."""
+        low, high = self._x_at(np.array([0, len(self) - 1]))
+        return float(low), float(high)
+
+    def at(self, x: float | None) -> float | None:
+        """The value at x or, failing that, the one before it. None for x means the latest."""
+        count = len(self) if x is None else self._count_through(x)
+        return float(self.y[count - 1]) if count else None
+
+    def exactly_at(self, x: float) -> float | None:
+        count = self._count_through(x)
+        return float(self.y[count - 1]) if count and self._x_at(np.array([count - 1]))[0] == x else None
+
+    def between(self, low: float, high: float) -> tuple[Floats, Floats]:
+        """The points with low < x <= high."""
+        start, stop = self._count_through(low), self._count_through(high)
+        return self._x_at(np.arange(start, stop)), self.y[start:stop]
+
+    def first_non_finite(self) -> tuple[float, float] | None:
+        self._settle()
+        if self._first_bad is None:
+            return None
+        return float(self._x_at(np.array([self._first_bad]))[0]), float(self._y[self._first_bad])
+
+    def outline(self) -> tuple[Floats, Floats]:
+        """A few thousand points at most, among them every block's extremes and a non-finite one, if any."""
+        indices = self._blocks.extremes(self.y)
+        return self._x_at(indices), self.y[indices]
+
+    def means(self) -> tuple[Floats, Floats]:
+        """The mean of each block, at its middle."""
+        indices, means = self._blocks.means(self.y)
+        return self._x_at(indices), means
+
+    def _x_at(self, indices: Indices) -> Floats:
+        return indices.astype(np.float64) + self._start if self._x is None else self._x[indices]
+
+    def _count_through(self, x: float) -> int:
+        size = len(self)
+        if self._x is None:
+            return int(min(max(np.floor(x - self._start) + 1, 0), size))
+        return int(np.searchsorted(self._x[:size], x, side="right"))
+
+    def _settle(self) -> None:
+        if not self._waiting_x:
+            return
+        xs, ys = np.array(self._waiting_x, np.float64), np.array(self._waiting_y, np.float64)
+        self._waiting_x, self._waiting_y = [], []
+        if (np.diff(xs) <= 0).any() or (self._size and xs[0] <= self.span[1]):
+            xs, ys = self._restart_in_order(xs, ys)
+        size = self._size
+        if not size:
+            self._start = float(xs[0])
+        if self._x is None and not np.array_equal(xs, self._start + np.arange(size, size + len(xs))):
+            self._x = self.x
+        if self._x is not None:
+            self._x = _appended(self._x, size, xs)
+        self._y = _appended(self._y, size, ys)
+        self._size += len(xs)
+        if self._first_bad is None and not (finite := np.isfinite(ys)).all():
+            self._first_bad = size + int(finite.argmin())
+
+    def _restart_in_order(self, xs: Floats, ys: Floats) -> tuple[Floats, Floats]:
+        """Empties the series and returns all points sorted. At one x the later wins, but not over NaN."""
+        xs, ys = np.concatenate([self.x, xs]), np.concatenate([self.y, ys])
+        order = np.lexsort((~np.isfinite(ys), xs))
+        xs, ys = xs[order], ys[order]
+        keep = np.append(np.diff(xs) != 0, True)
+        self._size, self._x, self._first_bad, self._blocks = 0, None, None, _Blocks()
+        return xs[keep], ys[keep]
+
+
+def _appended(buffer: Floats, size: int, values: Floats) -> Floats:
+    if size + len(values) > len(buffer):
+        grown = np.empty(2 * (size + len(values)))
+        grown[:size] = buffer[:size]
+        buffer = grown
+    buffer[size : size + len(values)] = values
+    return buffer
+
+
+class _Blocks:
+    """Summaries of equal blocks of a column. A block is summed up once, until the block size doubles."""
+
+    def __init__(self) -> None:
+        self._width = 1
+        self._extremes: Indices = np.empty(0, np.intp)
+        self._means: Floats = np.empty(0)
+
+    def extremes(self, y: Floats) -> Indices:
+        if len(y) <= 2 * _MAX_BLOCKS:
+            return np.arange(len(y))
+        tail, _ = self._update(y)
+        return np.unique(np.concatenate([self._extremes, tail, [0, len(y) - 1]]))
+
+    def means(self, y: Floats) -> tuple[Indices, Floats]:
+        _, tail = self._update(y)
+        means = np.concatenate([self._means, tail])
+        return np.minimum(np.arange(len(means)) * self._width + self._width // 2, len(y) - 1), means
+
+    def _update(self, y: Floats) -> tuple[Indices, Floats]:
+        """Catches up with whole blocks, and returns the summary of the unfinished one."""
+        while len(y) > self._width * _MAX_BLOCKS:
+            self._width, self._extremes, self._means = self._width * 2, self._extremes[:0], self._means[:0]
+        done, whole = len(self._means) * self._width, len(y) - len(y) % self._width
+        extremes, means = _summarize(y, done, whole, self._width)
+        self._extremes = np.concatenate([self._extremes, extremes])
+        self._means = np.concatenate([self._means, means])
+        return _summarize(y, whole, len(y), max(len(y) - whole, 1))
+
+
+def _summarize(y: Floats, start: int, stop: int, width: int) -> tuple[Indices, Floats]:
+    blocks = y[start:stop].reshape(-1, width)
+    finite = np.isfinite(blocks)
+    picks = (
+        np.where(finite, blocks, np.inf).argmin(axis=1),
+        np.where(finite, blocks, -np.inf).argmax(axis=1),
+        finite.argmin(axis=1),
+    )
+    starts = np.arange(start, stop, width)
+    with np.errstate(all="ignore"):
+        return np.concatenate([starts + pick for pick in picks]), blocks.mean(axis=1)

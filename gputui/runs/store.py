@@ -1,0 +1,99 @@
+"""Making, finding and removing runs."""
+
+import os
+import shutil
+import time
+from pathlib import Path
+
+from gputui import __version__
+from gputui.config import paths
+from gputui.config.model import Config
+from gputui.errors import UsageError, suggest
+from gputui.events import FORMAT
+from gputui.runs.folder import Meta, RunFolder
+
+
+def root() -> Path:
+    return paths.home() / "runs"
+
+
+def create(config: Config, name: str | None = None) -> RunFolder:
+    folder = RunFolder(root() / os.urandom(4).hex())
+    try:
+        folder.path.mkdir(mode=0o700, parents=True)
+        folder.write_meta(
+            Meta(
+                format=FORMAT,
+                id=folder.path.name,
+                name=name or config.preset or "run",
+                created=time.time(),
+                gputui=__version__,
+                cwd=os.getcwd(),
+                config=config,
+            )
+        )
+    except OSError as error:
+        shutil.rmtree(folder.path, ignore_errors=True)
+        raise UsageError(
+            f"Cannot write a run in {root()}: {error.strerror}. Set GPUTUI_HOME to a folder with room."
+        ) from None
+    return folder
+
+
+def scan() -> tuple[list[RunFolder], list[str]]:
+    """The runs that can be read, newest first, and what is wrong with each of the others."""
+    dated, problems = [], []
+    for path in root().glob("*/meta.json"):
+        folder = RunFolder(path.parent)
+        try:
+            dated.append((folder.meta.created, folder))
+        except UsageError as error:
+            problems.append(str(error))
+    return [folder for _, folder in sorted(dated, key=lambda pair: -pair[0])], problems
+
+
+def find(reference: str) -> RunFolder:
+    """By id, unique prefix, name (the newest run that has it), `last`, or the path of a folder."""
+    return matching(reference)[0]
+
+
+def matching(reference: str) -> list[RunFolder]:
+    """Every run that a reference can mean, newest first. Only a name can mean several."""
+    if not reference:
+        raise UsageError("The name of the run is empty.")
+    if "/" not in reference and (root() / reference / "meta.json").exists():
+        return [RunFolder(root() / reference)]
+    runs, _ = scan()
+    if named := runs[:1] if reference == "last" else [run for run in runs if run.meta.name == reference]:
+        return named
+    path = Path(reference).expanduser()
+    if "/" in reference or (path / "meta.json").exists():
+        return [RunFolder(path.resolve())]
+    if not runs:
+        raise UsageError("There are no runs yet. Start one with `gputui --preset tiny-gpt`.")
+    prefixed = [run for run in runs if run.meta.id.startswith(reference)]
+    if len(prefixed) > 1:
+        raise UsageError(f"'{reference}' starts several ids: {', '.join(r.meta.id for r in prefixed[:5])}.")
+    if not prefixed:
+        known = {"last", *(run.meta.name for run in runs[:10])}
+        raise UsageError(f"There is no run '{reference}'. {suggest(reference, known)}")
+    return prefixed
+
+
+def check_removable(folder: RunFolder) -> None:
+    if folder.is_live():
+        raise UsageError(f"Run {folder.path.name} is still going. Stop it first with `gputui stop`.")
+    # Inside the store even a damaged run may go. Outside it, the folder must prove to be a run.
+    if folder.path.parent.resolve() != root().resolve() or not folder.meta_path.exists():
+        _ = folder.meta
+
+
+def remove(folder: RunFolder) -> None:
+    check_removable(folder)
+    try:
+        if folder.path.is_symlink():
+            folder.path.unlink()
+        else:
+            shutil.rmtree(folder.path)
+    except OSError as error:
+        raise UsageError(f"Cannot remove {folder.path}: {error.strerror}.") from None

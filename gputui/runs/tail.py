@@ -1,0 +1,44 @@
+"""Reading a file that is still growing."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+_CHUNK_BYTES = 1 << 20
+
+
+class Tail:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.offset = 0
+        self._unfinished = b""
+
+    def chunks(self) -> Iterator[bytes]:
+        """What the file had gained when this was called, so that a fast writer cannot keep it going."""
+        try:
+            size = self.path.stat().st_size
+            if size <= self.offset:
+                return
+            file = self.path.open("rb")
+        except OSError:
+            return
+        with file:
+            file.seek(self.offset)
+            while self.offset < size and (chunk := file.read(min(_CHUNK_BYTES, size - self.offset))):
+                self.offset += len(chunk)
+                yield chunk
+
+    def lines(self) -> Iterator[bytes]:
+        """New whole lines. One without its newline waits for it."""
+        for chunk in self.chunks():
+            *lines, self._unfinished = (self._unfinished + chunk).split(b"\n")
+            yield from lines
+
+    def skip_to_last(self, size_bytes: int) -> bool:
+        """Jumps ahead if more than this is unread, and says whether it did."""
+        try:
+            start = self.path.stat().st_size - size_bytes
+        except OSError:
+            return False
+        skipped = start > self.offset
+        self.offset = max(self.offset, start)
+        return skipped

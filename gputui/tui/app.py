@@ -1,0 +1,110 @@
+"""The app: its themes, its global keys, and the way from one screen to the next."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, ClassVar
+
+from textual.app import App, SystemCommand
+from textual.binding import Binding, BindingType
+from textual.screen import ModalScreen, Screen
+
+from gputui.config.model import Config
+from gputui.errors import UsageError
+from gputui.recorder import launch
+from gputui.runs.folder import RunFolder
+from gputui.tui import theme
+from gputui.tui.screens.dialogs import Choice, Help, bindings_of
+from gputui.tui.screens.home import HomeScreen
+from gputui.units import plural
+
+
+class GpuTui(App[None]):
+    TITLE = "gputui"
+    CSS_PATH = "app.tcss"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("question_mark", "help", "help", key_display="?", tooltip="Show all keys"),
+        Binding("q,ctrl+c", "quit", "quit", tooltip="Quit, asking first about a live run"),
+        Binding("t", "flip_theme", "theme", show=False, tooltip="Switch between dark and light"),
+    ]
+
+    def __init__(self, folder: RunFolder | None = None, *, device: str = "auto") -> None:
+        super().__init__()
+        self.watched: list[RunFolder] = [folder] if folder else []
+        """The runs that the app started or attached to. Quitting asks about those still live."""
+        self._device = device
+        self.register_theme(theme.DARK)
+        self.register_theme(theme.LIGHT)
+        remembered = theme.remembered()
+        self.theme = remembered if remembered in self.available_themes else theme.DARK.name
+
+    def get_default_screen(self) -> Screen[Any]:
+        return HomeScreen(self._device)
+
+    def on_mount(self) -> None:
+        if self.watched:
+            self.open_run(self.watched[0])
+
+    def start_run(self, config: Config, name: str | None = None) -> None:
+        try:
+            folder = launch.start(config, name)
+        except UsageError as error:
+            self.complain(error)
+            return
+        self.watched.append(folder)
+        while len(self.screen_stack) > 1:
+            self.pop_screen()
+        self.open_run(folder)
+
+    def open_run(self, folder: RunFolder) -> None:
+        # Imported late, so that the home screen does not wait for numpy and plotext.
+        from gputui.runs.run import Run
+        from gputui.tui.screens.live import LiveScreen
+
+        try:
+            run = Run(folder)
+        except UsageError as error:
+            self.complain(error)
+            return
+        if run.live and all(folder.path != other.path for other in self.watched):
+            self.watched.append(folder)
+        self.push_screen(LiveScreen(run))
+
+    def complain(self, error: object) -> None:
+        self.notify(str(error), severity="error", markup=False, timeout=10)
+
+    async def action_quit(self) -> None:
+        live = [folder for folder in self.watched if folder.is_live()]
+        if not live:
+            self.exit()
+        elif not isinstance(self.screen, Choice):
+            what = f"{live[0].meta.name} is" if len(live) == 1 else f"{plural(len(live), 'run')} are"
+            answers = {"d": "detach: quit, and let it go on", "s": "stop it, and quit"}
+            self.push_screen(Choice(f"{what} still going.", answers), partial(self._leave, live))
+
+    def _leave(self, live: list[RunFolder], answer: str | None) -> None:
+        if answer == "d":
+            self.exit()
+        elif answer == "s" and all(self.stop_run(folder) for folder in live):
+            self.notify("Stopping…")
+            self.set_interval(0.1, lambda: None if any(folder.is_live() for folder in live) else self.exit())
+
+    def stop_run(self, folder: RunFolder) -> bool:
+        try:
+            folder.request_stop()
+        except UsageError as error:
+            self.complain(error)
+            return False
+        return True
+
+    def action_help(self) -> None:
+        if not isinstance(self.screen, ModalScreen):
+            self.push_screen(Help(self.screen))
+
+    def action_flip_theme(self) -> None:
+        self.theme = (theme.LIGHT if self.current_theme.dark else theme.DARK).name
+        theme.remember(self.theme)
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        """The palette offers what the keys of the screen do."""
+        for keys, binding, node in bindings_of(screen):
+            yield SystemCommand(binding.tooltip, keys, partial(self.run_action, binding.action, node))

@@ -1,0 +1,31 @@
+"""What the full screens have in common."""
+
+from typing import TYPE_CHECKING, cast
+
+from textual.screen import Screen
+from textual.widgets import Footer
+
+from gputui.tui.widgets.lines import Canvas
+
+if TYPE_CHECKING:
+    from gputui.tui.app import GpuTui
+
+
+class Page(Screen[str | None]):
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (120, "-wide")]  # noqa: RUF012
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (36, "-tall")]  # noqa: RUF012
+
+    @property
+    def gputui(self) -> "GpuTui":
+        return cast("GpuTui", self.app)
+
+    def on_mount(self) -> None:
+        self.app.theme_changed_signal.subscribe(self, lambda _: self.redraw())
+
+    def redraw(self) -> None:
+        for canvas in self.query(Canvas):
+            canvas.redraw()
+
+
+def footer() -> Footer:
+    return Footer(show_command_palette=False, compact=True)

@@ -1,0 +1,58 @@
+"""Small questions, and the list of keys."""
+
+from typing import Any, ClassVar
+
+from textual import events
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import VerticalScroll
+from textual.dom import DOMNode
+from textual.screen import ModalScreen, Screen
+
+from gputui.report.lines import Line, muted, strong, table, text, wrap
+from gputui.tui.widgets.lines import Lines
+
+
+class Choice(ModalScreen[str | None]):
+    """Answered with one key. Esc answers None."""
+
+    def __init__(self, question: str, answers: dict[str, str]) -> None:
+        super().__init__()
+        self._question = question
+        self._answers = answers
+
+    def compose(self) -> ComposeResult:
+        yield Lines(self._lines, classes="dialog")
+
+    def on_key(self, event: events.Key) -> None:
+        event.stop()
+        if event.key in self._answers or event.key == "escape":
+            self.dismiss(event.key if event.key in self._answers else None)
+
+    def _lines(self, cells: int) -> list[Line]:
+        rows = [[strong(key, "accent"), text(words)] for key, words in self._answers.items()]
+        rows.append([strong("esc", "accent"), muted("cancel")])
+        return [*wrap(strong(self._question), cells), [], *table(rows, cells, "r")]
+
+
+def bindings_of(screen: Screen[Any]) -> list[tuple[str, Binding, DOMNode]]:
+    """The keys, binding and owner of each action that applies now. Ours are those that have a tooltip."""
+    actions: dict[str, tuple[list[str], Binding, DOMNode]] = {}
+    for node, binding, enabled, _ in screen.active_bindings.values():
+        if enabled and binding.tooltip and not binding.system and node in (screen, screen.app):
+            keys = actions.setdefault(binding.action, ([], binding, node))[0]
+            keys.append(screen.app.get_key_display(binding))
+    return [(" ".join(dict.fromkeys(keys)), binding, node) for keys, binding, node in actions.values()]
+
+
+class Help(ModalScreen[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,question_mark,q", "dismiss", "close")]
+
+    def __init__(self, screen: Screen[Any]) -> None:
+        super().__init__()
+        self._rows = [[strong(keys, "accent"), text(b.tooltip)] for keys, b, _ in bindings_of(screen)]
+
+    def compose(self) -> ComposeResult:
+        with VerticalScroll(classes="dialog") as box:
+            box.border_title, box.border_subtitle = "Keys", "esc close"
+            yield Lines(lambda cells: table(self._rows, cells, "r"))

@@ -1,0 +1,142 @@
+"""The home screen: the machine, the presets and the latest runs."""
+
+from collections import defaultdict
+from typing import ClassVar
+
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, VerticalScroll
+from textual.widgets import OptionList
+
+from gputui import __version__
+from gputui.analysis.history import Latest
+from gputui.config import machine, presets
+from gputui.config.model import Config
+from gputui.config.resolve import resolve
+from gputui.errors import UsageError
+from gputui.report import listings
+from gputui.report.lines import Line, gap, hanging, muted, spread, strong, text, wrap
+from gputui.runs.output import plain
+from gputui.tui.screens.base import Page, footer
+from gputui.tui.screens.edit import EditScreen
+from gputui.tui.widgets.gpu_strip import GpuStrip
+from gputui.tui.widgets.lines import Lines
+
+
+class HomeScreen(Page):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "start", "start", priority=True, tooltip="Start the preset"),
+        Binding("e", "edit", "edit", tooltip="Edit the preset's settings"),
+        Binding("r", "runs", "runs", tooltip="Open the list of all runs"),
+        Binding("l", "last", "last run", tooltip="Open the latest run"),
+    ]
+
+    def __init__(self, device: str) -> None:
+        super().__init__()
+        self._device = device
+        self._names = list(presets.available())
+        self._changes: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        self._latest = Latest(12)
+        self._strip = GpuStrip()
+        self._list = OptionList(*(Text(plain(name), no_wrap=True) for name in self._names), classes="framed")
+        self._details = VerticalScroll(Lines(self._describe), id="details", classes="framed")
+        self._described: tuple[Config | UsageError, str | None] = (UsageError(), None)
+
+    def compose(self) -> ComposeResult:
+        brand = strong("gputui", "accent") + gap(2) + muted("Does training work here, and how fast?")
+        yield Lines(lambda cells: [spread(brand, muted(__version__), cells)], classes="bar")
+        yield self._strip
+        self._list.border_title = "Presets"
+        yield Horizontal(self._list, self._details, id="chooser")
+        yield Lines(self._runs, "Latest runs", id="latest", classes="framed")
+        yield footer()
+
+    def on_mount(self) -> None:
+        self._list.highlighted = 0
+        self.set_interval(2, self._poll)
+
+    def on_screen_resume(self) -> None:
+        self.call_after_refresh(self._poll)
+
+    def on_option_list_option_highlighted(self) -> None:
+        self._select()
+
+    def on_gpu_strip_read(self) -> None:
+        if self._described[1] != self._kind:
+            self._select()
+
+    def action_start(self) -> None:
+        self._select()
+        config = self._described[0]
+        if isinstance(config, UsageError):
+            self.gputui.complain(config)
+        else:
+            self.gputui.start_run(config)
+
+    def action_edit(self) -> None:
+        name = self._chosen
+
+        def keep(changes: dict[str, str] | None) -> None:
+            if changes is not None:
+                self._changes[name] = changes
+                self._select()
+
+        try:
+            self.app.push_screen(EditScreen(presets.load(name), self._changes[name], self._kind), keep)
+        except UsageError as error:
+            self.gputui.complain(error)
+
+    def action_runs(self) -> None:
+        from gputui.tui.screens.runs import RunsScreen
+
+        self.app.push_screen(RunsScreen())
+
+    def action_last(self) -> None:
+        if self._latest.runs:
+            self.gputui.open_run(self._latest.runs[0][0])
+        else:
+            self.notify("There are no runs yet.")
+
+    @property
+    def _chosen(self) -> str:
+        return self._names[self._list.highlighted or 0]
+
+    @property
+    def _kind(self) -> str:
+        """The kind of device that a run will most likely take."""
+        return "cpu" if self._device == "cpu" or self._strip.has_gpu is False else "gpu"
+
+    def _poll(self) -> None:
+        if self.is_active:
+            self._latest.refresh()
+            self.query_one("#latest", Lines).redraw()
+
+    def _select(self) -> None:
+        try:
+            self._described = (
+                resolve(presets.load(self._chosen), self._changes[self._chosen], self._device),
+                self._kind,
+            )
+        except UsageError as error:
+            self._described = error, self._kind
+        self._details.border_title = Text(plain(self._chosen))
+        self._details.border_subtitle = "CPU settings" if self._kind == "cpu" else ""
+        self._details.query_one(Lines).redraw()
+
+    def _describe(self, cells: int) -> list[Line]:
+        config = self._described[0]
+        if isinstance(config, UsageError):
+            return wrap(text(str(config), "bad"), cells)
+        warning = machine.ram_warning(config) if self._kind == "cpu" else None
+        lines = [*hanging(strong("! ", "warn"), text(warning, "warn"), cells), []] if warning else []
+        return lines + listings.preset_summary(
+            config.for_device(self._kind), self._changes[self._chosen], cells
+        )
+
+    def _runs(self, cells: int) -> list[Line]:
+        tall = self.has_class("-tall")
+        verdicts = [verdict for _, verdict in self._latest.runs[: 12 if tall else 3]]
+        return (
+            listings.runs(verdicts, cells, heads=tall) if verdicts else [muted("None yet. Enter starts one.")]
+        )

@@ -1,0 +1,195 @@
+"""The live screen: a run's charts, as it goes and afterwards."""
+
+import time
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Grid
+
+from gputui.analysis.judge import verdict_of
+from gputui.report import status
+from gputui.report import verdict as parts
+from gputui.report.lines import Line, fit, join, muted, strong
+from gputui.report.panel import Panel, View
+from gputui.report.panels import all_panels
+from gputui.report.terminal import no_color
+from gputui.runs.run import Run
+from gputui.tui.screens.base import Page, footer
+from gputui.tui.screens.dialogs import Choice
+from gputui.tui.screens.verdict import VerdictScreen
+from gputui.tui.widgets.lines import Lines
+from gputui.tui.widgets.output import OutputPane
+from gputui.tui.widgets.panel import PanelView
+
+_PER_PAGE = 4
+_FASTEST_S = 0.25
+_CPU_SHARE = 0.04
+"""Redraws slow down until they take no more than this of a core."""
+_SLOWEST_S = 1.5
+
+
+class LiveScreen(Page):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("s", "stop", "stop", tooltip="Stop the run"),
+        Binding("d", "detach", "detach", tooltip="Quit, and let the run go on"),
+        Binding("v", "verdict", "verdict", tooltip="Show the verdict"),
+        Binding("1", "zoom(0)", "zoom", key_display="1-4", tooltip="Zoom to a panel, or back"),
+        *(Binding(str(index + 1), f"zoom({index})", show=False) for index in range(1, _PER_PAGE)),
+        Binding("left", "cursor(-1)", "cursor", key_display="←", tooltip="Move the cursor back"),
+        Binding("right", "cursor(1)", show=False, tooltip="Move the cursor on"),
+        Binding("shift+left", "cursor(-10)", show=False, tooltip="Move the cursor far back"),
+        Binding("shift+right", "cursor(10)", show=False, tooltip="Move the cursor far on"),
+        Binding("l", "toggle_view('log')", "log", tooltip="Log scale"),
+        Binding("m", "toggle_view('smooth')", "smooth", tooltip="Smooth the curves"),
+        Binding("h", "toggle_view('channels')", show=False, tooltip="Hide or show the loss channels"),
+        Binding("n", "next_page", "more", tooltip="Next page of charts"),
+        Binding("o", "output", "output", tooltip="Show or hide the workload's output"),
+        Binding("up", "scroll_output(-1)", show=False, tooltip="Scroll the output up"),
+        Binding("down", "scroll_output(1)", show=False, tooltip="Scroll the output down"),
+        Binding("pageup", "scroll_output(-10)", show=False),
+        Binding("pagedown", "scroll_output(10)", show=False),
+        Binding("escape", "back", show=False, tooltip="Drop the cursor, then the zoom, then go back"),
+    ]
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self.run = run
+        self.verdict = verdict_of(run)
+        self.view = View(color=not no_color())
+        self._page = 0
+        self._zoomed: int | None = None
+        self._verdict_due = True
+        self._cpu_s = time.process_time()
+        self._panels = [PanelView(partial(self._panel, slot), str(slot + 1)) for slot in range(_PER_PAGE)]
+        self._output = OutputPane(run.folder.output_path())
+
+    def compose(self) -> ComposeResult:
+        yield Lines(lambda cells: [status.header(self.run, self.verdict, cells)], classes="bar")
+        yield Grid(*self._panels, id="panels")
+        self._output.display = False
+        yield self._output
+        yield Lines(self._notices, id="notices")
+        yield Lines(self._bottom_line, id="checks")
+        yield footer()
+
+    def on_mount(self) -> None:
+        self._tick()
+
+    def on_screen_resume(self) -> None:
+        self.redraw()
+        self._show_verdict_if_due()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        applies = {
+            "stop": self.run.live,
+            "detach": self.run.live,
+            "verdict": not self.run.live,
+            "scroll_output": self._output.display,
+        }
+        return applies.get(action, True)
+
+    def action_stop(self) -> None:
+        def answered(answer: str | None) -> None:
+            if answer:
+                self.gputui.stop_run(self.run.folder)
+
+        self.app.push_screen(
+            Choice(f"Stop {self.run.meta.name}?", {"y": "stop it, and keep its steps"}), answered
+        )
+
+    def action_detach(self) -> None:
+        self.app.exit()
+
+    def action_verdict(self) -> None:
+        self.app.push_screen(VerdictScreen(self.run, self.verdict), self._after_verdict)
+
+    def action_zoom(self, slot: int) -> None:
+        self._zoomed = None if slot == self._zoomed or self._panel(slot) is None else slot
+        self._arrange()
+
+    def action_next_page(self) -> None:
+        self._page = self._page + 1 if (self._page + 1) * _PER_PAGE < len(all_panels(self.run)) else 0
+        self._zoomed = None
+        self._arrange()
+
+    def action_cursor(self, moves: int) -> None:
+        """A move is a step, or a column of the chart once that holds several."""
+        if steps := self.run.lead.steps:
+            stride = max(1, steps // max(1, *(panel.size.width for panel in self._panels)))
+            step = steps if self.view.cursor is None else self.view.cursor + moves * stride
+            self._look(cursor=min(max(step, 1), steps))
+
+    def action_toggle_view(self, name: str) -> None:
+        self._look(**{name: not getattr(self.view, name)})
+
+    def action_output(self) -> None:
+        self._output.display = not self._output.display
+        self._output.poll()
+        self.set_class(self._output.display, "-output")
+        self.refresh_bindings()
+
+    def action_scroll_output(self, rows: int) -> None:
+        self._output.scroll_relative(y=rows, animate=False)
+
+    def action_back(self) -> None:
+        if self.view.cursor is not None:
+            self._look(cursor=None)
+        elif self._zoomed is not None:
+            self.action_zoom(self._zoomed)
+        else:
+            self.app.pop_screen()
+
+    def _tick(self) -> None:
+        was_live = self.run.live
+        if self.run.refresh():
+            self.verdict = verdict_of(self.run)
+        if self.is_current:
+            self.redraw()
+            self._output.poll()
+        if self.run.live:
+            cpu_s, self._cpu_s = self._cpu_s, time.process_time()
+            self.set_timer(min(max((self._cpu_s - cpu_s) / _CPU_SHARE, _FASTEST_S), _SLOWEST_S), self._tick)
+        elif was_live:
+            self.refresh_bindings()
+        self._show_verdict_if_due()
+
+    def _show_verdict_if_due(self) -> None:
+        if self._verdict_due and not self.run.live and self.is_active:
+            self._verdict_due = False
+            self.action_verdict()
+
+    def _after_verdict(self, wish: str | None) -> None:
+        if wish is None:
+            self.app.pop_screen()
+        elif wish == "output" and not self._output.display:
+            self.action_output()
+
+    def _look(self, **changes: Any) -> None:
+        self.view = replace(self.view, **changes)
+        self.redraw()
+
+    def _arrange(self) -> None:
+        for slot, panel in enumerate(self._panels):
+            panel.display = self._zoomed in (None, slot) and self._panel(slot) is not None
+        shown = sum(panel.display for panel in self._panels)
+        self.query_one(Grid).set_class(shown <= 2, "-stacked")
+        self.redraw()
+
+    def _panel(self, slot: int) -> Panel | None:
+        makers = all_panels(self.run)[self._page * _PER_PAGE :]
+        return makers[slot](self.run, self.verdict.metrics, self.view) if slot < len(makers) else None
+
+    def _notices(self, cells: int) -> list[Line]:
+        """With little height, they give way to the charts once there are steps."""
+        return (
+            parts.notices(self.verdict, cells) if self.has_class("-tall") or not self.run.lead.steps else []
+        )
+
+    def _bottom_line(self, cells: int) -> list[Line]:
+        if self.view.cursor is None:
+            return [status.check_strip(self.verdict.checks, cells)]
+        where = strong(f"┊ step {self.view.cursor:,}", "accent")
+        return [fit(join([where, muted("← → move   shift moves far   esc back to the latest")]), cells)]

@@ -1,0 +1,101 @@
+"""The two themes, and the colour of each ink in them."""
+
+from contextlib import suppress
+from functools import cache
+
+from rich.style import Style
+from rich.text import Text
+from textual.app import App
+from textual.color import Color
+from textual.theme import Theme
+
+from gputui.config import paths
+from gputui.report.lines import SERIES_INKS, Line
+
+_DARK = {
+    "text": "#dde3ee",
+    "muted": "#8b96ab",
+    "faint": "#3b4559",
+    "accent": "#5fd0f5",
+    "good": "#63dd9b",
+    "warn": "#f2c261",
+    "bad": "#ff7585",
+} | dict(
+    zip(
+        SERIES_INKS,
+        ("#5fd0f5", "#c99bff", "#ffab66", "#63dd9b", "#7c9cff", "#ff85b8", "#d9e070", "#6fe3d5"),
+        strict=True,
+    )
+)
+_LIGHT = {
+    "text": "#1d2433",
+    "muted": "#5b6579",
+    "faint": "#b7bfcf",
+    "accent": "#0b6fa8",
+    "good": "#0f7d45",
+    "warn": "#996200",
+    "bad": "#c62842",
+} | dict(
+    zip(
+        SERIES_INKS,
+        ("#0b6fa8", "#8440cf", "#c75a00", "#0f7d45", "#3554d1", "#c22a78", "#737a00", "#00807a"),
+        strict=True,
+    )
+)
+
+
+def _theme(name: str, inks: dict[str, str], background: str, surface: str, panel: str) -> Theme:
+    return Theme(
+        name=name,
+        dark=inks is _DARK,
+        primary=inks["accent"],
+        secondary=inks["s5"],
+        accent=inks["accent"],
+        success=inks["good"],
+        warning=inks["warn"],
+        error=inks["bad"],
+        foreground=inks["text"],
+        background=background,
+        surface=surface,
+        panel=panel,
+        variables={
+            "border-blurred": inks["faint"],
+            "footer-background": surface,
+            "footer-description-foreground": inks["muted"],
+            "block-cursor-background": panel,
+            "block-cursor-foreground": inks["accent"],
+            "block-cursor-blurred-background": surface,
+            "scrollbar": inks["faint"],
+            "scrollbar-background": background,
+        },
+    )
+
+
+DARK = _theme("gputui-dark", _DARK, "#0f131b", "#181e2a", "#26334a")
+LIGHT = _theme("gputui-light", _LIGHT, "#fbfcfe", "#edf0f6", "#d6e4f3")
+
+
+@cache
+def style(ink: str, bold: bool, dark: bool) -> Style:
+    name, _, fill = ink.partition("-")
+    color = Color.parse((_DARK if dark else _LIGHT)[name])
+    if fill:
+        color = color.blend(Color.parse(str((DARK if dark else LIGHT).background)), 0.55)
+    return Style(color=color.rich_color, bold=bold or None)
+
+
+def rich_text(line: Line, app: App[None]) -> Text:
+    dark = app.current_theme.dark
+    return Text.assemble(*((span.text, style(span.ink, span.bold, dark)) for span in line), no_wrap=True)
+
+
+def remembered() -> str:
+    with suppress(OSError, ValueError):
+        return (paths.home() / "theme").read_text().strip()
+    return DARK.name
+
+
+def remember(name: str) -> None:
+    with suppress(OSError):
+        paths.home().mkdir(parents=True, exist_ok=True)
+        (paths.home() / "theme").write_text(name)

@@ -1,0 +1,61 @@
+"""All of the machine's GPUs, live."""
+
+import threading
+
+from textual.message import Message
+from textual.screen import Screen
+
+from gputui.config import machine
+from gputui.report.lines import Line, muted, strong, text, wrap
+from gputui.report.machine import Reading, gpu_strip
+from gputui.tui.widgets.lines import Lines
+from gputui.units import GB, plural
+
+_INTERVAL_S = 1.0
+
+
+class GpuStrip(Lines):
+    class Read(Message):
+        """There are new readings."""
+
+    def __init__(self) -> None:
+        super().__init__(self._lines, "Machine", classes="framed")
+        self.has_gpu: bool | None = None
+        self._readings: list[Reading] = []
+        self._problem: str | None = None
+        self._gone = threading.Event()
+
+    def on_mount(self) -> None:
+        # A daemon thread and not a worker, as an NVML call can block for good.
+        threading.Thread(target=self._watch, args=(self.screen,), daemon=True).start()
+
+    def on_unmount(self) -> None:
+        self._gone.set()
+
+    def _watch(self, screen: Screen[object]) -> None:
+        from gputui.recorder.nvml import Nvml
+
+        nvml = Nvml()
+        self._problem = nvml.problem
+        self.has_gpu = bool(nvml.cards) or machine.installed_gpu() is not None or machine.is_apple_silicon()
+        while True:
+            if screen.is_active or not self._readings:
+                self._readings = [(card.info, card.sample()) for card in nvml.cards]
+                self.post_message(self.Read())
+            if not nvml.cards or self._gone.wait(_INTERVAL_S):
+                return
+
+    def on_gpu_strip_read(self) -> None:
+        self.redraw()
+
+    def _lines(self, cells: int) -> list[Line]:
+        if self._readings:
+            return gpu_strip(self._readings, cells)
+        if self.has_gpu is None:
+            return [muted("Looking for GPUs…")]
+        if self.has_gpu:
+            return wrap(
+                strong("No GPU readings. ", "warn") + text(f"{self._problem or 'NVML lists none'}."), cells
+            )
+        host = f"{plural(machine.cores(), 'core')}, {machine.ram_bytes() / GB:.0f} GB of RAM"
+        return wrap(strong("No GPU. ", "warn") + text("Presets run on the CPU: ") + muted(host), cells)

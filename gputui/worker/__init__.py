@@ -1,0 +1,1 @@
+"""The process that runs a preset: its device, its loop and its engines."""

@@ -1,0 +1,84 @@
+"""The ways to run a step: eager, captured as a CUDA graph, or compiled and then captured."""
+
+import torch
+
+from gputui.probe.clock import StepClock
+from gputui.probe.failure import is_out_of_memory, one_line
+from gputui.probe.sender import Sender
+from gputui.worker import graphs
+from gputui.worker.step import Outputs, TrainingStep
+from gputui.workloads.base import Batch, CannotRun
+
+WARMUP_STEPS = 3
+
+
+def check_available(name: str, device: torch.device) -> None:
+    if name == "graph" and device.type != "cuda":
+        raise CannotRun(
+            "no_gpu", f"engine=graph needs a CUDA GPU, and this run is on {device.type}. Set engine=auto."
+        )
+
+
+class Engine:
+    """Warm-up steps are real steps: they train, and are only left out of the statistics."""
+
+    def __init__(
+        self, name: str, step: TrainingStep, steps: int, device: torch.device, sender: Sender
+    ) -> None:
+        self._name = name
+        self._step = step
+        self._sender = sender
+        self._capture = device.type == "cuda" and name != "eager"
+        self._captured: graphs.CapturedStep | None = None
+        self._syncs: list[str] = []
+        self.untimed_steps = WARMUP_STEPS
+        if device.type == "cuda":
+            # On every engine, so that they all run the same kernels and give the same losses.
+            for group in step.optimizer.param_groups:
+                if "capturable" in group:
+                    group["capturable"] = True
+        if name == "compile":
+            step.objective = torch.compile(step.objective, dynamic=False)
+        sender.facts(engine="compile" if name == "compile" else "graph" if self._capture else "eager")
+        if self._capture and steps <= WARMUP_STEPS:
+            self._do_without_graph(f"the run ends within its {WARMUP_STEPS} warm-up steps")
+
+    def run(self, batch: Batch, clock: StepClock) -> Outputs:
+        number = clock.steps + 1
+        if number == 1:
+            self._sender.stage("compiling" if self._name == "compile" else "warming up")
+        if number == WARMUP_STEPS + 1:
+            if self._capture:
+                self._sender.stage("capturing", "the step as a CUDA graph")
+                self._try_capture(batch)
+            self._sender.stage("training")
+        if self._captured:
+            return self._captured.replay(batch, clock)
+        clock.mark("data")
+        if self._capture and number == WARMUP_STEPS:
+            with graphs.watching_for_syncs() as self._syncs:
+                return self._step(batch, clock.mark)
+        return self._step(batch, clock.mark)
+
+    def _try_capture(self, batch: Batch) -> None:
+        # A graph's first launch uploads it.
+        self.untimed_steps += graphs.COPIES
+        try:
+            if self._syncs:
+                raise RuntimeError(
+                    f"the step waits for the GPU at {self._syncs[0]}, so it cannot be captured"
+                )
+            self._captured = graphs.CapturedStep(self._step, batch)
+        except RuntimeError as error:
+            if self._name == "graph":
+                raise
+            why = "there was no memory for it" if is_out_of_memory(error) else one_line(error)
+            self._do_without_graph(why.removeprefix("RuntimeError: ").rstrip("."))
+
+    def _do_without_graph(self, why: str) -> None:
+        self._capture = False
+        if self._name == "compile":
+            self._sender.notice("engine", f"The step is compiled but not captured as a graph: {why}.")
+        else:
+            self._sender.facts(engine="eager")
+            self._sender.notice("engine", f"The engine fell back from graph to eager: {why}.")

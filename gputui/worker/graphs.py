@@ -1,0 +1,93 @@
+"""A whole training step as a CUDA graph."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+
+from gputui.probe.clock import StepClock
+from gputui.worker.step import Outputs, TrainingStep
+from gputui.workloads.base import Batch
+
+COPIES = 2
+"""A replay overwrites its graph's timing events. With two graphs, one runs while the other is read."""
+
+
+class CapturedStep:
+    def __init__(self, step: TrainingStep, batch: Batch) -> None:
+        self._inputs = tuple(tensor.clone() for tensor in batch)
+        self._turn = 0
+        # The copies never run at once, so they share their memory.
+        pool = torch.cuda.graph_pool_handle()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        self._graphs = [_Graph(step, self._inputs, pool) for _ in range(COPIES)]
+
+    def replay(self, batch: Batch, clock: StepClock) -> Outputs:
+        for static, tensor in zip(self._inputs, batch, strict=True):
+            if static.shape != tensor.shape:
+                raise ValueError(
+                    f"a batch of shape {tuple(tensor.shape)} followed one of {tuple(static.shape)}, "
+                    "and a graph needs the same shapes each step; set engine=eager"
+                )
+            static.copy_(tensor, non_blocking=True)
+        clock.mark("data")
+        graph = self._graphs[self._turn % COPIES]
+        self._turn += 1
+        graph.graph.replay()
+        for phase, event in graph.marks:
+            clock.mark(phase, event)
+        return graph.outputs
+
+
+class _Graph:
+    def __init__(self, step: TrainingStep, inputs: Batch, pool: Any) -> None:
+        self.graph = torch.cuda.CUDAGraph()
+        self.marks: list[tuple[str, torch.cuda.Event]] = []
+        self.graph.capture_begin(pool)
+        try:
+            try:
+                self.outputs = step(inputs, self._mark)
+            except BaseException:
+                with suppress(RuntimeError):
+                    self.graph.capture_end()
+                raise
+            self.graph.capture_end()
+        except Exception:
+            step.optimizer.zero_grad(set_to_none=True)
+            _recover(pool)
+            raise
+
+    def _mark(self, phase: str) -> None:
+        try:
+            event = torch.cuda.Event(enable_timing=True, external=True)
+        except TypeError:
+            return  # This torch cannot time the inside of a graph, so the step has no split.
+        event.record()
+        self.marks.append((phase, event))
+
+
+def _recover(pool: Any) -> None:
+    """A capture that fails leaves the allocator and the random generator as if it were still going."""
+    with suppress(RuntimeError, AttributeError):
+        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+    with suppress(RuntimeError):
+        torch.zeros(1, device="cuda")  # Takes the error that CUDA has kept.
+    with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        torch.zeros(1, device="cuda")
+
+
+@contextmanager
+def watching_for_syncs() -> Iterator[list[str]]:
+    """Fills a list with the lines that waited for the device. Such a step cannot be captured."""
+    lines: list[str] = []
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield lines
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    lines += [f"{w.filename}:{w.lineno}" for w in warned if "called a synchronizing" in str(w.message)]

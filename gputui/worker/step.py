@@ -1,0 +1,55 @@
+"""One training step, the same on every engine."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from gputui.workloads.base import Batch, Loss, Training
+
+Outputs = list[tuple[str, Tensor]]
+Mark = Callable[[str], None]
+
+
+class Objective(nn.Module):
+    """A model and its loss as one module, which is what gets compiled."""
+
+    def __init__(self, model: nn.Module, loss: Loss, autocast: torch.dtype | None = None) -> None:
+        super().__init__()
+        self.model = model
+        self._loss = loss
+        self._autocast = autocast
+
+    def forward(self, *batch: Tensor) -> Mapping[str, Tensor]:
+        if self._autocast is None:
+            result = self._loss(self.model, *batch)
+        else:
+            # Casts that are cached across steps would go stale inside a captured graph.
+            with torch.autocast(batch[0].device.type, self._autocast, cache_enabled=False):
+                result = self._loss(self.model, *batch)
+        return {"loss": result} if isinstance(result, Tensor) else result
+
+
+class TrainingStep:
+    def __init__(self, training: Training) -> None:
+        self.objective: Callable[..., Mapping[str, Tensor]] = Objective(
+            training.model, training.loss, training.autocast
+        )
+        self.optimizer = training.optimizer
+        self._parameters = list(training.model.parameters())
+
+    def __call__(self, batch: Batch, mark: Mark) -> Outputs:
+        """Nothing here waits for the device, so it can be captured."""
+        losses = self.objective(*batch)
+        mark("forward")
+        losses["loss"].backward()
+        mark("backward")
+        # A parameter that the loss does not reach has no gradient, and that is no fault.
+        grads = [p.grad for p in self._parameters if p.grad is not None]
+        grad_norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads, 2, dtype=torch.float32)))
+        self.optimizer.step()
+        self.optimizer.zero_grad(set_to_none=True)
+        outputs = [(name, value.detach().float()) for name, value in losses.items()]
+        outputs += [("grad_norm", grad_norm), ("finite_grads", grad_norm.isfinite().float())]
+        mark("optimizer")
+        return outputs

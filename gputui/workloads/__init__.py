@@ -1,0 +1,1 @@
+"""One file per workload. Each has a `build(params, context)`."""

@@ -1,0 +1,137 @@
+"""Loading a causal language model with pretrained or random weights, and saying which it got."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import Tensor
+
+from gputui.probe import failure
+from gputui.workloads import hub
+from gputui.workloads.architectures import ARCHITECTURES
+from gputui.workloads.base import DTYPES, CannotRun, Context
+
+_PATIENCE_WITH_FALLBACK_S = 5
+_PATIENCE_S = 30
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    tokenizer: Any
+    """None with random weights, and for a model that comes without one."""
+
+
+class _Unavailable(Exception):
+    """The hub did not deliver. The message says why."""
+
+
+def load(name: str, weights: str, dtype: str, context: Context) -> Loaded:
+    transformers.logging.disable_progress_bar()
+    report = context.report
+    report.facts(transformers=transformers.__version__)
+    report.stage("loading", name)
+    can_fall_back = weights == "auto" and name in ARCHITECTURES
+    loaded = None
+    if weights == "random":
+        report.notice("weights", "The weights are random, as weights=random asks.")
+    else:
+        try:
+            loaded = _pretrained(name, dtype, context, can_fall_back)
+        except _Unavailable as why:
+            if not can_fall_back:
+                raise CannotRun("model", f"Cannot load {name}: {why}.") from None
+            report.notice("weights", f"The weights are random, as {name} could not be fetched: {why}.")
+    if loaded and loaded.tokenizer is None:
+        report.notice("tokenizer", "The model came without a tokenizer, so the text's bytes are its ids.")
+    report.stage("loading", name)
+    loaded = loaded or _random(name, dtype, context)
+    # Dropout stays off, so that the same weights always give the same loss.
+    loaded.model.to(context.device).eval()
+    weight = next(loaded.model.parameters())
+    names = {value: key for key, value in DTYPES.items()}
+    report.facts(dtype=names.get(weight.dtype, str(weight.dtype)), weights_device=weight.device.type)
+    return loaded
+
+
+def check_fits(model: Any, ids: Tensor, more_tokens: int = 0) -> None:
+    """On a GPU an index out of range is a device-side assert, which explains nothing."""
+    positions = getattr(model.config, "max_position_embeddings", None)
+    length = ids.shape[1] + more_tokens
+    if positions and length > positions:
+        raise CannotRun("model", f"The model has {positions:,} positions, too few for {length:,} tokens.")
+    vocabulary = len(model.get_input_embeddings().weight)
+    if (largest := int(ids.max())) >= vocabulary:
+        raise CannotRun("model", f"The model has {vocabulary:,} tokens, and the text needs id {largest:,}.")
+
+
+def _pretrained(name: str, dtype: str, context: Context, can_fall_back: bool) -> Loaded:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        if not (folder / "config.json").is_file():
+            raise CannotRun("model", f"Cannot load {name}: the folder has no config.json.")
+        return _read(str(folder), dtype, context, local=True)
+    if name.startswith(("/", ".", "~")):
+        raise CannotRun("model", f"Cannot load {name}: there is no such folder.")
+    try:
+        cached = _read(name, dtype, context, local=True)
+        if cached.tokenizer:
+            return cached
+    except CannotRun:
+        cached = None
+    context.report.stage("asking the hub", name)
+    if why := hub.refusal(name, _PATIENCE_WITH_FALLBACK_S if can_fall_back else _PATIENCE_S):
+        if cached:
+            return cached
+        raise _Unavailable(why)
+    with hub.reporting_download(name, context.report):
+        return _read(name, dtype, context, local=False)
+
+
+def _read(name: str, dtype: str, context: Context, *, local: bool) -> Loaded:
+    options = {"local_files_only": local, "trust_remote_code": False}
+    try:
+        model, info = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=DTYPES[dtype], output_loading_info=True, **options
+        )
+    except Exception as error:  # Each file format and each version of transformers raises its own.
+        if failure.is_out_of_memory(error):
+            raise
+        if not local and hasattr(refused := error.__cause__ or error, "response"):
+            raise _Unavailable(hub.explain(refused)) from None
+        raise CannotRun("model", f"Cannot load {name}: {failure.one_line(error)}") from None
+    context.report.facts(weights="pretrained", missing_weights=sorted(info["missing_keys"]))
+    return Loaded(model, _tokenizer(name, options))
+
+
+def _tokenizer(name: str, options: dict[str, bool]) -> Any:
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+        # Without its files, transformers 5 makes a tokenizer that has no vocabulary.
+        return tokenizer if len(set(tokenizer.encode("one two three four five"))) >= 5 else None
+    except Exception:
+        return None
+
+
+def _random(name: str, dtype: str, context: Context) -> Loaded:
+    folder = Path(name).expanduser()
+    if name not in ARCHITECTURES and not (folder / "config.json").is_file():
+        raise CannotRun(
+            "model",
+            f"Cannot build {name} with random weights: name a folder that has a config.json, "
+            f"or one of {', '.join(ARCHITECTURES)}.",
+        )
+    try:
+        if name in ARCHITECTURES:
+            config = transformers.AutoConfig.for_model(**ARCHITECTURES[name])
+        else:
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with context.device:
+            model = transformers.AutoModelForCausalLM.from_config(
+                config, dtype=DTYPES[dtype], trust_remote_code=False
+            )
+    except (OSError, ValueError) as error:
+        raise CannotRun("model", f"Cannot build {name}: {failure.one_line(error)}") from None
+    context.report.facts(weights="random")
+    return Loaded(model, None)

@@ -1,0 +1,77 @@
+"""Whether the Hugging Face hub will give us a model, and how far its download has come."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import huggingface_hub
+
+from gputui.probe.sender import Sender
+
+_PROGRESS_INTERVAL_S = 0.3
+
+
+def refusal(name: str, patience_s: float) -> str | None:
+    """Why the hub will not serve a model, or None if it will."""
+    answers: list[str | None] = []
+
+    def ask() -> None:
+        try:
+            _size_bytes(name, "config.json", patience_s)
+            answers.append(None)
+        except Exception as error:  # The types depend on the hub client's version and its HTTP library.
+            answers.append(explain(error))
+
+    # The client's own timeout covers neither name lookup nor its retries.
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(patience_s)
+    return answers[0] if answers else f"the hub did not answer within {patience_s:g} s"
+
+
+def explain(error: BaseException) -> str:
+    kind = type(error).__name__
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if kind == "OfflineModeIsEnabled":
+        return "it is not in the cache, and HF_HUB_OFFLINE is set"
+    if kind == "HFValidationError":
+        return "that is neither a folder nor a valid name on the hub"
+    if kind == "GatedRepoError":
+        return "it is gated: accept its terms on the hub, then run `hf auth login`"
+    if status in (401, 404):
+        return "the hub has no such model, or it is private"
+    if status:
+        return f"the hub refused it (HTTP {status})"
+    return "the hub cannot be reached"
+
+
+@contextmanager
+def reporting_download(name: str, report: Sender) -> Iterator[None]:
+    """Watches the cache grow, which works alike for every version and transport of the hub client."""
+    blobs = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "blobs")
+    finished = threading.Event()
+
+    def watch() -> None:
+        total_bytes = None
+        with suppress(Exception):  # A model in several shards has no such file, and then no total.
+            total_bytes = _size_bytes(name, "model.safetensors", 5)
+        while not finished.wait(_PROGRESS_INTERVAL_S):
+            with suppress(OSError):  # A file is renamed when it is complete.
+                done_bytes = sum(blob.stat().st_size for blob in blobs.iterdir())
+                report.send(
+                    "stage", name="downloading", detail=name, done_bytes=done_bytes, total_bytes=total_bytes
+                )
+
+    report.stage("downloading", name)
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()
+
+
+def _size_bytes(name: str, filename: str, timeout_s: float) -> int | None:
+    url = huggingface_hub.hf_hub_url(name, filename)
+    size: int | None = huggingface_hub.get_hf_file_metadata(url, timeout=timeout_s).size
+    return size

@@ -1,0 +1,82 @@
+import os
+import subprocess
+import sys
+import textwrap
+from functools import cache
+
+import pytest
+from support import Tmux, wait_for
+
+from gputui.runs import store
+
+
+@cache
+def has_cuda():
+    code = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    return subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_cuda():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Every test has its own runs, and leaves none of them going."""
+    home = tmp_path / "home"
+    monkeypatch.setenv("GPUTUI_HOME", str(home))
+    monkeypatch.setenv("OMP_NUM_THREADS", os.environ.get("OMP_NUM_THREADS", "1"))
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.chdir(tmp_path)
+    yield home
+    monkeypatch.setenv("GPUTUI_HOME", str(home))
+    live = [folder for folder in store.scan()[0] if folder.is_live() and folder.recorder_log.exists()]
+    for folder in live:
+        folder.request_stop()
+    wait_for(lambda: not any(folder.is_live() for folder in live))
+
+
+@pytest.fixture
+def importable(tmp_path, monkeypatch):
+    """Makes a module that the subprocesses of a test find first."""
+    folder = tmp_path / "importable"
+    folder.mkdir()
+    monkeypatch.setenv(
+        "PYTHONPATH", os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    )
+    return lambda name, source: (folder / f"{name}.py").write_text(source)
+
+
+@pytest.fixture
+def plant(importable):
+    """Runs code in the worker before its `step`th optimizer update, where `weights` are the parameters."""
+
+    def plant(code, step=1):
+        body = textwrap.indent(textwrap.dedent(code), " " * 12)
+        importable(
+            "sitecustomize",
+            f"""
+import os, signal, sys, time
+if any("gputui.worker" in word for word in sys.orig_argv[:3]):
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+    calls = 0
+    def hook(optimizer, args, kwargs):
+        global calls
+        calls += 1
+        weights = optimizer.param_groups[0]["params"]
+        if calls == {step}:
+{body}
+    register_optimizer_step_pre_hook(hook)
+""",
+        )
+
+    return plant
+
+
+@pytest.fixture
+def tmux(tmp_path):
+    terminal = Tmux()
+    yield terminal
+    terminal.close()

@@ -1,0 +1,126 @@
+"""Helpers that drive the real product."""
+
+import csv
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from gputui.runs import store
+from gputui.runs.run import Run
+
+ROOT = Path(__file__).parent.parent
+RECORDINGS = Path(__file__).parent / "recordings"
+GPUTUI = [sys.executable, "-m", "gputui"]
+SMALL = {"layers": 1, "width": 32, "heads": 2, "seq_len": 16, "batch_size": 8, "lr": "1e-2"}
+
+
+def sets(**settings):
+    return [f"--set={key.replace('__', '.')}={value}" for key, value in settings.items()]
+
+
+def tiny(steps=120, **settings):
+    """The arguments of a run on the CPU that takes a moment and passes."""
+    settings = SMALL | {"checks.max_loss_ratio": 0.8} | settings
+    return ["--preset", "tiny-gpt", "--device", "cpu", "--steps", str(steps), *sets(**settings)]
+
+
+def gputui(*arguments, timeout=400, **options):
+    command = [*GPUTUI, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=False, **options)
+
+
+def strict_json(text):
+    def refuse(word):
+        raise AssertionError(f"{word} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+def verdict_of(*arguments, code=None):
+    done = (
+        gputui("--json", *arguments)
+        if str(arguments[0]).startswith("-")
+        else gputui(arguments[0], "--json", *arguments[1:])
+    )
+    assert done.stdout, done.stderr
+    verdict = strict_json(done.stdout)
+    assert code in (None, done.returncode), (done.returncode, done.stdout[:3000], done.stderr[-3000:])
+    return verdict
+
+
+def statuses(verdict):
+    return {check["name"]: check["status"] for check in verdict["checks"]}
+
+
+def series_of(verdict):
+    rows = list(csv.DictReader(gputui("export", verdict["path"], "--to", "csv").stdout.splitlines()))
+    return {key: [float(row[key]) for row in rows if row[key]] for key in rows[0]}
+
+
+def wait_for(condition, timeout=90, describe=lambda: ""):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out\n{describe()}"
+        time.sleep(0.05)
+    return result
+
+
+def wait_for_steps(steps=5):
+    """The newest run, once it has got so far."""
+    run = Run(wait_for(lambda: store.scan()[0])[0])
+    wait_for(lambda: (run.refresh(), run.lead.steps >= steps)[1], describe=lambda: vars(run))
+    return run
+
+
+def recorder_of(folder):
+    def is_recorder(process):
+        words = process.info["cmdline"] or []
+        return str(folder.path) in words and any("gputui.recorder" in word for word in words)
+
+    return wait_for(lambda: next(filter(is_recorder, psutil.process_iter(["cmdline"])), None))
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Tmux:
+    """A real terminal, on a tmux server of its own."""
+
+    def __init__(self):
+        self._folder = tempfile.mkdtemp()
+        self._base = ["tmux", "-u", "-f", os.devnull, "-S", f"{self._folder}/socket"]
+
+    def _run(self, *words):
+        return subprocess.run([*self._base, *words], capture_output=True, text=True, check=False).stdout
+
+    def start(self, *arguments, size=(100, 30)):
+        command = f"{shlex.join([*GPUTUI, *map(str, arguments)])}; echo exit code $?; sleep 600"
+        self._run("new-session", "-d", "-x", str(size[0]), "-y", str(size[1]), "sh", "-c", command)
+
+    def screen(self):
+        return self._run("capture-pane", "-p")
+
+    def press(self, *keys):
+        self._run("send-keys", *keys)
+
+    def expect(self, text, timeout=90):
+        return wait_for(lambda: text in (screen := self.screen()) and screen, timeout, self.screen)
+
+    def hang_up(self):
+        self._run("kill-server")
+
+    def close(self):
+        self.hang_up()
+        shutil.rmtree(self._folder)

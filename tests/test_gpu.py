@@ -1,0 +1,69 @@
+"""The presets on a real card."""
+
+import pytest
+from support import series_of, sets, statuses, verdict_of
+
+pytestmark = pytest.mark.gpu
+
+GPT = ["--preset", "tiny-gpt", "--steps", "300"]
+
+
+def test_qwen_smoke_goes_from_start_to_pass_in_a_real_terminal(tmux, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    tmux.start("--preset", "qwen-smoke", size=(160, 45))
+    screen = tmux.expect("Verdict", timeout=600)
+    print(screen)
+    assert "✓ PASS" in screen
+    tmux.press("v")
+    screen = tmux.expect("zoom")
+    print(screen)
+    assert "whole device" in screen
+    assert "MHz" in screen
+    tmux.press("q")
+    tmux.expect("exit code 0")
+
+    verdict = verdict_of("show", "last")
+    assert verdict["environment"]["engine"] == "graph"
+    assert {name for name, status in statuses(verdict).items() if status != "pass"} <= {"weights"}
+    metrics = verdict["metrics"]
+    assert sum(metrics["phase_ms"].values()) == pytest.approx(metrics["median_step_ms"], rel=0.05)
+
+
+def test_the_graph_engine_trains_as_the_eager_one_does_and_step_times_add_up():
+    graph, eager = (series_of(verdict_of(*GPT, *sets(engine=name), code=0)) for name in ("graph", "eager"))
+    assert graph["loss"][:20] == pytest.approx(eager["loss"][:20], rel=1e-2)
+    for series in (graph, eager):
+        wall_ms = 1000 * (series["time"][-1] - series["time"][20])
+        assert sum(series["step_ms"][21:]) == pytest.approx(wall_ms, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        ("x.sum().item()", "waits for the GPU at"),
+        ("torch.cuda.is_current_stream_capturing() and torch.cuda.synchronize()", "captur"),
+    ],
+)
+def test_auto_falls_back_to_eager_and_says_why(plant, call, reason):
+    plant(f"""
+        gelu = torch.nn.functional.gelu
+        torch.nn.functional.gelu = lambda x: ({call}, gelu(x))[1]
+    """)
+    verdict = verdict_of(*GPT, *sets(checks__max_step_drift_pct="off"), code=0)
+    assert verdict["environment"]["engine"] == "eager"
+    assert "no CUDA graph" in verdict["headline"]
+    assert reason in verdict["notices"][0]
+
+
+def test_running_out_of_vram_says_what_was_asked_for_and_held(plant):
+    plant("torch.empty(2**40, device='cuda')", step=3)
+    verdict = verdict_of(*GPT, code=3)
+    assert (verdict["cause"]["kind"], verdict["cause"]["step"], verdict["metrics"]["steps"]) == ("oom", 3, 2)
+    assert "asked for 4,398.05 GB while holding" in verdict["headline"]
+
+
+def test_a_hidden_gpu_is_an_error_and_not_a_pass_on_the_cpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    verdict = verdict_of(*GPT, code=3)
+    assert verdict["cause"]["kind"] == "no_gpu"
+    assert "CUDA_VISIBLE_DEVICES" in verdict["headline"]
