@@ -84,9 +84,8 @@ def main() -> None:
     for name, (step_ms, peak_gb, losses) in rows.items():
         gap = max(abs(a - b) for a, b in zip(losses, rows[engines[0]][2], strict=True))
         speedup = rows["plain loop"][0] / step_ms
-        print(
-            f"{name:12}{step_ms:10.2f}{speedup:9.1f}{peak_gb:9.2f}  {losses[0]:.3f} to {losses[-1]:<8.3f}{gap:.2g}"
-        )
+        ends = f"{losses[0]:.3f} to {losses[-1]:.3f}"
+        print(f"{name:12}{step_ms:10.2f}{speedup:9.1f}{peak_gb:9.2f}  {ends:18}{gap:.2g}")
     if "graph" in rows and rows["plain loop"][0] / rows["graph"][0] < TARGET_SPEEDUP:
         raise SystemExit(f"The graph engine is less than {TARGET_SPEEDUP} times as fast as the plain loop.")
 

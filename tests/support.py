@@ -6,19 +6,20 @@ import os
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import psutil
 
+from gputui.recorder.launch import python_module
 from gputui.runs import store
+from gputui.runs.folder import RunFolder
 from gputui.runs.run import Run
 
 ROOT = Path(__file__).parent.parent
 RECORDINGS = Path(__file__).parent / "recordings"
-GPUTUI = [sys.executable, "-m", "gputui"]
+GPUTUI = python_module("gputui")
 SMALL = {"layers": 1, "width": 32, "heads": 2, "seq_len": 16, "batch_size": 8, "lr": "1e-2"}
 
 
@@ -124,3 +125,42 @@ class Tmux:
     def close(self):
         self.hang_up()
         shutil.rmtree(self._folder)
+
+
+def recording(name="qwen-smoke", edit=None, config=None):
+    """A copy of a real run, not yet judged. `edit` may change a record, or return False to drop it."""
+    path = store.root() / os.urandom(4).hex()
+    shutil.copytree(RECORDINGS / name, path)
+    (path / "verdict.json").unlink()
+    meta = json.loads((path / "meta.json").read_text()) | {"id": path.name}
+    if config:
+        config(meta["config"])
+    (path / "meta.json").write_text(json.dumps(meta))
+    records = [json.loads(line) for line in (path / "events.0.jsonl").read_text().splitlines()]
+    kept = [record for record in records if not edit or edit(record) is not False]
+    (path / "events.0.jsonl").write_text("".join(json.dumps(record) + "\n" for record in kept))
+    return RunFolder(path)
+
+
+def rewriting(name, change):
+    """An edit that passes each value of a series through `change(step, value)`."""
+
+    def edit(record):
+        if column := record.get("series", {}).get(name):
+            column[:] = [change(step, value) for step, value in zip(record["step"], column, strict=True)]
+
+    return edit
+
+
+def replacing(kind, **fields):
+    """An edit that replaces fields of the records of a type that have the first of them."""
+
+    def edit(record):
+        if record["type"] == kind and next(iter(fields)) in record:
+            record.update(fields)
+
+    return edit
+
+
+def both(*edits):
+    return lambda record: all(edit(record) is not False for edit in edits)

@@ -98,7 +98,7 @@ def channels(run: Run, metrics: Metrics) -> Check | None:
     first = {name: run.lead.series[name].exactly_at(1) for name in weighted}
     dead = {name: value for name, value in first.items() if not value or not math.isfinite(value)}
     listed = ", ".join(f"{name} {number(value)}" for name, value in (dead or first).items())
-    return _made("channels", not dead, f"step 1: {listed}")
+    return _made("channels", not dead, listed + " at step 1" * bool(dead))
 
 
 def loss(run: Run, metrics: Metrics) -> Check | None:
@@ -167,7 +167,7 @@ def stable(run: Run, metrics: Metrics) -> Check | None:
     third = len(timed) // 3
     early_ms, late_ms = float(np.median(timed[:third])), float(np.median(timed[-third:]))
     drift_pct = 100 * abs(late_ms - early_ms) / early_ms if early_ms else math.inf
-    detail = f"first third {milliseconds(early_ms)}, last third {milliseconds(late_ms)}"
+    detail = f"from {milliseconds(early_ms)} to {milliseconds(late_ms)} a step"
     return _made("stable", drift_pct <= limit, detail, drift_pct, limit, "%")
 
 
@@ -203,7 +203,7 @@ def matches_cpu(run: Run, metrics: Metrics) -> Check | None:
     for name, expected in reference.items():
         got = run.lead.series[name].exactly_at(1)
         error, allowed = math.nan if got is None else abs(got - expected), atol + rtol * abs(expected)
-        detail = f"{name} {number(got, 4)} here, {number(expected, 4)} on the CPU"
+        detail = f"{name} {number(got)}, CPU {number(expected)}"
         check = _made("matches_cpu", error <= allowed, detail, error, allowed)
         candidates.append((error / allowed if math.isfinite(error) else math.inf, check))
     return max(candidates, key=lambda pair: pair[0])[1]

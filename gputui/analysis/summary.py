@@ -9,6 +9,9 @@ from gputui.runs.series import Floats, Series
 from gputui.runs.verdict import Environment, Metrics
 from gputui.units import GB
 
+NVML_LAG_S = 0.25
+"""A reading covers the moments before it, so the first ones of a window belong to the warm-up."""
+
 
 def metrics(run: Run) -> Metrics:
     lead, facts = run.lead, run.lead.facts
@@ -109,5 +112,6 @@ def _gpu_median(run: Run, name: str) -> float | None:
     window = timed_window(run)
     if not (window and run.used_cards):
         return None
-    values = np.concatenate([card.series[name].between(*window)[1] for card in run.used_cards])
+    start, end = window[0] + NVML_LAG_S, window[1]
+    values = np.concatenate([card.series[name].between(start, end)[1] for card in run.used_cards])
     return float(np.median(values)) if len(values) else None

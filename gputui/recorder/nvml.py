@@ -98,7 +98,7 @@ class _Activity:
         supported = handle is not None and _guarded(
             lambda: pynvml.nvmlGpmQueryDeviceSupport(handle).isSupportedDevice
         )
-        self._samples = (
+        self._samples: Any = (
             _guarded(lambda: [pynvml.nvmlGpmSampleAlloc() for _ in range(2)]) if supported else None
         )
         self._taken: float | None = None

@@ -43,9 +43,9 @@ def vertical(low: float, high: float, rows: int) -> Axis:
     for step in _round_steps((high - low) / max(rows, 2), (high - low) * 2):
         base = math.floor(low / step + 1e-9) * step
         spacing = math.floor((rows - 0.6) / ((high - base) / step))
-        if min(2, rows - 1) <= spacing < rows and spacing:
+        if 0 < spacing < rows:
             filled = (high - low) / step * spacing / rows
-            crowding = abs(spacing - min(4, max(2, rows / 4)))
+            crowding = abs(spacing - min(4, max(2, rows / 4))) + 20 * (spacing == 1)
             candidates.append((filled - 0.05 * crowding, step, base, spacing))
     if not candidates:
         return Axis(low, high, [])

@@ -64,10 +64,11 @@ def draw(chart: Chart, columns: int, rows: int) -> list[Line]:
     strokes = [_stroke(curve, x_axis, y_axis, 2 * width) for curve in curves]
     grid = canvas.draw(strokes[::-1], width, height)[::-1]
     if chart.limit:
-        _draw_limit(grid, y_axis.cell(chart.limit[0], height), chart.limit[1])
+        value, label = chart.limit
+        _draw_limit(grid, y_axis.cell(value, 4 * height), (label, label.split(" ", 2)[-1]))
     if chart.cursor is not None and (column := x_axis.cell(chart.cursor, width)) is not None:
         for row in grid:
-            row[column] = Span("┊", "text") if row[column].text in " ╌" else Span(row[column].text, bold=True)
+            row[column] = Span(row[column].text.strip() or "┊", bold=True)
     if chart.fill and strokes:
         _fill_under(grid, strokes[0])
     for curve in curves[:1]:
@@ -110,17 +111,19 @@ def _stroke(curve: Curve, x_axis: axes.Axis, y_axis: axes.Axis, dots: int) -> ca
     return canvas.Stroke(x, y, curve.ink, curve.marker)
 
 
-def _draw_limit(grid: list[list[Span]], index: int | None, label: str) -> None:
-    if index is None:
+def _draw_limit(grid: list[list[Span]], dot: int | None, labels: tuple[str, ...]) -> None:
+    """In braille too, which places it four times as finely as a row. It takes the first label that fits."""
+    if dot is None:
         return
-    row, label = grid[index], f" {label} "
+    row = grid[dot // 4]
     free = "".join(" " if cell.text == " " else "#" for cell in row)
-    start = free.rfind(" " * (len(label) + 1))
+    places = ((free.rfind(" " * (len(label) + 2)), f" {label} ") for label in labels)
+    start, label = next((place for place in places if place[0] >= 0), (0, ""))
     for column, cell in enumerate(row):
-        if start >= 0 and start <= column < start + len(label):
+        if start <= column < start + len(label):
             row[column] = Span(label[column - start], "warn")
         elif cell.text == " ":
-            row[column] = Span("╌", "warn-fill")
+            row[column] = Span("⡀⠄⠂⠁"[dot % 4], "warn")
 
 
 def _fill_under(grid: list[list[Span]], stroke: canvas.Stroke) -> None:

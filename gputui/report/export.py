@@ -44,7 +44,7 @@ def write_text(run: Run, verdict: Verdict, file: TextIO) -> None:
 
 def write_markdown(run: Run, verdict: Verdict, file: TextIO) -> None:
     checks = [
-        (check.name, check.status, parts.value_text(check), parts.limit_text(check), check.detail)
+        (check.name, check.status, parts.value_text(check), parts.limit_text(check).strip("()"), check.detail)
         for check in verdict.checks
     ]
     blocks = [

@@ -1,7 +1,7 @@
 """Runs and presets as rows."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from gputui.config.model import Config
 from gputui.config.values import spell
@@ -49,19 +49,26 @@ def promises(config: Config) -> list[str]:
     return [words for applies, words in rows if applies]
 
 
-def preset_summary(config: Config, changed: Collection[str], cells: int) -> list[Line]:
-    """`config` is one device's variant. Changed values carry a star."""
-    values = {"steps": config.steps, **config.params}
-    settings = [
-        muted(f"{key} ") + (strong(f"{spell(value)}*", "warn") if key in changed else text(spell(value)))
-        for key, value in values.items()
-    ]
+def preset_summary(
+    config: Config, changed: Collection[str], hints: Mapping[str, str], cells: int
+) -> list[Line]:
+    """`config` is one device's variant. Changed values carry a star. With `hints`, each has a line."""
+    values = {
+        key: strong(f"{spell(value)}*", "warn") if key in changed else text(spell(value))
+        for key, value in {"steps": config.steps, **config.params}.items()
+    }
+    checks = [text("• ", "good") + text(words) for words in promises(config)]
+    if hints:
+        rows = [[muted(key), value, muted(hints.get(key, ""))] for key, value in values.items()]
+        settings = table(rows, cells, wrap_last=False)
+    else:
+        settings = flow((muted(f"{key} ") + value for key, value in values.items()), cells)
     return [
         *wrap(text(config.description), cells),
         [],
-        *flow([strong("Settings", "accent"), *settings], cells),
+        strong("Settings", "accent"),
+        *settings,
         [],
-        *flow(
-            [strong("Checks", "accent"), *(muted("• ") + text(words) for words in promises(config))], cells
-        ),
+        strong("Passes when", "accent"),
+        *(checks if hints else flow(checks, cells)),
     ]

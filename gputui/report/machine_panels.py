@@ -17,7 +17,7 @@ from gputui.units import GB, UNKNOWN, number, plural
 
 @dataclass(frozen=True)
 class Timeline:
-    """Seconds from the start of the first step, or of the run until then. Loading would dwarf a short run."""
+    """Seconds from the first step, or from the start until then. Loading would dwarf a short run."""
 
     origin: float
     x_range: tuple[float, float]
@@ -27,8 +27,8 @@ class Timeline:
 
     @classmethod
     def of(cls, run: Run, view: View) -> "Timeline":
-        ends, first_ms = run.lead.series["time"], run.lead.series["step_ms"].first
-        origin = run.meta.created if ends.first is None else ends.first - (first_ms or 0) / 1000
+        ends = run.lead.series["time"]
+        origin = ends.first if ends.first and len(ends) > 1 else run.meta.created
         # After the last step the card idles, and that says nothing about the run.
         finished = not run.live or run.lead.steps == run.config.steps
         end = ends.last if finished and ends.last else run.latest_t
@@ -67,7 +67,7 @@ def memory(run: Run, metrics: Metrics, view: View) -> Panel:
     return Panel(
         name="VRAM",
         readings=[_share(legend[0][3], total_gb), muted(f"limit {limit:g}") if limit is not None else []],
-        chart=chart if limit is None else replace(chart, limit=(limit, f"limit {limit:g} GB")),
+        chart=chart if limit is None else replace(chart, limit=(limit, f"pass below {limit:g} GB")),
         caption=[view.key(index, ink, label, number(value)) for index, ink, label, value in legend],
         short_caption=[view.key(index, ink, label.split()[-1]) for index, ink, label, _ in legend],
     )

@@ -29,7 +29,11 @@ class View:
     def key(self, index: int, ink: str, label: str, value: str = "") -> Line:
         """A curve's entry in a legend."""
         marker = self._marker(index).replace("braille", "━")
-        return [Span(marker + " ", ink), *muted(label), *text(f" {value}" if value else "")]
+        return [Span(marker + " " * bool(value), ink), *muted(label), *text(f" {value}" if value else "")]
+
+    def swatch(self, index: int, ink: str) -> Span:
+        """One cell of a part of a bar."""
+        return Span("■" if self.color else _SHADES[index % len(_SHADES)], ink)
 
     def _marker(self, index: int) -> str:
         return chart.MARKERS[0 if self.color else index % len(chart.MARKERS)]
@@ -45,8 +49,8 @@ class Panel:
     caption: list[Line] = field(default_factory=list)
     short_caption: list[Line] = field(default_factory=list)
     """For when the caption would take too many lines."""
-    split: list[tuple[float, str]] = field(default_factory=list)
-    """The sizes and inks of the parts of a bar above the caption."""
+    split: list[tuple[float, Span]] = field(default_factory=list)
+    """The sizes and swatches of the parts of a bar above the caption."""
 
     def title(self, cells: int) -> Line:
         return fit_parts([text(self.name, "accent", bold=True), *self.readings], cells)
@@ -56,29 +60,25 @@ class Panel:
             lines = wrap(muted(self.why_empty), max(columns - 4, 1))[:rows]
             above: list[Line] = [[] for _ in range((rows - len(lines)) // 2)]
             return above + [gap((columns - width(line)) // 2) + line for line in lines]
-        room = 0 if rows < 5 else 1 if rows < 7 else 2 if rows < 12 else 3
+        room = 0 if rows < 5 else 1 if rows < 7 else 2 if rows < 16 else 3
         caption = flow(self.caption, columns)
-        if len(caption) + bool(self.split) > max(room, 2 * bool(self.split)) or room < 2:
-            caption = flow(self.short_caption or self.caption, columns)
+        if len(caption) > (1 if rows < 10 else room - bool(self.split)):
+            short = self.short_caption or self.caption
+            caption = min(flow(short, columns), flow(short, columns, 1), key=len)
         caption = caption[:room]
         if self.split and len(caption) < room:
             caption.insert(0, stacked_bar(self.split, columns))
         return chart.draw(self.chart, columns, rows - len(caption)) + caption
 
 
-def shade(index: int) -> str:
-    return _SHADES[index % len(_SHADES)]
-
-
 def series_ink(index: int) -> str:
     return SERIES_INKS[index % len(SERIES_INKS)]
 
 
-def stacked_bar(parts: list[tuple[float, str]], cells: int) -> Line:
-    """Each part has a shade of its own as well as a colour."""
+def stacked_bar(parts: list[tuple[float, Span]], cells: int) -> Line:
     total, done, line = sum(size for size, _ in parts) or 1, 0.0, []
-    for index, (size, ink) in enumerate(parts):
+    for size, swatch in parts:
         count = round((done + size) / total * cells) - round(done / total * cells)
-        line.append(Span(shade(index) * count, ink))
+        line.append(Span(swatch.text * count, swatch.ink))
         done += size
     return line

@@ -5,8 +5,8 @@ import math
 from gputui.analysis.summary import decrease_pct
 from gputui.report import marks, status
 from gputui.report.chart import Chart
-from gputui.report.lines import Line, Span, muted, strong, text
-from gputui.report.panel import Panel, View, series_ink, shade
+from gputui.report.lines import Line, muted, strong, text
+from gputui.report.panel import Panel, View, series_ink
 from gputui.runs.run import PHASES, UNTIMED, Run
 from gputui.runs.verdict import Metrics
 from gputui.units import milliseconds, number, percent
@@ -54,7 +54,7 @@ def loss(run: Run, metrics: Metrics, view: View) -> Panel:
         caption=[
             view.key(i, ink, label, number(series[name].at(view.cursor))) for i, (ink, label, name) in legend
         ],
-        short_caption=[view.key(i, ink, label) for i, (ink, label, _) in legend],
+        short_caption=[view.key(i, ink, _abbreviated(label, names)) for i, (ink, label, _) in legend],
     )
 
 
@@ -77,6 +77,7 @@ def step_time(run: Run, metrics: Metrics, view: View) -> Panel:
     phases = metrics.phase_ms
     if view.cursor:
         phases = {phase: lead.series[f"{phase}_ms"].at(view.cursor) or 0 for phase in phases}
+    swatches = {phase: view.swatch(index, _PHASE_INKS[phase]) for index, phase in enumerate(phases)}
     return Panel(
         name="Step time",
         readings=readings,
@@ -88,8 +89,8 @@ def step_time(run: Run, metrics: Metrics, view: View) -> Panel:
             fill=view.color,
             cursor=view.cursor,
         ),
-        split=[(value, _PHASE_INKS[phase]) for phase, value in phases.items()],
-        caption=[_phase(i, phase, phase, milliseconds(ms)) for i, (phase, ms) in enumerate(phases.items())],
+        split=[(ms, swatches[phase]) for phase, ms in phases.items()],
+        caption=[[swatches[phase], *muted(f" {phase} "), *text(_brief(ms))] for phase, ms in phases.items()],
         short_caption=[
             text(_SHORT_PHASES.get(phase, phase), _PHASE_INKS[phase]) + text(f" {_brief(ms)}")
             for phase, ms in phases.items()
@@ -114,6 +115,12 @@ def other(name: str, run: Run, metrics: Metrics, view: View) -> Panel:
     )
 
 
+def _abbreviated(name: str, names: list[str]) -> str:
+    """trace_replay_dpo as dpo, if no other name ends so."""
+    last = name.rpartition("_")[2]
+    return last if len(name) > 8 and sum(other.endswith(last) for other in names) == 1 else name
+
+
 def _reading(value: float | None) -> Line:
     return strong(number(value), "text" if value is None or math.isfinite(value) else "bad")
 
@@ -122,9 +129,5 @@ def _mode(view: View) -> list[Line]:
     return [muted(word) for word, on in (("log", view.log), ("smoothed", view.smooth)) if on]
 
 
-def _phase(index: int, phase: str, label: str, value: str) -> Line:
-    return [Span(shade(index) + " ", _PHASE_INKS[phase]), *muted(label), *text(f" {value}")]
-
-
 def _brief(value_ms: float) -> str:
-    return f"{value_ms:.0f}" if value_ms >= 9.95 else f"{value_ms:.1f}"
+    return f"{value_ms:.{0 if value_ms >= 99.5 else 1 if value_ms >= 0.995 else 2}f}"

@@ -1,7 +1,7 @@
 """The parts of a verdict, for the verdict screen and for text."""
 
 from gputui.report import marks
-from gputui.report.lines import Line, flow, hanging, muted, strong, table, text, wrap
+from gputui.report.lines import Line, flow, hanging, join, muted, strong, table, text, wrap
 from gputui.runs.verdict import Check, Verdict
 from gputui.units import clock, count, milliseconds, number, quantity
 
@@ -21,20 +21,23 @@ def value_text(check: Check) -> str:
 def limit_text(check: Check) -> str:
     if check.limit is None:
         return ""
-    return f"of {check.limit:,.0f}" if check.unit == "steps" else f"limit {float(f'{check.limit:.3g}'):g}"
+    return f"of {check.limit:,.0f}" if check.unit == "steps" else f"(limit {float(f'{check.limit:.3g}'):g})"
 
 
 def checks(verdict: Verdict, cells: int) -> list[Line]:
-    rows = [
-        [
-            marks.check_mark(check),
-            strong(value_text(check), "bad" if check.status == "fail" else "text"),
-            muted(limit_text(check)),
-            text(check.detail) if check.status == "fail" else muted(_detail(check)),
-        ]
-        for check in verdict.checks
-    ]
-    return table(rows, cells, "lrl")
+    rows = []
+    for check in verdict.checks:
+        value = strong(value_text(check), "bad" if check.status == "fail" else "text")
+        measured = join([value, text(limit_text(check))], 1) if check.value is not None else []
+        detail = text(check.detail) if check.status == "fail" else muted(_detail(check))
+        plain_count = check.unit == "steps" and check.status == "pass"
+        rows.append(
+            [
+                marks.check_mark(check),
+                join([measured, muted("steps") if plain_count else detail], 2 - plain_count),
+            ]
+        )
+    return table(rows, cells)
 
 
 def figures(verdict: Verdict) -> list[tuple[str, str]]:

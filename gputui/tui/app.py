@@ -24,6 +24,7 @@ class GpuTui(App[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("question_mark", "help", "help", key_display="?", tooltip="Show all keys"),
         Binding("q,ctrl+c", "quit", "quit", tooltip="Quit, asking first about a live run"),
+        Binding("ctrl+q", "quit", show=False, priority=True),
         Binding("t", "flip_theme", "theme", show=False, tooltip="Switch between dark and light"),
     ]
 

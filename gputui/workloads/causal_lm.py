@@ -1,5 +1,6 @@
 """Loading a causal language model with pretrained or random weights, and saying which it got."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -74,12 +75,13 @@ def _pretrained(name: str, dtype: str, context: Context, can_fall_back: bool) ->
         return _read(str(folder), dtype, context, local=True)
     if name.startswith(("/", ".", "~")):
         raise CannotRun("model", f"Cannot load {name}: there is no such folder.")
-    try:
-        cached = _read(name, dtype, context, local=True)
-        if cached.tokenizer:
-            return cached
-    except CannotRun:
-        cached = None
+    cached = None
+    # By its folder: given a name, transformers can ask the hub for half a minute even when told not to.
+    if snapshot := hub.cached_folder(name):
+        with suppress(CannotRun):  # The download was cut short, and is taken up again below.
+            cached = _read(snapshot, dtype, context, local=True)
+    if cached and cached.tokenizer:
+        return cached
     context.report.stage("asking the hub", name)
     if why := hub.refusal(name, _PATIENCE_WITH_FALLBACK_S if can_fall_back else _PATIENCE_S):
         if cached:

@@ -12,6 +12,14 @@ from gputui.probe.sender import Sender
 _PROGRESS_INTERVAL_S = 0.3
 
 
+def cached_folder(name: str) -> str | None:
+    try:
+        config = huggingface_hub.try_to_load_from_cache(name, "config.json")
+    except ValueError:
+        return None
+    return str(Path(config).parent) if isinstance(config, str) else None
+
+
 def refusal(name: str, patience_s: float) -> str | None:
     """Why the hub will not serve a model, or None if it will."""
     answers: list[str | None] = []

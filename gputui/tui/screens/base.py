@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, cast
 
+from textual import events
 from textual.screen import Screen
 from textual.widgets import Footer
 
@@ -21,6 +22,10 @@ class Page(Screen[str | None]):
 
     def on_mount(self) -> None:
         self.app.theme_changed_signal.subscribe(self, lambda _: self.redraw())
+
+    def on_resize(self, event: events.Resize) -> None:
+        for keys in self.query(Footer):
+            keys.compact = event.size.width < 110
 
     def redraw(self) -> None:
         for canvas in self.query(Canvas):

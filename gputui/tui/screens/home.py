@@ -6,14 +6,14 @@ from typing import ClassVar
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Horizontal, VerticalScroll
+from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widgets import OptionList
 
 from gputui import __version__
 from gputui.analysis.history import Latest
 from gputui.config import machine, presets
 from gputui.config.model import Config
-from gputui.config.resolve import resolve
+from gputui.config.resolve import editable, resolve
 from gputui.errors import UsageError
 from gputui.report import listings
 from gputui.report.lines import Line, gap, hanging, muted, spread, strong, text, wrap
@@ -22,6 +22,9 @@ from gputui.tui.screens.base import Page, footer
 from gputui.tui.screens.edit import EditScreen
 from gputui.tui.widgets.gpu_strip import GpuStrip
 from gputui.tui.widgets.lines import Lines
+from gputui.tui.widgets.recap import Recap
+
+_RECAP_STEPS = 20_000
 
 
 class HomeScreen(Page):
@@ -37,8 +40,10 @@ class HomeScreen(Page):
         self._device = device
         self._names = list(presets.available())
         self._changes: defaultdict[str, dict[str, str]] = defaultdict(dict)
-        self._latest = Latest(12)
+        self._hints: dict[str, str] = {}
+        self._latest = Latest(30)
         self._strip = GpuStrip()
+        self._recap = Recap(2)
         self._list = OptionList(*(Text(plain(name), no_wrap=True) for name in self._names), classes="framed")
         self._details = VerticalScroll(Lines(self._describe), id="details", classes="framed")
         self._described: tuple[Config | UsageError, str | None] = (UsageError(), None)
@@ -48,7 +53,7 @@ class HomeScreen(Page):
         yield Lines(lambda cells: [spread(brand, muted(__version__), cells)], classes="bar")
         yield self._strip
         self._list.border_title = "Presets"
-        yield Horizontal(self._list, self._details, id="chooser")
+        yield Horizontal(self._list, Vertical(self._details, self._recap), id="chooser")
         yield Lines(self._runs, "Latest runs", id="latest", classes="framed")
         yield footer()
 
@@ -111,18 +116,27 @@ class HomeScreen(Page):
         if self.is_active:
             self._latest.refresh()
             self.query_one("#latest", Lines).redraw()
+            self._show_last_run()
 
     def _select(self) -> None:
         try:
-            self._described = (
-                resolve(presets.load(self._chosen), self._changes[self._chosen], self._device),
-                self._kind,
-            )
+            preset = presets.load(self._chosen)
+            self._described = resolve(preset, self._changes[self._chosen], self._device), self._kind
+            self._hints = {key: field.hint for key, field in editable(preset).items()}
         except UsageError as error:
             self._described = error, self._kind
         self._details.border_title = Text(plain(self._chosen))
         self._details.border_subtitle = "CPU settings" if self._kind == "cpu" else ""
         self._details.query_one(Lines).redraw()
+        self._show_last_run()
+
+    def _show_last_run(self) -> None:
+        """Of the chosen preset, where there is room, and if it is short enough to be read at once."""
+        for folder, verdict in self._latest.runs if self.has_class("-tall") else []:
+            if verdict.config.preset == self._chosen and verdict.status != "running":
+                self._recap.show(folder if 0 < verdict.metrics.steps <= _RECAP_STEPS else None)
+                return
+        self._recap.show(None)
 
     def _describe(self, cells: int) -> list[Line]:
         config = self._described[0]
@@ -130,13 +144,13 @@ class HomeScreen(Page):
             return wrap(text(str(config), "bad"), cells)
         warning = machine.ram_warning(config) if self._kind == "cpu" else None
         lines = [*hanging(strong("! ", "warn"), text(warning, "warn"), cells), []] if warning else []
-        return lines + listings.preset_summary(
-            config.for_device(self._kind), self._changes[self._chosen], cells
-        )
+        roomy = self.has_class("-tall") and self.has_class("-wide")
+        variant, changed = config.for_device(self._kind), self._changes[self._chosen]
+        return lines + listings.preset_summary(variant, changed, self._hints if roomy else {}, cells)
 
     def _runs(self, cells: int) -> list[Line]:
         tall = self.has_class("-tall")
-        verdicts = [verdict for _, verdict in self._latest.runs[: 12 if tall else 3]]
+        verdicts = [verdict for _, verdict in self._latest.runs[: 6 if tall else 3]]
         return (
             listings.runs(verdicts, cells, heads=tall) if verdicts else [muted("None yet. Enter starts one.")]
         )

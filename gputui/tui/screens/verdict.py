@@ -7,21 +7,18 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Container, Grid, VerticalScroll
+from textual.containers import Container, VerticalScroll
 
 from gputui.report import export, marks, status
 from gputui.report import verdict as parts
 from gputui.report.banner import banner
 from gputui.report.lines import Line, fit_parts, gap, muted, pad, spread, strong, table, text, width, wrap
-from gputui.report.panel import View
-from gputui.report.panels import main_panels
-from gputui.report.terminal import no_color
 from gputui.runs.run import Run
 from gputui.runs.verdict import Verdict
 from gputui.tui.screens.base import Page, footer
 from gputui.tui.screens.dialogs import Choice
 from gputui.tui.widgets.lines import Lines
-from gputui.tui.widgets.panel import PanelView
+from gputui.tui.widgets.recap import Recap
 
 
 class VerdictScreen(Page):
@@ -51,10 +48,7 @@ class VerdictScreen(Page):
                 yield Lines(partial(parts.checks, verdict), "Checks", id="made", classes="framed")
                 yield Lines(self._figures, "Figures", id="figures", classes="framed")
             yield Lines(partial(parts.notices, verdict), id="notices")
-            if verdict.metrics.steps:
-                view = View(color=not no_color())
-                makers = [partial(make, self.run, verdict.metrics, view) for make in main_panels(self.run)]
-                yield Grid(*map(PanelView, makers), id="recap")
+            yield Recap(4, self.run)
         yield footer()
 
     def action_again(self) -> None:

@@ -1,17 +1,20 @@
 """A chart in a frame, with its current value in the title."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from textual.geometry import Size
 
 from gputui.report.lines import Line, muted
-from gputui.report.panel import Panel
 from gputui.tui.theme import rich_text
 from gputui.tui.widgets.lines import Canvas
 
+if TYPE_CHECKING:
+    from gputui.report.panel import Panel
+
 
 class PanelView(Canvas):
-    def __init__(self, source: Callable[[], Panel | None], key: str = "") -> None:
+    def __init__(self, source: "Callable[[], Panel | None]", key: str = "") -> None:
         super().__init__(classes="framed")
         self._source = source
         self._key = key

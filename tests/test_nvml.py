@@ -1,0 +1,81 @@
+"""NVML's faults, scripted over readings from a real card."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import tiny, verdict_of
+
+SCRIPTED = str(Path(__file__).parent / "scripted")
+READ = """
+import sys, time
+from gputui.events import to_json
+from gputui.recorder.nvml import Nvml
+nvml = Nvml()
+[card.sample() for card in nvml.cards]
+time.sleep(0.11)
+sys.stdout.buffer.write(to_json([nvml.problem, [[card.info, card.sample()] for card in nvml.cards]]))
+"""
+FIELDS = {"busy_pct", "sm_pct", "tensor_pct", "dram_pct", "used_bytes", "power_w", "energy_j"}
+FIELDS |= {"temperature_c", "clock_mhz", "clock_events"}
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([SCRIPTED, os.environ.get("PYTHONPATH", SCRIPTED)]))
+    return lambda **script: monkeypatch.setenv("SCRIPTED_NVML", json.dumps(script))
+
+
+def read():
+    problem, cards = json.loads(subprocess.check_output([sys.executable, "-c", READ]))
+    return problem, [info | sample for info, sample in cards]
+
+
+@pytest.mark.parametrize(
+    ("fail", "unknown"),
+    [
+        ({}, set()),
+        ({"nvmlDeviceGetUtilizationRates": "NOT_SUPPORTED"}, {"busy_pct"}),
+        ({"nvmlDeviceGetMemoryInfo": "NOT_SUPPORTED"}, {"used_bytes"}),
+        ({"nvmlDeviceGetTotalEnergyConsumption": "UNKNOWN"}, {"energy_j"}),
+        ({"nvmlGpmQueryDeviceSupport": "FUNCTION_NOT_FOUND"}, {"sm_pct", "tensor_pct", "dram_pct"}),
+        ({"nvmlGpmSampleGet": "NO_PERMISSION"}, {"sm_pct", "tensor_pct", "dram_pct"}),
+        ({"nvmlDeviceGetCurrentClocksEventReasons": "FUNCTION_NOT_FOUND"}, set()),
+        ({"nvmlDeviceGetTemperatureV": "missing", "nvmlDeviceGetFieldValues": "NOT_SUPPORTED"}, set()),
+    ],
+)
+def test_a_field_that_fails_is_unknown_and_the_others_go_on(script, fail, unknown):
+    script(fail=fail)
+    _, (card,) = read()
+    assert FIELDS - set(card) == unknown
+    assert card["name"].startswith("NVIDIA H")
+
+
+@pytest.mark.parametrize(
+    ("error", "words"), [("LIBRARY_NOT_FOUND", "NVML not found"), ("LIB_RM_VERSION_MISMATCH", "reboot")]
+)
+def test_nvml_that_does_not_start_is_named(script, error, words):
+    script(fail={"nvmlInit": error})
+    problem, cards = read()
+    assert words in problem
+    assert cards == []
+
+
+def test_a_junk_name_gets_a_fallback(script):
+    script(fail={"nvmlDeviceGetName": "junk"})
+    assert read()[1][0]["name"] == "NVIDIA GPU 0"
+
+
+def test_a_lost_card_leaves_the_others(script):
+    script(cards=3, fail={"nvmlDeviceGetUtilizationRates": "GPU_IS_LOST@1"})
+    assert [card.get("lost", False) for card in read()[1]] == [False, True, False]
+
+
+@pytest.mark.parametrize("call", ["nvmlInit", "nvmlDeviceGetUtilizationRates"])
+def test_a_call_that_blocks_does_not_hold_up_the_run(script, call):
+    script(fail={call: "block"})
+    verdict = verdict_of(*tiny(), code=0)
+    assert verdict["metrics"]["gpu_busy_pct"] is None
