@@ -14,11 +14,11 @@ GPUTUI = [sys.executable, "-m", "gputui"]
 
 
 @contextmanager
-def scratch_home() -> Iterator[str]:
-    """Keeps a benchmark's runs out of the user's own."""
+def scratch_home() -> Iterator[None]:
+    """Keeps a benchmark's runs out of the user's own, unless BENCHMARK_HOME names a place for them."""
     with tempfile.TemporaryDirectory() as home:
-        os.environ["GPUTUI_HOME"] = home
-        yield home
+        os.environ["GPUTUI_HOME"] = os.environ.get("BENCHMARK_HOME", home)
+        yield
 
 
 def gputui(*arguments: str) -> str:

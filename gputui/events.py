@@ -73,6 +73,17 @@ class Facts(RankRecord, kw_only=True):
     """Step 1's losses from an fp32 pass on the CPU."""
     weights_changed_pct: float | None = None
     """By step 1's update."""
+    flops_per_step: float | None = None
+    """On this rank."""
+    backend: str | None = None
+    weights_digest: str | None = None
+    """After the last step, to tell whether all ranks agree."""
+    burst_tflops: float | None = None
+    memory_gb_per_s: float | None = None
+    to_device_gb_per_s: float | None = None
+    to_host_gb_per_s: float | None = None
+    product_error: float | None = None
+    """A sample of a matrix product against float64 on the CPU, as a share of what rounding allows."""
 
 
 class Notice(RankRecord, kw_only=True):
@@ -100,6 +111,20 @@ class Failure(RankRecord, kw_only=True):
     stack: str | None = None
 
 
+class Stack(RankRecord, kw_only=True):
+    """Where a rank's main thread was when the recorder asked."""
+
+    text: str
+
+
+class Stall(NodeRecord, kw_only=True):
+    """No rank has ended a step for this long."""
+
+    step: int
+    seconds: float
+    fatal: bool = False
+
+
 class Host(NodeRecord, kw_only=True):
     name: str
     cores: int
@@ -122,6 +147,7 @@ class Gpu(NodeRecord, kw_only=True):
     name: str
     memory_bytes: int | None = None
     power_limit_w: float | None = None
+    pcie_max_width: int | None = None
 
 
 class GpuSample(NodeRecord, kw_only=True):
@@ -138,6 +164,12 @@ class GpuSample(NodeRecord, kw_only=True):
     clock_events: int | None = None
     """NVML's bit mask of the reasons why the clock is held back."""
     lost: bool = False
+    pcie_width: int | None = None
+    ecc_errors: int | None = None
+    """Uncorrected, since the driver was loaded."""
+    remapped_rows: int | None = None
+    remap_unfinished: bool | None = None
+    """A row's remapping has failed, or waits for a reset."""
 
 
 class Exit(NodeRecord, kw_only=True):
@@ -146,7 +178,8 @@ class Exit(NodeRecord, kw_only=True):
     stopped: bool = False
 
 
-Event = Stage | Device | Facts | Notice | Steps | Failure | Host | HostSample | Gpu | GpuSample | Exit
+_FromRank = Stage | Device | Facts | Notice | Steps | Failure | Stack
+Event = _FromRank | Stall | Host | HostSample | Gpu | GpuSample | Exit
 
 # Lax, so that the strings "nan", "inf" and "-inf" are read as floats.
 _decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event, strict=False)

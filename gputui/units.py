@@ -1,6 +1,7 @@
 """Numbers as people read them. An unknown value is a dash, never 0."""
 
 import math
+import signal
 
 GB = 1e9
 UNKNOWN = "–"
@@ -70,3 +71,10 @@ def plural(amount: int, noun: str) -> str:
 
 def card_name(name: str) -> str:
     return name.removeprefix("NVIDIA ").removeprefix("GeForce ")
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"Signal {number}"

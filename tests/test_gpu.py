@@ -1,7 +1,12 @@
 """The presets on a real card."""
 
+import statistics
+import time
+
 import pytest
 from support import series_of, sets, statuses, verdict_of
+
+from gputui.workloads.architectures import ARCHITECTURES
 
 pytestmark = pytest.mark.gpu
 
@@ -67,3 +72,35 @@ def test_a_hidden_gpu_is_an_error_and_not_a_pass_on_the_cpu(monkeypatch):
     verdict = verdict_of(*GPT, code=3)
     assert verdict["cause"]["kind"] == "no_gpu"
     assert "CUDA_VISIBLE_DEVICES" in verdict["headline"]
+
+
+def test_at_batch_8_the_reported_latency_is_that_of_a_synchronized_wall_clock():
+    import torch
+    import transformers
+
+    settings = sets(batch_size=8, weights="random", new_tokens=0, steps=15)
+    reported_ms = verdict_of("--preset", "phi2-inference", *settings, code=0)["metrics"]["median_step_ms"]
+    with torch.device("cuda"), torch.inference_mode():
+        config = transformers.AutoConfig.for_model(**ARCHITECTURES["microsoft/phi-2"])
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
+        ids, wall_ms = torch.randint(256, (8, 2000)), []
+        for _ in range(15):
+            torch.cuda.synchronize()
+            started = time.perf_counter()
+            model(ids)
+            torch.cuda.synchronize()
+            wall_ms.append(1000 * (time.perf_counter() - started))
+    print(f"reported {reported_ms:.1f} ms, wall clock {statistics.median(wall_ms[3:]):.1f} ms")
+    assert reported_ms == pytest.approx(statistics.median(wall_ms[3:]), rel=0.03)
+
+
+@pytest.mark.parametrize("engine", ["eager", "graph"])
+def test_tiering_keeps_the_losses_and_lowers_the_peak(engine):
+    settings = sets(engine=engine, steps=20, checks__matches_cpu="no")
+    plain, tiered = (verdict_of("--preset", name, *settings) for name in ("hrm-baseline", "hrm-tiered"))
+    assert series_of(tiered)["loss"] == pytest.approx(series_of(plain)["loss"], rel=1e-3)
+    assert tiered["metrics"]["peak_mem_gb"] <= 0.85 * plain["metrics"]["peak_mem_gb"]
+
+
+def test_a_rank_with_its_own_card_uses_nccl():
+    assert verdict_of("--preset", "ddp-mlp", "--nproc", "1", code=0)["environment"]["backend"] == "nccl"

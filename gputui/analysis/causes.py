@@ -1,9 +1,12 @@
 """Why a run died."""
 
-import signal
+import re
 
+from gputui import events
+from gputui.analysis import stalls
 from gputui.runs.run import Run
 from gputui.runs.verdict import Cause
+from gputui.units import signal_name
 
 _SIGNAL_HINTS = {
     "SIGKILL": "That is often the kernel's OOM killer, when RAM runs out; `dmesg` would show it",
@@ -14,6 +17,9 @@ _SIGNAL_HINTS = {
 }
 
 
+_PEER_LOST = re.compile(r"gloo|NCCL|Dist\w*Error|Connection (closed|reset)|Broken pipe", re.IGNORECASE)
+
+
 def cause(run: Run) -> Cause | None:
     """A NaN comes first, as a crash after one is most often its consequence."""
     return non_finite(run) or crash(run)
@@ -22,39 +28,60 @@ def cause(run: Run) -> Cause | None:
 def non_finite(run: Run) -> Cause | None:
     found = []
     for number, rank in run.ranks.items():
-        names = ("loss", *(rank.facts.channels or ()), "grad_norm")
+        names = ("loss", *(rank.facts.channels or ()), "grad_norm", "logit_drift")
         for order, name in enumerate(names):
             if first := rank.series[name].first_non_finite():
                 found.append((int(first[0]), order, number, name, first[1]))
     if not found:
         return None
     step, _, number, name, value = min(found)
-    what = {"loss": "The loss", "grad_norm": "The gradient norm"}.get(name, name)
+    what = {"loss": "The loss", "grad_norm": "The gradient norm", "logit_drift": "A logit"}.get(name, name)
     where = f" on rank {number}" if len(run.ranks) > 1 else ""
     return Cause("nan", step, f"{what} became {'NaN' if value != value else value} at step {step:,}{where}.")
 
 
+def stopped(run: Run) -> bool:
+    """Whether the user ended it. A recorder also ends a workload that has stalled or lost another node."""
+    return any(node.exit and node.exit.stopped for node in run.nodes.values()) and crash(run) is None
+
+
 def crash(run: Run) -> Cause | None:
     """What ended the workload, unless it ended well or was asked to."""
+    failures = sorted(run.failures, key=lambda record: (_only_lost_a_peer(record), record.t))
+    if failures and not _only_lost_a_peer(failures[0]):
+        return _from_failure(run, failures[0])
+    if stall := stalls.fatal(run):
+        return stall
     exits = [node.exit for node in run.nodes.values() if node.exit]
-    if run.failures:
-        failure = min(run.failures, key=lambda record: record.t)
-        step = failure.step or _step_under_way(run, failure.rank)
-        message = failure.message.rstrip(".")
-        if failure.kind == "oom":
-            message = f"Out of memory {_when(step)}: {message}"
-        elif failure.kind == "exception":
-            message = f"An exception ended it {_when(step)}: {message}"
-        return Cause(failure.kind, step, f"{message}.", failure.stack)
+    if any(record.stopped for record in exits) and run.folder.stop_requested():
+        return None
+    if failures:
+        return _from_failure(run, failures[0])
     code = next((record.code for record in exits if record.code and not record.stopped), 0)
-    step = _step_under_way(run, 0)
     if code < 0:
-        name = _signal_name(-code)
-        hint = f" {_SIGNAL_HINTS[name]}." if name in _SIGNAL_HINTS else ""
-        return Cause("signal", step, f"{name} ended it {_when(step)}.{hint}")
+        return _from_failure(run, events.Failure(t=0, kind="signal", message=signal_name(-code)))
+    step = _step_under_way(run, 0)
     if code > 0:
         return Cause("exception", step, f"It exited with code {code} {_when(step)}. Its output may say why.")
     return None
+
+
+def _only_lost_a_peer(failure: events.Failure) -> bool:
+    """When one rank dies the others fail too, and their errors are not the cause."""
+    return failure.kind == "exception" and _PEER_LOST.search(failure.message) is not None
+
+
+def _from_failure(run: Run, failure: events.Failure) -> Cause:
+    step = failure.step or _step_under_way(run, failure.rank)
+    message, many = failure.message.rstrip("."), len(run.ranks) > 1
+    who = f"rank {failure.rank}" if many else "it"
+    if failure.kind == "oom":
+        message = f"Out of memory{f' on {who}' * many} {_when(step)}: {message}"
+    elif failure.kind == "exception":
+        message = f"An exception ended {who} {_when(step)}: {message}"
+    elif failure.kind == "signal":
+        message = f"{message} ended {who} {_when(step)}. {_SIGNAL_HINTS.get(message, '')}".rstrip(". ")
+    return Cause(failure.kind, step, f"{message}.", failure.stack)
 
 
 def _step_under_way(run: Run, number: int) -> int | None:
@@ -65,10 +92,3 @@ def _step_under_way(run: Run, number: int) -> int | None:
 
 def _when(step: int | None) -> str:
     return "before the first step" if step is None else f"at step {step:,}"
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"Signal {number}"

@@ -1,9 +1,9 @@
 """From a run to its verdict."""
 
-from gputui.analysis import causes, checks, summary
+from gputui.analysis import causes, checks, stalls, summary
 from gputui.runs.run import Run
 from gputui.runs.verdict import Cause, Check, Environment, Metrics, Status, Verdict
-from gputui.units import card_name, milliseconds, percent, plural
+from gputui.units import card_name, milliseconds, percent, plural, quantity
 
 
 def verdict_of(run: Run) -> Verdict:
@@ -26,11 +26,26 @@ def judge(run: Run) -> Verdict:
         headline=_headline(run, status, cause, made, metrics, environment),
         cause=cause,
         checks=made,
-        notices=[notice.text for notice in run.notices],
+        notices=warnings(run),
+        stalls=stalls.stalls(run),
         metrics=metrics,
         config=run.config,
         environment=environment,
     )
+
+
+def warnings(run: Run) -> list[str]:
+    """The notices and the stalls that did not end the run, oldest first."""
+    said = [(notice.t, notice.text) for notice in run.notices]
+    fatal = {record.step for record in run.stalls if record.fatal}
+    began = {record.step: record.t for record in reversed(run.stalls)}
+    for stall in stalls.stalls(run):
+        # The ranks need a moment to answer, and the sentence names one of them.
+        if stall.step not in fatal and (
+            None not in stall.stacks.values() or run.latest_t > began[stall.step] + 1
+        ):
+            said.append((began[stall.step], f"A stall: {stalls.describe(run, stall)}"))
+    return [words for _, words in sorted(said)]
 
 
 def _status(run: Run, cause: Cause | None, made: list[Check]) -> Status:
@@ -38,11 +53,15 @@ def _status(run: Run, cause: Cause | None, made: list[Check]) -> Status:
         return "running" if run.live else "interrupted"
     if cause and cause.kind != "nan":
         return "crashed"
-    if any(node.exit and node.exit.stopped for node in run.nodes.values()):
+    if causes.stopped(run):
         return "stopped"
     if cause or any(check.status == "fail" for check in made):
         return "failed"
-    return "passed" if any(c.name == checks.MAIN and c.status == "pass" for c in made) else "unchecked"
+    return (
+        "passed"
+        if any(c.name == checks.MAIN[run.config.kind] and c.status == "pass" for c in made)
+        else "unchecked"
+    )
 
 
 def _headline(
@@ -64,17 +83,25 @@ def _headline(
         if others:
             sentence += f"; so did {', '.join(check.name for check in others)}"
     elif status == "unchecked":
-        why = next(check.detail for check in made if check.name == checks.MAIN)
+        why = next(check.detail for check in made if check.name == checks.MAIN[run.config.kind])
         sentence = f"It ended well, but its main check was not made: {why}"
     else:
-        drop_pct = metrics.loss_decrease_pct or 0
-        change = f"{'fell' if drop_pct >= 0 else 'rose'} {percent(abs(drop_pct))}"
-        place = "the CPU" if run.on_cpu else f"the {card_name(where.device or 'GPU')}"
-        sentence = f"Training works on {place}: the loss {change}"
-        sentence += f" in {plural(metrics.steps, 'step')}"
-        if metrics.median_step_ms is not None:
-            sentence += f" of {milliseconds(metrics.median_step_ms)}"
+        sentence = _good_news(run, metrics, where)
     return f"{sentence}{_caveats(run)}."
+
+
+def _good_news(run: Run, metrics: Metrics, where: Environment) -> str:
+    place = "the CPU" if run.on_cpu else f"the {card_name(where.device or 'GPU')}"
+    pace = "" if metrics.median_step_ms is None else f" of {milliseconds(metrics.median_step_ms)}"
+    if run.config.kind == "card":
+        speeds = f"{quantity(metrics.sustained_tflops, 'TFLOP/s')} sustained"
+        return f"T{place[1:]} computes correctly, at {speeds} and {quantity(metrics.memory_gb_per_s, 'GB/s')}"
+    if run.config.kind == "inference":
+        return f"Inference works on {place}: the logits repeat over {metrics.steps:,} passes{pace}"
+    drop_pct = metrics.loss_decrease_pct or 0
+    change = f"{'fell' if drop_pct >= 0 else 'rose'} {percent(abs(drop_pct))}"
+    ranks = f" with {run.world_size} ranks" if run.world_size > 1 else ""
+    return f"Training works on {place}{ranks}: the loss {change} in {plural(metrics.steps, 'step')}{pace}"
 
 
 def _caveats(run: Run) -> str:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from gputui.analysis import cards, ranks
 from gputui.runs.run import PHASES, Rank, Run
 from gputui.runs.series import Floats, Series
 from gputui.runs.verdict import Environment, Metrics
@@ -21,6 +22,7 @@ def metrics(run: Run) -> Metrics:
     finite_grads = [rank.series["finite_grads"].y for rank in run.ranks.values()]
     throughput = _throughput(run)
     peak_ram_bytes = _largest([node.series["ram_bytes"] for node in run.nodes.values()])
+    inference, tflops = run.config.kind == "inference", lead.series["tflops"].y
     return Metrics(
         steps=lead.steps,
         timed_steps=len(timed),
@@ -43,6 +45,19 @@ def metrics(run: Run) -> Metrics:
         gpu_tensor_pct=_gpu_median(run, "tensor_pct"),
         gpu_power_w=_gpu_median(run, "power_w"),
         duration_s=run.latest_t - run.meta.created,
+        mfu_pct=_mfu_pct(run),
+        inferences_per_s=throughput / run.config.params["seq_len"] if throughput and inference else None,
+        ttft_ms=_median(timed_values(lead, "ttft_ms")),
+        decode_tokens_per_s=_median(timed_values(lead, "decode_tokens_per_s")),
+        device_tier_gb=lead.series["device_tier_gb"].last,
+        host_tier_gb=lead.series["host_tier_gb"].last,
+        moved_gb=lead.series["moved_gb"].last,
+        burst_tflops=facts.burst_tflops,
+        sustained_tflops=_median(tflops[len(tflops) // 2 :]),
+        memory_gb_per_s=facts.memory_gb_per_s,
+        to_device_gb_per_s=facts.to_device_gb_per_s,
+        to_host_gb_per_s=facts.to_host_gb_per_s,
+        slowest_rank=ranks.slowest(run),
     )
 
 
@@ -63,6 +78,7 @@ def environment(run: Run) -> Environment:
         engine=facts.engine,
         dtype=facts.dtype,
         weights=facts.weights,
+        backend=facts.backend,
     )
 
 
@@ -86,6 +102,8 @@ def timed_window(run: Run) -> tuple[float, float] | None:
 def timed_values(rank: Rank, name: str) -> Floats:
     """A series at the steps that count for the statistics."""
     series = rank.series[name]
+    if not len(series):
+        return series.y
     return series.y[np.isin(series.x.astype(np.int64), rank.timed_ms.x.astype(np.int64))]
 
 
@@ -104,6 +122,15 @@ def _throughput(run: Run) -> float | None:
     return items * (device.world_size if device else 1) * 1000 / float(timed.mean())
 
 
+def _mfu_pct(run: Run) -> float | None:
+    facts, device, timed = run.lead.facts, run.lead.device, run.lead.timed_ms.y
+    rating = cards.rating(device.name) if device else None
+    if not (rating and facts.flops_per_step and facts.dtype == "bf16" and timed.sum() > 0):
+        return None
+    ranks_per_card = run.world_size / len({rank.device.uuid for rank in run.ranks.values() if rank.device})
+    return 100 * facts.flops_per_step * ranks_per_card / (float(timed.mean()) / 1000) / (rating.tflops * 1e12)
+
+
 def _largest(columns: list[Series]) -> float | None:
     return max((float(series.y.max()) for series in columns if len(series)), default=None)
 
@@ -114,4 +141,8 @@ def _gpu_median(run: Run, name: str) -> float | None:
         return None
     start, end = window[0] + NVML_LAG_S, window[1]
     values = np.concatenate([card.series[name].between(start, end)[1] for card in run.used_cards])
+    return _median(values)
+
+
+def _median(values: Floats) -> float | None:
     return float(np.median(values)) if len(values) else None

@@ -4,7 +4,7 @@ import signal
 import sys
 import time
 
-from gputui.analysis.judge import verdict_of
+from gputui.analysis.judge import verdict_of, warnings
 from gputui.cli import options
 from gputui.report import status
 from gputui.report.lines import Line, fit, strong, text
@@ -46,11 +46,11 @@ class Progress:
         self._terminal.print([line])
 
 
-def watch(folder: RunFolder, *, as_json: bool) -> Verdict:
+def watch(folder: RunFolder, node: int, *, as_json: bool) -> Verdict:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: folder.request_stop())
     run = Run(folder)
-    _follow(run, to_stderr=as_json)
+    _follow(run, node, to_stderr=as_json)
     return print_verdict(run, as_json=as_json)
 
 
@@ -66,10 +66,10 @@ def print_verdict(run: Run, *, as_json: bool) -> Verdict:
     return verdict
 
 
-def _follow(run: Run, *, to_stderr: bool) -> None:
+def _follow(run: Run, node: int, *, to_stderr: bool) -> None:
     relay = (sys.stderr if to_stderr else sys.stdout).buffer
-    output, progress = Tail(run.folder.output_path()), Progress()
-    notices, mid_line = 0, False
+    output, progress = Tail(run.folder.output_path(node)), Progress()
+    said, mid_line = 0, False
     while True:
         run.refresh()
         for chunk in output.chunks():
@@ -81,9 +81,9 @@ def _follow(run: Run, *, to_stderr: bool) -> None:
             break
         # An unfinished line is most often the workload's own progress bar, and ours would overwrite it.
         if not mid_line:
-            for notice in run.notices[notices:]:
-                progress.say(strong("! ", "warn") + text(notice.text))
-            notices = len(run.notices)
+            for warning in warnings(run)[said:]:
+                progress.say(strong("! ", "warn") + text(warning))
+                said += 1
             progress.show(status.progress(run), run.lead.stage.name if run.lead.stage else "")
         time.sleep(_POLL_S)
     progress.clear()

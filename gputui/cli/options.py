@@ -20,6 +20,7 @@ name_option = click.option("--name", metavar="TEXT", help="A name for the run.")
 def preset_options(command: Command) -> Command:
     for option in (
         click.option("--device", default="auto", metavar="D", help="auto, cpu, cuda, cuda:N, mps or xpu."),
+        click.option("--nproc", metavar="N", help="Train on N ranks, under torchrun with DDP."),
         click.option("--steps", metavar="N", help="Short for --set steps=N."),
         click.option(
             "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="A parameter, or checks.NAME."
@@ -29,10 +30,26 @@ def preset_options(command: Command) -> Command:
     return command
 
 
-def changes(assignments: Iterable[str], steps: str | None) -> dict[str, str]:
+def cluster_options(command: Command) -> Command:
+    for name in ("master-port", "master-addr", "rdzv-conf", "rdzv-id", "rdzv-backend", "rdzv-endpoint"):
+        command = click.option(f"--{name}", metavar="TEXT", help="Passed to torchrun.")(command)
+    for option in (
+        click.option(
+            "--node-rank", type=click.IntRange(0), default=0, metavar="N", help="This node's number."
+        ),
+        click.option("--nnodes", type=click.IntRange(1), default=1, metavar="N", help="Nodes in the run."),
+        click.option("--run-id", metavar="ID", help="The run that all nodes record into."),
+    ):
+        command = option(command)
+    return command
+
+
+def changes(assignments: Iterable[str], **shorthands: str | None) -> dict[str, str]:
     from gputui.config.resolve import parse_assignments
 
-    return parse_assignments(assignments) | ({} if steps is None else {"steps": steps})
+    return parse_assignments(assignments) | {
+        key: text for key, text in shorthands.items() if text is not None
+    }
 
 
 def wants_app(headless: bool, as_json: bool) -> bool:

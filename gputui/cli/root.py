@@ -14,18 +14,25 @@ from gputui.errors import UsageError
 @options.headless_option
 @options.detach_option
 @options.json_option
+@options.cluster_options
 @click.version_option(__version__, message="gputui %(version)s")
 @click.pass_context
 def gputui(
     context: click.Context,
+    /,
     preset: str | None,
     assignments: tuple[str, ...],
     steps: str | None,
+    nproc: str | None,
     device: str,
     name: str | None,
     headless: bool,
     detach: bool,
     as_json: bool,
+    run_id: str | None,
+    nnodes: int,
+    node_rank: int,
+    **rendezvous: str | None,
 ) -> None:
     """Does training work on this machine, and how fast?
 
@@ -52,7 +59,12 @@ def gputui(
         context.exit(open_app(device=check_device(device)))
 
     from gputui.cli.watch import start_and_watch
-    from gputui.config import presets, resolve
+    from gputui.config import cluster, presets, resolve
+    from gputui.recorder.launch import Placement
 
-    config = resolve.resolve(presets.load(preset), options.changes(assignments, steps), device)
-    context.exit(start_and_watch(config, name, headless=headless, detach=detach, as_json=as_json))
+    changes = options.changes(assignments, steps=steps, nproc=nproc)
+    config = resolve.resolve(presets.load(preset), changes, device)
+    passed = {key.replace("_", "-"): value for key, value in rendezvous.items() if value is not None}
+    config = cluster.on_nodes(config, nnodes, node_rank, run_id, passed)
+    placement = Placement(name, run_id, node_rank)
+    context.exit(start_and_watch(config, placement, headless=headless, detach=detach, as_json=as_json))

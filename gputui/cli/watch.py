@@ -12,10 +12,12 @@ from gputui.report.terminal import Terminal
 from gputui.runs.folder import RunFolder
 
 
-def start_and_watch(config: Config, name: str | None, *, headless: bool, detach: bool, as_json: bool) -> int:
+def start_and_watch(
+    config: Config, placement: launch.Placement, *, headless: bool, detach: bool, as_json: bool
+) -> int:
     """Returns the exit code."""
     app = options.wants_app(headless, as_json)
-    folder = launch.start(config, name, tied=not (app or detach))
+    folder = launch.start(config, placement, tied=not (app or detach))
     if detach:
         if as_json:
             options.print_json(verdict_in(folder))
@@ -27,7 +29,7 @@ def start_and_watch(config: Config, name: str | None, *, headless: bool, detach:
         return open_app(folder, started=True, device=config.device)
     from gputui.cli import headless as follower
 
-    return follower.watch(folder, as_json=as_json).exit_code
+    return follower.watch(folder, placement.node, as_json=as_json).exit_code
 
 
 def open_app(folder: RunFolder | None = None, *, started: bool = False, device: str = "auto") -> int:

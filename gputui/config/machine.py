@@ -7,6 +7,7 @@ from pathlib import Path
 from gputui.config.model import Config
 from gputui.units import GB
 
+_RANK_RAM_GB = 0.5
 # By PCI vendor and class. AMD's display chips are left out, as most cannot run torch.
 _GPU_CLASSES = {
     "0x10de": ("an NVIDIA GPU", ("0x0300", "0x0302")),
@@ -42,6 +43,11 @@ def ram_bytes() -> int:
         with suppress(OSError, ValueError):
             total = min(total, int(Path(limit).read_text()))
     return total
+
+
+def most_ranks() -> int:
+    """Each rank holds its own torch, and past a few to a core they only wait for each other."""
+    return max(min(4 * cores(), int(ram_bytes() / GB / _RANK_RAM_GB)), 1)
 
 
 def ram_warning(config: Config) -> str | None:

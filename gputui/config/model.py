@@ -1,8 +1,10 @@
 """What a run was asked to do. It is stored in meta.json, so fields are only ever added, with defaults."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
+
+Kind = Literal["training", "inference", "card"]
 
 
 class Checks(msgspec.Struct, frozen=True):
@@ -12,6 +14,13 @@ class Checks(msgspec.Struct, frozen=True):
     max_peak_mem_gb: float | None = None
     max_step_drift_pct: float | None = None
     matches_cpu: bool | None = None
+    max_final_loss: float | None = None
+    max_logit_drift: float | None = None
+    min_burst_pct: float | None = None
+    min_sustained_pct: float | None = None
+    min_bandwidth_pct: float | None = None
+    max_stall_s: float | None = None
+    warn_stall_s: float | None = None
 
 
 class OnCpu(msgspec.Struct, frozen=True):
@@ -30,6 +39,12 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     checks: Checks = Checks()
     device: str = "auto"
     on_cpu: OnCpu | None = None
+    kind: Kind = "training"
+    nproc: int | None = None
+    """Ranks on each node, under torchrun. None runs one process without it."""
+    nnodes: int = 1
+    rendezvous: dict[str, str] = {}
+    """torchrun's options, by their names."""
 
     def for_device(self, kind: str) -> "Config":
         """The variant that runs on a device of this kind."""

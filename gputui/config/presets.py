@@ -8,8 +8,8 @@ from gputui.config.yamlfile import Node
 from gputui.errors import UsageError, suggest
 
 SUFFIXES = (".yaml", ".yml")
-_FIRST = ("tiny-gpt", "qwen-smoke", "smollm-smoke")
-_TOP_KEYS = ("description", "extends", "workload", "steps", "params", "checks", "on_cpu")
+_FIRST = ("tiny-gpt", "qwen-smoke", "smollm-smoke", "gpu-check")
+_TOP_KEYS = ("description", "extends", "workload", "steps", "nproc", "params", "checks", "on_cpu")
 _CPU_KEYS = ("steps", "params", "checks", "ram_gb")
 
 Settings = dict[str, Node]
@@ -69,9 +69,19 @@ def _read(path: Path, children: tuple[Path, ...]) -> Preset:
         name=path.stem,
         path=path,
         description=" ".join(description.split()),
-        workload=top.get("workload", parent.workload),
+        workload=_workload(top["workload"], path) if "workload" in top else parent.workload,
         settings=parent.settings | settings,
         on_cpu=inherited | on_cpu,
+    )
+
+
+def _workload(node: Node, preset: Path) -> Node:
+    """The file of `file.py:function` is relative to the preset that names it."""
+    file, colon, function = node.text("workload").rpartition(":")
+    return (
+        Node(f"{(preset.parent / Path(file).expanduser()).resolve()}:{function}", node.where)
+        if colon
+        else node
     )
 
 
@@ -98,7 +108,7 @@ def _known_keys(node: Node, what: str, keys: tuple[str, ...]) -> dict[str, Node]
 
 
 def _settings(items: dict[str, Node]) -> Settings:
-    settings: Settings = {key: items[key] for key in ("steps", "ram_gb") if key in items}
+    settings: Settings = {key: items[key] for key in ("steps", "nproc", "ram_gb") if key in items}
     for section in ("params", "checks"):
         if section in items:
             settings |= {f"{section}.{key}": node for key, node in items[section].mapping(section).items()}

@@ -1,13 +1,16 @@
 """From a preset and the user's changes to a validated Config, for a GPU and for a CPU."""
 
 import re
+import symtable
 from collections.abc import Iterable, Mapping
+from importlib.util import decode_source
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import inspect
 
-from gputui.config import schema
+from gputui.config import machine, schema
 from gputui.config.model import Checks, Config, OnCpu
 from gputui.config.presets import Preset, Settings
 from gputui.config.values import Field, fields_of
@@ -16,6 +19,7 @@ from gputui.errors import UsageError, suggest
 
 DEFAULT_STEPS = 100
 _STEPS = Field.of("steps", inspect.type_info(schema.Steps), DEFAULT_STEPS)
+_NPROC = Field.of("nproc", inspect.type_info(schema.Nproc))
 _RAM_GB = Field.of("ram_gb", inspect.type_info(schema.RamGb))
 _DEVICE = re.compile(r"auto|cpu|mps|(cuda|xpu)(:(0|[1-9]\d?))?")
 
@@ -23,11 +27,19 @@ _DEVICE = re.compile(r"auto|cpu|mps|(cuda|xpu)(:(0|[1-9]\d?))?")
 def resolve(preset: Preset, changes: Mapping[str, str] | None = None, device: str = "auto") -> Config:
     """`changes` are keyed as --set takes them, and beat the CPU settings too."""
     user = {_dotted(key): Node(text, f"{key}={text}") for key, text in (changes or {}).items()}
+    if preset.workload and ":" in _workload(preset):
+        _check_function(preset.workload)
     on_cpu = dict(preset.on_cpu)
     ram_gb = _parse(_RAM_GB, on_cpu.pop("ram_gb")) if "ram_gb" in on_cpu else None
     steps, params, checks = _variant(preset, preset.settings | user, str(preset.path))
     cpu = _variant(preset, preset.settings | on_cpu | user, f"{preset.path}, on a CPU")
+    ranks = (preset.settings | user).get("nproc")
+    nproc = _ranks(ranks) if ranks else None
+    if ranks and nproc and params["engine"] == "graph":
+        raise ranks.error("engine=graph cannot capture DDP's communication. Set engine to eager or compile.")
     return Config(
+        kind=schema.schema_of(_workload(preset)).kind,
+        nproc=nproc,
         preset=preset.name,
         description=preset.description,
         workload=_workload(preset),
@@ -47,9 +59,13 @@ def check_device(device: str) -> str:
 
 def editable(preset: Preset) -> dict[str, Field]:
     """Everything that can be changed, keyed as --set takes it."""
-    workload = schema.WORKLOADS[_workload(preset)]
-    checks = {f"checks.{name}": field for name, field in fields_of(workload.checks).items()}
-    return {"steps": _STEPS} | fields_of(workload.params) | checks
+    workload = schema.schema_of(_workload(preset))
+    fields = {"steps": _STEPS}
+    if workload is schema.OWN:
+        names = [key.removeprefix("params.") for key in preset.settings if key.startswith("params.")]
+        fields |= {name: Field(name, inspect.AnyType(), None, "") for name in names if name not in fields}
+    fields |= fields_of(workload.params) | ({"nproc": _NPROC} if workload.kind == "training" else {})
+    return fields | {f"checks.{name}": field for name, field in fields_of(workload.checks).items()}
 
 
 def value_of(config: Config, key: str) -> Any:
@@ -57,7 +73,7 @@ def value_of(config: Config, key: str) -> Any:
     section, _, name = _dotted(key).partition(".")
     if section == "params":
         return config.params[name]
-    return getattr(config.checks, name) if name else config.steps
+    return getattr(config.checks, name) if name else getattr(config, section)
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
@@ -71,16 +87,38 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
 
 
 def _dotted(key: str) -> str:
-    return key if key == "steps" or key.startswith(("params.", "checks.")) else f"params.{key}"
+    return key if key in ("steps", "nproc") or key.startswith(("params.", "checks.")) else f"params.{key}"
 
 
 def _workload(preset: Preset) -> str:
     if preset.workload is None:
         raise UsageError(f"{preset.path}: a preset needs 'workload' or 'extends'.")
     name = preset.workload.text("workload")
-    if name not in schema.WORKLOADS:
-        raise preset.workload.error(f"there is no workload '{name}'. {suggest(name, schema.WORKLOADS)}")
+    if ":" not in name and name not in schema.WORKLOADS:
+        raise preset.workload.error(
+            f"there is no workload '{name}'. {suggest(name, [*schema.WORKLOADS, 'FILE.py:FUNCTION'])}"
+        )
     return name
+
+
+def _check_function(workload: Node) -> None:
+    """By reading the file, as listing presets must not run their code."""
+    file, _, function = workload.text("workload").rpartition(":")
+    try:
+        names = symtable.symtable(decode_source(Path(file).read_bytes()), file, "exec").get_identifiers()
+    except OSError as error:
+        raise workload.error(f"cannot read {file}: {error.strerror}.") from None
+    except (SyntaxError, ValueError) as error:
+        raise workload.error(f"{file} is not valid Python: {error}.") from None
+    if function not in names:
+        raise workload.error(f"{file} has no '{function}'. {suggest(function, names)}")
+
+
+def _ranks(node: Node) -> int | None:
+    nproc: int | None = _parse(_NPROC, node)
+    if nproc and nproc > (most := machine.most_ranks()):
+        raise node.error(f"this machine's cores and RAM can start {most} ranks at most.")
+    return nproc
 
 
 def _variant(preset: Preset, settings: Settings, where: str) -> tuple[int, dict[str, Any], Checks]:
@@ -89,12 +127,13 @@ def _variant(preset: Preset, settings: Settings, where: str) -> tuple[int, dict[
     for dotted, node in settings.items():
         key = dotted.removeprefix("params.")
         if key not in fields or _dotted(key) != dotted:
-            raise node.error(f"{_workload(preset)} has no setting '{key}'. {suggest(key, fields)}")
+            raise node.error(f"{preset.name} has no setting '{key}'. {suggest(key, fields)}")
         values[key] = _parse(fields[key], node)
     steps = values.pop("steps")
+    values.pop("nproc", None)
     checks = {key.removeprefix("checks."): values.pop(key) for key in fields if key.startswith("checks.")}
     try:
-        msgspec.convert(values, schema.WORKLOADS[_workload(preset)].params)
+        msgspec.convert(values, schema.schema_of(_workload(preset)).params)
     except msgspec.ValidationError as error:
         raise UsageError(f"{where}: {error}.") from None
     return steps, values, Checks(**checks)

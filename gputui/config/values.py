@@ -42,8 +42,12 @@ class Field:
         """Raises a ValueError whose message completes a sentence that starts with the field's name."""
         text, kind = text.strip(), self.kind
         if isinstance(kind, inspect.UnionType):
-            # An optional number is a limit, and no limit is negative.
-            return None if text.lower() in _NOTHING else _number(text, inspect.FloatType(ge=0))
+            # An optional number is a count of ranks, or a limit, and no limit is negative.
+            whole = isinstance(kind.types[0], inspect.IntType)
+            bounds = inspect.IntType(ge=1) if whole else inspect.FloatType(ge=0)
+            return None if text.lower() in _NOTHING else _number(text, bounds)
+        if isinstance(kind, inspect.AnyType):
+            return _guess(text)
         if isinstance(kind, inspect.IntType | inspect.FloatType):
             return _number(text, kind)
         if isinstance(kind, inspect.BoolType):
@@ -66,7 +70,10 @@ def fields_of(struct: type[msgspec.Struct]) -> dict[str, Field]:
     fields = [Field.of(f.name, f.type, f.default) for f in info.fields]
     # A workload's own parameters matter more than the inherited ones, so they come first.
     own = set(struct.__annotations__)
-    return {f.name: f for f in [f for f in fields if f.name in own] + fields[::-1]}
+    inherited = sorted(
+        (f for f in fields if f.name not in own), key=lambda f: f.name.endswith(("seed", "_s"))
+    )
+    return {f.name: f for f in fields if f.name in own} | {f.name: f for f in inherited}
 
 
 def spell(value: Any) -> str:
@@ -80,6 +87,13 @@ def spell(value: Any) -> str:
             return f"{Decimal(repr(value)):e}"
         return repr(value).removesuffix(".0")
     return str(value)
+
+
+def _guess(text: str) -> Any:
+    """For a parameter of the user's own workload, which has no declared type."""
+    if _NUMBER.fullmatch(text) and math.isfinite(float(text)):
+        return int(text) if text.lstrip("+-").replace("_", "").isdigit() else float(text)
+    return {"true": True, "false": False, "null": None}.get(text.lower(), text)
 
 
 def _number(text: str, kind: inspect.IntType | inspect.FloatType) -> float:

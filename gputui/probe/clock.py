@@ -56,13 +56,19 @@ class StepClock:
         event.record()
         return event
 
+    def restart(self) -> None:
+        """Leaves the time since the last step out of the next, for work that is timed pass by pass."""
+        self._previous_end = self.now()
+
     def mark(self, phase: str, stamp: Stamp = None) -> None:
         """Gives the time since the last mark to a phase."""
         self._marks.append((phase, self.now() if stamp is None else stamp))
 
-    def end_step(self, values: dict[str, float], tensors: Sequence[tuple[str, torch.Tensor]]) -> None:
+    def end_step(
+        self, values: dict[str, float], tensors: Sequence[tuple[str, torch.Tensor]], end: Stamp = None
+    ) -> None:
         """`tensors` are named scalars, which must not change before `ship`. Equal names are added up."""
-        end = self.now()
+        end = self.now() if end is None else end
         self.steps += 1
         values["time"] = round(time.time(), 4)
         self._ended.append(_Step(self.steps, values, tensors, self._previous_end, self._marks, end))
@@ -94,6 +100,12 @@ class StepClock:
                     step.values[name] = step.values.get(name, 0.0) + number
                     self.saw_non_finite |= not math.isfinite(number)
                 self._send(step)
+
+    def wait_ms(self, start: Stamp, end: Stamp) -> float:
+        """Waits for the device to reach `end`."""
+        if self._event is not None:
+            end.synchronize()
+        return self._elapsed_ms(start, end)
 
     def _send(self, step: _Step) -> None:
         values, previous = step.values, step.start

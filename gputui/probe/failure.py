@@ -1,7 +1,9 @@
 """An exception as a `failure` record."""
 
+import os
 import re
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 _MAX_MESSAGE_CHARS = 400
@@ -13,11 +15,14 @@ _SIZE = r"([\d.]+) ?(bytes|[KMGT]iB)"
 _BYTES = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 
 
-def describe(error: BaseException) -> dict[str, Any]:
+def describe(error: BaseException, own: Callable[[str], bool]) -> dict[str, Any]:
+    """`own` tells the user's files from those of libraries. The message names the user's innermost line."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if own(frame.filename)]
+    where = f" ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})" if frames else ""
     stack = "".join(traceback.format_exception(type(error), error, error.__traceback__))[-_MAX_STACK_CHARS:]
     if is_out_of_memory(error):
-        return {"kind": "oom", "message": _memory_message(str(error)), "stack": stack}
-    return {"kind": "exception", "message": one_line(error), "stack": stack}
+        return {"kind": "oom", "message": _memory_message(str(error)) + where, "stack": stack}
+    return {"kind": "exception", "message": one_line(error) + where, "stack": stack}
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -5,8 +5,10 @@ import math
 import os
 import select
 import signal
+import sys
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -32,6 +34,7 @@ class Sender:
         self._closing = False
         self._dropped = 0
         self.lost = False
+        self._requests = _Requests(os.path.join(os.path.dirname(path), "requests"))
         self._thread = threading.Thread(target=self._run, name="gputui-sender", daemon=True)
         self._thread.start()
 
@@ -77,6 +80,8 @@ class Sender:
                 self._wake.wait(_INTERVAL_S)
                 self._wake.clear()
                 closing = self._closing
+                for request in self._requests.new():
+                    self._answer(request)
                 for record in self._take():
                     self._write(_encode(record))
                 if closing:
@@ -86,6 +91,11 @@ class Sender:
         self.lost = True
         if self._on_lost:
             self._on_lost()
+
+    def _answer(self, request: str) -> None:
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        if request == "stack" and frame:
+            self.send("stack", text="".join(traceback.format_stack(frame, limit=40)))
 
     def _take(self) -> Iterator[dict[str, Any]]:
         rows: list[Row] = []
@@ -112,6 +122,29 @@ class Sender:
         for start in range(0, len(data), size):
             more = b"+" if start + size < len(data) else b"="
             os.write(self._pipe, b"%d%s%s\n" % (writer, more, data[start : start + size]))
+
+
+class _Requests:
+    """The lines that the recorder has added to a file since this process started."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._read = self._size()
+
+    def new(self) -> list[str]:
+        if self._size() <= self._read:
+            return []
+        with open(self._path, "rb") as file:
+            file.seek(self._read)
+            data = file.read()
+        self._read += len(data)
+        return data.decode().split()
+
+    def _size(self) -> int:
+        try:
+            return os.stat(self._path).st_size
+        except OSError:
+            return 0
 
 
 def _encode(record: dict[str, Any]) -> bytes:

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+from dataclasses import dataclass
 
 from gputui.config.model import Config
 from gputui.config.paths import PACKAGE
@@ -21,23 +22,41 @@ def python_module(module: str) -> list[str]:
     return [sys.executable, "-c", code]
 
 
-def start(config: Config, name: str | None = None, *, tied: bool = False) -> RunFolder:
+@dataclass(frozen=True)
+class Placement:
+    """Where a run is recorded and where it works."""
+
+    name: str | None = None
+    run_id: str | None = None
+    node: int = 0
+    cwd: str | None = None
+
+
+HERE = Placement()
+
+
+def start(config: Config, placement: Placement = HERE, *, tied: bool = False) -> RunFolder:
     """Makes a run and starts it. It outlives this process, unless it is `tied` to it."""
-    folder = store.create(config, name)
+    if placement.cwd and not os.path.isdir(placement.cwd):
+        raise UsageError(f"The run's working folder, {placement.cwd}, is gone.")
+    folder, node = store.create(config, placement.name, placement.run_id, placement.cwd), placement.node
+    if folder.events_path(node).exists() or folder.heartbeat_path(node).exists():
+        raise UsageError(f"Node {node} has already joined run {folder.meta.id}. Use another id or node rank.")
     try:
         # Claimed here and handed over, so that the run is live from the moment this returns.
-        descriptors = [folder.claim(node=0)]
+        descriptors = [folder.claim(node)]
         if tied:
             # The writing end is never closed: the recorder reads its end of file when this process dies.
             descriptors.append(os.pipe()[0])
         with folder.recorder_log.open("ab") as log:
             process = subprocess.Popen(
-                [*python_module("gputui.recorder"), str(folder.path), *map(str, descriptors)],
+                [*python_module("gputui.recorder"), str(folder.path), *map(str, [node, *descriptors])],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 pass_fds=descriptors,
                 start_new_session=True,
+                cwd=placement.cwd,
             )
     except OSError as error:
         raise UsageError(f"Cannot start the recorder in {folder.path}: {error.strerror}.") from None

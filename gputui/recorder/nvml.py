@@ -39,9 +39,10 @@ class Card:
             name=_text(self._ask(pynvml.nvmlDeviceGetName)) or f"NVIDIA GPU {index}",
             memory_bytes=self._memory("total"),
             power_limit_w=_thousandths(self._ask(pynvml.nvmlDeviceGetEnforcedPowerLimit)),
+            pcie_max_width=self._ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth) or None,
         )
 
-    def sample(self) -> events.GpuSample:
+    def sample(self, *, health: bool = False) -> events.GpuSample:
         now, index = round(time.time(), 4), self.info.index
         if self._handle is None:
             return events.GpuSample(t=now, index=index, lost=True)
@@ -72,7 +73,18 @@ class Card:
                 lambda h: pynvml.nvmlDeviceGetCurrentClocksEventReasons(h),
                 lambda h: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(h),
             ),
+            **self._health() if health else {},
         )
+
+    def _health(self) -> dict[str, Any]:
+        uncorrected, since_load = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+        rows = self._ask(lambda h: pynvml.nvmlDeviceGetRemappedRows(h))
+        return {
+            "pcie_width": self._ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth) or None,
+            "ecc_errors": self._ask(lambda h: pynvml.nvmlDeviceGetTotalEccErrors(h, uncorrected, since_load)),
+            "remapped_rows": None if rows is None else rows[0] + rows[1],
+            "remap_unfinished": None if rows is None else bool(rows[2] or rows[3]),
+        }
 
     def _memory(self, field: str) -> int | None:
         # Version 1 counts the driver's reserve as used.

@@ -30,6 +30,11 @@ class Pipe:
     def fileno(self) -> int:
         return self._descriptor
 
+    def ask(self, request: str) -> None:
+        """The way back: each rank's probe watches a file beside the pipe for new lines."""
+        with suppress(OSError), self.path.with_name("requests").open("a") as file:
+            file.write(request + "\n")
+
     def records(self) -> Iterator[bytes]:
         """The records that are complete. Each comes as lines of `PID+part`, then `PID=last part`."""
         try:

@@ -17,7 +17,8 @@ _SLOWEST_S = 2.0
 
 
 class Sampler:
-    def __init__(self, journal: Journal, node: int) -> None:
+    def __init__(self, journal: Journal, node: int, *, health: bool = False) -> None:
+        self._health = health
         self._journal = journal
         self._node = node
         self._uuids: set[str] = set()
@@ -68,7 +69,7 @@ class Sampler:
 
         def sample() -> None:
             for card in [card for card in nvml.cards if card.info.uuid in self._uuids] or nvml.cards:
-                self._add(card.sample())
+                self._add(card.sample(health=self._health))
 
         if nvml.cards:
             self._repeat(sample, _FASTEST_S)

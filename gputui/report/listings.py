@@ -39,6 +39,15 @@ def promises(config: Config) -> list[str]:
     rows = (
         (True, "all steps run, all numbers finite"),
         (checks.max_loss_ratio is not None, f"loss below {spell(checks.max_loss_ratio)}× its start"),
+        (checks.max_final_loss is not None, f"loss below {spell(checks.max_final_loss)}"),
+        ((config.nproc or 1) > 1, "all ranks end with the same weights"),
+        (checks.max_logit_drift is not None, "the logits repeat"),
+        (config.kind == "card", "products repeat and match the CPU"),
+        (
+            checks.min_sustained_pct is not None,
+            f"{spell(checks.min_sustained_pct)}% of the rated speed, sustained",
+        ),
+        (config.kind == "card", "no ECC error, narrow link or slowdown"),
         (checks.max_peak_mem_gb is not None, f"VRAM below {spell(checks.max_peak_mem_gb)} GB"),
         (
             checks.max_step_drift_pct is not None,
@@ -53,9 +62,10 @@ def preset_summary(
     config: Config, changed: Collection[str], hints: Mapping[str, str], cells: int
 ) -> list[Line]:
     """`config` is one device's variant. Changed values carry a star. With `hints`, each has a line."""
+    ranks = {"nproc": config.nproc} if config.nproc else {}
     values = {
         key: strong(f"{spell(value)}*", "warn") if key in changed else text(spell(value))
-        for key, value in {"steps": config.steps, **config.params}.items()
+        for key, value in ({"steps": config.steps} | ranks | config.params).items()
     }
     checks = [text("• ", "good") + text(words) for words in promises(config)]
     if hints:

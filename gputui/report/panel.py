@@ -3,8 +3,23 @@
 from dataclasses import dataclass, field
 
 from gputui.report import chart
-from gputui.report.lines import SERIES_INKS, Line, Span, fit_parts, flow, gap, muted, text, width, wrap
+from gputui.report.lines import (
+    SERIES_INKS,
+    Line,
+    Span,
+    fit_parts,
+    flow,
+    gap,
+    meter,
+    muted,
+    strong,
+    table,
+    text,
+    width,
+    wrap,
+)
 from gputui.runs.series import Series
+from gputui.units import number
 
 _SHADES = "█▓▒░▚"
 
@@ -52,10 +67,21 @@ class Panel:
     split: list[tuple[float, Span]] = field(default_factory=list)
     """The sizes and swatches of the parts of a bar above the caption."""
 
+    bars: list[tuple[str, float, str]] = field(default_factory=list)
+    """In place of a chart: a label, a value and an ink for each."""
+
     def title(self, cells: int) -> Line:
         return fit_parts([text(self.name, "accent", bold=True), *self.readings], cells)
 
     def body(self, columns: int, rows: int) -> list[Line]:
+        if self.bars:
+            top = max(value for _, value, _ in self.bars) or 1
+            cells = [
+                [muted(f" {label}"), strong(number(value)), meter(value / top, max(columns - 20, 0), ink)]
+                for label, value, ink in self.bars
+            ]
+            spaced = [row for line in table(cells, columns, "lr", wrap_last=False) for row in ([], line)]
+            return (spaced if rows >= len(spaced) else spaced[1::2])[:rows]
         if self.chart is None:
             lines = wrap(muted(self.why_empty), max(columns - 4, 1))[:rows]
             above: list[Line] = [[] for _ in range((rows - len(lines)) // 2)]

@@ -2,6 +2,7 @@
 
 import time
 
+from gputui.analysis import stalls
 from gputui.report import marks
 from gputui.report.lines import Line, fit_parts, gap, join, meter, muted, spread, strong, text, width
 from gputui.runs.run import Run
@@ -23,11 +24,11 @@ def stage(run: Run) -> str:
     return words
 
 
-def waiting_for(run: Run, what: str) -> str:
+def waiting_for(run: Run, what: str, *, with_stage: bool = False) -> str:
     if not run.live:
         return f"No {what} was recorded."
     words = stage(run)
-    return f"{words[0].upper()}{words[1:]}…" if what == "loss" else f"No {what} yet."
+    return f"{words[0].upper()}{words[1:]}…" if with_stage else f"No {what} yet."
 
 
 def eta_s(run: Run) -> float | None:
@@ -45,6 +46,7 @@ def identity(verdict: Verdict) -> list[Line]:
         text("random weights", "warn") if where.weights == "random" else [],
         text("eager fallback", "warn") if fell_back else [],
         text(device) if device else [],
+        text(f"{where.world_size} ranks") if (where.world_size or 1) > 1 else [],
         muted(where.engine) if where.engine and not fell_back else [],
         muted(where.dtype) if where.dtype else [],
     ]
@@ -60,6 +62,8 @@ def header(run: Run, verdict: Verdict, cells: int) -> Line:
         timing = clock(time.time() - run.meta.created) if remaining_s is None else f"eta {clock(remaining_s)}"
         if run.folder.stop_requested():
             state = strong("● stopping", "warn")
+        elif stalls.ongoing(run):
+            state = strong("! stalled", "warn")
         elif current and current.name != "training":
             state = strong(f"● {current.name}", "accent")
             if current.done_bytes is not None and current.total_bytes:

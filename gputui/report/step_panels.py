@@ -2,6 +2,7 @@
 
 import math
 
+from gputui.analysis.checks.training import loss_target
 from gputui.analysis.summary import decrease_pct
 from gputui.report import marks, status
 from gputui.report.chart import Chart
@@ -15,6 +16,7 @@ _PHASE_INKS = dict(zip(PHASES, ("s3", "s1", "s2", "s4", "muted"), strict=True))
 _SHORT_PHASES = {"forward": "fwd", "backward": "bwd", "optimizer": "opt"}
 _SHOWN_ELSEWHERE = {
     *("loss", "step_ms", "time", "finite_grads", "peak_mem_gb", "allocated_gb", "reserved_gb"),
+    *("tflops", "products", "wrong_products", "device_tier_gb", "host_tier_gb", "moved_gb"),
     *UNTIMED,
     *(f"{phase}_ms" for phase in PHASES),
 }
@@ -29,7 +31,7 @@ def step_range(run: Run) -> tuple[float, float]:
 def loss(run: Run, metrics: Metrics, view: View) -> Panel:
     series = run.lead.series
     if not len(series["loss"]):
-        return Panel(name="Loss", why_empty=status.waiting_for(run, "loss"))
+        return Panel(name="Loss", why_empty=status.waiting_for(run, "loss", with_stage=True))
     initial, value = series["loss"].first, series["loss"].at(view.cursor)
     readings = [_reading(value)]
     if (drop_pct := decrease_pct(initial, value)) is not None and drop_pct != 0:
@@ -37,9 +39,7 @@ def loss(run: Run, metrics: Metrics, view: View) -> Panel:
         readings.append(text(f"{arrow} {percent(abs(drop_pct))}", ink))
     names = ["loss", *(run.lead.facts.channels or ())] if view.channels else ["loss"]
     inks = [series_ink(index) for index in range(len(names))]
-    ratio = run.config.checks.max_loss_ratio
-    has_limit = ratio is not None and initial is not None and 0 < initial < math.inf
-    limit = (ratio or 0) * (initial or 0)
+    limit = loss_target(run)
     legend = list(enumerate(zip(inks, ["total", *names[1:]], names, strict=True))) if len(names) > 1 else []
     return Panel(
         name="Loss",
@@ -48,7 +48,7 @@ def loss(run: Run, metrics: Metrics, view: View) -> Panel:
             curves=[view.curve(series[name], index, inks[index]) for index, name in enumerate(names)],
             x_range=step_range(run),
             log=view.log,
-            limit=(limit, f"pass below {number(limit)}") if has_limit else None,
+            limit=(limit, f"pass below {number(limit)}") if limit is not None else None,
             cursor=view.cursor,
         ),
         caption=[
@@ -59,14 +59,14 @@ def loss(run: Run, metrics: Metrics, view: View) -> Panel:
 
 
 def step_time(run: Run, metrics: Metrics, view: View) -> Panel:
-    lead = run.lead
+    lead, name = run.lead, "Latency" if run.config.kind == "inference" else "Step time"
     if not len(lead.series["step_ms"]):
-        return Panel(name="Step time", why_empty=status.waiting_for(run, "step time"))
+        return Panel(name=name, why_empty=status.waiting_for(run, name.lower()))
     step = view.cursor or lead.series["step_ms"].span[1]
     readings = [strong(milliseconds(lead.series["step_ms"].at(step)))]
-    readings += [text(name, "warn") for name in UNTIMED if lead.series[name].exactly_at(step)]
+    readings += [text(mark, "warn") for mark in UNTIMED if lead.series[mark].exactly_at(step)]
     if not len(lead.timed_ms):
-        return Panel(name="Step time", readings=readings, why_empty="Warm-up steps are not charted.")
+        return Panel(name=name, readings=readings, why_empty="Warm-up steps are not charted.")
     readings += [
         muted("median ") + text(number(metrics.median_step_ms)),
         muted("p95 ") + text(number(metrics.p95_step_ms)),
@@ -74,12 +74,14 @@ def step_time(run: Run, metrics: Metrics, view: View) -> Panel:
     ]
     if metrics.median_step_ms and metrics.median_step_ms >= 999.5:
         readings[-3:-1] = [muted("median ") + text(milliseconds(metrics.median_step_ms))]
+    if metrics.mfu_pct:
+        readings.append(muted("MFU ") + text(percent(metrics.mfu_pct)))
     phases = metrics.phase_ms
     if view.cursor:
         phases = {phase: lead.series[f"{phase}_ms"].at(view.cursor) or 0 for phase in phases}
     swatches = {phase: view.swatch(index, _PHASE_INKS[phase]) for index, phase in enumerate(phases)}
     return Panel(
-        name="Step time",
+        name=name,
         readings=readings,
         chart=Chart(
             curves=[view.curve(lead.timed_ms, 0, "s5")],

@@ -2,7 +2,7 @@
 
 from itertools import zip_longest
 
-from gputui.report import marks, status
+from gputui.report import marks, ranks, status
 from gputui.report import verdict as parts
 from gputui.report.lines import Line, fit_parts, gap, hanging, muted, pad, strong, wrap
 from gputui.report.panel import View
@@ -19,6 +19,7 @@ def report(run: Run, verdict: Verdict, cells: int, *, color: bool) -> list[Line]
     sections = [
         [fit_parts([*status.identity(verdict), muted(verdict.id)], cells)],
         plots(run, verdict, cells, color=color),
+        ranks.rows(run, cells),
         parts.pairs(parts.figures(verdict), cells) + parts.pairs(parts.software(verdict), cells),
         parts.stack(verdict, cells),
         parts.checks(verdict, cells),
@@ -45,7 +46,11 @@ def plots(run: Run, verdict: Verdict, cells: int, *, color: bool) -> list[Line]:
     across = 2 if cells >= _TWO_ACROSS_FROM else 1
     columns = (cells - 4 * (across - 1)) // across
     panels = [make(run, verdict.metrics, View(color=color)) for make in main_panels(run)]
-    blocks = [[panel.title(columns), *panel.body(columns, _PLOT_ROWS)] for panel in panels if panel.chart]
+    blocks = [
+        [panel.title(columns), *panel.body(columns, _PLOT_ROWS)]
+        for panel in panels
+        if panel.chart or panel.bars
+    ]
     lines: list[Line] = []
     for start in range(0, len(blocks), across):
         lines.append([])

@@ -44,10 +44,24 @@ def figures(verdict: Verdict) -> list[tuple[str, str]]:
     """Those that are known."""
     m = verdict.metrics
     activity = (("busy", m.gpu_busy_pct), ("SM", m.gpu_sm_pct), ("tensor", m.gpu_tensor_pct))
+    step = {"inference": "latency", "card": ""}.get(verdict.config.kind, "step")
     rows = (
-        ("step", m.median_step_ms, milliseconds(m.median_step_ms)),
-        ("p95", m.p95_step_ms, milliseconds(m.p95_step_ms)),
+        (step, step and m.median_step_ms, milliseconds(m.median_step_ms)),
+        ("p95", step and m.p95_step_ms, milliseconds(m.p95_step_ms)),
         ("throughput", m.throughput, marks.throughput(m)),
+        ("MFU", m.mfu_pct, quantity(m.mfu_pct, "%")),
+        ("inferences", m.inferences_per_s, f"{number(m.inferences_per_s)}/s"),
+        ("first token", m.ttft_ms, milliseconds(m.ttft_ms)),
+        ("decode", m.decode_tokens_per_s, quantity(m.decode_tokens_per_s, "tokens/s")),
+        ("burst", m.burst_tflops, quantity(m.burst_tflops, "TFLOP/s")),
+        ("sustained", m.sustained_tflops, quantity(m.sustained_tflops, "TFLOP/s")),
+        ("memory", m.memory_gb_per_s, quantity(m.memory_gb_per_s, "GB/s")),
+        ("to device", m.to_device_gb_per_s, quantity(m.to_device_gb_per_s, "GB/s")),
+        ("to host", m.to_host_gb_per_s, quantity(m.to_host_gb_per_s, "GB/s")),
+        ("device tier", m.device_tier_gb, quantity(m.device_tier_gb, "GB")),
+        ("host tier", m.host_tier_gb, quantity(m.host_tier_gb, "GB")),
+        ("moved", m.moved_gb, quantity(m.moved_gb, "GB a step")),
+        ("slowest rank", m.slowest_rank, str(m.slowest_rank)),
         ("loss", m.final_loss, f"{number(m.initial_loss)} to {number(m.final_loss)}"),
         ("peak VRAM", m.peak_mem_gb, quantity(m.peak_mem_gb, "GB")),
         ("peak RAM", None if m.peak_mem_gb else m.peak_ram_gb, quantity(m.peak_ram_gb, "GB")),
@@ -57,12 +71,12 @@ def figures(verdict: Verdict) -> list[tuple[str, str]]:
         ("model load", m.model_load_s, quantity(m.model_load_s, "s")),
         ("whole run", m.duration_s, clock(m.duration_s or 0)),
     )
-    return [(label, value) for label, known, value in rows if known is not None]
+    return [(label, value) for label, known, value in rows if known not in (None, "")]
 
 
 def software(verdict: Verdict) -> list[tuple[str, str]]:
     where = verdict.environment
-    names = ("device", "driver", "cuda", "torch", "transformers", "python")
+    names = ("device", "driver", "cuda", "torch", "transformers", "python", "backend")
     return [(name, value) for name in names if (value := getattr(where, name))]
 
 

@@ -71,6 +71,16 @@ class RunFolder:
         self._replace(self.meta_path, meta)
         self.meta = meta
 
+    def offer_meta(self, meta: Meta) -> None:
+        """Writes it unless another node has. A hard link does that atomically, on NFS too."""
+        draft = self.path / f".meta.{os.urandom(4).hex()}"
+        self._replace(draft, meta)
+        try:
+            with suppress(FileExistsError):
+                os.link(draft, self.meta_path)
+        finally:
+            draft.unlink()
+
     def write_verdict(self, verdict: Verdict) -> None:
         self._replace(self.path / "verdict.json", verdict)
 
@@ -92,9 +102,20 @@ class RunFolder:
     def stop_requested(self) -> bool:
         return (self.path / "stop").exists()
 
+    def report_death(self) -> None:
+        """Tells the other nodes, whose ranks would wait for this one's."""
+        with suppress(OSError):
+            (self.path / "abort").touch()
+
+    def death_reported(self) -> bool:
+        return (self.path / "abort").exists()
+
+    def heartbeat_path(self, node: int) -> Path:
+        return self.path / f"heartbeat.{node}"
+
     def claim(self, node: int) -> int:
         """Opens and locks a node's heartbeat file. The run is live for as long as the descriptor is open."""
-        descriptor = os.open(self.path / f"heartbeat.{node}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        descriptor = os.open(self.heartbeat_path(node), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         except OSError:
@@ -102,8 +123,8 @@ class RunFolder:
         os.write(descriptor, os.uname().nodename.encode())
         return descriptor
 
-    def is_live(self) -> bool:
-        return any(_beats(path) for path in self.path.glob("heartbeat.*"))
+    def is_live(self, apart_from: int | None = None) -> bool:
+        return any(_beats(p) for p in self.path.glob("heartbeat.*") if p.suffix != f".{apart_from}")
 
     def _replace(self, path: Path, value: object) -> None:
         draft = path.with_name(f".{path.name}.{os.getpid()}")

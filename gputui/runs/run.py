@@ -33,6 +33,7 @@ class Rank:
     """The time of each step that counts for the statistics."""
     stage: events.Stage | None = None
     device: events.Device | None = None
+    stacks: list[events.Stack] = field(default_factory=list)
     facts: events.Facts = field(default_factory=lambda: events.Facts(t=0))
 
     def add_steps(self, record: events.Steps) -> None:
@@ -92,6 +93,7 @@ class Run:
         """By node and NVML index."""
         self.notices: list[events.Notice] = []
         self.failures: list[events.Failure] = []
+        self.stalls: list[events.Stall] = []
         self.damaged_lines = 0
         self.latest_t = self.meta.created
         self.live = False
@@ -123,6 +125,14 @@ class Run:
         by_uuid = {card.info.uuid: card for card in self.cards.values()}
         uuids = dict.fromkeys(rank.device.uuid for _, rank in sorted(self.ranks.items()) if rank.device)
         return [by_uuid[uuid] for uuid in uuids if uuid in by_uuid]
+
+    @property
+    def world_size(self) -> int:
+        return max([1, *(rank.device.world_size for rank in self.ranks.values() if rank.device)])
+
+    def card_of(self, rank: Rank) -> Card | None:
+        uuid = rank.device.uuid if rank.device else None
+        return next((card for card in self.cards.values() if card.info.uuid == uuid), None)
 
     def notice(self, topic: str) -> str | None:
         return next((notice.text for notice in self.notices if notice.topic == topic), None)
@@ -163,6 +173,10 @@ class Run:
                     self.notices.append(event)
             case events.Failure():
                 self.failures.append(event)
+            case events.Stack():
+                self.ranks[event.rank].stacks.append(event)
+            case events.Stall():
+                self.stalls.append(event)
             case events.Host():
                 self.nodes[event.node].host = event
             case events.Gpu():

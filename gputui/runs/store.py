@@ -17,26 +17,34 @@ def root() -> Path:
     return paths.home() / "runs"
 
 
-def create(config: Config, name: str | None = None) -> RunFolder:
-    folder = RunFolder(root() / os.urandom(4).hex())
+def create(
+    config: Config, name: str | None = None, run_id: str | None = None, cwd: str | None = None
+) -> RunFolder:
+    """Of several nodes that make the same run, the first wins and the others join it."""
+    folder = RunFolder(root() / (run_id or os.urandom(4).hex()))
+    meta = Meta(
+        format=FORMAT,
+        id=folder.path.name,
+        name=name or config.preset or "run",
+        created=time.time(),
+        gputui=__version__,
+        cwd=cwd or os.getcwd(),
+        config=config,
+    )
     try:
-        folder.path.mkdir(mode=0o700, parents=True)
-        folder.write_meta(
-            Meta(
-                format=FORMAT,
-                id=folder.path.name,
-                name=name or config.preset or "run",
-                created=time.time(),
-                gputui=__version__,
-                cwd=os.getcwd(),
-                config=config,
-            )
-        )
+        folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if config.nnodes > 1 or folder.meta_path.exists():
+            folder.offer_meta(meta)
+        else:
+            folder.write_meta(meta)
     except OSError as error:
-        shutil.rmtree(folder.path, ignore_errors=True)
+        if run_id is None:
+            shutil.rmtree(folder.path, ignore_errors=True)
         raise UsageError(
             f"Cannot write a run in {root()}: {error.strerror}. Set GPUTUI_HOME to a folder with room."
         ) from None
+    if folder.meta.config != config:
+        raise UsageError(f"Run {run_id} exists, with other settings. Give every node the same, or a new id.")
     return folder
 
 

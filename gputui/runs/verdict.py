@@ -39,6 +39,13 @@ class Check(Struct, frozen=True):
     """Skipped only because the run is still going."""
 
 
+class Stall(Struct, frozen=True):
+    step: int
+    seconds: float
+    stacks: dict[int, str | None]
+    """By rank. None for one that did not answer."""
+
+
 class Finding(Struct, frozen=True):
     kind: str
     what: str
@@ -68,6 +75,19 @@ class Metrics(Struct, frozen=True, kw_only=True):
     gpu_tensor_pct: float | None = None
     gpu_power_w: float | None = None
     duration_s: float | None = None
+    mfu_pct: float | None = None
+    inferences_per_s: float | None = None
+    ttft_ms: float | None = None
+    decode_tokens_per_s: float | None = None
+    device_tier_gb: float | None = None
+    host_tier_gb: float | None = None
+    moved_gb: float | None = None
+    burst_tflops: float | None = None
+    sustained_tflops: float | None = None
+    memory_gb_per_s: float | None = None
+    to_device_gb_per_s: float | None = None
+    to_host_gb_per_s: float | None = None
+    slowest_rank: int | None = None
 
 
 class Environment(Struct, frozen=True, kw_only=True):
@@ -85,6 +105,7 @@ class Environment(Struct, frozen=True, kw_only=True):
     engine: str | None = None
     dtype: str | None = None
     weights: str | None = None
+    backend: str | None = None
 
 
 class Verdict(Struct, frozen=True, kw_only=True):
@@ -100,6 +121,7 @@ class Verdict(Struct, frozen=True, kw_only=True):
     checks: list[Check] = []
     findings: list[Finding] = []
     notices: list[str] = []
+    stalls: list[Stall] = []
     metrics: Metrics = Metrics()
     config: Config = Config()
     environment: Environment = Environment()

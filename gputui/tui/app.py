@@ -45,9 +45,9 @@ class GpuTui(App[None]):
         if self.watched:
             self.open_run(self.watched[0])
 
-    def start_run(self, config: Config, name: str | None = None) -> None:
+    def start_run(self, config: Config, placement: launch.Placement = launch.HERE) -> None:
         try:
-            folder = launch.start(config, name)
+            folder = launch.start(config, placement)
         except UsageError as error:
             self.complain(error)
             return

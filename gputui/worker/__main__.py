@@ -30,8 +30,9 @@ def _terminate(number: int, frame: FrameType | None) -> None:
 def main() -> int:
     faulthandler.enable()
     config = msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=_Meta).config
+    rank = int(os.environ["RANK"]) if config.nproc else 0
     # Without its recorder a preset has no purpose, and must not keep the GPU.
-    sender = Sender(os.environ[PIPE_VARIABLE], on_lost=lambda: os._exit(1))
+    sender = Sender(os.environ[PIPE_VARIABLE], rank, on_lost=lambda: os._exit(1))
     try:
         sender.stage("importing", "torch")
         from gputui.worker import job
@@ -46,7 +47,8 @@ def main() -> int:
         return 1
     except Exception as error:
         traceback.print_exc()
-        sender.send("failure", **failure.describe(error))
+        own_file = (config.workload or "").rpartition(":")[0]
+        sender.send("failure", **failure.describe(error, own=lambda file: file == own_file))
         return 1
     finally:
         sender.close()

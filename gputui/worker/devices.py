@@ -12,7 +12,8 @@ from gputui.workloads.base import CannotRun
 _OR_CPU = "To run on the CPU instead, pass --device cpu."
 
 
-def choose(wanted: str) -> torch.device:
+def choose(wanted: str, local_rank: int = 0) -> torch.device:
+    """Ranks take the cards in turn, and share them if there are too few. One named card serves them all."""
     if wanted == "cpu":
         return torch.device("cpu")
     # torch gives its reason for finding no GPU only as a warning.
@@ -29,7 +30,8 @@ def choose(wanted: str) -> torch.device:
     device = torch.device(found.type if wanted == "auto" else wanted)
     if device.type != found.type:
         raise CannotRun("no_gpu", f"This torch drives {found.type} devices. Pass --device {found.type}.")
-    index, count = device.index or 0, torch.accelerator.device_count()
+    count = torch.accelerator.device_count()
+    index = local_rank % count if device.index is None else device.index
     if index >= count:
         raise CannotRun("no_gpu", f"There is no {device}: torch sees {count}, numbered from 0.")
     return _start(torch.device(device.type, index))

@@ -2,6 +2,7 @@
 
 import torch
 
+from gputui.config.model import Config
 from gputui.probe.clock import StepClock
 from gputui.probe.failure import is_out_of_memory, one_line
 from gputui.probe.sender import Sender
@@ -12,8 +13,8 @@ from gputui.workloads.base import Batch, CannotRun
 WARMUP_STEPS = 3
 
 
-def check_available(name: str, device: torch.device) -> None:
-    if name == "graph" and device.type != "cuda":
+def check_available(config: Config, device: torch.device) -> None:
+    if config.params.get("engine") == "graph" and device.type != "cuda":
         raise CannotRun(
             "no_gpu", f"engine=graph needs a CUDA GPU, and this run is on {device.type}. Set engine=auto."
         )
@@ -22,9 +23,8 @@ def check_available(name: str, device: torch.device) -> None:
 class Engine:
     """Warm-up steps are real steps: they train, and are only left out of the statistics."""
 
-    def __init__(
-        self, name: str, step: TrainingStep, steps: int, device: torch.device, sender: Sender
-    ) -> None:
+    def __init__(self, config: Config, step: TrainingStep, device: torch.device, sender: Sender) -> None:
+        name = config.params["engine"]
         self._name = name
         self._step = step
         self._sender = sender
@@ -38,9 +38,11 @@ class Engine:
                 if "capturable" in group:
                     group["capturable"] = True
         if name == "compile":
-            step.objective = torch.compile(step.objective, dynamic=False)
+            step.compile()
         sender.facts(engine="compile" if name == "compile" else "graph" if self._capture else "eager")
-        if self._capture and steps <= WARMUP_STEPS:
+        if self._capture and config.nproc:
+            self._do_without_graph("gputui does not capture DDP's communication")
+        elif self._capture and (config.steps or 0) <= WARMUP_STEPS:
             self._do_without_graph(f"the run ends within its {WARMUP_STEPS} warm-up steps")
 
     def run(self, batch: Batch, clock: StepClock) -> Outputs:

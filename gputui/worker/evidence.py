@@ -1,6 +1,7 @@
 """Untimed measurements that the checks need."""
 
 import copy
+import hashlib
 
 import torch
 from torch import Tensor, nn
@@ -32,3 +33,11 @@ def sample_weights(model: nn.Module) -> Tensor:
     # An odd stride does not stay in one column of a matrix.
     stride = (sum(weight.numel() for weight in weights) // _SAMPLED_WEIGHTS) | 1
     return torch.cat([weight.flatten()[::stride].float() for weight in weights]).cpu()
+
+
+def digest(model: nn.Module) -> str:
+    """Of every bit of every weight."""
+    hashed = hashlib.sha256()
+    for weight in model.parameters():
+        hashed.update(weight.detach().flatten().cpu().view(torch.uint8).numpy().data)
+    return hashed.hexdigest()

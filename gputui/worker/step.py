@@ -27,16 +27,28 @@ class Objective(nn.Module):
             # Casts that are cached across steps would go stale inside a captured graph.
             with torch.autocast(batch[0].device.type, self._autocast, cache_enabled=False):
                 result = self._loss(self.model, *batch)
-        return {"loss": result} if isinstance(result, Tensor) else result
+        losses = {"loss": result} if isinstance(result, Tensor) else result
+        if not isinstance(losses, Mapping) or "loss" not in losses or any(v.dim() for v in losses.values()):
+            raise TypeError('the loss must be a scalar tensor, or a dict of them that has "loss"')
+        return losses
 
 
 class TrainingStep:
-    def __init__(self, training: Training) -> None:
-        self.objective: Callable[..., Mapping[str, Tensor]] = Objective(
-            training.model, training.loss, training.autocast
+    def __init__(
+        self, training: Training, wrap: Callable[[nn.Module], nn.Module] = lambda module: module
+    ) -> None:
+        self._compile_parts = training.compile_parts
+        self.objective: Callable[..., Mapping[str, Tensor]] = wrap(
+            Objective(training.model, training.loss, training.autocast)
         )
         self.optimizer = training.optimizer
         self._parameters = list(training.model.parameters())
+
+    def compile(self) -> None:
+        if self._compile_parts:
+            self._compile_parts()
+        else:
+            self.objective = torch.compile(self.objective, dynamic=False)
 
     def __call__(self, batch: Batch, mark: Mark) -> Outputs:
         """Nothing here waits for the device, so it can be captured."""

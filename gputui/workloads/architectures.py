@@ -25,4 +25,15 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": True,
         "rms_norm_eps": 1e-5,
     },
+    "microsoft/phi-2": {
+        "model_type": "phi",
+        "vocab_size": 51_200,
+        "hidden_size": 2_560,
+        "intermediate_size": 10_240,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "max_position_embeddings": 2_048,
+        "partial_rotary_factor": 0.4,
+    },
+    "openai-community/gpt2": {"model_type": "gpt2"},
 }

@@ -1,12 +1,14 @@
 """What a workload is given, and what it hands to the worker."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from gputui.config.model import Config
+from gputui.probe.clock import StepClock
 from gputui.probe.sender import Sender
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -18,7 +20,7 @@ Loss = Callable[..., Tensor | Mapping[str, Tensor]]
 class CannotRun(Exception):
     """An expected reason not to run. Its message is all that the user needs, so it gets no traceback."""
 
-    def __init__(self, kind: Literal["no_gpu", "model"], message: str) -> None:
+    def __init__(self, kind: Literal["no_gpu", "model", "oom"], message: str) -> None:
         super().__init__(message)
         self.kind = kind
 
@@ -27,13 +29,14 @@ class CannotRun(Exception):
 class Context:
     device: torch.device
     report: Sender
+    config: Config
 
-    def usable_dtype(self, name: str) -> str:
+    def usable_dtype(self, name: str, instead: str = "fp32") -> str:
         """The dtype asked for, except for bf16 on a card from before Ampere."""
         nvidia = self.device.type == "cuda" and torch.version.cuda is not None
         if name == "bf16" and nvidia and torch.cuda.get_device_capability(self.device) < (8, 0):
-            self.report.notice("dtype", "This card has no bf16 tensor cores, so the run uses fp32.")
-            return "fp32"
+            self.report.notice("dtype", f"This card has no bf16 tensor cores, so the run uses {instead}.")
+            return instead
         return name
 
 
@@ -42,8 +45,8 @@ class Training:
     """A model, its data and its loss. The worker owns the loop."""
 
     model: nn.Module
-    batch: Callable[[], Batch]
-    """The next batch, on the device, in the same shapes each time."""
+    batch: Callable[[], Tensor | Sequence[Tensor]]
+    """The next batch. A captured graph needs the same shapes each time."""
     loss: Loss
     """`loss(model, *batch)` gives a scalar, or named scalars of which "loss" is trained on."""
     optimizer: torch.optim.Optimizer
@@ -54,6 +57,20 @@ class Training:
     """Replaces `loss` for the check against the CPU, if that holds values computed on the device."""
     items_per_step: int | None = None
     item: str = "samples"
+    flops_per_step: float | None = None
+    unused_parameters: bool = False
+    """Whether some parameters get no gradient, which DDP has to be told."""
+    compile_parts: Callable[[], None] | None = None
+    """Compiles the model piece by piece, where that is quicker than compiling it whole."""
+    readings: Callable[[], dict[str, float]] = dict
+    """More series for each step, from numbers that are already on the host."""
+
+
+class Measurement(Protocol):
+    """A workload that is not training. The worker calls `step` the number of times asked for."""
+
+    def step(self, clock: StepClock) -> None:
+        """Does one step, and ends it on the clock."""
 
 
 def adamw(parameters: Iterable[Tensor], lr: float, **options: Any) -> torch.optim.Optimizer:

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor
 
+from gputui.config import machine
 from gputui.probe import failure
 from gputui.workloads import hub
 from gputui.workloads.architectures import ARCHITECTURES
@@ -24,11 +26,22 @@ class Loaded:
     """None with random weights, and for a model that comes without one."""
 
 
+@dataclass(frozen=True)
+class Needs:
+    dtype: str
+    tokens: int
+    """The longest sequence that the model will see."""
+
+
 class _Unavailable(Exception):
     """The hub did not deliver. The message says why."""
 
 
-def load(name: str, weights: str, dtype: str, context: Context) -> Loaded:
+class _Unreadable(CannotRun):
+    pass
+
+
+def load(name: str, weights: str, needs: Needs, context: Context) -> Loaded:
     transformers.logging.disable_progress_bar()
     report = context.report
     report.facts(transformers=transformers.__version__)
@@ -39,7 +52,7 @@ def load(name: str, weights: str, dtype: str, context: Context) -> Loaded:
         report.notice("weights", "The weights are random, as weights=random asks.")
     else:
         try:
-            loaded = _pretrained(name, dtype, context, can_fall_back)
+            loaded = _pretrained(name, needs, context, can_fall_back)
         except _Unavailable as why:
             if not can_fall_back:
                 raise CannotRun("model", f"Cannot load {name}: {why}.") from None
@@ -47,7 +60,7 @@ def load(name: str, weights: str, dtype: str, context: Context) -> Loaded:
     if loaded and loaded.tokenizer is None:
         report.notice("tokenizer", "The model came without a tokenizer, so the text's bytes are its ids.")
     report.stage("loading", name)
-    loaded = loaded or _random(name, dtype, context)
+    loaded = loaded or _random(name, needs, context)
     # Dropout stays off, so that the same weights always give the same loss.
     loaded.model.to(context.device).eval()
     weight = next(loaded.model.parameters())
@@ -56,30 +69,45 @@ def load(name: str, weights: str, dtype: str, context: Context) -> Loaded:
     return loaded
 
 
-def check_fits(model: Any, ids: Tensor, more_tokens: int = 0) -> None:
+def _check_room(config: Any, needs: Needs, context: Context) -> None:
+    """Before the weights are fetched or read, which can take long and fill the host's memory."""
+    positions = getattr(config, "max_position_embeddings", None)
+    if positions and needs.tokens > positions:
+        raise CannotRun(
+            "model", f"The model has {positions:,} positions, and this run needs {needs.tokens:,}."
+        )
+    with torch.device("meta"):
+        outline = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    size_gb = sum(weight.numel() for weight in outline.parameters()) * DTYPES[needs.dtype].itemsize / 1e9
+    on_gpu = context.device.type == "cuda"
+    room_gb = (torch.cuda.mem_get_info(context.device)[0] if on_gpu else machine.ram_bytes()) / 1e9
+    if size_gb > room_gb:
+        room = f"the card has {room_gb:.1f} GB free" if on_gpu else f"the machine has {room_gb:.1f} GB of RAM"
+        raise CannotRun(
+            "oom", f"the model's weights alone take {size_gb:,.1f} GB in {needs.dtype}, and {room}"
+        )
+
+
+def check_ids(model: Any, ids: Tensor) -> None:
     """On a GPU an index out of range is a device-side assert, which explains nothing."""
-    positions = getattr(model.config, "max_position_embeddings", None)
-    length = ids.shape[1] + more_tokens
-    if positions and length > positions:
-        raise CannotRun("model", f"The model has {positions:,} positions, too few for {length:,} tokens.")
     vocabulary = len(model.get_input_embeddings().weight)
     if (largest := int(ids.max())) >= vocabulary:
         raise CannotRun("model", f"The model has {vocabulary:,} tokens, and the text needs id {largest:,}.")
 
 
-def _pretrained(name: str, dtype: str, context: Context, can_fall_back: bool) -> Loaded:
+def _pretrained(name: str, needs: Needs, context: Context, can_fall_back: bool) -> Loaded:
     folder = Path(name).expanduser()
     if folder.is_dir():
         if not (folder / "config.json").is_file():
             raise CannotRun("model", f"Cannot load {name}: the folder has no config.json.")
-        return _read(str(folder), dtype, context, local=True)
+        return _read(str(folder), needs, context, local=True)
     if name.startswith(("/", ".", "~")):
         raise CannotRun("model", f"Cannot load {name}: there is no such folder.")
     cached = None
     # By its folder: given a name, transformers can ask the hub for half a minute even when told not to.
     if snapshot := hub.cached_folder(name):
-        with suppress(CannotRun):  # The download was cut short, and is taken up again below.
-            cached = _read(snapshot, dtype, context, local=True)
+        with suppress(_Unreadable):  # The download was cut short, and is taken up again below.
+            cached = _read(snapshot, needs, context, local=True)
     if cached and cached.tokenizer:
         return cached
     context.report.stage("asking the hub", name)
@@ -88,21 +116,22 @@ def _pretrained(name: str, dtype: str, context: Context, can_fall_back: bool) ->
             return cached
         raise _Unavailable(why)
     with hub.reporting_download(name, context.report):
-        return _read(name, dtype, context, local=False)
+        return _read(name, needs, context, local=False)
 
 
-def _read(name: str, dtype: str, context: Context, *, local: bool) -> Loaded:
+def _read(name: str, needs: Needs, context: Context, *, local: bool) -> Loaded:
     options = {"local_files_only": local, "trust_remote_code": False}
     try:
+        _check_room(transformers.AutoConfig.from_pretrained(name, **options), needs, context)
         model, info = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=DTYPES[dtype], output_loading_info=True, **options
+            name, dtype=DTYPES[needs.dtype], output_loading_info=True, **options
         )
     except Exception as error:  # Each file format and each version of transformers raises its own.
-        if failure.is_out_of_memory(error):
+        if isinstance(error, CannotRun) or failure.is_out_of_memory(error):
             raise
         if not local and hasattr(refused := error.__cause__ or error, "response"):
             raise _Unavailable(hub.explain(refused)) from None
-        raise CannotRun("model", f"Cannot load {name}: {failure.one_line(error)}") from None
+        raise _Unreadable("model", f"Cannot load {name}: {failure.one_line(error)}") from None
     context.report.facts(weights="pretrained", missing_weights=sorted(info["missing_keys"]))
     return Loaded(model, _tokenizer(name, options))
 
@@ -116,7 +145,7 @@ def _tokenizer(name: str, options: dict[str, bool]) -> Any:
         return None
 
 
-def _random(name: str, dtype: str, context: Context) -> Loaded:
+def _random(name: str, needs: Needs, context: Context) -> Loaded:
     folder = Path(name).expanduser()
     if name not in ARCHITECTURES and not (folder / "config.json").is_file():
         raise CannotRun(
@@ -129,9 +158,10 @@ def _random(name: str, dtype: str, context: Context) -> Loaded:
             config = transformers.AutoConfig.for_model(**ARCHITECTURES[name])
         else:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        _check_room(config, needs, context)
         with context.device:
             model = transformers.AutoModelForCausalLM.from_config(
-                config, dtype=DTYPES[dtype], trust_remote_code=False
+                config, dtype=DTYPES[needs.dtype], trust_remote_code=False
             )
     except (OSError, ValueError) as error:
         raise CannotRun("model", f"Cannot build {name}: {failure.one_line(error)}") from None

@@ -19,6 +19,7 @@ REJECTED = "Nobody knows who mapped it, and there is nothing but sand and rock o
 PROMPT_TOKENS = 48
 HINTED_TOKENS = 80
 RESPONSE_TOKENS = 16
+MOST_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ def encode(tokenizer: Any, device: torch.device) -> Example:
             for text in (_chat(tokenizer, QUESTION), _chat(tokenizer, f"{QUESTION} {HINT}"), CHOSEN, REJECTED)
         )
     length = min(RESPONSE_TOKENS, len(chosen), len(rejected))
+    prompt, hinted = prompt[length - MOST_TOKENS :], hinted[length - MOST_TOKENS :]
     return Example(
         pair=torch.tensor([prompt + chosen[:length], prompt + rejected[:length]], device=device),
         hinted=torch.tensor([hinted + chosen[:length]], device=device),

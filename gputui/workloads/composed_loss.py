@@ -66,10 +66,11 @@ def losses(
 
 
 def build(params: ComposedLossParams, context: Context) -> Training:
-    loaded = causal_lm.load(params.model, params.weights, context.usable_dtype(params.dtype), context)
+    needs = causal_lm.Needs(context.usable_dtype(params.dtype), chat_example.MOST_TOKENS)
+    loaded = causal_lm.load(params.model, params.weights, needs, context)
     model = loaded.model
     example = chat_example.encode(loaded.tokenizer, context.device)
-    causal_lm.check_fits(model, example.hinted)
+    causal_lm.check_ids(model, example.hinted)
     length = example.response_length
     with torch.no_grad():
         reference = summed(response_log_probs(model, example.pair, length), example.pair)

@@ -54,6 +54,12 @@ def next_byte_loss(model: nn.Module, text: Tensor) -> Tensor:
     return F.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
 
 
+def _flops_per_token(model: Gpt, params: GptParams) -> float:
+    """Forward and backward, with attention counted in full, as MFU is commonly reported."""
+    weights = sum(weight.numel() for weight in model.parameters()) - model.positions.weight.numel()
+    return 6 * weights + 12 * params.layers * params.width * params.seq_len
+
+
 def build(params: GptParams, context: Context) -> Training:
     device = context.device
     dtype = context.usable_dtype(params.dtype)
@@ -73,4 +79,5 @@ def build(params: GptParams, context: Context) -> Training:
         autocast=torch.bfloat16 if dtype == "bf16" else None,
         items_per_step=params.batch_size * params.seq_len,
         item="tokens",
+        flops_per_step=params.batch_size * params.seq_len * _flops_per_token(model, params),
     )

@@ -24,6 +24,8 @@ _records = [json.loads(line) for line in _events.read_text().splitlines()]
 _card = next(r for r in _records if r["type"] == "gpu")
 _driver = next(r["driver"] for r in _records if r["type"] == "host" and "driver" in r)
 _readings = [r | _script.get("readings", {}) for r in _records if r.get("busy_pct", 0) > 95 and "sm_pct" in r]
+_check_card = {"pcie_max_width": 16}
+_health = {"pcie_width": 16, "ecc_errors": 0, "remapped_rows": 0, "remap_unfinished": False}
 _now = dict(_readings[0])
 _turn = 0
 
@@ -65,6 +67,10 @@ _functions = {
     "nvmlDeviceGetClockInfo": lambda handle, clock: _now["clock_mhz"],
     "nvmlDeviceGetCurrentClocksEventReasons": lambda handle: _now["clock_events"],
     "nvmlDeviceGetCurrentClocksThrottleReasons": lambda handle: _now["clock_events"],
+    "nvmlDeviceGetMaxPcieLinkWidth": lambda handle: _check_card["pcie_max_width"],
+    "nvmlDeviceGetCurrPcieLinkWidth": lambda handle: _health["pcie_width"],
+    "nvmlDeviceGetTotalEccErrors": lambda handle, kind, counter: _health["ecc_errors"],
+    "nvmlDeviceGetRemappedRows": lambda handle: (_health["remapped_rows"], 0, _health["remap_unfinished"], 0),
     "nvmlGpmQueryDeviceSupport": lambda handle: SimpleNamespace(isSupportedDevice=1),
     "nvmlGpmSampleAlloc": lambda: globals()["c_nvmlGpmSample_t"](),
     "nvmlGpmSampleGet": lambda handle, sample: sample,

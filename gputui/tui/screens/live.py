@@ -5,16 +5,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
+from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Grid
+from textual.containers import Grid, VerticalScroll
 
 from gputui.analysis.judge import verdict_of
-from gputui.report import status
+from gputui.report import ranks, status
 from gputui.report import verdict as parts
 from gputui.report.lines import Line, fit, join, muted, strong
 from gputui.report.panel import Panel, View
-from gputui.report.panels import all_panels
+from gputui.report.panels import MOST_PER_PAGE, pages
 from gputui.report.terminal import no_color
 from gputui.runs.run import Run
 from gputui.tui.screens.base import Page, footer
@@ -24,7 +25,6 @@ from gputui.tui.widgets.lines import Lines
 from gputui.tui.widgets.output import OutputPane
 from gputui.tui.widgets.panel import PanelView
 
-_PER_PAGE = 4
 _FASTEST_S = 0.25
 _CPU_SHARE = 0.04
 """Redraws slow down until they take no more than this of a core."""
@@ -37,7 +37,7 @@ class LiveScreen(Page):
         Binding("d", "detach", "detach", tooltip="Quit, and let the run go on"),
         Binding("v", "verdict", "verdict", tooltip="Show the verdict"),
         Binding("1", "zoom(0)", "zoom", key_display="1-4", tooltip="Zoom to a panel, or back"),
-        *(Binding(str(index + 1), f"zoom({index})", show=False) for index in range(1, _PER_PAGE)),
+        *(Binding(str(index + 1), f"zoom({index})", show=False) for index in range(1, MOST_PER_PAGE)),
         Binding("left", "cursor(-1)", "cursor", key_display="←", tooltip="Move the cursor back"),
         Binding("right", "cursor(1)", show=False, tooltip="Move the cursor on"),
         Binding("shift+left", "cursor(-10)", show=False, tooltip="Move the cursor far back"),
@@ -47,8 +47,9 @@ class LiveScreen(Page):
         Binding("h", "toggle_view('channels')", show=False, tooltip="Hide or show the loss channels"),
         Binding("n", "next_page", "more", tooltip="Next page of charts"),
         Binding("o", "output", "output", tooltip="Show or hide the workload's output"),
-        Binding("up", "scroll_output(-1)", show=False, tooltip="Scroll the output up"),
-        Binding("down", "scroll_output(1)", show=False, tooltip="Scroll the output down"),
+        Binding("g", "ranks", show=False, tooltip="Hide or show the ranks and their GPUs"),
+        Binding("up", "scroll_output(-1)", show=False, tooltip="Scroll the output or the ranks up"),
+        Binding("down", "scroll_output(1)", show=False, tooltip="Scroll the output or the ranks down"),
         Binding("pageup", "scroll_output(-10)", show=False),
         Binding("pagedown", "scroll_output(10)", show=False),
         Binding("escape", "back", show=False, tooltip="Drop the cursor, then the zoom, then go back"),
@@ -63,12 +64,17 @@ class LiveScreen(Page):
         self._zoomed: int | None = None
         self._verdict_due = True
         self._cpu_s = time.process_time()
-        self._panels = [PanelView(partial(self._panel, slot), str(slot + 1)) for slot in range(_PER_PAGE)]
+        self._panels = [PanelView(partial(self._panel, slot), str(slot + 1)) for slot in range(MOST_PER_PAGE)]
         self._output = OutputPane(run.folder.output_path())
+        self._ranks = VerticalScroll(
+            Lines(partial(ranks.rows, run)), id="ranks", classes="framed", can_focus=False
+        )
+        self._ranks_wanted = True
 
     def compose(self) -> ComposeResult:
         yield Lines(lambda cells: [status.header(self.run, self.verdict, cells)], classes="bar")
         yield Grid(*self._panels, id="panels")
+        yield self._ranks
         self._output.display = False
         yield self._output
         yield Lines(self._notices, id="notices")
@@ -76,7 +82,15 @@ class LiveScreen(Page):
         yield footer()
 
     def on_mount(self) -> None:
+        self._arrange()
         self._tick()
+
+    def on_resize(self, event: events.Resize) -> None:
+        self.call_after_refresh(self.redraw)
+
+    def redraw(self) -> None:
+        self._arrange()
+        super().redraw()
 
     def on_screen_resume(self) -> None:
         self.redraw()
@@ -87,7 +101,8 @@ class LiveScreen(Page):
             "stop": self.run.live,
             "detach": self.run.live,
             "verdict": not self.run.live,
-            "scroll_output": self._output.display,
+            "scroll_output": self._output.display or self._ranks.display,
+            "ranks": self.run.world_size > 1,
         }
         return applies.get(action, True)
 
@@ -108,12 +123,12 @@ class LiveScreen(Page):
 
     def action_zoom(self, slot: int) -> None:
         self._zoomed = None if slot == self._zoomed or self._panel(slot) is None else slot
-        self._arrange()
+        self.redraw()
 
     def action_next_page(self) -> None:
-        self._page = self._page + 1 if (self._page + 1) * _PER_PAGE < len(all_panels(self.run)) else 0
+        self._page = (self._page + 1) % len(pages(self.run))
         self._zoomed = None
-        self._arrange()
+        self.redraw()
 
     def action_cursor(self, moves: int) -> None:
         """A move is a step, or a column of the chart once that holds several."""
@@ -128,11 +143,15 @@ class LiveScreen(Page):
     def action_output(self) -> None:
         self._output.display = not self._output.display
         self._output.poll()
-        self.set_class(self._output.display, "-output")
+        self.redraw()
         self.refresh_bindings()
 
     def action_scroll_output(self, rows: int) -> None:
-        self._output.scroll_relative(y=rows, animate=False)
+        (self._output if self._output.display else self._ranks).scroll_relative(y=rows, animate=False)
+
+    def action_ranks(self) -> None:
+        self._ranks_wanted = not self._ranks_wanted
+        self.redraw()
 
     def action_back(self) -> None:
         if self.view.cursor is not None:
@@ -172,14 +191,24 @@ class LiveScreen(Page):
         self.redraw()
 
     def _arrange(self) -> None:
+        run, count = self.run, len(pages(self.run)[self._page])
+        self._ranks.display = run.world_size > 1 and self._ranks_wanted and self._zoomed is None
+        slowest = self.verdict.metrics.slowest_rank
+        title = f"{run.world_size} ranks" + ("" if slowest is None else f", rank {slowest} is the slowest")
+        if self._ranks.border_title != title:
+            self._ranks.border_title = title
+        below = self._ranks.display * (run.world_size + 3) + self._output.display * self.size.height // 3
+        # Two rows of charts need some height. The table of ranks has the GPUs' readings too.
+        if self.size.height - below < 17 and below:
+            count = min(count, 2)
         for slot, panel in enumerate(self._panels):
-            panel.display = self._zoomed in (None, slot) and self._panel(slot) is not None
-        shown = sum(panel.display for panel in self._panels)
-        self.query_one(Grid).set_class(shown <= 2, "-stacked")
-        self.redraw()
+            panel.display = slot < count if self._zoomed is None else slot == self._zoomed
+            # An odd one out takes a whole row.
+            panel.set_class(slot == count - 1 and count % 2 == 1, "-alone")
+        self.query_one(Grid).set_class(self._zoomed is not None, "-zoomed")
 
     def _panel(self, slot: int) -> Panel | None:
-        makers = all_panels(self.run)[self._page * _PER_PAGE :]
+        makers = pages(self.run)[self._page]
         return makers[slot](self.run, self.verdict.metrics, self.view) if slot < len(makers) else None
 
     def _notices(self, cells: int) -> list[Line]:

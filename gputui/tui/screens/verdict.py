@@ -9,6 +9,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container, VerticalScroll
 
+from gputui.recorder.launch import Placement
 from gputui.report import export, marks, status
 from gputui.report import verdict as parts
 from gputui.report.banner import banner
@@ -52,7 +53,11 @@ class VerdictScreen(Page):
         yield footer()
 
     def action_again(self) -> None:
-        self.gputui.start_run(self.run.meta.config, self.run.meta.name)
+        meta = self.run.meta
+        if meta.config.nnodes > 1:
+            self.gputui.complain("A run on several nodes has to be started on each of them.")
+        else:
+            self.gputui.start_run(meta.config, Placement(meta.name, cwd=meta.cwd))
 
     def action_export(self) -> None:
         kinds = {kind[0]: kind for kind in export.WRITERS}

@@ -1,0 +1,36 @@
+"""The checks. Each gives None where it does not apply, and `skip`, never a pass, where it cannot be made."""
+
+from collections.abc import Callable
+
+from gputui.analysis.checks import card, common, inference, training
+from gputui.config.model import Kind
+from gputui.runs.run import Run
+from gputui.runs.verdict import Check, Metrics
+
+_BY_KIND: dict[Kind, tuple[Callable[[Run, Metrics], Check | None], ...]] = {
+    "training": (
+        *(
+            common.weights,
+            common.completed,
+            common.finite,
+            training.channels,
+            training.loss,
+            training.replicas,
+        ),
+        *(common.memory, common.stable, common.throttling, training.matches_cpu),
+    ),
+    "inference": (
+        *(common.weights, common.completed, common.finite, inference.logits),
+        *(common.memory, common.stable, common.throttling),
+    ),
+    "card": (
+        *(common.completed, common.finite, card.products, card.burst, card.sustained, card.bandwidth),
+        *(common.throttling, card.pcie, card.ecc, card.rows),
+    ),
+}
+MAIN: dict[Kind, str] = {"training": "loss", "inference": "logits", "card": "products"}
+"""Without this one a run cannot pass."""
+
+
+def evaluate(run: Run, metrics: Metrics) -> list[Check]:
+    return [check for function in _BY_KIND[run.config.kind] if (check := function(run, metrics))]

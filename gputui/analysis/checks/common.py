@@ -1,0 +1,116 @@
+"""The checks that several kinds of workload share."""
+
+import math
+
+import numpy as np
+
+from gputui.analysis import causes, summary, throttle
+from gputui.analysis.checks.base import ON_CPU, made, not_yet, ran_all_steps, skip
+from gputui.runs.run import Run
+from gputui.runs.verdict import Check, Metrics
+from gputui.units import GB, milliseconds, number, plural
+
+MIN_STEPS_FOR_DRIFT = 9
+
+
+def weights(run: Run, metrics: Metrics) -> Check | None:
+    params, facts, device = run.config.params, run.lead.facts, run.lead.device
+    if "weights" not in params:
+        return None
+    if facts.weights == "random":
+        return skip("weights", "random, so pretrained ones are untested")
+    if facts.weights is None or facts.weights_device is None or device is None:
+        return not_yet(run, "weights")
+    if missing := facts.missing_weights:
+        return made("weights", False, f"the checkpoint lacks {plural(len(missing), 'tensor')}: {missing[0]}")
+    wanted = (facts.dtype if run.notice("dtype") else params["dtype"], device.kind)
+    got = f"pretrained, in {facts.dtype} on {facts.weights_device}"
+    holds = (facts.dtype, facts.weights_device) == wanted
+    return made("weights", holds, got if holds else f"{got}, not in {wanted[0]} on {wanted[1]}")
+
+
+def completed(run: Run, metrics: Metrics) -> Check | None:
+    planned = run.config.steps
+    if not run.ended or planned is None:
+        return not_yet(run, "completed", planned, "steps")
+    # Counted, not read off the last step's number: a lost record may have held a NaN.
+    steps = min(len(run.ranks[n].series["step_ms"]) if n in run.ranks else 0 for n in range(run.world_size))
+    exits = [node.exit for node in run.nodes.values() if node.exit]
+    if causes.stopped(run):
+        return Check("completed", "skip", steps, planned, "the run was stopped", "steps")
+    detail = f"{steps:,} of {plural(planned, 'step')} {'were recorded' if steps < run.lead.steps else 'ran'}"
+    clean = not any(record.code for record in exits)
+    if steps == planned and not clean:
+        detail += ", but the worker did not end well"
+    if run.damaged_lines:
+        detail += f", and {plural(run.damaged_lines, 'record')} cannot be read"
+    return made(
+        "completed", steps == planned and clean and not run.damaged_lines, detail, steps, planned, "steps"
+    )
+
+
+def finite(run: Run, metrics: Metrics) -> Check | None:
+    if cause := causes.non_finite(run):
+        return made("finite", False, cause.message[0].lower() + cause.message[1:-1])
+    if not metrics.steps:
+        return not_yet(run, "finite")
+    if run.config.kind != "training":
+        return made("finite", True, "no NaN or inf in any result")
+    return made("finite", True, f"no NaN or inf in any loss{' or gradient' * bool(metrics.all_grads_finite)}")
+
+
+def memory(run: Run, metrics: Metrics) -> Check | None:
+    limit, peak_gb = run.config.checks.max_peak_mem_gb, metrics.peak_mem_gb
+    if limit is None:
+        return None
+    if run.on_cpu:
+        return skip("memory", ON_CPU, limit, "GB")
+    if peak_gb is None:
+        if metrics.steps:
+            return skip("memory", "torch reports no peak for this device", limit, "GB")
+        return not_yet(run, "memory", limit, "GB")
+    if peak_gb < limit:
+        return made("memory", True, "peak allocated VRAM", peak_gb, limit, "GB")
+    if run.notice("dtype"):
+        return Check("memory", "skip", peak_gb, limit, "the limit is for bf16, which this card lacks", "GB")
+    detail = f"VRAM peaked at {number(peak_gb)} GB, and had to stay below {limit:g}"
+    if run.lead.facts.dtype == "fp32" and metrics.parameters and run.config.kind == "training":
+        state_gb = 16 * metrics.parameters / GB
+        detail += f". In fp32 the weights, gradients and Adam's state alone take {number(state_gb, 2)} GB"
+    return made("memory", False, detail, peak_gb, limit, "GB")
+
+
+def stable(run: Run, metrics: Metrics) -> Check | None:
+    limit, timed = run.config.checks.max_step_drift_pct, run.lead.timed_ms.y
+    if limit is None:
+        return None
+    if run.on_cpu:
+        return skip("stable", ON_CPU, limit, "%")
+    if not ran_all_steps(run):
+        return not_yet(run, "stable", limit, "%")
+    if len(timed) < MIN_STEPS_FOR_DRIFT:
+        return skip("stable", f"it needs {MIN_STEPS_FOR_DRIFT} steps after the warm-up", limit, "%")
+    third = len(timed) // 3
+    early_ms, late_ms = float(np.median(timed[:third])), float(np.median(timed[-third:]))
+    drift_pct = 100 * abs(late_ms - early_ms) / early_ms if early_ms else math.inf
+    detail = f"from {milliseconds(early_ms)} to {milliseconds(late_ms)} a step"
+    return made("stable", drift_pct <= limit, detail, drift_pct, limit, "%")
+
+
+def throttling(run: Run, metrics: Metrics) -> Check | None:
+    if run.config.checks.max_step_drift_pct is None and run.config.kind != "card":
+        return None
+    if run.on_cpu:
+        return skip("throttling", ON_CPU)
+    window = summary.timed_window(run)
+    found = [throttle.sustained(card, window) if window else None for card in run.used_cards]
+    for card, reasons in zip(run.used_cards, found, strict=True):
+        if reasons:
+            return made("throttling", False, f"GPU {card.info.index} was held back: {', '.join(reasons)}")
+    if not ran_all_steps(run):
+        return not_yet(run, "throttling")
+    if not found or None in found:
+        host = run.nodes[0].host
+        problem = host.nvml_problem if host else None
+        return skip("throttling", problem or "too few NVML readings during the steps")
+    return made("throttling", True, "no thermal or hardware slowdown lasted")

@@ -1,0 +1,25 @@
+"""The check of an inference run."""
+
+from gputui.analysis.checks.base import made, not_yet, skip
+from gputui.runs.run import Run
+from gputui.runs.verdict import Check, Metrics
+from gputui.units import number
+
+
+def logits(run: Run, metrics: Metrics) -> Check | None:
+    limit, drift = run.config.checks.max_logit_drift, run.lead.series["logit_drift"]
+    if limit is None:
+        return skip("logits", "checks.max_logit_drift is off")
+    if drift.first_non_finite():
+        return made("logits", False, "they are not finite")
+    if len(drift) < 2:
+        return (
+            skip("logits", "one pass cannot repeat") if run.ended and len(drift) else not_yet(run, "logits")
+        )
+    worst = float(drift.y.max())
+    if worst > limit:
+        step = drift.x[drift.y.argmax()]
+        return made(
+            "logits", False, f"pass {step:,.0f} differs from the first by {number(worst)}", worst, limit
+        )
+    return made("logits", True, f"finite, and they repeat over {len(drift):,} passes", worst, limit)

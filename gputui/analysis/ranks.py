@@ -1,0 +1,24 @@
+"""Which rank the others wait for."""
+
+import numpy as np
+
+from gputui.runs.run import Rank, Run
+
+_RECENT_STEPS = 200
+
+
+def own_work_ms(rank: Rank) -> float | None:
+    """A recent step without its backward pass. That is where ranks wait, so whole steps are all as long."""
+    if not len(rank.timed_ms):
+        return None
+    last = rank.timed_ms.span[1]
+    since = max(rank.timed_ms.span[0] - 1, last - _RECENT_STEPS)
+    steps, backward = rank.series["backward_ms"].between(since, last)
+    all_steps, whole = rank.series["step_ms"].between(since, last)
+    whole = whole[np.isin(all_steps, steps)]
+    return float(np.median(whole - backward)) if len(whole) == len(backward) > 0 else None
+
+
+def slowest(run: Run) -> int | None:
+    work = {number: ms for number, rank in run.ranks.items() if (ms := own_work_ms(rank)) is not None}
+    return max(work, key=work.__getitem__) if len(work) > 1 else None

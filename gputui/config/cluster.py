@@ -1,0 +1,27 @@
+"""The options that spread one run over several nodes."""
+
+import re
+from collections.abc import Mapping
+
+import msgspec
+
+from gputui.config.model import Config
+from gputui.errors import UsageError
+
+
+def on_nodes(
+    config: Config, nnodes: int, node: int, run_id: str | None, options: Mapping[str, str]
+) -> Config:
+    if run_id is not None and (not re.fullmatch(r"\w[\w.-]{0,63}", run_id, re.ASCII) or run_id == "last"):
+        raise UsageError(f"--run-id takes up to 64 letters, digits, '.', '_' and '-', not '{run_id}'.")
+    if node >= nnodes:
+        raise UsageError(f"--node-rank counts from 0, so it must be below --nnodes ({nnodes}).")
+    if nnodes == 1 and not options:
+        return config
+    if config.kind != "training":
+        raise UsageError(f"Only a training preset runs under torchrun, and {config.preset} is not one.")
+    if nnodes > 1 and run_id is None:
+        raise UsageError("Several nodes need the same --run-id, and GPUTUI_HOME in a folder that they share.")
+    if nnodes > 1 and not {"rdzv-endpoint", "master-addr"} & set(options):
+        raise UsageError("Several nodes need --rdzv-endpoint HOST:PORT or --master-addr, to find each other.")
+    return msgspec.structs.replace(config, nproc=config.nproc or 1, nnodes=nnodes, rendezvous=dict(options))

@@ -1,0 +1,42 @@
+"""This process as one of torchrun's ranks."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from gputui.config.model import Config
+from gputui.probe.sender import Sender
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    world_size: int
+    local_rank: int
+    local_size: int
+
+    @classmethod
+    def from_environment(cls) -> "Ranks":
+        return cls(
+            *(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+        )
+
+    def join(self, config: Config, device: torch.device, sender: Sender) -> None:
+        cards = 1 if ":" in config.device else torch.cuda.device_count()
+        own_card = device.type == "cuda" and self.local_size <= cards
+        backend = "nccl" if own_card and dist.is_nccl_available() else "gloo"
+        if device.type == "cuda" and not own_card:
+            sender.notice("backend", "The ranks share cards, which NCCL refuses, so they talk through gloo.")
+        sender.stage("connecting", f"{self.world_size} ranks over {backend}")
+        dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
+        sender.facts(backend=backend)
+
+    def replicate(self, module: nn.Module, unused_parameters: bool) -> nn.Module:
+        return nn.parallel.DistributedDataParallel(module, find_unused_parameters=unused_parameters)
+
+    def leave(self) -> None:
+        """Together: a rank that closed its connections early would break another's last exchange."""
+        dist.barrier()

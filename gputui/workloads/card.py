@@ -1,0 +1,93 @@
+"""The card itself: its arithmetic, its speed in a burst and under load, and its memory and bus."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from gputui.config.schema import CardParams
+from gputui.probe.clock import StepClock
+from gputui.workloads.base import DTYPES, Context
+
+_PRODUCTS_AT_ONCE = 4
+_SAMPLED_ROWS = 32
+_TRIES = 7
+
+
+class CardTest:
+    """A step is a round of products, each of which is compared with the first."""
+
+    def __init__(self, params: CardParams, context: Context) -> None:
+        self._params = params
+        self._device = device = context.device
+        self._report = context.report
+        name = "fp32" if device.type == "cpu" else context.usable_dtype("bf16", "fp16")
+        context.report.facts(dtype=name)
+        self._left, self._right = torch.randn(2, params.size, params.size, dtype=DTYPES[name], device=device)
+        self._expected = self._left @ self._right
+        self._products = [torch.empty_like(self._expected) for _ in range(_PRODUCTS_AT_ONCE)]
+        self._tera_ops = 2 * params.size**3 * _PRODUCTS_AT_ONCE / 1e12
+
+    def step(self, clock: StepClock) -> None:
+        if clock.steps == 0:
+            self._measure_once(clock)
+            clock.restart()
+        times_s: list[float] = []
+        wrong = torch.zeros((), device=self._device)
+        deadline = time.perf_counter() + self._params.round_s
+        while not times_s or time.perf_counter() < deadline:
+            times_s.append(_time_s(clock, self._multiply))
+            for product in self._products:
+                wrong += (product != self._expected).any()
+                # So that a product that was never written cannot pass as the one before.
+                product[::_SAMPLED_ROWS].zero_()
+        values = {
+            "tflops": self._tera_ops / statistics.mean(times_s),
+            "products": len(times_s) * _PRODUCTS_AT_ONCE,
+        }
+        clock.end_step(values, [("wrong_products", wrong)])
+
+    def _multiply(self) -> None:
+        for product in self._products:
+            torch.mm(self._left, self._right, out=product)
+
+    def _measure_once(self, clock: StepClock) -> None:
+        self._report.stage("measuring", "a burst of products")
+        # The best of a few: the first wakes the clocks, and the later ones meet the power cap.
+        burst_s = min(_time_s(clock, self._multiply) for _ in range(_TRIES))
+        self._report.facts(burst_tflops=self._tera_ops / burst_s, product_error=self._error())
+        self._report.stage("measuring", "memory and the bus")
+        source = torch.randint(256, (self._params.copy_mb * 10**6,), dtype=torch.uint8, device=self._device)
+
+        def gb_per_s(target: Tensor, origin: Tensor) -> float:
+            times_s = [_time_s(clock, lambda: target.copy_(origin, non_blocking=True)) for _ in range(_TRIES)]
+            return len(origin) / 1e9 / statistics.median(times_s)
+
+        # A copy reads each byte and writes it.
+        self._report.facts(memory_gb_per_s=2 * gb_per_s(torch.empty_like(source), source))
+        if self._device.type in ("cuda", "xpu"):
+            host = torch.empty(len(source), dtype=torch.uint8, pin_memory=True)
+            self._report.facts(
+                to_host_gb_per_s=gb_per_s(host, source), to_device_gb_per_s=gb_per_s(source, host)
+            )
+        self._report.stage("running", "products under sustained load")
+
+    def _error(self) -> float:
+        """The worst of some rows against float64, over what the product's own rounding allows."""
+        rows = torch.randperm(self._params.size)[:_SAMPLED_ROWS]
+        exact = self._left[rows].cpu().double() @ self._right.cpu().double()
+        error = (self._expected[rows].cpu().double() - exact).abs()
+        unit = max(torch.finfo(self._left.dtype).eps, 1e-5)
+        return float((error / (2 * unit * (exact.abs() + exact.std()))).max())
+
+
+def _time_s(clock: StepClock, work: Callable[[], object]) -> float:
+    start = clock.now()
+    work()
+    return clock.wait_ms(start, clock.now()) / 1000
+
+
+def build(params: CardParams, context: Context) -> CardTest:
+    return CardTest(params, context)

@@ -1,0 +1,91 @@
+"""A causal language model's prefill latency and, with a KV cache, how fast it generates."""
+
+import inspect
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gputui.config.schema import InferenceParams
+from gputui.probe.clock import StepClock
+from gputui.workloads import causal_lm
+from gputui.workloads.base import Context
+from gputui.workloads.corpus import source_bytes
+
+_WARMUP_STEPS = 3
+_GENERATIONS = 10
+_MOST_BYTES_PER_TOKEN = 8
+
+
+class Inference:
+    """A step is one synchronized pass over the prompt. The checks and the generating are not in its time."""
+
+    def __init__(self, model: Any, ids: Tensor, new_tokens: int, context: Context) -> None:
+        self._model = model
+        self._ids = ids
+        self._new_tokens = new_tokens
+        self._report = context.report
+        self._synchronize = torch.get_device_module(context.device).synchronize
+        self._generate_every = max((context.config.steps or 0) // _GENERATIONS, 2)
+        # It differs between families of models, and between versions of transformers.
+        arguments = inspect.signature(model.forward).parameters
+        self._cache_name = next((n for n in ("cache", "cache_params") if n in arguments), "past_key_values")
+        self._first: Tensor | None = None
+
+    def step(self, clock: StepClock) -> None:
+        done = clock.steps
+        if done in (0, _WARMUP_STEPS):
+            self._report.stage("running" if done else "warming up")
+        values = {"warmup": 1.0} if done < _WARMUP_STEPS else {}
+        if self._new_tokens and (
+            done == 0 or (not values and (done - _WARMUP_STEPS) % self._generate_every == 0)
+        ):
+            values |= self._generate()
+        self._synchronize()
+        clock.restart()
+        logits = self._model(self._ids, use_cache=True).logits
+        end = clock.now()
+        # Every position's extremes, through which a NaN anywhere shows, and the whole of the last position.
+        fingerprint = torch.cat([logits.amax(-1), logits.amin(-1), logits[:, -1]], dim=1).float()
+        self._first = fingerprint if self._first is None else self._first
+        clock.end_step(values, [("logit_drift", (fingerprint - self._first).abs().max())], end)
+
+    def _generate(self) -> dict[str, float]:
+        self._synchronize()
+        started = time.perf_counter()
+        token, cache = self._next(self._ids, None)
+        self._synchronize()
+        first_at = time.perf_counter()
+        for _ in range(self._new_tokens - 1):
+            token, cache = self._next(token, cache)
+        self._synchronize()
+        values = {"ttft_ms": 1000 * (first_at - started)}
+        if decoded := len(token) * (self._new_tokens - 1):
+            values["decode_tokens_per_s"] = decoded / (time.perf_counter() - first_at)
+        return values
+
+    def _next(self, ids: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        """Greedy, and past any end token, so that every run does the same work."""
+        output = self._model(ids, use_cache=True, logits_to_keep=1, **{self._cache_name: cache})
+        return output.logits[:, -1:].argmax(-1), output[self._cache_name]
+
+
+def _text_ids(tokenizer: Any, batch_size: int, seq_len: int) -> Tensor:
+    """Real text in every position, so nothing is padded."""
+    count = batch_size * seq_len
+    ids = source_bytes(at_least=1)[: min(count * _MOST_BYTES_PER_TOKEN, 1_000_000)].long()
+    if tokenizer is not None:
+        text = bytes(ids.tolist()).decode(errors="ignore")
+        ids = torch.tensor(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+    return ids.repeat(count // len(ids) + 1)[:count].view(batch_size, seq_len)
+
+
+def build(params: InferenceParams, context: Context) -> Inference:
+    needs = causal_lm.Needs(context.usable_dtype(params.dtype, "fp16"), params.seq_len + params.new_tokens)
+    loaded = causal_lm.load(params.model, params.weights, needs, context)
+    ids = _text_ids(loaded.tokenizer, params.batch_size, params.seq_len)
+    causal_lm.check_ids(loaded.model, ids)
+    parameters = sum(weight.numel() for weight in loaded.model.parameters())
+    context.report.facts(parameters=parameters, items_per_step=ids.numel(), item="tokens")
+    return Inference(loaded.model, ids.to(context.device), params.new_tokens, context)
