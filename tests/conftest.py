@@ -52,13 +52,13 @@ def importable(tmp_path, monkeypatch):
 def plant(importable):
     """Runs code in the worker before its `step`th optimizer update, where `weights` are the parameters."""
 
-    def plant(code, step=1):
+    def plant(code, step=1, rank=0):
         body = textwrap.indent(textwrap.dedent(code), " " * 12)
         importable(
             "sitecustomize",
             f"""
 import os, signal, sys, time
-if any("gputui.worker" in word for word in sys.orig_argv[:3]):
+if any("gputui.worker" in word for word in sys.orig_argv[:3]) and os.environ.get("RANK", "0") == "{rank}":
     import torch
     from torch.optim.optimizer import register_optimizer_step_pre_hook
     calls = 0

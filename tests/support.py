@@ -107,7 +107,7 @@ class Tmux:
         return subprocess.run([*self._base, *words], capture_output=True, text=True, check=False).stdout
 
     def start(self, *arguments, size=(100, 30)):
-        command = f"{shlex.join([*GPUTUI, *map(str, arguments)])}; echo exit code $?; sleep 600"
+        command = f"unset COLUMNS LINES; {shlex.join([*GPUTUI, *map(str, arguments)])}; echo exit code $?; sleep 600"
         self._run("new-session", "-d", "-x", str(size[0]), "-y", str(size[1]), "sh", "-c", command)
 
     def screen(self):

@@ -115,3 +115,8 @@ def test_a_worker_that_dies_after_its_last_step_does_not_pass():
 def test_a_run_with_no_end_and_no_recorder_is_interrupted():
     verdict = judged(lambda record: record["type"] != "exit")
     assert (verdict.status, verdict.passed) == ("interrupted", False)
+
+
+def test_a_forward_pass_that_gives_only_zeros_does_not_match_the_cpu():
+    edit = rewriting("loss", lambda step, value: 5.545 if step == 1 else value)
+    assert named(judge(Run(recording("tiny-gpt", edit))), "matches_cpu").status == "fail"

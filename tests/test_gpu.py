@@ -52,7 +52,7 @@ def test_the_graph_engine_trains_as_the_eager_one_does_and_step_times_add_up():
 def test_auto_falls_back_to_eager_and_says_why(plant, call, reason):
     plant(f"""
         gelu = torch.nn.functional.gelu
-        torch.nn.functional.gelu = lambda x: ({call}, gelu(x))[1]
+        torch.nn.functional.gelu = lambda x, **options: ({call}, gelu(x, **options))[1]
     """)
     verdict = verdict_of(*GPT, *sets(checks__max_step_drift_pct="off"), code=0)
     assert verdict["environment"]["engine"] == "eager"

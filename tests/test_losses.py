@@ -8,7 +8,7 @@ import torch
 import transformers
 from support import series_of, sets, statuses, verdict_of
 
-from gputui.analysis.checks import CPU_TOLERANCES
+from gputui.analysis.checks.training import CPU_TOLERANCES
 from gputui.workloads import chat_example, composed_loss
 from gputui.workloads.architectures import ARCHITECTURES
 
@@ -106,7 +106,13 @@ def test_smollm_smoke_loads_by_name_passes_and_starts_from_the_untouched_model(a
 
 
 @pytest.mark.parametrize(
-    ("name", "parameters"), [("Qwen/Qwen2.5-0.5B-Instruct", 494_032_768), (SMOLLM, 134_515_008)]
+    ("name", "parameters"),
+    [
+        ("Qwen/Qwen2.5-0.5B-Instruct", 494_032_768),
+        (SMOLLM, 134_515_008),
+        ("microsoft/phi-2", 2_779_683_840),
+        ("openai-community/gpt2", 124_439_808),
+    ],
 )
 def test_a_random_architecture_has_the_real_models_size(name, parameters):
     with torch.device("meta"):

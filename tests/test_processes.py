@@ -1,5 +1,6 @@
 """Who outlives whom."""
 
+import shutil
 import signal
 import subprocess
 
@@ -100,3 +101,19 @@ def test_the_main_job_in_a_real_terminal(tmux):
     assert "✓ PASS" in tmux.expect("Verdict", timeout=200)
     tmux.press("q")
     assert "no GPU tested" in " ".join(tmux.expect("exit code 0").split())
+
+
+def test_a_preset_whose_folder_is_deleted_ends(viewer):
+    folder = wait_for_steps().folder
+    recorder = recorder_of(folder)
+    shutil.rmtree(folder.path)
+    wait_for(lambda: is_gone(recorder))
+
+
+def test_keys_that_arrive_twice_close_a_dialog_once(tmux):
+    tmux.start()
+    tmux.expect("qwen-smoke")
+    tmux.press("e")
+    tmux.expect("enter keep")
+    tmux.press("Enter", "Enter", "?")
+    tmux.expect("Show all keys")

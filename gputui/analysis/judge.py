@@ -68,7 +68,7 @@ def _headline(
     run: Run, status: Status, cause: Cause | None, made: list[Check], metrics: Metrics, where: Environment
 ) -> str:
     if cause:
-        return cause.message
+        return f"{cause.message[:-1]}{_caveats(run)}." if cause.kind == "nan" else cause.message
     planned = run.config.steps
     progress = f"{metrics.steps:,} of {plural(planned, 'step')}" if planned else plural(metrics.steps, "step")
     if status == "running":

@@ -1,6 +1,7 @@
 """The command line. Each command parses first, and then imports only what it needs."""
 
 import os
+import signal
 import sys
 
 import click
@@ -12,17 +13,24 @@ for _command in (doctor.doctor, export.export, presets.presets, rm.rm, runs.runs
     root.gputui.add_command(_command)
 
 
+def _arguments() -> list[str]:
+    for word in sys.argv[1:]:
+        if word != word.encode(errors="replace").decode():
+            raise UsageError(f"The argument {word!a} is not valid UTF-8.")
+    return sys.argv[1:]
+
+
 def main() -> None:
     try:
-        sys.exit(root.gputui.main(prog_name="gputui", standalone_mode=False))
-    except (UsageError, click.ClickException) as error:
+        sys.exit(root.gputui.main(_arguments(), prog_name="gputui", standalone_mode=False))
+    except BrokenPipeError:
+        os._exit(128 + signal.SIGPIPE)
+    except (UsageError, click.ClickException, OSError, UnicodeError) as error:
         from gputui.runs.output import plain
         from gputui.runs.verdict import EXIT_USAGE
 
         message = error.format_message() if isinstance(error, click.ClickException) else str(error)
         click.echo(f"gputui: {plain(message)}", err=True)
-        sys.exit(EXIT_USAGE)
+        os._exit(EXIT_USAGE)  # Without flushing stdout, which may be what failed.
     except click.Abort:
         sys.exit(130)
-    except BrokenPipeError:
-        os._exit(1)

@@ -1,5 +1,6 @@
 """Following a run without the app: its output, a progress line, then the verdict."""
 
+import os
 import signal
 import sys
 import time
@@ -50,7 +51,10 @@ def watch(folder: RunFolder, node: int, *, as_json: bool) -> Verdict:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: folder.request_stop())
     run = Run(folder)
-    _follow(run, node, to_stderr=as_json)
+    try:
+        _follow(run, node, to_stderr=as_json)
+    except BrokenPipeError:
+        os._exit(128 + signal.SIGPIPE)  # click would exit with 1, which means that a check failed.
     return print_verdict(run, as_json=as_json)
 
 

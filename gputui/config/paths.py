@@ -8,7 +8,7 @@ PACKAGE = Path(__file__).resolve().parent.parent
 
 def home() -> Path:
     if chosen := os.environ.get("GPUTUI_HOME"):
-        return Path(chosen).expanduser().absolute()
+        return Path(os.path.expanduser(chosen)).absolute()
     from platformdirs import user_data_path
 
     return user_data_path("gputui")

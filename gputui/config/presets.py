@@ -1,5 +1,6 @@
 """Finding preset files and reading them, with what they extend."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -49,7 +50,7 @@ def _in_folder(folder: Path) -> dict[str, Path]:
 def _find(name: str, base: Path, known: dict[str, Path]) -> Path:
     if name in known:
         return known[name]
-    path = base / Path(name).expanduser()
+    path = base / Path(os.path.expanduser(name))
     if path.is_file():
         return path
     if path.suffix.lower() in SUFFIXES or "/" in name:
@@ -79,7 +80,7 @@ def _workload(node: Node, preset: Path) -> Node:
     """The file of `file.py:function` is relative to the preset that names it."""
     file, colon, function = node.text("workload").rpartition(":")
     return (
-        Node(f"{(preset.parent / Path(file).expanduser()).resolve()}:{function}", node.where)
+        Node(f"{(preset.parent / Path(os.path.expanduser(file))).resolve()}:{function}", node.where)
         if colon
         else node
     )

@@ -24,15 +24,22 @@ _RAM_GB = Field.of("ram_gb", inspect.type_info(schema.RamGb))
 _DEVICE = re.compile(r"auto|cpu|mps|(cuda|xpu)(:(0|[1-9]\d?))?")
 
 
-def resolve(preset: Preset, changes: Mapping[str, str] | None = None, device: str = "auto") -> Config:
+def resolve(
+    preset: Preset, changes: Mapping[str, str] | None = None, device: str = "auto", cpu_only: bool = False
+) -> Config:
     """`changes` are keyed as --set takes them, and beat the CPU settings too."""
     user = {_dotted(key): Node(text, f"{key}={text}") for key, text in (changes or {}).items()}
     if preset.workload and ":" in _workload(preset):
         _check_function(preset.workload)
     on_cpu = dict(preset.on_cpu)
     ram_gb = _parse(_RAM_GB, on_cpu.pop("ram_gb")) if "ram_gb" in on_cpu else None
-    steps, params, checks = _variant(preset, preset.settings | user, str(preset.path))
     cpu = _variant(preset, preset.settings | on_cpu | user, f"{preset.path}, on a CPU")
+    try:
+        steps, params, checks = _variant(preset, preset.settings | user, f"{preset.path}, on a GPU")
+    except UsageError:
+        if not (cpu_only or device == "cpu"):
+            raise
+        (steps, params, checks), device = cpu, "cpu"
     ranks = (preset.settings | user).get("nproc")
     nproc = _ranks(ranks) if ranks else None
     if ranks and nproc and params["engine"] == "graph":
@@ -132,6 +139,8 @@ def _variant(preset: Preset, settings: Settings, where: str) -> tuple[int, dict[
     steps = values.pop("steps")
     values.pop("nproc", None)
     checks = {key.removeprefix("checks."): values.pop(key) for key in fields if key.startswith("checks.")}
+    if (checks.get("max_loss_ratio") or 0) >= 1:
+        raise settings["checks.max_loss_ratio"].error("checks.max_loss_ratio must be below 1; 0.5 means 50%.")
     try:
         msgspec.convert(values, schema.schema_of(_workload(preset)).params)
     except msgspec.ValidationError as error:

@@ -29,6 +29,7 @@ class TrainingParams(Params, kw_only=True, frozen=True):
     engine: Annotated[
         Literal["auto", "eager", "graph", "compile"], Meta(description="auto is graph on CUDA, else eager")
     ] = "auto"
+    autotune: Annotated[bool, Meta(description="with engine=compile, spend minutes tuning kernels")] = False
 
 
 class ComposedLossParams(TrainingParams, kw_only=True, frozen=True):

@@ -46,6 +46,10 @@ def read(path: Path) -> Node:
         problem = error.problem or error.context or "not valid YAML"
         if "'\\t'" in problem:
             problem = "YAML does not allow a tab here; use spaces"
+        elif "'`'" in problem:
+            problem = "remove the Markdown fence"
+        elif "\xa0" in text:
+            line, problem = text.count("\n", 0, text.index("\xa0")) + 1, "there is a non-breaking space"
         raise UsageError(f"{path}, line {line}: {problem}.") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise UsageError(f"{path}: not a YAML text file ({str(error).splitlines()[0]}).") from None

@@ -118,6 +118,8 @@ class Recorder:
             self._beat_at = time.monotonic()
             with suppress(OSError):
                 os.utime(self._heartbeat)
+                # With its folder deleted, nothing could stop a preset any more.
+                self._stopping |= os.fstat(self._heartbeat).st_nlink == 0 and bool(self._config.workload)
 
     def _relay(self) -> None:
         for line in self._pipe.records():
@@ -147,10 +149,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="gputui-") as scratch:
         recorder = Recorder(folder, node, heartbeat, next(iter(lifeline), None), Path(scratch))
         recorder.record()
-        if node == 0:
+        if node == 0 and folder.meta_path.exists():
             recorder.wait_for_other_nodes()
             _write_verdict(folder)
-    folder.heartbeat_path(node).unlink()
+    folder.heartbeat_path(node).unlink(missing_ok=True)
 
 
 def _write_verdict(folder: RunFolder) -> None:

@@ -74,7 +74,7 @@ def matching(reference: str) -> list[RunFolder]:
     runs, _ = scan()
     if named := runs[:1] if reference == "last" else [run for run in runs if run.meta.name == reference]:
         return named
-    path = Path(reference).expanduser()
+    path = Path(os.path.expanduser(reference))
     if "/" in reference or (path / "meta.json").exists():
         return [RunFolder(path.resolve())]
     if not runs:

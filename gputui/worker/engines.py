@@ -38,7 +38,7 @@ class Engine:
                 if "capturable" in group:
                     group["capturable"] = True
         if name == "compile":
-            step.compile()
+            step.compile(autotune=config.params.get("autotune", False))
         sender.facts(engine="compile" if name == "compile" else "graph" if self._capture else "eager")
         if self._capture and config.nproc:
             self._do_without_graph("gputui does not capture DDP's communication")

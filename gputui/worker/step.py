@@ -1,6 +1,7 @@
 """One training step, the same on every engine."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -44,11 +45,12 @@ class TrainingStep:
         self.optimizer = training.optimizer
         self._parameters = list(training.model.parameters())
 
-    def compile(self) -> None:
+    def compile(self, *, autotune: bool) -> None:
+        compiler = partial(torch.compile, dynamic=False, options={"coordinate_descent_tuning": autotune})
         if self._compile_parts:
-            self._compile_parts()
+            self._compile_parts(compiler)
         else:
-            self.objective = torch.compile(self.objective, dynamic=False)
+            self.objective = compiler(self.objective)
 
     def __call__(self, batch: Batch, mark: Mark) -> Outputs:
         """Nothing here waits for the device, so it can be captured."""

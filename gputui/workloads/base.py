@@ -60,8 +60,8 @@ class Training:
     flops_per_step: float | None = None
     unused_parameters: bool = False
     """Whether some parameters get no gradient, which DDP has to be told."""
-    compile_parts: Callable[[], None] | None = None
-    """Compiles the model piece by piece, where that is quicker than compiling it whole."""
+    compile_parts: Callable[[Callable[..., Any]], None] | None = None
+    """Applies the compiler that it is given piece by piece, where that is quicker than all at once."""
     readings: Callable[[], dict[str, float]] = dict
     """More series for each step, from numbers that are already on the host."""
 

@@ -1,5 +1,6 @@
 """Loading a causal language model with pretrained or random weights, and saying which it got."""
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,7 +97,7 @@ def check_ids(model: Any, ids: Tensor) -> None:
 
 
 def _pretrained(name: str, needs: Needs, context: Context, can_fall_back: bool) -> Loaded:
-    folder = Path(name).expanduser()
+    folder = Path(os.path.expanduser(name))
     if folder.is_dir():
         if not (folder / "config.json").is_file():
             raise CannotRun("model", f"Cannot load {name}: the folder has no config.json.")
@@ -146,7 +147,7 @@ def _tokenizer(name: str, options: dict[str, bool]) -> Any:
 
 
 def _random(name: str, needs: Needs, context: Context) -> Loaded:
-    folder = Path(name).expanduser()
+    folder = Path(os.path.expanduser(name))
     if name not in ARCHITECTURES and not (folder / "config.json").is_file():
         raise CannotRun(
             "model",

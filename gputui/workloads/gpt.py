@@ -27,7 +27,7 @@ class Block(nn.Module):
         q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
-        out: Tensor = x + self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x))))
+        out: Tensor = x + self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)), approximate="tanh"))
         return out
 
 
@@ -45,7 +45,11 @@ class Gpt(nn.Module):
                 nn.init.normal_(weight, std=0.02 / shrink)
 
     def forward(self, ids: Tensor) -> Tensor:
-        hidden = self.blocks(self.tokens(ids) + self.positions.weight)
+        hidden = self.tokens(ids) + self.positions.weight
+        if torch.is_autocast_enabled(ids.device.type):
+            # Autocast alone would keep the residual stream in fp32, which doubles the norms' traffic.
+            hidden = hidden.to(torch.get_autocast_dtype(ids.device.type))
+        hidden = self.blocks(hidden)
         return F.linear(self.norm(hidden), self.tokens.weight)
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -118,8 +119,8 @@ def build(params: HrmParams, context: Context) -> Training:
     if tiers and context.device.type != "cuda":
         context.report.notice("tiers", "Without a CUDA card both tiers are in RAM, so tiering saves nothing.")
 
-    def compile_parts() -> None:
-        model.block = torch.compile(block, dynamic=False)
+    def compile_parts(compiler: Callable[..., Any]) -> None:
+        model.block = compiler(block)
 
     return Training(
         model=model,

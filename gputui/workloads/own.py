@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from gputui.config.schema import TrainingParams
-from gputui.workloads.base import CannotRun, Context, Training
+from gputui.workloads.base import DTYPES, CannotRun, Context, Training
 
 
 def build(params: TrainingParams, context: Context) -> Training:
@@ -23,5 +23,7 @@ def build(params: TrainingParams, context: Context) -> Training:
         raise CannotRun(
             "model", f"{function} returned {type(training).__name__}, not a gputui.workload.Training."
         )
+    dtype = training.autocast or next(training.model.parameters()).dtype
+    context.report.facts(dtype=next((name for name, known in DTYPES.items() if known == dtype), None))
     training.model.to(context.device)
     return training

@@ -7,8 +7,8 @@ from gputui.runs.run import Run
 from gputui.runs.verdict import Check, Metrics
 from gputui.units import number
 
-CPU_TOLERANCES = {"bf16": (5e-2, 2e-3), "fp32": (1e-3, 1e-5)}
-"""Relative and absolute, by the dtype on the device."""
+CPU_TOLERANCES = {"bf16": (5e-2, 2e-3), "autocast": (5e-3, 1e-3), "fp32": (1e-3, 1e-5)}
+"""Relative and absolute, for weights in bf16, for fp32 weights computed in bf16, and for fp32."""
 
 
 def channels(run: Run, metrics: Metrics) -> Check | None:
@@ -84,10 +84,11 @@ def matches_cpu(run: Run, metrics: Metrics) -> Check | None:
         return None
     if run.on_cpu:
         return skip("matches_cpu", ON_CPU)
-    reference = run.lead.facts.cpu_reference
+    facts = run.lead.facts
+    reference = facts.cpu_reference
     if not reference or metrics.initial_loss is None:
         return not_yet(run, "matches_cpu")
-    rtol, atol = CPU_TOLERANCES["fp32" if run.lead.facts.dtype == "fp32" else "bf16"]
+    rtol, atol = CPU_TOLERANCES["fp32" if facts.dtype == "fp32" else "bf16" if facts.weights else "autocast"]
     candidates = []
     for name, expected in reference.items():
         got = run.lead.series[name].exactly_at(1)

@@ -27,6 +27,10 @@ class Page(Screen[str | None]):
         for keys in self.query(Footer):
             keys.compact = event.size.width < 110
 
+    def action_leave(self, answer: str | None = None) -> None:
+        if self.is_active:
+            self.dismiss(answer)
+
     def redraw(self) -> None:
         for canvas in self.query(Canvas):
             canvas.redraw()

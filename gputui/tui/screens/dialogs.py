@@ -1,6 +1,6 @@
 """Small questions, and the list of keys."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from textual import events
 from textual.app import ComposeResult
@@ -12,8 +12,20 @@ from textual.screen import ModalScreen, Screen
 from gputui.report.lines import Line, muted, strong, table, text, wrap
 from gputui.tui.widgets.lines import Lines
 
+Answer = TypeVar("Answer")
 
-class Choice(ModalScreen[str | None]):
+
+class Dialog(ModalScreen[Answer | None]):
+    def answer(self, answer: Answer | None) -> None:
+        """Once: over a slow link a repeated key arrives after the dialog has closed."""
+        if self.is_active:
+            self.dismiss(answer)
+
+    def action_cancel(self) -> None:
+        self.answer(None)
+
+
+class Choice(Dialog[str]):
     """Answered with one key. Esc answers None."""
 
     def __init__(self, question: str, answers: dict[str, str]) -> None:
@@ -27,7 +39,7 @@ class Choice(ModalScreen[str | None]):
     def on_key(self, event: events.Key) -> None:
         event.stop()
         if event.key in self._answers or event.key == "escape":
-            self.dismiss(event.key if event.key in self._answers else None)
+            self.answer(event.key if event.key in self._answers else None)
 
     def _lines(self, cells: int) -> list[Line]:
         rows = [[strong(key, "accent"), text(words)] for key, words in self._answers.items()]
@@ -45,8 +57,8 @@ def bindings_of(screen: Screen[Any]) -> list[tuple[str, Binding, DOMNode]]:
     return [(" ".join(dict.fromkeys(keys)), binding, node) for keys, binding, node in actions.values()]
 
 
-class Help(ModalScreen[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,question_mark,q", "dismiss", "close")]
+class Help(Dialog[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,question_mark,q", "cancel", "close")]
 
     def __init__(self, screen: Screen[Any]) -> None:
         super().__init__()

@@ -5,7 +5,6 @@ from typing import ClassVar
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical, VerticalScroll
-from textual.screen import ModalScreen
 from textual.suggester import SuggestFromList
 from textual.widgets import Input, Label
 
@@ -14,15 +13,16 @@ from gputui.config.resolve import editable, resolve, value_of
 from gputui.config.values import spell
 from gputui.errors import UsageError
 from gputui.report.lines import Line, muted, strong, wrap
+from gputui.tui.screens.dialogs import Dialog
 from gputui.tui.widgets.lines import Lines
 
 
-class EditScreen(ModalScreen[dict[str, str] | None]):
+class EditScreen(Dialog[dict[str, str]]):
     """Answers with the values that differ from the preset's, keyed as --set takes them."""
 
     AUTO_FOCUS = "Input"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("escape", "dismiss", "cancel"),
+        Binding("escape", "cancel", "cancel"),
         Binding("down", "app.focus_next", priority=True),
         Binding("up", "app.focus_previous", priority=True),
         Binding("ctrl+r", "reset", "reset"),
@@ -31,6 +31,7 @@ class EditScreen(ModalScreen[dict[str, str] | None]):
     def __init__(self, preset: Preset, changes: dict[str, str], device_kind: str) -> None:
         super().__init__()
         self._preset = preset
+        self._on_cpu = device_kind == "cpu"
         self._fields = editable(preset)
         config = resolve(preset).for_device(device_kind)
         self._defaults = {key: spell(value_of(config, key)) for key in self._fields}
@@ -65,7 +66,7 @@ class EditScreen(ModalScreen[dict[str, str] | None]):
         typed = {key: entry.value.strip() for key, entry in self._inputs.items()}
         changes = {key: value for key, value in typed.items() if value != self._defaults[key]}
         try:
-            resolve(self._preset, changes)
+            resolve(self._preset, changes, cpu_only=self._on_cpu)
         except UsageError as error:
             key, _, rest = str(error).partition("=")
             self._problem = rest.removeprefix(f"{changes[key]}: ") if key in changes else str(error)
@@ -73,7 +74,7 @@ class EditScreen(ModalScreen[dict[str, str] | None]):
                 self._inputs[key].focus()
             self._note.redraw()
         else:
-            self.dismiss(changes)
+            self.answer(changes)
 
     def action_reset(self) -> None:
         for key, entry in self._inputs.items():

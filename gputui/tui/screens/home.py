@@ -121,7 +121,10 @@ class HomeScreen(Page):
     def _select(self) -> None:
         try:
             preset = presets.load(self._chosen)
-            self._described = resolve(preset, self._changes[self._chosen], self._device), self._kind
+            self._described = (
+                resolve(preset, self._changes[self._chosen], self._device, self._kind == "cpu"),
+                self._kind,
+            )
             self._hints = {key: field.hint for key, field in editable(preset).items()}
         except UsageError as error:
             self._described = error, self._kind

@@ -159,7 +159,7 @@ class LiveScreen(Page):
         elif self._zoomed is not None:
             self.action_zoom(self._zoomed)
         else:
-            self.app.pop_screen()
+            self.action_leave()
 
     def _tick(self) -> None:
         was_live = self.run.live

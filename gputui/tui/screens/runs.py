@@ -18,7 +18,7 @@ from gputui.units import plural
 class RunsScreen(Page):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "open", "open", priority=True, tooltip="Open the run"),
-        Binding("escape", "dismiss", "back", tooltip="Go back"),
+        Binding("escape", "leave", "back", tooltip="Go back"),
     ]
 
     def __init__(self) -> None:

@@ -27,10 +27,10 @@ class VerdictScreen(Page):
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("r", "again", "run again", tooltip="Run it again with the same settings"),
-        Binding("v", "dismiss('charts')", "charts", tooltip="See the charts"),
-        Binding("o", "dismiss('output')", "output", tooltip="See the workload's output"),
+        Binding("v", "leave('charts')", "charts", tooltip="See the charts"),
+        Binding("o", "leave('output')", "output", tooltip="See the workload's output"),
         Binding("x", "export", "export", tooltip="Export the run to a file"),
-        Binding("escape", "dismiss", "back", tooltip="Go back"),
+        Binding("escape", "leave", "back", tooltip="Go back"),
     ]
 
     def __init__(self, run: Run, verdict: Verdict) -> None:
