@@ -8,7 +8,7 @@ run: $(INSTALLED)
 	$(BIN)/gputui $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

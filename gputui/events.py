@@ -98,6 +98,8 @@ class Steps(RankRecord, kw_only=True):
 
     step: list[int]
     series: dict[str, list[float | None]]
+    from_log: bool = False
+    """Read from printed text. Steps that the probe saw replace these."""
 
     def __post_init__(self) -> None:
         if any(len(column) != len(self.step) for column in self.series.values()):

@@ -6,11 +6,13 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 from gputui.recorder.launch import python_module
 from gputui.runs import store
@@ -107,7 +109,8 @@ class Tmux:
         return subprocess.run([*self._base, *words], capture_output=True, text=True, check=False).stdout
 
     def start(self, *arguments, size=(100, 30)):
-        command = f"unset COLUMNS LINES; {shlex.join([*GPUTUI, *map(str, arguments)])}; echo exit code $?; sleep 600"
+        words = shlex.join([*GPUTUI, *map(str, arguments)])
+        command = f"unset COLUMNS LINES; {words}; echo exit code $?; sleep 600"
         self._run("new-session", "-d", "-x", str(size[0]), "-y", str(size[1]), "sh", "-c", command)
 
     def screen(self):
@@ -164,3 +167,29 @@ def replacing(kind, **fields):
 
 def both(*edits):
     return lambda record: all(edit(record) is not False for edit in edits)
+
+
+def watch_loops(folder, device, names):
+    """For each loop of scripts/loops.py: what it saw bare and watched, and the rows that were recorded."""
+    script = [sys.executable, str(ROOT / "tests" / "scripts" / "loops.py")]
+    env = os.environ | {"GPUTUI_HOME": str(folder), "OMP_NUM_THREADS": "1"}
+    bare = subprocess.Popen([*script, folder / "bare", device, *names], env=env, stdout=subprocess.DEVNULL)
+    done = gputui("run", "--json", "--", *script, folder / "watched", device, *names, env=env)
+    assert (bare.wait(), done.returncode) == (0, 0), done.stderr[-5000:]
+    verdict = strict_json(done.stdout)
+    rows = list(csv.DictReader(gputui("export", verdict["path"], "--to", "csv").stdout.splitlines()))
+    loops = {}
+    for lines in zip(
+        *((folder / name).read_text().splitlines() for name in ("bare", "watched")), strict=True
+    ):
+        alone, watched = map(json.loads, lines)
+        count = len(watched["loss"])
+        loops[watched["name"]], rows = (alone, watched, rows[:count]), rows[count:]
+    return verdict, loops, rows
+
+
+def assert_recorded_as_it_ran(loop):
+    alone, watched, rows = loop
+    assert watched == alone
+    for name in {"loss", "loss_1", "loss_2", "samples"} & set(watched):
+        assert [float(row[name]) for row in rows] == pytest.approx(watched[name], rel=1e-5, abs=1e-4)

@@ -148,7 +148,7 @@ def test_the_viewer_and_the_recorder_never_import_torch():
     code = """
 import pkgutil, sys, gputui
 for module in pkgutil.walk_packages(gputui.__path__, "gputui."):
-    if module.name.split(".")[1] not in ("worker", "workloads", "probe") and "__main__" not in module.name:
+    if not module.name.startswith(("gputui.work", "gputui.probe")) and "__main__" not in module.name:
         __import__(module.name)
 print(sorted({"textual", "torch", "transformers"} & set(sys.modules)))
 """

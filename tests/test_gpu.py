@@ -4,7 +4,7 @@ import statistics
 import time
 
 import pytest
-from support import series_of, sets, statuses, verdict_of
+from support import assert_recorded_as_it_ran, series_of, sets, statuses, verdict_of, watch_loops
 
 from gputui.workloads.architectures import ARCHITECTURES
 
@@ -104,3 +104,12 @@ def test_tiering_keeps_the_losses_and_lowers_the_peak(engine):
 
 def test_a_rank_with_its_own_card_uses_nccl():
     assert verdict_of("--preset", "ddp-mlp", "--nproc", "1", code=0)["environment"]["backend"] == "nccl"
+
+
+def test_scripts_on_the_gpu_are_recorded_as_they_ran_without_a_sync(tmp_path):
+    names = ["plain", "scaled", "gan", "compiled", "captured", "never_waits", "loader_and_evaluation"]
+    verdict, loops, extra_rows = watch_loops(tmp_path, "cuda", names)
+    assert (verdict["status"], verdict["notices"], extra_rows) == ("passed", [], [])
+    assert verdict["metrics"]["peak_mem_gb"] > 0
+    for name in names:
+        assert_recorded_as_it_ran(loops[name])

@@ -16,8 +16,8 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEIGHTS = {"lm_ce": 1.0, "sdpo_jsd": 0.1, "trace_replay_dpo": 0.05}
 
 
-def load(dtype):
-    return transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=dtype).eval()
+def load(dtype, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=dtype, **options).eval()
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +74,7 @@ def test_the_example_has_the_intended_lengths(example):
 
 
 def test_the_losses_are_right_after_the_model_has_moved(example):
-    model = load(torch.float32)
+    model = load(torch.float32, num_hidden_layers=3)
     with torch.no_grad():
         reference = composed_loss.summed(
             composed_loss.response_log_probs(model, example.pair, 16), example.pair
@@ -83,7 +83,9 @@ def test_the_losses_are_right_after_the_model_has_moved(example):
     torch.optim.SGD(model.parameters(), lr=2e-3).step()
     got = {name: value.item() for name, value in losses(model, example, reference).items()}
     assert got["trace_replay_dpo"] < 0.6
-    assert got == pytest.approx(expected_losses(model.double(), load(torch.float64), example), rel=1e-3)
+    assert got == pytest.approx(
+        expected_losses(model.double(), load(torch.float64, num_hidden_layers=3), example), rel=1e-3
+    )
 
 
 def test_the_bf16_tolerance_leaves_room_for_pretrained_weights(example, at_step_1):

@@ -115,5 +115,7 @@ def test_keys_that_arrive_twice_close_a_dialog_once(tmux):
     tmux.expect("qwen-smoke")
     tmux.press("e")
     tmux.expect("enter keep")
-    tmux.press("Enter", "Enter", "?")
+    tmux.press("Enter", "Enter")
+    wait_for(lambda: "enter keep" not in tmux.screen())
+    tmux.press("?")
     tmux.expect("Show all keys")

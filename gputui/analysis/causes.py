@@ -17,7 +17,13 @@ _SIGNAL_HINTS = {
 }
 
 
-_PEER_LOST = re.compile(r"gloo|NCCL|Dist\w*Error|Connection (closed|reset)|Broken pipe", re.IGNORECASE)
+_PEER_LOST = re.compile(
+    r"gloo|NCCL|Dist\w*Error|Connection (closed|reset)|Broken pipe|ChildFailedError|CalledProcessError",
+    re.IGNORECASE,
+)
+
+
+_LINGERING_S = 120
 
 
 def cause(run: Run) -> Cause | None:
@@ -28,7 +34,10 @@ def cause(run: Run) -> Cause | None:
 def non_finite(run: Run) -> Cause | None:
     found = []
     for number, rank in run.ranks.items():
-        names = ("loss", *(rank.facts.channels or ()), "grad_norm", "logit_drift")
+        names = ["loss", *(rank.facts.channels or ()), "grad_norm", "logit_drift"]
+        if run.config.workload is None:
+            # Under fp16 a gradient norm overflows routinely, and the step is skipped.
+            names = ["loss", *(name for name in rank.series if "loss" in name)]
         for order, name in enumerate(names):
             if first := rank.series[name].first_non_finite():
                 found.append((int(first[0]), order, number, name, first[1]))
@@ -37,6 +46,10 @@ def non_finite(run: Run) -> Cause | None:
     step, _, number, name, value = min(found)
     what = {"loss": "The loss", "grad_norm": "The gradient norm", "logit_drift": "A logit"}.get(name, name)
     where = f" on rank {number}" if len(run.ranks) > 1 else ""
+    if name == "unfinished_loss":
+        what, step = "The loss", step + 1
+    if (printed := run.lead.series["printed_step"].exactly_at(step)) is not None:
+        where += f" ({printed:,.0f} in the log)"
     return Cause("nan", step, f"{what} became {'NaN' if value != value else value} at step {step:,}{where}.")
 
 
@@ -47,7 +60,7 @@ def stopped(run: Run) -> bool:
 
 def crash(run: Run) -> Cause | None:
     """What ended the workload, unless it ended well or was asked to."""
-    failures = sorted(run.failures, key=lambda record: (_only_lost_a_peer(record), record.t))
+    failures = sorted(_fatal_failures(run), key=lambda record: (_only_lost_a_peer(record), record.t))
     if failures and not _only_lost_a_peer(failures[0]):
         return _from_failure(run, failures[0])
     if stall := stalls.fatal(run):
@@ -58,12 +71,30 @@ def crash(run: Run) -> Cause | None:
     if failures:
         return _from_failure(run, failures[0])
     code = next((record.code for record in exits if record.code and not record.stopped), 0)
+    if 128 < code < 160 and run.config.command:
+        code = 128 - code  # A shell's way to say that a signal ended its child.
     if code < 0:
         return _from_failure(run, events.Failure(t=0, kind="signal", message=signal_name(-code)))
     step = _step_under_way(run, 0)
     if code > 0:
         return Cause("exception", step, f"It exited with code {code} {_when(step)}. Its output may say why.")
     return None
+
+
+def _fatal_failures(run: Run) -> list[events.Failure]:
+    """A user's command may run helpers that fail, and go on."""
+    ending = run.nodes[0].exit
+    if not run.config.command:
+        return run.failures
+    if ending is None or ending.code == 0 or ending.stopped:
+        return []
+    last_step_at = (
+        min(rank.series["time"].last or 0 for rank in run.ranks.values()) if not run.from_log else 0
+    )
+    recent = [f for f in run.failures if f.t > max(last_step_at, ending.t - _LINGERING_S)]
+    # A launcher's failure comes after its rank's, and under the same rank.
+    by_rank = {(f.rank, _only_lost_a_peer(f)): f for f in sorted(recent, key=lambda failure: failure.t)}
+    return list(by_rank.values())
 
 
 def _only_lost_a_peer(failure: events.Failure) -> bool:
@@ -87,7 +118,8 @@ def _from_failure(run: Run, failure: events.Failure) -> Cause:
 def _step_under_way(run: Run, number: int) -> int | None:
     rank = run.ranks.get(number, run.lead)
     stepping = rank.steps or (rank.stage and rank.stage.name in ("warming up", "compiling"))
-    return min(rank.steps + 1, run.config.steps or rank.steps + 1) if stepping else None
+    last = run.config.steps if run.config.workload else None
+    return min(rank.steps + 1, last or rank.steps + 1) if stepping else None
 
 
 def _when(step: int | None) -> str:

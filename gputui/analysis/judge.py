@@ -3,7 +3,7 @@
 from gputui.analysis import causes, checks, stalls, summary
 from gputui.runs.run import Run
 from gputui.runs.verdict import Cause, Check, Environment, Metrics, Status, Verdict
-from gputui.units import card_name, milliseconds, percent, plural, quantity
+from gputui.units import card_name, milliseconds, number, percent, plural, quantity
 
 
 def verdict_of(run: Run) -> Verdict:
@@ -31,6 +31,7 @@ def judge(run: Run) -> Verdict:
         metrics=metrics,
         config=run.config,
         environment=environment,
+        command_exit_code=_command_exit_code(run),
     )
 
 
@@ -46,6 +47,13 @@ def warnings(run: Run) -> list[str]:
         ):
             said.append((began[stall.step], f"A stall: {stalls.describe(run, stall)}"))
     return [words for _, words in sorted(said)]
+
+
+def _command_exit_code(run: Run) -> int | None:
+    ending = run.nodes[0].exit
+    if not run.config.command or ending is None or ending.stopped:
+        return None
+    return ending.code if ending.code >= 0 else 128 - ending.code
 
 
 def _status(run: Run, cause: Cause | None, made: list[Check]) -> Status:
@@ -98,6 +106,10 @@ def _good_news(run: Run, metrics: Metrics, where: Environment) -> str:
         return f"T{place[1:]} computes correctly, at {speeds} and {quantity(metrics.memory_gb_per_s, 'GB/s')}"
     if run.config.kind == "inference":
         return f"Inference works on {place}: the logits repeat over {metrics.steps:,} passes{pace}"
+    if run.config.workload is None:
+        ended = "The log shows" if run.config.file else "The command ended well, with"
+        losses = f"from {number(metrics.initial_loss)} to {number(metrics.final_loss)}"
+        return f"{ended} finite losses {losses} in {plural(metrics.steps, 'step')}{pace}"
     drop_pct = metrics.loss_decrease_pct or 0
     change = f"{'fell' if drop_pct >= 0 else 'rose'} {percent(abs(drop_pct))}"
     ranks = f" with {run.world_size} ranks" if run.world_size > 1 else ""
@@ -110,6 +122,7 @@ def _caveats(run: Run) -> str:
         for applies, words in (
             (run.on_cpu, "no GPU tested"),
             (run.lead.facts.weights == "random", "random weights"),
+            (run.from_log and run.config.command, "read from its output"),
             (run.notice("engine"), "no CUDA graph"),
             (run.notice("dtype"), f"in {run.lead.facts.dtype}"),
         )

@@ -34,7 +34,7 @@ def metrics(run: Run) -> Metrics:
         p95_step_ms=p95_ms,
         phase_ms=phase_ms(lead),
         throughput=throughput,
-        throughput_unit=None if throughput is None else f"{facts.item}/s",
+        throughput_unit=None if throughput is None else f"{facts.item or 'samples'}/s",
         peak_mem_gb=_largest([rank.series["peak_mem_gb"] for rank in run.ranks.values()]),
         peak_ram_gb=None if peak_ram_bytes is None else peak_ram_bytes / GB,
         model_load_s=facts.model_load_s,
@@ -44,7 +44,7 @@ def metrics(run: Run) -> Metrics:
         gpu_sm_pct=_gpu_median(run, "sm_pct"),
         gpu_tensor_pct=_gpu_median(run, "tensor_pct"),
         gpu_power_w=_gpu_median(run, "power_w"),
-        duration_s=run.latest_t - run.meta.created,
+        duration_s=None if run.config.file else run.latest_t - run.meta.created,
         mfu_pct=_mfu_pct(run),
         inferences_per_s=throughput / run.config.params["seq_len"] if throughput and inference else None,
         ttft_ms=_median(timed_values(lead, "ttft_ms")),
@@ -64,8 +64,8 @@ def metrics(run: Run) -> Metrics:
 def environment(run: Run) -> Environment:
     facts, device, host = run.lead.facts, run.lead.device, run.nodes[0].host
     return Environment(
-        device=device.name if device else None,
-        device_kind=device.kind if device else None,
+        device=device.name or None if device else None,
+        device_kind=device.kind if device and device.name else None,
         compute_capability=device.compute_capability if device else None,
         driver=host.driver if host else None,
         cuda=device.cuda if device else None,
@@ -117,6 +117,9 @@ def phase_ms(rank: Rank) -> dict[str, float]:
 def _throughput(run: Run) -> float | None:
     """All the work over all the time, so that slow steps count."""
     timed, items, device = run.lead.timed_ms.y, run.lead.facts.items_per_step, run.lead.device
+    samples = timed_values(run.lead, "samples")
+    if len(samples) > len(timed) / 2:
+        items = float(samples.sum()) / len(timed)
     if not (items and timed.sum() > 0):
         return None
     return items * (device.world_size if device else 1) * 1000 / float(timed.mean())

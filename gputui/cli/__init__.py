@@ -6,10 +6,21 @@ import sys
 
 import click
 
-from gputui.cli import doctor, export, presets, rm, root, runs, show, stop
+from gputui.cli import doctor, export, presets, rm, root, run, runs, show, stop
+from gputui.cli.open import open_file
 from gputui.errors import UsageError
 
-for _command in (doctor.doctor, export.export, presets.presets, rm.rm, runs.runs, show.show, stop.stop):
+for _command in (
+    doctor.doctor,
+    export.export,
+    presets.presets,
+    rm.rm,
+    run.run,
+    open_file,
+    runs.runs,
+    show.show,
+    stop.stop,
+):
     root.gputui.add_command(_command)
 
 

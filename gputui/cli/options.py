@@ -14,6 +14,12 @@ json_option = click.option(
 )
 headless_option = click.option("--headless", is_flag=True, help="Print text in place of the app.")
 detach_option = click.option("--detach", is_flag=True, help="Start the run, print its id and return.")
+set_option = click.option(
+    "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="A parameter, or checks.NAME."
+)
+pattern_option = click.option(
+    "--pattern", metavar="REGEX", help="Reads printed metrics: named groups such as loss and step."
+)
 name_option = click.option("--name", metavar="TEXT", help="A name for the run.")
 
 
@@ -22,9 +28,7 @@ def preset_options(command: Command) -> Command:
         click.option("--device", default="auto", metavar="D", help="auto, cpu, cuda, cuda:N, mps or xpu."),
         click.option("--nproc", metavar="N", help="Train on N ranks, under torchrun with DDP."),
         click.option("--steps", metavar="N", help="Short for --set steps=N."),
-        click.option(
-            "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="A parameter, or checks.NAME."
-        ),
+        set_option,
     ):
         command = option(command)
     return command

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
-Kind = Literal["training", "inference", "card"]
+Kind = Literal["training", "inference", "card", "command", "log"]
 
 
 class Checks(msgspec.Struct, frozen=True):
@@ -45,6 +45,17 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     nnodes: int = 1
     rendezvous: dict[str, str] = {}
     """torchrun's options, by their names."""
+    command: list[str] | None = None
+    """As stored, its tokens and passwords are masked."""
+    file: str | None = None
+    pattern: str | None = None
+
+    @property
+    def title(self) -> str:
+        """The preset's name, or else that of the script or the file."""
+        words = self.command or [self.file or "run"]
+        script = next((word for word in words if word.endswith((".py", ".sh")) and " " not in word), words[0])
+        return self.preset or script.rpartition("/")[2]
 
     def for_device(self, kind: str) -> "Config":
         """The variant that runs on a device of this kind."""

@@ -1,6 +1,8 @@
 """Finding preset files and reading them, with what they extend."""
 
 import os
+import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,7 +12,18 @@ from gputui.errors import UsageError, suggest
 
 SUFFIXES = (".yaml", ".yml")
 _FIRST = ("tiny-gpt", "qwen-smoke", "smollm-smoke", "gpu-check")
-_TOP_KEYS = ("description", "extends", "workload", "steps", "nproc", "params", "checks", "on_cpu")
+_TOP_KEYS = (
+    "description",
+    "extends",
+    "workload",
+    "command",
+    "pattern",
+    "steps",
+    "nproc",
+    "params",
+    "checks",
+    "on_cpu",
+)
 _CPU_KEYS = ("steps", "params", "checks", "ram_gb")
 
 Settings = dict[str, Node]
@@ -25,6 +38,8 @@ class Preset:
     path: Path
     description: str = ""
     workload: Node | None = None
+    command: list[str] | None = None
+    pattern: str | None = None
     settings: Settings = field(default_factory=dict)
     on_cpu: Settings = field(default_factory=dict)
 
@@ -37,6 +52,26 @@ def available() -> dict[str, Path]:
 
 def load(name_or_path: str) -> Preset:
     return _read(_find(name_or_path, Path(), available()), ())
+
+
+def of_command(command: Iterable[str], pattern: str | None = None, keys: Iterable[str] = ()) -> Preset:
+    """A preset for a command given on the command line, in which each of `keys` stands as `{KEY}`."""
+    settings = {f"params.{key}": Node("{" + key + "}", key) for key in keys}
+    return Preset("", Path("the command"), command=list(command), pattern=pattern, settings=settings)
+
+
+def _command(node: Node) -> list[str]:
+    try:
+        words = (
+            [w.text("command") for w in node.value]
+            if isinstance(node.value, list)
+            else shlex.split(node.text("command"))
+        )
+    except ValueError as error:
+        raise node.error(f"command cannot be split into words: {error}.") from None
+    if not words:
+        raise node.error("command is empty.")
+    return words
 
 
 def _in_folder(folder: Path) -> dict[str, Path]:
@@ -66,11 +101,17 @@ def _read(path: Path, children: tuple[Path, ...]) -> Preset:
     # What a preset sets beats the CPU settings that it inherits, as a --set would.
     inherited = {key: node for key, node in parent.on_cpu.items() if key not in settings}
     description = top["description"].text("description") if "description" in top else parent.description
+    workload = _workload(top["workload"], path) if "workload" in top else parent.workload
+    command = _command(top["command"]) if "command" in top else parent.command
+    if workload and command:
+        raise (top.get("command") or workload).error("a preset has a workload or a command, not both.")
     return Preset(
         name=path.stem,
         path=path,
         description=" ".join(description.split()),
-        workload=_workload(top["workload"], path) if "workload" in top else parent.workload,
+        workload=workload,
+        command=command,
+        pattern=top["pattern"].text("pattern") if "pattern" in top else parent.pattern,
         settings=parent.settings | settings,
         on_cpu=inherited | on_cpu,
     )

@@ -12,7 +12,7 @@ from msgspec import inspect
 
 from gputui.config import machine, schema
 from gputui.config.model import Checks, Config, OnCpu
-from gputui.config.presets import Preset, Settings
+from gputui.config.presets import Preset, Settings, of_command
 from gputui.config.values import Field, fields_of
 from gputui.config.yamlfile import Node
 from gputui.errors import UsageError, suggest
@@ -29,7 +29,7 @@ def resolve(
 ) -> Config:
     """`changes` are keyed as --set takes them, and beat the CPU settings too."""
     user = {_dotted(key): Node(text, f"{key}={text}") for key, text in (changes or {}).items()}
-    if preset.workload and ":" in _workload(preset):
+    if preset.workload and ":" in (_workload(preset) or ""):
         _check_function(preset.workload)
     on_cpu = dict(preset.on_cpu)
     ram_gb = _parse(_RAM_GB, on_cpu.pop("ram_gb")) if "ram_gb" in on_cpu else None
@@ -47,15 +47,33 @@ def resolve(
     return Config(
         kind=schema.schema_of(_workload(preset)).kind,
         nproc=nproc,
-        preset=preset.name,
+        preset=preset.name or None,
+        command=_filled_in(preset.command, params) if preset.command else None,
+        pattern=check_pattern(preset.pattern),
         description=preset.description,
         workload=_workload(preset),
         steps=steps,
         params=params,
         checks=checks,
         device=check_device(device),
-        on_cpu=OnCpu(*cpu, ram_gb=ram_gb),
+        on_cpu=None if preset.command else OnCpu(*cpu, ram_gb=ram_gb),
     )
+
+
+def for_file(file: Path, pattern: str | None, changes: Mapping[str, str]) -> Config:
+    """A log is judged as a command is."""
+    config = resolve(of_command([str(file)], pattern), changes)
+    return msgspec.structs.replace(config, kind="log", command=None, file=str(file.absolute()))
+
+
+def check_pattern(pattern: str | None) -> str | None:
+    try:
+        groups = re.compile(pattern).groupindex if pattern is not None else {"loss": 1}
+    except (re.error, RecursionError, OverflowError) as error:
+        raise UsageError(f"The pattern is not a regular expression: {error}.") from None
+    if not {"loss", "step_ms"} & set(groups):
+        raise UsageError(r"The pattern needs a group named loss or step_ms, as in 'cost (?P<loss>\S+)'.")
+    return pattern
 
 
 def check_device(device: str) -> str:
@@ -68,11 +86,17 @@ def editable(preset: Preset) -> dict[str, Field]:
     """Everything that can be changed, keyed as --set takes it."""
     workload = schema.schema_of(_workload(preset))
     fields = {"steps": _STEPS}
-    if workload is schema.OWN:
+    if preset.command:
+        fields = {"steps": Field("steps", inspect.UnionType((_STEPS.kind,)), None, "steps to expect")}
+    if workload is schema.OWN or preset.command:
+        kind = inspect.StrType() if preset.command else inspect.AnyType()
         names = [key.removeprefix("params.") for key in preset.settings if key.startswith("params.")]
-        fields |= {name: Field(name, inspect.AnyType(), None, "") for name in names if name not in fields}
+        fields |= {name: Field(name, kind, None, "") for name in names if name not in fields}
     fields |= fields_of(workload.params) | ({"nproc": _NPROC} if workload.kind == "training" else {})
-    return fields | {f"checks.{name}": field for name, field in fields_of(workload.checks).items()}
+    checks = {f"checks.{name}": field for name, field in fields_of(workload.checks).items()}
+    return fields | {
+        key: f for key, f in checks.items() if not (preset.command and key == "checks.matches_cpu")
+    }
 
 
 def value_of(config: Config, key: str) -> Any:
@@ -97,9 +121,16 @@ def _dotted(key: str) -> str:
     return key if key in ("steps", "nproc") or key.startswith(("params.", "checks.")) else f"params.{key}"
 
 
-def _workload(preset: Preset) -> str:
+def _filled_in(command: list[str], params: dict[str, Any]) -> list[str]:
+    """Braces that name no parameter are the command's own, and stay."""
+    return [re.sub(r"\{([\w.-]+)\}", lambda m: params.get(m[1], m[0]), word) for word in command]
+
+
+def _workload(preset: Preset) -> str | None:
+    if preset.command:
+        return None
     if preset.workload is None:
-        raise UsageError(f"{preset.path}: a preset needs 'workload' or 'extends'.")
+        raise UsageError(f"{preset.path}: a preset needs 'workload', 'command' or 'extends'.")
     name = preset.workload.text("workload")
     if ":" not in name and name not in schema.WORKLOADS:
         raise preset.workload.error(
@@ -134,7 +165,7 @@ def _variant(preset: Preset, settings: Settings, where: str) -> tuple[int, dict[
     for dotted, node in settings.items():
         key = dotted.removeprefix("params.")
         if key not in fields or _dotted(key) != dotted:
-            raise node.error(f"{preset.name} has no setting '{key}'. {suggest(key, fields)}")
+            raise node.error(f"{preset.name or preset.path} has no setting '{key}'. {suggest(key, fields)}")
         values[key] = _parse(fields[key], node)
     steps = values.pop("steps")
     values.pop("nproc", None)

@@ -139,11 +139,17 @@ class CardChecks(StallChecks, kw_only=True, frozen=True):
     min_bandwidth_pct: Annotated[float | None, Meta(description="of the rated GB/s")] = 65.0
 
 
+class CommandChecks(OwnTrainingChecks, kw_only=True, frozen=True):
+    max_loss_ratio: Annotated[float | None, Meta(description="final loss over initial loss")] = None
+    max_step_drift_pct: Drift = None
+    max_stall_s: Annotated[float | None, Meta(description="end the run after so long with no step")] = None
+
+
 @dataclass(frozen=True)
 class WorkloadSchema:
     module: str
     """In gputui.workloads. Its `build(params, context)` makes the workload."""
-    params: type[Params]
+    params: type[Struct]
     checks: type[Struct] = TrainingChecks
     kind: Kind = "training"
 
@@ -160,5 +166,13 @@ OWN = WorkloadSchema("own", TrainingParams, OwnTrainingChecks)
 """For `file.py:function`, whose other parameters are those that its preset lists."""
 
 
-def schema_of(workload: str) -> WorkloadSchema:
-    return WORKLOADS.get(workload, OWN)
+class NoParams(Struct):
+    pass
+
+
+COMMAND = WorkloadSchema("", NoParams, CommandChecks, "command")
+"""Its parameters are those that its preset lists, and each replaces its `{NAME}` in the command."""
+
+
+def schema_of(workload: str | None) -> WorkloadSchema:
+    return COMMAND if workload is None else WORKLOADS.get(workload, OWN)

@@ -1,5 +1,7 @@
 """What torch knows about a device."""
 
+from __future__ import annotations
+
 import platform
 from contextlib import suppress
 from pathlib import Path

@@ -1,5 +1,7 @@
 """An exception as a `failure` record."""
 
+from __future__ import annotations
+
 import os
 import re
 import traceback
@@ -23,6 +25,10 @@ def describe(error: BaseException, own: Callable[[str], bool]) -> dict[str, Any]
     if is_out_of_memory(error):
         return {"kind": "oom", "message": _memory_message(str(error)) + where, "stack": stack}
     return {"kind": "exception", "message": one_line(error) + where, "stack": stack}
+
+
+def is_users(file: str) -> bool:
+    return not re.search(r"-packages/|/lib/python\d|/gputui/probe/|^<", file)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

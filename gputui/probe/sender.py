@@ -1,5 +1,7 @@
 """The training process's end of the pipe. Only a background thread writes, so a step never waits for it."""
 
+from __future__ import annotations
+
 import json
 import math
 import os
@@ -11,6 +13,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 PIPE_VARIABLE = "GPUTUI_PIPE"
@@ -34,6 +37,9 @@ class Sender:
         self._closing = False
         self._dropped = 0
         self.lost = False
+        self.on_sent: Callable[[int], object] | None = None
+        """Told the highest step so far."""
+        self._highest = 0
         self._requests = _Requests(os.path.join(os.path.dirname(path), "requests"))
         self._thread = threading.Thread(target=self._run, name="gputui-sender", daemon=True)
         self._thread.start()
@@ -59,7 +65,7 @@ class Sender:
             self._queue.append((step, values))
 
     def close(self, timeout_s: float = 5) -> None:
-        if self._dropped:
+        if self._dropped and not self._closing:
             self.notice(
                 "dropped", f"The recorder fell behind, and {self._dropped:,} steps were not recorded."
             )
@@ -112,9 +118,17 @@ class Sender:
             yield self._columns(rows)
 
     def _columns(self, rows: list[Row]) -> dict[str, Any]:
-        names = dict.fromkeys(name for _, values in rows for name in values)
-        series = {name: [values.get(name) for _, values in rows] for name in names}
-        return self._record("steps", {"step": [step for step, _ in rows], "series": series})
+        merged: dict[int, dict[str, float]] = {}
+        for step, values in rows:
+            if merged.setdefault(step, values) is not values:
+                merged[step].update(values)
+        steps = sorted(merged)
+        ordered = [merged[step] for step in steps]
+        series = {name: [values.get(name) for values in ordered] for name in dict.fromkeys(chain(*ordered))}
+        self._highest = max(self._highest, steps[-1])
+        if self.on_sent:
+            self.on_sent(self._highest)
+        return self._record("steps", {"step": steps, "series": series})
 
     def _write(self, data: bytes) -> None:
         """Only short writes to a shared pipe stay whole, so a record goes as `PID+part`, `PID=end`."""

@@ -1,6 +1,8 @@
 """Starting a recorder, from the viewer."""
 
+import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -11,6 +13,8 @@ from gputui.config.paths import PACKAGE
 from gputui.errors import UsageError
 from gputui.runs import store
 from gputui.runs.folder import RunFolder
+
+COMMAND_VARIABLE = "GPUTUI_COMMAND"
 
 
 def python_module(module: str) -> list[str]:
@@ -39,6 +43,8 @@ def start(config: Config, placement: Placement = HERE, *, tied: bool = False) ->
     """Makes a run and starts it. It outlives this process, unless it is `tied` to it."""
     if placement.cwd and not os.path.isdir(placement.cwd):
         raise UsageError(f"The run's working folder, {placement.cwd}, is gone.")
+    if config.command:
+        _check_command(config.command, placement.cwd)
     folder, node = store.create(config, placement.name, placement.run_id, placement.cwd), placement.node
     if folder.events_path(node).exists() or folder.heartbeat_path(node).exists():
         raise UsageError(f"Node {node} has already joined run {folder.meta.id}. Use another id or node rank.")
@@ -57,6 +63,8 @@ def start(config: Config, placement: Placement = HERE, *, tied: bool = False) ->
                 pass_fds=descriptors,
                 start_new_session=True,
                 cwd=placement.cwd,
+                # Not through the run folder, which holds the command only with its secrets masked.
+                env=os.environ | ({COMMAND_VARIABLE: json.dumps(config.command)} if config.command else {}),
             )
     except OSError as error:
         raise UsageError(f"Cannot start the recorder in {folder.path}: {error.strerror}.") from None
@@ -64,3 +72,11 @@ def start(config: Config, placement: Placement = HERE, *, tied: bool = False) ->
         os.close(descriptor)
     threading.Thread(target=process.wait, name="reap-recorder", daemon=True).start()
     return folder
+
+
+def _check_command(command: list[str], cwd: str | None) -> None:
+    program = os.path.join(cwd or "", command[0]) if "/" in command[0] else command[0]
+    if not shutil.which(program):
+        script = command[0].endswith(".py") and os.path.isfile(program)
+        hint = f" Try `python {command[0]}`." if script else ""
+        raise UsageError(f"Cannot run '{command[0]}': it was not found, or is not executable.{hint}")

@@ -4,7 +4,6 @@ import math
 import os
 import select
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -12,15 +11,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from gputui import events
-from gputui.config import machine
 from gputui.errors import UsageError
 from gputui.recorder import processes, torchrun
 from gputui.recorder.journal import Journal
-from gputui.recorder.launch import python_module
-from gputui.recorder.pipe import PIPE_VARIABLE, Pipe
+from gputui.recorder.logs import endings, files
+from gputui.recorder.logs.follow import Follower
+from gputui.recorder.pipe import Pipe
 from gputui.recorder.sampler import Sampler
+from gputui.recorder.spawn import spawn
 from gputui.recorder.stalls import StallWatch
 from gputui.runs.folder import RunFolder
+from gputui.runs.tail import Tail
 
 _TICK_S = 0.1
 _HEARTBEAT_S = 2.0
@@ -40,6 +41,7 @@ class Recorder:
         self._beat_at = 0.0
         self._lifeline = lifeline
         self._stopping = False
+        self._heard_failure = False
         self._give_up_at = math.inf
         self._stalls = StallWatch(self._config.checks, node)
         self._journal = Journal(folder.events_path(node))
@@ -48,11 +50,45 @@ class Recorder:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._on_signal)
         processes.adopt_orphans()
-        self._process = self._spawn()
-        self._sampler = Sampler(self._journal, node, health=self._config.kind == "card")
+        self._sampler: Sampler | None = None
+        self._follower: Follower | None = None
 
     def record(self) -> None:
-        workload = processes.Workload(self._process.pid)
+        config = self._config
+        if config.file:
+            self._follow_file(Path(config.file))
+        else:
+            self._supervise()
+        self._journal.flush()
+        if self._journal.problem:
+            print(f"The events could not be written: {self._journal.problem}.", file=sys.stderr)
+
+    def _follow_file(self, path: Path) -> None:
+        with suppress(OSError):
+            self._folder.output_path().symlink_to(path)
+        self._follower = Follower(path, self._config.pattern, self._add_logged)
+        while not self._stopping and self._give_up_at == math.inf and self._folder.meta_path.exists():
+            self._tick()
+            self._watch_for_trouble()
+        self._follower.finish(meanwhile=self._tick)
+        # Removed first, as writing through the link would overwrite the user's log.
+        self._folder.output_path().unlink(missing_ok=True)
+        files.conclude(self._folder, self._journal.add, stopped=True)
+
+    def _supervise(self) -> None:
+        output = self._folder.output_path(self._node)
+        try:
+            process = spawn(self._folder, self._node, self._pipe.path)
+        except OSError as error:
+            self._journal.add(
+                events.Failure(t=time.time(), kind="exception", message=f"it cannot start: {error}")
+            )
+            self._journal.add(events.Exit(t=time.time(), node=self._node, code=126))
+            return
+        workload = processes.Workload(process.pid)
+        self._sampler = Sampler(self._journal, self._node, health=self._config.kind == "card")
+        if self._config.command:
+            self._follower = Follower(output, self._config.pattern, self._add_logged)
         try:
             while workload.reap() and workload.exit_code is None:
                 if self._stopping or time.monotonic() > self._give_up_at:
@@ -67,32 +103,40 @@ class Recorder:
         self._sampler.close()
         while select.select([self._pipe], [], [], 0)[0]:
             self._relay()
+        if self._follower:
+            self._follower.finish(meanwhile=self._tick)
         code = -signal.SIGKILL if workload.exit_code is None else workload.exit_code
         if by_itself and code > 0:
-            for failure in torchrun.silent_deaths(self._folder.output_path(self._node)):
-                self._journal.add(failure)
+            self._read_last_words(output)
         self._journal.add(events.Exit(t=time.time(), node=self._node, code=code, stopped=not by_itself))
-        self._journal.flush()
-        if self._journal.problem:
-            print(f"The events could not be written: {self._journal.problem}.", file=sys.stderr)
+
+    def _read_last_words(self, output: Path) -> None:
+        """For deaths that no probe could report."""
+        tail = Tail(output)
+        tail.skip_to_last(endings.TAIL_BYTES)
+        text = b"".join(tail.chunks()).decode(errors="replace")
+        failures = list(torchrun.silent_deaths(text))
+        if not (failures or self._heard_failure) and (
+            printed := endings.failure_in(endings.after_the_last_loss(text))
+        ):
+            failures = [printed]
+        for failure in failures:
+            self._journal.add(failure)
+
+    def _add_logged(self, record: events.Record) -> None:
+        self._journal.add(record)
+        if isinstance(record, events.Steps):
+            self._stepped(record.step[-1])
+
+    def _stepped(self, step: int) -> None:
+        self._stalls.stepped(step)
+        if self._sampler:
+            self._sampler.training_started()
 
     def wait_for_other_nodes(self) -> None:
         deadline = time.monotonic() + _OTHER_NODES_PATIENCE_S
         while self._folder.is_live(apart_from=self._node) and time.monotonic() < deadline:
             self._tick()
-
-    def _spawn(self) -> "subprocess.Popen[bytes]":
-        command = [*python_module("gputui.worker"), str(self._folder.meta_path)]
-        if self._config.nproc:
-            command = torchrun.command(self._config, self._node, self._folder.meta.id, command)
-        environment = os.environ | {PIPE_VARIABLE: str(self._pipe.path), "PYTHONUNBUFFERED": "1"}
-        if self._config.nproc:
-            # torchrun would choose one thread, and print a banner about it.
-            environment.setdefault("OMP_NUM_THREADS", str(max(machine.cores() // self._config.nproc, 1)))
-        with self._folder.output_path(self._node).open("ab") as output:
-            return subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment
-            )
 
     def _watch_for_trouble(self) -> None:
         if self._give_up_at < math.inf:
@@ -127,14 +171,17 @@ class Recorder:
             self._journal.add_line(line)
             match events.decode(line):
                 case events.Steps(step=steps):
-                    self._sampler.training_started()
-                    self._stalls.stepped(max(steps, default=0))
+                    if self._follower:
+                        self._follower.cancel()
+                        self._follower, self._stalls = None, StallWatch(self._stalls.checks, self._node)
+                    self._stepped(max(steps, default=0))
                 case events.Stage(name="warming up"):
-                    self._sampler.training_started()
-                    self._stalls.stepped(0)
+                    self._stepped(0)
+                case events.Failure():
+                    self._heard_failure = True
                 case events.Device(kind=kind, uuid=uuid):
                     self._stalls.checks = self._config.for_device(kind).checks
-                    if uuid:
+                    if uuid and self._sampler:
                         self._sampler.follow(uuid)
 
     def _on_signal(self, number: int, frame: object) -> None:

@@ -4,15 +4,12 @@ import re
 import signal
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from gputui import events
 from gputui.config.model import Config
 from gputui.recorder.launch import python_module
-from gputui.runs.tail import Tail
 from gputui.units import signal_name
 
-_SUMMARY_BYTES = 200_000
 _KILLED = re.compile(r"rank +: (\d+) \(local_rank: \d+\)\s+exitcode +: (-?\d+)")
 
 
@@ -25,11 +22,8 @@ def command(config: Config, node: int, run_id: str, worker: list[str]) -> list[s
     return [*python_module("torch.distributed.run"), *flags, "--max-restarts=0", "--no-python", *worker]
 
 
-def silent_deaths(output: Path) -> Iterator[events.Failure]:
+def silent_deaths(text: str) -> Iterator[events.Failure]:
     """torchrun exits with 1 whatever happened, and a rank that a signal kills cannot speak for itself."""
-    tail = Tail(output)
-    tail.skip_to_last(_SUMMARY_BYTES)
-    text = b"".join(tail.chunks()).decode(errors="replace")
     others, _, root = text.rpartition("Root Cause (first observed failure)")
     for part in (root, others) if others else ():
         for rank, code in _KILLED.findall(part):

@@ -1,9 +1,11 @@
 """Runs and presets as rows."""
 
+import shlex
 import time
 from collections.abc import Collection, Mapping
 
 from gputui.config.model import Config
+from gputui.config.secrets import masked
 from gputui.config.values import spell
 from gputui.report import marks
 from gputui.report.lines import Line, fit, flow, muted, strong, table, text, wrap
@@ -37,7 +39,8 @@ def promises(config: Config) -> list[str]:
     """A preset's checks, in words."""
     checks = config.checks
     rows = (
-        (True, "all steps run, all numbers finite"),
+        (config.workload, "all steps run, all numbers finite"),
+        (config.command, "it exits with 0, and all losses are finite"),
         (checks.max_loss_ratio is not None, f"loss below {spell(checks.max_loss_ratio)}× its start"),
         (checks.max_final_loss is not None, f"loss below {spell(checks.max_final_loss)}"),
         ((config.nproc or 1) > 1, "all ranks end with the same weights"),
@@ -75,6 +78,7 @@ def preset_summary(
         settings = flow((muted(f"{key} ") + value for key, value in values.items()), cells)
     return [
         *wrap(text(config.description), cells),
+        *(wrap(muted("$ ") + text(shlex.join(masked(config.command))), cells) if config.command else []),
         [],
         strong("Settings", "accent"),
         *settings,

@@ -30,7 +30,7 @@ class Timeline:
         ends = run.lead.series["time"]
         origin = ends.first if ends.first and len(ends) > 1 else run.meta.created
         # After the last step the card idles, and that says nothing about the run.
-        finished = not run.live or run.lead.steps == run.config.steps
+        finished = not run.live or (run.config.workload and run.lead.steps == run.config.steps)
         end = ends.last if finished and ends.last else run.latest_t
         moment = ends.at(view.cursor) if view.cursor else None
         cursor = None if moment is None else moment - origin
@@ -91,7 +91,7 @@ def utilization(run: Run, metrics: Metrics, view: View) -> Panel:
     vitals = _vitals(card, timeline.moment)
     legend = [view.key(index, ink, label) for index, (_, label, ink) in enumerate(shown)]
     return Panel(
-        name="GPU",
+        name="GPU" if len(run.cards) == 1 else f"GPU {card.info.index}",
         readings=readings,
         chart=replace(timeline.chart(curves, (0, 100), view), fill=view.color and len(shown) == 1),
         caption=vitals + legend,
@@ -100,9 +100,12 @@ def utilization(run: Run, metrics: Metrics, view: View) -> Panel:
 
 
 def _card(run: Run) -> Card | None:
-    """Until a rank names its card, a machine's only card is the one to show."""
-    if run.lead.device is None and run.config.device != "cpu" and len(run.cards) == 1:
-        return next(iter(run.cards.values()))
+    """Until a rank names its card, and for a command that never does, the fullest card is the best guess."""
+    unnamed = run.lead.device is None or run.lead.device.kind == "unknown"
+    if unnamed and run.config.device != "cpu" and (run.config.command or len(run.cards) == 1):
+        return max(
+            run.cards.values(), key=lambda card: card.series["used_bytes"].y.max(initial=0), default=None
+        )
     return next(iter(run.used_cards), None)
 
 

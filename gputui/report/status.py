@@ -15,7 +15,7 @@ def stage(run: Run) -> str:
     if run.folder.stop_requested():
         return "stopping"
     if current is None:
-        return "starting"
+        return "starting" if run.config.workload else "waiting for the first step"
     words = f"{current.name} {current.detail}".strip()
     if current.done_bytes is not None:
         total_bytes = current.total_bytes
@@ -57,7 +57,7 @@ def header(run: Run, verdict: Verdict, cells: int) -> Line:
     share, remaining_s = steps / planned if planned else None, eta_s(run)
     state = marks.status_mark(verdict.status)
     if verdict.status != "running":
-        timing = clock(verdict.metrics.duration_s or 0)
+        timing = "" if run.config.file else clock(verdict.metrics.duration_s or 0)
     else:
         timing = clock(time.time() - run.meta.created) if remaining_s is None else f"eta {clock(remaining_s)}"
         if run.folder.stop_requested():

@@ -17,6 +17,7 @@ _SHORT_PHASES = {"forward": "fwd", "backward": "bwd", "optimizer": "opt"}
 _SHOWN_ELSEWHERE = {
     *("loss", "step_ms", "time", "finite_grads", "peak_mem_gb", "allocated_gb", "reserved_gb"),
     *("tflops", "products", "wrong_products", "device_tier_gb", "host_tier_gb", "moved_gb"),
+    *("val_loss", "printed_step", "unfinished_loss", "samples", "skipped"),
     *UNTIMED,
     *(f"{phase}_ms" for phase in PHASES),
 }
@@ -30,7 +31,7 @@ def step_range(run: Run) -> tuple[float, float]:
 
 def loss(run: Run, metrics: Metrics, view: View) -> Panel:
     series = run.lead.series
-    if not len(series["loss"]):
+    if not (len(series["loss"]) or len(series["val_loss"])):
         return Panel(name="Loss", why_empty=status.waiting_for(run, "loss", with_stage=True))
     initial, value = series["loss"].first, series["loss"].at(view.cursor)
     readings = [_reading(value)]
@@ -38,9 +39,18 @@ def loss(run: Run, metrics: Metrics, view: View) -> Panel:
         arrow, ink = ("▼", "good") if drop_pct > 0 else ("▲", "warn")
         readings.append(text(f"{arrow} {percent(abs(drop_pct))}", ink))
     names = ["loss", *(run.lead.facts.channels or ())] if view.channels else ["loss"]
+    names += ["val_loss"] * bool(len(series["val_loss"]))
     inks = [series_ink(index) for index in range(len(names))]
     limit = loss_target(run)
-    legend = list(enumerate(zip(inks, ["total", *names[1:]], names, strict=True))) if len(names) > 1 else []
+    legend = (
+        list(
+            enumerate(
+                zip(inks, ["total" if run.lead.facts.channels else "train", *names[1:]], names, strict=True)
+            )
+        )
+        if len(names) > 1
+        else []
+    )
     return Panel(
         name="Loss",
         readings=readings + _mode(view),

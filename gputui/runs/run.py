@@ -94,6 +94,8 @@ class Run:
         self.notices: list[events.Notice] = []
         self.failures: list[events.Failure] = []
         self.stalls: list[events.Stall] = []
+        self.from_log: bool | None = None
+        """Whether the steps were read from printed text. None until there are any."""
         self.damaged_lines = 0
         self.latest_t = self.meta.created
         self.live = False
@@ -151,11 +153,20 @@ class Run:
                     self.damaged_lines += 1
         return changed
 
+    def _add_steps(self, event: events.Steps) -> None:
+        if event.from_log:
+            if self.from_log is False:
+                return
+        elif self.from_log:
+            self.ranks[0] = Rank(stage=self.lead.stage, device=self.lead.device, facts=self.lead.facts)
+        self.from_log = event.from_log
+        self.ranks[event.rank].add_steps(event)
+
     def _apply(self, event: events.Event) -> None:
         self.latest_t = max(self.latest_t, event.t)
         match event:
             case events.Steps():
-                self.ranks[event.rank].add_steps(event)
+                self._add_steps(event)
             case events.GpuSample():
                 if card := self.cards.get((event.node, event.index)):
                     card.add(event)

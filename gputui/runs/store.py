@@ -5,9 +5,12 @@ import shutil
 import time
 from pathlib import Path
 
+import msgspec
+
 from gputui import __version__
 from gputui.config import paths
 from gputui.config.model import Config
+from gputui.config.secrets import masked
 from gputui.errors import UsageError, suggest
 from gputui.events import FORMAT
 from gputui.runs.folder import Meta, RunFolder
@@ -21,11 +24,14 @@ def create(
     config: Config, name: str | None = None, run_id: str | None = None, cwd: str | None = None
 ) -> RunFolder:
     """Of several nodes that make the same run, the first wins and the others join it."""
+    if config.command:
+        params = {key: masked([f"--{key}", value])[1] for key, value in config.params.items()}
+        config = msgspec.structs.replace(config, command=masked(config.command), params=params)
     folder = RunFolder(root() / (run_id or os.urandom(4).hex()))
     meta = Meta(
         format=FORMAT,
         id=folder.path.name,
-        name=name or config.preset or "run",
+        name=name or config.title,
         created=time.time(),
         gputui=__version__,
         cwd=cwd or os.getcwd(),

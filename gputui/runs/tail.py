@@ -16,7 +16,9 @@ class Tail:
         """What the file had gained when this was called, so that a fast writer cannot keep it going."""
         try:
             size = self.path.stat().st_size
-            if size <= self.offset:
+            if size < self.offset:  # It was cut short or replaced, so it is read again.
+                self.offset, self._unfinished = 0, b""
+            if size == self.offset:
                 return
             file = self.path.open("rb")
         except OSError:

@@ -125,7 +125,11 @@ class Verdict(Struct, frozen=True, kw_only=True):
     metrics: Metrics = Metrics()
     config: Config = Config()
     environment: Environment = Environment()
+    command_exit_code: int | None = None
+    """Of a user's command that ended by itself: 128 + N for signal N."""
 
     @property
     def exit_code(self) -> int:
+        if self.command_exit_code:
+            return self.command_exit_code
         return _EXIT_CODES[self.status]

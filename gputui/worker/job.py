@@ -54,7 +54,7 @@ def _build(context: Context) -> Training | Measurement:
     sender.stage("importing", "the workload")
     module = importlib.import_module(f"gputui.workloads.{schema.module}")
     sender.stage("loading", "the workload")
-    torch.manual_seed(params.seed)
+    torch.manual_seed(context.config.params["seed"])
     started = time.perf_counter()
     workload: Training | Measurement = module.build(params, context)
     torch.get_device_module(context.device).synchronize()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from gputui.analysis.checks import card, common, inference, training
+from gputui.analysis.checks import card, command, common, inference, training
 from gputui.config.model import Kind
 from gputui.runs.run import Run
 from gputui.runs.verdict import Check, Metrics
@@ -27,8 +27,23 @@ _BY_KIND: dict[Kind, tuple[Callable[[Run, Metrics], Check | None], ...]] = {
         *(common.completed, common.finite, card.products, card.burst, card.sustained, card.bandwidth),
         *(common.throttling, card.pcie, card.ecc, card.rows),
     ),
+    "command": (
+        command.exit_code,
+        command.finite,
+        command.loss,
+        common.memory,
+        common.stable,
+        common.throttling,
+    ),
+    "log": (command.finite, command.loss, common.stable),
 }
-MAIN: dict[Kind, str] = {"training": "loss", "inference": "logits", "card": "products"}
+MAIN: dict[Kind, str] = {
+    "training": "loss",
+    "inference": "logits",
+    "card": "products",
+    "command": "finite",
+    "log": "finite",
+}
 """Without this one a run cannot pass."""
 
 

@@ -29,4 +29,6 @@ def not_yet(run: Run, name: str, limit: float | None = None, unit: str = "") -> 
 
 
 def ran_all_steps(run: Run) -> bool:
+    if run.config.workload is None:
+        return all(node.exit and not (node.exit.code or node.exit.stopped) for node in run.nodes.values())
     return run.ended and run.lead.steps == run.config.steps

@@ -9,6 +9,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container, VerticalScroll
 
+from gputui.config.secrets import MASK
 from gputui.recorder.launch import Placement
 from gputui.report import export, marks, status
 from gputui.report import verdict as parts
@@ -56,6 +57,10 @@ class VerdictScreen(Page):
         meta = self.run.meta
         if meta.config.nnodes > 1:
             self.gputui.complain("A run on several nodes has to be started on each of them.")
+        elif meta.config.file:
+            self.gputui.complain("This run was read from a file, so there is nothing to start.")
+        elif any(MASK in word for word in meta.config.command or ()):
+            self.gputui.complain("The command held a secret, which was not stored. Start it from the shell.")
         else:
             self.gputui.start_run(meta.config, Placement(meta.name, cwd=meta.cwd))
 

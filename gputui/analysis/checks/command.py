@@ -1,0 +1,37 @@
+"""The checks of a user's own command, and of a log."""
+
+from gputui.analysis import causes
+from gputui.analysis.checks import common, training
+from gputui.analysis.checks.base import made, not_yet, skip
+from gputui.runs.run import Run
+from gputui.runs.verdict import Check, Metrics
+from gputui.units import plural
+
+
+def exit_code(run: Run, metrics: Metrics) -> Check | None:
+    ending = run.nodes[0].exit
+    if ending is None:
+        return not_yet(run, "exit")
+    if ending.stopped:
+        return skip("exit", "the run was stopped")
+    how = f"was ended by signal {-ending.code}" if ending.code < 0 else f"exited with code {ending.code}"
+    return made("exit", ending.code == 0, f"the command {how}")
+
+
+def finite(run: Run, metrics: Metrics) -> Check | None:
+    if causes.non_finite(run):
+        return common.finite(run, metrics)
+    losses = len(run.lead.series["loss"])
+    if not losses:
+        why = "no training loss was seen" if metrics.steps else "no training step was seen"
+        return skip("finite", why) if run.ended else not_yet(run, "finite")
+    # Whatever was not seen may have been a NaN.
+    if run.damaged_lines or any(notice.topic in ("probe", "dropped", "unread") for notice in run.notices):
+        return skip("finite", "some losses were not recorded")
+    return made("finite", True, f"no NaN or inf in {plural(losses, 'loss value')}")
+
+
+def loss(run: Run, metrics: Metrics) -> Check | None:
+    checks = run.config.checks
+    asked = checks.max_loss_ratio is not None or checks.max_final_loss is not None
+    return training.loss(run, metrics) if asked else None

@@ -1,0 +1,31 @@
+import click
+
+from gputui.cli import options
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
+@options.set_option
+@click.option("--steps", metavar="N", help="How many steps to expect, for the progress bar.")
+@options.pattern_option
+@options.name_option
+@options.headless_option
+@options.detach_option
+@options.json_option
+def run(
+    command: tuple[str, ...],
+    assignments: tuple[str, ...],
+    steps: str | None,
+    pattern: str | None,
+    name: str | None,
+    headless: bool,
+    detach: bool,
+    as_json: bool,
+) -> int:
+    """Watch any training command, with no change to it."""
+    from gputui.cli.watch import start_and_watch
+    from gputui.config import presets, resolve
+    from gputui.recorder.launch import Placement
+
+    config = resolve.resolve(presets.of_command(command, pattern), options.changes(assignments, steps=steps))
+    return start_and_watch(config, Placement(name), headless=headless, detach=detach, as_json=as_json)

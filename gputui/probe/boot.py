@@ -1,0 +1,76 @@
+"""The `sitecustomize` of a watched command. It costs a Python that never trains next to nothing.
+
+It must not fail on any Python 3, and imports the rest of the probe only when that is needed.
+"""
+
+import atexit
+import os
+import sys
+from importlib.machinery import PathFinder
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+
+class _AfterTorch:
+    """Stays until torch has really been run, as a library may first only ask whether it is there."""
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        if name != "torch":
+            return None
+        finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        loader = getattr(spec, "loader", None)
+        if loader is not None and hasattr(loader, "exec_module"):
+            execute = loader.exec_module
+
+            def exec_module(module: "ModuleType") -> None:
+                execute(module)
+                if module.__name__ == "torch" and self in sys.meta_path:
+                    sys.meta_path.remove(self)
+                    _install()
+
+            loader.exec_module = exec_module
+        return spec
+
+
+def _install() -> None:
+    try:
+        from gputui.probe import hooks
+
+        hooks.install()
+    except Exception as error:
+        sys.stderr.write("gputui: the probe is off, and training goes on: " + repr(error) + "\n")
+
+
+def _report_exception() -> None:
+    """Python keeps an uncaught exception here, whoever has replaced sys.excepthook."""
+    error = getattr(sys, "last_value", None)
+    if isinstance(error, Exception):
+        try:
+            from gputui.probe.watcher import watcher
+        except Exception:
+            return
+        watcher.report(error)
+
+
+def _run_the_hidden_sitecustomize() -> None:
+    here = os.path.dirname(__file__)
+    spec = PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if entry != here])
+    if spec is not None and spec.loader is not None:
+        from importlib.util import module_from_spec
+
+        _kept.append(sys.modules[__name__])
+        module = sys.modules["sitecustomize"] = module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+_kept = []  # type: list[ModuleType]
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _AfterTorch())
+    atexit.register(_report_exception)
+    _run_the_hidden_sitecustomize()

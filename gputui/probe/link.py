@@ -1,0 +1,41 @@
+"""Connecting a watched script to its recorder, as the one voice of its rank."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import sys
+
+from gputui.probe.sender import PIPE_VARIABLE, Sender
+
+
+def rank_and_size() -> tuple[int, int]:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    if "LOCAL_RANK" in os.environ and "RANK" in os.environ:
+        return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", 1))
+    return 0, 1
+
+
+def in_data_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and data.get_worker_info() is not None
+
+
+def connect() -> Sender:
+    return Sender(os.environ[PIPE_VARIABLE], rank_and_size()[0])
+
+
+def claim_rank(sender: Sender) -> int | None:
+    """The steps that earlier processes ran as this rank, or None if another is running them now."""
+    path = os.path.join(os.path.dirname(os.environ[PIPE_VARIABLE]), f"rank.{rank_and_size()[0]}")
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        # A POSIX lock, which forked DataLoader workers do not inherit.
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        return None
+    sender.on_sent = lambda step: os.pwrite(descriptor, b"%20d" % step, 0)
+    return int(os.read(descriptor, 20) or 0)

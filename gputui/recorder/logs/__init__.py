@@ -1,0 +1,1 @@
+"""Reading training logs and metrics files."""

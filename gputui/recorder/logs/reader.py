@@ -1,0 +1,132 @@
+"""From the bytes of a log, as they come, to `steps` records."""
+
+import codecs
+import json
+import re
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from gputui import events
+from gputui.recorder.logs.fields import meaning
+from gputui.recorder.logs.reading import Reading, from_fields
+from gputui.recorder.logs.steps import StepAxis
+from gputui.recorder.logs.tables import Table
+from gputui.recorder.logs.text import TextReader, number
+from gputui.runs.output import plain
+
+MAX_LINE_CHARS = 4_000
+_ROWS_IN_A_RECORD = 500
+_MAX_COMPLAINTS = 3
+_HOLD_DICTS_S = 0.5
+_BREAK = re.compile(r"\r\n|[\r\n\x08]")
+_PROMISING = re.compile(r"loss|step|iter|it/s|s/it|epoch", re.IGNORECASE)
+_RESERVED = ("time", "warmup", "profiled", "samples", "skipped", "finite_grads", "peak_mem_gb")
+
+
+class LogReader:
+    def __init__(self, pattern: str | None = None) -> None:
+        self.axis = StepAxis()
+        self._pattern = re.compile(pattern) if pattern else None
+        self._decoder: codecs.IncrementalDecoder | None = None
+        self._unfinished = ""
+        self._line = 0
+        self._text = TextReader()
+        self._table: Table | None = None
+        self._complaints: list[events.Notice] = []
+        self._complained = 0
+        self._fed_at = 0.0
+
+    def feed(self, data: bytes) -> None:
+        if self._decoder is None:
+            self._decoder = codecs.getincrementaldecoder(encoding_of(data))("replace")
+        *lines, unfinished = _BREAK.split(self._unfinished + self._decoder.decode(data))
+        self._unfinished, self._fed_at = unfinished[-MAX_LINE_CHARS:], time.monotonic()
+        for line in lines:
+            self._read(line)
+
+    def feed_json(self, document: Any) -> bool:
+        """A whole file that is a list of rows, or holds one as trainer_state.json does."""
+        rows = document.get("log_history") if isinstance(document, dict) else document
+        if self._pattern or not isinstance(rows, list):
+            return False
+        for row in rows:
+            if isinstance(row, dict) and "train_runtime" not in row:
+                reading = self._text.read(json.dumps(row)[:MAX_LINE_CHARS])
+                self._add(reading)
+        return True
+
+    def finish(self) -> None:
+        self._read(self._unfinished)
+        self._unfinished, self._fed_at = "", 0.0
+        self._place_dicts()
+        self.axis.finish()
+
+    def records(self, *, live: bool) -> Iterator[events.Record]:
+        """What is new. A `live` step is stamped with the time at which it was read."""
+        if live and time.monotonic() - self._fed_at > _HOLD_DICTS_S:
+            self._place_dicts()
+        rows, now = sorted(self.axis.take().items()), time.time()
+        for start in range(0, len(rows), _ROWS_IN_A_RECORD):
+            chunk = rows[start : start + _ROWS_IN_A_RECORD]
+            names = dict.fromkeys(name for _, row in chunk for name in row if name not in _RESERVED)
+            series = {name: [row.get(name) for _, row in chunk] for name in names}
+            if live:
+                series["time"] = [now if "loss" in row or "step_ms" in row else None for _, row in chunk]
+            yield events.Steps(t=now, step=[step for step, _ in chunk], series=series, from_log=True)
+        yield from self._complaints
+        self._complaints = []
+
+    def _read(self, line: str) -> None:
+        self._line += 1
+        if not (self._table or self._pattern or _PROMISING.search(line)):
+            return
+        line = "\t".join(map(plain, line[-MAX_LINE_CHARS:].split("\t")))
+        if self._pattern:
+            self._add(self._by_pattern(self._pattern, line))
+        elif self._table and (reading := self._table.read(line)):
+            self._add(reading)
+        elif table := Table.starting_at(line, self._complain):
+            self._table = table
+        elif _PROMISING.search(line):
+            bar = self._text.bar
+            reading = self._text.read(line)
+            moved = bar and self._text.bar and self._text.bar[0] != bar[0]
+            if bar and moved:
+                self.axis.spread_to(bar[0], bar[2])
+            self._add(reading)
+
+    def _add(self, reading: Reading | None) -> None:
+        if reading:
+            self.axis.add(reading)
+
+    def _place_dicts(self) -> None:
+        count, _, step_ms = self._text.bar or (None, None, None)
+        self.axis.spread_to(count, step_ms)
+
+    def _by_pattern(self, pattern: re.Pattern[str], line: str) -> Reading | None:
+        if not (match := pattern.search(line)):
+            return None
+        fields = []
+        for name, text in match.groupdict().items():
+            try:
+                fields += [(meaning(name), number(text.strip(" ,;")), "")] if text else []
+            except ValueError:
+                self._complain(f"'{text[:30]}' for the pattern's '{name}' is not a number")
+        return from_fields(fields)
+
+    def _complain(self, problem: str) -> None:
+        self._complained += 1
+        if self._complained <= _MAX_COMPLAINTS:
+            self._complaints.append(
+                events.Notice(t=time.time(), topic="unread", text=f"Line {self._line}: {problem}.")
+            )
+
+
+def encoding_of(start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    head = start[:200]
+    if len(head) > 8 and not any(head[1::2]) and all(head[::2]):
+        return "utf-16-le"
+    return "utf-8-sig"

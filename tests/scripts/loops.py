@@ -1,0 +1,270 @@
+"""Training loops as people write them, none of which knows about gputui.
+
+loops.py RESULTS DEVICE LOOP...   runs each in a process of its own, and writes what it saw to RESULTS
+"""
+
+import hashlib
+import json
+import multiprocessing
+import sys
+import tempfile
+import time
+
+import torch
+import torch._dynamo
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
+
+STEPS = 12
+results_path, device, *names = sys.argv[1:]
+notes = {}
+
+
+def batches(count=STEPS):
+    return [torch.randn(8, 4, device=device) for _ in range(count)]
+
+
+def error(model, x):
+    return F.mse_loss(model(x), x.sum(1, keepdim=True))
+
+
+def plain(model, optimizer, loss_of=error, update=None):
+    for x in batches():
+        optimizer.zero_grad()
+        loss = loss_of(model, x)
+        loss.backward()
+        (update or optimizer.step)()
+        yield loss.item()
+        loss.detach().mul_(100)
+
+
+def accumulating(model, optimizer):
+    for _ in range(STEPS):
+        losses = [error(model, x) / 3 for x in batches(3)]
+        for loss in losses:
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield sum(loss.item() for loss in losses)
+
+
+def scaled(model, optimizer):
+    scaler = torch.amp.GradScaler(device)
+    for step, x in enumerate(batches()):
+        with torch.autocast(device, torch.float16 if device == "cuda" else torch.bfloat16):
+            loss = error(model, x)
+        (scaler.scale(loss) if step % 2 else scaler.scale(loss * 2) / 2).backward()
+        if step == 4:
+            model[0].weight.grad.fill_(float("inf"))
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        yield loss.item()
+
+
+def two_optimizers(model, optimizer):
+    other = torch.optim.SGD(model[2].parameters(), lr=0.01)
+    yield from plain(model, optimizer, update=lambda: (optimizer.step(), other.step()))
+
+
+def gan(model, optimizer):
+    maker = nn.Linear(4, 4).to(device)
+    maker_optimizer = torch.optim.Adam(maker.parameters())
+    notes.update(loss_1=[], loss_2=[])
+    for real in batches():
+        fake = maker(torch.randn_like(real))
+        optimizer.zero_grad()
+        critic_losses = F.softplus(-model(real)).mean(), F.softplus(model(fake.detach())).mean()
+        for loss in critic_losses:
+            loss.backward()
+        optimizer.step()
+        maker_optimizer.zero_grad()
+        maker_loss = F.softplus(-model(fake)).mean()
+        maker_loss.backward()
+        maker_optimizer.step()
+        notes["loss_1"].append(sum(loss.item() for loss in critic_losses))
+        notes["loss_2"].append(maker_loss.item())
+        yield notes["loss_1"][-1] + notes["loss_2"][-1]
+
+
+def by_hand(model, optimizer):
+    del optimizer
+    for x in batches():
+        model.zero_grad()
+        loss = error(model, x)
+        loss.backward()
+        for weight in model.parameters():
+            weight.data -= 0.01 * weight.grad
+        yield loss.item()
+
+
+def closure(model, optimizer):
+    optimizer = torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=3)
+    for x in batches():
+
+        def evaluate(x=x):
+            optimizer.zero_grad()
+            loss = error(model, x)
+            loss.backward()
+            return loss
+
+        yield optimizer.step(evaluate).item()
+
+
+def checkpointed(model, optimizer):
+    yield from plain(
+        model, optimizer, lambda m, x: checkpoint(error, m, x.requires_grad_(), use_reentrant=True)
+    )
+
+
+def loader_and_evaluation(model, optimizer):
+    train, held_out = (
+        DataLoader(TensorDataset(torch.randn(n, 4)), size, num_workers=1) for n, size in ((22, 4), (9, 3))
+    )
+    notes["samples"] = []
+    for _ in range(2):
+        for (x,) in train:
+            optimizer.zero_grad()
+            loss = error(model, x.to(device))
+            loss.backward()
+            optimizer.step()
+            notes["samples"].append(len(x))
+            yield loss.item()
+        with torch.no_grad():
+            for (x,) in held_out:
+                error(model, x.to(device))
+        time.sleep(0.3)
+
+
+def compiled(model, optimizer):
+    backend = "inductor" if device == "cuda" else "aot_eager"
+
+    @torch.compile(backend=backend)
+    def step(x):
+        loss = error(model, x)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    for x in batches():
+        yield step(x).item()
+    counters = torch._dynamo.utils.counters
+    notes["compiled"] = [
+        sum(counters["graph_break"].values()),
+        counters["stats"]["unique_graphs"],
+    ]
+
+
+def captured(model, optimizer):
+    static, graph, side = batches(1)[0], torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        yield from plain(model, optimizer)
+    torch.cuda.current_stream().wait_stream(side)
+    optimizer.zero_grad()
+    with torch.cuda.graph(graph):
+        loss = error(model, static)
+        loss.backward()
+        optimizer.step()
+    losses = []
+    for x in batches(500):
+        static.copy_(x)
+        graph.replay()
+        losses.append(loss.detach().clone())
+    yield from torch.stack(losses).tolist()
+
+
+def never_waits(model, optimizer):
+    losses, data = [], batches(300)
+    torch.cuda.set_sync_debug_mode("error")
+    for x in data:
+        optimizer.zero_grad()
+        losses.append(error(model, x))
+        losses[-1].backward()
+        optimizer.step()
+    torch.cuda.set_sync_debug_mode("default")
+    yield from torch.stack(losses).tolist()
+
+
+def accelerated(model, optimizer):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=device == "cpu", gradient_accumulation_steps=2)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(torch.randn(STEPS * 8, 4), 4))
+    total, notes["samples"] = 0, [8] * STEPS
+    for x in loader:
+        with accelerator.accumulate(model):
+            loss = error(model, x)
+            accelerator.backward(loss)
+            optimizer.step()
+            optimizer.zero_grad()
+            total += loss.item() / 2
+            if accelerator.sync_gradients:
+                yield total
+                total = 0
+
+
+def trainer(model, optimizer):
+    from transformers import Trainer, TrainingArguments
+
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, x):
+            return {"loss": error(self.model, x)}
+
+    options = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "use_cpu": device == "cpu"}
+    arguments = TrainingArguments(
+        tempfile.mkdtemp(), max_steps=STEPS, logging_steps=1, save_strategy="no", **options
+    )
+    runner = Trainer(Wrapper(), arguments, train_dataset=[{"x": x} for x in torch.randn(200, 4)])
+    runner.train()
+    notes["samples"] = [8] * STEPS
+    yield from (row["loss"] for row in runner.state.log_history if "loss" in row)
+
+
+def lightning(model, optimizer):
+    import lightning
+
+    losses = []
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def training_step(self, x):
+            losses.append(error(self.model, x))
+            return losses[-1]
+
+        def configure_optimizers(self):
+            return optimizer
+
+    options = {"logger": False, "enable_checkpointing": False, "accumulate_grad_batches": 2}
+    lightning.Trainer(accelerator=device, max_steps=STEPS, **options).fit(
+        Module(), DataLoader(torch.randn(200, 4), 4)
+    )
+    yield from ((a.item() + b.item()) / 2 for a, b in zip(losses[::2], losses[1::2], strict=True))
+
+
+def run(name):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)).to(device)
+    losses = list(globals()[name](model, torch.optim.SGD(model.parameters(), lr=0.05)))
+    weights = torch.cat([weight.detach().flatten().cpu() for weight in model.parameters()] + [torch.rand(1)])
+    digest = hashlib.sha256(weights.numpy().tobytes()).hexdigest()
+    with open(results_path, "a") as results:
+        print(json.dumps({"name": name, "loss": losses, "digest": digest, **notes}), file=results)
+
+
+for name in names:
+    process = multiprocessing.get_context("fork").Process(target=run, args=(name,))
+    process.start()
+    process.join()
+    if process.exitcode:
+        sys.exit(process.exitcode)
