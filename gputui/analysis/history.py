@@ -1,8 +1,10 @@
 """The verdicts of stored runs. A finished run costs one small file, and no import of numpy."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gputui.errors import UsageError
 from gputui.runs import store
 from gputui.runs.folder import RunFolder
 from gputui.runs.verdict import Verdict
@@ -16,24 +18,35 @@ def verdict_in(folder: RunFolder) -> Verdict:
 
 
 class Latest:
-    """The newest runs, kept up to date without reading a live one from its start each time."""
+    """All runs, newest first, kept up to date by reading only what is new or still going."""
 
-    def __init__(self, count: int | None = None) -> None:
+    def __init__(self) -> None:
         self.runs: list[tuple[RunFolder, Verdict]] = []
-        self._count = count
-        self._unfinished: dict[Path, Run] = {}
+        self._finished: dict[str, tuple[RunFolder, Verdict]] = {}
+        self._unfinished: dict[Path, tuple[Run, Verdict]] = {}
 
     def refresh(self) -> None:
-        self.runs = [(folder, self.verdict(folder)) for folder in store.scan()[0][: self._count]]
+        runs = []
+        for name in store.names():
+            with suppress(UsageError):  # A damaged run does not hide the others.
+                folder = RunFolder(store.root() / name) if name not in self._finished else None
+                runs.append((folder, self.verdict(folder)) if folder else self._finished[name])
+        self.runs = sorted(runs, key=lambda pair: -pair[1].created)
+
+    def forget(self, folder: RunFolder) -> None:
+        self._finished.pop(folder.path.name, None)
+        self._unfinished.pop(folder.path, None)
 
     def verdict(self, folder: RunFolder) -> Verdict:
         if stored := folder.stored_verdict():
-            self._unfinished.pop(folder.path, None)
+            self.forget(folder)
+            self._finished[folder.path.name] = folder, stored
             return stored
         from gputui.analysis.judge import judge
         from gputui.runs.run import Run
 
-        run = self._unfinished[folder.path] = self._unfinished.get(folder.path) or Run(folder)
-        run.meta = folder.meta
-        run.refresh()
-        return judge(run)
+        known = self._unfinished.get(folder.path)
+        run = known[0] if known else Run(folder)
+        if run.refresh() or not known:
+            self._unfinished[folder.path] = run, judge(run)
+        return self._unfinished[folder.path][1]

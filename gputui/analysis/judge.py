@@ -1,6 +1,7 @@
 """From a run to its verdict."""
 
 from gputui.analysis import causes, checks, stalls, summary
+from gputui.analysis.checks import gate
 from gputui.runs.run import Run
 from gputui.runs.verdict import Cause, Check, Environment, Metrics, Status, Verdict
 from gputui.units import card_name, milliseconds, number, percent, plural, quantity
@@ -46,7 +47,7 @@ def warnings(run: Run) -> list[str]:
             None not in stall.stacks.values() or run.latest_t > began[stall.step] + 1
         ):
             said.append((began[stall.step], f"A stall: {stalls.describe(run, stall)}"))
-    return [words for _, words in sorted(said)]
+    return [words for _, words in sorted(said)] + list(filter(None, [gate.changes(run)]))
 
 
 def _command_exit_code(run: Run) -> int | None:
@@ -65,11 +66,7 @@ def _status(run: Run, cause: Cause | None, made: list[Check]) -> Status:
         return "stopped"
     if cause or any(check.status == "fail" for check in made):
         return "failed"
-    return (
-        "passed"
-        if any(c.name == checks.MAIN[run.config.kind] and c.status == "pass" for c in made)
-        else "unchecked"
-    )
+    return "unchecked" if checks.unmade_main(run, made) else "passed"
 
 
 def _headline(
@@ -90,9 +87,8 @@ def _headline(
         sentence = f"The {first.name} check failed: {first.detail.split('. ')[0]}"
         if others:
             sentence += f"; so did {', '.join(check.name for check in others)}"
-    elif status == "unchecked":
-        why = next(check.detail for check in made if check.name == checks.MAIN[run.config.kind])
-        sentence = f"It ended well, but its main check was not made: {why}"
+    elif unmade := checks.unmade_main(run, made):
+        sentence = f"It ended well, but its main check was not made: {unmade.detail}"
     else:
         sentence = _good_news(run, metrics, where)
     return f"{sentence}{_caveats(run)}."

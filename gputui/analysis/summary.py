@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gputui.analysis import cards, ranks
+from gputui.analysis import cards, energy, ranks
 from gputui.runs.run import PHASES, Rank, Run
 from gputui.runs.series import Floats, Series
 from gputui.runs.verdict import Environment, Metrics
@@ -23,6 +23,7 @@ def metrics(run: Run) -> Metrics:
     throughput = _throughput(run)
     peak_ram_bytes = _largest([node.series["ram_bytes"] for node in run.nodes.values()])
     inference, tflops = run.config.kind == "inference", lead.series["tflops"].y
+    whole, stepping = energy.used(run, (run.meta.created, run.latest_t)), energy.used(run, timed_window(run))
     return Metrics(
         steps=lead.steps,
         timed_steps=len(timed),
@@ -57,6 +58,11 @@ def metrics(run: Run) -> Metrics:
         memory_gb_per_s=facts.memory_gb_per_s,
         to_device_gb_per_s=facts.to_device_gb_per_s,
         to_host_gb_per_s=facts.to_host_gb_per_s,
+        energy_j=whole.joules if whole else None,
+        energy_per_step_j=stepping.joules / (1 + lead.timed_ms.span[1] - lead.timed_ms.span[0])
+        if stepping
+        else None,
+        energy_estimated=whole.estimated if whole else None,
         slowest_rank=ranks.slowest(run),
     )
 

@@ -6,11 +6,14 @@ import sys
 
 import click
 
-from gputui.cli import doctor, export, presets, rm, root, run, runs, show, stop
+from gputui.cli import compare, doctor, export, fit, presets, rm, root, run, runs, show, stop, sweep
 from gputui.cli.open import open_file
 from gputui.errors import UsageError
 
 for _command in (
+    compare.compare,
+    fit.fit,
+    sweep.sweep,
     doctor.doctor,
     export.export,
     presets.presets,

@@ -47,7 +47,8 @@ class Progress:
         self._terminal.print([line])
 
 
-def watch(folder: RunFolder, node: int, *, as_json: bool) -> Verdict:
+def follow(folder: RunFolder, node: int, as_json: bool) -> Run:
+    """Until the run has ended."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: folder.request_stop())
     run = Run(folder)
@@ -55,7 +56,7 @@ def watch(folder: RunFolder, node: int, *, as_json: bool) -> Verdict:
         _follow(run, node, to_stderr=as_json)
     except BrokenPipeError:
         os._exit(128 + signal.SIGPIPE)  # click would exit with 1, which means that a check failed.
-    return print_verdict(run, as_json=as_json)
+    return run
 
 
 def print_verdict(run: Run, *, as_json: bool) -> Verdict:

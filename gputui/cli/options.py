@@ -20,6 +20,7 @@ set_option = click.option(
 pattern_option = click.option(
     "--pattern", metavar="REGEX", help="Reads printed metrics: named groups such as loss and step."
 )
+markdown_option = click.option("--markdown", is_flag=True, help="Print the comparison as Markdown.")
 name_option = click.option("--name", metavar="TEXT", help="A name for the run.")
 
 
@@ -29,6 +30,19 @@ def preset_options(command: Command) -> Command:
         click.option("--nproc", metavar="N", help="Train on N ranks, under torchrun with DDP."),
         click.option("--steps", metavar="N", help="Short for --set steps=N."),
         set_option,
+    ):
+        command = option(command)
+    return command
+
+
+def gate_options(command: Command) -> Command:
+    for option in (
+        click.option(
+            "--repeat", type=click.IntRange(1, 1000), default=1, metavar="N", help="Run it N times, headless."
+        ),
+        click.option(
+            "--baseline", metavar="RUN", help="Fail if slower or larger than this run or verdict.json."
+        ),
     ):
         command = option(command)
     return command

@@ -10,6 +10,7 @@ from gputui.errors import UsageError
 @click.group(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
 @click.option("--preset", metavar="NAME_OR_FILE", help="Start this preset at once.")
 @options.preset_options
+@options.gate_options
 @options.name_option
 @options.headless_option
 @options.detach_option
@@ -25,6 +26,8 @@ def gputui(
     steps: str | None,
     nproc: str | None,
     device: str,
+    baseline: str | None,
+    repeat: int,
     name: str | None,
     headless: bool,
     detach: bool,
@@ -67,4 +70,14 @@ def gputui(
     passed = {key.replace("_", "-"): value for key, value in rendezvous.items() if value is not None}
     config = cluster.on_nodes(config, nnodes, node_rank, run_id, passed)
     placement = Placement(name, run_id, node_rank)
-    context.exit(start_and_watch(config, placement, headless=headless, detach=detach, as_json=as_json))
+    context.exit(
+        start_and_watch(
+            config,
+            placement,
+            baseline=baseline,
+            repeat=repeat,
+            headless=headless,
+            detach=detach,
+            as_json=as_json,
+        )
+    )

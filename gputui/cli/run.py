@@ -8,6 +8,7 @@ from gputui.cli import options
 @options.set_option
 @click.option("--steps", metavar="N", help="How many steps to expect, for the progress bar.")
 @options.pattern_option
+@options.gate_options
 @options.name_option
 @options.headless_option
 @options.detach_option
@@ -17,6 +18,8 @@ def run(
     assignments: tuple[str, ...],
     steps: str | None,
     pattern: str | None,
+    baseline: str | None,
+    repeat: int,
     name: str | None,
     headless: bool,
     detach: bool,
@@ -28,4 +31,12 @@ def run(
     from gputui.recorder.launch import Placement
 
     config = resolve.resolve(presets.of_command(command, pattern), options.changes(assignments, steps=steps))
-    return start_and_watch(config, Placement(name), headless=headless, detach=detach, as_json=as_json)
+    return start_and_watch(
+        config,
+        Placement(name),
+        baseline=baseline,
+        repeat=repeat,
+        headless=headless,
+        detach=detach,
+        as_json=as_json,
+    )

@@ -1,10 +1,15 @@
 """Starting a run and watching it, in the app or headless."""
 
 import sys
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
 
 from gputui.analysis.history import verdict_in
 from gputui.cli import options
-from gputui.config.model import Config
+from gputui.config.model import Config, Sample
+from gputui.errors import UsageError
 from gputui.recorder import launch
 from gputui.report.lines import gap, hanging, text
 from gputui.report.marks import status_mark
@@ -13,9 +18,24 @@ from gputui.runs.folder import RunFolder
 
 
 def start_and_watch(
-    config: Config, placement: launch.Placement, *, headless: bool, detach: bool, as_json: bool
+    config: Config,
+    placement: launch.Placement,
+    *,
+    headless: bool,
+    detach: bool,
+    as_json: bool,
+    baseline: str | None = None,
+    repeat: int = 1,
 ) -> int:
     """Returns the exit code."""
+    if baseline is not None:
+        from gputui.analysis.references import baseline_of
+
+        config = replace(config, baseline=baseline_of(baseline))
+    if repeat > 1:
+        if detach or placement.run_id:
+            raise UsageError("--repeat cannot go with --detach or --run-id.")
+        return _repeat(config, placement, repeat, as_json)
     app = options.wants_app(headless, as_json)
     folder = launch.start(config, placement, tied=not (app or detach))
     if detach:
@@ -29,14 +49,36 @@ def start_and_watch(
         return open_app(folder, started=True, device=config.device)
     from gputui.cli import headless as follower
 
-    return follower.watch(folder, placement.node, as_json=as_json).exit_code
+    return follower.print_verdict(follower.follow(folder, placement.node, as_json), as_json=as_json).exit_code
 
 
-def open_app(folder: RunFolder | None = None, *, started: bool = False, device: str = "auto") -> int:
+def _repeat(config: Config, placement: launch.Placement, count: int, as_json: bool) -> int:
+    """The last run is given the figures of those before it, and its verdict speaks for all of them."""
+    from gputui.analysis.settings import usable_sample
+    from gputui.cli import headless
+
+    earlier: list[Sample] = []
+    for left in reversed(range(count)):
+        trial = replace(config, earlier=list(earlier), baseline=None if left else config.baseline)
+        run = headless.follow(launch.start(trial, placement, tied=True), 0, as_json)
+        verdict = verdict_in(run.folder)
+        if verdict.exit_code:
+            break
+        earlier += filter(None, [usable_sample(verdict)])
+    return headless.print_verdict(run, as_json=as_json).exit_code
+
+
+def open_app(
+    folder: RunFolder | None = None,
+    *,
+    started: bool = False,
+    device: str = "auto",
+    screen: Callable[[], Any] | None = None,
+) -> int:
     """Returns the exit code of a run that was `started` from the command line, and otherwise 0."""
     from gputui.tui.app import GpuTui
 
-    app = GpuTui(folder, device=device)
+    app = GpuTui(folder, device=device, screen=screen)
     app.run()
     terminal, code = Terminal(sys.stdout), app.return_code or 0
     for watched in app.watched:

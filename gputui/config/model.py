@@ -21,6 +21,26 @@ class Checks(msgspec.Struct, frozen=True):
     min_bandwidth_pct: float | None = None
     max_stall_s: float | None = None
     warn_stall_s: float | None = None
+    max_slowdown_pct: float | None = None
+    max_mem_growth_pct: float | None = None
+
+
+class Sample(msgspec.Struct, frozen=True):
+    """One run's speed and size."""
+
+    median_step_ms: float
+    throughput: float | None = None
+    throughput_unit: str | None = None
+    peak_mem_gb: float | None = None
+    peak_ram_gb: float | None = None
+
+
+class Baseline(msgspec.Struct, frozen=True):
+    """Copied into the run that is held against it, so that its verdict needs no other folder."""
+
+    id: str
+    samples: list[Sample]
+    settings: dict[str, str]
 
 
 class OnCpu(msgspec.Struct, frozen=True):
@@ -49,6 +69,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     """As stored, its tokens and passwords are masked."""
     file: str | None = None
     pattern: str | None = None
+    baseline: Baseline | None = None
+    earlier: list[Sample] = []
+    """Under --repeat, the runs before this one."""
 
     @property
     def title(self) -> str:

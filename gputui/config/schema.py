@@ -109,12 +109,14 @@ PeakMemory = Annotated[float | None, Meta(description="peak allocated VRAM")]
 MatchesCpu = Annotated[bool, Meta(description="hold step 1 against an fp32 CPU pass")]
 
 
-class StallChecks(Struct, kw_only=True, frozen=True):
+class SharedChecks(Struct, kw_only=True, frozen=True):
     warn_stall_s: Annotated[float | None, Meta(description="warn after so long with no step")] = 30.0
     max_stall_s: Annotated[float | None, Meta(description="end the run after so long with no step")] = 600.0
+    max_slowdown_pct: Annotated[float | None, Meta(description="against --baseline")] = 20.0
+    max_mem_growth_pct: Annotated[float | None, Meta(description="against --baseline")] = 10.0
 
 
-class TrainingChecks(StallChecks, kw_only=True, frozen=True):
+class TrainingChecks(SharedChecks, kw_only=True, frozen=True):
     max_loss_ratio: Annotated[float | None, Meta(description="final loss over initial loss")] = 0.5
     max_final_loss: Annotated[float | None, Meta(description="the last step's loss")] = None
     max_peak_mem_gb: PeakMemory = None
@@ -127,13 +129,13 @@ class OwnTrainingChecks(TrainingChecks, kw_only=True, frozen=True):
     matches_cpu: MatchesCpu = False
 
 
-class InferenceChecks(StallChecks, kw_only=True, frozen=True):
+class InferenceChecks(SharedChecks, kw_only=True, frozen=True):
     max_logit_drift: Annotated[float | None, Meta(description="of any pass from the first")] = 0.01
     max_peak_mem_gb: PeakMemory = None
     max_step_drift_pct: Drift = 25.0
 
 
-class CardChecks(StallChecks, kw_only=True, frozen=True):
+class CardChecks(SharedChecks, kw_only=True, frozen=True):
     min_burst_pct: Annotated[float | None, Meta(description="of the rated TFLOP/s")] = 50.0
     min_sustained_pct: Annotated[float | None, Meta(description="of the rated TFLOP/s")] = 40.0
     min_bandwidth_pct: Annotated[float | None, Meta(description="of the rated GB/s")] = 65.0

@@ -71,7 +71,8 @@ def fields_of(struct: type[msgspec.Struct]) -> dict[str, Field]:
     # A workload's own parameters matter more than the inherited ones, so they come first.
     own = set(struct.__annotations__)
     inherited = sorted(
-        (f for f in fields if f.name not in own), key=lambda f: f.name.endswith(("seed", "autotune", "_s"))
+        (f for f in fields if f.name not in own),
+        key=lambda f: f.name.endswith(("seed", "autotune", "_s", "slowdown_pct", "growth_pct")),
     )
     return {f.name: f for f in fields if f.name in own} | {f.name: f for f in inherited}
 

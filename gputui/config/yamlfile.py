@@ -1,11 +1,11 @@
 """Reading YAML without PyYAML's guesses: scalars stay text, and every value knows its line."""
 
-import codecs
 from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
+from gputui.encodings import encoding_of
 from gputui.errors import UsageError
 
 MAX_BYTES = 64_000
@@ -66,9 +66,8 @@ def _decode(path: Path) -> str:
         raise UsageError(f"{path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise UsageError(f"{path}: a preset can be {MAX_BYTES // 1000} kB at most.")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if utf16 else "utf-8-sig")
+        return data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from gputui.config.model import Config
 from gputui.config.paths import PACKAGE
+from gputui.config.secrets import MASK
 from gputui.errors import UsageError
 from gputui.runs import store
 from gputui.runs.folder import RunFolder
@@ -34,6 +35,7 @@ class Placement:
     run_id: str | None = None
     node: int = 0
     cwd: str | None = None
+    sweep: str | None = None
 
 
 HERE = Placement()
@@ -45,15 +47,19 @@ def start(config: Config, placement: Placement = HERE, *, tied: bool = False) ->
         raise UsageError(f"The run's working folder, {placement.cwd}, is gone.")
     if config.command:
         _check_command(config.command, placement.cwd)
-    folder, node = store.create(config, placement.name, placement.run_id, placement.cwd), placement.node
+    folder, node = (
+        store.create(config, placement.name, placement.run_id, placement.cwd, placement.sweep),
+        placement.node,
+    )
     if folder.events_path(node).exists() or folder.heartbeat_path(node).exists():
         raise UsageError(f"Node {node} has already joined run {folder.meta.id}. Use another id or node rank.")
     try:
         # Claimed here and handed over, so that the run is live from the moment this returns.
         descriptors = [folder.claim(node)]
         if tied:
-            # The writing end is never closed: the recorder reads its end of file when this process dies.
-            descriptors.append(os.pipe()[0])
+            # The recorder reads the end of this pipe when this process dies.
+            theirs, lifeline = os.pipe()
+            descriptors.append(theirs)
         with folder.recorder_log.open("ab") as log:
             process = subprocess.Popen(
                 [*python_module("gputui.recorder"), str(folder.path), *map(str, [node, *descriptors])],
@@ -70,8 +76,24 @@ def start(config: Config, placement: Placement = HERE, *, tied: bool = False) ->
         raise UsageError(f"Cannot start the recorder in {folder.path}: {error.strerror}.") from None
     for descriptor in descriptors:
         os.close(descriptor)
-    threading.Thread(target=process.wait, name="reap-recorder", daemon=True).start()
+
+    def reap() -> None:
+        process.wait()
+        if tied:
+            os.close(lifeline)
+
+    threading.Thread(target=reap, daemon=True).start()
     return folder
+
+
+def check_repeatable(config: Config) -> None:
+    """For the configuration of a stored run."""
+    if config.nnodes > 1:
+        raise UsageError("A run on several nodes has to be started on each of them.")
+    if config.file:
+        raise UsageError("This run was read from a file, so there is nothing to start.")
+    if any(MASK in word for word in config.command or ()):
+        raise UsageError("The command held a secret, which was not stored. Start it from the shell.")
 
 
 def _check_command(command: list[str], cwd: str | None) -> None:

@@ -2,18 +2,28 @@
 
 import shlex
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 from gputui.config.model import Config
 from gputui.config.secrets import masked
 from gputui.config.values import spell
 from gputui.report import marks
 from gputui.report.lines import Line, fit, flow, muted, strong, table, text, wrap
+from gputui.runs.folder import RunFolder
 from gputui.runs.verdict import Verdict
 from gputui.units import ago, milliseconds, number, quantity
 
 RUN_COLUMNS = ("id", "name", "status", "steps", "step", "loss", "VRAM", "started")
 RUN_ALIGNMENT = "lllrrrrl"
+ORDERS: dict[str, Callable[[Verdict], Any]] = {
+    "started": lambda verdict: -verdict.created,
+    "name": lambda verdict: verdict.name,
+    "status": lambda verdict: verdict.status,
+    "step time": lambda verdict: verdict.metrics.median_step_ms,
+    "loss": lambda verdict: verdict.metrics.final_loss,
+    "VRAM": lambda verdict: verdict.metrics.peak_mem_gb,
+}
 
 
 def run_cells(verdict: Verdict, name_cells: int = 24) -> list[Line]:
@@ -33,6 +43,24 @@ def run_cells(verdict: Verdict, name_cells: int = 24) -> list[Line]:
 def runs(verdicts: list[Verdict], cells: int, *, heads: bool = True) -> list[Line]:
     rows = [run_cells(verdict, max(cells - 66, 12)) for verdict in verdicts]
     return table([[*map(muted, RUN_COLUMNS)]] * heads + rows, cells, RUN_ALIGNMENT, wrap_last=False)
+
+
+def selected(
+    runs: list[tuple[RunFolder, Verdict]], words: str, order: str, reverse: bool
+) -> list[tuple[RunFolder, Verdict]]:
+    """Those that have all the words. Runs that lack the value to sort by come last either way."""
+
+    def matches(v: Verdict) -> bool:
+        about = f"{v.id} {v.name} {v.config.preset or ''} {v.status} {v.environment.device or ''}".lower()
+        return all(word in about for word in words.lower().split())
+
+    keyed = [(ORDERS[order](pair[1]), pair) for pair in runs if matches(pair[1])]
+    known = sorted(
+        (item for item in keyed if item[0] is not None and item[0] == item[0]),
+        key=lambda item: item[0],
+        reverse=reverse,
+    )
+    return [pair for _, pair in known] + [pair for key, pair in keyed if key is None or key != key]
 
 
 def promises(config: Config) -> list[str]:

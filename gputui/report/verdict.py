@@ -45,6 +45,8 @@ def figures(verdict: Verdict) -> list[tuple[str, str]]:
     m = verdict.metrics
     activity = (("busy", m.gpu_busy_pct), ("SM", m.gpu_sm_pct), ("tensor", m.gpu_tensor_pct))
     step = {"inference": "latency", "card": ""}.get(verdict.config.kind, "step")
+    energy = [quantity(m.energy_j and m.energy_j / 3600, "Wh")]
+    energy += [quantity(m.energy_per_step_j, "J a step")] * bool(m.energy_per_step_j)
     rows = (
         (step, step and m.median_step_ms, milliseconds(m.median_step_ms)),
         ("p95", step and m.p95_step_ms, milliseconds(m.p95_step_ms)),
@@ -67,6 +69,7 @@ def figures(verdict: Verdict) -> list[tuple[str, str]]:
         ("peak RAM", None if m.peak_mem_gb else m.peak_ram_gb, quantity(m.peak_ram_gb, "GB")),
         ("GPU", m.gpu_busy_pct, ", ".join(f"{name} {pct:.0f}%" for name, pct in activity if pct is not None)),
         ("power", m.gpu_power_w, quantity(m.gpu_power_w, "W")),
+        ("energy", m.energy_j, "about " * bool(m.energy_estimated) + ", ".join(energy)),
         ("parameters", m.parameters, count(m.parameters)),
         ("model load", m.model_load_s, quantity(m.model_load_s, "s")),
         ("whole run", m.duration_s, clock(m.duration_s or 0)),

@@ -25,6 +25,8 @@ class Meta(msgspec.Struct, frozen=True, kw_only=True):
     gputui: str
     cwd: str
     config: Config
+    sweep: str | None = None
+    """The id that the trials of one sweep or fit share."""
 
 
 class _Versioned(msgspec.Struct):

@@ -21,7 +21,11 @@ def root() -> Path:
 
 
 def create(
-    config: Config, name: str | None = None, run_id: str | None = None, cwd: str | None = None
+    config: Config,
+    name: str | None = None,
+    run_id: str | None = None,
+    cwd: str | None = None,
+    sweep: str | None = None,
 ) -> RunFolder:
     """Of several nodes that make the same run, the first wins and the others join it."""
     if config.command:
@@ -36,6 +40,7 @@ def create(
         gputui=__version__,
         cwd=cwd or os.getcwd(),
         config=config,
+        sweep=sweep,
     )
     try:
         folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -52,6 +57,13 @@ def create(
     if folder.meta.config != config:
         raise UsageError(f"Run {run_id} exists, with other settings. Give every node the same, or a new id.")
     return folder
+
+
+def names() -> list[str]:
+    try:
+        return os.listdir(root())
+    except OSError:
+        return []
 
 
 def scan() -> tuple[list[RunFolder], list[str]]:
@@ -92,6 +104,21 @@ def matching(reference: str) -> list[RunFolder]:
         known = {"last", *(run.meta.name for run in runs[:10])}
         raise UsageError(f"There is no run '{reference}'. {suggest(reference, known)}")
     return prefixed
+
+
+def previous(meta: Meta) -> RunFolder | None:
+    """The latest earlier run of the same preset, script or file."""
+    earlier = (run for run in scan()[0] if run.meta.created < meta.created)
+    return next((run for run in earlier if run.meta.config.title == meta.config.title), None)
+
+
+def rename(folder: RunFolder, name: str) -> None:
+    try:
+        folder.write_meta(msgspec.structs.replace(folder.meta, name=name))
+        if verdict := folder.stored_verdict():
+            folder.write_verdict(verdict)
+    except OSError as error:
+        raise UsageError(f"Cannot rename {folder.path}: {error.strerror}.") from None
 
 
 def check_removable(folder: RunFolder) -> None:

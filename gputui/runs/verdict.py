@@ -88,6 +88,10 @@ class Metrics(Struct, frozen=True, kw_only=True):
     to_device_gb_per_s: float | None = None
     to_host_gb_per_s: float | None = None
     slowest_rank: int | None = None
+    energy_j: float | None = None
+    energy_per_step_j: float | None = None
+    energy_estimated: bool | None = None
+    computation_pct: float | None = None
 
 
 class Environment(Struct, frozen=True, kw_only=True):

@@ -1,9 +1,10 @@
 """The app: its themes, its global keys, and the way from one screen to the next."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from msgspec.structs import replace
 from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import ModalScreen, Screen
@@ -11,11 +12,14 @@ from textual.screen import ModalScreen, Screen
 from gputui.config.model import Config
 from gputui.errors import UsageError
 from gputui.recorder import launch
-from gputui.runs.folder import RunFolder
+from gputui.runs.folder import Meta, RunFolder
 from gputui.tui import theme
 from gputui.tui.screens.dialogs import Choice, Help, bindings_of
 from gputui.tui.screens.home import HomeScreen
 from gputui.units import plural
+
+if TYPE_CHECKING:
+    from gputui.trials.runner import Trials
 
 
 class GpuTui(App[None]):
@@ -28,11 +32,18 @@ class GpuTui(App[None]):
         Binding("t", "flip_theme", "theme", show=False, tooltip="Switch between dark and light"),
     ]
 
-    def __init__(self, folder: RunFolder | None = None, *, device: str = "auto") -> None:
+    def __init__(
+        self,
+        folder: RunFolder | None = None,
+        *,
+        device: str = "auto",
+        screen: Callable[[], Screen[Any]] | None = None,
+    ) -> None:
         super().__init__()
         self.watched: list[RunFolder] = [folder] if folder else []
         """The runs that the app started or attached to. Quitting asks about those still live."""
         self._device = device
+        self._first_screen = screen
         self.register_theme(theme.DARK)
         self.register_theme(theme.LIGHT)
         remembered = theme.remembered()
@@ -44,6 +55,37 @@ class GpuTui(App[None]):
     def on_mount(self) -> None:
         if self.watched:
             self.open_run(self.watched[0])
+        elif self._first_screen:
+            self.push_screen(self._first_screen())
+
+    def run_again(self, meta: Meta) -> None:
+        try:
+            launch.check_repeatable(meta.config)
+        except UsageError as error:
+            self.complain(error)
+        else:
+            self.start_run(replace(meta.config, earlier=[]), launch.Placement(meta.name, cwd=meta.cwd))
+
+    def run_trials(self, trials: "Trials") -> None:
+        from gputui.tui.screens.trials import TrialsScreen
+
+        self.push_screen(TrialsScreen(trials))
+
+    def compare(self, folders: list[RunFolder], *, singly: bool = False) -> None:
+        """The repeats of a sweep's variant count as one, unless that would leave nothing to compare."""
+        from gputui.analysis.references import grouped
+        from gputui.report.comparison import MAX_CURVES
+        from gputui.tui.screens.compare import CompareScreen
+
+        try:
+            groups = grouped(folders, singly=singly or len(grouped(folders)) < 2)
+        except UsageError as error:
+            self.complain(error)
+            return
+        if 2 <= len(groups) <= MAX_CURVES:
+            self.push_screen(CompareScreen(groups))
+        else:
+            self.notify(f"Mark from 2 to {MAX_CURVES} runs with Space.")
 
     def start_run(self, config: Config, placement: launch.Placement = launch.HERE) -> None:
         try:
@@ -75,9 +117,17 @@ class GpuTui(App[None]):
 
     async def action_quit(self) -> None:
         live = [folder for folder in self.watched if folder.is_live()]
-        if not live:
+        trials = next(
+            (t for s in self.screen_stack if (t := getattr(s, "trials", None)) and not t.done), None
+        )
+        if isinstance(self.screen, Choice):
+            return
+        if trials:
+            question = Choice("Trials are still going.", {"s": "stop, and keep the finished ones"})
+            self.push_screen(question, lambda answer: trials.stop() if answer else None)
+        elif not live:
             self.exit()
-        elif not isinstance(self.screen, Choice):
+        else:
             what = f"{live[0].meta.name} is" if len(live) == 1 else f"{plural(len(live), 'run')} are"
             answers = {"d": "detach: quit, and let it go on", "s": "stop it, and quit"}
             self.push_screen(Choice(f"{what} still going.", answers), partial(self._leave, live))

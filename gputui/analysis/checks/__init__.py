@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from gputui.analysis.checks import card, command, common, inference, training
+from gputui.analysis.checks import card, command, common, gate, inference, training
 from gputui.config.model import Kind
 from gputui.runs.run import Run
 from gputui.runs.verdict import Check, Metrics
@@ -37,7 +37,7 @@ _BY_KIND: dict[Kind, tuple[Callable[[Run, Metrics], Check | None], ...]] = {
     ),
     "log": (command.finite, command.loss, common.stable),
 }
-MAIN: dict[Kind, str] = {
+_MAIN: dict[Kind, str] = {
     "training": "loss",
     "inference": "logits",
     "card": "products",
@@ -48,4 +48,11 @@ MAIN: dict[Kind, str] = {
 
 
 def evaluate(run: Run, metrics: Metrics) -> list[Check]:
-    return [check for function in _BY_KIND[run.config.kind] if (check := function(run, metrics))]
+    functions = (*_BY_KIND[run.config.kind], gate.slowdown, gate.memory_growth)
+    return [check for function in functions if (check := function(run, metrics))]
+
+
+def unmade_main(run: Run, made: list[Check]) -> Check | None:
+    """A gate that could not compare has not passed either."""
+    main = (_MAIN[run.config.kind], "slowdown")
+    return next((check for check in made if check.name in main and check.status != "pass"), None)

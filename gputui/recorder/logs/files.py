@@ -8,11 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gputui import events
+from gputui.encodings import encoding_of
 from gputui.errors import UsageError
 from gputui.recorder.journal import Journal
 from gputui.recorder.logs import endings
 from gputui.recorder.logs.fields import LOOKED_FOR
-from gputui.recorder.logs.reader import LogReader, encoding_of
+from gputui.recorder.logs.reader import LogReader
 from gputui.runs.folder import RunFolder
 from gputui.runs.tail import Tail
 

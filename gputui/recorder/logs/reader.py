@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gputui import events
+from gputui.encodings import encoding_of
 from gputui.recorder.logs.fields import meaning
 from gputui.recorder.logs.reading import Reading, from_fields
 from gputui.recorder.logs.steps import StepAxis
@@ -121,12 +122,3 @@ class LogReader:
             self._complaints.append(
                 events.Notice(t=time.time(), topic="unread", text=f"Line {self._line}: {problem}.")
             )
-
-
-def encoding_of(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    head = start[:200]
-    if len(head) > 8 and not any(head[1::2]) and all(head[::2]):
-        return "utf-16-le"
-    return "utf-8-sig"

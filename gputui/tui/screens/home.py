@@ -41,7 +41,7 @@ class HomeScreen(Page):
         self._names = list(presets.available())
         self._changes: defaultdict[str, dict[str, str]] = defaultdict(dict)
         self._hints: dict[str, str] = {}
-        self._latest = Latest(30)
+        self._latest = Latest()
         self._strip = GpuStrip()
         self._recap = Recap(2)
         self._list = OptionList(*(Text(plain(name), no_wrap=True) for name in self._names), classes="framed")
@@ -95,7 +95,7 @@ class HomeScreen(Page):
     def action_runs(self) -> None:
         from gputui.tui.screens.runs import RunsScreen
 
-        self.app.push_screen(RunsScreen())
+        self.app.push_screen(RunsScreen(self._latest))
 
     def action_last(self) -> None:
         if self._latest.runs:

@@ -1,44 +1,165 @@
-"""The list of all runs."""
+"""All runs: sorting, filtering, marking, and what can be done with them."""
 
+from functools import partial
+from pathlib import Path
 from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.widgets import OptionList
+from textual.widgets import Input
 
 from gputui.analysis.history import Latest
+from gputui.errors import UsageError
 from gputui.report import listings
-from gputui.report.lines import gap, muted, strong
+from gputui.report.lines import Line, join, muted, strong, text
+from gputui.runs import store
+from gputui.runs.folder import RunFolder
+from gputui.runs.verdict import Verdict
 from gputui.tui.screens.base import Page, footer
-from gputui.tui.theme import rich_text
+from gputui.tui.screens.dialogs import Ask, Choice
 from gputui.tui.widgets.lines import Lines
+from gputui.tui.widgets.rows import Rows
 from gputui.units import plural
 
 
 class RunsScreen(Page):
+    AUTO_FOCUS = "Rows"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "open", "open", priority=True, tooltip="Open the run"),
-        Binding("escape", "leave", "back", tooltip="Go back"),
+        Binding("enter", "open", "open", tooltip="Open the run"),
+        Binding("space", "mark", "mark", tooltip="Mark the run, or unmark it"),
+        Binding("c", "compare", "compare", tooltip="Compare the marked runs"),
+        Binding("slash", "filter", "filter", key_display="/", tooltip="Filter by name, id, status or device"),
+        Binding("s", "sort", "sort", tooltip="Sort by the next column"),
+        Binding("S", "reverse", show=False, tooltip="Reverse the order"),
+        Binding("n", "rename", "name", tooltip="Rename the run"),
+        Binding("r", "again", show=False, tooltip="Run it again with the same settings"),
+        Binding("d,delete", "delete", "delete", tooltip="Delete the marked runs, or this one"),
+        Binding("escape", "back", show=False, tooltip="Drop the filter, then go back"),
     ]
 
-    def __init__(self) -> None:
+    def __init__(self, latest: Latest) -> None:
         super().__init__()
-        self._latest = Latest()
-        self._latest.refresh()
-        self._list = OptionList(classes="framed")
+        self._latest = latest
+        self._shown: list[tuple[RunFolder, Verdict]] = []
+        self._marked: dict[Path, RunFolder] = {}
+        self._order, self._reverse = "started", False
+        self._rows = Rows(self._lines)
+        self._filter = Input(placeholder="filter", compact=True, id="filter")
 
     def compose(self) -> ComposeResult:
-        title = strong("Runs", "accent") + gap(2) + muted(plural(len(self._latest.runs), "run"))
-        yield Lines(lambda cells: [title], classes="bar")
-        rows = listings.runs(
-            [verdict for _, verdict in self._latest.runs], self.app.size.width - 4, heads=False
-        )
-        yield self._list.add_options(rich_text(row, self.app) for row in rows)
+        yield Lines(self._title, classes="bar")
+        yield self._rows
+        self._filter.display = False
+        yield self._filter
         yield footer()
 
     def on_mount(self) -> None:
-        self._list.action_first()
+        self._poll()
+        self.set_interval(2, lambda: self._poll() if self.is_active else None)
+
+    def on_input_changed(self) -> None:
+        self.redraw()
+
+    def on_input_submitted(self) -> None:
+        self._rows.focus()
+
+    def redraw(self) -> None:
+        chosen = self._chosen
+        self._shown = listings.selected(self._latest.runs, self._filter.value, self._order, self._reverse)
+        paths = [folder.path for folder, _ in self._shown]
+        if chosen and chosen.path in paths:
+            self._rows.cursor = paths.index(chosen.path)
+        self._rows.reload()
+        self._rows.refresh()
+        super().redraw()
 
     def action_open(self) -> None:
-        if self._list.highlighted is not None:
-            self.gputui.open_run(self._latest.runs[self._list.highlighted][0])
+        if self._chosen:
+            self.gputui.open_run(self._chosen)
+
+    def action_mark(self) -> None:
+        if folder := self._chosen:
+            if not self._marked.pop(folder.path, None):
+                self._marked[folder.path] = folder
+            self._rows.action_move(1)
+            self.redraw()
+
+    def action_compare(self) -> None:
+        self.gputui.compare(list(self._marked.values()))
+
+    def action_filter(self) -> None:
+        self._filter.display = True
+        self._filter.focus()
+
+    def action_sort(self) -> None:
+        orders = list(listings.ORDERS)
+        self._order = orders[(orders.index(self._order) + 1) % len(orders)]
+        self.redraw()
+
+    def action_reverse(self) -> None:
+        self._reverse = not self._reverse
+        self.redraw()
+
+    def action_rename(self) -> None:
+        if folder := self._chosen:
+            self.app.push_screen(Ask("Name", folder.meta.name), partial(self._rename, folder))
+
+    def action_again(self) -> None:
+        if self._chosen:
+            self.gputui.run_again(self._chosen.meta)
+
+    def action_delete(self) -> None:
+        if doomed := list(self._marked.values()) or [folder for folder in [self._chosen] if folder]:
+            what = (
+                f"{doomed[0].meta.name} ({doomed[0].meta.id})"
+                if len(doomed) == 1
+                else plural(len(doomed), "run")
+            )
+            self.app.push_screen(
+                Choice(f"Delete {what}?", {"y": "delete, for good"}), partial(self._delete, doomed)
+            )
+
+    def action_back(self) -> None:
+        if self._filter.display:
+            self._filter.value, self._filter.display = "", False
+            self._rows.focus()
+        else:
+            self.action_leave()
+
+    @property
+    def _chosen(self) -> RunFolder | None:
+        return self._shown[self._rows.cursor][0] if self._rows.cursor < len(self._shown) else None
+
+    def _poll(self) -> None:
+        self._latest.refresh()
+        self.redraw()
+
+    def _rename(self, folder: RunFolder, name: str | None) -> None:
+        try:
+            if name:
+                store.rename(folder, name)
+                self._latest.forget(folder)
+        except UsageError as error:
+            self.gputui.complain(error)
+        self._poll()
+
+    def _delete(self, doomed: list[RunFolder], answer: str | None) -> None:
+        for folder in doomed if answer else ():
+            try:
+                store.remove(folder)
+                self._marked.pop(folder.path, None)
+            except UsageError as error:
+                self.gputui.complain(error)
+        self._poll()
+
+    def _title(self, cells: int) -> list[Line]:
+        total, shown = len(self._latest.runs), len(self._shown)
+        counted = plural(total, "run") if shown == total else f"{shown:,} of {plural(total, 'run')}"
+        order = muted(f"by {self._order}{', reversed' * self._reverse}")
+        marked = text(f"{len(self._marked)} marked", "warn") if self._marked else []
+        return [join([strong("Runs", "accent"), text(counted), order, marked])]
+
+    def _lines(self, cells: int) -> list[Line]:
+        heads, *rows = listings.runs([verdict for _, verdict in self._shown], cells - 2)
+        marks = [strong("● " if folder.path in self._marked else "  ", "warn") for folder, _ in self._shown]
+        return [text("  ") + heads, *(mark + row for mark, row in zip(marks, rows, strict=True))]

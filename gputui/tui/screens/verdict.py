@@ -9,12 +9,11 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container, VerticalScroll
 
-from gputui.config.secrets import MASK
-from gputui.recorder.launch import Placement
 from gputui.report import export, marks, status
 from gputui.report import verdict as parts
 from gputui.report.banner import banner
 from gputui.report.lines import Line, fit_parts, gap, muted, pad, spread, strong, table, text, width, wrap
+from gputui.runs import store
 from gputui.runs.run import Run
 from gputui.runs.verdict import Verdict
 from gputui.tui.screens.base import Page, footer
@@ -27,7 +26,8 @@ class VerdictScreen(Page):
     """Answers "charts" or "output" to go to the live screen, or None to go further back."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("r", "again", "run again", tooltip="Run it again with the same settings"),
+        Binding("r", "again", "again", tooltip="Run it again with the same settings"),
+        Binding("c", "compare", "compare", tooltip="Compare with the previous run of this preset"),
         Binding("v", "leave('charts')", "charts", tooltip="See the charts"),
         Binding("o", "leave('output')", "output", tooltip="See the workload's output"),
         Binding("x", "export", "export", tooltip="Export the run to a file"),
@@ -54,15 +54,13 @@ class VerdictScreen(Page):
         yield footer()
 
     def action_again(self) -> None:
-        meta = self.run.meta
-        if meta.config.nnodes > 1:
-            self.gputui.complain("A run on several nodes has to be started on each of them.")
-        elif meta.config.file:
-            self.gputui.complain("This run was read from a file, so there is nothing to start.")
-        elif any(MASK in word for word in meta.config.command or ()):
-            self.gputui.complain("The command held a secret, which was not stored. Start it from the shell.")
+        self.gputui.run_again(self.run.meta)
+
+    def action_compare(self) -> None:
+        if earlier := store.previous(self.run.meta):
+            self.gputui.compare([earlier, self.run.folder], singly=True)
         else:
-            self.gputui.start_run(meta.config, Placement(meta.name, cwd=meta.cwd))
+            self.notify(f"There is no earlier run of {self.run.meta.config.title}.", markup=False)
 
     def action_export(self) -> None:
         kinds = {kind[0]: kind for kind in export.WRITERS}

@@ -1,0 +1,168 @@
+"""Runs, or groups of repeated runs, side by side."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from gputui.analysis import settings
+from gputui.analysis import statistics as stats
+from gputui.errors import UsageError
+from gputui.events import FORMAT
+from gputui.runs.folder import RunFolder
+from gputui.runs.run import Run
+from gputui.runs.series import Series
+from gputui.runs.verdict import Verdict
+
+_PARTING_SHARE = 0.05
+_PARTING_FLOOR = 0.01
+"""As a share of the first loss, so that two curves near 0 do not count as far apart."""
+
+
+class Group(NamedTuple):
+    label: str
+    verdicts: list[Verdict]
+
+    @property
+    def usable(self) -> list[Verdict]:
+        return [verdict for verdict in self.verdicts if settings.usable_sample(verdict)]
+
+    @property
+    def typical(self) -> Verdict:
+        """The run that stands for the group in charts: the middle one by step time."""
+        ordered = sorted(self.usable, key=lambda verdict: verdict.metrics.median_step_ms or 0)
+        return ordered[len(ordered) // 2] if ordered else self.verdicts[0]
+
+
+class Row(Struct, frozen=True, kw_only=True):
+    label: str
+    runs: list[str]
+    median_step_ms: float | None
+    throughput: float | None
+    throughput_unit: str | None
+    peak_mem_gb: float | None
+    final_loss: float | None
+    energy_per_step_j: float | None
+    speedup: float | None
+    interval: tuple[float, float] | None
+    outcome: stats.Outcome
+    scaling_efficiency: float | None
+    computation_pct: float | None
+    failures: dict[str, str]
+    """By id, the headline of each run that died."""
+
+
+class Comparison(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    judged_on: str
+    groups: list[Row]
+    differences: dict[str, list[str | None]]
+    notes: list[str]
+
+
+def typical_runs(groups: Sequence[Group]) -> list[Run]:
+    """Empty if a group is only a saved verdict, whose folder is not here."""
+    try:
+        return [Run(RunFolder(Path(group.typical.path))) for group in groups]
+    except UsageError:
+        return []
+
+
+def labelled(groups: Sequence[Group]) -> list[Group]:
+    """Groups that share a label get an id after it."""
+    uses = Counter(group.label for group in groups)
+    return [g._replace(label=f"{g.label} {g.verdicts[0].id[:4]}") if uses[g.label] > 1 else g for g in groups]
+
+
+def compare(groups: Sequence[Group], baseline: int = 0, runs: Sequence[Run] = ()) -> Comparison:
+    """`runs` are the groups' typical runs, for telling where their losses part."""
+    samples = [[s for v in group.verdicts if (s := settings.usable_sample(v))] for group in groups]
+    throughput = any(samples) and stats.by_throughput([sample for side in samples for sample in side])
+    speeds = [stats.speeds(side, throughput) for side in samples]
+    ranks = [group.typical.environment.world_size or 1 for group in groups]
+    rows = []
+    for index, group in enumerate(groups):
+        alike = _same_work(groups[baseline].typical, group.typical)
+        ratio = stats.ratio(speeds[baseline], speeds[index]) if speeds[baseline] and speeds[index] else None
+        if index == baseline and ratio:
+            ratio = stats.Ratio(1.0, None)
+        metrics = [verdict.metrics for verdict in group.usable or group.verdicts]
+        scales = ratio is not None and throughput and len(set(ranks)) > 1
+        rows.append(
+            Row(
+                label=group.label,
+                runs=[verdict.id for verdict in group.verdicts],
+                median_step_ms=_middle(m.median_step_ms for m in metrics),
+                throughput=_middle(m.throughput for m in metrics),
+                throughput_unit=metrics[0].throughput_unit,
+                peak_mem_gb=_middle(m.peak_mem_gb for m in metrics),
+                final_loss=_middle(m.final_loss for m in metrics),
+                energy_per_step_j=_middle(m.energy_per_step_j for m in metrics),
+                speedup=ratio.value if ratio else None,
+                interval=ratio.interval if ratio else None,
+                outcome="baseline" if index == baseline else ratio.outcome if ratio and alike else "unclear",
+                scaling_efficiency=ratio.value * ranks[baseline] / ranks[index] if ratio and scales else None,
+                computation_pct=_middle(m.computation_pct for m in metrics),
+                failures={verdict.id: verdict.headline for verdict in group.verdicts if verdict.cause},
+            )
+        )
+    return Comparison(
+        judged_on="throughput" if throughput else "step time",
+        groups=rows,
+        differences=settings.differing(
+            [settings.settings_of(g.typical.config, g.typical.environment) for g in groups]
+        ),
+        notes=_notes(groups, rows, baseline, runs),
+    )
+
+
+def _notes(groups: Sequence[Group], rows: list[Row], baseline: int, runs: Sequence[Run]) -> list[str]:
+    notes = []
+    if any(row.outcome != "baseline" and row.speedup and row.interval is None for row in rows):
+        notes.append("With one run a side there is no error bar, and identical runs can differ by 15%.")
+    for index, (group, row) in enumerate(zip(groups, rows, strict=True)):
+        notes += [f"{row.label}, run {run_id}: {headline}" for run_id, headline in row.failures.items()]
+        if not group.usable and not row.failures:
+            notes.append(f"{row.label} has no timed step, so it is not comparable.")
+        elif not _same_work(groups[baseline].typical, group.typical):
+            notes.append(f"{row.label} is not comparable with the baseline: it is another workload or model.")
+        elif runs and index != baseline and len(loss := runs[index].lead.series["loss"]):
+            step = parting(runs[baseline].lead.series["loss"], loss)
+            if step is not None:
+                notes.append(f"The loss of {row.label} parts from the baseline's at step {step:,}.")
+    return notes
+
+
+def parting(one: Series, other: Series) -> int | None:
+    """The step from which two smoothed curves stay apart for at least a tenth of their common length."""
+    steps, left, right = np.intersect1d(one.x, other.x, assume_unique=True, return_indices=True)
+    if len(steps) < 2:
+        return None
+    blocks = min(len(steps), max(50, min(len(steps) // 20, 200)))
+    starts = np.linspace(0, len(steps), blocks, endpoint=False).astype(int)
+    sizes = np.diff(starts, append=len(steps))
+    with np.errstate(all="ignore"):
+        a, b = np.add.reduceat(one.y[left], starts) / sizes, np.add.reduceat(other.y[right], starts) / sizes
+        apart = ~(np.abs(a - b) <= _PARTING_SHARE * np.abs(a) + _PARTING_FLOOR * abs(a[0]))
+    length = max(blocks // 10, 1)
+    lasting = np.flatnonzero(np.convolve(apart, np.ones(length, int), "valid") == length)
+    return int(steps[starts[lasting[0]]]) if len(lasting) else None
+
+
+def _same_work(one: Verdict, other: Verdict) -> bool:
+    return all(
+        a == b
+        for a, b in (
+            (one.config.workload, other.config.workload),
+            (one.config.params.get("model"), other.config.params.get("model")),
+        )
+    )
+
+
+def _middle(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.median(known) if known else None

@@ -1,0 +1,57 @@
+"""Is B faster than A? The unit is the run: identical runs differ far more than their steps suggest."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from gputui.config.model import Sample
+
+Outcome = Literal["baseline", "faster", "slower", "unclear"]
+
+SMALLEST_DIFFERENCE = 0.01
+
+
+class Ratio(NamedTuple):
+    value: float
+    interval: tuple[float, float] | None
+    """95%. None with one run a side."""
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.interval and abs(self.value - 1) > SMALLEST_DIFFERENCE:
+            if self.interval[0] > 1:
+                return "faster"
+            if self.interval[1] < 1:
+                return "slower"
+        return "unclear"
+
+
+def by_throughput(samples: Sequence[Sample]) -> bool:
+    """A larger batch makes a longer step and may still be faster, so throughput decides where it is known."""
+    return all(sample.throughput for sample in samples) and len({s.throughput_unit for s in samples}) == 1
+
+
+def speeds(samples: Sequence[Sample], throughput: bool) -> list[float]:
+    return [sample.throughput or 0 if throughput else 1 / sample.median_step_ms for sample in samples]
+
+
+def ratio(baseline: Sequence[float], other: Sequence[float]) -> Ratio:
+    """Of the geometric means, with Welch's interval on the logarithms."""
+    sides = [[math.log(value) for value in side] for side in (baseline, other)]
+    difference = statistics.fmean(sides[1]) - statistics.fmean(sides[0])
+    repeated = [side for side in sides if len(side) > 1]
+    if not repeated:
+        return Ratio(math.exp(difference), None)
+    if len(repeated) == 1:
+        # A lone run is taken to be as noisy as the repeated ones.
+        count = len(repeated[0])
+        variance, freedom = statistics.variance(repeated[0]) * (1 + 1 / count), count - 1.0
+    else:
+        parts = [(statistics.variance(side) / len(side), len(side) - 1) for side in sides]
+        variance = sum(part for part, _ in parts)
+        freedom = variance**2 / sum(part**2 / degrees for part, degrees in parts) if variance > 1e-30 else 1
+    from scipy.special import stdtrit
+
+    margin = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
+    return Ratio(math.exp(difference), (math.exp(difference - margin), math.exp(difference + margin)))

@@ -1,0 +1,66 @@
+import sys
+
+import click
+
+from gputui.cli import options
+from gputui.errors import UsageError
+
+_NO_BOUND = 2**30
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", metavar="[-- COMMAND...]", nargs=-1)
+@click.option("--preset", "name", metavar="P", help="The preset to try.")
+@click.option("--vary", "key", default="batch_size", metavar="KEY", help="What to raise; batch_size.")
+@click.option(
+    "--max", "most", type=click.IntRange(1, _NO_BOUND), metavar="N", help="An upper bound. A CPU needs one."
+)
+@click.option(
+    "--headroom", type=click.FloatRange(0, 90), default=10, metavar="PCT", help="To leave spare; 10."
+)
+@options.preset_options
+@options.headless_option
+@options.json_option
+def fit(
+    command: tuple[str, ...],
+    name: str | None,
+    key: str,
+    most: int | None,
+    headroom: float,
+    assignments: tuple[str, ...],
+    device: str,
+    headless: bool,
+    as_json: bool,
+    **shorthands: str | None,
+) -> int:
+    """Find the largest batch that fits, and the fastest. It starts from the preset's own, or from --set."""
+    from gputui.cli import trials
+    from gputui.config import machine
+    from gputui.config.resolve import editable, resolve, value_of
+    from gputui.errors import suggest
+    from gputui.report.terminal import Terminal
+    from gputui.report.trials import fit_result
+    from gputui.trials.fit import Fit
+
+    changes = options.changes(assignments, **shorthands)
+    keys = [key, *(changed for changed in changes if changed not in shorthands)]
+    (preset,) = trials.chosen_presets(filter(None, [name]), command, keys)
+    on_cpu = device == "cpu" or (device == "auto" and machine.installed_gpu() is None)
+    if key not in editable(preset):
+        raise UsageError(f"{preset.name} has no setting '{key}' to raise. {suggest(key, editable(preset))}")
+    config = resolve(preset, ({key: "1"} if command else {}) | changes, device).for_device(
+        "cpu" if on_cpu else "gpu"
+    )
+    if not (start := str(value_of(config, key))).isdecimal():
+        raise UsageError(f"fit raises a whole number, and {key} is {start}.")
+    if on_cpu and most is None:
+        raise UsageError("On a CPU, give --max N: running out of RAM can take the whole machine down.")
+    most = most or _NO_BOUND
+    search = Fit(preset, key, changes, device, (min(max(int(start), 1), most), most), headroom / 100)
+    trials.watch(search, headless=headless, as_json=as_json)
+    if as_json:
+        options.print_json(search.result)
+    else:
+        terminal = Terminal(sys.stdout)
+        terminal.print(fit_result(search.result, terminal.width))
+    return 130 if search.stopped else 3 if search.result.failure else 0 if search.result.recommended else 1

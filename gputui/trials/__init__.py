@@ -1,0 +1,1 @@
+"""Series of runs, each in a fresh process: sweeps and the search for the largest batch."""

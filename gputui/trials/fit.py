@@ -1,0 +1,129 @@
+"""The search for the largest batch that fits, and the fastest."""
+
+from collections.abc import Generator, Mapping
+
+from msgspec import Struct
+
+from gputui.config.presets import Preset
+from gputui.config.resolve import editable, resolve
+from gputui.events import FORMAT
+from gputui.runs.verdict import Verdict
+from gputui.trials.runner import Plan, Trial, Trials
+
+TRIAL_STEPS = 12
+CONFIRMING_FACTOR = 5
+RESOLUTION = 1 / 16
+_CONFIRMING_TRIES = 3
+# A short trial on a huge batch would fail these, or spend minutes on them, and they are not the question.
+_UNCHECKED = {"checks.matches_cpu": "no"} | {
+    f"checks.{name}": "off"
+    for name in ("max_loss_ratio", "max_final_loss", "max_peak_mem_gb", "max_step_drift_pct")
+}
+
+
+class Attempt(Struct, frozen=True):
+    value: int
+    run: str
+    outcome: str
+    """fits, oom or failed."""
+    throughput: float | None
+    throughput_unit: str | None
+    median_step_ms: float | None
+    peak_mem_gb: float | None
+    confirming: bool
+
+
+class Result(Struct, kw_only=True):
+    format: int = FORMAT
+    key: str
+    largest: int | None = None
+    smallest_oom: int | None = None
+    recommended: int | None = None
+    """The largest less the headroom, once a longer run has confirmed it."""
+    fastest: int | None = None
+    failure: str | None = None
+    """The headline of a trial that failed for another reason than memory."""
+    trials: list[Attempt] = []
+
+
+class _OtherFailure(Exception):
+    pass
+
+
+class Fit(Trials):
+    title = "Fit"
+
+    def __init__(
+        self,
+        preset: Preset,
+        key: str,
+        changes: Mapping[str, str],
+        device: str,
+        bounds: tuple[int, int],
+        headroom: float,
+    ) -> None:
+        self.result = Result(key=key)
+        self._preset, self._device, self._bounds, self._headroom = preset, device, bounds, headroom
+        self._changes = {key: value for key, value in _UNCHECKED.items() if key in editable(preset)} | dict(
+            changes
+        )
+        self._steps = (
+            resolve(preset, {"steps": str(TRIAL_STEPS), **changes, key: str(bounds[0])}, device).steps or 1
+        )
+        super().__init__()
+
+    def plan(self) -> Plan:
+        try:
+            yield from self._search()
+            yield from self._confirm()
+        except _OtherFailure as failure:
+            self.result.failure = str(failure)
+
+    def _search(self) -> Plan:
+        value, most = self._bounds
+        result = self.result
+        while True:
+            yield from self._try(value)
+            low, high = result.largest or 0, result.smallest_oom
+            if low == most or (high and high - low <= max(1, low * RESOLUTION)):
+                return
+            value = min(2 * low, most) if high is None else (low + high) // 2
+
+    def _confirm(self) -> Plan:
+        result = self.result
+        value = result.largest or 0
+        for attempt in range(_CONFIRMING_TRIES if value else 0):
+            if result.smallest_oom:
+                value = max(int(value * (1 - max(self._headroom, 0.1 * bool(attempt)))), 1)
+            if (yield from self._try(value, confirming=True)):
+                result.recommended = value
+                return
+
+    def _try(self, value: int, *, confirming: bool = False) -> Generator[Trial, Verdict, bool]:
+        result, steps = self.result, self._steps * (CONFIRMING_FACTOR if confirming else 1)
+        config = resolve(
+            self._preset, self._changes | {result.key: str(value), "steps": str(steps)}, self._device
+        )
+        verdict = yield Trial(f"{result.key}={value}", config, stop_after=steps if config.command else None)
+        died = (
+            verdict.cause.kind
+            if verdict.cause
+            else "interrupted"
+            if verdict.status == "interrupted"
+            else None
+        )
+        outcome, m = {None: "fits", "oom": "oom"}.get(died, "failed"), verdict.metrics
+        speed = (
+            (m.throughput, m.throughput_unit, m.median_step_ms) if outcome == "fits" else (None, None, None)
+        )
+        result.trials.append(Attempt(value, verdict.id, outcome, *speed, m.peak_mem_gb, confirming))
+        if outcome == "failed":
+            raise _OtherFailure(f"{result.key}={value}: {verdict.headline}")
+        result.smallest_oom = min((t.value for t in result.trials if t.outcome == "oom"), default=None)
+        fitting = [
+            t for t in result.trials if t.outcome == "fits" and t.value < (result.smallest_oom or t.value + 1)
+        ]
+        result.largest = max((t.value for t in fitting), default=None)
+        timed = [(t.throughput or t.value / t.median_step_ms, t.value) for t in fitting if t.median_step_ms]
+        result.fastest = max(timed)[1] if timed else None
+        return outcome == "fits"

@@ -1,0 +1,73 @@
+"""Running trials one after another. Whoever shows them calls `poll`, so nothing here blocks."""
+
+import os
+from collections.abc import Generator
+from dataclasses import dataclass
+
+from gputui.analysis.judge import verdict_of
+from gputui.config.model import Config
+from gputui.recorder import launch
+from gputui.runs.run import Run
+from gputui.runs.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class Trial:
+    label: str
+    config: Config
+    cwd: str | None = None
+    stop_after: int | None = None
+    """Steps, for a command that would not end by itself."""
+
+
+Plan = Generator[Trial, Verdict, None]
+"""Is told each trial's verdict, and may choose the next by it."""
+
+
+class Trials:
+    title = ""
+    total: int | None = None
+
+    def __init__(self) -> None:
+        self.id = os.urandom(4).hex()
+        self.finished: list[Verdict] = []
+        self.current: Run | None = None
+        self.stopped = False
+        self.done = False
+        self._plan = self.plan()
+        self._trial: Trial | None = None
+        self._cut_short = False
+
+    def plan(self) -> Plan:
+        raise NotImplementedError
+
+    def stop(self) -> None:
+        """Ends the trial under way. The finished ones are kept."""
+        self.stopped = True
+        if self.current:
+            self.current.folder.request_stop()
+
+    def poll(self) -> None:
+        verdict = None
+        if self.done:
+            return
+        if (run := self.current) and self._trial:
+            run.refresh()
+            if run.live:
+                if self._trial.stop_after and run.lead.steps >= self._trial.stop_after:
+                    self._cut_short = True
+                    run.folder.request_stop()
+                return
+            verdict, self.current = verdict_of(run), None
+            # Stopped by hand, here or with `gputui stop`: half a trial is no measurement.
+            self.stopped |= verdict.status == "stopped" and not self._cut_short
+            if not (self.stopped and verdict.status == "stopped"):
+                self.finished.append(verdict)
+        try:
+            trial = None if self.stopped else self._plan.send(verdict) if verdict else next(self._plan)
+        except StopIteration:
+            trial = None
+        self._trial, self._cut_short, self.done = trial, False, True
+        if trial:
+            placement = launch.Placement(trial.label, cwd=trial.cwd, sweep=self.id)
+            self.current, self.done = Run(launch.start(trial.config, placement, tied=True)), False

@@ -1,0 +1,86 @@
+"""Variants, run in turns."""
+
+from collections.abc import Mapping, Sequence
+from itertools import product
+from pathlib import Path
+
+import msgspec
+
+from gputui.analysis.comparison import Group
+from gputui.config.presets import Preset
+from gputui.config.resolve import resolve
+from gputui.config.secrets import masked_text
+from gputui.errors import UsageError
+from gputui.recorder.launch import check_repeatable
+from gputui.runs.folder import RunFolder
+from gputui.trials.runner import Plan, Trial, Trials
+
+MAX_VARIANTS = 64
+
+
+class Sweep(Trials):
+    title = "Sweep"
+
+    def __init__(self, variants: Sequence[Trial], repeat: int) -> None:
+        self.variants = list(variants)
+        self.total = len(variants) * repeat
+        self._repeat = repeat
+        super().__init__()
+
+    def plan(self) -> Plan:
+        """Every other round runs backwards, so that a machine that drifts favours no variant."""
+        for round_number in range(self._repeat):
+            for trial in self.variants[:: -1 if round_number % 2 else 1]:
+                _ = yield trial
+
+    def groups(self) -> list[Group]:
+        groups = [Group(t.label, [v for v in self.finished if v.name == t.label]) for t in self.variants]
+        return [group for group in groups if group.verdicts]
+
+
+def variants(
+    presets: Sequence[Preset], vary: Mapping[str, Sequence[str]], changes: Mapping[str, str], device: str
+) -> list[Trial]:
+    """Every combination, all validated before the first one starts."""
+    combinations = list(product(presets, product(*vary.values())))
+    if not 0 < len(combinations) <= MAX_VARIANTS:
+        raise UsageError(f"That makes {len(combinations):,} variants, and a sweep can have {MAX_VARIANTS}.")
+    trials: list[Trial] = []
+    for preset, values in combinations:
+        chosen = dict(zip(vary, values, strict=True))
+        config = resolve(preset, {**changes, **chosen}, device)
+        words = [config.title] * (len(presets) > 1 or not vary) + [
+            masked_text(f"{key}={value}") for key, value in chosen.items()
+        ]
+        trials.append(Trial(" ".join(words), config))
+    return distinct(trials)
+
+
+def distinct(trials: Sequence[Trial]) -> list[Trial]:
+    """A variant may be given twice, to see the noise. And a trial is no gate."""
+    result: list[Trial] = []
+    for index, trial in enumerate(trials):
+        twins = sum(other.label == trial.label for other in trials[:index])
+        config = msgspec.structs.replace(trial.config, baseline=None, earlier=[])
+        result.append(Trial(f"{trial.label} #{twins + 1}" if twins else trial.label, config, trial.cwd))
+    return result
+
+
+def parse_vary(options: Sequence[str]) -> dict[str, list[str]]:
+    vary: dict[str, list[str]] = {}
+    for option in options:
+        key, _, text = (part.strip() for part in option.partition("="))
+        values = [value.strip() for value in text.split(",")]
+        if not key or not all(values) or key in vary:
+            raise UsageError(f"--vary takes KEY=A,B, once for each key, not '{option}'.")
+        vary[key] = values
+    return vary
+
+
+def repeats_of(groups: Sequence[Group]) -> list[Trial]:
+    trials = []
+    for group in groups:
+        meta = RunFolder(Path(group.typical.path)).meta
+        check_repeatable(meta.config)
+        trials.append(Trial(group.label, meta.config, meta.cwd))
+    return distinct(trials)

@@ -1,0 +1,122 @@
+"""Runs side by side."""
+
+from dataclasses import replace
+from functools import partial
+from typing import ClassVar
+
+from textual import events
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Grid, VerticalScroll
+
+from gputui.analysis.comparison import Group, compare, typical_runs
+from gputui.errors import UsageError
+from gputui.report import comparison as report
+from gputui.report.lines import Line, fit_parts, muted, strong, text
+from gputui.report.panel import Panel, View
+from gputui.report.terminal import no_color
+from gputui.trials.sweep import Sweep, repeats_of
+from gputui.tui.screens.base import Page, footer
+from gputui.tui.widgets.lines import Lines
+from gputui.tui.widgets.panel import PanelView
+
+REPEATS = 5
+
+
+class CompareScreen(Page):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("b", "baseline", "baseline", tooltip="Make the next one the baseline"),
+        Binding("r", "repeat", "repeat", tooltip=f"Run each {REPEATS} times in turns, for error bars"),
+        Binding("x", "axis", "step/time", tooltip="Chart by step or by time"),
+        Binding("n", "next_charts", "more", tooltip="The other two charts"),
+        Binding("1", "zoom(0)", "zoom", key_display="1-4", tooltip="Zoom to a panel, or back"),
+        *(Binding(str(index + 1), f"zoom({index})", show=False) for index in range(1, 4)),
+        Binding("l", "toggle_view('log')", "log", tooltip="Log scale"),
+        Binding("m", "toggle_view('smooth')", show=False, tooltip="Smooth the curves"),
+        Binding("escape", "back", show=False, tooltip="Drop the zoom, then go back"),
+    ]
+
+    def __init__(self, groups: list[Group]) -> None:
+        super().__init__()
+        self._groups = groups
+        self._runs = typical_runs(groups)
+        self._baseline = 0
+        self.comparison = compare(groups, 0, self._runs)
+        self._view = View(color=not no_color())
+        self._by_time = False
+        self._pair = 0
+        self._zoomed: int | None = None
+        self._charts: list[Panel] = []
+        self._panels = [PanelView(partial(self._panel, slot), str(slot + 1)) for slot in range(4)]
+
+    def compose(self) -> ComposeResult:
+        yield Lines(self._title, classes="bar")
+        yield Grid(*self._panels, id="panels")
+        with VerticalScroll(id="table", classes="framed"):
+            yield Lines(self._table)
+        yield footer()
+
+    def on_resize(self, event: events.Resize) -> None:
+        self.call_after_refresh(self.redraw)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "next_charts" or not self.has_class("-tall")
+
+    def redraw(self) -> None:
+        self._charts = report.overlays(self._runs, self._view, by_time=self._by_time)
+        for slot, panel in enumerate(self._panels):
+            in_view = self.has_class("-tall") or slot // 2 == self._pair
+            panel.display = in_view if self._zoomed is None else slot == self._zoomed
+        self.query_one(Grid).set_class(self._zoomed is not None, "-zoomed")
+        self.refresh_bindings()
+        super().redraw()
+
+    def action_baseline(self) -> None:
+        self._baseline = (self._baseline + 1) % len(self._groups)
+        self.comparison = compare(self._groups, self._baseline, self._runs)
+        self.redraw()
+
+    def action_repeat(self) -> None:
+        try:
+            self.gputui.run_trials(Sweep(repeats_of(self._groups), REPEATS))
+        except UsageError as error:
+            self.gputui.complain(error)
+
+    def action_axis(self) -> None:
+        self._by_time = not self._by_time
+        self.redraw()
+
+    def action_next_charts(self) -> None:
+        self._pair, self._zoomed = 1 - self._pair, None
+        self.redraw()
+
+    def action_zoom(self, slot: int) -> None:
+        self._zoomed = None if slot == self._zoomed else slot
+        self.redraw()
+
+    def action_toggle_view(self, name: str) -> None:
+        self._view = replace(self._view, **{name: not getattr(self._view, name)})
+        self.redraw()
+
+    def action_back(self) -> None:
+        self.action_leave() if self._zoomed is None else self.action_zoom(self._zoomed)
+
+    def _panel(self, slot: int) -> Panel | None:
+        return self._charts[slot] if self._charts else None
+
+    def _title(self, cells: int) -> list[Line]:
+        parts = [
+            strong("Compare", "accent"),
+            muted("against ") + text(self._groups[self._baseline].label),
+            muted(f"by {'time' if self._by_time else 'step'}"),
+            muted(f"speed is by {self.comparison.judged_on}, with its 95% interval"),
+        ]
+        return [fit_parts(parts, cells)]
+
+    def _table(self, cells: int) -> list[Line]:
+        comparison = self.comparison
+        lines = [*report.figures(comparison, cells, self._view), [], *report.differences(comparison, cells)]
+        lines += report.notes(comparison, cells)
+        if any(row.interval is None and row.outcome != "baseline" for row in comparison.groups):
+            lines.append(strong("r", "accent") + muted(f" runs each {REPEATS} times, for error bars."))
+        return lines

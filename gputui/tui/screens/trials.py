@@ -1,0 +1,83 @@
+"""A sweep or a fit while it runs."""
+
+from functools import partial
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Grid, VerticalScroll
+
+from gputui.analysis.summary import metrics
+from gputui.errors import UsageError
+from gputui.report import trials as report
+from gputui.report.lines import Line, fit, join, muted, strong
+from gputui.report.panel import Panel, View
+from gputui.report.panels import main_panels
+from gputui.report.terminal import no_color
+from gputui.trials.fit import Fit
+from gputui.trials.runner import Trials
+from gputui.trials.sweep import Sweep
+from gputui.tui.screens.base import Page, footer
+from gputui.tui.screens.compare import CompareScreen
+from gputui.tui.screens.dialogs import Choice
+from gputui.tui.widgets.lines import Lines
+from gputui.tui.widgets.panel import PanelView
+
+
+class TrialsScreen(Page):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("s,escape", "stop", "stop", tooltip="Stop, and keep the finished trials"),
+        Binding("escape", "leave", "back", tooltip="Go back"),
+    ]
+
+    def __init__(self, trials: Trials) -> None:
+        super().__init__()
+        self.trials = trials
+        self._listed = 0
+        self._list = VerticalScroll(Lines(self._finished), id="trials", classes="framed")
+        self._charts = Grid(*(PanelView(partial(self._panel, slot)) for slot in range(2)), id="panels")
+
+    def compose(self) -> ComposeResult:
+        title = strong(self.trials.title, "accent")
+        yield Lines(lambda cells: [fit(join([title, report.progress(self.trials)]), cells)], classes="bar")
+        yield self._charts
+        self._list.border_title = "Finished trials"
+        yield self._list
+        yield footer()
+
+    def on_mount(self) -> None:
+        self._timer = self.set_interval(0.3, self._tick)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return {"stop": not self.trials.done, "leave": self.trials.done}.get(action, True)
+
+    def action_stop(self) -> None:
+        question = Choice("Stop the trials?", {"y": "stop, and keep the finished ones"})
+        self.app.push_screen(question, lambda answer: self.trials.stop() if answer else None)
+
+    def _tick(self) -> None:
+        trials = self.trials
+        try:
+            trials.poll()
+        except UsageError as error:
+            self.gputui.complain(error)
+        self._charts.display = not trials.done
+        self.redraw()
+        if len(trials.finished) > self._listed:
+            self._listed = len(trials.finished)
+            self._list.scroll_end(animate=False)
+        if trials.done and self.is_active:
+            self._timer.stop()
+            self.refresh_bindings()
+            if isinstance(trials, Sweep) and trials.groups():
+                self.app.switch_screen(CompareScreen(trials.groups()))
+
+    def _panel(self, slot: int) -> Panel | None:
+        run = self.trials.current
+        return main_panels(run)[slot](run, metrics(run), View(color=not no_color())) if run else None
+
+    def _finished(self, cells: int) -> list[Line]:
+        lines = report.finished(self.trials, cells) or [muted("None yet.")]
+        if isinstance(self.trials, Fit) and self.trials.done:
+            lines += [[], *report.fit_result(self.trials.result, cells)]
+        return lines

@@ -1,0 +1,188 @@
+"""Statistics, sweeps, the search for a batch, and the gate."""
+
+import json
+import random
+import subprocess
+import sys
+
+import pytest
+from scipy import stats as reference
+from screens import sees
+from support import (
+    GPUTUI,
+    ROOT,
+    both,
+    gputui,
+    recording,
+    replacing,
+    rewriting,
+    statuses,
+    verdict_of,
+    wait_for,
+)
+
+from gputui.analysis import statistics
+from gputui.analysis.comparison import compare, typical_runs
+from gputui.analysis.references import grouped
+from gputui.runs import store
+from gputui.tui.app import GpuTui
+
+PACED = ["--", sys.executable, str(ROOT / "tests" / "scripts" / "paced.py")]
+
+
+def outcomes(noise, factor, repeats):
+    rng = random.Random(0)
+    draw = lambda scale: [scale * noise(rng) for _ in range(repeats)]  # noqa: E731
+    return [statistics.ratio(draw(1), draw(factor)).outcome for _ in range(4000)]
+
+
+NOISES = {
+    "launch-bound": lambda rng: 1 / rng.uniform(1.02, 1.20),
+    "launch-bound, with tails": lambda rng: rng.lognormvariate(0, 0.06),
+    "gpu-bound": lambda rng: rng.uniform(0.995, 1.005),
+}
+
+
+@pytest.mark.parametrize("noise", NOISES)
+def test_identical_runs_are_rarely_called_different_and_30_percent_is_found(noise):
+    for repeats in (2, 3, 5):
+        assert outcomes(NOISES[noise], 1, repeats).count("unclear") >= 0.95 * 4000
+    assert outcomes(NOISES[noise], 1.3, 5).count("faster") >= 0.95 * 4000
+    assert outcomes(NOISES[noise], 1 / 1.3, 5).count("slower") >= 0.95 * 4000
+
+
+def test_the_interval_is_welchs_on_the_logarithms():
+    import numpy as np
+
+    one, other = [10, 11, 10.4], [12, 15, 13, 14.5]
+    test = reference.ttest_ind(np.log(other), np.log(one), equal_var=False)
+    assert statistics.ratio(one, other).interval == pytest.approx(np.exp(test.confidence_interval()))
+    assert statistics.ratio([100, 100.01], [100.5, 100.51]).outcome == "unclear"
+
+
+def compared(*folders):
+    groups = grouped(list(folders))
+    return compare(groups, runs=typical_runs(groups))
+
+
+def test_a_larger_batch_with_a_longer_step_is_ahead_and_one_run_has_no_error_bar():
+    larger = both(rewriting("step_ms", lambda step, ms: ms * 2), replacing("facts", items_per_step=128 * 4.6))
+    comparison = compared(recording(), recording(edit=both(larger, replacing("device", torch="9.0"))))
+    row = comparison.groups[1]
+    assert (row.speedup, row.interval, row.outcome) == (pytest.approx(2.3), None, "unclear")
+    assert list(comparison.differences) == ["torch"]
+    assert len(comparison.notes) == 1
+    assert "no error bar" in comparison.notes[0]
+
+
+def test_it_says_where_losses_part_and_what_is_not_comparable():
+    parted = recording(edit=rewriting("loss", lambda step, loss: loss + 2 * (step >= 20)))
+    notes = " ".join(compared(recording(), parted, recording("tiny-gpt")).notes)
+    assert "parts from the baseline's at step 20." in notes
+    assert "tiny-gpt is not comparable" in notes
+
+
+def test_a_sweep_interleaves_and_a_crashed_trial_is_a_row():
+    result = verdict_of("sweep", "--vary", "ms=60,10,x", "--repeat", "3", *PACED, "{ms}", code=0)
+    slow, fast, crashed = result["groups"]
+    assert [group["outcome"] for group in result["groups"]] == ["baseline", "faster", "unclear"]
+    assert fast["interval"][0] < fast["speedup"] < fast["interval"][1]
+    assert (len(slow["runs"]), crashed["speedup"], len(crashed["failures"])) == (3, None, 3)
+    runs = store.scan()[0][::-1]
+    assert [run.meta.name[3:] for run in runs] == ["60", "10", "x", "x", "10", "60", "60", "10", "x"]
+    assert verdict_of("compare", runs[0].meta.sweep) == result
+    assert "| ms=10 |" in gputui("compare", runs[0].meta.sweep, "--markdown").stdout
+
+
+def test_stopping_a_sweep_keeps_the_finished_trials():
+    sweep = subprocess.Popen(
+        [*GPUTUI, "sweep", "--json", "--vary", "ms=1,99999", *PACED, "{ms}"], stdout=subprocess.PIPE
+    )
+    wait_for(lambda: len(store.scan()[0]) == 2)
+    sweep.terminate()
+    assert [group["label"] for group in json.loads(sweep.communicate()[0])["groups"]] == ["ms=1"]
+    assert sweep.returncode == 130
+
+
+def test_varying_nproc_gives_scaling_efficiency_and_the_share_of_computation():
+    options = [
+        "--preset",
+        "ddp-mlp",
+        "--device",
+        "cpu",
+        "--steps",
+        "15",
+        "--vary",
+        "nproc=1,2",
+        "--repeat",
+        "1",
+    ]
+    one, two = verdict_of("sweep", *options, code=0)["groups"]
+    assert (one["scaling_efficiency"], two["scaling_efficiency"]) == (1, two["speedup"] / 2)
+
+
+def test_fit_finds_the_edge_leaves_headroom_and_confirms():
+    result = verdict_of("fit", "--max", "500", "--set", "batch_size=16", *PACED, "5", "{batch_size}", code=0)
+    assert [trial["value"] for trial in result["trials"]] == [16, 32, 64, 48, 40, 36, 38, 32]
+    assert (result["largest"], result["smallest_oom"], result["recommended"]) == (36, 38, 32)
+    assert result["trials"][-1]["confirming"]
+
+
+def test_fit_reports_another_failure_as_such_and_needs_a_bound_on_a_cpu():
+    result = verdict_of("fit", "--max", "20", "--set", "batch_size=13", *PACED, "1", "{batch_size}", code=3)
+    assert (result["smallest_oom"], "ValueError: unlucky" in result["failure"]) == (None, True)
+    assert "--max" in gputui("fit", "--preset", "tiny-gpt", "--device", "cpu").stderr
+
+
+def test_the_gate_fails_a_slowdown_and_names_what_changed(tmp_path):
+    saved = tmp_path / "baseline.json"
+    saved.write_text(gputui("run", "--json", "--repeat", "2", *PACED, "30").stdout, encoding="utf-16")
+    assert statuses(verdict_of("run", "--baseline", saved, *PACED, "15", code=0))["slowdown"] == "pass"
+    slower = verdict_of("run", "--baseline", saved, "--repeat", "3", *PACED, "90", code=1)
+    assert "95% interval" in slower["headline"]
+    assert "Changed since the baseline: command" in slower["notices"][0]
+    assert verdict_of("run", "--baseline", saved, "--", "true", code=0)["status"] == "unchecked"
+
+
+@pytest.mark.parametrize(
+    ("earlier", "baseline_gb", "failed"),
+    [([], 4.6, {"slowdown"}), ([1.0, 1.6], 4.6, set()), ([1.29, 1.31], 4.0, {"slowdown", "memory_growth"})],
+)
+def test_with_repeats_the_gate_fails_only_past_the_interval(earlier, baseline_gb, failed):
+    base_ms = verdict_of("show", recording().path)["metrics"]["median_step_ms"] / 1.3
+
+    def gate(config):
+        samples = [{"median_step_ms": base_ms, "peak_mem_gb": baseline_gb}]
+        config["baseline"] = {"id": "b", "samples": samples, "settings": {}}
+        config["earlier"] = [{"median_step_ms": base_ms * factor} for factor in earlier]
+        config["checks"].update(max_slowdown_pct=10, max_mem_growth_pct=10)
+
+    checks = statuses(verdict_of("show", recording(config=gate).path))
+    assert {name for name, status in checks.items() if status == "fail"} == failed
+
+
+async def test_the_whole_comparison_by_keys_alone():
+    for name, step_ms in (("slow", 50), ("other", 1), ("quick", 5)):
+        verdict_of("run", "--name", name, *PACED, step_ms)
+    async with GpuTui().run_test(size=(80, 24)) as pilot:
+        await sees(pilot, "quick")
+        await pilot.press("r", "slash", *"oth", "enter")
+        await sees(pilot, "1 of 3 runs")
+        await pilot.press("n", *"junk", "enter", "escape", "s")
+        await sees(pilot, "by name")
+        await pilot.press("home", "d")
+        await sees(pilot, "Delete junk")
+        await pilot.press("y")
+        await sees(pilot, "2 runs")
+        await pilot.press("end", "space", "home", "space", "c")
+        assert "against slow" in await sees(pilot, "no error bar")
+        await pilot.press("x", "n", "r")
+        await sees(pilot, "/10")
+        await sees(pilot, "▲ faster")
+        await pilot.press("b")
+        assert "against quick" in await sees(pilot, "▼ slower")
+        await pilot.press("escape", "escape", "escape", "l")
+        await sees(pilot, "Verdict")
+        await pilot.press("c")
+        await sees(pilot, "Compare")
+    assert len(store.scan()[0]) == 12
