@@ -4,6 +4,7 @@
 """
 
 import os
+import sys
 
 __version__ = "0.1.0"
 __all__ = ["log", "step"]
@@ -11,7 +12,7 @@ __all__ = ["log", "step"]
 
 def log(**values: object) -> None:
     """Adds a point to the chart of each name. A value is a number or a scalar tensor."""
-    if "GPUTUI_WATCH" in os.environ:
+    if _watched():
         from gputui.probe import manual
 
         manual.log(values)
@@ -19,7 +20,13 @@ def log(**values: object) -> None:
 
 def step(loss: object = None) -> None:
     """Ends a step, for a loop that has no backward pass in torch."""
-    if "GPUTUI_WATCH" in os.environ:
+    if _watched():
         from gputui.probe import manual
 
         manual.step(loss)
+
+
+def _watched() -> bool:
+    """Not while torch.compile traces: it must find nothing here to compile or to break its graph on."""
+    compiler = sys.modules.get("torch.compiler")
+    return not (compiler and compiler.is_compiling()) and "GPUTUI_WATCH" in os.environ

@@ -8,6 +8,7 @@ import msgspec
 FORMAT = 1
 
 CauseKind = Literal["nan", "oom", "exception", "signal", "stall", "no_gpu", "model"]
+ProfileKind = Literal["torch", "python", "nvtx"]
 
 
 class Record(msgspec.Struct, tag_field="type", tag=str.lower, kw_only=True, omit_defaults=True):
@@ -71,6 +72,8 @@ class Facts(RankRecord, kw_only=True):
     """The parts of the loss, and the weight of each."""
     cpu_reference: dict[str, float] | None = None
     """Step 1's losses from an fp32 pass on the CPU."""
+    fp32_matrices: bool | None = None
+    """Whether most of a script's weights are matrices in fp32."""
     weights_changed_pct: float | None = None
     """By step 1's update."""
     flops_per_step: float | None = None
@@ -101,9 +104,56 @@ class Steps(RankRecord, kw_only=True):
     from_log: bool = False
     """Read from printed text. Steps that the probe saw replace these."""
 
+    @property
+    def only_left_over(self) -> bool:
+        """A loss whose update never came is no sign that the probe sees the steps."""
+        return "unfinished_loss" in self.series and not {"time", "step_ms"} & self.series.keys()
+
     def __post_init__(self) -> None:
         if any(len(column) != len(self.step) for column in self.series.values()):
             raise ValueError("a column's length differs from the number of steps")
+
+
+class Operator(msgspec.Struct):
+    """An operator or a kernel. Its figures are for one step."""
+
+    name: str
+    kernel: bool
+    calls: float
+    self_cpu_ms: float
+    cpu_ms: float
+    self_device_ms: float
+    device_ms: float
+
+
+class Call(msgspec.Struct):
+    """A node of a call tree that is listed depth first."""
+
+    depth: int
+    name: str
+    where: str
+    ms: float
+    own: bool
+    """In the user's code."""
+
+
+class Profile(RankRecord, kw_only=True):
+    kind: ProfileKind
+    first_step: int
+    steps: int
+    split_ms: dict[str, float] = {}
+    """A step's computation, communication, copies and idle time."""
+    operators: list[Operator] = []
+    syncs: dict[str, float] = {}
+    """How often in a step each source line waited for the device."""
+    strategy: str | None = None
+    calls: list[Call] = []
+    files: list[str] = []
+    """In the run's `profiles` folder."""
+
+    def share_pct(self, part: str) -> float | None:
+        total_ms = sum(self.split_ms.values())
+        return 100 * self.split_ms.get(part, 0) / total_ms if total_ms > 0 else None
 
 
 class Failure(RankRecord, kw_only=True):
@@ -141,6 +191,8 @@ class HostSample(NodeRecord, kw_only=True):
     cpu_pct: float | None = None
     """Of all the cores that the workload may use."""
     ram_bytes: int | None = None
+    heap_bytes: int | None = None
+    """RAM without mapped files and shared memory."""
 
 
 class Gpu(NodeRecord, kw_only=True):
@@ -166,6 +218,10 @@ class GpuSample(NodeRecord, kw_only=True):
     clock_events: int | None = None
     """NVML's bit mask of the reasons why the clock is held back."""
     lost: bool = False
+    processes: int | None = None
+    """That compute on the card."""
+    own_processes: int | None = None
+    """Those of them known to be the workload's. In a container NVML's ids may match none."""
     pcie_width: int | None = None
     ecc_errors: int | None = None
     """Uncorrected, since the driver was loaded."""
@@ -180,7 +236,7 @@ class Exit(NodeRecord, kw_only=True):
     stopped: bool = False
 
 
-_FromRank = Stage | Device | Facts | Notice | Steps | Failure | Stack
+_FromRank = Stage | Device | Facts | Notice | Steps | Profile | Failure | Stack
 Event = _FromRank | Stall | Host | HostSample | Gpu | GpuSample | Exit
 
 # Lax, so that the strings "nan", "inf" and "-inf" are read as floats.

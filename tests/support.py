@@ -21,6 +21,7 @@ from gputui.runs.run import Run
 
 ROOT = Path(__file__).parent.parent
 RECORDINGS = Path(__file__).parent / "recordings"
+SCRIPTS = Path(__file__).parent / "scripts"
 GPUTUI = python_module("gputui")
 SMALL = {"layers": 1, "width": 32, "heads": 2, "seq_len": 16, "batch_size": 8, "lr": "1e-2"}
 
@@ -57,6 +58,15 @@ def verdict_of(*arguments, code=None):
     verdict = strict_json(done.stdout)
     assert code in (None, done.returncode), (done.returncode, done.stdout[:3000], done.stderr[-3000:])
     return verdict
+
+
+def script(name, *arguments):
+    """The end of a command line that runs one of tests/scripts."""
+    return ["--", sys.executable, SCRIPTS / f"{name}.py", *arguments]
+
+
+def findings_of(verdict):
+    return {finding["kind"]: finding["what"] for finding in verdict["findings"]}
 
 
 def statuses(verdict):
@@ -171,10 +181,10 @@ def both(*edits):
 
 def watch_loops(folder, device, names):
     """For each loop of scripts/loops.py: what it saw bare and watched, and the rows that were recorded."""
-    script = [sys.executable, str(ROOT / "tests" / "scripts" / "loops.py")]
+    program = [sys.executable, str(SCRIPTS / "loops.py")]
     env = os.environ | {"GPUTUI_HOME": str(folder), "OMP_NUM_THREADS": "1"}
-    bare = subprocess.Popen([*script, folder / "bare", device, *names], env=env, stdout=subprocess.DEVNULL)
-    done = gputui("run", "--json", "--", *script, folder / "watched", device, *names, env=env)
+    bare = subprocess.Popen([*program, folder / "bare", device, *names], env=env, stdout=subprocess.DEVNULL)
+    done = gputui("run", "--json", "--", *program, folder / "watched", device, *names, env=env)
     assert (bare.wait(), done.returncode) == (0, 0), done.stderr[-5000:]
     verdict = strict_json(done.stdout)
     rows = list(csv.DictReader(gputui("export", verdict["path"], "--to", "csv").stdout.splitlines()))

@@ -61,6 +61,7 @@ def script(tmp_path):
             "signal",
             "SIGKILL ended it at step 12. That is often",
         ),
+        ("(loss * float('nan')).backward(); os._exit(0)", 1, "nan", "The loss became NaN at step 12"),
         ("sys.exit(7)", 7, "exception", "exited with code 7 at step 12"),
     ],
 )
@@ -69,6 +70,12 @@ def test_why_it_died(script, fault, code, kind, words):
     assert (verdict["cause"]["kind"], verdict["cause"]["step"], verdict["passed"]) == (kind, 12, False)
     assert words in verdict["headline"]
     assert series_of(verdict)["loss"][:11] == pytest.approx([1 / step for step in range(1, 12)])
+
+
+def test_a_nan_that_is_printed_and_never_trained_on_is_no_pass(script):
+    verdict = verdict_of("run", *script(LOOP.format("print('step 12 loss: nan, skipped'); continue")), code=0)
+    assert (verdict["status"], verdict["metrics"]["steps"]) == ("unchecked", 19)
+    assert "step 12 loss: nan" in verdict["notices"][0]
 
 
 def test_a_stall_warns_with_the_stack_and_ends_a_command_only_past_a_limit(script):

@@ -119,6 +119,9 @@ def test_varying_nproc_gives_scaling_efficiency_and_the_share_of_computation():
     ]
     one, two = verdict_of("sweep", *options, code=0)["groups"]
     assert (one["scaling_efficiency"], two["scaling_efficiency"]) == (1, two["speedup"] / 2)
+    assert 0 < two["computation_pct"] < one["computation_pct"] < 100
+    tables = sorted(store.find(two["runs"][0]).profiles.glob("*.csv"))
+    assert [table.read_text().splitlines()[1][-8:] for table in tables] == [",0,2,ddp", ",1,2,ddp"]
 
 
 def test_fit_finds_the_edge_leaves_headroom_and_confirms():

@@ -1,11 +1,28 @@
 """The presets on a real card."""
 
+import shutil
+import sqlite3
 import statistics
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
-from support import assert_recorded_as_it_ran, series_of, sets, statuses, verdict_of, watch_loops
+from screens import sees
+from support import (
+    assert_recorded_as_it_ran,
+    findings_of,
+    script,
+    series_of,
+    sets,
+    statuses,
+    verdict_of,
+    watch_loops,
+)
 
+from gputui.runs import store
+from gputui.tui.app import GpuTui
 from gputui.workloads.architectures import ARCHITECTURES
 
 pytestmark = pytest.mark.gpu
@@ -113,3 +130,77 @@ def test_scripts_on_the_gpu_are_recorded_as_they_ran_without_a_sync(tmp_path):
     assert verdict["metrics"]["peak_mem_gb"] > 0
     for name in names:
         assert_recorded_as_it_ran(loops[name])
+
+
+@pytest.mark.parametrize(
+    ("faults", "profile", "expected"),
+    [
+        ("cache", True, {}),
+        ("tiny", False, {"launch_bound": "busy"}),
+        ("syncs", True, {"host_sync": "200 times a step, at faults.py:"}),
+        ("slow_data", False, {"input_bound": "for data"}),
+        ("leak fp32", False, {"memory_growth": "VRAM grows by 4.", "fp32_matmul": "tensor cores are idle"}),
+        ("nearly_full fp32", True, {"near_oom": "peaked", "fp32_matmul": "plain fp32"}),
+        ("fragmented", False, {"near_oom": "fragmented"}),
+    ],
+)
+def test_a_planted_fault_is_named_and_nothing_else(faults, profile, expected):
+    options = ["--profile", "torch"] * profile
+    findings = findings_of(verdict_of("run", *options, *script("faults", "cuda", *faults.split()), code=0))
+    print(findings)
+    assert set(findings) == set(expected)
+    assert all(words in findings[kind] for kind, words in expected.items())
+
+
+def test_another_process_on_the_card_is_named():
+    code = "import torch; torch.ones(1, device='cuda'); print(flush=True); input()"
+    with subprocess.Popen(
+        [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as other:
+        other.stdout.readline()
+        findings = findings_of(verdict_of("run", *script("faults", "cuda"), code=0))
+        other.communicate(b"\n")
+    assert "1 other process" in findings["shared_gpu"]
+
+
+def test_a_matmul_loop_on_the_gpu_is_nearly_all_computation():
+    verdict = verdict_of("run", "--profile", "torch", *script("matmul", "cuda", 14), code=0)
+    assert 90 < verdict["metrics"]["computation_pct"] <= 100
+
+
+@pytest.mark.skipif(not shutil.which("nsys"), reason="needs Nsight Systems")
+@pytest.mark.parametrize(
+    ("arguments", "per_operator"),
+    [
+        ([*GPT[:2], "--profile=nvtx", *sets(steps=5, engine="eager", profile__operators="yes")], True),
+        (["run", "--profile=nvtx", *script("matmul", "cuda", 5, "adam")], False),
+    ],
+)
+def test_nsight_keeps_a_report_with_the_nested_ranges(arguments, per_operator):
+    verdict = verdict_of(*arguments)
+    (report,) = Path(verdict["path"]).glob("profiles/*.nsys-rep")
+    subprocess.run(["nsys", "export", "--type=sqlite", "--output=report.db", report], check=True)
+    query = 'select text, start, "end" from NVTX_EVENTS where text is not null and "end" is not null'
+    ranges = sqlite3.connect("report.db").execute(query).fetchall()
+
+    def inside(name):
+        _, start, end = next(row for row in ranges if row[0] == name)
+        return [
+            text
+            for text, opened, closed in sorted(ranges, key=lambda row: row[1])
+            if start < opened < closed < end
+        ]
+
+    assert {"step 2", "step 5"} <= set(inside("loop"))
+    phases = ["forward", "backward", "optimizer"]
+    assert [name for name in inside("step 3") if name in phases] == phases
+    assert any(name.startswith("aten::") for name in inside("step 3")) == per_operator
+
+
+async def test_launch_bound_leads_to_the_graph_engine_and_a_measured_speedup():
+    settings = sets(engine="eager", weights="random", steps=30, checks__matches_cpu="no")
+    assert "launch_bound" in findings_of(verdict_of("--preset", "qwen-smoke", *settings))
+    async with GpuTui(store.find("last")).run_test(size=(130, 38)) as pilot:
+        await sees(pilot, "with and without engine=graph")
+        await pilot.press("a")
+        print(await sees(pilot, "▲ faster", timeout=400))

@@ -141,6 +141,17 @@ CASES = {
         '\ufeffLoss of my run;;\r\n;;\r\nStep;Training Loss;Validation Loss\r\n500;2,125;\r\n1.000;"1,5";1,75\r\nTotal;3,625;\r\n',
         {"loss": {500: 2.125, 1000: 1.5}, "val_loss": {1000: 1.75}},
     ),
+    "C's minus NaN": ("step 1, loss 0.5\nstep 2, loss -nan\n", {"loss": {1: 0.5, 2: NAN}}),
+    "two losses": (
+        "step 1 D loss: 0.7 G loss: 1.5\nstep 2 D loss: 0.6 G loss: nan\n",
+        {"loss": {1: 0.7, 2: 0.6}, "g_loss": {1: 1.5, 2: NAN}},
+    ),
+    "odd spellings": (
+        "step 1 loss   = tf.Tensor(0.5, shape=())\nstep 2 loss: .nan\nstep 3 loss is NaN\nstep 4 loss=-1.#IND00\n",
+        {"loss": {1: 0.5, 2: NAN, 3: NAN, 4: NAN}},
+    ),
+    "decimal commas": ("step 1 loss: 1,911\nstep 2 loss: 0,75\n", {"loss": {1: 1.911, 2: 0.75}}),
+    "a long line": ("step 1 loss: nan ids " + "17 " * 3000 + "\n", {"loss": {1: NAN}}),
     "printed table": (
         "step    loss    lr\n  10    0.50    1e-3\n  20    0.25    1e-3\n",
         {"loss": {10: 0.5, 20: 0.25}},
@@ -192,6 +203,9 @@ def test_open_judges_a_file_as_run_judges_a_command(tmp_path):
     ending = 'Traceback (most recent call last):\n  File "t.py", line 3, in f\n    g()\nValueError: bad\n'
     (tmp_path / "died.log").write_text("step 1 loss 0.5\n" + ending)
     assert "ValueError: bad (t.py, line 3)" in verdict_of("open", "died.log", code=3)["headline"]
+
+    (tmp_path / "null.jsonl").write_text('{"step": 1, "loss": 0.5}\n{"step": 2, "loss": null}\n')
+    assert verdict_of("open", "null.jsonl", code=0)["status"] == "unchecked"
 
     (tmp_path / "hole.csv").write_text("step,loss\n1,0.5\n2,#DIV/0!\n")
     verdict = verdict_of("open", "hole.csv", code=0)

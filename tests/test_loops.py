@@ -4,6 +4,7 @@ import pytest
 from support import assert_recorded_as_it_ran, watch_loops
 
 LOOPS = ["plain", "accumulating", "scaled", "two_optimizers", "gan", "by_hand", "closure", "checkpointed"]
+LOOPS += ["scaled_twice", "by_hand_beside_an_optimizer"]
 LOOPS += ["loader_and_evaluation", "compiled", "accelerated", "trainer", "lightning"]
 
 

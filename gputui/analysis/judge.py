@@ -1,6 +1,6 @@
 """From a run to its verdict."""
 
-from gputui.analysis import causes, checks, stalls, summary
+from gputui.analysis import causes, checks, findings, stalls, summary
 from gputui.analysis.checks import gate
 from gputui.runs.run import Run
 from gputui.runs.verdict import Cause, Check, Environment, Metrics, Status, Verdict
@@ -27,6 +27,7 @@ def judge(run: Run) -> Verdict:
         headline=_headline(run, status, cause, made, metrics, environment),
         cause=cause,
         checks=made,
+        findings=findings.find(run, metrics),
         notices=warnings(run),
         stalls=stalls.stalls(run),
         metrics=metrics,

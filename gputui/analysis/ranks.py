@@ -14,9 +14,8 @@ def own_work_ms(rank: Rank) -> float | None:
     last = rank.timed_ms.span[1]
     since = max(rank.timed_ms.span[0] - 1, last - _RECENT_STEPS)
     steps, backward = rank.series["backward_ms"].between(since, last)
-    all_steps, whole = rank.series["step_ms"].between(since, last)
-    whole = whole[np.isin(all_steps, steps)]
-    return float(np.median(whole - backward)) if len(whole) == len(backward) > 0 else None
+    timed, whole = rank.timed_ms.lookup(steps)
+    return float(np.median(whole - backward[timed])) if len(whole) else None
 
 
 def slowest(run: Run) -> int | None:

@@ -10,6 +10,8 @@ from gputui.runs.series import Floats, Series
 from gputui.runs.verdict import Environment, Metrics
 from gputui.units import GB
 
+SAMPLE_SIZE = 10_000
+"""While a run is live its medians come from so many steps, so that they cost no more as it grows."""
 NVML_LAG_S = 0.25
 """A reading covers the moments before it, so the first ones of a window belong to the warm-up."""
 
@@ -17,23 +19,24 @@ NVML_LAG_S = 0.25
 def metrics(run: Run) -> Metrics:
     lead, facts = run.lead, run.lead.facts
     initial, final = lead.series["loss"].first, lead.series["loss"].last
-    timed = lead.timed_ms.y
+    most = SAMPLE_SIZE if run.live and not run.ended else None
+    timed, profile = lead.timed_ms.thinned(most)[1], lead.profiles.get("torch")
     median_ms, p95_ms = map(float, np.percentile(timed, [50, 95])) if len(timed) else (None, None)
     finite_grads = [rank.series["finite_grads"].y for rank in run.ranks.values()]
-    throughput = _throughput(run)
+    throughput = _throughput(run, most)
     peak_ram_bytes = _largest([node.series["ram_bytes"] for node in run.nodes.values()])
     inference, tflops = run.config.kind == "inference", lead.series["tflops"].y
     whole, stepping = energy.used(run, (run.meta.created, run.latest_t)), energy.used(run, timed_window(run))
     return Metrics(
         steps=lead.steps,
-        timed_steps=len(timed),
+        timed_steps=len(lead.timed_ms),
         initial_loss=initial,
         final_loss=final,
         loss_decrease_pct=decrease_pct(initial, final),
         all_grads_finite=all(bool(y.all()) for y in finite_grads) if len(finite_grads[0]) else None,
         median_step_ms=median_ms,
         p95_step_ms=p95_ms,
-        phase_ms=phase_ms(lead),
+        phase_ms=phase_ms(lead, most),
         throughput=throughput,
         throughput_unit=None if throughput is None else f"{facts.item or 'samples'}/s",
         peak_mem_gb=_largest([rank.series["peak_mem_gb"] for rank in run.ranks.values()]),
@@ -64,6 +67,8 @@ def metrics(run: Run) -> Metrics:
         else None,
         energy_estimated=whole.estimated if whole else None,
         slowest_rank=ranks.slowest(run),
+        computation_pct=profile.share_pct("computation") if profile else None,
+        profile_ms=profile.split_ms if profile else {},
     )
 
 
@@ -105,27 +110,26 @@ def timed_window(run: Run) -> tuple[float, float] | None:
     return first_end - float(timed.y[0]) / 1000, last_end
 
 
-def timed_values(rank: Rank, name: str) -> Floats:
+def timed_values(rank: Rank, name: str, most: int | None = None) -> Floats:
     """A series at the steps that count for the statistics."""
-    series = rank.series[name]
-    if not len(series):
-        return series.y
-    return series.y[np.isin(series.x.astype(np.int64), rank.timed_ms.x.astype(np.int64))]
+    steps, values = rank.series[name].thinned(most)
+    return values[rank.timed_ms.lookup(steps)[0]]
 
 
-def phase_ms(rank: Rank) -> dict[str, float]:
+def phase_ms(rank: Rank, most: int | None) -> dict[str, float]:
     """The median time of each phase of a step. Without a forward pass there is no split to speak of."""
-    timed = {phase: timed_values(rank, f"{phase}_ms") for phase in PHASES if len(rank.series[f"{phase}_ms"])}
+    timed = {phase: timed_values(rank, f"{phase}_ms", most) for phase in PHASES}
     medians = {phase: float(np.median(values)) for phase, values in timed.items() if len(values)}
     return medians if "forward" in medians else {}
 
 
-def _throughput(run: Run) -> float | None:
+def _throughput(run: Run, most: int | None) -> float | None:
     """All the work over all the time, so that slow steps count."""
     timed, items, device = run.lead.timed_ms.y, run.lead.facts.items_per_step, run.lead.device
-    samples = timed_values(run.lead, "samples")
-    if len(samples) > len(timed) / 2:
-        items = float(samples.sum()) / len(timed)
+    steps = run.lead.timed_ms.thinned(most)[0]
+    samples = run.lead.series["samples"].lookup(steps)[1]
+    if len(samples) > len(steps) / 2:
+        items = float(samples.sum()) / len(steps)
     if not (items and timed.sum() > 0):
         return None
     return items * (device.world_size if device else 1) * 1000 / float(timed.mean())
@@ -144,13 +148,18 @@ def _largest(columns: list[Series]) -> float | None:
     return max((float(series.y.max()) for series in columns if len(series)), default=None)
 
 
-def _gpu_median(run: Run, name: str) -> float | None:
+def gpu_readings(run: Run, name: str) -> Floats:
+    """Of the cards in use, during the timed steps."""
     window = timed_window(run)
     if not (window and run.used_cards):
-        return None
+        return np.empty(0)
     start, end = window[0] + NVML_LAG_S, window[1]
     values = np.concatenate([card.series[name].between(start, end)[1] for card in run.used_cards])
-    return _median(values)
+    return values[:: len(values) // SAMPLE_SIZE + 1]
+
+
+def _gpu_median(run: Run, name: str) -> float | None:
+    return _median(gpu_readings(run, name))
 
 
 def _median(values: Floats) -> float | None:

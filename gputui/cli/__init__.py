@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from gputui.cli import compare, doctor, export, fit, presets, rm, root, run, runs, show, stop, sweep
+from gputui.cli import compare, doctor, export, fit, presets, profile, rm, root, run, runs, show, stop, sweep
 from gputui.cli.open import open_file
 from gputui.errors import UsageError
 
@@ -17,6 +17,7 @@ for _command in (
     doctor.doctor,
     export.export,
     presets.presets,
+    profile.profile,
     rm.rm,
     run.run,
     open_file,

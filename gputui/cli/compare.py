@@ -38,6 +38,7 @@ def compare(references: tuple[str, ...], markdown: bool, headless: bool, as_json
 def print_comparison(groups: "list[Group]", *, markdown: bool, as_json: bool) -> None:
     from gputui.analysis.comparison import Comparison, compare, typical_runs
     from gputui.report import comparison as report
+    from gputui.report import profile
     from gputui.report.panel import View
     from gputui.report.terminal import Terminal
 
@@ -46,10 +47,15 @@ def print_comparison(groups: "list[Group]", *, markdown: bool, as_json: bool) ->
         if as_json:
             options.print_json(Comparison(judged_on="step time", groups=[], differences={}, notes=[]))
         return
-    comparison = compare(groups, runs=typical_runs(groups))
+    runs = typical_runs(groups)
+    comparison = compare(groups, runs=runs)
     if as_json:
         options.print_json(comparison)
     elif markdown:
         terminal.write(report.as_markdown(comparison))
     else:
         terminal.print(report.as_lines(comparison, terminal.width, View(color=terminal.color)))
+        if len(profiles := profile.torch_profiles(runs)) > 1:
+            terminal.print(
+                [[], *profile.compared(profiles, [g.label for g in groups], 0, terminal.width, most=10)]
+            )

@@ -1,5 +1,4 @@
 import sys
-from pathlib import Path
 
 import click
 
@@ -8,24 +7,32 @@ from gputui.errors import UsageError
 
 @click.command()
 @click.argument("reference", metavar="RUN")
-@click.option("--to", "kind", required=True, type=click.Choice(["csv", "markdown", "text"]))
 @click.option(
-    "-o", "--output", type=click.Path(path_type=Path), help="Where to write. The default is stdout."
+    "--to",
+    "kind",
+    required=True,
+    type=click.Choice(["csv", "markdown", "text", "tensorboard", "mlflow", "wandb"]),
 )
-def export(reference: str, kind: str, output: Path | None) -> None:
-    """Write a run in another format."""
+@click.option(
+    "-o", "--output", type=click.Path(), help="A file, by default stdout; or a tracker's folder or URI."
+)
+def export(reference: str, kind: str, output: str | None) -> None:
+    """Write a run in another format, or to a tracker."""
     from gputui.analysis.judge import verdict_of
     from gputui.report.export import WRITERS
     from gputui.runs import store
     from gputui.runs.run import Run
 
     run = Run(store.find(reference))
+    if kind not in WRITERS:
+        from gputui.report.trackers import send
+
+        click.echo(send(kind, run, verdict_of(run), output))
+        return
     _, write = WRITERS[kind]
-    to_stdout = output is None or str(output) == "-"
+    target = sys.stdout.fileno() if output in (None, "-") else str(output)
     try:
-        with open(
-            sys.stdout.fileno() if to_stdout else str(output), "w", encoding="utf-8", closefd=not to_stdout
-        ) as file:
+        with open(target, "w", encoding="utf-8", closefd=isinstance(target, str)) as file:
             write(run, verdict_of(run), file)
     except BrokenPipeError:
         raise

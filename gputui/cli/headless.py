@@ -5,11 +5,13 @@ import signal
 import sys
 import time
 
+from gputui.analysis import findings, summary
 from gputui.analysis.judge import verdict_of, warnings
 from gputui.cli import options
 from gputui.report import status
 from gputui.report.lines import Line, fit, strong, text
 from gputui.report.terminal import Terminal
+from gputui.report.verdict import finding_line
 from gputui.runs.folder import RunFolder
 from gputui.runs.run import Run
 from gputui.runs.tail import Tail
@@ -75,6 +77,8 @@ def _follow(run: Run, node: int, *, to_stderr: bool) -> None:
     relay = (sys.stderr if to_stderr else sys.stdout).buffer
     output, progress = Tail(run.folder.output_path(node)), Progress()
     said, mid_line = 0, False
+    found: set[str] = set()
+    looked_at = time.monotonic()
     while True:
         run.refresh()
         for chunk in output.chunks():
@@ -89,6 +93,12 @@ def _follow(run: Run, node: int, *, to_stderr: bool) -> None:
             for warning in warnings(run)[said:]:
                 progress.say(strong("! ", "warn") + text(warning))
                 said += 1
+            if time.monotonic() - looked_at > _LOGGED_EVERY_S:
+                looked_at = time.monotonic()
+                for finding in findings.find(run, summary.metrics(run)):
+                    if finding.kind not in found:
+                        found.add(finding.kind)
+                        progress.say(finding_line(finding))
             progress.show(status.progress(run), run.lead.stage.name if run.lead.stage else "")
         time.sleep(_POLL_S)
     progress.clear()

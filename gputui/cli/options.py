@@ -15,12 +15,18 @@ json_option = click.option(
 headless_option = click.option("--headless", is_flag=True, help="Print text in place of the app.")
 detach_option = click.option("--detach", is_flag=True, help="Start the run, print its id and return.")
 set_option = click.option(
-    "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="A parameter, or checks.NAME."
+    "--set",
+    "assignments",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="A parameter, checks.NAME or profile.NAME.",
 )
 pattern_option = click.option(
     "--pattern", metavar="REGEX", help="Reads printed metrics: named groups such as loss and step."
 )
 markdown_option = click.option("--markdown", is_flag=True, help="Print the comparison as Markdown.")
+PROFILERS = click.Choice(["torch", "python", "nvtx"])
+profile_option = click.option("--profile", type=PROFILERS, help="Profile a few steps.")
 name_option = click.option("--name", metavar="TEXT", help="A name for the run.")
 
 
@@ -29,6 +35,7 @@ def preset_options(command: Command) -> Command:
         click.option("--device", default="auto", metavar="D", help="auto, cpu, cuda, cuda:N, mps or xpu."),
         click.option("--nproc", metavar="N", help="Train on N ranks, under torchrun with DDP."),
         click.option("--steps", metavar="N", help="Short for --set steps=N."),
+        profile_option,
         set_option,
     ):
         command = option(command)
@@ -66,7 +73,9 @@ def changes(assignments: Iterable[str], **shorthands: str | None) -> dict[str, s
     from gputui.config.resolve import parse_assignments
 
     return parse_assignments(assignments) | {
-        key: text for key, text in shorthands.items() if text is not None
+        {"profile": "profile.kind"}.get(key, key): text
+        for key, text in shorthands.items()
+        if text is not None
     }
 
 

@@ -25,6 +25,7 @@ def gputui(
     assignments: tuple[str, ...],
     steps: str | None,
     nproc: str | None,
+    profile: str | None,
     device: str,
     baseline: str | None,
     repeat: int,
@@ -65,7 +66,7 @@ def gputui(
     from gputui.config import cluster, presets, resolve
     from gputui.recorder.launch import Placement
 
-    changes = options.changes(assignments, steps=steps, nproc=nproc)
+    changes = options.changes(assignments, steps=steps, nproc=nproc, profile=profile)
     config = resolve.resolve(presets.load(preset), changes, device)
     passed = {key.replace("_", "-"): value for key, value in rendezvous.items() if value is not None}
     config = cluster.on_nodes(config, nnodes, node_rank, run_id, passed)

@@ -8,6 +8,7 @@ from gputui.cli import options
 @options.set_option
 @click.option("--steps", metavar="N", help="How many steps to expect, for the progress bar.")
 @options.pattern_option
+@options.profile_option
 @options.gate_options
 @options.name_option
 @options.headless_option
@@ -18,6 +19,7 @@ def run(
     assignments: tuple[str, ...],
     steps: str | None,
     pattern: str | None,
+    profile: str | None,
     baseline: str | None,
     repeat: int,
     name: str | None,
@@ -30,7 +32,9 @@ def run(
     from gputui.config import presets, resolve
     from gputui.recorder.launch import Placement
 
-    config = resolve.resolve(presets.of_command(command, pattern), options.changes(assignments, steps=steps))
+    config = resolve.resolve(
+        presets.of_command(command, pattern), options.changes(assignments, steps=steps, profile=profile)
+    )
     return start_and_watch(
         config,
         Placement(name),

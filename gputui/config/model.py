@@ -1,10 +1,10 @@
 """What a run was asked to do. It is stored in meta.json, so fields are only ever added, with defaults."""
 
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
-Kind = Literal["training", "inference", "card", "command", "log"]
+from gputui.config.schema import Kind, Profiling
 
 
 class Checks(msgspec.Struct, frozen=True):
@@ -69,6 +69,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     """As stored, its tokens and passwords are masked."""
     file: str | None = None
     pattern: str | None = None
+    profile: Profiling = Profiling()
     baseline: Baseline | None = None
     earlier: list[Sample] = []
     """Under --repeat, the runs before this one."""

@@ -16,6 +16,7 @@ from gputui.config.presets import Preset, Settings, of_command
 from gputui.config.values import Field, fields_of
 from gputui.config.yamlfile import Node
 from gputui.errors import UsageError, suggest
+from gputui.events import ProfileKind
 
 DEFAULT_STEPS = 100
 _STEPS = Field.of("steps", inspect.type_info(schema.Steps), DEFAULT_STEPS)
@@ -28,7 +29,8 @@ def resolve(
     preset: Preset, changes: Mapping[str, str] | None = None, device: str = "auto", cpu_only: bool = False
 ) -> Config:
     """`changes` are keyed as --set takes them, and beat the CPU settings too."""
-    user = {_dotted(key): Node(text, f"{key}={text}") for key, text in (changes or {}).items()}
+    nodes = {key: Node(text, f"{key}={text}") for key, text in (changes or {}).items()}
+    user = {_dotted(key): node for key, node in nodes.items() if not key.startswith("profile.")}
     if preset.workload and ":" in (_workload(preset) or ""):
         _check_function(preset.workload)
     on_cpu = dict(preset.on_cpu)
@@ -56,6 +58,7 @@ def resolve(
         params=params,
         checks=checks,
         device=check_device(device),
+        profile=_profiling({key: node for key, node in nodes.items() if key.startswith("profile.")}),
         on_cpu=None if preset.command else OnCpu(*cpu, ram_gb=ram_gb),
     )
 
@@ -150,6 +153,15 @@ def _check_function(workload: Node) -> None:
         raise workload.error(f"{file} is not valid Python: {error}.") from None
     if function not in names:
         raise workload.error(f"{file} has no '{function}'. {suggest(function, names)}")
+
+
+def _profiling(settings: Settings) -> schema.Profiling:
+    fields = {f"profile.{name}": field for name, field in fields_of(schema.Profiling).items()}
+    fields["profile.kind"] = Field("kind", inspect.type_info(ProfileKind), None, "")
+    for key, node in settings.items():
+        if key not in fields:
+            raise node.error(f"there is no setting '{key}'. {suggest(key, fields)}")
+    return schema.Profiling(**{fields[key].name: _parse(fields[key], node) for key, node in settings.items()})
 
 
 def _ranks(node: Node) -> int | None:

@@ -5,7 +5,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from gputui.config.model import Kind
+from gputui.events import ProfileKind
+
+Kind = Literal["training", "inference", "card", "command", "log"]
 
 Steps = Annotated[int, Meta(ge=1, le=2**31 - 1, description="steps to run")]
 Nproc = Annotated[int | None, Meta(description="ranks on each node, under torchrun with DDP")]
@@ -145,6 +147,15 @@ class CommandChecks(OwnTrainingChecks, kw_only=True, frozen=True):
     max_loss_ratio: Annotated[float | None, Meta(description="final loss over initial loss")] = None
     max_step_drift_pct: Drift = None
     max_stall_s: Annotated[float | None, Meta(description="end the run after so long with no step")] = None
+
+
+class Profiling(Struct, kw_only=True, frozen=True):
+    kind: ProfileKind | None = None
+    wait: Annotated[int, Meta(ge=0, le=2**31, description="steps before the profiler starts")] = 5
+    warmup: Annotated[int, Meta(ge=0, le=10_000, description="steps that it runs without recording")] = 1
+    active: Annotated[int, Meta(ge=1, le=10_000, description="steps that it records")] = 3
+    at_end: Annotated[bool, Meta(description="wait until the last steps")] = False
+    operators: Annotated[bool, Meta(description="with nvtx, a range for each operator")] = False
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from gputui.probe.sender import Sender
 if TYPE_CHECKING:
     import torch
 
+    from gputui.probe.profiling.session import Session
+
 Stamp = Any
 """A device event or, on a CPU, a reading of the host's clock."""
 
@@ -40,7 +42,9 @@ class _Shipment(NamedTuple):
 class StepClock:
     """A step runs from the end of the one before to its own end, so step times add up to wall time."""
 
-    def __init__(self, sender: Sender, device: torch.device | None, steps: int = 0) -> None:
+    def __init__(
+        self, sender: Sender, device: torch.device | None, steps: int = 0, planned: int | None = None
+    ) -> None:
         self.steps = steps
         self.saw_non_finite = False
         self._sender = sender
@@ -51,15 +55,24 @@ class StepClock:
         self._marks: list[tuple[str, Stamp]] = []
         self._ended: list[_Step] = []
         self._shipped: deque[_Shipment] = deque()
+        self.on_device = self._device is not None
+        self.session: Session | None = None
+        self._profiled_device, self._planned = device, planned
+        self._profile()
         self._previous_end = self.now()
 
     def restart(self) -> None:
         """Leaves the time since the last step out of the next, for work that is timed pass by pass."""
         self._previous_end = self.now()
 
-    def mark(self, phase: str, stamp: Stamp = None) -> None:
-        """Gives the time since the last mark to a phase."""
+    def mark(self, phase: str, stamp: Stamp = None, then: str = "") -> None:
+        """Gives the time since the last mark to a phase. `then` names the next, if that is known."""
         self._marks.append((phase, self.now() if stamp is None else stamp))
+        self.begin(then)
+
+    def begin(self, phase: str) -> None:
+        if self.session:
+            self.session.tool.begin(phase)
 
     def end_step(self, values: dict[str, float], scalars: Scalars, end: Stamp = None) -> None:
         """The tensors among `scalars` must not change before `ship`. A "step_ms" in `values` is added on."""
@@ -68,6 +81,8 @@ class StepClock:
         step = _Step(self.steps, values, scalars, self._previous_end, self._marks, end)
         self._previous_end, self._marks = end, []
         ended_at = values.pop("time", None) or time.time()
+        if (self.session or self._sender.wish) and self._profile():
+            values["profiled"] = 1
         if self._device is None:
             values["time"] = ended_at
             self._send(step, [float(value) for _, value in scalars])
@@ -114,6 +129,22 @@ class StepClock:
             for step in shipment.steps:
                 self._send(step, [v if isinstance(v, float) else next(numbers) for _, v in step.scalars])
         return True
+
+    def close(self) -> None:
+        if self.session:
+            self.session.close(self.steps)
+
+    def _profile(self) -> bool:
+        """Between two steps. Says whether a profiler has touched the one that has ended."""
+        if self._sender.wish and self.session is None:
+            from gputui.probe.profiling import session
+
+            wish, self._sender.wish = self._sender.wish, ""
+            self.session = session.start(wish, self._sender, self._profiled_device, self.steps, self._planned)
+        touched = self.session is not None and self.session.step_ended(self.steps)
+        if self.session and self.session.over:
+            self.session = None
+        return touched
 
     def wait_ms(self, start: Stamp, end: Stamp) -> float:
         """Waits for the device to reach `end`."""

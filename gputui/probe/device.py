@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,14 @@ def describe(device: torch.device) -> dict[str, Any]:
     return fields
 
 
+def describe_weights(weights: Iterable[torch.Tensor]) -> dict[str, Any]:
+    """Fields of a `facts` record."""
+    unique = set(weights)
+    total = sum(weight.numel() for weight in unique)
+    matrices = sum(weight.numel() for weight in unique if weight.dim() == 2 and weight.dtype == torch.float32)
+    return {"parameters": total, "fp32_matrices": 2 * matrices > total} if total else {}
+
+
 def memory_gb(device: torch.device) -> dict[str, float]:
     """The allocator's figures, where it has them. This asks nothing of the device itself."""
     # Several times faster than max_memory_allocated(), which flattens the whole dictionary.
@@ -39,7 +48,8 @@ def memory_gb(device: torch.device) -> dict[str, float]:
     if not stats:
         return {}
     allocated = stats["allocated_bytes"]["all"]
-    return {
+    retries = {"alloc_retries": stats["num_alloc_retries"]} if stats.get("num_alloc_retries") else {}
+    return retries | {
         "peak_mem_gb": allocated["peak"] / 1e9,
         "allocated_gb": allocated["current"] / 1e9,
         "reserved_gb": stats["reserved_bytes"]["all"]["current"] / 1e9,

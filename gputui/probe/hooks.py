@@ -151,6 +151,7 @@ def _capture_begin(original: Any) -> Any:
     def capture_begin(self: Any, *arguments: Any, **options: Any) -> Any:
         result = original(self, *arguments, **options)
         loop.capture = self._gputui = Capture()
+        watcher.capturing = True
         return result
 
     return capture_begin
@@ -158,7 +159,7 @@ def _capture_begin(original: Any) -> Any:
 
 def _capture_end(original: Any) -> Any:
     def capture_end(self: Any, *arguments: Any, **options: Any) -> Any:
-        loop.capture = None
+        loop.capture, watcher.capturing = None, False
         return original(self, *arguments, **options)
 
     return capture_end

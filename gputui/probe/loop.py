@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import time
 import weakref
+from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from gputui.probe.batches import Batches
+from gputui.probe.device import describe_weights
 from gputui.probe.rounds import Rounds
 from gputui.probe.watcher import guarded, watcher
 
@@ -32,8 +35,8 @@ class Loop:
         self._updating: Any = None
         self._closure_calls = 0
         self._saw_update = False
-        self._weight_version: int | None = None
-        self._scaled: tuple[Any, Any, Any] | None = None
+        self._state_after_pass: tuple[int, int | None] | None = None
+        self._scaled: deque[tuple[Any, Any, Any]] = deque(maxlen=16)
         self._forward_hook: Any = None
 
     @guarded
@@ -44,7 +47,7 @@ class Loop:
     @guarded
     def before_fetch(self) -> None:
         self.catch_up()
-        self._mark("other")
+        self._mark("other", then="data")
 
     @guarded
     def catch_up(self) -> None:
@@ -53,13 +56,13 @@ class Loop:
 
     @guarded
     def after_fetch(self, iterator: Any, batch: Any) -> None:
-        self._mark("data")
+        self._mark("data", then="forward")
         self._batches.fetched(iterator, batch)
 
     @guarded
     def scaled(self, scaler: Any, loss: Any, scaled: Any) -> None:
         if scaled is not loss and isinstance(loss, torch.Tensor):
-            self._scaled = weakref.ref(scaled), loss.detach(), scaler
+            self._scaled.append((weakref.ref(scaled), loss.detach(), scaler))
 
     @guarded
     def before_backward(self, tensors: Any) -> None:
@@ -69,15 +72,21 @@ class Loop:
         losses = [self._unscaled(tensor) for tensor in tensors if tensor.numel() == 1]
         if self.capture:
             self.capture.passes.append([loss.detach() for loss in losses])
-        elif rounds := watcher.rounds or watcher.start(tensors[0].device):
+            return
+        rounds = watcher.rounds or watcher.start(tensors[0].device)
+        if rounds and not (rounds.clock.on_device or tensors[0].is_cpu):
+            rounds = watcher.move(tensors[0].device)
+        if rounds:
             self._add_pass(rounds, losses)
-            self._mark("forward")
+            self._mark("forward", then="backward")
 
     @guarded
     def after_backward(self) -> None:
         rounds = watcher.rounds
         if rounds is None or self.capture:
             return
+        if not self._saw_update:
+            self._state_after_pass = self._weight_state()
         if rounds.detailed:
             rounds.clock.mark("backward")
             rounds.clock.collect()
@@ -91,7 +100,7 @@ class Loop:
         self._saw_update = True
         if self._updating is None:  # An optimizer may wrap another.
             self._updating, self._closure_calls = optimizer, 0
-            self._mark("other")
+            self._mark("other", then="optimizer")
 
     @guarded
     def after_update(self, optimizer: Any) -> None:
@@ -121,6 +130,8 @@ class Loop:
             return
         for losses in capture.passes:
             self._add_pass(rounds, losses)
+        if not self._saw_update:
+            self._state_after_pass = self._weight_state()
         if capture.optimizer or not self._optimizers:
             self._end_update(rounds, capture.optimizer)
 
@@ -142,18 +153,23 @@ class Loop:
 
     def _notice_silent_update(self, rounds: Rounds) -> None:
         """A compiled optimizer fires no hook, and neither does a script that updates its weights by hand."""
-        optimizer = next(iter(self._optimizers), None)
-        weights = (w for group in getattr(optimizer, "param_groups", ()) for w in group["params"])
-        weight = next((w for w in weights if w.requires_grad), None)
-        before, self._weight_version = self._weight_version, None if weight is None else weight._version
-        if before != self._weight_version and before is not None:
-            self._end_update(rounds, optimizer)
+        before, now = self._state_after_pass, self._weight_state()
+        if before is not None and before != now:
+            self._state_after_pass = now
+            self._end_update(rounds, next(iter(self._optimizers), None))
+
+    def _weight_state(self) -> tuple[int, int | None] | None:
+        """An update through `.data` leaves no trace on the weight, but its gradient is then cleared."""
+        weight = next((weight for weight in self._weights() if weight.requires_grad), None)
+        if weight is None:
+            return None
+        return weight._version, None if weight.grad is None else weight.grad._version
 
     def _end_update(self, rounds: Rounds, optimizer: Any) -> None:
         if watcher.manual or not rounds.backward_passes:
             return
         if not rounds.has_stepped:
-            watcher.facts(parameters=self._parameters(), item="samples")
+            watcher.facts(item="samples", **describe_weights(self._weights()))
         alone = optimizer is None or len(self._optimizers) < 2
         if not alone:
             rounds.begin_update(id(optimizer))
@@ -168,21 +184,27 @@ class Loop:
         rounds.end_update(id(optimizer), alone)
         if rounds.detailed:
             self._await_forward()
+        rounds.clock.begin("forward")
 
     def _unscaled(self, tensor: Any) -> Any:
-        if self._scaled is None:
+        if not self._scaled:
             return tensor
-        (scaled, loss, scaler), self._scaled = self._scaled, None
-        return loss if scaled() is tensor else tensor.detach() / scaler._scale
+        for entry in self._scaled:
+            if entry[0]() is tensor:
+                self._scaled = deque((other for other in self._scaled if other is not entry), 16)
+                return entry[1]
+        scaler = self._scaled[-1][2]
+        self._scaled.clear()
+        return tensor.detach() / scaler._scale
 
-    def _parameters(self) -> int | None:
-        groups = [group for optimizer in self._optimizers for group in getattr(optimizer, "param_groups", ())]
-        return sum(weight.numel() for weight in {w for group in groups for w in group["params"]}) or None
+    def _weights(self) -> Iterator[Any]:
+        groups = (group for optimizer in self._optimizers for group in getattr(optimizer, "param_groups", ()))
+        return (weight for group in groups for weight in group["params"])
 
-    def _mark(self, phase: str) -> None:
+    def _mark(self, phase: str, then: str = "") -> None:
         rounds = watcher.rounds
         if rounds and rounds.detailed and not self.capture:
-            rounds.clock.mark(phase)
+            rounds.clock.mark(phase, then=then)
 
     def _await_forward(self) -> None:
         """So that what the script does between steps is not counted as its forward pass.
@@ -195,4 +217,4 @@ class Loop:
     def _on_forward(self, module: Any, inputs: Any) -> None:
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             self.stop_awaiting_forward()
-            self._mark("other")
+            self._mark("other", then="forward")

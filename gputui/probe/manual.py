@@ -16,6 +16,8 @@ def _device_of(value: Any) -> Any:
 
 @guarded
 def log(values: dict[str, Any]) -> None:
+    if watcher.capturing:
+        return
     rounds, scalars = watcher.rounds, []
     for name, value in values.items():
         try:
@@ -32,6 +34,8 @@ def log(values: dict[str, Any]) -> None:
 
 @guarded
 def step(loss: Any) -> None:
+    if watcher.capturing:
+        return
     rounds = watcher.rounds or watcher.start(_device_of(loss))
     first, watcher.manual = not watcher.manual, True
     if rounds is None or (first and rounds.has_stepped and not rounds.backward_passes):

@@ -92,8 +92,8 @@ class Rounds:
         clock.end_step(values, scalars, end)
         self.values, self._scalars, self._in_round, self._held = {}, [], [], None
         self.detailed = done < _ALWAYS_DETAILED_STEPS or now - self._detailed_at >= _DETAILED_EVERY_S
-        if self.detailed:
-            self._detailed_at = now
+        if self.detailed or clock.session:
+            self.detailed, self._detailed_at = True, now
             clock.ship()
             clock.collect()
 
@@ -106,5 +106,7 @@ class Rounds:
             )
         self.clock.ship()
         deadline = time.monotonic() + patience_s
-        while not self.clock.collect() and time.monotonic() < deadline:
+        while not (arrived := self.clock.collect()) and time.monotonic() < deadline:
             time.sleep(0.005)
+        if arrived:  # A profiler would wait for a device that is stuck.
+            self.clock.close()

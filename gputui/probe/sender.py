@@ -17,6 +17,7 @@ from itertools import chain
 from typing import Any
 
 PIPE_VARIABLE = "GPUTUI_PIPE"
+PROFILE_VARIABLE = "GPUTUI_PROFILE"
 
 _INTERVAL_S = 0.1
 _MAX_QUEUED = 200_000
@@ -39,6 +40,8 @@ class Sender:
         self.lost = False
         self.on_sent: Callable[[int], object] | None = None
         """Told the highest step so far."""
+        self.wish = "planned" if json.loads(os.environ.get(PROFILE_VARIABLE, "{}")).get("kind") else ""
+        """The profiler that is wanted. The training thread starts it between two steps."""
         self._highest = 0
         self._requests = _Requests(os.path.join(os.path.dirname(path), "requests"))
         self._thread = threading.Thread(target=self._run, name="gputui-sender", daemon=True)
@@ -102,6 +105,8 @@ class Sender:
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         if request == "stack" and frame:
             self.send("stack", text="".join(traceback.format_stack(frame, limit=40)))
+        elif request in ("torch", "python", "nvtx"):
+            self.wish = request
 
     def _take(self) -> Iterator[dict[str, Any]]:
         rows: list[Row] = []

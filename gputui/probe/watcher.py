@@ -7,10 +7,11 @@ import functools
 import os
 import platform
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 from gputui.probe import failure, link
 from gputui.probe.clock import StepClock
@@ -42,6 +43,8 @@ class Watcher:
     def reset(self) -> None:
         """Also in a forked child, which has none of its parent's threads."""
         self.off = False
+        self.capturing = False
+        """Whether a CUDA graph is being captured, when nothing may be launched."""
         self.manual = False
         """Whether the script ends its own steps."""
         self.rounds: Rounds | None = None
@@ -66,7 +69,17 @@ class Watcher:
             )
             self.off = True
             return None
-        self.device = device
+        return self._start_on(device, earlier_steps, lead_in_ms)
+
+    def move(self, device: Any) -> Rounds | None:
+        """After a trial on the CPU, whose clock would wait for the GPU to read each loss."""
+        if self.rounds is None or self._on_gpu or self.rounds.backward_passes:
+            return self.rounds
+        self.rounds.finish(patience_s=0)
+        return self._start_on(device, self.rounds.clock.steps, 0)
+
+    def _start_on(self, device: Any, earlier_steps: int, lead_in_ms: float) -> Rounds:
+        self.device, sender = device, self._connected()
         if device is None:
             found = {
                 "kind": "unknown",
@@ -116,12 +129,12 @@ class Watcher:
             sender.send("failure", **failure.describe(error, failure.is_users))
             sender.close()
 
-    def finish(self) -> None:
-        if self.rounds and not self.off:
+    def finish(self, patience_s: float = 60) -> None:
+        if self.rounds and not self.off and threading.current_thread() is threading.main_thread():
             self.before_finish()
             with suppress(Exception):
                 # After an exception the device may be stuck in a collective.
-                self.rounds.finish(patience_s=2 if hasattr(sys, "last_value") else 60)
+                self.rounds.finish(2 if hasattr(sys, "last_value") else patience_s)
         self.off = True
         if self._sender:
             self._sender.close()
@@ -137,7 +150,20 @@ class Watcher:
             # A process that multiprocessing has forked runs no atexit functions.
             if util := sys.modules.get("multiprocessing.util"):
                 util.Finalize(None, self.finish, exitpriority=100)
+            self._finish_before_os_exit()
         return self._sender
+
+    def _finish_before_os_exit(self) -> None:
+        leave = os._exit
+
+        @functools.wraps(leave)
+        def finish_and_leave(status: int) -> NoReturn:
+            try:
+                self.finish(patience_s=2)
+            finally:
+                leave(status)
+
+        os._exit = finish_and_leave
 
 
 watcher = Watcher()

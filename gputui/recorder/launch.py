@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,12 +11,13 @@ from dataclasses import dataclass
 
 from gputui.config.model import Config
 from gputui.config.paths import PACKAGE
-from gputui.config.secrets import MASK
+from gputui.config.secrets import MASK, masked
 from gputui.errors import UsageError
 from gputui.runs import store
 from gputui.runs.folder import RunFolder
 
 COMMAND_VARIABLE = "GPUTUI_COMMAND"
+INVOCATION_VARIABLE = "GPUTUI_INVOCATION"
 
 
 def python_module(module: str) -> list[str]:
@@ -69,8 +71,7 @@ def start(config: Config, placement: Placement = HERE, *, tied: bool = False) ->
                 pass_fds=descriptors,
                 start_new_session=True,
                 cwd=placement.cwd,
-                # Not through the run folder, which holds the command only with its secrets masked.
-                env=os.environ | ({COMMAND_VARIABLE: json.dumps(config.command)} if config.command else {}),
+                env=os.environ | _handed_over(config),
             )
     except OSError as error:
         raise UsageError(f"Cannot start the recorder in {folder.path}: {error.strerror}.") from None
@@ -84,6 +85,12 @@ def start(config: Config, placement: Placement = HERE, *, tied: bool = False) ->
 
     threading.Thread(target=reap, daemon=True).start()
     return folder
+
+
+def _handed_over(config: Config) -> dict[str, str]:
+    """Not through the run folder, which holds a command only with its secrets masked."""
+    variables = {INVOCATION_VARIABLE: shlex.join(["gputui", *masked(sys.argv[1:])])[:2000]}
+    return variables | ({COMMAND_VARIABLE: json.dumps(config.command)} if config.command else {})
 
 
 def check_repeatable(config: Config) -> None:

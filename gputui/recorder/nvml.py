@@ -11,6 +11,7 @@ from gputui import events
 _GPM_METRICS = {"sm_pct": 2, "tensor_pct": 5, "dram_pct": 10}
 _GPM_MIN_INTERVAL_S = 0.1
 _POWER_INSTANT = 186
+_COUNT_EVERY_S = 0.5
 
 
 class Nvml:
@@ -32,6 +33,7 @@ class Card:
     def __init__(self, index: int) -> None:
         self._handle = handle = _guarded(lambda: pynvml.nvmlDeviceGetHandleByIndex(index))
         self._activity = _Activity(handle)
+        self._counted_at = -_COUNT_EVERY_S
         self.info = events.Gpu(
             t=time.time(),
             index=index,
@@ -42,7 +44,7 @@ class Card:
             pcie_max_width=self._ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth) or None,
         )
 
-    def sample(self, *, health: bool = False) -> events.GpuSample:
+    def sample(self, *, health: bool = False, own_pids: set[int] | None = None) -> events.GpuSample:
         now, index = round(time.time(), 4), self.info.index
         if self._handle is None:
             return events.GpuSample(t=now, index=index, lost=True)
@@ -73,8 +75,21 @@ class Card:
                 lambda h: pynvml.nvmlDeviceGetCurrentClocksEventReasons(h),
                 lambda h: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(h),
             ),
-            **self._health() if health else {},
+            **(self._health() if health else {}) | (self._processes(own_pids) if own_pids else {}),
         )
+
+    def _processes(self, own_pids: set[int]) -> dict[str, Any]:
+        """Only counted: in a container the ids are the host's, so nothing may be done with them."""
+        if time.monotonic() - self._counted_at < _COUNT_EVERY_S:
+            return {}
+        self._counted_at = time.monotonic()
+        found = self._ask(
+            lambda h: pynvml.nvmlDeviceGetComputeRunningProcesses(h),
+            lambda h: pynvml.nvmlDeviceGetComputeRunningProcesses_v2(h),
+        )
+        if found is None:
+            return {}
+        return {"processes": len(found), "own_processes": sum(process.pid in own_pids for process in found)}
 
     def _health(self) -> dict[str, Any]:
         uncorrected, since_load = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC

@@ -10,6 +10,8 @@ from contextlib import suppress
 
 import psutil
 
+from gputui import events
+
 GRACE_S = 5.0
 _KILL_PATIENCE_S = 30.0
 _PR_SET_CHILD_SUBREAPER = 36
@@ -71,19 +73,30 @@ class Usage:
         self._cpu_s: dict[psutil.Process, float] = {}
         self._scanned = self._read_at = -self._RESCAN_S
 
-    def read(self) -> tuple[float | None, int | None]:
-        """The share of the cores used since the last reading, in percent, and resident bytes."""
+    @property
+    def pids(self) -> set[int]:
+        return {process.pid for process in self._cpu_s}
+
+    def read(self) -> events.HostSample | None:
         now = time.monotonic()
         processes = list(self._cpu_s)
         if now - self._scanned >= self._RESCAN_S or not processes:
             processes, self._scanned = descendants(), now
-        cpu_s, ram_bytes = {}, 0
+        cpu_s, ram_bytes, shared_bytes = {}, 0, 0
         for process in processes:
             with suppress(psutil.Error):
-                times = process.cpu_times()
-                ram_bytes += process.memory_info().rss
+                times, memory = process.cpu_times(), process.memory_info()
+                ram_bytes += memory.rss
+                shared_bytes += getattr(memory, "shared", 0)
                 cpu_s[process] = times.user + times.system
         used_s = [total - self._cpu_s[process] for process, total in cpu_s.items() if process in self._cpu_s]
         cpu_pct = min(100.0, 100 * sum(used_s) / (now - self._read_at) / self._cores) if used_s else None
         self._cpu_s, self._read_at = cpu_s, now
-        return (cpu_pct, ram_bytes) if ram_bytes else (None, None)
+        if not ram_bytes:
+            return None
+        return events.HostSample(
+            t=round(time.time(), 4),
+            cpu_pct=None if cpu_pct is None else round(cpu_pct, 1),
+            ram_bytes=ram_bytes,
+            heap_bytes=ram_bytes - shared_bytes,
+        )

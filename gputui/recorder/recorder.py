@@ -12,8 +12,9 @@ from pathlib import Path
 
 from gputui import events
 from gputui.errors import UsageError
-from gputui.recorder import processes, torchrun
+from gputui.recorder import processes, profilers, torchrun
 from gputui.recorder.journal import Journal
+from gputui.recorder.launch import INVOCATION_VARIABLE
 from gputui.recorder.logs import endings, files
 from gputui.recorder.logs.follow import Follower
 from gputui.recorder.pipe import Pipe
@@ -52,6 +53,7 @@ class Recorder:
         processes.adopt_orphans()
         self._sampler: Sampler | None = None
         self._follower: Follower | None = None
+        self._requests = Tail(folder.requests_path)
 
     def record(self) -> None:
         config = self._config
@@ -85,6 +87,8 @@ class Recorder:
             )
             self._journal.add(events.Exit(t=time.time(), node=self._node, code=126))
             return
+        if advice := profilers.nsys_advice(self._folder, os.environ.get(INVOCATION_VARIABLE, "gputui ...")):
+            self._journal.add(events.Notice(t=time.time(), topic="nsys", text=advice))
         workload = processes.Workload(process.pid)
         self._sampler = Sampler(self._journal, self._node, health=self._config.kind == "card")
         if self._config.command:
@@ -158,6 +162,8 @@ class Recorder:
         if self._lifeline in ready:
             self._on_signal(signal.SIGHUP, None)
         self._stopping |= self._folder.stop_requested()
+        for request in self._requests.lines():
+            self._pipe.ask(request.decode(errors="replace"))
         if time.monotonic() - self._beat_at > _HEARTBEAT_S:
             self._beat_at = time.monotonic()
             with suppress(OSError):
@@ -170,10 +176,10 @@ class Recorder:
             # Even a line that does not decode is kept: readers count it as damage, and no check hides it.
             self._journal.add_line(line)
             match events.decode(line):
-                case events.Steps(step=steps):
-                    if self._follower:
-                        self._follower.cancel()
-                        self._follower, self._stalls = None, StallWatch(self._stalls.checks, self._node)
+                case events.Steps(step=steps, only_left_over=False):
+                    if self._follower and self._follower.wants_steps:
+                        self._follower.wants_steps = False
+                        self._stalls = StallWatch(self._stalls.checks, self._node)
                     self._stepped(max(steps, default=0))
                 case events.Stage(name="warming up"):
                     self._stepped(0)

@@ -24,6 +24,7 @@ class Sampler:
         self._uuids: set[str] = set()
         self._training_since: float | None = None
         self._closed = False
+        self._usage = Usage(machine.cores())
         self._changed = threading.Condition()
         self._add_host()
         for target in (self._sample_gpus, self._sample_host):
@@ -69,19 +70,15 @@ class Sampler:
 
         def sample() -> None:
             for card in [card for card in nvml.cards if card.info.uuid in self._uuids] or nvml.cards:
-                self._add(card.sample(health=self._health))
+                self._add(card.sample(health=self._health, own_pids=self._usage.pids))
 
         if nvml.cards:
             self._repeat(sample, _FASTEST_S)
 
     def _sample_host(self) -> None:
-        usage = Usage(machine.cores())
-
         def sample() -> None:
-            cpu_pct, ram_bytes = usage.read()
-            if ram_bytes:
-                cpu_pct = None if cpu_pct is None else round(cpu_pct, 1)
-                self._add(events.HostSample(t=round(time.time(), 4), cpu_pct=cpu_pct, ram_bytes=ram_bytes))
+            if reading := self._usage.read():
+                self._add(reading)
 
         self._repeat(sample, 0.25)
 

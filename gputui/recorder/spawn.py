@@ -7,8 +7,8 @@ from pathlib import Path
 
 from gputui.config import machine
 from gputui.config.paths import PACKAGE
-from gputui.recorder import torchrun
-from gputui.recorder.launch import COMMAND_VARIABLE, python_module
+from gputui.recorder import profilers, torchrun
+from gputui.recorder.launch import COMMAND_VARIABLE, INVOCATION_VARIABLE, python_module
 from gputui.recorder.pipe import PIPE_VARIABLE
 from gputui.runs.folder import RunFolder
 
@@ -16,6 +16,8 @@ from gputui.runs.folder import RunFolder
 def spawn(folder: RunFolder, node: int, pipe: Path) -> "subprocess.Popen[bytes]":
     config = folder.meta.config
     environment = os.environ | {PIPE_VARIABLE: str(pipe), "PYTHONUNBUFFERED": "1"}
+    environment[profilers.PROFILE_VARIABLE] = profilers.options(folder)
+    environment.pop(INVOCATION_VARIABLE, None)
     if config.command:
         command = json.loads(environment.pop(COMMAND_VARIABLE))
         path = [str(_probe_folder(pipe.parent)), *filter(None, [environment.get("PYTHONPATH")])]
@@ -27,6 +29,7 @@ def spawn(folder: RunFolder, node: int, pipe: Path) -> "subprocess.Popen[bytes]"
         command = torchrun.command(config, node, folder.meta.id, command)
         # torchrun would choose one thread, and print a banner about it.
         environment.setdefault("OMP_NUM_THREADS", str(max(machine.cores() // config.nproc, 1)))
+    command = [*profilers.nsys_prefix(folder, node), *command]
     with folder.output_path(node).open("ab") as output:
         return subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment

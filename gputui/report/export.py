@@ -2,7 +2,8 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import reduce
 from typing import TextIO
 
 import numpy as np
@@ -15,27 +16,33 @@ from gputui.runs.output import plain
 from gputui.runs.run import Run
 from gputui.runs.verdict import Verdict
 
-_CSV_ROWS_AT_ONCE = 20_000
+_ROWS_AT_ONCE = 20_000
+
+
+def step_table(run: Run) -> Iterator[tuple[int, dict[str, float]]]:
+    """Each step of rank 0, with the values that were recorded for it."""
+    series = {name: column for name, column in run.lead.series.items() if len(column)}
+    steps = reduce(np.union1d, (column.x for column in series.values()), np.empty(0))
+    for start in range(0, len(steps), _ROWS_AT_ONCE):
+        chunk = steps[start : start + _ROWS_AT_ONCE]
+        rows: dict[float, dict[str, float]] = {step: {} for step in chunk.tolist()}
+        for name, column in series.items():
+            x, y = column.between(chunk[0] - 0.5, chunk[-1])
+            for step, value in zip(x.tolist(), y.tolist(), strict=True):
+                rows[step][name] = value
+        yield from ((int(step), row) for step, row in rows.items())
 
 
 def write_csv(run: Run, verdict: Verdict, file: TextIO) -> None:
-    """A row for each step of rank 0. A value that was not recorded is an empty cell."""
-    series = run.lead.series
-    names = list(
-        dict.fromkeys(["loss", "step_ms", *(name for name, column in series.items() if len(column))])
-    )
-    steps = np.unique(np.concatenate([series[name].x for name in names]))
+    """A value that was not recorded is an empty cell."""
+    recorded = (name for name, column in run.lead.series.items() if len(column))
+    names = list(dict.fromkeys(["loss", "step_ms", *recorded]))
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(["step", *map(csv_text, names)])
-    for start in range(0, len(steps), _CSV_ROWS_AT_ONCE):
-        chunk = steps[start : start + _CSV_ROWS_AT_ONCE]
-        columns = []
-        for name in names:
-            x, y = series[name].between(chunk[0] - 0.5, chunk[-1])
-            column = np.full(len(chunk), "", object)
-            column[np.searchsorted(chunk, x)] = [repr(value).removesuffix(".0") for value in y.tolist()]
-            columns.append(column)
-        writer.writerows(zip(chunk.astype(np.int64).tolist(), *columns, strict=True))
+    for step, row in step_table(run):
+        writer.writerow(
+            [step, *(repr(row[name]).removesuffix(".0") if name in row else "" for name in names)]
+        )
 
 
 def write_text(run: Run, verdict: Verdict, file: TextIO) -> None:
@@ -51,6 +58,7 @@ def write_markdown(run: Run, verdict: Verdict, file: TextIO) -> None:
         f"# {escape(verdict.name)}: {STATUSES[verdict.status][1]}",
         escape(verdict.headline),
         "\n".join(f"- {escape(notice)}" for notice in verdict.notices),
+        "\n".join(f"- **{f.kind}**: {escape(f'{f.what} {f.why} {f.next}')}" for f in verdict.findings),
         _fenced(verdict.cause.stack or "" if verdict.cause else ""),
         markdown_table(("Check", "Result", "Value", "Limit", "Detail"), checks),
         markdown_table(("Figure", "Value"), [*parts.figures(verdict), *parts.software(verdict)]),

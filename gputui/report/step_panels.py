@@ -17,7 +17,7 @@ _SHORT_PHASES = {"forward": "fwd", "backward": "bwd", "optimizer": "opt"}
 _SHOWN_ELSEWHERE = {
     *("loss", "step_ms", "time", "finite_grads", "peak_mem_gb", "allocated_gb", "reserved_gb"),
     *("tflops", "products", "wrong_products", "device_tier_gb", "host_tier_gb", "moved_gb"),
-    *("val_loss", "printed_step", "unfinished_loss", "samples", "skipped"),
+    *("val_loss", "printed_step", "unfinished_loss", "samples", "skipped", "alloc_retries"),
     *UNTIMED,
     *(f"{phase}_ms" for phase in PHASES),
 }

@@ -2,7 +2,7 @@
 
 from itertools import zip_longest
 
-from gputui.report import marks, ranks, status
+from gputui.report import marks, profile, ranks, status
 from gputui.report import verdict as parts
 from gputui.report.lines import Line, fit_parts, gap, hanging, muted, pad, strong, wrap
 from gputui.report.panel import View
@@ -20,9 +20,11 @@ def report(run: Run, verdict: Verdict, cells: int, *, color: bool) -> list[Line]
         [fit_parts([*status.identity(verdict), muted(verdict.id)], cells)],
         plots(run, verdict, cells, color=color),
         ranks.rows(run, cells),
+        profile.summary(run, cells, View(color=color)),
         parts.pairs(parts.figures(verdict), cells) + parts.pairs(parts.software(verdict), cells),
         parts.stack(verdict, cells),
         parts.checks(verdict, cells),
+        parts.findings(verdict, cells),
         parts.notices(verdict, cells),
         headline(verdict, cells),
     ]

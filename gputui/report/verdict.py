@@ -2,7 +2,7 @@
 
 from gputui.report import marks
 from gputui.report.lines import Line, flow, hanging, join, muted, strong, table, text, wrap
-from gputui.runs.verdict import Check, Verdict
+from gputui.runs.verdict import Check, Finding, Verdict
 from gputui.units import clock, count, milliseconds, number, quantity
 
 _STACK_LINES = 14
@@ -52,6 +52,7 @@ def figures(verdict: Verdict) -> list[tuple[str, str]]:
         ("p95", step and m.p95_step_ms, milliseconds(m.p95_step_ms)),
         ("throughput", m.throughput, marks.throughput(m)),
         ("MFU", m.mfu_pct, quantity(m.mfu_pct, "%")),
+        ("computing", m.computation_pct, f"{number(m.computation_pct, 2)}% of a profiled step"),
         ("inferences", m.inferences_per_s, f"{number(m.inferences_per_s)}/s"),
         ("first token", m.ttft_ms, milliseconds(m.ttft_ms)),
         ("decode", m.decode_tokens_per_s, quantity(m.decode_tokens_per_s, "tokens/s")),
@@ -89,6 +90,22 @@ def pairs(items: list[tuple[str, str]], cells: int) -> list[Line]:
 
 def notices(verdict: Verdict, cells: int) -> list[Line]:
     return [line for notice in verdict.notices for line in hanging(strong("! ", "warn"), text(notice), cells)]
+
+
+def finding_line(finding: Finding) -> Line:
+    return strong(f"▲ {finding.kind}  ", "warn") + text(finding.what)
+
+
+def findings(verdict: Verdict, cells: int) -> list[Line]:
+    lines: list[Line] = []
+    for finding in verdict.findings:
+        lines += [[]] * bool(lines)
+        lines += hanging(
+            strong("▲ ", "warn"), strong(f"{finding.kind}  ", "warn") + strong(finding.what), cells
+        )
+        lines += hanging(muted("  why   "), text(finding.why), cells)
+        lines += hanging(muted("  next  "), text(finding.next), cells)
+    return lines
 
 
 def stack(verdict: Verdict, cells: int) -> list[Line]:

@@ -60,6 +60,14 @@ class RunFolder:
     def recorder_log(self) -> Path:
         return self.path / "recorder.log"
 
+    @property
+    def profiles(self) -> Path:
+        return self.path / "profiles"
+
+    @property
+    def requests_path(self) -> Path:
+        return self.path / "requests"
+
     def events_path(self, node: int) -> Path:
         return self.path / f"events.{node}.jsonl"
 
@@ -100,6 +108,13 @@ class RunFolder:
             (self.path / "stop").touch()
         except OSError as error:
             raise UsageError(f"Cannot ask {self.path} to stop: {error.strerror}.") from None
+
+    def request_profile(self, kind: str) -> None:
+        try:
+            with self.requests_path.open("a") as file:
+                file.write(kind + "\n")
+        except OSError as error:
+            raise UsageError(f"Cannot ask {self.path} for a profile: {error.strerror}.") from None
 
     def stop_requested(self) -> bool:
         return (self.path / "stop").exists()

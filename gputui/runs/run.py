@@ -34,6 +34,8 @@ class Rank:
     stage: events.Stage | None = None
     device: events.Device | None = None
     stacks: list[events.Stack] = field(default_factory=list)
+    profiles: dict[str, events.Profile] = field(default_factory=dict)
+    """The latest of each kind."""
     facts: events.Facts = field(default_factory=lambda: events.Facts(t=0))
 
     def add_steps(self, record: events.Steps) -> None:
@@ -92,6 +94,8 @@ class Run:
         self.cards: dict[tuple[int, int], Card] = {}
         """By node and NVML index."""
         self.notices: list[events.Notice] = []
+        self.profile_answers: list[events.Profile | events.Notice] = []
+        """For each time that a profiler was asked for: rank 0's profile, or why there is none."""
         self.failures: list[events.Failure] = []
         self.stalls: list[events.Stall] = []
         self.from_log: bool | None = None
@@ -154,12 +158,12 @@ class Run:
         return changed
 
     def _add_steps(self, event: events.Steps) -> None:
-        if event.from_log:
-            if self.from_log is False:
-                return
-        elif self.from_log:
-            self.ranks[0] = Rank(stage=self.lead.stage, device=self.lead.device, facts=self.lead.facts)
-        self.from_log = event.from_log
+        if event.from_log and self.from_log is False:
+            return
+        if event.from_log != self.from_log and not event.only_left_over:
+            if self.from_log:
+                self.ranks[0] = Rank(stage=self.lead.stage, device=self.lead.device, facts=self.lead.facts)
+            self.from_log = event.from_log
         self.ranks[event.rank].add_steps(event)
 
     def _apply(self, event: events.Event) -> None:
@@ -180,8 +184,12 @@ class Run:
             case events.Facts():
                 self.ranks[event.rank].add_facts(event)
             case events.Notice():
+                self.profile_answers += [event] * (event.topic == "no_profile")
                 if all(event.text != notice.text for notice in self.notices):
                     self.notices.append(event)
+            case events.Profile():
+                self.ranks[event.rank].profiles[event.kind] = event
+                self.profile_answers += [event] * (event.rank == 0)
             case events.Failure():
                 self.failures.append(event)
             case events.Stack():

@@ -76,6 +76,29 @@ class Series:
         start, stop = self._count_through(low), self._count_through(high)
         return self._x_at(np.arange(start, stop)), self.y[start:stop]
 
+    def around(self, x: float, before: int, after: int) -> tuple[Floats, Floats]:
+        """So many values before the one at x, and so many from it on."""
+        at = max(self._count_through(x) - 1, 0)
+        return self.y[max(at - before, 0) : at], self.y[at : at + after]
+
+    def thinned(self, most: int | None) -> tuple[Floats, Floats]:
+        """An even sample of so many points at most. None gives them all."""
+        if most is None or len(self) <= most:
+            return self.x, self.y
+        # Not a whole stride, which could fall into step with a pattern in the values.
+        indices = np.linspace(0, len(self) - 1, most).astype(np.intp)
+        return self._x_at(indices), self.y[indices]
+
+    def lookup(self, xs: Floats) -> tuple[NDArray[np.bool_], Floats]:
+        """Which of these x the series has, and its values at those."""
+        size = len(self)
+        if not size:
+            return np.zeros(len(xs), bool), self.y
+        near = xs - self._start if self._x is None else np.searchsorted(self._x[:size], xs)
+        indices = np.clip(near, 0, size - 1).astype(np.intp)
+        found = self._x_at(indices) == xs
+        return found, self.y[indices[found]]
+
     def first_non_finite(self) -> tuple[float, float] | None:
         self._settle()
         if self._first_bad is None:

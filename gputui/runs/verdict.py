@@ -51,6 +51,8 @@ class Finding(Struct, frozen=True):
     what: str
     why: str
     next: str
+    remedy: dict[str, str | float] | None = None
+    """Parameters of the preset that are worth an A/B sweep."""
 
 
 class Metrics(Struct, frozen=True, kw_only=True):
@@ -92,6 +94,7 @@ class Metrics(Struct, frozen=True, kw_only=True):
     energy_per_step_j: float | None = None
     energy_estimated: bool | None = None
     computation_pct: float | None = None
+    profile_ms: dict[str, float] = {}
 
 
 class Environment(Struct, frozen=True, kw_only=True):

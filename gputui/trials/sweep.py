@@ -7,12 +7,15 @@ from pathlib import Path
 import msgspec
 
 from gputui.analysis.comparison import Group
+from gputui.config.model import Config
 from gputui.config.presets import Preset
 from gputui.config.resolve import resolve
+from gputui.config.schema import Profiling
 from gputui.config.secrets import masked_text
+from gputui.config.values import spell
 from gputui.errors import UsageError
 from gputui.recorder.launch import check_repeatable
-from gputui.runs.folder import RunFolder
+from gputui.runs.folder import Meta, RunFolder
 from gputui.trials.runner import Plan, Trial, Trials
 
 MAX_VARIANTS = 64
@@ -45,6 +48,9 @@ def variants(
     combinations = list(product(presets, product(*vary.values())))
     if not 0 < len(combinations) <= MAX_VARIANTS:
         raise UsageError(f"That makes {len(combinations):,} variants, and a sweep can have {MAX_VARIANTS}.")
+    if "nproc" in vary and "profile.kind" not in changes:
+        # For the share of computation. At the end, so that no timed step comes after the profiler.
+        changes = {"profile.kind": "torch", "profile.at_end": "yes", **changes}
     trials: list[Trial] = []
     for preset, values in combinations:
         chosen = dict(zip(vary, values, strict=True))
@@ -84,3 +90,16 @@ def repeats_of(groups: Sequence[Group]) -> list[Trial]:
         check_repeatable(meta.config)
         trials.append(Trial(group.label, meta.config, meta.cwd))
     return distinct(trials)
+
+
+def with_and_without(meta: Meta, ran: Config, remedy: Mapping[str, str | float]) -> list[Trial]:
+    """`ran` is the variant that the run took."""
+    check_repeatable(meta.config)
+    before = msgspec.structs.replace(ran, profile=Profiling())
+    after = msgspec.structs.replace(before, params=before.params | dict(remedy))
+    return distinct(
+        [
+            Trial(" ".join(f"{key}={spell(config.params[key])}" for key in remedy), config, meta.cwd)
+            for config in (before, after)
+        ]
+    )

@@ -14,7 +14,7 @@ from gputui.errors import UsageError
 from gputui.recorder import launch
 from gputui.runs.folder import Meta, RunFolder
 from gputui.tui import theme
-from gputui.tui.screens.dialogs import Choice, Help, bindings_of
+from gputui.tui.screens.dialogs import Choice, bindings_of, help_for
 from gputui.tui.screens.home import HomeScreen
 from gputui.units import plural
 
@@ -149,7 +149,7 @@ class GpuTui(App[None]):
 
     def action_help(self) -> None:
         if not isinstance(self.screen, ModalScreen):
-            self.push_screen(Help(self.screen))
+            self.push_screen(help_for(self.screen))
 
     def action_flip_theme(self) -> None:
         self.theme = (theme.LIGHT if self.current_theme.dark else theme.DARK).name

@@ -6,11 +6,13 @@ from gputui.config.model import Config
 from gputui.probe.clock import StepClock
 from gputui.probe.failure import is_out_of_memory, one_line
 from gputui.probe.sender import Sender
+from gputui.probe.syncs import Syncs
 from gputui.worker import graphs
 from gputui.worker.step import Outputs, TrainingStep
 from gputui.workloads.base import Batch, CannotRun
 
 WARMUP_STEPS = 3
+_FOLLOWING = {"forward": "backward", "backward": "optimizer"}
 
 
 def check_available(config: Config, device: torch.device) -> None:
@@ -30,7 +32,7 @@ class Engine:
         self._sender = sender
         self._capture = device.type == "cuda" and name != "eager"
         self._captured: graphs.CapturedStep | None = None
-        self._syncs: list[str] = []
+        self._syncs = Syncs()
         self.untimed_steps = WARMUP_STEPS
         if device.type == "cuda":
             # On every engine, so that they all run the same kernels and give the same losses.
@@ -56,20 +58,20 @@ class Engine:
             self._sender.stage("training")
         if self._captured:
             return self._captured.replay(batch, clock)
-        clock.mark("data")
+        clock.mark("data", then="forward")
         if self._capture and number == WARMUP_STEPS:
-            with graphs.watching_for_syncs() as self._syncs:
-                return self._step(batch, clock.mark)
-        return self._step(batch, clock.mark)
+            self._syncs.start()
+        try:
+            return self._step(batch, lambda phase: clock.mark(phase, then=_FOLLOWING.get(phase, "")))
+        finally:
+            self._syncs.stop()
 
     def _try_capture(self, batch: Batch) -> None:
         # A graph's first launch uploads it.
         self.untimed_steps += graphs.COPIES
         try:
-            if self._syncs:
-                raise RuntimeError(
-                    f"the step waits for the GPU at {self._syncs[0]}, so it cannot be captured"
-                )
+            if line := next(iter(self._syncs.lines), None):
+                raise RuntimeError(f"the step waits for the GPU at {line}, so it cannot be captured")
             self._captured = graphs.CapturedStep(self._step, batch)
         except RuntimeError as error:
             if self._name == "graph":

@@ -1,8 +1,6 @@
 """A whole training step as a CUDA graph."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -33,7 +31,7 @@ class CapturedStep:
                     "and a graph needs the same shapes each step; set engine=eager"
                 )
             static.copy_(tensor, non_blocking=True)
-        clock.mark("data")
+        clock.mark("data", then="graph replay")
         graph = self._graphs[self._turn % COPIES]
         self._turn += 1
         graph.graph.replay()
@@ -77,17 +75,3 @@ def _recover(pool: Any) -> None:
         torch.zeros(1, device="cuda")  # Takes the error that CUDA has kept.
     with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph()):
         torch.zeros(1, device="cuda")
-
-
-@contextmanager
-def watching_for_syncs() -> Iterator[list[str]]:
-    """Fills a list with the lines that waited for the device. Such a step cannot be captured."""
-    lines: list[str] = []
-    with warnings.catch_warnings(record=True) as warned:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            yield lines
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    lines += [f"{w.filename}:{w.lineno}" for w in warned if "called a synchronizing" in str(w.message)]

@@ -44,7 +44,7 @@ def _run(config: Config, sender: Sender) -> int:
         healthy = training.train(workload, config, device, sender, ranks)
         # After a NaN the other ranks may be waiting for this one, and a failure makes torchrun end them.
         return 0 if healthy or not ranks else 1
-    _measure(workload, config.steps or 0, StepClock(sender, device))
+    _measure(workload, config.steps or 0, StepClock(sender, device, planned=config.steps))
     return 0
 
 
@@ -69,3 +69,4 @@ def _measure(workload: Measurement, steps: int, clock: StepClock) -> None:
             workload.step(clock)
             clock.ship()
             clock.collect(max_ahead=0)
+    clock.close()

@@ -60,10 +60,18 @@ class TrainingStep:
         mark("backward")
         # A parameter that the loss does not reach has no gradient, and that is no fault.
         grads = [p.grad for p in self._parameters if p.grad is not None]
-        grad_norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads, 2, dtype=torch.float32)))
+        grad_norm = _norm(grads)
         self.optimizer.step()
         self.optimizer.zero_grad(set_to_none=True)
         outputs = [(name, value.detach().float()) for name, value in losses.items()]
         outputs += [("grad_norm", grad_norm), ("finite_grads", grad_norm.isfinite().float())]
         mark("optimizer")
         return outputs
+
+
+def _norm(grads: list[Tensor]) -> Tensor:
+    """In fp32, as a sum of squares in bf16 is coarse and in fp16 overflows."""
+    dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
+    narrow = [grad.abs().float() if grad.element_size() > 4 else grad for grad in dense]
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(narrow, 2, dtype=torch.float32)))
+    return norm

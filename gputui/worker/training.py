@@ -23,6 +23,8 @@ def train(
     def next_batch() -> Batch:
         batch = training.batch()
         tensors = [batch] if isinstance(batch, torch.Tensor) else batch
+        if not (isinstance(tensors, list | tuple) and all(isinstance(t, torch.Tensor) for t in tensors)):
+            raise TypeError("batch() must return a tensor, or a tuple or list of tensors")
         return tuple(tensor.to(device, non_blocking=True) for tensor in tensors)
 
     if ranks:
@@ -45,7 +47,7 @@ def train(
 
     steps = config.steps or 0
     engine = Engine(config, step, device, sender)
-    clock = StepClock(sender, device)
+    clock = StepClock(sender, device, planned=steps)
     try:
         while clock.steps < steps and not clock.saw_non_finite:
             outputs = engine.run(next_batch() if clock.steps else batch, clock)
@@ -59,6 +61,7 @@ def train(
                 changed = evidence.sample_weights(training.model) != initial_weights
                 sender.facts(weights_changed_pct=100 * float(changed.float().mean()))
         clock.collect(max_ahead=0)
+        clock.close()
     except BaseException:
         with suppress(RuntimeError):  # After a fault on the device, nothing more can be read from it.
             clock.collect(max_ahead=None if ranks else 0)  # A collective may never finish.

@@ -1,4 +1,4 @@
-"""Training loops as people write them, none of which knows about gputui.
+"""Training loops as people write them.
 
 loops.py RESULTS DEVICE LOOP...   runs each in a process of its own, and writes what it saw to RESULTS
 """
@@ -16,6 +16,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
+
+import gputui
 
 STEPS = 12
 results_path, device, *names = sys.argv[1:]
@@ -89,6 +91,25 @@ def gan(model, optimizer):
         yield notes["loss_1"][-1] + notes["loss_2"][-1]
 
 
+def scaled_twice(model, optimizer):
+    scaler = torch.amp.GradScaler(device)
+    for x in batches():
+        losses = [error(model, x), error(model, 2 * x)]
+        for scaled_loss in [scaler.scale(loss) for loss in losses]:
+            scaled_loss.backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        yield sum(losses).item()
+
+
+def by_hand_beside_an_optimizer(model, optimizer):
+    notes["optimizer"] = str(optimizer)
+    steps = list(by_hand(model, None))
+    model.zero_grad()
+    yield from steps
+
+
 def by_hand(model, optimizer):
     del optimizer
     for x in batches():
@@ -144,6 +165,7 @@ def compiled(model, optimizer):
     @torch.compile(backend=backend)
     def step(x):
         loss = error(model, x)
+        gputui.log(inside=loss)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

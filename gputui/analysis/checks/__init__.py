@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from gputui.analysis.checks import card, command, common, gate, inference, training
-from gputui.config.model import Kind
+from gputui.config.schema import Kind
 from gputui.runs.run import Run
 from gputui.runs.verdict import Check, Metrics
 

@@ -28,6 +28,8 @@ def finite(run: Run, metrics: Metrics) -> Check | None:
     # Whatever was not seen may have been a NaN.
     if run.damaged_lines or any(notice.topic in ("probe", "dropped", "unread") for notice in run.notices):
         return skip("finite", "some losses were not recorded")
+    if run.notice("printed"):
+        return skip("finite", "it trained on finite losses, but printed one that is not")
     return made("finite", True, f"no NaN or inf in {plural(losses, 'loss value')}")
 
 

@@ -43,6 +43,8 @@ class Meaning(NamedTuple):
     """Of its series."""
     says_train: bool = False
     unit: str = ""
+    alias: str = ""
+    """For a loss whose name is taken by another on its line, as in "D loss 0.7, G loss 1.9"."""
 
 
 NOTHING = Meaning("nothing")
@@ -62,7 +64,8 @@ def meaning(key: str) -> Meaning:
     if not own:
         return NOTHING
     if "loss" in own or "losses" in own:
-        return _loss(own, words_of(" ".join(before[-2:])))
+        found = _loss(own, words_of(" ".join(before[-2:])))
+        return found._replace(alias="_".join([*words_of(" ".join(before[-1:])), *own]))
     if "loss" in words:
         return NOTHING
     unit = words.pop() if words[-1] in ("ms", "s", "sec", "seconds") and len(words) > 1 else ""

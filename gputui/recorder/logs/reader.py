@@ -13,7 +13,7 @@ from gputui.recorder.logs.fields import meaning
 from gputui.recorder.logs.reading import Reading, from_fields
 from gputui.recorder.logs.steps import StepAxis
 from gputui.recorder.logs.tables import Table
-from gputui.recorder.logs.text import TextReader, number
+from gputui.recorder.logs.text import TextReader, number, unreadable_loss
 from gputui.runs.output import plain
 
 MAX_LINE_CHARS = 4_000
@@ -23,6 +23,14 @@ _HOLD_DICTS_S = 0.5
 _BREAK = re.compile(r"\r\n|[\r\n\x08]")
 _PROMISING = re.compile(r"loss|step|iter|it/s|s/it|epoch", re.IGNORECASE)
 _RESERVED = ("time", "warmup", "profiled", "samples", "skipped", "finite_grads", "peak_mem_gb")
+
+
+def ends_of(line: str) -> str:
+    """Both ends of a very long line, cut at spaces so that no number is."""
+    if len(line) <= MAX_LINE_CHARS:
+        return line
+    half = MAX_LINE_CHARS // 2
+    return f"{line[:half].rpartition(' ')[0]} {line[1 - half :].split(' ', 1)[-1]}"
 
 
 class LogReader:
@@ -42,7 +50,7 @@ class LogReader:
         if self._decoder is None:
             self._decoder = codecs.getincrementaldecoder(encoding_of(data))("replace")
         *lines, unfinished = _BREAK.split(self._unfinished + self._decoder.decode(data))
-        self._unfinished, self._fed_at = unfinished[-MAX_LINE_CHARS:], time.monotonic()
+        self._unfinished, self._fed_at = ends_of(unfinished), time.monotonic()
         for line in lines:
             self._read(line)
 
@@ -53,8 +61,8 @@ class LogReader:
             return False
         for row in rows:
             if isinstance(row, dict) and "train_runtime" not in row:
-                reading = self._text.read(json.dumps(row)[:MAX_LINE_CHARS])
-                self._add(reading)
+                self._line += 1
+                self._add(self._read_text(ends_of(json.dumps(row))))
         return True
 
     def finish(self) -> None:
@@ -82,7 +90,7 @@ class LogReader:
         self._line += 1
         if not (self._table or self._pattern or _PROMISING.search(line)):
             return
-        line = "\t".join(map(plain, line[-MAX_LINE_CHARS:].split("\t")))
+        line = "\t".join(map(plain, ends_of(line).split("\t")))
         if self._pattern:
             self._add(self._by_pattern(self._pattern, line))
         elif self._table and (reading := self._table.read(line)):
@@ -91,11 +99,16 @@ class LogReader:
             self._table = table
         elif _PROMISING.search(line):
             bar = self._text.bar
-            reading = self._text.read(line)
+            reading = self._read_text(line)
             moved = bar and self._text.bar and self._text.bar[0] != bar[0]
             if bar and moved:
                 self.axis.spread_to(bar[0], bar[2])
             self._add(reading)
+
+    def _read_text(self, line: str) -> Reading | None:
+        if value := unreadable_loss(line):
+            self._complain(f"the loss is '{value[:30]}', which is not a number")
+        return self._text.read(line)
 
     def _add(self, reading: Reading | None) -> None:
         if reading:

@@ -37,7 +37,7 @@ def from_fields(fields: list[tuple[Meaning, float, str]], *, validation: bool = 
         elif role == "epoch" and math.isfinite(value):
             reading.epoch = value
         elif role in ("loss", "average") and validation and not meaning.says_train:
-            values.setdefault("val_loss", value)
+            _put(values, meaning._replace(name="val_loss"), value)
         elif role == "average":
             reading.weak_loss = value
         elif role in ("step_time", "time", "data_time"):
@@ -46,7 +46,7 @@ def from_fields(fields: list[tuple[Meaning, float, str]], *, validation: bool = 
             if sure and not validation and 0 <= value < math.inf:
                 values.setdefault(meaning.name, value * _MS.get(unit, 1000.0))
         elif meaning.name and not (validation and role != "val_loss" and "val" not in meaning.name):
-            values.setdefault(meaning.name, value)
+            _put(values, meaning, value)
             if (
                 role == "part"
                 and reading.weak_loss is None
@@ -54,3 +54,10 @@ def from_fields(fields: list[tuple[Meaning, float, str]], *, validation: bool = 
             ):
                 reading.weak_loss = value
     return reading
+
+
+def _put(values: dict[str, float], meaning: Meaning, value: float) -> None:
+    """The first of a name is kept, but a second loss must not be lost: it may be the NaN."""
+    name = meaning.name if meaning.name not in values else meaning.alias
+    if name and (name not in values or not math.isfinite(value)):
+        values[name] = value

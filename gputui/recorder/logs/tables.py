@@ -9,6 +9,7 @@ from gputui.recorder.logs.fields import Meaning, meaning
 from gputui.recorder.logs.reading import Reading, from_fields
 
 _NUMBER = re.compile(r"[-+]?((\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII)
+_A_VALUE = re.compile(r"([:=] *[\"']?|loss +(is +)?)[-+]?(\.?(\d|nan|inf)|\*\*)", re.IGNORECASE)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,]\d{3})+")
 _EMPTY = frozenset(("", "-", "–", "—", "n/a", "na", "#n/a", "none", "null", "no log"))
 _LOSSES = ("loss", "average", "part", "val_loss")
@@ -27,9 +28,7 @@ class Table:
     @classmethod
     def starting_at(cls, line: str, complain: Callable[[str], None]) -> "Table | None":
         """If the line is a header: short names, no numbers, and a loss among them."""
-        if "loss" not in line.lower() or re.search(
-            r"[:=] *[\"']?([-+.]?\d|nan|inf)|loss +([-+.]?\d|nan|inf)", line, re.I
-        ):
+        if "loss" not in line.lower() or _A_VALUE.search(line):
             return None
         splits = [(_cells(line, delimiter), delimiter) for delimiter in (",", ";", "\t", "|", _SPACES)]
         names, delimiter = max(splits, key=lambda split: len(split[0]))

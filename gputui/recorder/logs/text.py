@@ -12,11 +12,17 @@ _NUMBER = (
 _WORD = r"(?!(?:nan|inf|infinity)\b)[a-z_][\w/@.-]{0,60}"
 _PAIR = re.compile(
     rf"(?<![\w@.])(?P<key>{_WORD}(?: {_WORD}){{0,3}})(?: ?\((?P<key_unit>ms|s)\))?[\"']?"
-    rf"(?P<separator> ?[:=]\s*|\s+)[\"'\[#]?(?:(?:tensor|array|np\.float\d\d)\(\[?)?(?P<number>{_NUMBER})"
+    rf"(?P<separator> {{0,30}}[:=]\s*|\s+)[\"'\[#]?(?:(?:(?:tf\.)?tensor|array|np\.float\d\d)\(\[?)?"
+    rf"(?P<number>{_NUMBER})"
     r"(?: ?(?P<unit>ms|us|s)\b)?(?:\s*/\s*(?P<total>\d{1,15})(?![\d.]))?"
     r"(?: \( *(?P<mean>\d+\.\d+)\))?",
     re.IGNORECASE | re.ASCII,
 )
+# As YAML, old Windows C libraries and prose spell them.
+_ODD_NON_FINITE = re.compile(
+    r"(?:(?<![\w.])\.|\b1\.#[QS]?|(?<=loss )(?:is|was|became) )(nan|inf|ind)\d*\b", re.IGNORECASE
+)
+_UNREADABLE = re.compile(r"(?P<key>[\w/]*loss)[\"']? *[:=] *(?P<value>null\b|\*{3,})", re.IGNORECASE)
 _COUNT = r"\d{1,15}"
 _BAR = re.compile(
     rf"(?P<label>.*?)\s*(?<!\d)(?:\d{{1,3}}%\|[^|]*\|\s*(?P<at>{_COUNT})/(?P<of>{_COUNT})"
@@ -55,8 +61,22 @@ _PLAIN_ROLES = (
 )
 
 
-def number(text: str) -> float:
-    return float(text.replace(",", "" if _THOUSANDS.fullmatch(text) else "."))
+def number(text: str, *, decimal_comma: bool = False) -> float:
+    grouped = _THOUSANDS.fullmatch(text) and not (decimal_comma and text.count(",") == 1 and "." not in text)
+    return float(text.replace(",", "" if grouped else "."))
+
+
+def unreadable_loss(line: str) -> str | None:
+    """Many JSON writers spell NaN as null, and Fortran fills a field that overflows with stars."""
+    found = _UNREADABLE.search(line)
+    # A row of validation results may well have no training loss.
+    if (
+        found
+        and meaning(found["key"]).role == "loss"
+        and not re.search(r"loss\W{1,4}\d", line, re.IGNORECASE)
+    ):
+        return found["value"]
+    return None
 
 
 class TextReader:
@@ -74,6 +94,7 @@ class TextReader:
             return None  # Hugging Face's closing average.
         if "[" in line and (bar := _BAR.match(line)):
             return self._read_bar(bar)
+        line = _ODD_NON_FINITE.sub(lambda odd: odd[1].lower().replace("ind", "nan"), line)
         keras = _KERAS.match(line)
         # A bar of another length with no header before it is model.evaluate().
         evaluating = bool(keras and self._keras_total not in (None, "Unknown", keras[2]))
@@ -116,7 +137,7 @@ def _read_pairs(line: str, validation: bool) -> Reading:
     label = _VALIDATING.search(line)
     validation |= label is not None and "loss" not in line[: label.start()].lower()
     fields: list[tuple[Meaning, float, str]] = []
-    total = None
+    total, decimal_comma = None, "," in line and not re.search(r"\d\.\d", line)
     for pair in _PAIR.finditer(line):
         means = meaning(pair["key"])
         # With only a space after it, any word could be a key.
@@ -126,7 +147,9 @@ def _read_pairs(line: str, validation: bool) -> Reading:
             fields.append(
                 (
                     means,
-                    number(text + "0" * text.endswith(".")),
+                    number(
+                        text + "0" * text.endswith("."), decimal_comma=decimal_comma and "loss" in means.name
+                    ),
                     (pair["unit"] or pair["key_unit"] or "").lower(),
                 )
             )

@@ -12,11 +12,13 @@ from textual.containers import Grid, VerticalScroll
 from gputui.analysis.comparison import Group, compare, typical_runs
 from gputui.errors import UsageError
 from gputui.report import comparison as report
+from gputui.report import profile
 from gputui.report.lines import Line, fit_parts, muted, strong, text
 from gputui.report.panel import Panel, View
 from gputui.report.terminal import no_color
 from gputui.trials.sweep import Sweep, repeats_of
 from gputui.tui.screens.base import Page, footer
+from gputui.tui.screens.dialogs import Sheet
 from gputui.tui.widgets.lines import Lines
 from gputui.tui.widgets.panel import PanelView
 
@@ -28,6 +30,7 @@ class CompareScreen(Page):
         Binding("b", "baseline", "baseline", tooltip="Make the next one the baseline"),
         Binding("r", "repeat", "repeat", tooltip=f"Run each {REPEATS} times in turns, for error bars"),
         Binding("x", "axis", "step/time", tooltip="Chart by step or by time"),
+        Binding("p", "operators", "operators", tooltip="Compare the profiles, operator by operator"),
         Binding("n", "next_charts", "more", tooltip="The other two charts"),
         Binding("1", "zoom(0)", "zoom", key_display="1-4", tooltip="Zoom to a panel, or back"),
         *(Binding(str(index + 1), f"zoom({index})", show=False) for index in range(1, 4)),
@@ -60,7 +63,11 @@ class CompareScreen(Page):
         self.call_after_refresh(self.redraw)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != "next_charts" or not self.has_class("-tall")
+        applies = {
+            "next_charts": not self.has_class("-tall"),
+            "operators": len(profile.torch_profiles(self._runs)) > 1,
+        }
+        return applies.get(action, True)
 
     def redraw(self) -> None:
         self._charts = report.overlays(self._runs, self._view, by_time=self._by_time)
@@ -81,6 +88,11 @@ class CompareScreen(Page):
             self.gputui.run_trials(Sweep(repeats_of(self._groups), REPEATS))
         except UsageError as error:
             self.gputui.complain(error)
+
+    def action_operators(self) -> None:
+        labels = [group.label for group in self._groups]
+        source = partial(profile.compared, profile.torch_profiles(self._runs), labels, self._baseline)
+        self.app.push_screen(Sheet("By operator", source).add_class("-broad"))
 
     def action_axis(self) -> None:
         self._by_time = not self._by_time

@@ -1,5 +1,6 @@
 """Small questions, and the list of keys."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 from textual import events
@@ -75,14 +76,22 @@ def bindings_of(screen: Screen[Any]) -> list[tuple[str, Binding, DOMNode]]:
     return [(" ".join(dict.fromkeys(keys)), binding, node) for keys, binding, node in actions.values()]
 
 
-class Help(Dialog[None]):
+class Sheet(Dialog[None]):
+    """Text to read."""
+
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,question_mark,q", "cancel", "close")]
 
-    def __init__(self, screen: Screen[Any]) -> None:
+    def __init__(self, heading: str, source: Callable[[int], list[Line]]) -> None:
         super().__init__()
-        self._rows = [[strong(keys, "accent"), text(b.tooltip)] for keys, b, _ in bindings_of(screen)]
+        self._heading = heading
+        self._source = source
 
     def compose(self) -> ComposeResult:
         with VerticalScroll(classes="dialog") as box:
-            box.border_title, box.border_subtitle = "Keys", "esc close"
-            yield Lines(lambda cells: table(self._rows, cells, "r"))
+            box.border_title, box.border_subtitle = self._heading, "esc close"
+            yield Lines(self._source)
+
+
+def help_for(screen: Screen[Any]) -> Sheet:
+    rows = [[strong(keys, "accent"), text(binding.tooltip)] for keys, binding, _ in bindings_of(screen)]
+    return Sheet("Keys", lambda cells: table(rows, cells, "r"))

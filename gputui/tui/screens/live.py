@@ -11,6 +11,9 @@ from textual.binding import Binding, BindingType
 from textual.containers import Grid, VerticalScroll
 
 from gputui.analysis.judge import verdict_of
+from gputui.analysis.profiling import why_not_now
+from gputui.errors import UsageError
+from gputui.events import Notice
 from gputui.report import ranks, status
 from gputui.report import verdict as parts
 from gputui.report.lines import Line, fit, join, muted, strong
@@ -19,7 +22,8 @@ from gputui.report.panels import MOST_PER_PAGE, pages
 from gputui.report.terminal import no_color
 from gputui.runs.run import Run
 from gputui.tui.screens.base import Page, footer
-from gputui.tui.screens.dialogs import Choice
+from gputui.tui.screens.dialogs import Choice, Sheet
+from gputui.tui.screens.profile import ProfileScreen
 from gputui.tui.screens.verdict import VerdictScreen
 from gputui.tui.widgets.lines import Lines
 from gputui.tui.widgets.output import OutputPane
@@ -43,10 +47,13 @@ class LiveScreen(Page):
         Binding("shift+left", "cursor(-10)", show=False, tooltip="Move the cursor far back"),
         Binding("shift+right", "cursor(10)", show=False, tooltip="Move the cursor far on"),
         Binding("l", "toggle_view('log')", "log", tooltip="Log scale"),
-        Binding("m", "toggle_view('smooth')", "smooth", tooltip="Smooth the curves"),
+        Binding("m", "toggle_view('smooth')", show=False, tooltip="Smooth the curves"),
         Binding("h", "toggle_view('channels')", show=False, tooltip="Hide or show the loss channels"),
         Binding("n", "next_page", "more", tooltip="Next page of charts"),
         Binding("o", "output", "output", tooltip="Show or hide the workload's output"),
+        Binding("p", "profile('torch')", "profile", tooltip="Profile the next steps, or show the profile"),
+        Binding("y", "profile('python')", show=False, tooltip="The same for Python, with pyinstrument"),
+        Binding("f", "findings", "findings", tooltip="Show the findings in full"),
         Binding("g", "ranks", show=False, tooltip="Hide or show the ranks and their GPUs"),
         Binding("up", "scroll_output(-1)", show=False, tooltip="Scroll the output or the ranks up"),
         Binding("down", "scroll_output(1)", show=False, tooltip="Scroll the output or the ranks down"),
@@ -70,6 +77,8 @@ class LiveScreen(Page):
             Lines(partial(ranks.rows, run)), id="ranks", classes="framed", can_focus=False
         )
         self._ranks_wanted = True
+        self._answers_seen = len(run.profile_answers)
+        self._profile_wanted = False
 
     def compose(self) -> ComposeResult:
         yield Lines(lambda cells: [status.header(self.run, self.verdict, cells)], classes="bar")
@@ -102,6 +111,8 @@ class LiveScreen(Page):
             "detach": self.run.live,
             "verdict": not self.run.live,
             "scroll_output": self._output.display or self._ranks.display,
+            "findings": bool(self.verdict.findings),
+            "profile": not self.run.config.file,
             "ranks": self.run.world_size > 1,
         }
         return applies.get(action, True)
@@ -120,6 +131,15 @@ class LiveScreen(Page):
 
     def action_verdict(self) -> None:
         self.app.push_screen(VerdictScreen(self.run, self.verdict), self._after_verdict)
+
+    def action_profile(self, kind: str) -> None:
+        if kind in self.run.lead.profiles:
+            self.app.push_screen(ProfileScreen(self.run, kind), self._ask_for_profile)
+        else:
+            self._ask_for_profile(kind)
+
+    def action_findings(self) -> None:
+        self.app.push_screen(Sheet("Findings", partial(parts.findings, self.verdict)))
 
     def action_zoom(self, slot: int) -> None:
         self._zoomed = None if slot == self._zoomed or self._panel(slot) is None else slot
@@ -164,7 +184,10 @@ class LiveScreen(Page):
     def _tick(self) -> None:
         was_live = self.run.live
         if self.run.refresh():
-            self.verdict = verdict_of(self.run)
+            before, self.verdict = self.verdict, verdict_of(self.run)
+            if bool(before.findings) != bool(self.verdict.findings):
+                self.refresh_bindings()
+            self._show_profile_if_due()
         if self.is_current:
             self.redraw()
             self._output.poll()
@@ -174,6 +197,29 @@ class LiveScreen(Page):
         elif was_live:
             self.refresh_bindings()
         self._show_verdict_if_due()
+
+    def _ask_for_profile(self, kind: str | None) -> None:
+        if kind is None:
+            return
+        try:
+            if problem := why_not_now(self.run):
+                raise UsageError(problem)
+            if not self._profile_wanted:
+                self.run.folder.request_profile(kind)
+        except UsageError as error:
+            self.gputui.complain(error)
+        else:
+            self._profile_wanted = True
+            self.notify("Profiling the next steps…", timeout=3)
+
+    def _show_profile_if_due(self) -> None:
+        for answer in self.run.profile_answers[self._answers_seen :]:
+            if isinstance(answer, Notice):
+                self.gputui.complain(answer.text)
+            elif answer.kind != "nvtx" and self._profile_wanted and self.is_active:
+                self.app.clear_notifications()
+                self.app.push_screen(ProfileScreen(self.run, answer.kind), self._ask_for_profile)
+            self._answers_seen, self._profile_wanted = self._answers_seen + 1, False
 
     def _show_verdict_if_due(self) -> None:
         if self._verdict_due and not self.run.live and self.is_active:
@@ -212,10 +258,12 @@ class LiveScreen(Page):
         return makers[slot](self.run, self.verdict.metrics, self.view) if slot < len(makers) else None
 
     def _notices(self, cells: int) -> list[Line]:
-        """With little height, they give way to the charts once there are steps."""
-        return (
-            parts.notices(self.verdict, cells) if self.has_class("-tall") or not self.run.lead.steps else []
-        )
+        """With little height, notices give way to the charts once there are steps."""
+        tall = self.has_class("-tall")
+        found = [
+            fit(parts.finding_line(finding), cells) for finding in self.verdict.findings[: 3 if tall else 1]
+        ]
+        return found + (parts.notices(self.verdict, cells) if tall or not self.run.lead.steps else [])
 
     def _bottom_line(self, cells: int) -> list[Line]:
         if self.view.cursor is None:

@@ -6,7 +6,6 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.widgets import Input
 
 from gputui.analysis.history import Latest
 from gputui.errors import UsageError
@@ -15,15 +14,14 @@ from gputui.report.lines import Line, join, muted, strong, text
 from gputui.runs import store
 from gputui.runs.folder import RunFolder
 from gputui.runs.verdict import Verdict
-from gputui.tui.screens.base import Page, footer
+from gputui.tui.screens.base import footer
 from gputui.tui.screens.dialogs import Ask, Choice
+from gputui.tui.screens.filtered import FilteredPage
 from gputui.tui.widgets.lines import Lines
-from gputui.tui.widgets.rows import Rows
 from gputui.units import plural
 
 
-class RunsScreen(Page):
-    AUTO_FOCUS = "Rows"
+class RunsScreen(FilteredPage):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "open", "open", tooltip="Open the run"),
         Binding("space", "mark", "mark", tooltip="Mark the run, or unmark it"),
@@ -43,34 +41,23 @@ class RunsScreen(Page):
         self._shown: list[tuple[RunFolder, Verdict]] = []
         self._marked: dict[Path, RunFolder] = {}
         self._order, self._reverse = "started", False
-        self._rows = Rows(self._lines)
-        self._filter = Input(placeholder="filter", compact=True, id="filter")
 
     def compose(self) -> ComposeResult:
         yield Lines(self._title, classes="bar")
-        yield self._rows
-        self._filter.display = False
-        yield self._filter
+        yield self.rows
+        yield self.filter
         yield footer()
 
     def on_mount(self) -> None:
         self._poll()
         self.set_interval(2, lambda: self._poll() if self.is_active else None)
 
-    def on_input_changed(self) -> None:
-        self.redraw()
-
-    def on_input_submitted(self) -> None:
-        self._rows.focus()
-
     def redraw(self) -> None:
         chosen = self._chosen
-        self._shown = listings.selected(self._latest.runs, self._filter.value, self._order, self._reverse)
+        self._shown = listings.selected(self._latest.runs, self.filter.value, self._order, self._reverse)
         paths = [folder.path for folder, _ in self._shown]
         if chosen and chosen.path in paths:
-            self._rows.cursor = paths.index(chosen.path)
-        self._rows.reload()
-        self._rows.refresh()
+            self.rows.cursor = paths.index(chosen.path)
         super().redraw()
 
     def action_open(self) -> None:
@@ -81,15 +68,11 @@ class RunsScreen(Page):
         if folder := self._chosen:
             if not self._marked.pop(folder.path, None):
                 self._marked[folder.path] = folder
-            self._rows.action_move(1)
+            self.rows.action_move(1)
             self.redraw()
 
     def action_compare(self) -> None:
         self.gputui.compare(list(self._marked.values()))
-
-    def action_filter(self) -> None:
-        self._filter.display = True
-        self._filter.focus()
 
     def action_sort(self) -> None:
         orders = list(listings.ORDERS)
@@ -119,16 +102,9 @@ class RunsScreen(Page):
                 Choice(f"Delete {what}?", {"y": "delete, for good"}), partial(self._delete, doomed)
             )
 
-    def action_back(self) -> None:
-        if self._filter.display:
-            self._filter.value, self._filter.display = "", False
-            self._rows.focus()
-        else:
-            self.action_leave()
-
     @property
     def _chosen(self) -> RunFolder | None:
-        return self._shown[self._rows.cursor][0] if self._rows.cursor < len(self._shown) else None
+        return self._shown[self.rows.cursor][0] if self.rows.cursor < len(self._shown) else None
 
     def _poll(self) -> None:
         self._latest.refresh()
@@ -159,7 +135,7 @@ class RunsScreen(Page):
         marked = text(f"{len(self._marked)} marked", "warn") if self._marked else []
         return [join([strong("Runs", "accent"), text(counted), order, marked])]
 
-    def _lines(self, cells: int) -> list[Line]:
+    def lines(self, cells: int) -> list[Line]:
         heads, *rows = listings.runs([verdict for _, verdict in self._shown], cells - 2)
         marks = [strong("● " if folder.path in self._marked else "  ", "warn") for folder, _ in self._shown]
         return [text("  ") + heads, *(mark + row for mark, row in zip(marks, rows, strict=True))]

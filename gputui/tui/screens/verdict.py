@@ -1,31 +1,55 @@
 """The verdict screen."""
 
+import asyncio
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container, VerticalScroll
 
-from gputui.report import export, marks, status
+from gputui.config.values import spell
+from gputui.errors import UsageError
+from gputui.recorder.launch import python_module
+from gputui.report import export, marks, status, trackers
 from gputui.report import verdict as parts
 from gputui.report.banner import banner
-from gputui.report.lines import Line, fit_parts, gap, muted, pad, spread, strong, table, text, width, wrap
+from gputui.report.lines import (
+    Line,
+    fit_parts,
+    gap,
+    hanging,
+    muted,
+    pad,
+    spread,
+    strong,
+    table,
+    text,
+    width,
+    wrap,
+)
 from gputui.runs import store
 from gputui.runs.run import Run
 from gputui.runs.verdict import Verdict
+from gputui.trials.sweep import Sweep, with_and_without
 from gputui.tui.screens.base import Page, footer
 from gputui.tui.screens.dialogs import Choice
+from gputui.tui.screens.profile import ProfileScreen
 from gputui.tui.widgets.lines import Lines
 from gputui.tui.widgets.recap import Recap
+
+_REPEATS = 3
 
 
 class VerdictScreen(Page):
     """Answers "charts" or "output" to go to the live screen, or None to go further back."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("a", "try_remedy", "try it", tooltip="Try a finding's remedy, as an A/B sweep"),
+        Binding("p", "profile", "profile", tooltip="See the profile"),
         Binding("r", "again", "again", tooltip="Run it again with the same settings"),
         Binding("c", "compare", "compare", tooltip="Compare with the previous run of this preset"),
         Binding("v", "leave('charts')", "charts", tooltip="See the charts"),
@@ -46,12 +70,32 @@ class VerdictScreen(Page):
             yield Lines(self._headline, id="headline")
             if parts.stack(verdict, 80):
                 yield Lines(partial(parts.stack, verdict), "Stack", classes="framed")
+            if verdict.findings:
+                yield Lines(self._findings, "Findings", id="findings", classes="framed")
             with Container(id="facts"):
                 yield Lines(partial(parts.checks, verdict), "Checks", id="made", classes="framed")
                 yield Lines(self._figures, "Figures", id="figures", classes="framed")
             yield Lines(partial(parts.notices, verdict), id="notices")
             yield Recap(4, self.run)
         yield footer()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        applies = {
+            "try_remedy": self._remedy is not None,
+            "profile": bool({"torch", "python"} & self.run.lead.profiles.keys()),
+        }
+        return applies.get(action, True)
+
+    def action_try_remedy(self) -> None:
+        try:
+            variants = with_and_without(self.run.meta, self.run.config, self._remedy or {})
+        except UsageError as error:
+            self.gputui.complain(error)
+        else:
+            self.gputui.run_trials(Sweep(variants, _REPEATS))
+
+    def action_profile(self) -> None:
+        self.app.push_screen(ProfileScreen(self.run))
 
     def action_again(self) -> None:
         self.gputui.run_again(self.run.meta)
@@ -63,13 +107,17 @@ class VerdictScreen(Page):
             self.notify(f"There is no earlier run of {self.run.meta.config.title}.", markup=False)
 
     def action_export(self) -> None:
-        kinds = {kind[0]: kind for kind in export.WRITERS}
+        kinds = dict(zip("cmtbfw", [*export.WRITERS, *trackers.TRACKERS], strict=True))
         self.app.push_screen(
-            Choice("Export to a file in the working folder, as", kinds),
+            Choice("Export into the working folder, as", kinds),
             lambda key: self._export(kinds[key]) if key else None,
         )
 
     def _export(self, kind: str) -> None:
+        if kind in trackers.TRACKERS:
+            self.notify(f"Exporting to {kind}…")
+            self.run_worker(self._send(kind))
+            return
         suffix, write = export.WRITERS[kind]
         path = Path(f"gputui-{self.run.folder.path.name}{suffix}").absolute()
         try:
@@ -79,6 +127,29 @@ class VerdictScreen(Page):
             self.gputui.complain(f"Cannot write {path}: {error.strerror}.")
         else:
             self.notify(f"Wrote {path}", markup=False)
+
+    async def _send(self, kind: str) -> None:
+        """In a process of its own, as these libraries are large and write to the terminal."""
+        target = f"gputui-{self.run.folder.path.name}-{kind}"
+        command = [*python_module("gputui"), "export", str(self.run.folder.path), "--to", kind, "-o", target]
+        process = await asyncio.create_subprocess_exec(*command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE)
+        said, complained = (data.decode(errors="replace").strip() for data in await process.communicate())
+        if process.returncode:
+            self.gputui.complain(complained.rpartition("\n")[2].removeprefix("gputui: "))
+        else:
+            self.notify(said, markup=False, timeout=10)
+
+    @property
+    def _remedy(self) -> dict[str, str | float] | None:
+        return next((finding.remedy for finding in self.verdict.findings if finding.remedy), None)
+
+    def _findings(self, cells: int) -> list[Line]:
+        lines = parts.findings(self.verdict, cells)
+        if remedy := self._remedy:
+            settings = " ".join(f"{key}={spell(value)}" for key, value in remedy.items())
+            offer = muted(f"runs it {_REPEATS} times with and without {settings}, and shows the gain.")
+            lines += hanging(strong("  a     ", "accent"), offer, cells)
+        return lines
 
     def _title(self, cells: int) -> list[Line]:
         mark = marks.status_mark(self.verdict.status)

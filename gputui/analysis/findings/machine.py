@@ -1,0 +1,101 @@
+"""A card that is held back, shared or badly used, and a rank that the others wait for."""
+
+import re
+import statistics
+
+import numpy as np
+
+from gputui.analysis import ranks, summary, throttle
+from gputui.analysis.findings.waiting import MIN_READINGS
+from gputui.runs.run import Run
+from gputui.runs.verdict import Finding, Metrics
+from gputui.units import milliseconds, percent
+
+_FP32_PRODUCT = re.compile(r"sgemm|gemm_f32f32_f32f32")
+
+
+def throttled(run: Run, metrics: Metrics) -> Finding | None:
+    window = summary.timed_window(run)
+    for card in run.used_cards:
+        if window and (reasons := throttle.sustained(card, window)):
+            vitals = [
+                f"{np.median(values):.0f} {unit}"
+                for name, unit in (("clock_mhz", "MHz"), ("temperature_c", "°C"), ("power_w", "W"))
+                if len(values := card.series[name].between(*window)[1])
+            ]
+            return Finding(
+                "throttled",
+                f"GPU {card.info.index} is held back by {' and '.join(reasons)}"
+                + (f", at {', '.join(vitals)}." if vitals else "."),
+                "It lowers its clock to protect itself, and every step pays for that.",
+                "Check its cooling and its power supply. On a rented machine, ask for another.",
+            )
+    return None
+
+
+def shared_gpu(run: Run, metrics: Metrics) -> Finding | None:
+    window = summary.timed_window(run)
+    for card in run.used_cards if window else ():
+        listed, own = (
+            card.series[name].between(*window or (0, 0))[1] for name in ("processes", "own_processes")
+        )
+        if len(listed) < 2 or len(listed) != len(own):
+            continue
+        known = bool(own.any())
+        # Where ids cannot be matched, any rank of this machine may have a context on the card.
+        others = int(np.median(listed - (own if known else run.world_size // run.config.nnodes)))
+        if others > 0:
+            who = "1 other process" if others == 1 else f"{others} other processes"
+            return Finding(
+                "shared_gpu",
+                f"GPU {card.info.index} is shared with {who}{'' if known else ' (owner unknown)'}.",
+                "They compete for its time and memory, so this run's speed and readings are not its own.",
+                "Find them with nvidia-smi on the host, or take a free card with CUDA_VISIBLE_DEVICES.",
+            )
+    return None
+
+
+def straggler(run: Run, metrics: Metrics) -> Finding | None:
+    work = {number: ms for number, rank in run.ranks.items() if (ms := ranks.own_work_ms(rank)) is not None}
+    if len(work) < 2 or metrics.timed_steps < 20 or not metrics.median_step_ms:
+        return None
+    slowest = max(work, key=work.__getitem__)
+    slow_ms = work.pop(slowest)
+    usual_ms = statistics.median(work.values())
+    waiting_pct = 100 * (slow_ms - usual_ms) / metrics.median_step_ms
+    if slow_ms < max(1.5 * usual_ms, usual_ms + 2) or waiting_pct < 20:
+        return None
+    return Finding(
+        "straggler",
+        f"Rank {slowest} takes {milliseconds(slow_ms)} outside the backward pass, and the others "
+        f"{milliseconds(usual_ms)}.",
+        f"All ranks wait for it, for {percent(min(waiting_pct, 100))} of each step.",
+        "Look for work that only it does, such as logging, and for larger batches or a slower card there.",
+    )
+
+
+def fp32_matmul(run: Run, metrics: Metrics) -> Finding | None:
+    device, facts = run.lead.device, run.lead.facts
+    if not (device and device.cuda and float(device.compute_capability or 0) >= 8 and metrics.median_step_ms):
+        return None
+    if profile := run.lead.profiles.get("torch"):
+        rows = [row for row in profile.operators if row.kernel and _FP32_PRODUCT.search(row.name)]
+        share_pct = min(100 * sum(row.self_device_ms for row in rows) / metrics.median_step_ms, 100)
+        if share_pct < 30:
+            return None
+        what = f"Matrix products in plain fp32 take {percent(share_pct)} of a step."
+    else:
+        sm_pct, tensor_pct = metrics.gpu_sm_pct or 0, metrics.gpu_tensor_pct
+        in_fp32 = facts.fp32_matrices or facts.dtype == "fp32"
+        if not in_fp32 or tensor_pct is None or tensor_pct >= 0.5 or sm_pct < 50:
+            return None
+        if len(summary.gpu_readings(run, "tensor_pct")) < MIN_READINGS:
+            return None
+        what = (
+            f"The weights are in fp32, the SMs are {percent(sm_pct)} active, and the tensor cores are idle."
+        )
+    why = "This card's tensor cores multiply several times as fast in bf16 or TF32."
+    if "dtype" in run.config.params and run.config.workload and ":" not in run.config.workload:
+        return Finding("fp32_matmul", what, why, "Set dtype=bf16.", {"dtype": "bf16"})
+    advice = "Use torch.autocast with bfloat16, or torch.set_float32_matmul_precision('high')."
+    return Finding("fp32_matmul", what, why, advice)

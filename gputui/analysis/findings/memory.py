@@ -1,0 +1,77 @@
+"""Memory that is running out, now or later."""
+
+import numpy as np
+
+from gputui.analysis import summary
+from gputui.runs.run import Run
+from gputui.runs.series import Floats
+from gputui.runs.verdict import Finding, Metrics
+from gputui.units import GB, number, percent
+
+_BLOCKS = 5
+
+
+def memory_growth(run: Run, metrics: Metrics) -> Finding | None:
+    lead, host, window = run.lead, run.nodes[0].host, summary.timed_window(run)
+    steps, used_gb = lead.series["allocated_gb"].thinned(summary.SAMPLE_SIZE)
+    timed = lead.timed_ms.lookup(steps)[0]
+    if lead.device and lead.device.memory_bytes and (rate_gb := _rate(steps[timed], used_gb[timed], 0.05)):
+        return _growth("VRAM", rate_gb, run, lead.device.memory_bytes / GB - (metrics.peak_mem_gb or 0))
+    if not (host and window):
+        return None
+    times, heap_bytes = run.nodes[0].series["heap_bytes"].thinned(summary.SAMPLE_SIZE)
+    during = (times > window[0]) & (times <= window[1])
+    steps = np.interp(times[during], *lead.series["time"].outline()[::-1])
+    if rate_gb := _rate(steps, heap_bytes[during] / GB, 0.2):
+        return _growth("RAM", rate_gb, run, host.ram_bytes / GB - (metrics.peak_ram_gb or 0))
+    return None
+
+
+def _rate(steps: Floats, used_gb: Floats, least_gb: float) -> float | None:
+    """GB a step, if the floor rises evenly. A cache that fills up levels off, and a leak does not."""
+    if len(steps) < 2 * _BLOCKS or steps[-1] - steps[0] < 20:
+        return None
+    edges = np.searchsorted(steps, np.linspace(steps[0], steps[-1], _BLOCKS, endpoint=False))
+    if (np.diff(edges) < 1).any():
+        return None
+    floors = np.minimum.reduceat(used_gb, edges)
+    rises, growth_gb = np.diff(floors), floors[-1] - floors[0]
+    if growth_gb < max(least_gb, 0.05 * floors[0]) or rises.min() < 0.4 * rises.mean():
+        return None
+    return float((floors[-1] - floors[1]) / (steps[edges[-1]] - steps[edges[1]]))
+
+
+def _growth(what: str, rate_gb: float, run: Run, free_gb: float) -> Finding:
+    full_at = run.lead.steps + max(free_gb, 0) / rate_gb
+    return Finding(
+        "memory_growth",
+        f"{what} grows by {number(1000 * rate_gb)} MB a step, and would run out near step "
+        f"{float(f'{full_at:.2g}'):,.0f}.",
+        "A longer run will die, however well this one goes.",
+        "Look for tensors that outlive their step, such as a loss that is kept without .detach().",
+    )
+
+
+def near_oom(run: Run, metrics: Metrics) -> Finding | None:
+    for rank in run.ranks.values():
+        peak_gb, reserved = rank.series["peak_mem_gb"].last, rank.series["reserved_gb"].y
+        if not (peak_gb and len(reserved) and rank.device and rank.device.memory_bytes):
+            continue
+        total_gb, reserved_gb = rank.device.memory_bytes / GB, float(reserved.max())
+        if peak_gb >= 0.92 * total_gb:
+            return Finding(
+                "near_oom",
+                f"VRAM peaked at {number(peak_gb)} of {number(total_gb)} GB.",
+                "One longer batch, or one more process on the card, will end the run.",
+                "Lower the batch size, or use activation checkpointing. `gputui fit` finds the edge.",
+            )
+        retries = rank.series["alloc_retries"].last or 0
+        if (reserved_gb >= 0.92 * total_gb or retries > 1) and peak_gb < 0.75 * reserved_gb:
+            return Finding(
+                "near_oom",
+                f"VRAM is fragmented: torch holds {number(reserved_gb)} of {number(total_gb)} GB, and never "
+                f"used more than {percent(100 * peak_gb / reserved_gb)} of that.",
+                "To find room torch must empty its cache, which stalls a step and can still fail.",
+                "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to a few shapes.",
+            )
+    return None

@@ -1,0 +1,96 @@
+"""The device waits: for data, for Python, or for a host that waits for it in turn."""
+
+import numpy as np
+
+from gputui.analysis import summary
+from gputui.runs.run import Run
+from gputui.runs.verdict import Finding, Metrics
+from gputui.units import milliseconds, percent
+
+MIN_READINGS = 5
+_MIN_STEPS = 20
+_MANY_SYNCS = 10
+
+
+def input_bound(run: Run, metrics: Metrics) -> Finding | None:
+    steps, data_ms = run.lead.series["data_ms"].thinned(summary.SAMPLE_SIZE)
+    timed, step_ms = run.lead.timed_ms.lookup(steps)
+    if len(step_ms) < _MIN_STEPS:
+        return None
+    # Means, as workers deliver in bursts; but without the longest wait, which may be their start.
+    longest = data_ms[timed].argmax()
+    wait_ms, whole_ms = (float(np.delete(values, longest).mean()) for values in (data_ms[timed], step_ms))
+    if wait_ms < max(1, 0.3 * whole_ms):
+        return None
+    return Finding(
+        "input_bound",
+        f"A step waits {milliseconds(wait_ms)} for data, {percent(100 * wait_ms / whole_ms)} of its time.",
+        "Nothing trains while it waits, so a faster card would not help.",
+        "Give the DataLoader more num_workers, with pin_memory and persistent_workers, or prepare the data "
+        "ahead of time.",
+    )
+
+
+def host_sync(run: Run, metrics: Metrics) -> Finding | None:
+    profile = run.lead.profiles.get("torch")
+    if not (profile and profile.syncs and metrics.median_step_ms) or run.config.kind in ("inference", "card"):
+        return None
+    count, idle_pct = sum(profile.syncs.values()), 100 - (_working_pct(run, metrics) or 100)
+    blocked_ms = sum(row.self_cpu_ms for row in profile.operators if row.name == "cudaStreamSynchronize")
+    # Nearly every loop has a few, and they cost nothing unless both sides spend time waiting.
+    if idle_pct < 15 or (count < _MANY_SYNCS and blocked_ms < 0.2 * metrics.median_step_ms):
+        return None
+    lines = [f"{line.rpartition('/')[2]} ({times:.3g}×)" for line, times in list(profile.syncs.items())[:3]]
+    times = "once" if count == 1 else f"{count:.3g} times"
+    return Finding(
+        "host_sync",
+        f"The host waits for the GPU {times} a step, at {', '.join(lines)}, and the GPU idles "
+        f"{percent(idle_pct)} of the time.",
+        "Each wait empties the GPU's queue, so the two take turns and do not work at once.",
+        "Keep values on the GPU and read them every few steps. Look for .item(), .cpu() and `if tensor`.",
+    )
+
+
+def launch_bound(run: Run, metrics: Metrics) -> Finding | None:
+    config, facts = run.config, run.lead.facts
+    # Tiering waits for its copies, and gloo for the host, by design.
+    if run.on_cpu or config.kind == "card" or metrics.moved_gb or facts.backend == "gloo":
+        return None
+    seen = _idleness(run, metrics)
+    if seen is None:
+        return None
+    remedy: dict[str, str | float] | None = None
+    advice = "Raise the batch size, or use torch.compile with mode='reduce-overhead', or a CUDA graph."
+    if config.kind == "training" and not (config.nproc or run.notice("engine")) and facts.engine != "compile":
+        remedy = {"engine": "graph" if facts.engine == "eager" else "compile"}
+        advice = (
+            "Set engine=graph, which launches the whole step at once."
+            if facts.engine == "eager"
+            else "Set engine=compile, which fuses small kernels, or raise the batch size."
+        )
+    why = "Its kernels are too small and too many, so launching them takes longer than running them."
+    return Finding("launch_bound", seen, why, advice, remedy)
+
+
+def _idleness(run: Run, metrics: Metrics) -> str | None:
+    busy_pct, sm_pct, working_pct = metrics.gpu_busy_pct, metrics.gpu_sm_pct, _working_pct(run, metrics)
+    if working_pct is not None and working_pct < 50:
+        return f"The GPU works for {percent(working_pct)} of a step, and waits for Python for the rest."
+    if busy_pct is None or len(summary.gpu_readings(run, "busy_pct")) < MIN_READINGS:
+        return None
+    activity = "" if sm_pct is None else f", and its SMs are {percent(sm_pct)} active"
+    # On WSL utilization can stick at 0.
+    if 0 < busy_pct < 50:
+        return f"The GPU waits for Python: it is busy {percent(busy_pct)} of the time{activity}."
+    if sm_pct is not None and 0 < sm_pct < 15:
+        return f"The GPU reads {percent(busy_pct)} busy, but its SMs are only {percent(sm_pct)} active."
+    return None
+
+
+def _working_pct(run: Run, metrics: Metrics) -> float | None:
+    """Of a step without the profiler, which slows the host and would make the device look idler."""
+    profile = run.lead.profiles.get("torch")
+    if not (profile and metrics.median_step_ms and any(row.kernel for row in profile.operators)):
+        return None
+    working_ms = sum(ms for part, ms in profile.split_ms.items() if part != "idle")
+    return min(100 * working_ms / metrics.median_step_ms, 100)

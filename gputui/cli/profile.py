@@ -1,0 +1,36 @@
+import sys
+import time
+
+import click
+
+from gputui.cli import options
+from gputui.errors import UsageError
+
+
+@click.command()
+@click.argument("reference", metavar="RUN")
+@click.argument("kind", type=options.PROFILERS, default="torch")
+def profile(reference: str, kind: str) -> None:
+    """Profile the next few steps of a live run, and print the result."""
+    from gputui.analysis.profiling import why_not_now
+    from gputui.events import Notice
+    from gputui.report.panel import View
+    from gputui.report.profile import summary
+    from gputui.report.terminal import Terminal
+    from gputui.runs import store
+    from gputui.runs.run import Run
+
+    run = Run(store.find(reference))
+    if problem := why_not_now(run):
+        raise UsageError(problem)
+    answered = len(run.profile_answers)
+    run.folder.request_profile(kind)
+    while len(run.profile_answers) == answered:
+        if not run.live:
+            raise UsageError("The run ended before it could be profiled.")
+        time.sleep(0.1)
+        run.refresh()
+    if isinstance(answer := run.profile_answers[-1], Notice):
+        raise UsageError(answer.text)
+    terminal = Terminal(sys.stdout)
+    terminal.print(summary(run, terminal.width, View(color=terminal.color)))

@@ -1,0 +1,1 @@
+"""The profilers. Nothing here is imported until one is asked for."""

@@ -1,0 +1,68 @@
+"""pyinstrument: where Python spends a step."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from gputui.probe import failure
+from gputui.probe.profiling.tool import Tool, Unavailable
+
+_MOST_CALLS = 600
+
+
+class Calls(Tool):
+    kind = "python"
+    shortest_s = 1.0
+    """It takes a sample each millisecond, so a few short steps would tell nothing."""
+
+    def __init__(self, device: Any, options: dict[str, Any]) -> None:
+        super().__init__(device, options)
+        try:
+            from pyinstrument import Profiler
+        except ImportError:
+            raise Unavailable(f"it needs `{sys.executable} -m pip install pyinstrument`") from None
+        self._profiler = Profiler(async_mode="disabled")
+
+    def record(self, step: int) -> None:
+        if sys.getprofile() is not None:
+            raise Unavailable("the script's own profiler is running")
+        self._profiler.start()
+
+    def stop(self) -> None:
+        if self._profiler.is_running:
+            self._profiler.stop()
+
+    def finish(self, first_step: int, steps: int) -> dict[str, Any]:
+        from pyinstrument.renderers import JSONRenderer
+
+        self.stop()
+        pages = {
+            f"python-step{first_step}.html": self._profiler.output_html(),
+            f"python-step{first_step}.txt": self._profiler.output_text(unicode=True),
+        }
+        for name, page in pages.items():
+            Path(self._path(name)).write_text(page, encoding="utf-8")
+        root = json.loads(self._profiler.output(JSONRenderer()))["root_frame"]
+        calls = list(_flattened(root, 0, steps)) if root else []
+        return {"calls": calls[:_MOST_CALLS], "files": list(pages)}
+
+
+def _flattened(frame: dict[str, Any], depth: int, steps: int) -> Iterator[dict[str, Any]]:
+    """Without the frames that only pass a call on: the probe's wrappers, and those of a module's call."""
+    file = frame.get("file_path") or ""
+    passes_on = "/gputui/probe/" in file or frame["function"].endswith("_call_impl") or file.startswith("<f")
+    shown = not (passes_on and frame["children"])
+    if shown:
+        yield {
+            "depth": depth,
+            "name": frame["function"],
+            "where": f"{frame['file_path_short']}:{frame['line_no']}" if frame.get("line_no") else "",
+            "ms": round(1000 * frame["time"] / steps, 4),
+            "own": bool(file) and failure.is_users(file),
+        }
+    for child in frame["children"]:
+        yield from _flattened(child, depth + shown, steps)

@@ -1,0 +1,118 @@
+"""torch.profiler: operators, kernels, and what the device did with a step's time."""
+
+from __future__ import annotations
+
+import csv
+import time
+import warnings
+from typing import Any
+
+import torch
+from torch._C._autograd import DeviceType
+from torch.profiler import ProfilerActivity
+
+from gputui.probe import link
+from gputui.probe.profiling import timeline
+from gputui.probe.profiling.tool import Tool, Unavailable
+from gputui.probe.syncs import Syncs
+
+_MOST_ROWS = 200
+"""Of operators and of kernels in the record. The CSV has them all."""
+_MOST_NAME_CHARS = 200
+
+
+class Operators(Tool):
+    kind = "torch"
+
+    def __init__(self, device: Any, options: dict[str, Any]) -> None:
+        super().__init__(device, options)
+        activity = getattr(ProfilerActivity, device.type.upper(), None) if device is not None else None
+        if activity is None:
+            raise Unavailable("torch.profiler does not know this device, or the steps are not torch's")
+        self._on_cpu = device.type == "cpu"
+        self._synchronize = torch.get_device_module(device).synchronize
+        self._profile = torch.profiler.profile(activities={ProfilerActivity.CPU, activity})
+        self._syncs = Syncs()
+        self._prepared = False
+        self._started_at: float | None = None
+
+    def prepare(self) -> None:
+        if torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
+            raise Unavailable("the script's own profiler is running")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self._profile.prepare_trace()
+        self._prepared = True
+
+    def record(self, step: int) -> None:
+        self._synchronize()
+        self._profile.start_trace()
+        if self._on_cuda:
+            self._syncs.start()
+        self._started_at = time.perf_counter()
+
+    def stop(self) -> None:
+        self._syncs.stop()
+        if self._prepared:
+            self._prepared = False
+            if self._started_at is None:
+                self._profile.start_trace()
+            self._profile.stop_trace()
+
+    def finish(self, first_step: int, steps: int) -> dict[str, Any]:
+        self._synchronize()
+        wall_us = 1e6 * (time.perf_counter() - (self._started_at or 0))
+        self.stop()
+        rank, world_size = link.rank_and_size()
+        stem = f"torch-step{first_step}-rank{rank}"
+        self._profile.export_chrome_trace(self._path(f"{stem}.json"))
+        rows = [_row(average, steps) for average in self._profile.key_averages() if not _mirrors(average)]
+        rows.sort(key=lambda row: (-row["self_device_ms"], -row["self_cpu_ms"]))
+        strategy = _strategy(rows, world_size)
+        with open(self._path(f"{stem}.csv"), "w", newline="", encoding="utf-8") as file:
+            where = {"rank": rank, "world_size": world_size, "strategy": strategy}
+            writer = csv.DictWriter(file, [*(rows[0] if rows else ["name"]), *where])
+            writer.writeheader()
+            writer.writerows({**row, "name": _not_a_formula(row["name"]), **where} for row in rows)
+        kept = [row for row in rows if row["kernel"]][:_MOST_ROWS]
+        kept += sorted((row for row in rows if not row["kernel"]), key=_weight)[-_MOST_ROWS:]
+        split_us = timeline.split(self._profile.events(), wall_us, on_cpu=self._on_cpu)
+        return {
+            "split_ms": {part: round(us / 1000 / steps, 4) for part, us in split_us.items()},
+            "operators": [{**row, "name": row["name"][:_MOST_NAME_CHARS]} for row in kept],
+            "syncs": {line: count / steps for line, count in self._syncs.lines.most_common(20)},
+            "strategy": strategy,
+            "files": [f"{stem}.csv", f"{stem}.json"],
+        }
+
+
+def _mirrors(average: Any) -> bool:
+    """An annotation shows on the device too, where it would count its kernels a second time."""
+    return average.device_type != DeviceType.CPU and bool(average.is_user_annotation)
+
+
+def _row(average: Any, steps: int) -> dict[str, Any]:
+    times_us = {
+        "self_cpu_ms": average.self_cpu_time_total,
+        "cpu_ms": average.cpu_time_total,
+        "self_device_ms": average.self_device_time_total,
+        "device_ms": average.device_time_total,
+    }
+    row = {"name": average.key, "kernel": average.device_type != DeviceType.CPU}
+    row["calls"] = round(average.count / steps, 2)
+    return row | {name: round(us / 1000 / steps, 5) for name, us in times_us.items()}
+
+
+def _weight(row: dict[str, Any]) -> float:
+    return float(row["self_cpu_ms"] + row["self_device_ms"])
+
+
+def _strategy(rows: list[dict[str, Any]], world_size: int) -> str:
+    names = " ".join(row["name"] for row in rows)
+    if "FSDP" in names or "FullyShardedDataParallel" in names:
+        return "fsdp"
+    return "ddp" if "DistributedDataParallel" in names else "single" if world_size == 1 else "other"
+
+
+def _not_a_formula(name: str) -> str:
+    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name

@@ -1,0 +1,52 @@
+"""NVTX ranges, for Nsight: the loop, each step in it, and the phases of each step."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+from gputui.probe.profiling.tool import Tool, Unavailable
+
+_LOOP, _STEP, _PHASE = range(3)
+
+
+class Ranges(Tool):
+    kind = "nvtx"
+
+    def __init__(self, device: Any, options: dict[str, Any]) -> None:
+        super().__init__(device, options)
+        if not self._on_cuda:
+            raise Unavailable("NVTX ranges need a CUDA device")
+        import torch
+
+        self._nvtx = torch.cuda.nvtx
+        self._per_operator = torch.autograd.profiler.emit_nvtx(enabled=options["operators"])
+        self._undo = ExitStack()
+        self._depth = 0
+        self._phase = ""
+
+    def record(self, step: int) -> None:
+        self._undo.enter_context(self._per_operator)
+        self._open(_LOOP, "loop")
+        self.next_step(step)
+
+    def next_step(self, step: int) -> None:
+        self._open(_STEP, f"step {step}")
+
+    def begin(self, phase: str) -> None:
+        if self._depth > _STEP and phase != self._phase:
+            self._open(_PHASE, phase)
+
+    def stop(self) -> None:
+        self._open(_LOOP, "")
+        self._undo.close()
+
+    def _open(self, level: int, name: str) -> None:
+        """Closes what is open at that level and below it first."""
+        self._phase = name if level == _PHASE else ""
+        while self._depth > level:
+            self._nvtx.range_pop()
+            self._depth -= 1
+        if name:
+            self._nvtx.range_push(name)
+            self._depth += 1

@@ -1,0 +1,130 @@
+"""Which steps a profiler covers. Whatever goes wrong in it, training goes on."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+from gputui.probe import failure, link
+from gputui.probe.profiling.tool import Tool, Unavailable
+from gputui.probe.sender import PROFILE_VARIABLE, Sender
+
+_NEVER = 2**62
+
+
+def shrunk(steps: int, wait: int, warmup: int, active: int) -> tuple[int, int, int]:
+    """A schedule that fits into so many steps."""
+    wait, warmup = min(wait, steps), min(warmup, steps)
+    while wait + warmup >= max(steps, 1):
+        wait, warmup = (wait - 1, warmup) if wait > warmup else (wait, warmup - 1)
+    return wait, warmup, min(active, steps - wait - warmup)
+
+
+def start(wish: str, sender: Sender, device: Any, done: int, planned: int | None) -> Session | None:
+    """`wish` is a profiler's name for the next steps, or "planned" for what the run was started with."""
+    options = json.loads(os.environ[PROFILE_VARIABLE])
+    at_start, planned = wish == "planned", planned or options["steps"]
+    kind = options["kind"] if at_start else wish
+    left = planned - done if planned and planned > done else None
+    if kind == "python" and link.rank_and_size()[0]:
+        return None
+    wait, warmup, active = (
+        options["wait"] * at_start,
+        options["warmup"] * (kind == "torch"),
+        options["active"],
+    )
+    if kind == "nvtx" and at_start:
+        wait, active = 0, _NEVER
+    elif left is not None:
+        fitting = shrunk(left, wait, warmup, active)
+        if fitting != (wait, warmup, active):
+            words = "The profile was cut to fit the run: wait {}, warm-up {}, active {}."
+            sender.notice("profile", words.format(*fitting))
+        wait, warmup, active = fitting
+        if options["at_end"] and at_start:
+            wait = left - warmup - active
+    try:
+        tool = _tool(kind)(device, options)
+    except Exception as error:
+        _give_up(sender, kind, error)
+        return None
+    latest = _NEVER if left is None else done + wait + (left - wait) // 2
+    return Session(tool, sender, done + wait, warmup, active, latest)
+
+
+def _tool(kind: str) -> type[Tool]:
+    if kind == "python":
+        from gputui.probe.profiling.calls import Calls
+
+        return Calls
+    if kind == "nvtx":
+        from gputui.probe.profiling.ranges import Ranges
+
+        return Ranges
+    from gputui.probe.profiling.operators import Operators
+
+    return Operators
+
+
+class Session:
+    def __init__(self, tool: Tool, sender: Sender, after: int, warmup: int, active: int, latest: int) -> None:
+        """A tool that needs some time may go on past its active steps, as far as `latest`."""
+        self.tool = tool
+        self.over = False
+        self._sender = sender
+        self._prepare_after, self._record_after, self._latest = after, after + warmup, latest
+        self._stop_after = after + warmup + active
+        self._recording_since: float | None = None
+        self._stopped = False
+
+    def step_ended(self, step: int) -> bool:
+        """Says whether the profiler has touched that step. Writing the results slows one step more."""
+        if self._stopped:
+            self.over = True
+            return True
+        try:
+            if step == self._prepare_after:
+                self.tool.prepare()
+            if step == self._record_after:
+                self.tool.record(step + 1)
+                self._recording_since = time.monotonic()
+            elif self._recording_since is not None:
+                enough = time.monotonic() - self._recording_since >= self.tool.shortest_s
+                if step >= self._stop_after and (enough or step >= self._latest):
+                    self._deliver(step)
+                else:
+                    self.tool.next_step(step + 1)
+        except Exception as error:
+            self._abandon(error)
+        return step > self._prepare_after
+
+    def close(self, step: int) -> None:
+        """At the end of the run, with whatever has been recorded."""
+        if self._stopped:
+            return
+        try:
+            if step <= self._record_after:
+                raise Unavailable("the run ended before it could start. Lower profile.wait, or give --steps")
+            self._deliver(step)
+        except Exception as error:
+            self._abandon(error)
+
+    def _deliver(self, step: int) -> None:
+        self._stopped = True
+        first, steps = self._record_after + 1, step - self._record_after
+        found = self.tool.finish(first, steps)
+        self._sender.send("profile", kind=self.tool.kind, first_step=first, steps=steps, **found)
+
+    def _abandon(self, error: Exception) -> None:
+        self._stopped = True
+        with suppress(Exception):
+            self.tool.stop()
+        _give_up(self._sender, self.tool.kind, error)
+
+
+def _give_up(sender: Sender, kind: str, error: Exception) -> None:
+    why = str(error) if isinstance(error, Unavailable) else failure.one_line(error)
+    sender.notice("no_profile", f"There is no {kind} profile: {why}.")

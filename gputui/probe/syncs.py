@@ -1,0 +1,54 @@
+"""Finding the lines at which the host waits for a CUDA device."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+import warnings
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from gputui.probe.failure import is_users
+
+_WARNING = "called a synchronizing"
+
+
+class Syncs:
+    def __init__(self) -> None:
+        self.lines: Counter[str] = Counter()
+        self._show: Any = None
+        self._filter: Any = None
+
+    def start(self) -> None:
+        """Unless the script is already looking for them itself."""
+        if torch.cuda.get_sync_debug_mode():
+            return
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.cuda.set_sync_debug_mode("warn")
+        warnings.filterwarnings("always", _WARNING)
+        self._show, self._filter = warnings.showwarning, warnings.filters[0]
+        warnings.showwarning = self._on_warning
+
+    def stop(self) -> None:
+        if self._show is None:
+            return
+        torch.cuda.set_sync_debug_mode("default")
+        warnings.showwarning, self._show = self._show, None
+        with suppress(ValueError):
+            warnings.filters.remove(self._filter)  # type: ignore[attr-defined]
+
+    def _on_warning(
+        self, message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None
+    ) -> None:
+        if _WARNING not in str(message):
+            self._show(message, category, filename, lineno, file, line)
+        elif "/gputui/probe/" not in filename:
+            frames = (
+                (frame.f_code.co_filename, number) for frame, number in traceback.walk_stack(sys._getframe())
+            )
+            own = next((frame for frame in frames if is_users(frame[0])), (filename, lineno))
+            self.lines["{}:{}".format(*own)] += 1

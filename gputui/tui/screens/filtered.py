@@ -1,0 +1,42 @@
+"""A screen whose list can be filtered."""
+
+from textual.widgets import Input
+
+from gputui.report.lines import Line
+from gputui.tui.screens.base import Page
+from gputui.tui.widgets.rows import Rows
+
+
+class FilteredPage(Page):
+    AUTO_FOCUS = "Rows"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rows = Rows(self.lines)
+        self.filter = Input(placeholder="filter", compact=True, id="filter")
+        self.filter.display = False
+
+    def lines(self, cells: int) -> list[Line]:
+        raise NotImplementedError
+
+    def redraw(self) -> None:
+        self.rows.reload()
+        self.rows.refresh()
+        super().redraw()
+
+    def on_input_changed(self) -> None:
+        self.redraw()
+
+    def on_input_submitted(self) -> None:
+        self.rows.focus()
+
+    def action_filter(self) -> None:
+        self.filter.display = True
+        self.filter.focus()
+
+    def action_back(self) -> None:
+        if self.filter.display:
+            self.filter.value, self.filter.display = "", False
+            self.rows.focus()
+        else:
+            self.action_leave()

@@ -1,0 +1,123 @@
+"""A run's profiles: operators, kernels and the Python call tree."""
+
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+
+from gputui.events import Profile
+from gputui.report import profile as report
+from gputui.report.lines import Line, fit_parts, muted, strong, text
+from gputui.report.panel import View
+from gputui.report.terminal import no_color
+from gputui.runs.run import Run
+from gputui.tui.screens.base import footer
+from gputui.tui.screens.filtered import FilteredPage
+from gputui.tui.widgets.lines import Lines
+
+
+class ProfileScreen(FilteredPage):
+    """Answers with the kind of another profile to take, or None."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("n,tab", "next_view", "view", tooltip="Kernels, operators or Python"),
+        Binding("s", "sort", "sort", tooltip="Sort by the next column"),
+        Binding("slash", "filter", "filter", key_display="/", tooltip="Filter by name"),
+        Binding("enter,space", "fold", "fold", tooltip="Fold or unfold the call"),
+        Binding("g", "next_rank", "rank", tooltip="The next rank"),
+        Binding("p", "leave('torch')", "again", tooltip="Profile the next steps with torch.profiler"),
+        Binding("y", "leave('python')", "python", tooltip="Profile the next steps with pyinstrument"),
+        Binding("escape", "back", "back", tooltip="Drop the filter, then go back"),
+    ]
+
+    def __init__(self, run: Run, kind: str = "torch") -> None:
+        super().__init__()
+        self.run = run
+        self._rank = 0
+        self._sorts = 0
+        self._folded: set[int] = set()
+        self._view = "python" if kind == "python" else self._views[0]
+        self._split = Lines(self._split_lines, "A profiled step", classes="framed")
+
+    def compose(self) -> ComposeResult:
+        yield Lines(self._title, classes="bar")
+        yield self._split
+        yield self.rows
+        yield self.filter
+        yield footer()
+
+    def on_mount(self) -> None:
+        self.redraw()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        applies = {
+            "next_view": len(self._views) > 1,
+            "sort": self._view != "python",
+            "filter": self._view != "python",
+            "fold": self._view == "python",
+            "next_rank": self._view != "python" and len(self._ranks) > 1,
+            "leave": self.run.live,
+        }
+        return applies.get(action, True)
+
+    def redraw(self) -> None:
+        self._split.display = self._view != "python"
+        self.rows.border_title = f"{self._view.capitalize()}, in ms a step"
+        self.rows.border_subtitle = f"files in {self.run.folder.path.name}/profiles"
+        self.refresh_bindings()
+        super().redraw()
+
+    def lines(self, cells: int) -> list[Line]:
+        if self._view == "python":
+            return report.tree(self._profile.calls, self._folded, cells)
+        kernels = self._view == "kernels"
+        orders = report.orders(self._profile, kernels=kernels)
+        order = orders[self._sorts % len(orders)]
+        return report.operators(self._profile, cells, order, self.filter.value, kernels=kernels)
+
+    def action_next_view(self) -> None:
+        views = self._views
+        self._view, self._sorts, self.rows.cursor = views[(views.index(self._view) + 1) % len(views)], 0, 0
+        self.redraw()
+
+    def action_sort(self) -> None:
+        self._sorts += 1
+        self.redraw()
+
+    def action_fold(self) -> None:
+        self._folded ^= set(report.unfolded(self._profile.calls, self._folded)[self.rows.cursor :][:1])
+        self.redraw()
+
+    def action_next_rank(self) -> None:
+        self._rank = next((rank for rank in self._ranks if rank > self._rank), 0)
+        self.redraw()
+
+    @property
+    def _ranks(self) -> list[int]:
+        return sorted(number for number, rank in self.run.ranks.items() if "torch" in rank.profiles)
+
+    @property
+    def _views(self) -> list[str]:
+        profiles = self.run.lead.profiles
+        views = ["kernels"] if "torch" in profiles and report.has_kernels(profiles["torch"]) else []
+        return views + ["operators"] * ("torch" in profiles) + ["python"] * ("python" in profiles)
+
+    @property
+    def _profile(self) -> Profile:
+        if self._view == "python":
+            return self.run.lead.profiles["python"]
+        return self.run.ranks[self._rank].profiles["torch"]
+
+    def _split_lines(self, cells: int) -> list[Line]:
+        return report.split(self._profile, cells, View(color=not no_color()))
+
+    def _title(self, cells: int) -> list[Line]:
+        profile, world_size = self._profile, self.run.world_size
+        parts = [
+            strong("Profile", "accent"),
+            text(self.run.meta.name),
+            muted(report.steps_of(profile)),
+            text(f"rank {profile.rank} of {world_size}") if world_size > 1 else [],
+            *(strong(f"● {v}", "accent") if v == self._view else muted(f"○ {v}") for v in self._views),
+        ]
+        return [fit_parts(parts, cells)]
