@@ -1,6 +1,6 @@
 """Runs the presets one after another, and prints their figures as a Markdown table.
 
-python benchmarks/presets.py [WORD...]     only the rows that hold one of the words
+python benchmarks/presets.py [WORD...]     only the rows that hold one, as in hrm or tiered:eager
 """
 
 import sys
@@ -43,7 +43,8 @@ def main() -> None:
     software = {}
     with scratch_home():
         for name, settings in ROWS:
-            if sys.argv[1:] and not any(word in name for word in sys.argv[1:]):
+            row = f"{name}:{settings.get('engine', 'auto')}"
+            if sys.argv[1:] and not any(word in row for word in sys.argv[1:]):
                 continue
             verdict, _ = run_preset(name, **settings)
             metrics, where = verdict["metrics"], verdict["environment"]

@@ -152,6 +152,21 @@ def test_an_error_in_the_probe_turns_it_off_once_and_training_goes_on(script):
     assert (verdict["status"], len(verdict["notices"])) == ("unchecked", 1)
 
 
+def test_a_forked_child_never_frees_the_clock_whose_cuda_events_would_abort_it(script):
+    command = script("""
+        import gputui, os, sys
+        gputui.step(1.0)
+        def freed(self, pid=os.getpid, parent=os.getpid(), write=os.write):
+            pid() == parent or write(1, b'freed')
+        clock = type(sys.modules["gputui.probe.watcher"].watcher.rounds.clock)
+        clock.__del__ = freed
+        if os.fork():
+            os.wait()
+    """)
+    done = gputui("run", *command)
+    assert (done.returncode, "freed" in done.stdout) == (0, False)
+
+
 def test_a_command_trains_on_when_its_recorder_is_killed(script, tmp_path):
     command = script("""
         import gputui, os, signal, time

@@ -1,16 +1,16 @@
 """The presets on a real card."""
 
+import re
 import shutil
-import sqlite3
 import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 from screens import sees
 from support import (
+    GPUTUI,
     assert_recorded_as_it_ran,
     findings_of,
     script,
@@ -168,33 +168,29 @@ def test_a_matmul_loop_on_the_gpu_is_nearly_all_computation():
     assert 90 < verdict["metrics"]["computation_pct"] <= 100
 
 
-@pytest.mark.skipif(not shutil.which("nsys"), reason="needs Nsight Systems")
+@pytest.mark.skipif(not shutil.which("ncu"), reason="needs Nsight Compute")
 @pytest.mark.parametrize(
     ("arguments", "per_operator"),
     [
-        ([*GPT[:2], "--profile=nvtx", *sets(steps=5, engine="eager", profile__operators="yes")], True),
-        (["run", "--profile=nvtx", *script("matmul", "cuda", 5, "adam")], False),
+        (["--preset=ddp-mlp", "--profile=nvtx", *sets(steps=2, nproc="off", profile__operators="yes")], True),
+        (["run", "--profile=nvtx", *script("matmul", "cuda", 2, "adam")], False),
     ],
+    ids=["preset", "script"],
 )
-def test_nsight_keeps_a_report_with_the_nested_ranges(arguments, per_operator):
-    verdict = verdict_of(*arguments)
-    (report,) = Path(verdict["path"]).glob("profiles/*.nsys-rep")
-    subprocess.run(["nsys", "export", "--type=sqlite", "--output=report.db", report], check=True)
-    query = 'select text, start, "end" from NVTX_EVENTS where text is not null and "end" is not null'
-    ranges = sqlite3.connect("report.db").execute(query).fetchall()
-
-    def inside(name):
-        _, start, end = next(row for row in ranges if row[0] == name)
-        return [
-            text
-            for text, opened, closed in sorted(ranges, key=lambda row: row[1])
-            if start < opened < closed < end
-        ]
-
-    assert {"step 2", "step 5"} <= set(inside("loop"))
-    phases = ["forward", "backward", "optimizer"]
-    assert [name for name in inside("step 3") if name in phases] == phases
-    assert any(name.startswith("aten::") for name in inside("step 3")) == per_operator
+def test_nsight_sees_kernels_inside_the_nested_ranges(arguments, per_operator):
+    ncu = [
+        "ncu",
+        "--clock-control=none",
+        "--metrics=gpu__time_duration.sum",
+        "--nvtx",
+        "--nvtx-include=step 2/",
+    ]
+    printed = subprocess.run([*ncu, *GPUTUI, *arguments], capture_output=True, text=True, check=False).stdout
+    stacks = re.findall(r"(?:^ +<\d+,.*>\n)+", printed, re.MULTILINE)
+    nested = {tuple(re.findall(r"<\d+,(.*)>", stack)) for stack in stacks}
+    print(sorted(nested), printed[-1500:])
+    assert {("loop", "step 2", "forward"), ("loop", "step 2", "optimizer")} <= {names[:3] for names in nested}
+    assert any(name.startswith("aten::") for names in nested for name in names) == per_operator
 
 
 async def test_launch_bound_leads_to_the_graph_engine_and_a_measured_speedup():

@@ -124,6 +124,8 @@ def _notes(groups: Sequence[Group], rows: list[Row], baseline: int, runs: Sequen
     notes = []
     if any(row.outcome != "baseline" and row.speedup and row.interval is None for row in rows):
         notes.append("With one run a side there is no error bar, and identical runs can differ by 15%.")
+    if len({bool(group.typical.metrics.profile_ms) for group in groups}) > 1:
+        notes.append("Only some runs were profiled, and on a GPU that slows their later steps.")
     for index, (group, row) in enumerate(zip(groups, rows, strict=True)):
         notes += [f"{row.label}, run {run_id}: {headline}" for run_id, headline in row.failures.items()]
         if not group.usable and not row.failures:

@@ -26,7 +26,7 @@ def metrics(run: Run) -> Metrics:
     throughput = _throughput(run, most)
     peak_ram_bytes = _largest([node.series["ram_bytes"] for node in run.nodes.values()])
     inference, tflops = run.config.kind == "inference", lead.series["tflops"].y
-    whole, stepping = energy.used(run, (run.meta.created, run.latest_t)), energy.used(run, timed_window(run))
+    whole = energy.used(run, (run.meta.created, run.latest_t))
     return Metrics(
         steps=lead.steps,
         timed_steps=len(lead.timed_ms),
@@ -62,9 +62,7 @@ def metrics(run: Run) -> Metrics:
         to_device_gb_per_s=facts.to_device_gb_per_s,
         to_host_gb_per_s=facts.to_host_gb_per_s,
         energy_j=whole.joules if whole else None,
-        energy_per_step_j=stepping.joules / (1 + lead.timed_ms.span[1] - lead.timed_ms.span[0])
-        if stepping
-        else None,
+        energy_per_step_j=_energy_per_step_j(run),
         energy_estimated=whole.estimated if whole else None,
         slowest_rank=ranks.slowest(run),
         computation_pct=profile.share_pct("computation") if profile else None,
@@ -101,13 +99,38 @@ def decrease_pct(initial: float | None, final: float | None) -> float | None:
 
 def timed_window(run: Run) -> tuple[float, float] | None:
     """From the start of the first timed step to the end of the last, in Unix time."""
-    timed, ends = run.lead.timed_ms, run.lead.series["time"]
-    if not len(timed):
+    return _window(run.lead, *run.lead.timed_ms.span) if len(run.lead.timed_ms) else None
+
+
+def undisturbed_steps(rank: Rank) -> tuple[float, float] | None:
+    """The first and last of the longest stretch with no profiler.
+
+    One leaves the card idle for seconds, and torch's slows every later kernel launch a little.
+    """
+    if not len(rank.timed_ms):
         return None
-    first_end, last_end = (ends.at(step) for step in timed.span)
+    (first, last), profiled = rank.timed_ms.span, rank.series["profiled"]
+    edges = np.concatenate([[first - 1], profiled.between(first, last)[0], [last + 1]])
+    longest = int(np.diff(edges).argmax())
+    return float(edges[longest] + 1), float(edges[longest + 1] - 1)
+
+
+def undisturbed_ms(rank: Rank) -> Floats:
+    steps = undisturbed_steps(rank)
+    return rank.timed_ms.values_between(steps[0] - 1, steps[1]) if steps else np.empty(0)
+
+
+def _window(rank: Rank, first: float, last: float) -> tuple[float, float] | None:
+    first_end, last_end = rank.series["time"].at(first), rank.series["time"].at(last)
     if first_end is None or last_end is None:
         return None
-    return first_end - float(timed.y[0]) / 1000, last_end
+    return first_end - (rank.timed_ms.at(first) or 0) / 1000, last_end
+
+
+def _energy_per_step_j(run: Run) -> float | None:
+    steps = undisturbed_steps(run.lead)
+    used = energy.used(run, _window(run.lead, *steps)) if steps else None
+    return used.joules / (1 + steps[1] - steps[0]) if used and steps else None
 
 
 def timed_values(rank: Rank, name: str, most: int | None = None) -> Floats:
@@ -150,7 +173,8 @@ def _largest(columns: list[Series]) -> float | None:
 
 def gpu_readings(run: Run, name: str) -> Floats:
     """Of the cards in use, during the timed steps."""
-    window = timed_window(run)
+    steps = undisturbed_steps(run.lead)
+    window = _window(run.lead, *steps) if steps else None
     if not (window and run.used_cards):
         return np.empty(0)
     start, end = window[0] + NVML_LAG_S, window[1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import functools
 import os
 import platform
@@ -19,6 +20,9 @@ from gputui.probe.rounds import Rounds
 from gputui.probe.sender import Sender
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_inherited: list[Rounds | None] = []
+# Not even when the interpreter shuts down may these be freed.
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_inherited))
 
 
 def guarded(function: Function) -> Function:
@@ -41,7 +45,6 @@ class Watcher:
         self.reset()
 
     def reset(self) -> None:
-        """Also in a forked child, which has none of its parent's threads."""
         self.off = False
         self.capturing = False
         """Whether a CUDA graph is being captured, when nothing may be launched."""
@@ -54,6 +57,11 @@ class Watcher:
         self._sender: Sender | None = None
         self.early: dict[str, float] = {}
         """What was logged before the first step."""
+
+    def after_fork(self) -> None:
+        """A child has none of its parent's threads. And freeing a CUDA event there would abort it."""
+        _inherited.append(self.rounds)
+        self.reset()
 
     def start(self, device: Any) -> Rounds | None:
         """At the first sign of training, so that launchers and helpers stay quiet."""
@@ -167,4 +175,4 @@ class Watcher:
 
 
 watcher = Watcher()
-os.register_at_fork(after_in_child=watcher.reset)
+os.register_at_fork(after_in_child=watcher.after_fork)

@@ -1,9 +1,11 @@
 """Profiles as lines: the split of a step, operators and kernels, and the Python call tree."""
 
+import re
 from collections.abc import Callable, Collection, Sequence
 
+from gputui.analysis.summary import metrics
 from gputui.events import Call, Operator, Profile
-from gputui.report.lines import Line, fit, flow, gap, join, meter, muted, strong, table, text
+from gputui.report.lines import Line, fit, flow, gap, join, meter, muted, strong, table, text, wrap
 from gputui.report.panel import View, series_ink, stacked_bar
 from gputui.runs.run import Run
 from gputui.units import UNKNOWN, milliseconds, number, percent
@@ -37,7 +39,7 @@ def steps_of(profile: Profile) -> str:
     return f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
 
 
-def split(profile: Profile, cells: int, view: View) -> list[Line]:
+def split(profile: Profile, usual_ms: float | None, cells: int, view: View) -> list[Line]:
     parts = [
         (ms, view.swatch(index, _PART_INKS.get(part, "text")), part)
         for index, (part, ms) in enumerate(profile.split_ms.items())
@@ -47,7 +49,17 @@ def split(profile: Profile, cells: int, view: View) -> list[Line]:
         + muted(f" {milliseconds(ms)}") * (cells >= 100)
         for ms, swatch, part in parts
     ]
-    return [stacked_bar([(ms, swatch) for ms, swatch, _ in parts], cells), *flow(legend, cells, 3)]
+    lines = [stacked_bar([(ms, swatch) for ms, swatch, _ in parts], cells), *flow(legend, cells, 3)]
+    profiled_ms = sum(profile.split_ms.values())
+    if usual_ms and has_kernels(profile) and profiled_ms > 1.1 * usual_ms:
+        idle_pct = 100 * max(1 - (profiled_ms - profile.split_ms.get("idle", 0)) / usual_ms, 0)
+        words = f"The profiler slows the host. Of a usual step of {milliseconds(usual_ms)}, "
+        lines += wrap(muted(f"{words}{percent(idle_pct)} is idle."), cells)
+    return lines
+
+
+def _short(name: str) -> Line:
+    return text(re.sub(r"^void |at::native::|\(anonymous namespace\)::|c10::", "", name))
 
 
 def operators(profile: Profile, cells: int, order: str, words: str = "", *, kernels: bool) -> list[Line]:
@@ -62,7 +74,7 @@ def operators(profile: Profile, cells: int, order: str, words: str = "", *, kern
         if all(word in row.name.lower() for word in words.lower().split()):
             figures = [_figure(-float(ORDERS[name](row)), name) for name in shown]
             bar = meter(-float(main(row)) / largest, 16 if cells >= 110 else 6, "s4" if kernels else "s1")
-            body.append([*figures, bar, text(row.name.removeprefix("void "))])
+            body.append([*figures, bar, _short(row.name)])
     return table(body, cells, "r" * len(shown), wrap_last=False)
 
 
@@ -122,7 +134,7 @@ def compared(
             + (text(f"{one[name]:.3f}") if name in one else muted(UNKNOWN))
             for one, change in zip(times, changes(name), strict=True)
         ]
-        rows.append([*row, text(name.removeprefix("void "))])
+        rows.append([*row, _short(name)])
     return table(rows, cells, "r" * len(profiles), wrap_last=False)
 
 
@@ -147,7 +159,7 @@ def summary(run: Run, cells: int, view: View) -> list[Line]:
         kernels = has_kernels(profile)
         top = operators(profile, cells, orders(profile, kernels=kernels)[0], kernels=kernels)
         lines += [strong("Profile", "accent") + muted(f"  {steps_of(profile)}, in ms a step")]
-        lines += [*split(profile, cells, view), *top[: _LISTED_IN_TEXT + 1], []]
+        lines += [*split(profile, metrics(run).median_step_ms, cells, view), *top[: _LISTED_IN_TEXT + 1], []]
     if (profile := run.lead.profiles.get("python")) and profile.calls:
         large = [call for call in profile.calls if call.ms >= 0.1 * profile.calls[0].ms]
         lines += [strong("Python", "accent") + muted(f"  {steps_of(profile)}"), *tree(large, (), cells), []]

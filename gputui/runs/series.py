@@ -76,6 +76,9 @@ class Series:
         start, stop = self._count_through(low), self._count_through(high)
         return self._x_at(np.arange(start, stop)), self.y[start:stop]
 
+    def values_between(self, low: float, high: float) -> Floats:
+        return self.y[self._count_through(low) : self._count_through(high)]
+
     def around(self, x: float, before: int, after: int) -> tuple[Floats, Floats]:
         """So many values before the one at x, and so many from it on."""
         at = max(self._count_through(x) - 1, 0)

@@ -27,6 +27,7 @@ model = torch.nn.Sequential(*(torch.nn.Linear(width, width, device=device) for _
 if "RANK" in os.environ:
     torch.distributed.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(model)
+optimizer = torch.optim.SGD(model.parameters(), 0.1) if on_gpu else None  # It takes seconds to import.
 x, kept = torch.randn(rows, width, device=device), []
 if {"nearly_full", "fragmented"} & set(faults):
     free = torch.cuda.mem_get_info()[0]
@@ -51,9 +52,8 @@ for step, _ in enumerate(DataLoader(Rows()), 1):
         kept.append(torch.ones(10**6 * (1 if on_gpu else 2), device=device))
     model.zero_grad()
     loss.backward()
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight -= 0.1 * weight.grad
+    if optimizer:
+        optimizer.step()
     elapsed_s = time.monotonic() - started if step > 3 else 0
     if step >= 70 and ("RANK" in os.environ or elapsed_s > seconds * (1 + 2 * ("leak" in faults))):
         break

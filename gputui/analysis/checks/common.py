@@ -81,7 +81,7 @@ def memory(run: Run, metrics: Metrics) -> Check | None:
 
 
 def stable(run: Run, metrics: Metrics) -> Check | None:
-    limit, timed = run.config.checks.max_step_drift_pct, run.lead.timed_ms.y
+    limit, timed = run.config.checks.max_step_drift_pct, summary.undisturbed_ms(run.lead)
     if limit is None:
         return None
     if run.on_cpu:

@@ -11,17 +11,17 @@ _MIN_STEPS = 40
 
 
 def slowing_down(run: Run, metrics: Metrics) -> Finding | None:
-    timed = run.lead.timed_ms
-    steps, step_ms = timed.thinned(summary.SAMPLE_SIZE)
-    if len(steps) < _MIN_STEPS or step_ms.mean() * len(timed) < 1000:
+    step_ms = summary.undisturbed_ms(run.lead)
+    if len(step_ms) < _MIN_STEPS or step_ms.sum() < 1000:
         return None
+    step_ms = step_ms[:: (len(step_ms) // summary.SAMPLE_SIZE) | 1]
     first, second, third, last = (float(np.median(quarter)) for quarter in np.array_split(step_ms, 4))
     # Two slow quarters, so that a neighbour that wakes up near the end is not enough.
     if not (0 < 1.5 * first <= last and third >= 1.25 * first and last >= 0.9 * second):
         return None
     return Finding(
         "slowing_down",
-        f"A step took {milliseconds(first)} at first, and {milliseconds(last)} by step {steps[-1]:,.0f}.",
+        f"A step took {milliseconds(first)} at first, and {milliseconds(last)} lately.",
         "The run will end later than its start promised, and it may go on slowing.",
         "Look for something that grows: a list of tensors, a kept graph, longer sequences. If nothing "
         "does, check the card's temperature and other jobs on the machine.",

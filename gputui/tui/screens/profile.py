@@ -5,6 +5,7 @@ from typing import ClassVar
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
+from gputui.analysis.summary import metrics
 from gputui.events import Profile
 from gputui.report import profile as report
 from gputui.report.lines import Line, fit_parts, muted, strong, text
@@ -33,6 +34,7 @@ class ProfileScreen(FilteredPage):
     def __init__(self, run: Run, kind: str = "torch") -> None:
         super().__init__()
         self.run = run
+        self._usual_ms = metrics(run).median_step_ms
         self._rank = 0
         self._sorts = 0
         self._folded: set[int] = set()
@@ -109,7 +111,7 @@ class ProfileScreen(FilteredPage):
         return self.run.ranks[self._rank].profiles["torch"]
 
     def _split_lines(self, cells: int) -> list[Line]:
-        return report.split(self._profile, cells, View(color=not no_color()))
+        return report.split(self._profile, self._usual_ms, cells, View(color=not no_color()))
 
     def _title(self, cells: int) -> list[Line]:
         profile, world_size = self._profile, self.run.world_size
