@@ -81,6 +81,7 @@ def child(loops: list[str], device: str) -> None:
                 hooks.attach()
         added = [a - b for a, b in zip(on, off, strict=False)]
         results[loop] = statistics.median(on), statistics.median(added) if added else None
+        print(loop, results[loop], file=sys.stderr)
         del step
     print("RESULT", json.dumps(results))
 

@@ -1,31 +1,35 @@
 """The records of a run's events file. docs/run-folder.md describes the format."""
 
 import math
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec import Meta
 
 FORMAT = 1
 
 CauseKind = Literal["nan", "oom", "exception", "signal", "stall", "no_gpu", "model"]
 ProfileKind = Literal["torch", "python", "nvtx"]
 
+_MOST_RANKS = 2**17
+_Index = Annotated[int, Meta(ge=0, lt=_MOST_RANKS)]
+
 
 class Record(msgspec.Struct, tag_field="type", tag=str.lower, kw_only=True, omit_defaults=True):
-    t: float
+    t: Annotated[float, Meta(ge=0, le=1e11)]
     """Unix time."""
 
 
 class RankRecord(Record, kw_only=True):
     """Sent by a training process."""
 
-    rank: int = 0
+    rank: _Index = 0
 
 
 class NodeRecord(Record, kw_only=True):
     """Written by a recorder."""
 
-    node: int = 0
+    node: _Index = 0
 
 
 class Stage(RankRecord, kw_only=True):
@@ -48,7 +52,7 @@ class Device(RankRecord, kw_only=True):
     torch: str | None = None
     cuda: str | None = None
     python: str | None = None
-    world_size: int = 1
+    world_size: Annotated[int, Meta(ge=1, le=_MOST_RANKS)] = 1
     host: str | None = None
 
 
@@ -99,7 +103,7 @@ class Notice(RankRecord, kw_only=True):
 class Steps(RankRecord, kw_only=True):
     """Some steps, as columns. A step may come again with series that were not ready the first time."""
 
-    step: list[int]
+    step: list[Annotated[int, Meta(ge=1, le=2**53)]]
     series: dict[str, list[float | None]]
     from_log: bool = False
     """Read from printed text. Steps that the probe saw replace these."""

@@ -58,11 +58,11 @@ def clock(seconds: float) -> str:
     return f"{hours}:{minute:02}:{second:02}" if hours else f"{minute}:{second:02}"
 
 
-def ago(seconds: float) -> str:
+def age(seconds: float) -> str:
     for size, unit in ((86400, "d"), (3600, "h"), (60, "min")):
         if seconds >= size:
-            return f"{seconds // size:.0f} {unit} ago"
-    return "just now"
+            return f"{seconds // size:.0f} {unit}"
+    return "now"
 
 
 def plural(amount: int, noun: str) -> str:

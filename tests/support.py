@@ -62,7 +62,7 @@ def verdict_of(*arguments, code=None):
 
 def script(name, *arguments):
     """The end of a command line that runs one of tests/scripts."""
-    return ["--", sys.executable, SCRIPTS / f"{name}.py", *arguments]
+    return ["--", sys.executable, str(SCRIPTS / f"{name}.py"), *map(str, arguments)]
 
 
 def findings_of(verdict):

@@ -120,3 +120,28 @@ def test_a_run_with_no_end_and_no_recorder_is_interrupted():
 def test_a_forward_pass_that_gives_only_zeros_does_not_match_the_cpu():
     edit = rewriting("loss", lambda step, value: 5.545 if step == 1 else value)
     assert named(judge(Run(recording("tiny-gpt", edit))), "matches_cpu").status == "fail"
+
+
+CARD_FAULTS = [
+    ("burst", replacing("facts", burst_tflops=400), "400 TFLOP/s of a rated 989"),
+    ("sustained", rewriting("tflops", lambda step, v: v / 2 if step > 40 else v), "of a rated 989"),
+    ("bandwidth", replacing("facts", memory_gb_per_s=2000), "of a rated 3,350"),
+    ("throttling", replacing("gpusample", clock_events=0x40), "hardware thermal slowdown"),
+    ("pcie", replacing("gpusample", pcie_width=4), "4 of 16 lanes"),
+    ("ecc", replacing("gpusample", ecc_errors=2), "2 uncorrected errors"),
+    ("rows", replacing("gpusample", remap_unfinished=True), "waits for a reset"),
+]
+
+
+@pytest.mark.parametrize(("name", "edit", "words"), CARD_FAULTS, ids=[fault[0] for fault in CARD_FAULTS])
+def test_a_slow_throttled_or_damaged_card_fails(name, edit, words):
+    verdict = judge(Run(recording("gpu-check", edit)))
+    assert [check.name for check in verdict.checks if check.status != "pass"] == [name]
+    assert (verdict.status, words in named(verdict, name).detail) == ("failed", True)
+
+
+@pytest.mark.parametrize(("drift", "status"), [(0.001, "passed"), (0.5, "failed"), ("nan", "failed")])
+def test_logits_that_do_not_repeat_fail(drift, status):
+    edit = rewriting("logit_drift", lambda step, value: drift if step == 9 else value)
+    verdict = judge(Run(recording("phi2-inference", edit)))
+    assert (verdict.status, named(verdict, "logits").status) == (status, status[:4])

@@ -8,6 +8,7 @@ from support import SCRIPTS, both, findings_of, recording, replacing, rewriting,
 
 from gputui.analysis.judge import judge
 from gputui.runs.run import Run
+from gputui.trials.sweep import with_and_without
 from gputui.tui.app import GpuTui
 
 # Other tests share the cores, so any script here may really slow down.
@@ -23,6 +24,7 @@ def found(name="qwen-smoke", edit=None):
     [
         (["cache"], {}),
         (["slow_data", "tiny"], {"input_bound": "A step waits 3"}),
+        (["bursts", "tiny"], {"input_bound": "for data"}),
         (["slowing", "tiny"], {"slowing_down": "at first"}),
         (["pauses", "bad_batches"], {"step_spikes": "Every 15 steps", "loss_spike": "near step 50"}),
         (["leak", "slow_data", "tiny"], {"memory_growth": "RAM grows by", "input_bound": "for data"}),
@@ -57,9 +59,28 @@ def test_updates_that_round_away_in_bf16_are_named():
         assert ("vanishing_updates" in findings) == vanishing
 
 
-@pytest.mark.parametrize("name", ["qwen-smoke", "tiny-gpt"])
+@pytest.mark.parametrize("name", ["qwen-smoke", "tiny-gpt", "gpu-check", "script-healthy"])
 def test_healthy_runs_on_a_real_card_are_silent(name):
     assert found(name) == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "words"),
+    [
+        ("qwen-eager", "launch_bound", "busy 17% of the time"),
+        ("script-syncs", "host_sync", "200 times a step, at faults.py:45"),
+        ("script-slow-data", "input_bound", "84% of its time"),
+        ("script-leak", "memory_growth", "4.00 MB a step, and would run out near step 21,000"),
+    ],
+)
+def test_faults_that_were_planted_on_a_real_card(name, kind, words):
+    findings = found(name)
+    assert list(findings) == [kind]
+    assert words in findings[kind].what
+
+
+def test_a_profilers_pause_is_not_in_the_gpus_figures():
+    assert judge(Run(recording("script-syncs"))).metrics.gpu_busy_pct == 43
 
 
 def processes(listed, own):
@@ -101,3 +122,11 @@ async def test_a_finding_shows_on_the_verdict_and_with_the_charts():
         await sees(pilot, "with and without engine=compile")
         await pilot.press("v", "f")
         await sees(pilot, "fuses small kernels")
+
+
+def test_the_remedy_is_tried_against_the_settings_that_ran_without_the_profiler():
+    run = Run(recording("profiled"))
+    before, after = with_and_without(run.meta, run.config, judge(run).findings[0].remedy)
+    assert (before.label, after.label) == ("engine=eager", "engine=graph")
+    assert after.config.params == run.config.params | {"engine": "graph"}
+    assert (before.config.profile.kind, before.config.steps) == (None, 500)

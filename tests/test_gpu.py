@@ -194,7 +194,7 @@ def test_nsight_sees_kernels_inside_the_nested_ranges(arguments, per_operator):
 
 
 async def test_launch_bound_leads_to_the_graph_engine_and_a_measured_speedup():
-    settings = sets(engine="eager", weights="random", steps=30, checks__matches_cpu="no")
+    settings = sets(engine="eager", weights="random", checks__matches_cpu="no")
     assert "launch_bound" in findings_of(verdict_of("--preset", "qwen-smoke", *settings))
     async with GpuTui(store.find("last")).run_test(size=(130, 38)) as pilot:
         await sees(pilot, "with and without engine=graph")

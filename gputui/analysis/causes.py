@@ -4,6 +4,7 @@ import re
 
 from gputui import events
 from gputui.analysis import stalls
+from gputui.config.secrets import masked_text
 from gputui.runs.run import Run
 from gputui.runs.verdict import Cause
 from gputui.units import signal_name
@@ -104,7 +105,7 @@ def _only_lost_a_peer(failure: events.Failure) -> bool:
 
 def _from_failure(run: Run, failure: events.Failure) -> Cause:
     step = failure.step or _step_under_way(run, failure.rank)
-    message, many = failure.message.rstrip("."), len(run.ranks) > 1
+    message, many = masked_text(failure.message).rstrip("."), len(run.ranks) > 1
     who = f"rank {failure.rank}" if many else "it"
     if failure.kind == "oom":
         message = f"Out of memory{f' on {who}' * many} {_when(step)}: {message}"
@@ -112,7 +113,7 @@ def _from_failure(run: Run, failure: events.Failure) -> Cause:
         message = f"An exception ended {who} {_when(step)}: {message}"
     elif failure.kind == "signal":
         message = f"{message} ended {who} {_when(step)}. {_SIGNAL_HINTS.get(message, '')}".rstrip(". ")
-    return Cause(failure.kind, step, f"{message}.", failure.stack)
+    return Cause(failure.kind, step, f"{message}.", failure.stack and masked_text(failure.stack))
 
 
 def _step_under_way(run: Run, number: int) -> int | None:

@@ -37,6 +37,10 @@ class Latest:
         self._finished.pop(folder.path.name, None)
         self._unfinished.pop(folder.path, None)
 
+    def release(self) -> None:
+        """Of the live runs that it holds in memory, while another screen needs the room."""
+        self._unfinished.clear()
+
     def verdict(self, folder: RunFolder) -> Verdict:
         if stored := folder.stored_verdict():
             self.forget(folder)

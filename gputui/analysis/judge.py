@@ -48,7 +48,8 @@ def warnings(run: Run) -> list[str]:
             None not in stall.stacks.values() or run.latest_t > began[stall.step] + 1
         ):
             said.append((began[stall.step], f"A stall: {stalls.describe(run, stall)}"))
-    return [words for _, words in sorted(said)] + list(filter(None, [gate.changes(run)]))
+    problem = run.folder.problem() if run.live else None
+    return [words for _, words in sorted(said)] + list(filter(None, [gate.changes(run), problem]))
 
 
 def _command_exit_code(run: Run) -> int | None:
@@ -82,7 +83,7 @@ def _headline(
     if status == "stopped":
         return f"Stopped after {progress}."
     if status == "interrupted":
-        return f"The recorder died after {progress}, so the run has no result."
+        return run.folder.problem() or f"The recorder died after {progress}, so the run has no result."
     if status == "failed":
         first, *others = (check for check in made if check.status == "fail")
         sentence = f"The {first.name} check failed: {first.detail.split('. ')[0]}"

@@ -6,12 +6,28 @@ import sys
 
 import click
 
-from gputui.cli import compare, doctor, export, fit, presets, profile, rm, root, run, runs, show, stop, sweep
+from gputui.cli import (
+    compare,
+    completion,
+    doctor,
+    export,
+    fit,
+    presets,
+    profile,
+    rm,
+    root,
+    run,
+    runs,
+    show,
+    stop,
+    sweep,
+)
 from gputui.cli.open import open_file
 from gputui.errors import UsageError
 
 for _command in (
     compare.compare,
+    completion.completion,
     fit.fit,
     sweep.sweep,
     doctor.doctor,

@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from gputui.cli import options
+from gputui.cli import completion, options
 from gputui.errors import UsageError
 
 if TYPE_CHECKING:
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("references", metavar="RUN RUN...", nargs=-1, required=True)
+@click.argument("references", metavar="RUN RUN...", shell_complete=completion.runs, nargs=-1, required=True)
 @options.markdown_option
 @options.headless_option
 @options.json_option

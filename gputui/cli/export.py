@@ -2,11 +2,12 @@ import sys
 
 import click
 
+from gputui.cli import completion
 from gputui.errors import UsageError
 
 
 @click.command()
-@click.argument("reference", metavar="RUN")
+@click.argument("reference", metavar="RUN", shell_complete=completion.runs)
 @click.option(
     "--to",
     "kind",

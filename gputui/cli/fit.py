@@ -2,7 +2,7 @@ import sys
 
 import click
 
-from gputui.cli import options
+from gputui.cli import completion, options
 from gputui.errors import UsageError
 
 _NO_BOUND = 2**30
@@ -10,7 +10,9 @@ _NO_BOUND = 2**30
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", metavar="[-- COMMAND...]", nargs=-1)
-@click.option("--preset", "name", metavar="P", help="The preset to try.")
+@click.option(
+    "--preset", "preset_name", metavar="P", shell_complete=completion.presets, help="The preset to try."
+)
 @click.option("--vary", "key", default="batch_size", metavar="KEY", help="What to raise; batch_size.")
 @click.option(
     "--max", "most", type=click.IntRange(1, _NO_BOUND), metavar="N", help="An upper bound. A CPU needs one."
@@ -23,7 +25,7 @@ _NO_BOUND = 2**30
 @options.json_option
 def fit(
     command: tuple[str, ...],
-    name: str | None,
+    preset_name: str | None,
     key: str,
     most: int | None,
     headroom: float,
@@ -44,7 +46,7 @@ def fit(
 
     changes = options.changes(assignments, **shorthands)
     keys = [key, *(changed for changed in changes if changed not in shorthands)]
-    (preset,) = trials.chosen_presets(filter(None, [name]), command, keys)
+    (preset,) = trials.chosen_presets(filter(None, [preset_name]), command, keys)
     on_cpu = device == "cpu" or (device == "auto" and machine.installed_gpu() is None)
     if key not in editable(preset):
         raise UsageError(f"{preset.name} has no setting '{key}' to raise. {suggest(key, editable(preset))}")

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import click
 
+from gputui.cli import completion
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 json_option = click.option(
@@ -19,6 +21,7 @@ set_option = click.option(
     "assignments",
     multiple=True,
     metavar="KEY=VALUE",
+    shell_complete=completion.settings,
     help="A parameter, checks.NAME or profile.NAME.",
 )
 pattern_option = click.option(
@@ -48,7 +51,10 @@ def gate_options(command: Command) -> Command:
             "--repeat", type=click.IntRange(1, 1000), default=1, metavar="N", help="Run it N times, headless."
         ),
         click.option(
-            "--baseline", metavar="RUN", help="Fail if slower or larger than this run or verdict.json."
+            "--baseline",
+            metavar="RUN",
+            shell_complete=completion.runs,
+            help="Fail if slower or larger than this run or verdict.json.",
         ),
     ):
         command = option(command)

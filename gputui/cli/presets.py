@@ -2,12 +2,12 @@ import sys
 
 import click
 
-from gputui.cli import options
+from gputui.cli import completion, options
 from gputui.errors import UsageError
 
 
 @click.command()
-@click.argument("name", required=False)
+@click.argument("name", required=False, shell_complete=completion.presets)
 @options.json_option
 def presets(name: str | None, as_json: bool) -> None:
     """List the presets, or show one with all that --set can change."""

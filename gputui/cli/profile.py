@@ -3,12 +3,12 @@ import time
 
 import click
 
-from gputui.cli import options
+from gputui.cli import completion, options
 from gputui.errors import UsageError
 
 
 @click.command()
-@click.argument("reference", metavar="RUN")
+@click.argument("reference", metavar="RUN", shell_complete=completion.runs)
 @click.argument("kind", type=options.PROFILERS, default="torch")
 def profile(reference: str, kind: str) -> None:
     """Profile the next few steps of a live run, and print the result."""

@@ -1,10 +1,11 @@
 import click
 
+from gputui.cli import completion
 from gputui.errors import UsageError
 
 
 @click.command()
-@click.argument("references", metavar="RUN...", nargs=-1, required=True)
+@click.argument("references", metavar="RUN...", shell_complete=completion.runs, nargs=-1, required=True)
 def rm(references: tuple[str, ...]) -> None:
     """Remove runs. If any of them cannot be removed, none is."""
     from gputui.runs import store

@@ -3,12 +3,14 @@
 import click
 
 from gputui import __version__
-from gputui.cli import options
+from gputui.cli import completion, options
 from gputui.errors import UsageError
 
 
 @click.group(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
-@click.option("--preset", metavar="NAME_OR_FILE", help="Start this preset at once.")
+@click.option(
+    "--preset", metavar="NAME_OR_FILE", shell_complete=completion.presets, help="Start this preset at once."
+)
 @options.preset_options
 @options.gate_options
 @options.name_option

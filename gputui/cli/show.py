@@ -1,10 +1,10 @@
 import click
 
-from gputui.cli import options
+from gputui.cli import completion, options
 
 
 @click.command()
-@click.argument("reference", metavar="[RUN]", default="last")
+@click.argument("reference", metavar="[RUN]", shell_complete=completion.runs, default="last")
 @options.headless_option
 @options.json_option
 def show(reference: str, headless: bool, as_json: bool) -> int:

@@ -2,14 +2,14 @@ import time
 
 import click
 
-from gputui.cli import options
+from gputui.cli import completion, options
 from gputui.errors import UsageError
 
 _PATIENCE_S = 60
 
 
 @click.command()
-@click.argument("reference", metavar="RUN")
+@click.argument("reference", metavar="RUN", shell_complete=completion.runs)
 @options.json_option
 def stop(reference: str, as_json: bool) -> None:
     """Stop a live run, and wait until it has ended."""

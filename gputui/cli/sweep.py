@@ -1,13 +1,24 @@
 import click
 
-from gputui.cli import options
+from gputui.cli import completion, options
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", metavar="[-- COMMAND...]", nargs=-1)
-@click.option("--preset", "names", multiple=True, metavar="P", help="A preset. Give several to compare them.")
 @click.option(
-    "--vary", multiple=True, metavar="KEY=A,B", help="Values of a setting, or of {KEY} in the command."
+    "--preset",
+    "names",
+    multiple=True,
+    metavar="P",
+    shell_complete=completion.presets,
+    help="A preset. Give several to compare them.",
+)
+@click.option(
+    "--vary",
+    multiple=True,
+    metavar="KEY=A,B",
+    shell_complete=completion.settings,
+    help="Values of a setting, or of {KEY} in the command.",
 )
 @click.option(
     "--repeat", type=click.IntRange(1, 1000), default=3, metavar="N", help="Runs of each variant; 3."

@@ -6,6 +6,7 @@ Where optimizers take turns, each with a loss of its own, a step is one round of
 
 from __future__ import annotations
 
+import random
 import time
 from typing import Any
 
@@ -13,9 +14,10 @@ from gputui.probe.clock import Stamp, StepClock
 from gputui.probe.sender import Sender
 
 WARMUP_STEPS = 2
-_DETAILED_EVERY_S = 0.04
-"""Phases and memory cost more than the rest, so short steps get them only this often."""
-_ALWAYS_DETAILED_STEPS = 10
+_SHIP_EVERY_S = 0.15
+_LONG_STEP_S = 0.04
+"""Phases cost more than the rest, so shorter steps get them only about as often as values are shipped."""
+_ALWAYS_DETAILED_STEPS = 30
 
 
 class Rounds:
@@ -35,7 +37,9 @@ class Rounds:
         self._in_round: list[int] = []
         self._closer: int | None = None
         self._held: tuple[Stamp, float] | None = None
-        self._detailed_at = 0.0
+        self._shipped_at = self._ended_at = self._mean_step_s = 0.0
+        self._lot = random.Random(0).random
+        """A generator of its own, so that the script's is left alone."""
 
     def add_backward(self, losses: list[Any]) -> None:
         self._losses += losses
@@ -91,9 +95,14 @@ class Rounds:
         now = values["time"]
         clock.end_step(values, scalars, end)
         self.values, self._scalars, self._in_round, self._held = {}, [], [], None
-        self.detailed = done < _ALWAYS_DETAILED_STEPS or now - self._detailed_at >= _DETAILED_EVERY_S
-        if self.detailed or clock.session:
-            self.detailed, self._detailed_at = True, now
+        if done >= WARMUP_STEPS:
+            self._mean_step_s += (now - self._ended_at - self._mean_step_s) / min(done, 50)
+        self._ended_at = now
+        # By lot, as a fixed rhythm could miss a wait that comes every few steps.
+        share = 1 if self._mean_step_s >= _LONG_STEP_S else self._mean_step_s / _SHIP_EVERY_S
+        self.detailed = done < _ALWAYS_DETAILED_STEPS or self._lot() < share or clock.session is not None
+        if done < _ALWAYS_DETAILED_STEPS or share == 1 or now - self._shipped_at >= _SHIP_EVERY_S:
+            self._shipped_at = now
             clock.ship()
             clock.collect()
 

@@ -6,9 +6,11 @@ import select
 import signal
 import sys
 import tempfile
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gputui import events
 from gputui.errors import UsageError
@@ -24,8 +26,12 @@ from gputui.recorder.stalls import StallWatch
 from gputui.runs.folder import RunFolder
 from gputui.runs.tail import Tail
 
+if TYPE_CHECKING:
+    from gputui.runs.run import Run
+
 _TICK_S = 0.1
 _HEARTBEAT_S = 2.0
+_CACHE_EVERY_BYTES = 8_000_000
 _LAST_WORDS_S = 1.5
 """Before a stalled or abandoned workload is ended, its ranks get this long to send their stacks."""
 _OTHER_NODES_PATIENCE_S = 60.0
@@ -45,7 +51,7 @@ class Recorder:
         self._heard_failure = False
         self._give_up_at = math.inf
         self._stalls = StallWatch(self._config.checks, node)
-        self._journal = Journal(folder.events_path(node))
+        self._journal = Journal(folder, node)
         # Not in the run folder: a network file system may not have FIFOs.
         self._pipe = Pipe(scratch / "pipe")
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -53,6 +59,8 @@ class Recorder:
         processes.adopt_orphans()
         self._sampler: Sampler | None = None
         self._follower: Follower | None = None
+        self._cached_bytes = 0
+        self._caching: threading.Thread | None = None
         self._requests = Tail(folder.requests_path)
 
     def record(self) -> None:
@@ -61,9 +69,7 @@ class Recorder:
             self._follow_file(Path(config.file))
         else:
             self._supervise()
-        self._journal.flush()
-        if self._journal.problem:
-            print(f"The events could not be written: {self._journal.problem}.", file=sys.stderr)
+        self._journal.close()
 
     def _follow_file(self, path: Path) -> None:
         with suppress(OSError):
@@ -166,10 +172,19 @@ class Recorder:
             self._pipe.ask(request.decode(errors="replace"))
         if time.monotonic() - self._beat_at > _HEARTBEAT_S:
             self._beat_at = time.monotonic()
+            self._keep_the_cache_fresh()
             with suppress(OSError):
                 os.utime(self._heartbeat)
                 # With its folder deleted, nothing could stop a preset any more.
                 self._stopping |= os.fstat(self._heartbeat).st_nlink == 0 and bool(self._config.workload)
+
+    def _keep_the_cache_fresh(self) -> None:
+        """So that a long run opens at once the first time too. Reading a run brings its cache up to date."""
+        written = self._journal.written_bytes
+        busy = self._caching is not None and self._caching.is_alive()
+        if self._node == 0 and not busy and written - self._cached_bytes > _CACHE_EVERY_BYTES:
+            self._cached_bytes, self._caching = written, threading.Thread(target=_read, args=(self._folder,))
+            self._caching.start()
 
     def _relay(self) -> None:
         for line in self._pipe.records():
@@ -208,11 +223,16 @@ def main() -> None:
     folder.heartbeat_path(node).unlink(missing_ok=True)
 
 
-def _write_verdict(folder: RunFolder) -> None:
+def _read(folder: RunFolder) -> "Run":
     # Imported late, so that the workload does not wait for numpy.
-    from gputui.analysis.judge import judge
     from gputui.runs.run import Run
 
-    run = Run(folder)
+    return Run(folder)
+
+
+def _write_verdict(folder: RunFolder) -> None:
+    from gputui.analysis.judge import judge
+
+    run = _read(folder)
     if run.ended:
         folder.write_verdict(judge(run))

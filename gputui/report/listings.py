@@ -12,10 +12,10 @@ from gputui.report import marks
 from gputui.report.lines import Line, fit, flow, muted, strong, table, text, wrap
 from gputui.runs.folder import RunFolder
 from gputui.runs.verdict import Verdict
-from gputui.units import ago, milliseconds, number, quantity
+from gputui.units import age, milliseconds, number, quantity
 
-RUN_COLUMNS = ("id", "name", "status", "steps", "step", "loss", "VRAM", "started")
-RUN_ALIGNMENT = "lllrrrrl"
+RUN_COLUMNS = ("id", "name", "status", "steps", "step", "loss", "VRAM", "age")
+RUN_ALIGNMENT = "lllrrrrr"
 ORDERS: dict[str, Callable[[Verdict], Any]] = {
     "started": lambda verdict: -verdict.created,
     "name": lambda verdict: verdict.name,
@@ -36,12 +36,12 @@ def run_cells(verdict: Verdict, name_cells: int = 24) -> list[Line]:
         text(milliseconds(metrics.median_step_ms)),
         text(number(metrics.final_loss)),
         text(quantity(metrics.peak_mem_gb, "GB")),
-        muted(ago(time.time() - verdict.created)),
+        muted(age(time.time() - verdict.created)),
     ]
 
 
 def runs(verdicts: list[Verdict], cells: int, *, heads: bool = True) -> list[Line]:
-    rows = [run_cells(verdict, max(cells - 66, 12)) for verdict in verdicts]
+    rows = [run_cells(verdict, max(cells - 64, 12)) for verdict in verdicts]
     return table([[*map(muted, RUN_COLUMNS)]] * heads + rows, cells, RUN_ALIGNMENT, wrap_last=False)
 
 

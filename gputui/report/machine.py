@@ -2,6 +2,7 @@
 
 from gputui import events
 from gputui.analysis import throttle
+from gputui.config import machine
 from gputui.report.lines import Line, fit, fit_parts, gap, join, meter, muted, pad, strong, text
 from gputui.units import GB, UNKNOWN, card_name
 
@@ -32,7 +33,7 @@ def _card(info: events.Gpu, sample: events.GpuSample, cells: int) -> Line:
             muted("VRAM ") * (bar > 0) + _meter(sample.used_bytes / info.memory_bytes, bar, "s4") + used
         )
     else:
-        parts.append(muted("shared memory"))
+        parts.append(muted(f"shared {machine.ram_bytes() / GB:.0f} GB" if not info.memory_bytes else UNKNOWN))
     if sample.temperature_c is not None:
         parts.append(text(f"{sample.temperature_c:.0f} °C"))
     if sample.power_w is not None:

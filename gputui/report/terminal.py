@@ -11,12 +11,21 @@ _CODES = {"muted": 2, "faint": 2, "accent": 36, "good": 32, "warn": 33, "bad": 3
 _CODES |= {"s1": 36, "s2": 35, "s3": 33, "s4": 32, "s5": 34, "s6": 31, "s7": 96, "s8": 95}
 _ASCII = str.maketrans(
     dict(zip("✓✗–…●○■▲▼━─│┤┬└┊×·•█▓▒░▚°▸▾◂", "+x-.*o#^v=-||++:x.*#%+./ >v<", strict=True))
+    | dict(zip("╭╮╰╯▀▄▌▐▁▂▃▅▆▇▊▎▔←→↑↓⏎", "++++####___###||-<>^v>", strict=True))
     | {chr(0x2800 + dots): "*" if dots & (dots - 1) else "." for dots in range(1, 256)}
 )
 
 
 def no_color() -> bool:
     return bool(os.environ.get("NO_COLOR"))
+
+
+def is_unicode(stream: TextIO | None) -> bool:
+    return (getattr(stream, "encoding", None) or "").lower().startswith("utf")
+
+
+def as_ascii(value: str) -> str:
+    return value.translate(_ASCII).encode("ascii", "replace").decode()
 
 
 def as_text(lines: Iterable[Line]) -> str:
@@ -28,7 +37,6 @@ class Terminal:
         self._stream = stream
         self.interactive = stream.isatty() and os.environ.get("TERM") != "dumb"
         self.color = self.interactive and not no_color()
-        self._unicode = (stream.encoding or "").lower().startswith("utf")
 
     @property
     def width(self) -> int:
@@ -39,9 +47,7 @@ class Terminal:
         self.write("".join(self.styled(line).rstrip() + "\n" for line in lines))
 
     def write(self, value: str) -> None:
-        if not self._unicode:
-            value = value.translate(_ASCII).encode("ascii", "replace").decode()
-        self._stream.write(value)
+        self._stream.write(value if is_unicode(self._stream) else as_ascii(value))
         self._stream.flush()
 
     def styled(self, line: Line) -> str:

@@ -127,6 +127,22 @@ class RunFolder:
     def death_reported(self) -> bool:
         return (self.path / "abort").exists()
 
+    def report_problem(self, words: str | None) -> None:
+        """As the target of a link, which needs no room on a disk that is full."""
+        with suppress(OSError):
+            (self.path / "problem").unlink(missing_ok=True)
+            if words:
+                (self.path / "problem").symlink_to(words)
+        if words and not self.problem():  # Only a short one is kept beside the link's name.
+            with suppress(OSError):
+                (self.path / "problem").symlink_to(words.partition(". ")[0][:58] + ".")
+
+    def problem(self) -> str | None:
+        try:
+            return os.readlink(self.path / "problem")
+        except OSError:
+            return None
+
     def heartbeat_path(self, node: int) -> Path:
         return self.path / f"heartbeat.{node}"
 
@@ -145,8 +161,11 @@ class RunFolder:
 
     def _replace(self, path: Path, value: object) -> None:
         draft = path.with_name(f".{path.name}.{os.getpid()}")
-        draft.write_bytes(to_json(value, pretty=True) + b"\n")
-        draft.replace(path)
+        try:
+            draft.write_bytes(to_json(value, pretty=True) + b"\n")
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def _beats(heartbeat: Path) -> bool:

@@ -9,6 +9,7 @@ import msgspec
 
 from gputui import events
 from gputui.config.model import Config
+from gputui.runs import cache
 from gputui.runs.folder import RunFolder
 from gputui.runs.series import Series
 from gputui.runs.tail import Tail
@@ -104,7 +105,14 @@ class Run:
         self.latest_t = self.meta.created
         self.live = False
         self._tails: dict[Path, Tail] = {}
+        self._problem: str | None = None
+        self._kept: list[events.Event] = []
+        if cached := cache.load(folder.path):
+            self._restore(*cached)
+        known_bytes = self._read_bytes
         self.refresh()
+        if self._read_bytes - known_bytes > cache.WORTH_IT_BYTES:
+            self._save()
 
     @property
     def lead(self) -> Rank:
@@ -147,7 +155,9 @@ class Run:
         """Reads what has been added, and says whether anything changed."""
         # Asked first: a recorder that is gone by now has written all that it ever will.
         live = self.folder.is_live()
-        changed, self.live = live != self.live, live
+        problem = self.folder.problem()
+        changed = (live, problem) != (self.live, self._problem)
+        self.live, self._problem = live, problem
         for path in self.folder.events_paths():
             for line in self._tails.setdefault(path, Tail(path)).lines():
                 changed = True
@@ -156,6 +166,46 @@ class Run:
                 else:
                     self.damaged_lines += 1
         return changed
+
+    @property
+    def _read_bytes(self) -> int:
+        return sum(tail.read_to for tail in self._tails.values())
+
+    def _save(self) -> None:
+        owners = {("rank", number, 0): rank.series for number, rank in self.ranks.items()}
+        owners |= {("node", number, 0): node.series for number, node in self.nodes.items()}
+        owners |= {("card", *where): card.series for where, card in self.cards.items()}
+        columns = {(*owner, name): one for owner, series in owners.items() for name, one in series.items()}
+        columns |= {("timed", number, 0, ""): rank.timed_ms for number, rank in self.ranks.items()}
+        contents = cache.Contents(
+            read_to={path.name: tail.read_to for path, tail in self._tails.items()},
+            kept=self._kept,
+            steps={number: rank.steps for number, rank in self.ranks.items()},
+            from_log=self.from_log,
+            damaged_lines=self.damaged_lines,
+            latest_t=self.latest_t,
+            lost_cards=[where for where, card in self.cards.items() if card.lost],
+        )
+        cache.save(self.folder.path, contents, {key: one for key, one in columns.items() if len(one)})
+
+    def _restore(self, contents: cache.Contents, columns: dict[cache.Key, Series]) -> None:
+        for event in contents.kept:
+            self._apply(event)
+        for (owner, number, index, name), series in columns.items():
+            if owner == "timed":
+                self.ranks[number].timed_ms = series
+            elif owner == "card":
+                self.cards[number, index].series[name] = series
+            else:
+                (self.ranks[number] if owner == "rank" else self.nodes[number]).series[name] = series
+        for number, steps in contents.steps.items():
+            self.ranks[number].steps = steps
+        for where in contents.lost_cards:
+            self.cards[where].lost = True
+        self.from_log, self.damaged_lines = contents.from_log, contents.damaged_lines
+        self.latest_t = contents.latest_t
+        paths = {self.folder.path / name: offset for name, offset in contents.read_to.items()}
+        self._tails = {path: Tail(path, offset) for path, offset in paths.items()}
 
     def _add_steps(self, event: events.Steps) -> None:
         if event.from_log and self.from_log is False:
@@ -168,6 +218,8 @@ class Run:
 
     def _apply(self, event: events.Event) -> None:
         self.latest_t = max(self.latest_t, event.t)
+        if not isinstance(event, events.Steps | events.GpuSample | events.HostSample):
+            self._kept.append(event)
         match event:
             case events.Steps():
                 self._add_steps(event)

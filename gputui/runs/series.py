@@ -9,7 +9,7 @@ Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 
 _MAX_BLOCKS = 1024
-_MAX_WAITING = 20_000
+_MAX_WAITING = 4_000
 
 
 class Series:
@@ -26,8 +26,24 @@ class Series:
         self._first_bad: int | None = None
         self._blocks = _Blocks()
 
+    def packed(self) -> tuple[Floats, Floats]:
+        """x and y. An x that counts up by one is only its start."""
+        y = self.y
+        return np.array([self._start]) if self._x is None else self._x[: len(y)], y
+
+    @classmethod
+    def unpacked(cls, x: Floats, y: Floats) -> "Series":
+        series, finite = cls(), np.isfinite(y)
+        series._start, series._x = float(x[0]), x if len(x) > 1 else None
+        series._y, series._size = y, len(y)
+        series._first_bad = None if finite.all() else int(finite.argmin())
+        return series
+
     def append(self, x: float, y: float) -> None:
-        self.extend((x,), (y,))
+        self._waiting_x.append(x)
+        self._waiting_y.append(y)
+        if len(self._waiting_x) > _MAX_WAITING:
+            self._settle()
 
     def extend(self, xs: Sequence[float], ys: Sequence[float]) -> None:
         self._waiting_x += xs

@@ -7,10 +7,15 @@ _CHUNK_BYTES = 1 << 20
 
 
 class Tail:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, offset: int = 0) -> None:
         self.path = path
-        self.offset = 0
+        self.offset = offset
         self._unfinished = b""
+
+    @property
+    def read_to(self) -> int:
+        """The end of the last whole line."""
+        return self.offset - len(self._unfinished)
 
     def chunks(self) -> Iterator[bytes]:
         """What the file had gained when this was called, so that a fast writer cannot keep it going."""

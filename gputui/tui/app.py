@@ -1,17 +1,21 @@
 """The app: its themes, its global keys, and the way from one screen to the next."""
 
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from msgspec.structs import replace
 from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
+from textual.filter import LineFilter
 from textual.screen import ModalScreen, Screen
 
+from gputui.analysis.history import Latest
 from gputui.config.model import Config
 from gputui.errors import UsageError
 from gputui.recorder import launch
+from gputui.report.terminal import is_unicode
 from gputui.runs.folder import Meta, RunFolder
 from gputui.tui import theme
 from gputui.tui.screens.dialogs import Choice, bindings_of, help_for
@@ -20,6 +24,8 @@ from gputui.units import plural
 
 if TYPE_CHECKING:
     from gputui.trials.runner import Trials
+
+_ASCII = theme.AsciiOnly()
 
 
 class GpuTui(App[None]):
@@ -42,6 +48,7 @@ class GpuTui(App[None]):
         super().__init__()
         self.watched: list[RunFolder] = [folder] if folder else []
         """The runs that the app started or attached to. Quitting asks about those still live."""
+        self._latest = Latest()
         self._device = device
         self._first_screen = screen
         self.register_theme(theme.DARK)
@@ -49,8 +56,12 @@ class GpuTui(App[None]):
         remembered = theme.remembered()
         self.theme = remembered if remembered in self.available_themes else theme.DARK.name
 
+    def get_line_filters(self) -> Sequence[LineFilter]:
+        # Textual draws on stderr.
+        return [*super().get_line_filters(), *[_ASCII] * (not is_unicode(sys.__stderr__))]
+
     def get_default_screen(self) -> Screen[Any]:
-        return HomeScreen(self._device)
+        return HomeScreen(self._device, self._latest)
 
     def on_mount(self) -> None:
         if self.watched:
@@ -103,6 +114,7 @@ class GpuTui(App[None]):
         from gputui.runs.run import Run
         from gputui.tui.screens.live import LiveScreen
 
+        self._latest.release()
         try:
             run = Run(folder)
         except UsageError as error:

@@ -3,14 +3,17 @@
 from contextlib import suppress
 from functools import cache
 
+from rich.segment import Segment
 from rich.style import Style
 from rich.text import Text
 from textual.app import App
 from textual.color import Color
+from textual.filter import LineFilter
 from textual.theme import Theme
 
 from gputui.config import paths
 from gputui.report.lines import SERIES_INKS, Line
+from gputui.report.terminal import as_ascii
 
 _DARK = {
     "text": "#dde3ee",
@@ -87,6 +90,11 @@ def style(ink: str, bold: bool, dark: bool) -> Style:
 def rich_text(line: Line, app: App[None]) -> Text:
     dark = app.current_theme.dark
     return Text.assemble(*((span.text, style(span.ink, span.bold, dark)) for span in line), no_wrap=True)
+
+
+class AsciiOnly(LineFilter):
+    def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
+        return [segment._replace(text=as_ascii(segment.text)) for segment in segments]
 
 
 def remembered() -> str:

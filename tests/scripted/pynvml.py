@@ -19,13 +19,19 @@ _real = importlib.machinery.PathFinder.find_spec(
 exec(_real.loader.get_code("pynvml"))  # For its constants, structures and errors.
 
 _script = json.loads(os.environ.get("SCRIPTED_NVML", "{}"))
-_events = _here.parent / "recordings" / "qwen-smoke" / "events.0.jsonl"
-_records = [json.loads(line) for line in _events.read_text().splitlines()]
+
+
+def _recorded(name):
+    lines = (_here.parent / "recordings" / name / "events.0.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines]
+
+
+_records, _checked = _recorded("qwen-smoke"), _recorded("gpu-check")
 _card = next(r for r in _records if r["type"] == "gpu")
 _driver = next(r["driver"] for r in _records if r["type"] == "host" and "driver" in r)
 _readings = [r | _script.get("readings", {}) for r in _records if r.get("busy_pct", 0) > 95 and "sm_pct" in r]
-_check_card = {"pcie_max_width": 16}
-_health = {"pcie_width": 16, "ecc_errors": 0, "remapped_rows": 0, "remap_unfinished": False}
+_check_card = next(r for r in _checked if r["type"] == "gpu")
+_health = [r for r in _checked if r.get("processes")][-1]
 _now = dict(_readings[0])
 _turn = 0
 
@@ -71,6 +77,7 @@ _functions = {
     "nvmlDeviceGetCurrPcieLinkWidth": lambda handle: _health["pcie_width"],
     "nvmlDeviceGetTotalEccErrors": lambda handle, kind, counter: _health["ecc_errors"],
     "nvmlDeviceGetRemappedRows": lambda handle: (_health["remapped_rows"], 0, _health["remap_unfinished"], 0),
+    "nvmlDeviceGetComputeRunningProcesses": lambda handle: [SimpleNamespace(pid=0)] * _health["processes"],
     "nvmlGpmQueryDeviceSupport": lambda handle: SimpleNamespace(isSupportedDevice=1),
     "nvmlGpmSampleAlloc": lambda: globals()["c_nvmlGpmSample_t"](),
     "nvmlGpmSampleGet": lambda handle, sample: sample,

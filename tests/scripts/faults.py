@@ -18,7 +18,7 @@ class Rows(torch.utils.data.Dataset):
         return 10**6
 
     def __getitem__(self, index):
-        time.sleep(0.03 * ("slow_data" in faults))
+        time.sleep(0.03 * ("slow_data" in faults) + 0.06 * ("bursts" in faults and index % 4 == 0))
         return index
 
 

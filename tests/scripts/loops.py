@@ -162,7 +162,10 @@ def loader_and_evaluation(model, optimizer):
 def compiled(model, optimizer):
     backend = "inductor" if device == "cuda" else "aot_eager"
 
-    @torch.compile(backend=backend)
+    # Left to itself inductor times several kernels and takes the fastest, so two bare runs could differ too.
+    options = {"deterministic": True, "triton.autotune_pointwise": False} if device == "cuda" else None
+
+    @torch.compile(backend=backend, options=options)
     def step(x):
         loss = error(model, x)
         gputui.log(inside=loss)

@@ -30,7 +30,7 @@ class Calls(Tool):
     def record(self, step: int) -> None:
         if sys.getprofile() is not None:
             raise Unavailable("the script's own profiler is running")
-        self._profiler.start()
+        self._profiler.start(target_description=f"Steps from {step}")
 
     def stop(self) -> None:
         if self._profiler.is_running:

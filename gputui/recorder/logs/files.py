@@ -33,7 +33,7 @@ def check_readable(path: Path) -> None:
 def import_into(folder: RunFolder) -> None:
     """Raises UsageError if the file has no metrics."""
     config = folder.meta.config
-    path, reader, journal = Path(config.file or ""), LogReader(config.pattern), Journal(folder.events_path(0))
+    path, reader, journal = Path(config.file or ""), LogReader(config.pattern), Journal(folder, 0)
 
     def save() -> None:
         for record in reader.records(live=False):

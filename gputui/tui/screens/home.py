@@ -35,13 +35,13 @@ class HomeScreen(Page):
         Binding("l", "last", "last run", tooltip="Open the latest run"),
     ]
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, latest: Latest) -> None:
         super().__init__()
         self._device = device
         self._names = list(presets.available())
         self._changes: defaultdict[str, dict[str, str]] = defaultdict(dict)
         self._hints: dict[str, str] = {}
-        self._latest = Latest()
+        self._latest = latest
         self._strip = GpuStrip()
         self._recap = Recap(2)
         self._list = OptionList(*(Text(plain(name), no_wrap=True) for name in self._names), classes="framed")

@@ -16,7 +16,7 @@ from gputui.errors import UsageError
 from gputui.events import Notice
 from gputui.report import ranks, status
 from gputui.report import verdict as parts
-from gputui.report.lines import Line, fit, join, muted, strong
+from gputui.report.lines import Line, fit, join, muted, spread, strong
 from gputui.report.panel import Panel, View
 from gputui.report.panels import MOST_PER_PAGE, pages
 from gputui.report.terminal import no_color
@@ -42,7 +42,7 @@ class LiveScreen(Page):
         Binding("v", "verdict", "verdict", tooltip="Show the verdict"),
         Binding("1", "zoom(0)", "zoom", key_display="1-4", tooltip="Zoom to a panel, or back"),
         *(Binding(str(index + 1), f"zoom({index})", show=False) for index in range(1, MOST_PER_PAGE)),
-        Binding("left", "cursor(-1)", "cursor", key_display="←", tooltip="Move the cursor back"),
+        Binding("left", "cursor(-1)", show=False, tooltip="Move the cursor back"),
         Binding("right", "cursor(1)", show=False, tooltip="Move the cursor on"),
         Binding("shift+left", "cursor(-10)", show=False, tooltip="Move the cursor far back"),
         Binding("shift+right", "cursor(10)", show=False, tooltip="Move the cursor far on"),
@@ -53,7 +53,7 @@ class LiveScreen(Page):
         Binding("o", "output", "output", tooltip="Show or hide the workload's output"),
         Binding("p", "profile('torch')", "profile", tooltip="Profile the next steps, or show the profile"),
         Binding("y", "profile('python')", show=False, tooltip="The same for Python, with pyinstrument"),
-        Binding("f", "findings", "findings", tooltip="Show the findings in full"),
+        Binding("f", "findings", show=False, tooltip="Show the findings in full"),
         Binding("g", "ranks", show=False, tooltip="Hide or show the ranks and their GPUs"),
         Binding("up", "scroll_output(-1)", show=False, tooltip="Scroll the output or the ranks up"),
         Binding("down", "scroll_output(1)", show=False, tooltip="Scroll the output or the ranks down"),
@@ -184,9 +184,7 @@ class LiveScreen(Page):
     def _tick(self) -> None:
         was_live = self.run.live
         if self.run.refresh():
-            before, self.verdict = self.verdict, verdict_of(self.run)
-            if bool(before.findings) != bool(self.verdict.findings):
-                self.refresh_bindings()
+            self.verdict = verdict_of(self.run)
             self._show_profile_if_due()
         if self.is_current:
             self.redraw()
@@ -259,9 +257,10 @@ class LiveScreen(Page):
 
     def _notices(self, cells: int) -> list[Line]:
         """With little height, notices give way to the charts once there are steps."""
-        tall = self.has_class("-tall")
+        tall, more = self.has_class("-tall"), strong("f", "accent") + muted(" more")
         found = [
-            fit(parts.finding_line(finding), cells) for finding in self.verdict.findings[: 3 if tall else 1]
+            spread(parts.finding_line(finding), more, cells)
+            for finding in self.verdict.findings[: 3 if tall else 1]
         ]
         return found + (parts.notices(self.verdict, cells) if tall or not self.run.lead.steps else [])
 
