@@ -18,6 +18,8 @@ def scratch_home() -> Iterator[None]:
     """Keeps a benchmark's runs out of the user's own, unless BENCHMARK_HOME names a place for them."""
     with tempfile.TemporaryDirectory() as home:
         os.environ["GPUTUI_HOME"] = os.environ.get("BENCHMARK_HOME", home)
+        # Installed, gputui has its bytecode.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         yield
 
 

@@ -70,7 +70,7 @@ def starting() -> None:
     for arguments in (["--help"], ["runs"]):
         seconds = median_of(lambda: run_s([*GPUTUI, *arguments]))  # noqa: B023
         show(f"gputui {arguments[0]}", seconds, "s", python_s, "Python with click")
-    pairs = [(first_frame_s(GPUTUI), first_frame_s([sys.executable, "-c", BARE_APP])) for _ in range(9)]
+    pairs = [(first_frame_s(GPUTUI), first_frame_s([sys.executable, "-c", BARE_APP])) for _ in range(21)]
     ours, bare = map(statistics.median, zip(*pairs, strict=True))
     show("first frame", ours, "s", bare, "a bare Textual app")
     copy_recording(1000)
@@ -151,8 +151,8 @@ def long_run(steps: int) -> RunFolder:
             now = run.latest_t + 0.6 * step
             series = {name: [values[step % 1000]] for name, values in columns.items()} | {"time": [now]}
             file.write(json.dumps({"type": "steps", "t": now, "step": [step], "series": series}) + "\n")
-            if step % 2:
-                file.write(json.dumps(readings[step // 2 % len(readings)] | {"t": now}) + "\n")
+            if step % 4 == 0:  # The card and the host are each read every 5 s.
+                file.write(json.dumps(readings[step // 4 % len(readings)] | {"t": now}) + "\n")
     return RunFolder(path)
 
 

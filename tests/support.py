@@ -133,7 +133,10 @@ class Tmux:
         return wait_for(lambda: text in (screen := self.screen()) and screen, timeout, self.screen)
 
     def hang_up(self):
+        server = self._run("display-message", "-p", "#{pid}").strip()
+        process = psutil.Process(int(server)) if server else None
         self._run("kill-server")
+        wait_for(lambda: process is None or is_gone(process))
 
     def close(self):
         self.hang_up()

@@ -169,3 +169,20 @@ def test_the_built_wheel_finds_its_presets_outside_the_checkout(tmp_path):
     listed = subprocess.check_output([site / "bin/gputui", "presets", "--json"], env=env)
     shipped = {path.stem for path in (ROOT / "presets").glob("*.yaml")}
     assert {config["preset"] for config in json.loads(listed)} == shipped | {"only-installed"}
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("sw", "sweep"),
+        ("--preset hrm-t", "hrm-tiered"),
+        ("--preset tiny-gpt --set batch", "batch_size="),
+        ("sweep --preset tiny-gpt --vary engine=g", "engine=graph"),
+        ("show qwen", "qwen-smoke"),
+    ],
+)
+def test_the_shell_completes_commands_presets_settings_and_runs(typed, expected):
+    recording()
+    words = {"COMP_WORDS": f"gputui {typed}", "COMP_CWORD": str(len(typed.split()))}
+    done = gputui(env=os.environ | words | {"_GPUTUI_COMPLETE": "bash_complete"})
+    assert done.stdout == f"plain,{expected}\n"

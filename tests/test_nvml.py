@@ -7,7 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import tiny, verdict_of
+from support import recording, tiny, verdict_of
+
+from gputui.analysis.judge import judge
+from gputui.runs.run import Run
 
 SCRIPTED = str(Path(__file__).parent / "scripted")
 READ = """
@@ -17,7 +20,8 @@ from gputui.recorder.nvml import Nvml
 nvml = Nvml()
 [card.sample() for card in nvml.cards]
 time.sleep(0.11)
-sys.stdout.buffer.write(to_json([nvml.problem, [[card.info, card.sample()] for card in nvml.cards]]))
+cards = [[card.info, card.sample(own_pids={1})] for card in nvml.cards]
+sys.stdout.buffer.write(to_json([nvml.problem, cards]))
 """
 FIELDS = {"busy_pct", "sm_pct", "tensor_pct", "dram_pct", "used_bytes", "power_w", "energy_j"}
 FIELDS |= {"temperature_c", "clock_mhz", "clock_events"}
@@ -79,3 +83,26 @@ def test_a_call_that_blocks_does_not_hold_up_the_run(script, call):
     script(fail={call: "block"})
     verdict = verdict_of(*tiny(), code=0)
     assert verdict["metrics"]["gpu_busy_pct"] is None
+
+
+def test_without_an_energy_counter_power_gives_an_estimate():
+    counted = judge(Run(recording("gpu-check"))).metrics
+    estimated = judge(Run(recording("gpu-check", lambda record: record.pop("energy_j", None)))).metrics
+    assert (counted.energy_estimated, estimated.energy_estimated) == (False, True)
+    assert estimated.energy_j == pytest.approx(counted.energy_j, rel=0.05)
+
+
+def test_processes_are_counted_and_a_hosts_ids_match_none_of_ours(script):
+    script(fail={"nvmlDeviceGetComputeRunningProcesses": "FUNCTION_NOT_FOUND"})
+    assert "processes" not in read()[1][0]
+    script()
+    assert (read()[1][0]["processes"], read()[1][0]["own_processes"]) == (1, 0)
+
+
+def test_eight_cards_and_shared_memory_fit_on_a_small_home_screen(script, tmux):
+    script(cards=8, fail={"nvmlDeviceGetMemoryInfo": "NOT_SUPPORTED@7"})
+    tmux.start(size=(80, 24))
+    tmux.expect("Passes when")
+    screen = tmux.expect("shared")
+    assert all(f"{index} H200" in screen for index in range(8))
+    assert "Latest runs" in screen

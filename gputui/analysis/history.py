@@ -25,13 +25,15 @@ class Latest:
         self._finished: dict[str, tuple[RunFolder, Verdict]] = {}
         self._unfinished: dict[Path, tuple[Run, Verdict]] = {}
 
-    def refresh(self) -> None:
-        runs = []
+    def refresh(self) -> bool:
+        """Says whether anything changed."""
+        runs, before = [], self.runs
         for name in store.names():
             with suppress(UsageError):  # A damaged run does not hide the others.
                 folder = RunFolder(store.root() / name) if name not in self._finished else None
                 runs.append((folder, self.verdict(folder)) if folder else self._finished[name])
         self.runs = sorted(runs, key=lambda pair: -pair[1].created)
+        return [id(verdict) for _, verdict in before] != [id(verdict) for _, verdict in self.runs]
 
     def forget(self, folder: RunFolder) -> None:
         self._finished.pop(folder.path.name, None)

@@ -1,24 +1,13 @@
-"""What NVML's clock event bits mean for training."""
+"""Whether a card was held back for long enough to matter."""
 
 import numpy as np
 
+from gputui.analysis.clock_events import SLOWDOWNS, reasons
 from gputui.runs.run import Card
 
-POWER_CAP = 0x4
-SLOWDOWNS = {
-    0x8: "hardware slowdown",
-    0x20: "thermal slowdown",
-    0x40: "hardware thermal slowdown",
-    0x80: "power brake",
-}
 SUSTAINED_S = 5.0
 SUSTAINED_SHARE = 0.5
 MIN_SAMPLES = 3
-
-
-def reasons(mask: float | None) -> list[str]:
-    """The harmful reasons in a mask. The power cap is not one: a busy card is meant to reach it."""
-    return [name for bit, name in SLOWDOWNS.items() if int(mask or 0) & bit]
 
 
 def sustained(card: Card, window: tuple[float, float]) -> list[str] | None:
@@ -29,7 +18,8 @@ def sustained(card: Card, window: tuple[float, float]) -> list[str] | None:
     bits = masks.astype(np.int64)
     slowed = (bits & sum(SLOWDOWNS)) != 0
     edges = np.flatnonzero(np.diff(np.concatenate([[False], slowed, [False]])))
-    longest_s = (times[edges[1::2] - 1] - times[edges[::2]]).max(initial=0)
+    starts, ends = edges[::2], edges[1::2]
+    longest_s = (times[ends - 1] - times[starts])[ends - starts >= MIN_SAMPLES].max(initial=0)
     if slowed.mean() < SUSTAINED_SHARE and longest_s < SUSTAINED_S:
         return []
     return reasons(float(np.bitwise_or.reduce(bits)))

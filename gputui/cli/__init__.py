@@ -1,5 +1,6 @@
 """The command line. Each command parses first, and then imports only what it needs."""
 
+import gc
 import os
 import signal
 import sys
@@ -52,6 +53,8 @@ def _arguments() -> list[str]:
 
 
 def main() -> None:
+    # Starting up makes many objects and no garbage, and collecting as often as usual costs a tenth of it.
+    gc.set_threshold(20_000)
     try:
         sys.exit(root.gputui.main(_arguments(), prog_name="gputui", standalone_mode=False))
     except BrokenPipeError:

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from importlib import import_module
 
 from gputui.analysis import findings, summary
 from gputui.analysis.judge import verdict_of, warnings
@@ -17,7 +18,7 @@ from gputui.runs.run import Run
 from gputui.runs.tail import Tail
 from gputui.runs.verdict import Verdict
 
-_POLL_S = 0.1
+_POLL_S = 0.05
 _LOGGED_EVERY_S = 5.0
 
 
@@ -54,6 +55,8 @@ def follow(folder: RunFolder, node: int, as_json: bool) -> Run:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: folder.request_stop())
     run = Run(folder)
+    if not as_json:
+        import_module("gputui.report.text")  # While the workload starts, and not once it has ended.
     try:
         _follow(run, node, to_stderr=as_json)
     except BrokenPipeError:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gputui.config import paths, yamlfile
-from gputui.config.yamlfile import Node
+from gputui.config import paths
+from gputui.config.node import Node
 from gputui.errors import UsageError, suggest
 
 SUFFIXES = (".yaml", ".yml")
@@ -94,6 +94,8 @@ def _find(name: str, base: Path, known: dict[str, Path]) -> Path:
 
 
 def _read(path: Path, children: tuple[Path, ...]) -> Preset:
+    from gputui.config import yamlfile  # Late, as naming presets or watching a command needs no YAML.
+
     top = _known_keys(yamlfile.read(path), "a preset", _TOP_KEYS)
     parent = _parent(top["extends"], path, children) if "extends" in top else Preset("", path)
     settings = _settings(top)

@@ -12,9 +12,9 @@ from msgspec import inspect
 
 from gputui.config import machine, schema
 from gputui.config.model import Checks, Config, OnCpu
+from gputui.config.node import Node
 from gputui.config.presets import Preset, Settings, of_command
 from gputui.config.values import Field, fields_of
-from gputui.config.yamlfile import Node
 from gputui.errors import UsageError, suggest
 from gputui.events import ProfileKind
 

@@ -1,38 +1,16 @@
 """Reading YAML without PyYAML's guesses: scalars stay text, and every value knows its line."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
+from gputui.config.node import Node
 from gputui.encodings import encoding_of
 from gputui.errors import UsageError
 
 MAX_BYTES = 64_000
 MAX_DEPTH = 16
 MAX_VALUES = 5_000
-
-
-@dataclass(frozen=True)
-class Node:
-    value: "str | list[Node] | dict[str, Node]"
-    where: str
-    """For messages: a file and line, or the flag that set it."""
-
-    def error(self, message: str) -> UsageError:
-        return UsageError(f"{self.where}: {message}")
-
-    def text(self, key: str) -> str:
-        if not isinstance(self.value, str):
-            raise self.error(f"{key} takes a single value.")
-        return self.value
-
-    def mapping(self, key: str) -> "dict[str, Node]":
-        if self.value == "":
-            return {}
-        if not isinstance(self.value, dict):
-            raise self.error(f"{key} must hold 'key: value' lines.")
-        return self.value
 
 
 def read(path: Path) -> Node:

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from gputui.analysis import throttle
+from gputui.analysis import clock_events
 from gputui.config import machine
 from gputui.recorder.launch import python_module
 from gputui.recorder.nvml import Nvml
@@ -97,7 +97,7 @@ def _nvml() -> Iterator[Result]:
             facts.append(f"{sample.used_bytes / GB:.1f} of {quantity(info.memory_bytes / GB, 'GB')} in use")
         if sample.temperature_c is not None:
             facts.append(f"{sample.temperature_c:.0f} °C")
-        faults = ["it has fallen off the bus"] if sample.lost else throttle.reasons(sample.clock_events)
+        faults = ["it has fallen off the bus"] if sample.lost else clock_events.reasons(sample.clock_events)
         yield Result(f"GPU {info.index}", "problem" if faults else "ok", ", ".join(facts + faults))
 
 

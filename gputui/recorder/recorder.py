@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -54,6 +55,11 @@ class Recorder:
         self._journal = Journal(folder, node)
         # Not in the run folder: a network file system may not have FIFOs.
         self._pipe = Pipe(scratch / "pipe")
+        # The end of a child wakes `_tick`.
+        self._woken, wake = os.pipe()
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._on_signal)
         processes.adopt_orphans()
@@ -99,6 +105,8 @@ class Recorder:
         self._sampler = Sampler(self._journal, self._node, health=self._config.kind == "card")
         if self._config.command:
             self._follower = Follower(output, self._config.pattern, self._add_logged)
+        # Only now, so that the workload does not wait for numpy; and not at the end, when the user does.
+        import_module("gputui.analysis.judge")
         try:
             while workload.reap() and workload.exit_code is None:
                 if self._stopping or time.monotonic() > self._give_up_at:
@@ -162,7 +170,9 @@ class Recorder:
 
     def _tick(self) -> None:
         lifeline = [] if self._lifeline is None or self._stopping else [self._lifeline]
-        ready, _, _ = select.select([self._pipe.fileno(), *lifeline], [], [], _TICK_S)
+        ready, _, _ = select.select([self._pipe.fileno(), self._woken, *lifeline], [], [], _TICK_S)
+        if self._woken in ready:
+            os.read(self._woken, 4096)
         self._relay()
         self._journal.flush()
         if self._lifeline in ready:
@@ -224,7 +234,6 @@ def main() -> None:
 
 
 def _read(folder: RunFolder) -> "Run":
-    # Imported late, so that the workload does not wait for numpy.
     from gputui.runs.run import Run
 
     return Run(folder)

@@ -13,7 +13,8 @@ from gputui.recorder.processes import Usage
 
 _FASTEST_S = 0.105
 _IDLE_S = 0.5
-_SLOWEST_S = 2.0
+_SETTLED_S = 2.0
+_SLOWEST_S = 5.0
 
 
 class Sampler:
@@ -88,5 +89,10 @@ class Sampler:
             sample()
             with self._changed:
                 since = self._training_since
-                interval_s = _IDLE_S if since is None else (time.monotonic() - since) / 60
-                self._changed.wait(min(max(interval_s, fastest_s), _SLOWEST_S))
+                self._changed.wait(_IDLE_S if since is None else max(_interval_s(since), fastest_s))
+
+
+def _interval_s(since: float) -> float:
+    """It settles after two minutes, and slows once more after two hours."""
+    age_s = time.monotonic() - since
+    return min(age_s / 60, max(_SETTLED_S, age_s / 3600), _SLOWEST_S)

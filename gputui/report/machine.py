@@ -1,7 +1,7 @@
 """The home screen's strip of GPUs."""
 
 from gputui import events
-from gputui.analysis import throttle
+from gputui.analysis import clock_events
 from gputui.config import machine
 from gputui.report.lines import Line, fit, fit_parts, gap, join, meter, muted, pad, strong, text
 from gputui.units import GB, UNKNOWN, card_name
@@ -23,7 +23,7 @@ def _card(info: events.Gpu, sample: events.GpuSample, cells: int) -> Line:
         return fit_parts([name, strong("lost", "bad")], cells)
     bar = max(min((cells - 62) // 2, 20), 0)
     busy = UNKNOWN if sample.busy_pct is None else f"{sample.busy_pct:.0f}%"
-    parts = [name, *(strong(f"! {reason}", "bad") for reason in throttle.reasons(sample.clock_events))]
+    parts = [name, *(strong(f"! {reason}", "bad") for reason in clock_events.reasons(sample.clock_events))]
     parts.append(
         muted("busy ") * (bar > 0) + _meter((sample.busy_pct or 0) / 100, bar, "s1") + text(f"{busy:>4}")
     )

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gputui.analysis import throttle
+from gputui.analysis import clock_events
 from gputui.report import status
 from gputui.report.chart import Chart, Curve
 from gputui.report.lines import Line, muted, strong, text
@@ -115,11 +115,11 @@ def _vitals(card: Card, moment: float | None) -> list[Line]:
     )
     power_limit = muted(f" of {card.info.power_limit_w:.0f}") if card.info.power_limit_w else []
     return [
-        *(strong(f"! {reason}", "bad") for reason in throttle.reasons(mask)),
+        *(strong(f"! {reason}", "bad") for reason in clock_events.reasons(mask)),
         text(_whole(power_w, " W")) + power_limit if power_w is not None else [],
         text(_whole(temperature_c, " °C")) if temperature_c is not None else [],
         text(_whole(clock_mhz, " MHz")) if clock_mhz is not None else [],
-        muted("power cap") if int(mask or 0) & throttle.POWER_CAP else [],
+        muted("power cap") if int(mask or 0) & clock_events.POWER_CAP else [],
     ]
 
 

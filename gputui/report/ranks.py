@@ -1,6 +1,6 @@
 """A row for each rank, with its GPU."""
 
-from gputui.analysis import ranks, throttle
+from gputui.analysis import clock_events, ranks
 from gputui.report.lines import Line, fit, muted, strong, table, text
 from gputui.runs.run import Rank, Run
 from gputui.units import UNKNOWN, milliseconds, number, quantity
@@ -31,7 +31,7 @@ def _row(run: Run, index: int, rank: Rank, slowest: bool) -> list[str]:
         card.series[name].at(None if run.live else ended) if card else None
         for name in ("busy_pct", "temperature_c", "power_w", "clock_events")
     ]
-    notes = ["◂ slowest"] * slowest + throttle.reasons(readings[3]) + ["lost"] * bool(card and card.lost)
+    notes = ["◂ slowest"] * slowest + clock_events.reasons(readings[3]) + ["lost"] * bool(card and card.lost)
     host = rank.device.host if rank.device and run.config.nnodes > 1 else None
     return [
         f"{index} {host or ''}".strip(),

@@ -1,7 +1,6 @@
 """A long run's columns as binary, so that opening it parses only what came since. It can be deleted."""
 
 import os
-import zipfile
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -61,6 +60,10 @@ def save(folder: Path, contents: Contents, columns: dict[Key, Series]) -> None:
 
 def load(folder: Path) -> tuple[Contents, dict[Key, Series]] | None:
     """None unless it is whole, this version's, and made from these very events."""
+    if not (folder / _NAME).exists():
+        return None
+    from zipfile import BadZipFile
+
     try:
         with (folder / _NAME).open("rb") as file, np.load(file) as arrays:
             header = msgspec.json.decode(arrays["header"].tobytes(), type=_Header, strict=False)
@@ -76,7 +79,7 @@ def load(folder: Path) -> tuple[Contents, dict[Key, Series]] | None:
         LookupError,
         EOFError,
         RuntimeError,
-        zipfile.BadZipFile,
+        BadZipFile,
         msgspec.DecodeError,
     ):
         return None

@@ -78,6 +78,7 @@ _functions = {
     "nvmlDeviceGetTotalEccErrors": lambda handle, kind, counter: _health["ecc_errors"],
     "nvmlDeviceGetRemappedRows": lambda handle: (_health["remapped_rows"], 0, _health["remap_unfinished"], 0),
     "nvmlDeviceGetComputeRunningProcesses": lambda handle: [SimpleNamespace(pid=0)] * _health["processes"],
+    "nvmlDeviceGetComputeRunningProcesses_v2": lambda handle: None,
     "nvmlGpmQueryDeviceSupport": lambda handle: SimpleNamespace(isSupportedDevice=1),
     "nvmlGpmSampleAlloc": lambda: globals()["c_nvmlGpmSample_t"](),
     "nvmlGpmSampleGet": lambda handle, sample: sample,

@@ -7,7 +7,7 @@ import torch
 device, steps = sys.argv[1], int(sys.argv[2])
 size = 4096 if device == "cuda" else 640
 weight, x = torch.randn(size, size, device=device, requires_grad=True), torch.randn(size, size, device=device)
-optimizer = torch.optim.Adam([weight]) if sys.argv[3:] else None
+optimizer = torch.optim.Adam([weight]) if "adam" in sys.argv else None
 
 
 def multiply():

@@ -1,6 +1,7 @@
 """What the full screens have in common."""
 
-from typing import TYPE_CHECKING, cast
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, cast
 
 from textual import events
 from textual.screen import Screen
@@ -12,7 +13,11 @@ if TYPE_CHECKING:
     from gputui.tui.app import GpuTui
 
 
+STYLES = Path(__file__).with_name("screens.tcss")
+
+
 class Page(Screen[str | None]):
+    CSS_PATH: ClassVar[Path | None] = STYLES
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (120, "-wide")]  # noqa: RUF012
     VERTICAL_BREAKPOINTS = [(0, "-short"), (36, "-tall")]  # noqa: RUF012
 

@@ -6,18 +6,20 @@ from typing import Any, ClassVar, TypeVar
 from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Vertical, VerticalScroll
+from textual.containers import VerticalScroll
 from textual.dom import DOMNode
 from textual.screen import ModalScreen, Screen
-from textual.widgets import Input
 
 from gputui.report.lines import Line, muted, strong, table, text, wrap
+from gputui.tui.screens.base import STYLES
 from gputui.tui.widgets.lines import Lines
 
 Answer = TypeVar("Answer")
 
 
 class Dialog(ModalScreen[Answer | None]):
+    CSS_PATH = STYLES
+
     def answer(self, answer: Answer | None) -> None:
         """Once: over a slow link a repeated key arrives after the dialog has closed."""
         if self.is_active:
@@ -47,23 +49,6 @@ class Choice(Dialog[str]):
         rows = [[strong(key, "accent"), text(words)] for key, words in self._answers.items()]
         rows.append([strong("esc", "accent"), muted("cancel")])
         return [*wrap(strong(self._question), cells), [], *table(rows, cells, "r")]
-
-
-class Ask(Dialog[str]):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "cancel", "cancel")]
-
-    def __init__(self, what: str, value: str) -> None:
-        super().__init__()
-        self._entry = Input(value, compact=True)
-        self._what = what
-
-    def compose(self) -> ComposeResult:
-        box = Vertical(self._entry, classes="dialog")
-        box.border_title, box.border_subtitle = self._what, "enter keep  esc cancel"
-        yield box
-
-    def on_input_submitted(self) -> None:
-        self.answer(self._entry.value.strip())
 
 
 def bindings_of(screen: Screen[Any]) -> list[tuple[str, Binding, DOMNode]]:

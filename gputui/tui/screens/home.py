@@ -1,6 +1,7 @@
 """The home screen: the machine, the presets and the latest runs."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import ClassVar
 
 from rich.text import Text
@@ -13,13 +14,11 @@ from gputui import __version__
 from gputui.analysis.history import Latest
 from gputui.config import machine, presets
 from gputui.config.model import Config
-from gputui.config.resolve import editable, resolve
 from gputui.errors import UsageError
 from gputui.report import listings
 from gputui.report.lines import Line, gap, hanging, muted, spread, strong, text, wrap
 from gputui.runs.output import plain
 from gputui.tui.screens.base import Page, footer
-from gputui.tui.screens.edit import EditScreen
 from gputui.tui.widgets.gpu_strip import GpuStrip
 from gputui.tui.widgets.lines import Lines
 from gputui.tui.widgets.recap import Recap
@@ -28,6 +27,7 @@ _RECAP_STEPS = 20_000
 
 
 class HomeScreen(Page):
+    CSS_PATH = None
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "start", "start", priority=True, tooltip="Start the preset"),
         Binding("e", "edit", "edit", tooltip="Edit the preset's settings"),
@@ -62,10 +62,10 @@ class HomeScreen(Page):
         self.set_interval(2, self._poll)
 
     def on_screen_resume(self) -> None:
-        self.call_after_refresh(self._poll)
+        self._after_the_frame(self._poll)
 
     def on_option_list_option_highlighted(self) -> None:
-        self._select()
+        self._after_the_frame(self._select)
 
     def on_gpu_strip_read(self) -> None:
         if self._described[1] != self._kind:
@@ -80,6 +80,8 @@ class HomeScreen(Page):
             self.gputui.start_run(config)
 
     def action_edit(self) -> None:
+        from gputui.tui.screens.edit import EditScreen
+
         name = self._chosen
 
         def keep(changes: dict[str, str] | None) -> None:
@@ -112,6 +114,10 @@ class HomeScreen(Page):
         """The kind of device that a run will most likely take."""
         return "cpu" if self._device == "cpu" or self._strip.has_gpu is False else "gpu"
 
+    def _after_the_frame(self, work: Callable[[], None]) -> None:
+        """So that the first one does not wait for presets and runs to be read."""
+        self.call_after_refresh(self.set_timer, 0.01, work)
+
     def _poll(self) -> None:
         if self.is_active:
             self._latest.refresh()
@@ -119,6 +125,8 @@ class HomeScreen(Page):
             self._show_last_run()
 
     def _select(self) -> None:
+        from gputui.config.resolve import editable, resolve
+
         try:
             preset = presets.load(self._chosen)
             self._described = (

@@ -1,5 +1,6 @@
 """All runs: sorting, filtering, marking, and what can be done with them."""
 
+import time
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
@@ -14,11 +15,14 @@ from gputui.report.lines import Line, join, muted, strong, text
 from gputui.runs import store
 from gputui.runs.folder import RunFolder
 from gputui.runs.verdict import Verdict
+from gputui.tui.screens.ask import Ask
 from gputui.tui.screens.base import footer
-from gputui.tui.screens.dialogs import Ask, Choice
+from gputui.tui.screens.dialogs import Choice
 from gputui.tui.screens.filtered import FilteredPage
 from gputui.tui.widgets.lines import Lines
 from gputui.units import plural
+
+_AGES_CHANGE_S = 60
 
 
 class RunsScreen(FilteredPage):
@@ -40,6 +44,7 @@ class RunsScreen(FilteredPage):
         self._latest = latest
         self._shown: list[tuple[RunFolder, Verdict]] = []
         self._marked: dict[Path, RunFolder] = {}
+        self._drawn_at = 0.0
         self._order, self._reverse = "started", False
 
     def compose(self) -> ComposeResult:
@@ -50,10 +55,10 @@ class RunsScreen(FilteredPage):
 
     def on_mount(self) -> None:
         self._poll()
-        self.set_interval(2, lambda: self._poll() if self.is_active else None)
+        self.set_interval(2, self._look_for_changes)
 
     def redraw(self) -> None:
-        chosen = self._chosen
+        chosen, self._drawn_at = self._chosen, time.monotonic()
         self._shown = listings.selected(self._latest.runs, self.filter.value, self._order, self._reverse)
         paths = [folder.path for folder, _ in self._shown]
         if chosen and chosen.path in paths:
@@ -109,6 +114,10 @@ class RunsScreen(FilteredPage):
     def _poll(self) -> None:
         self._latest.refresh()
         self.redraw()
+
+    def _look_for_changes(self) -> None:
+        if self.is_active and (self._latest.refresh() or time.monotonic() - self._drawn_at > _AGES_CHANGE_S):
+            self.redraw()
 
     def _rename(self, folder: RunFolder, name: str | None) -> None:
         try:

@@ -27,7 +27,7 @@ class GpuStrip(Lines):
 
     def on_mount(self) -> None:
         # A daemon thread and not a worker, as an NVML call can block for good.
-        threading.Thread(target=self._watch, args=(self.screen,), daemon=True).start()
+        self.call_after_refresh(threading.Thread(target=self._watch, args=(self.screen,), daemon=True).start)
 
     def on_unmount(self) -> None:
         self._gone.set()
