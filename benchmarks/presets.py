@@ -1,6 +1,6 @@
 """Runs the presets one after another, and prints their figures as a Markdown table.
 
-python benchmarks/presets.py [WORD...]     only the rows that hold one, as in hrm or tiered:eager
+python benchmarks/presets.py [WORD...]     only the rows that hold one, as in hrm or baseline:compile
 """
 
 import sys
@@ -9,10 +9,9 @@ from common import run_preset, scratch_home
 
 ROWS = [
     ("tiny-gpt", {}),
+    ("qwen-smoke", {}),
     ("smollm-smoke", {}),
     ("gpt2-train", {}),
-    ("hrm-baseline", {"engine": "eager"}),
-    ("hrm-tiered", {"engine": "eager"}),
     ("hrm-baseline", {}),
     ("hrm-tiered", {}),
     ("hrm-baseline", {"engine": "compile"}),

@@ -47,7 +47,7 @@ class Device(RankRecord, kw_only=True):
     kind: str
     name: str
     uuid: str | None = None
-    compute_capability: str | None = None
+    compute_capability: Annotated[str, Meta(pattern=r"^\d+\.\d+$")] | None = None
     memory_bytes: int | None = None
     torch: str | None = None
     cuda: str | None = None
@@ -116,6 +116,8 @@ class Steps(RankRecord, kw_only=True):
     def __post_init__(self) -> None:
         if any(len(column) != len(self.step) for column in self.series.values()):
             raise ValueError("a column's length differs from the number of steps")
+        if not math.isfinite(sum(filter(None, self.series.get("time", ())))):
+            raise ValueError("a step's time is not finite")
 
 
 class Operator(msgspec.Struct):

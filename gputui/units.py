@@ -28,6 +28,8 @@ def quantity(value: float | None, unit: str) -> str:
 
 def percent(value: float) -> str:
     """Whole, but never rounded up to all of it."""
+    if not math.isfinite(value):
+        return UNKNOWN
     return (
         f"{min(value, 99.9):.1f}%"
         if 99.5 <= value < 100

@@ -6,7 +6,25 @@ from typing import Any
 
 from gputui.probe.watcher import guarded, watcher
 
-_RESERVED = frozenset(("loss", "time", "warmup", "profiled", "samples", "skipped", "lr", "step", "step_ms"))
+_RESERVED = frozenset(
+    (
+        "loss",
+        "time",
+        "warmup",
+        "profiled",
+        "samples",
+        "skipped",
+        "lr",
+        "step",
+        "finite_grads",
+        "alloc_retries",
+    )
+    + tuple(f"{part}_ms" for part in ("step", "data", "forward", "backward", "optimizer", "other"))
+    + tuple(
+        f"{kind}_gb" for kind in ("peak_mem", "allocated", "reserved", "device_tier", "host_tier", "moved")
+    )
+)
+"""gputui's own series. A script's of the same name become `logged_NAME`."""
 _refused: set[str] = set()
 
 

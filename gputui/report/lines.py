@@ -127,7 +127,7 @@ def table(
 
 def meter(share: float, cells: int, ink: str = "accent") -> Line:
     """The filled part is also thicker, so it reads without colour."""
-    filled = round(min(max(share, 0), 1) * cells)
+    filled = round(min(share, 1) * cells) if share > 0 else 0
     return [Span("━" * filled, ink), Span("─" * (cells - filled), "faint")]
 
 

@@ -102,6 +102,7 @@ def series_ink(index: int) -> str:
 
 
 def stacked_bar(parts: list[tuple[float, Span]], cells: int) -> Line:
+    parts = [(size, swatch) for size, swatch in parts if 0 < size < 1e300]
     total, done, line = sum(size for size, _ in parts) or 1, 0.0, []
     for size, swatch in parts:
         count = round((done + size) / total * cells) - round(done / total * cells)
