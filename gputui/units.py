@@ -61,9 +61,9 @@ def clock(seconds: float) -> str:
 
 
 def age(seconds: float) -> str:
-    for size, unit in ((86400, "d"), (3600, "h"), (60, "min")):
+    for size, unit in ((86400, "d"), (3600, "h"), (60, "m")):
         if seconds >= size:
-            return f"{seconds // size:.0f} {unit}"
+            return f"{seconds // size:.0f}{unit}"
     return "now"
 
 

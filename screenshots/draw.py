@@ -69,7 +69,9 @@ async def shoot(scene: tuple, size: tuple[int, int], theme: str, target: Path) -
     recording, step, keys = scene
     with tempfile.TemporaryDirectory() as home:
         os.environ["GPUTUI_HOME"] = home
-        shutil.copytree(TESTS / "recordings", store.root())
+        # Those cut short for a sweep, and the scripts, would crowd the presets out of the home screen's list.
+        left_out = () if recording or "r" in keys else ("hrm-*", "script-*")
+        shutil.copytree(TESTS / "recordings", store.root(), ignore=shutil.ignore_patterns(*left_out))
         folder = RunFolder(store.root() / recording) if recording else None
         heartbeat = None if step is None else rewind(folder, step)
         app = GpuTui(folder)

@@ -76,7 +76,8 @@ def figures(comparison: Comparison, cells: int, view: View) -> list[Line]:
     return [
         line
         for index, rows in enumerate(tables)
-        for line in table(rows, cells, "l" + "lr"[bool(index)] + "r" * (len(rows[0]) - 2), wrap_last=False)
+        for line in [[]] * bool(index)
+        + table(rows, cells, "l" + "lr"[bool(index)] + "r" * (len(rows[0]) - 2), wrap_last=False)
     ]
 
 

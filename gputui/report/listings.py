@@ -41,7 +41,7 @@ def run_cells(verdict: Verdict, name_cells: int = 24) -> list[Line]:
 
 
 def runs(verdicts: list[Verdict], cells: int, *, heads: bool = True) -> list[Line]:
-    rows = [run_cells(verdict, max(cells - 64, 12)) for verdict in verdicts]
+    rows = [run_cells(verdict, max(cells - 63, 10)) for verdict in verdicts]
     return table([[*map(muted, RUN_COLUMNS)]] * heads + rows, cells, RUN_ALIGNMENT, wrap_last=False)
 
 

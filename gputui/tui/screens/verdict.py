@@ -171,5 +171,7 @@ class VerdictScreen(Page):
             return parts.pairs(figures, cells) + parts.pairs(software, cells)
         left = table([[muted(label), strong(value)] for label, value in figures], cells)
         indent = max(map(width, left), default=0) + 4
+        if cells - indent < 34:
+            return left + parts.pairs(software, cells)
         right = table([[muted(label), text(value)] for label, value in software], cells - indent)
         return [pad(a or [], indent) + (b or []) for a, b in zip_longest(left, right)]
