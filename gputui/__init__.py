@@ -28,5 +28,7 @@ def step(loss: object = None) -> None:
 
 def _watched() -> bool:
     """Not while torch.compile traces: it must find nothing here to compile or to break its graph on."""
+    if sys.version_info < (3, 9):  # noqa: UP036  A watched command brings its own Python.
+        return False
     compiler = sys.modules.get("torch.compiler")
     return not (compiler and compiler.is_compiling()) and "GPUTUI_WATCH" in os.environ

@@ -73,12 +73,11 @@ def figures(comparison: Comparison, cells: int, view: View) -> list[Line]:
         for row, cell in zip(tables[-1], [muted(head), *column], strict=True):
             row.append(cell)
         used += needed
-    return [
-        line
-        for index, rows in enumerate(tables)
-        for line in [[]] * bool(index)
-        + table(rows, cells, "l" + "lr"[bool(index)] + "r" * (len(rows[0]) - 2), wrap_last=False)
-    ]
+    lines: list[Line] = []
+    for index, rows in enumerate(tables):
+        align = "l" + "lr"[bool(index)] + "r" * (len(rows[0]) - 2)
+        lines += [[], *table(rows, cells, align, wrap_last=False)]
+    return lines[1:]
 
 
 def differences(comparison: Comparison, cells: int) -> list[Line]:

@@ -28,7 +28,8 @@ def checks(verdict: Verdict, cells: int) -> list[Line]:
     rows = []
     for check in verdict.checks:
         value = strong(value_text(check), "bad" if check.status == "fail" else "text")
-        measured = join([value, text(limit_text(check))], 1) if check.value is not None else []
+        said = check.value is None or (check.unit == "steps" and check.status == "fail")
+        measured = [] if said else join([value, text(limit_text(check))], 1)
         detail = text(check.detail) if check.status == "fail" else muted(_detail(check))
         plain_count = check.unit == "steps" and check.status == "pass"
         rows.append(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch._dynamo  # Now, as in torch 2.6 importing it under the meta device fails.
 import transformers
 from torch import Tensor
 
