@@ -198,7 +198,7 @@ class HostSample(NodeRecord, kw_only=True):
     """Of all the cores that the workload may use."""
     ram_bytes: int | None = None
     heap_bytes: int | None = None
-    """RAM without mapped files and shared memory."""
+    """What they have allocated, touched or not. Unlike RAM, it does not grow as a buffer or a file fills in."""
 
 
 class Gpu(NodeRecord, kw_only=True):
@@ -242,6 +242,8 @@ class Exit(NodeRecord, kw_only=True):
     stopped: bool = False
 
 
+Routine = Steps | GpuSample | HostSample
+"""The records that keep coming."""
 _FromRank = Stage | Device | Facts | Notice | Steps | Profile | Failure | Stack
 Event = _FromRank | Stall | Host | HostSample | Gpu | GpuSample | Exit
 

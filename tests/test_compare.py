@@ -8,7 +8,7 @@ import sys
 import pytest
 from scipy import stats as reference
 from screens import sees
-from support import (
+from support import RECORDINGS, (
     GPUTUI,
     ROOT,
     both,
@@ -141,6 +141,7 @@ def test_the_gate_fails_a_slowdown_and_names_what_changed(tmp_path):
     saved = tmp_path / "baseline.json"
     saved.write_text(gputui("run", "--json", "--repeat", "2", *PACED, "30").stdout, encoding="utf-16")
     assert statuses(verdict_of("run", "--baseline", saved, *PACED, "15", code=0))["slowdown"] == "pass"
+    assert verdict_of("compare", saved, "last")["groups"][0]["repeats"] == 2
     slower = verdict_of("run", "--baseline", saved, "--repeat", "3", *PACED, "90", code=1)
     assert "95% interval" in slower["headline"]
     assert "Changed since the baseline: command" in slower["notices"][0]
@@ -156,7 +157,8 @@ def test_with_repeats_the_gate_fails_only_past_the_interval(earlier, baseline_gb
 
     def gate(config):
         samples = [{"median_step_ms": base_ms, "peak_mem_gb": baseline_gb}]
-        config["baseline"] = {"id": "b", "samples": samples, "settings": {}}
+        settings = {"workload": config["workload"], "model": config["params"]["model"]}
+        config["baseline"] = {"id": "b", "samples": samples, "settings": settings}
         config["earlier"] = [{"median_step_ms": base_ms * factor} for factor in earlier]
         config["checks"].update(max_slowdown_pct=10, max_mem_growth_pct=10)
 
@@ -189,3 +191,45 @@ async def test_the_whole_comparison_by_keys_alone():
         await pilot.press("c")
         await sees(pilot, "Compare")
     assert len(store.scan()[0]) == 12
+
+
+def test_a_gate_that_cannot_tell_does_not_pass():
+    def gate(config):
+        config["baseline"] = {"id": "b", "samples": [{"median_step_ms": 10}], "settings": {}}
+        config["earlier"] = [{"median_step_ms": 30}]
+        config["checks"].update(max_slowdown_pct=10)
+
+    verdict = verdict_of("show", recording(config=gate).path)
+    assert (verdict["status"], "too noisy" in verdict["headline"]) == ("unchecked", True)
+    done = gputui("run", "--baseline", verdict["path"], "--", "true")
+    assert (done.returncode, "another workload" in done.stderr) == (2, True)
+
+
+def test_steps_that_are_slow_now_and_then_count_and_a_dead_first_run_is_not_the_baseline():
+    uneven = rewriting("step_ms", lambda step, ms: 30 * ms if step % 3 == 0 else ms)
+    dead = recording("script-leak", lambda record: "step" not in record)
+    runs = [dead, recording("script-leak"), recording("script-leak", uneven)]
+    for folder in runs:
+        folder.events_path(0).write_text(folder.events_path(0).read_text().replace('"samples": [', '"n": ['))
+    result = verdict_of("compare", *(folder.path for folder in runs))
+    assert [group["outcome"] for group in result["groups"]] == ["unclear", "baseline", "unclear"]
+    assert (result["judged_on"], result["groups"][2]["speedup"] < 0.1) == ("step time", True)
+
+
+def test_folders_join_into_groups_and_a_real_sweep_shows_the_price_of_tiering():
+    groups = [",".join(map(str, RECORDINGS.glob(f"hrm-{name}-*"))) for name in ("baseline", "tiered")]
+    plain, tiered = verdict_of("compare", *groups)["groups"]
+    assert (tiered["outcome"], tiered["repeats"]) == ("slower", 3)
+    assert tiered["peak_mem_gb"] < 0.85 * plain["peak_mem_gb"]
+
+
+def test_a_trial_with_no_step_does_not_fit():
+    result = verdict_of("fit", "--max", "8", "--", "echo", "{batch_size}", code=3)
+    assert (result["largest"], "no training step" in result["failure"]) == (None, True)
+
+
+def test_a_command_can_have_its_own_nproc_and_steps():
+    verdict_of(
+        "sweep", "--repeat=1", "--vary=nproc=4", "--vary=steps=20", "--", "echo", "{nproc}-{steps}", code=0
+    )
+    assert store.find("last").output_path().read_text() == "4-20\n"

@@ -23,6 +23,7 @@ def found(name="qwen-smoke", edit=None):
     ("faults", "expected"),
     [
         (["cache"], {}),
+        (["cold", "tiny"], {}),
         (["slow_data", "tiny"], {"input_bound": "A step waits 3"}),
         (["bursts", "tiny"], {"input_bound": "for data"}),
         (["slowing", "tiny"], {"slowing_down": "at first"}),
@@ -103,6 +104,12 @@ CARD_FAULTS = [
     (rewriting("allocated_gb", lambda step, value: value + min(step, 500) / 1000), None, ""),
     (filling("peak_mem_gb", 0.95), "near_oom", "peaked at 142 of"),
     (filling("reserved_gb", 0.95), "near_oom", "fragmented"),
+    (
+        rewriting("loss", lambda step, v: v * 1.2 ** max(step - 1900, 0)),
+        "loss_spike",
+        "diverged after step 1,9",
+    ),
+    (rewriting("loss", lambda step, v: v + 5 * (step % 400 < 5 < step)), None, ""),
     (filling("peak_mem_gb", 0.8), None, ""),
     (both(replacing("facts", dtype="fp32"), replacing("gpusample", tensor_pct=0)), "fp32_matmul", "are idle"),
     (replacing("facts", dtype="fp32"), None, ""),

@@ -10,6 +10,7 @@ from support import (
     gputui,
     is_gone,
     recorder_of,
+    recording,
     strict_json,
     tiny,
     verdict_of,
@@ -119,3 +120,13 @@ def test_keys_that_arrive_twice_close_a_dialog_once(tmux):
     wait_for(lambda: "enter keep" not in tmux.screen())
     tmux.press("?")
     tmux.expect("Show all keys")
+
+
+def test_a_burst_of_keys_after_the_slash_goes_to_the_filter(tmux):
+    recording()
+    tmux.start()
+    tmux.expect("✓ PASS")
+    tmux.press("r")
+    tmux.expect("1 run")
+    tmux.press("-l", "/dr/s")
+    assert "0 of 1 run" in tmux.expect("dr/s")

@@ -101,3 +101,17 @@ async def test_p_profiles_a_live_script_and_the_screen_sorts_filters_and_folds()
 
 def test_a_bad_profile_setting_is_named():
     assert "Did you mean 'profile.wait'" in gputui(*tiny(), *sets(profile__wiat=1)).stderr
+
+
+@pytest.mark.parametrize("wait", [3, 5, 7])
+def test_a_scripts_own_profiler_comes_first(wait):
+    done = gputui("run", "--profile", "torch", *script("profiled_and_forking", wait))
+    assert (done.returncode, "own operators: 3" in done.stdout) == (0, True)
+    assert "a profiler of its own" in done.stdout
+
+
+@pytest.mark.parametrize("kind", ["torch", "python"])
+def test_a_worker_that_is_forked_during_a_profile_does_not_record(kind):
+    assert (
+        "worker records: False" in gputui("run", "--profile", kind, *script("profiled_and_forking", 0)).stdout
+    )

@@ -37,8 +37,10 @@ def test_tensorboard(run):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     export(run, "tensorboard")
+    export(run, "tensorboard")
     events = EventAccumulator("out").Reload()
     assert_losses(run, {event.step: event.value for event in events.Scalars("loss")})
+    assert len(events.Scalars("loss")) == 50
     assert {"sdpo_jsd", "step_ms", "gpu/sm_pct"} <= set(events.Tags()["scalars"])
 
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from gputui.analysis import settings
 from gputui.analysis import statistics as stats
+from gputui.config.model import Sample
 from gputui.errors import UsageError
 from gputui.events import FORMAT
 from gputui.runs.folder import RunFolder
@@ -26,6 +27,12 @@ _PARTING_FLOOR = 0.01
 class Group(NamedTuple):
     label: str
     verdicts: list[Verdict]
+    earlier: Sequence[Sample] = ()
+    """The repeats that a saved verdict carries."""
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [*self.earlier, *filter(None, map(settings.usable_sample, self.verdicts))]
 
     @property
     def usable(self) -> list[Verdict]:
@@ -41,6 +48,8 @@ class Group(NamedTuple):
 class Row(Struct, frozen=True, kw_only=True):
     label: str
     runs: list[str]
+    repeats: int
+    """Those that its speed comes from."""
     median_step_ms: float | None
     throughput: float | None
     throughput_unit: str | None
@@ -63,6 +72,10 @@ class Comparison(Struct, frozen=True, kw_only=True):
     differences: dict[str, list[str | None]]
     notes: list[str]
 
+    @property
+    def baseline(self) -> int:
+        return next(index for index, row in enumerate(self.groups) if row.outcome == "baseline")
+
 
 def typical_runs(groups: Sequence[Group]) -> list[Run]:
     """Empty if a group is only a saved verdict, whose folder is not here."""
@@ -78,16 +91,19 @@ def labelled(groups: Sequence[Group]) -> list[Group]:
     return [g._replace(label=f"{g.label} {g.verdicts[0].id[:4]}") if uses[g.label] > 1 else g for g in groups]
 
 
-def compare(groups: Sequence[Group], baseline: int = 0, runs: Sequence[Run] = ()) -> Comparison:
+def compare(groups: Sequence[Group], baseline: int | None = None, runs: Sequence[Run] = ()) -> Comparison:
     """`runs` are the groups' typical runs, for telling where their losses part."""
-    samples = [[s for v in group.verdicts if (s := settings.usable_sample(v))] for group in groups]
+    if baseline is None:
+        baseline = next((index for index, group in enumerate(groups) if group.usable), 0)
+    samples = [group.samples for group in groups]
     throughput = any(samples) and stats.by_throughput([sample for side in samples for sample in side])
     speeds = [stats.speeds(side, throughput) for side in samples]
     ranks = [group.typical.environment.world_size or 1 for group in groups]
     rows = []
     for index, group in enumerate(groups):
         alike = _same_work(groups[baseline].typical, group.typical)
-        ratio = stats.ratio(speeds[baseline], speeds[index]) if speeds[baseline] and speeds[index] else None
+        comparable = alike and speeds[baseline] and speeds[index]
+        ratio = stats.ratio(speeds[baseline], speeds[index]) if comparable else None
         if index == baseline and ratio:
             ratio = stats.Ratio(1.0, None)
         metrics = [verdict.metrics for verdict in group.usable or group.verdicts]
@@ -96,6 +112,7 @@ def compare(groups: Sequence[Group], baseline: int = 0, runs: Sequence[Run] = ()
             Row(
                 label=group.label,
                 runs=[verdict.id for verdict in group.verdicts],
+                repeats=len(samples[index]),
                 median_step_ms=_middle(m.median_step_ms for m in metrics),
                 throughput=_middle(m.throughput for m in metrics),
                 throughput_unit=metrics[0].throughput_unit,
@@ -104,7 +121,7 @@ def compare(groups: Sequence[Group], baseline: int = 0, runs: Sequence[Run] = ()
                 energy_per_step_j=_middle(m.energy_per_step_j for m in metrics),
                 speedup=ratio.value if ratio else None,
                 interval=ratio.interval if ratio else None,
-                outcome="baseline" if index == baseline else ratio.outcome if ratio and alike else "unclear",
+                outcome="baseline" if index == baseline else ratio.outcome if ratio else "unclear",
                 scaling_efficiency=ratio.value * ranks[baseline] / ranks[index] if ratio and scales else None,
                 computation_pct=_middle(m.computation_pct for m in metrics),
                 failures={verdict.id: verdict.headline for verdict in group.verdicts if verdict.cause},
@@ -156,13 +173,7 @@ def parting(one: Series, other: Series) -> int | None:
 
 
 def _same_work(one: Verdict, other: Verdict) -> bool:
-    return all(
-        a == b
-        for a, b in (
-            (one.config.workload, other.config.workload),
-            (one.config.params.get("model"), other.config.params.get("model")),
-        )
-    )
+    return settings.same_work(*(settings.settings_of(v.config, v.environment) for v in (one, other)))
 
 
 def _middle(values: Iterable[float | None]) -> float | None:

@@ -4,16 +4,12 @@ import numpy as np
 
 from gputui.runs.run import Rank, Run
 
-_RECENT_STEPS = 200
+_RECENT_SAMPLES = 100
 
 
 def own_work_ms(rank: Rank) -> float | None:
     """A recent step without its backward pass. That is where ranks wait, so whole steps are all as long."""
-    if not len(rank.timed_ms):
-        return None
-    last = rank.timed_ms.span[1]
-    since = max(rank.timed_ms.span[0] - 1, last - _RECENT_STEPS)
-    steps, backward = rank.series["backward_ms"].between(since, last)
+    steps, backward = rank.series["backward_ms"].latest(_RECENT_SAMPLES)
     timed, whole = rank.timed_ms.lookup(steps)
     return float(np.median(whole - backward[timed])) if len(whole) else None
 

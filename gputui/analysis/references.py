@@ -9,13 +9,13 @@ import msgspec
 from gputui.analysis import settings
 from gputui.analysis.comparison import Group, labelled
 from gputui.analysis.history import verdict_in
-from gputui.config.model import Baseline
+from gputui.config.model import Baseline, Config
 from gputui.encodings import encoding_of
 from gputui.errors import UsageError
 from gputui.events import FORMAT
 from gputui.runs import store
 from gputui.runs.folder import RunFolder
-from gputui.runs.verdict import Verdict
+from gputui.runs.verdict import Environment, Verdict
 
 _MAX_VERDICT_BYTES = 10_000_000
 
@@ -24,11 +24,12 @@ def groups_of(reference: str) -> list[Group]:
     path = Path(os.path.expanduser(reference))
     if path.is_file():
         verdict = _saved_verdict(path)
-        return [Group(verdict.name, [verdict])]
+        return [Group(verdict.name, [verdict], verdict.config.earlier)]
     if trials := [folder for folder in reversed(store.scan()[0]) if folder.meta.sweep == reference]:
         return grouped(trials)
     try:
         folders = [store.find(reference)]
+        _ = folders[0].meta
     except UsageError:
         if "," not in reference:
             raise
@@ -53,7 +54,7 @@ def grouped(folders: list[RunFolder], *, singly: bool = False) -> list[Group]:
     return labelled(list(groups.values()))
 
 
-def baseline_of(reference: str) -> Baseline:
+def baseline_of(reference: str, config: Config) -> Baseline:
     group, *others = groups_of(reference)
     if others:
         raise UsageError(
@@ -63,8 +64,14 @@ def baseline_of(reference: str) -> Baseline:
         raise UsageError(
             f"{reference} cannot be a baseline, as it has no timing. {group.verdicts[0].headline}"
         )
-    samples = [sample for verdict in group.usable if (sample := settings.usable_sample(verdict))]
-    first = group.usable[0]
+    samples, first = group.samples, group.usable[0]
+    if not settings.same_work(
+        *(
+            settings.settings_of(c, Environment())
+            for c in (first.config, config.for_device(first.environment.device_kind or ""))
+        )
+    ):
+        raise UsageError(f"{reference} is a run of another workload or model, {first.config.title}.")
     # The last of a set of repeats carries the figures of those before it.
     earlier = first.config.earlier if len(samples) == 1 else []
     return Baseline(first.id, samples + earlier, settings.settings_of(first.config, first.environment))

@@ -15,7 +15,9 @@ def sample_of(metrics: Metrics) -> Sample | None:
     if not metrics.median_step_ms or metrics.median_step_ms < 0:
         return None
     m = metrics
-    return Sample(metrics.median_step_ms, m.throughput, m.throughput_unit, m.peak_mem_gb, m.peak_ram_gb)
+    return Sample(
+        metrics.median_step_ms, m.throughput, m.throughput_unit, m.peak_mem_gb, m.peak_ram_gb, m.mean_step_ms
+    )
 
 
 def usable_sample(verdict: Verdict) -> Sample | None:
@@ -34,6 +36,16 @@ def settings_of(config: Config, environment: Environment) -> dict[str, str]:
 
 
 def differing(settings: list[dict[str, str]]) -> dict[str, list[str | None]]:
+    """A version that a run died before telling is not a difference."""
     keys = dict.fromkeys(key for one in settings for key in one)
     columns = {key: [one.get(key) for one in settings] for key in keys}
-    return {key: column for key, column in columns.items() if len(set(column)) > 1}
+    unknown = {key: {None} for key in (*VERSIONS, "world_size")}
+    return {key: column for key, column in columns.items() if len(set(column) - unknown.get(key, set())) > 1}
+
+
+def same_work(one: dict[str, str], other: dict[str, str]) -> bool:
+    """A workload of the user's own is the same in another checkout."""
+    return all(
+        one.get(key, "").rpartition("/")[2] == other.get(key, "").rpartition("/")[2]
+        for key in ("workload", "model")
+    )

@@ -33,7 +33,8 @@ def by_throughput(samples: Sequence[Sample]) -> bool:
 
 
 def speeds(samples: Sequence[Sample], throughput: bool) -> list[float]:
-    return [sample.throughput or 0 if throughput else 1 / sample.median_step_ms for sample in samples]
+    """By the mean step, as the median is blind to steps that are slow now and then."""
+    return [s.throughput or 0 if throughput else 1 / (s.mean_step_ms or s.median_step_ms) for s in samples]
 
 
 def ratio(baseline: Sequence[float], other: Sequence[float]) -> Ratio:

@@ -35,6 +35,7 @@ def metrics(run: Run) -> Metrics:
         loss_decrease_pct=decrease_pct(initial, final),
         all_grads_finite=all(bool(y.all()) for y in finite_grads) if len(finite_grads[0]) else None,
         median_step_ms=median_ms,
+        mean_step_ms=float(lead.timed_ms.y.mean()) if len(timed) else None,
         p95_step_ms=p95_ms,
         phase_ms=phase_ms(lead, most),
         throughput=throughput,

@@ -57,5 +57,10 @@ def print_comparison(groups: "list[Group]", *, markdown: bool, as_json: bool) ->
         terminal.print(report.as_lines(comparison, terminal.width, View(color=terminal.color)))
         if len(profiles := profile.torch_profiles(runs)) > 1:
             terminal.print(
-                [[], *profile.compared(profiles, [g.label for g in groups], 0, terminal.width, most=10)]
+                [
+                    [],
+                    *profile.compared(
+                        profiles, [g.label for g in groups], comparison.baseline, terminal.width, most=10
+                    ),
+                ]
             )

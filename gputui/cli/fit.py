@@ -5,8 +5,6 @@ import click
 from gputui.cli import completion, options
 from gputui.errors import UsageError
 
-_NO_BOUND = 2**30
-
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", metavar="[-- COMMAND...]", nargs=-1)
@@ -15,11 +13,9 @@ _NO_BOUND = 2**30
 )
 @click.option("--vary", "key", default="batch_size", metavar="KEY", help="What to raise; batch_size.")
 @click.option(
-    "--max", "most", type=click.IntRange(1, _NO_BOUND), metavar="N", help="An upper bound. A CPU needs one."
+    "--max", "most", type=click.IntRange(1, 10**9), metavar="N", help="An upper bound. A CPU needs one."
 )
-@click.option(
-    "--headroom", type=click.FloatRange(0, 90), default=10, metavar="PCT", help="To leave spare; 10."
-)
+@click.option("--headroom", type=click.IntRange(0, 90), default=10, metavar="PCT", help="To leave spare; 10.")
 @options.preset_options
 @options.headless_option
 @options.json_option
@@ -42,12 +38,14 @@ def fit(
     from gputui.errors import suggest
     from gputui.report.terminal import Terminal
     from gputui.report.trials import fit_result
-    from gputui.trials.fit import Fit
+    from gputui.trials.fit import NEEDS_A_BOUND, NO_BOUND, Fit
 
     changes = options.changes(assignments, **shorthands)
     keys = [key, *(changed for changed in changes if changed not in shorthands)]
     (preset,) = trials.chosen_presets(filter(None, [preset_name]), command, keys)
-    on_cpu = device == "cpu" or (device == "auto" and machine.installed_gpu() is None)
+    on_cpu = device == "cpu" or (machine.installed_gpu() is None and (device == "auto" or bool(command)))
+    if key == "steps":
+        raise UsageError("fit sets the steps itself. Give --vary the setting that takes memory.")
     if key not in editable(preset):
         raise UsageError(f"{preset.name} has no setting '{key}' to raise. {suggest(key, editable(preset))}")
     config = resolve(preset, ({key: "1"} if command else {}) | changes, device).for_device(
@@ -56,8 +54,8 @@ def fit(
     if not (start := str(value_of(config, key))).isdecimal():
         raise UsageError(f"fit raises a whole number, and {key} is {start}.")
     if on_cpu and most is None:
-        raise UsageError("On a CPU, give --max N: running out of RAM can take the whole machine down.")
-    most = most or _NO_BOUND
+        raise UsageError(NEEDS_A_BOUND)
+    most = most or NO_BOUND
     search = Fit(preset, key, changes, device, (min(max(int(start), 1), most), most), headroom / 100)
     trials.watch(search, headless=headless, as_json=as_json)
     if as_json:

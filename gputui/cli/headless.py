@@ -79,8 +79,8 @@ def print_verdict(run: Run, *, as_json: bool) -> Verdict:
 def _follow(run: Run, node: int, *, to_stderr: bool) -> None:
     relay = (sys.stderr if to_stderr else sys.stdout).buffer
     output, progress = Tail(run.folder.output_path(node)), Progress()
-    said, mid_line = 0, False
-    found: set[str] = set()
+    mid_line = False
+    said: set[str] = set()
     looked_at = time.monotonic()
     while True:
         run.refresh()
@@ -93,14 +93,15 @@ def _follow(run: Run, node: int, *, to_stderr: bool) -> None:
             break
         # An unfinished line is most often the workload's own progress bar, and ours would overwrite it.
         if not mid_line:
-            for warning in warnings(run)[said:]:
-                progress.say(strong("! ", "warn") + text(warning))
-                said += 1
+            for warning in warnings(run):
+                if warning not in said:
+                    said.add(warning)
+                    progress.say(strong("! ", "warn") + text(warning))
             if time.monotonic() - looked_at > _LOGGED_EVERY_S:
                 looked_at = time.monotonic()
                 for finding in findings.find(run, summary.metrics(run)):
-                    if finding.kind not in found:
-                        found.add(finding.kind)
+                    if finding.kind not in said:
+                        said.add(finding.kind)
                         progress.say(finding_line(finding))
             progress.show(status.progress(run), run.lead.stage.name if run.lead.stage else "")
         time.sleep(_POLL_S)

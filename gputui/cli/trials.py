@@ -18,7 +18,10 @@ def chosen_presets(names: Iterable[str], command: tuple[str, ...], keys: Iterabl
     names = list(names)
     if bool(names) == bool(command):
         raise UsageError("Give either --preset, or a command after --.")
-    keys = [key for key in keys if key != "steps" and not key.startswith(("checks.", "profile."))]
+    own_steps = any("{steps}" in word for word in command)
+    keys = [
+        key for key in keys if (key != "steps" or own_steps) and not key.startswith(("checks.", "profile."))
+    ]
     for key in keys if command else ():
         if not any("{" + key + "}" in word for word in command):
             raise UsageError(f"The command has no {{{key}}} to put the value in.")

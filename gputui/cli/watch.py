@@ -31,7 +31,7 @@ def start_and_watch(
     if baseline is not None:
         from gputui.analysis.references import baseline_of
 
-        config = replace(config, baseline=baseline_of(baseline))
+        config = replace(config, baseline=baseline_of(baseline, config))
     if repeat > 1:
         if detach or placement.run_id:
             raise UsageError("--repeat cannot go with --detach or --run-id.")

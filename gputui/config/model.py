@@ -33,6 +33,7 @@ class Sample(msgspec.Struct, frozen=True):
     throughput_unit: str | None = None
     peak_mem_gb: float | None = None
     peak_ram_gb: float | None = None
+    mean_step_ms: float | None = None
 
 
 class Baseline(msgspec.Struct, frozen=True):

@@ -30,7 +30,11 @@ def resolve(
 ) -> Config:
     """`changes` are keyed as --set takes them, and beat the CPU settings too."""
     nodes = {key: Node(text, f"{key}={text}") for key, text in (changes or {}).items()}
-    user = {_dotted(key): node for key, node in nodes.items() if not key.startswith("profile.")}
+    # A command may have its own {steps} or {nproc}.
+    own = {key.removeprefix("params."): key for key in preset.settings if preset.command and "params." in key}
+    user = {
+        own.get(key) or _dotted(key): node for key, node in nodes.items() if not key.startswith("profile.")
+    }
     if preset.workload and ":" in (_workload(preset) or ""):
         _check_function(preset.workload)
     on_cpu = dict(preset.on_cpu)
@@ -105,8 +109,8 @@ def editable(preset: Preset) -> dict[str, Field]:
 def value_of(config: Config, key: str) -> Any:
     """The value of one of the keys of `editable`."""
     section, _, name = _dotted(key).partition(".")
-    if section == "params":
-        return config.params[name]
+    if section == "params" or key in config.params:
+        return config.params[name or key]
     return getattr(config.checks, name) if name else getattr(config, section)
 
 
@@ -176,11 +180,14 @@ def _variant(preset: Preset, settings: Settings, where: str) -> tuple[int, dict[
     values = {key: field.default for key, field in fields.items()}
     for dotted, node in settings.items():
         key = dotted.removeprefix("params.")
-        if key not in fields or _dotted(key) != dotted:
+        if key not in fields or (_dotted(key) != dotted and not preset.command):
             raise node.error(f"{preset.name or preset.path} has no setting '{key}'. {suggest(key, fields)}")
         values[key] = _parse(fields[key], node)
     steps = values.pop("steps")
-    values.pop("nproc", None)
+    if not preset.command:
+        values.pop("nproc", None)
+    elif "params.steps" in settings:
+        values["steps"] = str(steps)
     checks = {key.removeprefix("checks."): values.pop(key) for key in fields if key.startswith("checks.")}
     if (checks.get("max_loss_ratio") or 0) >= 1:
         raise settings["checks.max_loss_ratio"].error("checks.max_loss_ratio must be below 1; 0.5 means 50%.")

@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from gputui.probe.loop import Capture, Loop
+from gputui.probe.profiling.turns import Turns
 from gputui.probe.watcher import watcher
 
 loop = Loop()
@@ -47,6 +48,10 @@ def attach() -> None:
     _wrap(torch.cuda.CUDAGraph, "capture_end", _capture_end)
     _wrap(torch.cuda.CUDAGraph, "replay", _replay)
     _wrap(torch, "compile", _compile)
+    profilers = torch.autograd.profiler
+    for profiler, entry in ((profilers.profile, "_prepare_trace"), (profilers.emit_nvtx, "__enter__")):
+        _wrap(profiler, entry, _profiler_starts)
+        _wrap(profiler, "__exit__", _profiler_ends)
     _undo.append(register_optimizer_step_pre_hook(_never_compiled(_before_update)).remove)
     _undo.append(register_optimizer_step_post_hook(_never_compiled(_after_update)).remove)
     _never_compiled(_tell)
@@ -183,3 +188,21 @@ def _compile(original: Any) -> Any:
         return original(*arguments, **options)
 
     return compile
+
+
+def _profiler_starts(original: Any) -> Any:
+    def start(self: Any, *arguments: Any, **options: Any) -> Any:
+        if self.enabled:
+            _tell(loop.profiler_starts)
+        return original(self, *arguments, **options)
+
+    return start
+
+
+def _profiler_ends(original: Any) -> Any:
+    def end(self: Any, *arguments: Any, **options: Any) -> Any:
+        if self.enabled:
+            Turns.scripts = False
+        return original(self, *arguments, **options)
+
+    return end

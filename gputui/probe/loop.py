@@ -13,6 +13,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from gputui.probe.batches import Batches
 from gputui.probe.device import describe_weights
+from gputui.probe.profiling.turns import Turns
 from gputui.probe.rounds import Rounds
 from gputui.probe.watcher import guarded, watcher
 
@@ -134,6 +135,13 @@ class Loop:
             self._state_after_pass = self._weight_state()
         if capture.optimizer or not self._optimizers:
             self._end_update(rounds, capture.optimizer)
+
+    @guarded
+    def profiler_starts(self) -> None:
+        if not Turns.ours_is_starting:
+            Turns.scripts = True
+            if watcher.rounds and watcher.rounds.clock.session:
+                watcher.rounds.clock.session.give_way()
 
     def stop_awaiting_forward(self) -> None:
         if self._forward_hook:

@@ -67,6 +67,7 @@ class Rounds:
         if turn is None:
             # A script that trains one model after another starts afresh with each.
             self._turns = {} if alone else self._turns
+            self.values["warmup"] = 1
             turn = self._turns[optimizer] = len(self._turns) + 1
             if turn > 1:
                 self._sender.facts(channels={f"loss_{number}": 1.0 for number in range(1, turn + 1)})
@@ -104,7 +105,7 @@ class Rounds:
         if done < _ALWAYS_DETAILED_STEPS or share == 1 or now - self._shipped_at >= _SHIP_EVERY_S:
             self._shipped_at = now
             clock.ship()
-            clock.collect()
+        clock.collect()
 
     def finish(self, patience_s: float) -> None:
         self.end_round()

@@ -21,10 +21,12 @@ class Syncs:
         self.lines: Counter[str] = Counter()
         self._show: Any = None
         self._filter: Any = None
+        self._nested = False
 
     def start(self) -> None:
         """Unless the script is already looking for them itself."""
-        if torch.cuda.get_sync_debug_mode():
+        self._nested = isinstance(getattr(warnings.showwarning, "__self__", None), Syncs)
+        if torch.cuda.get_sync_debug_mode() and not self._nested:
             return
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -36,8 +38,10 @@ class Syncs:
     def stop(self) -> None:
         if self._show is None:
             return
-        torch.cuda.set_sync_debug_mode("default")
         warnings.showwarning, self._show = self._show, None
+        if self._nested:
+            return
+        torch.cuda.set_sync_debug_mode("default")
         with suppress(ValueError):
             warnings.filters.remove(self._filter)  # type: ignore[attr-defined]
 

@@ -61,6 +61,8 @@ class Watcher:
     def after_fork(self) -> None:
         """A child has none of its parent's threads. And freeing a CUDA event there would abort it."""
         _inherited.append(self.rounds)
+        if self.rounds and self.rounds.clock.session:
+            self.rounds.clock.session.tool.after_fork()
         self.reset()
 
     def start(self, device: Any) -> Rounds | None:

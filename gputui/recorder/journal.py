@@ -26,11 +26,11 @@ class Journal:
         self.problem: str | None = None
 
     def add(self, record: events.Record) -> None:
-        self.add_line(events.to_json(record))
+        self.add_line(events.to_json(record), routine=isinstance(record, events.Routine))
 
-    def add_line(self, line: bytes) -> None:
+    def add_line(self, line: bytes, *, routine: bool) -> None:
         with self._lock:
-            if not self.problem or len(self._backlog) < _MAX_BACKLOG_BYTES:
+            if not (routine and self.problem) or len(self._backlog) < _MAX_BACKLOG_BYTES:
                 self._backlog += line + b"\n"
             elif not self._overflowed:
                 self._overflowed = True

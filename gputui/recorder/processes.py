@@ -82,12 +82,12 @@ class Usage:
         processes = list(self._cpu_s)
         if now - self._scanned >= self._RESCAN_S or not processes:
             processes, self._scanned = descendants(), now
-        cpu_s, ram_bytes, shared_bytes = {}, 0, 0
+        cpu_s, ram_bytes, heap_bytes = {}, 0, 0
         for process in processes:
             with suppress(psutil.Error):
                 times, memory = process.cpu_times(), process.memory_info()
                 ram_bytes += memory.rss
-                shared_bytes += getattr(memory, "shared", 0)
+                heap_bytes += getattr(memory, "data", memory.rss)
                 cpu_s[process] = times.user + times.system
         used_s = [total - self._cpu_s[process] for process, total in cpu_s.items() if process in self._cpu_s]
         cpu_pct = min(100.0, 100 * sum(used_s) / (now - self._read_at) / self._cores) if used_s else None
@@ -98,5 +98,5 @@ class Usage:
             t=round(time.time(), 4),
             cpu_pct=None if cpu_pct is None else round(cpu_pct, 1),
             ram_bytes=ram_bytes,
-            heap_bytes=ram_bytes - shared_bytes,
+            heap_bytes=heap_bytes,
         )

@@ -192,15 +192,18 @@ class Recorder:
         """So that a long run opens at once the first time too. Reading a run brings its cache up to date."""
         written = self._journal.written_bytes
         busy = self._caching is not None and self._caching.is_alive()
-        if self._node == 0 and not busy and written - self._cached_bytes > _CACHE_EVERY_BYTES:
+        # Each refresh rewrites it all, so they come further and further apart.
+        due = written - self._cached_bytes > max(_CACHE_EVERY_BYTES, self._cached_bytes / 20)
+        if self._node == 0 and due and not busy:
             self._cached_bytes, self._caching = written, threading.Thread(target=_read, args=(self._folder,))
             self._caching.start()
 
     def _relay(self) -> None:
         for line in self._pipe.records():
             # Even a line that does not decode is kept: readers count it as damage, and no check hides it.
-            self._journal.add_line(line)
-            match events.decode(line):
+            record = events.decode(line)
+            self._journal.add_line(line, routine=isinstance(record, events.Routine))
+            match record:
                 case events.Steps(step=steps, only_left_over=False):
                     if self._follower and self._follower.wants_steps:
                         self._follower.wants_steps = False

@@ -31,7 +31,7 @@ def _speed(row: Row) -> Line:
 def _columns(comparison: Comparison) -> list[tuple[str, list[Line]]]:
     """Those that any group has a value for, most important first."""
     rows = comparison.groups
-    base = next(row for row in rows if row.outcome == "baseline")
+    base = rows[comparison.baseline]
     units = {row.throughput_unit for row in rows if row.throughput_unit}
     figures: list[tuple[str, str, Callable[[float | None], str], bool]] = [
         (next(iter(units)) if len(units) == 1 else "items/s", "throughput", count, False),
@@ -46,13 +46,16 @@ def _columns(comparison: Comparison) -> list[tuple[str, list[Line]]]:
     for head, name, spell, relative in figures:
         values, reference = [getattr(row, name) for row in rows], getattr(base, name)
         if any(value is not None for value in values):
-            changes = [100 * (v / reference - 1) if relative and v and reference else 0 for v in values]
+            changes = [
+                100 * (v / reference - 1) if relative and v and reference and row.speedup else 0
+                for v, row in zip(values, rows, strict=True)
+            ]
             cells = [
                 muted(f"{c:+.0f}% ") * (abs(c) >= 0.5) + text(spell(v))
                 for v, c in zip(values, changes, strict=True)
             ]
             columns.append((head, cells))
-    return [*columns, ("runs", [text(str(len(row.runs))) for row in rows])]
+    return [*columns, ("runs", [text(str(row.repeats)) for row in rows])]
 
 
 def figures(comparison: Comparison, cells: int, view: View) -> list[Line]:

@@ -12,7 +12,7 @@ from gputui.report import marks
 from gputui.report.lines import Line, fit, flow, muted, strong, table, text, wrap
 from gputui.runs.folder import RunFolder
 from gputui.runs.verdict import Verdict
-from gputui.units import age, milliseconds, number, quantity
+from gputui.units import age, count, milliseconds, number, quantity
 
 RUN_COLUMNS = ("id", "name", "status", "steps", "step", "loss", "VRAM", "age")
 RUN_ALIGNMENT = "lllrrrrr"
@@ -27,21 +27,21 @@ ORDERS: dict[str, Callable[[Verdict], Any]] = {
 
 
 def run_cells(verdict: Verdict, name_cells: int = 24) -> list[Line]:
-    metrics = verdict.metrics
+    metrics, loss = verdict.metrics, verdict.metrics.final_loss
     return [
         muted(verdict.id),
         fit(text(verdict.name), name_cells),
         marks.status_mark(verdict.status),
         text(f"{metrics.steps:,}"),
         text(milliseconds(metrics.median_step_ms)),
-        text(number(metrics.final_loss)),
+        text(number(loss) if loss is None or not 1e4 <= abs(loss) < 1e9 else count(loss)),
         text(quantity(metrics.peak_mem_gb, "GB")),
         muted(age(time.time() - verdict.created)),
     ]
 
 
 def runs(verdicts: list[Verdict], cells: int, *, heads: bool = True) -> list[Line]:
-    rows = [run_cells(verdict, max(cells - 63, 10)) for verdict in verdicts]
+    rows = [run_cells(verdict, max(cells - 64, 10)) for verdict in verdicts]
     return table([[*map(muted, RUN_COLUMNS)]] * heads + rows, cells, RUN_ALIGNMENT, wrap_last=False)
 
 

@@ -35,7 +35,10 @@ def to_tensorboard(run: Run, verdict: Verdict, target: str | None) -> str:
     from tensorboard.compat.proto.summary_pb2 import Summary
 
     folder = Path(target or f"gputui-{verdict.id}")
-    writer = writers.EventFileWriter(str(folder), max_queue_size=10_000)
+    suffix = f".gputui-{run.folder.path.name}"
+    for earlier in [path for path in folder.glob("events.out.tfevents.*") if path.name.endswith(suffix)]:
+        earlier.unlink()
+    writer = writers.EventFileWriter(str(folder), max_queue_size=10_000, filename_suffix=suffix)
     for row in _rows(run):
         values = [Summary.Value(tag=name, simple_value=value) for name, value in row.values.items()]
         writer.add_event(Event(wall_time=row.time, step=row.step, summary=Summary(value=values)))
@@ -51,6 +54,8 @@ def to_mlflow(run: Run, verdict: Verdict, target: str | None) -> str:
     artifacts = None
     if target and not re.match(r"\w+:|databricks$", target):
         folder = Path(target).absolute()
+        if re.search("[?%]", str(folder)):
+            raise UsageError(f"MLflow cannot keep a store in {folder}, as its path has a ? or a %.")
         folder.mkdir(parents=True, exist_ok=True)
         target, artifacts = f"sqlite:///{folder / 'mlflow.db'}", (folder / "artifacts").as_uri()
     client = mlflow.MlflowClient(target)

@@ -47,7 +47,7 @@ def fit_result(result: Result, cells: int) -> list[Line]:
     largest, oom = result.largest, result.smallest_oom
     rows = []
     if largest:
-        limit = f"{oom:,} runs out of memory" if oom else "nothing larger was tried"
+        limit = f"{oom:,} runs out of memory" if oom else "nothing larger ran"
         rows.append(("largest", f"{result.key}={largest}", limit))
     if result.recommended:
         rows.append(

@@ -218,7 +218,7 @@ class Run:
 
     def _apply(self, event: events.Event) -> None:
         self.latest_t = max(self.latest_t, event.t)
-        if not isinstance(event, events.Steps | events.GpuSample | events.HostSample):
+        if not isinstance(event, events.Routine):
             self._kept.append(event)
         match event:
             case events.Steps():

@@ -92,6 +92,9 @@ class Series:
         start, stop = self._count_through(low), self._count_through(high)
         return self._x_at(np.arange(start, stop)), self.y[start:stop]
 
+    def latest(self, count: int) -> tuple[Floats, Floats]:
+        return self._x_at(np.arange(max(len(self) - count, 0), len(self))), self.y[-count:]
+
     def values_between(self, low: float, high: float) -> Floats:
         return self.y[self._count_through(low) : self._count_through(high)]
 

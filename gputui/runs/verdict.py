@@ -63,6 +63,7 @@ class Metrics(Struct, frozen=True, kw_only=True):
     loss_decrease_pct: float | None = None
     all_grads_finite: bool | None = None
     median_step_ms: float | None = None
+    mean_step_ms: float | None = None
     p95_step_ms: float | None = None
     phase_ms: dict[str, float] = {}
     throughput: float | None = None

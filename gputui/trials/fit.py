@@ -10,10 +10,13 @@ from gputui.events import FORMAT
 from gputui.runs.verdict import Verdict
 from gputui.trials.runner import Plan, Trial, Trials
 
+NO_BOUND = 2**30
+NEEDS_A_BOUND = "On a CPU, give --max N: running out of RAM can take the whole machine down."
 TRIAL_STEPS = 12
 CONFIRMING_FACTOR = 5
 RESOLUTION = 1 / 16
-_CONFIRMING_TRIES = 3
+_BACKING_OFF = (0.9, 0.75, *[0.5] * 30)
+"""After each longer run that runs out of memory."""
 # A short trial on a huge batch would fail these, or spend minutes on them, and they are not the question.
 _UNCHECKED = {"checks.matches_cpu": "no"} | {
     f"checks.{name}": "off"
@@ -92,12 +95,12 @@ class Fit(Trials):
     def _confirm(self) -> Plan:
         result = self.result
         value = result.largest or 0
-        for attempt in range(_CONFIRMING_TRIES if value else 0):
-            if result.smallest_oom:
-                value = max(int(value * (1 - max(self._headroom, 0.1 * bool(attempt)))), 1)
-            if (yield from self._try(value, confirming=True)):
+        value = max(int(value * (1 - self._headroom)), 1) if value and result.smallest_oom else value
+        for share in _BACKING_OFF:
+            if value and (yield from self._try(value, confirming=True)):
                 result.recommended = value
                 return
+            value = int(value * share)
 
     def _try(self, value: int, *, confirming: bool = False) -> Generator[Trial, Verdict, bool]:
         result, steps = self.result, self._steps * (CONFIRMING_FACTOR if confirming else 1)
@@ -112,13 +115,16 @@ class Fit(Trials):
             if verdict.status == "interrupted"
             else None
         )
-        outcome, m = {None: "fits", "oom": "oom"}.get(died, "failed"), verdict.metrics
+        m = verdict.metrics
+        outcome = "oom" if died == "oom" else "fits" if m.steps and not died else "failed"
         speed = (
             (m.throughput, m.throughput_unit, m.median_step_ms) if outcome == "fits" else (None, None, None)
         )
         result.trials.append(Attempt(value, verdict.id, outcome, *speed, m.peak_mem_gb, confirming))
         if outcome == "failed":
             raise _OtherFailure(f"{result.key}={value}: {verdict.headline}")
+        if verdict.environment.device_kind == "cpu" and self._bounds[1] == NO_BOUND:
+            raise _OtherFailure(NEEDS_A_BOUND)
         result.smallest_oom = min((t.value for t in result.trials if t.outcome == "oom"), default=None)
         fitting = [
             t for t in result.trials if t.outcome == "fits" and t.value < (result.smallest_oom or t.value + 1)

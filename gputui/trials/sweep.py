@@ -48,7 +48,7 @@ def variants(
     combinations = list(product(presets, product(*vary.values())))
     if not 0 < len(combinations) <= MAX_VARIANTS:
         raise UsageError(f"That makes {len(combinations):,} variants, and a sweep can have {MAX_VARIANTS}.")
-    if "nproc" in vary and "profile.kind" not in changes:
+    if "nproc" in vary and "profile.kind" not in changes and not any(preset.command for preset in presets):
         # For the share of computation. At the end, so that no timed step comes after the profiler.
         changes = {"profile.kind": "torch", "profile.at_end": "yes", **changes}
     trials: list[Trial] = []

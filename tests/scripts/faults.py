@@ -19,6 +19,7 @@ class Rows(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         time.sleep(0.03 * ("slow_data" in faults) + 0.06 * ("bursts" in faults and index % 4 == 0))
+        time.sleep(0.03 * ("cold" in faults and index < 12))
         return index
 
 

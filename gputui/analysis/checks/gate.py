@@ -34,6 +34,8 @@ def slowdown(run: Run, metrics: Metrics) -> Check | None:
         return made("slowdown", slower_pct <= limit, f"{detail}, with no error bar", slower_pct, limit, "%")
     low, high = (100 * (end - 1) for end in cost.interval)
     detail += f", 95% interval {low:+.1f}% to {high:+.1f}% over {len(samples)} runs"
+    if low <= limit < slower_pct:
+        return skip("slowdown", f"too noisy to tell, so repeat it more often: {detail}", limit, "%")
     return made("slowdown", low <= limit, detail, slower_pct, limit, "%")
 
 

@@ -2,41 +2,67 @@
 
 import numpy as np
 
-from gputui.runs.run import Run
+from gputui.runs.run import Rank, Run
+from gputui.runs.series import Series
 from gputui.runs.verdict import Finding, Metrics
 from gputui.units import number
 
 _CANDIDATES = 8
-_BEFORE = 100
+_BEFORE = 60
 _LASTING = 3
 
 
 def loss_spike(run: Run, metrics: Metrics) -> Finding | None:
-    """Far above the noise of the steps before, and more than one hard batch: it lasts, or undoes training."""
     loss = run.lead.series["loss"]
-    steps, values = loss.outline()
-    if len(steps) < 30 or loss.first_non_finite():
+    if len(loss) < 30 or loss.first_non_finite():
         return None
-    start = abs(float(values[0]))
     with np.errstate(all="ignore"):
-        jumps = np.argsort(np.diff(values))[-_CANDIDATES:] + 1
-    for step in steps[jumps][::-1]:
-        before, after = loss.around(step, _BEFORE, _BEFORE)
-        # On a long run the candidate is the top of its spike, so the steps just before it are left out.
-        calm, near = before[:-10], np.concatenate([before[-10:], after])
-        if len(calm) < 15 or max(np.abs(calm).max(), abs(after[0])) > 1e300:
-            continue
-        usual, peak = float(np.median(calm[-30:])), float(after[:10].max())
-        noise = float(np.abs(np.diff(calm[-50:])).max())
-        line = usual + max(4 * noise, 0.15 * start, 0.3 * abs(usual))
-        if peak > line and ((near[:20] > line).sum() >= _LASTING or peak >= usual + start):
-            return Finding(
-                "loss_spike",
-                f"The loss jumped from about {number(usual)} to {number(peak)} near step {step:,.0f}.",
-                "A spike can undo much of the training, and often comes before divergence.",
-                "Lower the learning rate, clip the gradients, or look at the data of that step.",
-            )
-    return None
+        what = _divergence(loss) or _largest_spike(run.lead)
+    if what is None:
+        return None
+    why = "That can undo much of the training, and a spike often comes before divergence."
+    return Finding(
+        "loss_spike", what, why, "Lower the learning rate, clip the gradients, or look at the data there."
+    )
+
+
+def _divergence(loss: Series) -> str | None:
+    early, late = float(np.abs(loss.y[:20]).max()), float(loss.y[-5:].min())
+    if not 0 < 100 * early < late:
+        return None
+    steps, values = loss.outline()
+    return f"The loss diverged after step {steps[values <= early][-1]:,.0f}, and is now {number(loss.last)}."
+
+
+def _largest_spike(rank: Rank) -> str | None:
+    loss = rank.series["loss"]
+    steps, values = loss.outline()
+    candidates = steps[np.argsort(-np.diff(values))[:_CANDIDATES] + 1]
+    # A new model, as in the next fold, begins with a warm-up step.
+    fresh = [step for step in candidates if not len(rank.series["warmup"].values_between(step - 10, step))]
+    spikes = {step: sizes for step in fresh if (sizes := _spike(loss, step))}
+    gaps = np.diff(sorted(spikes))
+    gaps = gaps[gaps > 10]
+    # What returns at a fixed period, such as a target network's update, is part of the method.
+    periodic = len(gaps) > 1 and (np.abs(gaps / gaps.min() - np.round(gaps / gaps.min())) < 0.1).all()
+    if not spikes or periodic:
+        return None
+    step, (usual, peak) = next(iter(spikes.items()))
+    return f"The loss jumped from about {number(usual)} to {number(peak)} near step {step:,.0f}."
+
+
+def _spike(loss: Series, step: float) -> tuple[float, float] | None:
+    """Far above the noise of the steps before, and more than one hard batch: it lasts, or undoes training."""
+    before, after = loss.around(step, _BEFORE, 10)
+    # On a long run the candidate is the top of its spike, so the steps just before it are left out.
+    calm, near = before[:-10], np.concatenate([before[-10:], after])
+    if len(calm) < 15:
+        return None
+    start, usual, peak = abs(loss.first or 0), float(np.median(calm[-30:])), float(after.max())
+    line = usual + max(4 * float(np.abs(np.diff(calm[-50:])).max()), 0.15 * start, 0.3 * abs(usual))
+    return (
+        (usual, peak) if peak > line and ((near > line).sum() >= _LASTING or peak >= usual + start) else None
+    )
 
 
 def vanishing_updates(run: Run, metrics: Metrics) -> Finding | None:

@@ -47,7 +47,7 @@ def _growth(what: str, rate_gb: float, run: Run, free_gb: float) -> Finding:
         "memory_growth",
         f"{what} grows by {number(1000 * rate_gb)} MB a step, and would run out near step "
         f"{float(f'{full_at:.2g}'):,.0f}.",
-        "A longer run will die, however well this one goes.",
+        "Unless it levels off, a longer run will die, however well this one goes.",
         "Look for tensors that outlive their step, such as a loss that is kept without .detach().",
     )
 

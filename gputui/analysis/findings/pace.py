@@ -35,7 +35,7 @@ def step_spikes(run: Run, metrics: Metrics) -> Finding | None:
     steps, step_ms = timed.between(timed.span[1] - summary.SAMPLE_SIZE, timed.span[1])
     usual_ms = float(np.median(step_ms))
     spiked = step_ms > max(4 * usual_ms, usual_ms + 20)
-    if not 3 <= spiked.sum() <= len(steps) / 4:
+    if not 3 <= spiked.sum() < 0.45 * len(steps):
         return None
     lost_pct = 100 * float((step_ms[spiked] - usual_ms).sum() / step_ms.sum())
     gaps = np.diff(steps[spiked])

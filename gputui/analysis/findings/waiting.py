@@ -17,17 +17,18 @@ def input_bound(run: Run, metrics: Metrics) -> Finding | None:
     timed, step_ms = run.lead.timed_ms.lookup(steps)
     if len(step_ms) < _MIN_STEPS:
         return None
-    # Means, as workers deliver in bursts; but without the longest wait, which may be their start.
-    longest = data_ms[timed].argmax()
-    wait_ms, whole_ms = (float(np.delete(values, longest).mean()) for values in (data_ms[timed], step_ms))
-    if wait_ms < max(1, 0.3 * whole_ms):
+    # Means, as workers deliver in bursts. A sampled step stands for those since the sample before it.
+    weights = np.diff(steps, prepend=0)[timed]
+    weights[data_ms[timed].argmax()] = 0  # The longest wait may be the workers' start.
+    wait_ms, whole_ms = (float(np.average(values, weights=weights)) for values in (data_ms[timed], step_ms))
+    if wait_ms < max(2, 0.3 * whole_ms):
         return None
     return Finding(
         "input_bound",
         f"A step waits {milliseconds(wait_ms)} for data, {percent(100 * wait_ms / whole_ms)} of its time.",
         "Nothing trains while it waits, so a faster card would not help.",
         "Give the DataLoader more num_workers, with pin_memory and persistent_workers, or prepare the data "
-        "ahead of time.",
+        "ahead of time. Data that is already in memory is quickest with no workers.",
     )
 
 

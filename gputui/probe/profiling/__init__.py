@@ -1,1 +1,1 @@
-"""The profilers. Nothing here is imported until one is asked for."""
+"""The profilers. None is imported until it is asked for."""

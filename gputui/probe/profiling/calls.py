@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gputui.probe import failure
-from gputui.probe.profiling.tool import Tool, Unavailable
+from gputui.probe.profiling.tool import SCRIPTS_OWN, Tool, Unavailable
 
 _MOST_CALLS = 600
 
@@ -29,12 +29,16 @@ class Calls(Tool):
 
     def record(self, step: int) -> None:
         if sys.getprofile() is not None:
-            raise Unavailable("the script's own profiler is running")
+            raise Unavailable(SCRIPTS_OWN)
         self._profiler.start(target_description=f"Steps from {step}")
 
     def stop(self) -> None:
         if self._profiler.is_running:
             self._profiler.stop()
+
+    def after_fork(self) -> None:
+        if self._profiler.is_running:
+            sys.setprofile(None)
 
     def finish(self, first_step: int, steps: int) -> dict[str, Any]:
         from pyinstrument.renderers import JSONRenderer

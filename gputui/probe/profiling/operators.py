@@ -33,16 +33,12 @@ class Operators(Tool):
         self._synchronize = torch.get_device_module(device).synchronize
         self._profile = torch.profiler.profile(activities={ProfilerActivity.CPU, activity})
         self._syncs = Syncs()
-        self._prepared = False
         self._started_at: float | None = None
 
     def prepare(self) -> None:
-        if torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
-            raise Unavailable("the script's own profiler is running")
-        with warnings.catch_warnings():
+        with self._taking_torchs_profiler(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             self._profile.prepare_trace()
-        self._prepared = True
 
     def record(self, step: int) -> None:
         self._synchronize()
@@ -53,8 +49,8 @@ class Operators(Tool):
 
     def stop(self) -> None:
         self._syncs.stop()
-        if self._prepared:
-            self._prepared = False
+        if self.holds_torchs_profiler:
+            self.holds_torchs_profiler = False
             if self._started_at is None:
                 self._profile.start_trace()
             self._profile.stop_trace()

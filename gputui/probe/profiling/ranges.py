@@ -20,13 +20,15 @@ class Ranges(Tool):
         import torch
 
         self._nvtx = torch.cuda.nvtx
-        self._per_operator = torch.autograd.profiler.emit_nvtx(enabled=options["operators"])
+        self._per_operator = torch.autograd.profiler.emit_nvtx() if options["operators"] else None
         self._undo = ExitStack()
         self._depth = 0
         self._phase = ""
 
     def record(self, step: int) -> None:
-        self._undo.enter_context(self._per_operator)
+        if self._per_operator:
+            with self._taking_torchs_profiler():
+                self._undo.enter_context(self._per_operator)
         self._open(_LOOP, "loop")
         self.next_step(step)
 
@@ -39,6 +41,7 @@ class Ranges(Tool):
 
     def stop(self) -> None:
         self._open(_LOOP, "")
+        self.holds_torchs_profiler = False
         self._undo.close()
 
     def _open(self, level: int, name: str) -> None:

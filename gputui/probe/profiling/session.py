@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from gputui.probe import failure, link
-from gputui.probe.profiling.tool import Tool, Unavailable
+from gputui.probe.profiling.tool import SCRIPTS_OWN, Tool, Unavailable
 from gputui.probe.sender import PROFILE_VARIABLE, Sender
 
 _NEVER = 2**62
@@ -100,6 +100,10 @@ class Session:
         except Exception as error:
             self._abandon(error)
         return step > self._prepare_after
+
+    def give_way(self) -> None:
+        if self.tool.holds_torchs_profiler:
+            self._abandon(Unavailable(SCRIPTS_OWN))
 
     def close(self, step: int) -> None:
         """At the end of the run, with whatever has been recorded."""

@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+
+from gputui.probe.profiling.turns import Turns
+
+SCRIPTS_OWN = "the script is running a profiler of its own"
 
 
 class Unavailable(Exception):
@@ -13,6 +19,7 @@ class Unavailable(Exception):
 class Tool:
     kind = ""
     shortest_s = 0.0
+    holds_torchs_profiler = False
 
     def __init__(self, device: Any, options: dict[str, Any]) -> None:
         self._on_cuda = device is not None and device.type == "cuda"
@@ -33,10 +40,29 @@ class Tool:
     def stop(self) -> None:
         """Leaves the process as it was. It may be called twice."""
 
+    def after_fork(self) -> None:
+        """In a child, such as a DataLoader worker, which would otherwise record for as long as it lives."""
+        if self.holds_torchs_profiler:
+            import torch
+
+            # Stopping the profiler itself would call into CUDA, which a forked child must not.
+            torch._C._autograd._enable_record_function(False)
+
     def finish(self, first_step: int, steps: int) -> dict[str, Any]:
         """Stops, writes its files, and gives fields of a `profile` record."""
         self.stop()
         return {}
+
+    @contextmanager
+    def _taking_torchs_profiler(self) -> Iterator[None]:
+        if Turns.scripts:
+            raise Unavailable(SCRIPTS_OWN)
+        Turns.ours_is_starting = True
+        try:
+            yield
+            self.holds_torchs_profiler = True
+        finally:
+            Turns.ours_is_starting = False
 
     def _path(self, name: str) -> str:
         os.makedirs(self._folder, exist_ok=True)

@@ -43,8 +43,7 @@ class CompareScreen(Page):
         super().__init__()
         self._groups = groups
         self._runs = typical_runs(groups)
-        self._baseline = 0
-        self.comparison = compare(groups, 0, self._runs)
+        self.comparison = compare(groups, runs=self._runs)
         self._view = View(color=not no_color())
         self._by_time = False
         self._pair = 0
@@ -79,8 +78,8 @@ class CompareScreen(Page):
         super().redraw()
 
     def action_baseline(self) -> None:
-        self._baseline = (self._baseline + 1) % len(self._groups)
-        self.comparison = compare(self._groups, self._baseline, self._runs)
+        following = (self.comparison.baseline + 1) % len(self._groups)
+        self.comparison = compare(self._groups, following, self._runs)
         self.redraw()
 
     def action_repeat(self) -> None:
@@ -91,7 +90,9 @@ class CompareScreen(Page):
 
     def action_operators(self) -> None:
         labels = [group.label for group in self._groups]
-        source = partial(profile.compared, profile.torch_profiles(self._runs), labels, self._baseline)
+        source = partial(
+            profile.compared, profile.torch_profiles(self._runs), labels, self.comparison.baseline
+        )
         self.app.push_screen(Sheet("By operator", source).add_class("-broad"))
 
     def action_axis(self) -> None:
@@ -119,7 +120,7 @@ class CompareScreen(Page):
     def _title(self, cells: int) -> list[Line]:
         parts = [
             strong("Compare", "accent"),
-            muted("against ") + text(self._groups[self._baseline].label),
+            muted("against ") + text(self._groups[self.comparison.baseline].label),
             muted(f"by {'time' if self._by_time else 'step'}"),
             muted(f"speed is by {self.comparison.judged_on}, with its 95% interval"),
         ]

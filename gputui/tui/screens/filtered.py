@@ -1,10 +1,14 @@
 """A screen whose list can be filtered."""
 
+from textual.binding import Binding
 from textual.widgets import Input
 
 from gputui.report.lines import Line
 from gputui.tui.screens.base import Page
 from gputui.tui.widgets.rows import Rows
+
+# With priority, so that keys which arrive in the same burst go to the filter and are not taken as commands.
+FILTER = Binding("slash", "filter", "filter", key_display="/", priority=True, tooltip="Filter the list")
 
 
 class FilteredPage(Page):
@@ -19,6 +23,9 @@ class FilteredPage(Page):
     def lines(self, cells: int) -> list[Line]:
         raise NotImplementedError
 
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "filter" or self.focused is not self.filter
+
     def redraw(self) -> None:
         self.rows.reload()
         self.rows.refresh()
@@ -32,7 +39,7 @@ class FilteredPage(Page):
 
     def action_filter(self) -> None:
         self.filter.display = True
-        self.filter.focus()
+        self.set_focus(self.filter)
 
     def action_back(self) -> None:
         if self.filter.display:

@@ -13,7 +13,7 @@ from gputui.report.panel import View
 from gputui.report.terminal import no_color
 from gputui.runs.run import Run
 from gputui.tui.screens.base import footer
-from gputui.tui.screens.filtered import FilteredPage
+from gputui.tui.screens.filtered import FILTER, FilteredPage
 from gputui.tui.widgets.lines import Lines
 
 
@@ -23,7 +23,7 @@ class ProfileScreen(FilteredPage):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("n,tab", "next_view", "view", tooltip="Kernels, operators or Python"),
         Binding("s", "sort", "sort", tooltip="Sort by the next column"),
-        Binding("slash", "filter", "filter", key_display="/", tooltip="Filter by name"),
+        FILTER,
         Binding("enter,space", "fold", "fold", tooltip="Fold or unfold the call"),
         Binding("g", "next_rank", "rank", tooltip="The next rank"),
         Binding("p", "leave('torch')", "again", tooltip="Profile the next steps with torch.profiler"),
@@ -60,7 +60,7 @@ class ProfileScreen(FilteredPage):
             "next_rank": self._view != "python" and len(self._ranks) > 1,
             "leave": self.run.live,
         }
-        return applies.get(action, True)
+        return applies.get(action, True) and super().check_action(action, parameters)
 
     def redraw(self) -> None:
         self._split.display = self._view != "python"

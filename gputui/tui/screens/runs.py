@@ -18,7 +18,7 @@ from gputui.runs.verdict import Verdict
 from gputui.tui.screens.ask import Ask
 from gputui.tui.screens.base import footer
 from gputui.tui.screens.dialogs import Choice
-from gputui.tui.screens.filtered import FilteredPage
+from gputui.tui.screens.filtered import FILTER, FilteredPage
 from gputui.tui.widgets.lines import Lines
 from gputui.units import plural
 
@@ -30,7 +30,7 @@ class RunsScreen(FilteredPage):
         Binding("enter", "open", "open", tooltip="Open the run"),
         Binding("space", "mark", "mark", tooltip="Mark the run, or unmark it"),
         Binding("c", "compare", "compare", tooltip="Compare the marked runs"),
-        Binding("slash", "filter", "filter", key_display="/", tooltip="Filter by name, id, status or device"),
+        FILTER,
         Binding("s", "sort", "sort", tooltip="Sort by the next column"),
         Binding("S", "reverse", show=False, tooltip="Reverse the order"),
         Binding("n", "rename", "name", tooltip="Rename the run"),
@@ -93,8 +93,11 @@ class RunsScreen(FilteredPage):
             self.app.push_screen(Ask("Name", folder.meta.name), partial(self._rename, folder))
 
     def action_again(self) -> None:
-        if self._chosen:
-            self.gputui.run_again(self._chosen.meta)
+        if folder := self._chosen:
+            question = Choice(f"Run {folder.meta.name} again?", {"y": "start it, with the same settings"})
+            self.app.push_screen(
+                question, lambda answer: self.gputui.run_again(folder.meta) if answer else None
+            )
 
     def action_delete(self) -> None:
         if doomed := list(self._marked.values()) or [folder for folder in [self._chosen] if folder]:
