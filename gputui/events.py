@@ -198,7 +198,7 @@ class HostSample(NodeRecord, kw_only=True):
     """Of all the cores that the workload may use."""
     ram_bytes: int | None = None
     heap_bytes: int | None = None
-    """What they have allocated, touched or not. Unlike RAM, it does not grow as a buffer or a file fills in."""
+    """What they have allocated, touched or not. Unlike RAM, it does not grow as a buffer fills."""
 
 
 class Gpu(NodeRecord, kw_only=True):

@@ -8,8 +8,9 @@ import sys
 import pytest
 from scipy import stats as reference
 from screens import sees
-from support import RECORDINGS, (
+from support import (
     GPUTUI,
+    RECORDINGS,
     ROOT,
     both,
     gputui,
