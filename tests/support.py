@@ -163,7 +163,10 @@ def rewriting(name, change):
 
     def edit(record):
         if column := record.get("series", {}).get(name):
-            column[:] = [change(step, value) for step, value in zip(record["step"], column, strict=True)]
+            column[:] = [
+                None if value is None else change(step, value)
+                for step, value in zip(record["step"], column, strict=True)
+            ]
 
     return edit
 

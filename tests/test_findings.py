@@ -11,8 +11,8 @@ from gputui.runs.run import Run
 from gputui.trials.sweep import with_and_without
 from gputui.tui.app import GpuTui
 
-# Other tests share the cores, so any script here may really slow down.
-OF_THE_MACHINE = {"slowing_down"}
+# Other tests share the cores, so any script here may really falter. The recordings are these kinds' twins.
+OF_THE_MACHINE = {"slowing_down", "step_spikes"}
 
 
 def found(name="qwen-smoke", edit=None):
