@@ -1,16 +1,20 @@
 """NVML's faults, scripted over readings from a real card."""
 
+import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from screens import sees
 from support import recording, tiny, verdict_of
 
 from gputui.analysis.judge import judge
 from gputui.runs.run import Run
+from gputui.tui.app import GpuTui
 
 SCRIPTED = str(Path(__file__).parent / "scripted")
 READ = """
@@ -106,3 +110,21 @@ def test_eight_cards_and_shared_memory_fit_on_a_small_home_screen(script, tmux):
     screen = tmux.expect("shared")
     assert all(f"{index} H200" in screen for index in range(8))
     assert "Latest runs" in screen
+
+
+async def test_eight_ranks_and_their_cards_fit_on_a_small_live_screen():
+    folder = recording()
+    records = [json.loads(line) for line in folder.events_path(0).read_text().splitlines()]
+    with folder.events_path(0).open("w") as file:
+        for record, number in itertools.product(records, range(8)):
+            changes = {"rank": number, "index": number, "uuid": f"GPU-{number}"}
+            record |= {"world_size": 8} if record["type"] == "device" else {}
+            print(
+                json.dumps(record | {key: changes[key] for key in changes.keys() & record.keys()}), file=file
+            )
+    async with GpuTui(folder).run_test(size=(80, 24)) as pilot:
+        await sees(pilot, "Verdict")
+        await pilot.press("v")
+        screen = await sees(pilot, "8 ranks")
+    assert all(re.search(rf"│ {number} +50 .* {number} +100%", screen) for number in range(8))
+    assert "Step time" in screen

@@ -9,7 +9,7 @@ from gputui.config.model import Config
 from gputui.config.secrets import masked
 from gputui.config.values import spell
 from gputui.report import marks
-from gputui.report.lines import Line, fit, flow, muted, strong, table, text, wrap
+from gputui.report.lines import Line, fit, flow, muted, strong, table, text, width, wrap
 from gputui.runs.folder import RunFolder
 from gputui.runs.verdict import Verdict
 from gputui.units import age, count, milliseconds, number, quantity
@@ -26,11 +26,11 @@ ORDERS: dict[str, Callable[[Verdict], Any]] = {
 }
 
 
-def run_cells(verdict: Verdict, name_cells: int = 24) -> list[Line]:
+def run_cells(verdict: Verdict) -> list[Line]:
     metrics, loss = verdict.metrics, verdict.metrics.final_loss
     return [
         muted(verdict.id),
-        fit(text(verdict.name), name_cells),
+        text(verdict.name),
         marks.status_mark(verdict.status),
         text(f"{metrics.steps:,}"),
         text(milliseconds(metrics.median_step_ms)),
@@ -41,8 +41,12 @@ def run_cells(verdict: Verdict, name_cells: int = 24) -> list[Line]:
 
 
 def runs(verdicts: list[Verdict], cells: int, *, heads: bool = True) -> list[Line]:
-    rows = [run_cells(verdict, max(cells - 64, 10)) for verdict in verdicts]
-    return table([[*map(muted, RUN_COLUMNS)]] * heads + rows, cells, RUN_ALIGNMENT, wrap_last=False)
+    """The names get the room that the other columns leave."""
+    rows = [[*map(muted, RUN_COLUMNS)]] * heads + [run_cells(verdict) for verdict in verdicts]
+    others = sum(max(map(width, column)) + 2 for i, column in enumerate(zip(*rows, strict=True)) if i != 1)
+    for row in rows:
+        row[1] = fit(row[1], max(cells - others, 8))
+    return table(rows, cells, RUN_ALIGNMENT, wrap_last=False)
 
 
 def selected(

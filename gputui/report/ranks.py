@@ -10,7 +10,7 @@ def rows(run: Run, cells: int) -> list[Line]:
     if run.world_size == 1:
         return []
     slowest = ranks.slowest(run)
-    heads = ["rank", "steps", "loss", "step", "own work", "VRAM", "GPU", "busy", "°C", "W", ""]
+    heads = ["rank", "steps", "loss", "step", "work", "VRAM", "GPU", "busy", "°C", "W", ""]
     body = [
         _row(run, number, run.ranks.get(number, Rank()), number == slowest)
         for number in range(run.world_size)

@@ -51,7 +51,7 @@ class Finding(Struct, frozen=True):
     what: str
     why: str
     next: str
-    remedy: dict[str, str | float] | None = None
+    remedy: dict[str, str] | None = None
     """Parameters of the preset that are worth an A/B sweep."""
 
 

@@ -92,7 +92,7 @@ def repeats_of(groups: Sequence[Group]) -> list[Trial]:
     return distinct(trials)
 
 
-def with_and_without(meta: Meta, ran: Config, remedy: Mapping[str, str | float]) -> list[Trial]:
+def with_and_without(meta: Meta, ran: Config, remedy: Mapping[str, str]) -> list[Trial]:
     """`ran` is the variant that the run took."""
     check_repeatable(meta.config)
     before = msgspec.structs.replace(ran, profile=Profiling())

@@ -60,7 +60,7 @@ def launch_bound(run: Run, metrics: Metrics) -> Finding | None:
     seen = _idleness(run, metrics)
     if seen is None:
         return None
-    remedy: dict[str, str | float] | None = None
+    remedy: dict[str, str] | None = None
     advice = "Raise the batch size, or use torch.compile with mode='reduce-overhead', or a CUDA graph."
     if config.kind == "training" and not (config.nproc or run.notice("engine")) and facts.engine != "compile":
         remedy = {"engine": "graph" if facts.engine == "eager" else "compile"}

@@ -11,7 +11,6 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container, VerticalScroll
 
-from gputui.config.values import spell
 from gputui.errors import UsageError
 from gputui.recorder.launch import python_module
 from gputui.report import export, marks, status, trackers
@@ -140,13 +139,13 @@ class VerdictScreen(Page):
             self.notify(said, markup=False, timeout=10)
 
     @property
-    def _remedy(self) -> dict[str, str | float] | None:
+    def _remedy(self) -> dict[str, str] | None:
         return next((finding.remedy for finding in self.verdict.findings if finding.remedy), None)
 
     def _findings(self, cells: int) -> list[Line]:
         lines = parts.findings(self.verdict, cells)
         if remedy := self._remedy:
-            settings = " ".join(f"{key}={spell(value)}" for key, value in remedy.items())
+            settings = " ".join(f"{key}={value}" for key, value in remedy.items())
             offer = muted(f"runs it {_REPEATS} times with and without {settings}, and shows the gain.")
             lines += hanging(strong("  a     ", "accent"), offer, cells)
         return lines
