@@ -27,7 +27,7 @@ def compare(references: tuple[str, ...], markdown: bool, headless: bool, as_json
     if len(groups) < 2:
         raise UsageError("A comparison needs two runs or more.")
     if options.wants_app(headless or markdown, as_json):
-        from gputui.cli.watch import open_app
+        from gputui.cli.app import open_app
         from gputui.tui.screens.compare import CompareScreen
 
         return open_app(screen=lambda: CompareScreen(groups))

@@ -26,6 +26,7 @@ def open_file(
     """Read a training log or a metrics file as a run."""
     from gputui.analysis.judge import judge
     from gputui.cli import watch
+    from gputui.cli.app import open_app
     from gputui.cli.headless import print_verdict
     from gputui.config.resolve import for_file
     from gputui.recorder.launch import Placement
@@ -48,5 +49,5 @@ def open_file(
     run = Run(folder)
     folder.write_verdict(judge(run))
     if options.wants_app(headless, as_json):
-        return watch.open_app(folder, started=True)
+        return open_app(folder, started=True)
     return print_verdict(run, as_json=as_json).exit_code

@@ -1,13 +1,12 @@
 """The options and the output that several commands share."""
 
-import os
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import click
 
-from gputui.cli import completion
+from gputui.cli import completion, has_terminal
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -86,8 +85,7 @@ def changes(assignments: Iterable[str], **shorthands: str | None) -> dict[str, s
 
 
 def wants_app(headless: bool, as_json: bool) -> bool:
-    has_terminal = os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb"
-    return has_terminal and not (headless or as_json)
+    return has_terminal() and not (headless or as_json)
 
 
 def print_json(value: object) -> None:

@@ -59,7 +59,7 @@ def gputui(
             raise UsageError(f"{needless[0]} needs --preset. `gputui presets` lists them.")
         if not options.wants_app(headless, as_json):
             raise UsageError("The home screen needs a terminal. Try `gputui --preset tiny-gpt`.")
-        from gputui.cli.watch import open_app
+        from gputui.cli.app import open_app
         from gputui.config.resolve import check_device
 
         context.exit(open_app(device=check_device(device)))

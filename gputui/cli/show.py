@@ -17,7 +17,7 @@ def show(reference: str, headless: bool, as_json: bool) -> int:
     folder = store.find(reference)
     _ = folder.meta
     if options.wants_app(headless, as_json):
-        from gputui.cli.watch import open_app
+        from gputui.cli.app import open_app
 
         return open_app(folder)
     from gputui.cli.headless import print_verdict

@@ -30,7 +30,7 @@ def chosen_presets(names: Iterable[str], command: tuple[str, ...], keys: Iterabl
 
 def watch(trials: Trials, *, headless: bool, as_json: bool) -> None:
     if options.wants_app(headless, as_json):
-        from gputui.cli.watch import open_app
+        from gputui.cli.app import open_app
         from gputui.tui.screens.trials import TrialsScreen
 
         open_app(screen=lambda: TrialsScreen(trials))

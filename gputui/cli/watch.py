@@ -1,20 +1,15 @@
 """Starting a run and watching it, in the app or headless."""
 
 import sys
-from collections.abc import Callable
-from typing import Any
 
 from msgspec.structs import replace
 
 from gputui.analysis.history import verdict_in
 from gputui.cli import options
+from gputui.cli.app import open_app, still_going
 from gputui.config.model import Config, Sample
 from gputui.errors import UsageError
 from gputui.recorder import launch
-from gputui.report.lines import gap, hanging, text
-from gputui.report.marks import status_mark
-from gputui.report.terminal import Terminal
-from gputui.runs.folder import RunFolder
 
 
 def start_and_watch(
@@ -43,7 +38,7 @@ def start_and_watch(
             options.print_json(verdict_in(folder))
         else:
             print(folder.meta.id)
-        print(_still_going(folder), file=sys.stderr)
+        print(still_going(folder), file=sys.stderr)
         return 0
     if app:
         return open_app(folder, started=True, device=config.device)
@@ -66,31 +61,3 @@ def _repeat(config: Config, placement: launch.Placement, count: int, as_json: bo
             break
         earlier += filter(None, [usable_sample(verdict)])
     return headless.print_verdict(run, as_json=as_json).exit_code
-
-
-def open_app(
-    folder: RunFolder | None = None,
-    *,
-    started: bool = False,
-    device: str = "auto",
-    screen: Callable[[], Any] | None = None,
-) -> int:
-    """Returns the exit code of a run that was `started` from the command line, and otherwise 0."""
-    from gputui.tui.app import GpuTui
-
-    app = GpuTui(folder, device=device, screen=screen)
-    app.run()
-    terminal, code = Terminal(sys.stdout), app.return_code or 0
-    for watched in app.watched:
-        if not watched.meta_path.exists():
-            continue
-        verdict = verdict_in(watched)
-        words = _still_going(watched) if verdict.status == "running" else verdict.headline
-        terminal.print(hanging(status_mark(verdict.status) + gap(2), text(words), terminal.width))
-        if started and watched is folder:
-            code = code or verdict.exit_code
-    return code
-
-
-def _still_going(folder: RunFolder) -> str:
-    return f"The run goes on. Watch it with `gputui show {folder.meta.id}`."

@@ -1,0 +1,39 @@
+"""Opening the app, and what is said once it has closed."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from gputui.analysis.history import verdict_in
+from gputui.report.lines import gap, hanging, text
+from gputui.report.marks import status_mark
+from gputui.report.terminal import Terminal
+from gputui.runs.folder import RunFolder
+
+
+def open_app(
+    folder: RunFolder | None = None,
+    *,
+    started: bool = False,
+    device: str = "auto",
+    screen: Callable[[], Any] | None = None,
+) -> int:
+    """Returns the exit code of a run that was `started` from the command line, and otherwise 0."""
+    from gputui.tui.app import GpuTui
+
+    app = GpuTui(folder, device=device, screen=screen)
+    app.run()
+    terminal, code = Terminal(sys.stdout), app.return_code or 0
+    for watched in app.watched:
+        if not watched.meta_path.exists():
+            continue
+        verdict = verdict_in(watched)
+        words = still_going(watched) if verdict.status == "running" else verdict.headline
+        terminal.print(hanging(status_mark(verdict.status) + gap(2), text(words), terminal.width))
+        if started and watched is folder:
+            code = code or verdict.exit_code
+    return code
+
+
+def still_going(folder: RunFolder) -> str:
+    return f"The run goes on. Watch it with `gputui show {folder.meta.id}`."
