@@ -42,10 +42,8 @@ class Trials:
         raise NotImplementedError
 
     def stop(self) -> None:
-        """Ends the trial under way. The finished ones are kept."""
-        self.stopped = True
-        if self.current:
-            self.current.folder.request_stop()
+        """The next `poll` ends the trial under way. The finished ones are kept."""
+        self.stopped = True  # Only noted, as a signal can come while a trial is being started.
 
     def poll(self) -> None:
         verdict = None
@@ -56,6 +54,7 @@ class Trials:
             if run.live:
                 if self._trial.stop_after and run.lead.steps >= self._trial.stop_after:
                     self._cut_short = True
+                if self.stopped or self._cut_short:
                     run.folder.request_stop()
                 return
             verdict, self.current = verdict_of(run), None
