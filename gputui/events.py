@@ -157,6 +157,17 @@ class Profile(RankRecord, kw_only=True):
     files: list[str] = []
     """In the run's `profiles` folder."""
 
+    @property
+    def has_kernels(self) -> bool:
+        return any(row.kernel for row in self.operators)
+
+    def working_pct(self, usual_ms: float | None) -> float | None:
+        """Of a step without the profiler, which slows the host and would make the device look idler."""
+        if not (usual_ms and self.has_kernels):
+            return None
+        working_ms = sum(ms for part, ms in self.split_ms.items() if part != "idle")
+        return min(100 * working_ms / usual_ms, 100)
+
     def share_pct(self, part: str) -> float | None:
         total_ms = sum(self.split_ms.values())
         return 100 * self.split_ms.get(part, 0) / total_ms if total_ms > 0 else None

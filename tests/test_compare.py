@@ -3,7 +3,6 @@
 import json
 import random
 import subprocess
-import sys
 
 import pytest
 from scipy import stats as reference
@@ -11,12 +10,12 @@ from screens import sees
 from support import (
     GPUTUI,
     RECORDINGS,
-    ROOT,
     both,
     gputui,
     recording,
     replacing,
     rewriting,
+    script,
     statuses,
     verdict_of,
     wait_for,
@@ -28,7 +27,7 @@ from gputui.analysis.references import grouped
 from gputui.runs import store
 from gputui.tui.app import GpuTui
 
-PACED = ["--", sys.executable, str(ROOT / "tests" / "scripts" / "paced.py")]
+PACED = script("paced")
 
 
 def outcomes(noise, factor, repeats):

@@ -12,6 +12,7 @@ from support import ROOT, wait_for
 from gputui import events
 from gputui.probe import sender as probe
 from gputui.recorder import pipe as recorder
+from gputui.recorder import profilers
 
 
 @pytest.fixture
@@ -26,8 +27,9 @@ def received(pipe):
     return [events.decode(line) for line in lines]
 
 
-def test_both_ends_use_the_same_variable():
+def test_both_ends_use_the_same_variables():
     assert probe.PIPE_VARIABLE == recorder.PIPE_VARIABLE
+    assert probe.PROFILE_VARIABLE == profilers.PROFILE_VARIABLE
 
 
 def test_nan_inf_and_gaps_arrive_as_they_were(pipe):

@@ -101,7 +101,7 @@ def compare(groups: Sequence[Group], baseline: int | None = None, runs: Sequence
     ranks = [group.typical.environment.world_size or 1 for group in groups]
     rows = []
     for index, group in enumerate(groups):
-        alike = _same_work(groups[baseline].typical, group.typical)
+        alike = settings.same_work(groups[baseline].typical.config, group.typical.config)
         comparable = alike and speeds[baseline] and speeds[index]
         ratio = stats.ratio(speeds[baseline], speeds[index]) if comparable else None
         if index == baseline and ratio:
@@ -147,7 +147,7 @@ def _notes(groups: Sequence[Group], rows: list[Row], baseline: int, runs: Sequen
         notes += [f"{row.label}, run {run_id}: {headline}" for run_id, headline in row.failures.items()]
         if not group.usable and not row.failures:
             notes.append(f"{row.label} has no timed step, so it is not comparable.")
-        elif not _same_work(groups[baseline].typical, group.typical):
+        elif not settings.same_work(groups[baseline].typical.config, group.typical.config):
             notes.append(f"{row.label} is not comparable with the baseline: it is another workload or model.")
         elif runs and index != baseline and len(loss := runs[index].lead.series["loss"]):
             step = parting(runs[baseline].lead.series["loss"], loss)
@@ -170,10 +170,6 @@ def parting(one: Series, other: Series) -> int | None:
     length = max(blocks // 10, 1)
     lasting = np.flatnonzero(np.convolve(apart, np.ones(length, int), "valid") == length)
     return int(steps[starts[lasting[0]]]) if len(lasting) else None
-
-
-def _same_work(one: Verdict, other: Verdict) -> bool:
-    return settings.same_work(*(settings.settings_of(v.config, v.environment) for v in (one, other)))
 
 
 def _middle(values: Iterable[float | None]) -> float | None:

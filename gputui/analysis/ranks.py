@@ -14,6 +14,10 @@ def own_work_ms(rank: Rank) -> float | None:
     return float(np.median(whole - backward[timed])) if len(whole) else None
 
 
+def work_by_rank(run: Run) -> dict[int, float]:
+    return {number: ms for number, rank in run.ranks.items() if (ms := own_work_ms(rank)) is not None}
+
+
 def slowest(run: Run) -> int | None:
-    work = {number: ms for number, rank in run.ranks.items() if (ms := own_work_ms(rank)) is not None}
+    work = work_by_rank(run)
     return max(work, key=work.__getitem__) if len(work) > 1 else None

@@ -15,7 +15,7 @@ from gputui.errors import UsageError
 from gputui.events import FORMAT
 from gputui.runs import store
 from gputui.runs.folder import RunFolder
-from gputui.runs.verdict import Environment, Verdict
+from gputui.runs.verdict import Verdict
 
 _MAX_VERDICT_BYTES = 10_000_000
 
@@ -65,12 +65,7 @@ def baseline_of(reference: str, config: Config) -> Baseline:
             f"{reference} cannot be a baseline, as it has no timing. {group.verdicts[0].headline}"
         )
     samples, first = group.samples, group.usable[0]
-    if not settings.same_work(
-        *(
-            settings.settings_of(c, Environment())
-            for c in (first.config, config.for_device(first.environment.device_kind or ""))
-        )
-    ):
+    if not settings.same_work(first.config, config.for_device(first.environment.device_kind or "")):
         raise UsageError(f"{reference} is a run of another workload or model, {first.config.title}.")
     # The last of a set of repeats carries the figures of those before it.
     earlier = first.config.earlier if len(samples) == 1 else []

@@ -43,9 +43,10 @@ def differing(settings: list[dict[str, str]]) -> dict[str, list[str | None]]:
     return {key: column for key, column in columns.items() if len(set(column) - unknown.get(key, set())) > 1}
 
 
-def same_work(one: dict[str, str], other: dict[str, str]) -> bool:
+def same_work(one: Config, other: Config) -> bool:
     """A workload of the user's own is the same in another checkout."""
+    left, right = settings_of(one, Environment()), settings_of(other, Environment())
     return all(
-        one.get(key, "").rpartition("/")[2] == other.get(key, "").rpartition("/")[2]
+        left.get(key, "").rpartition("/")[2] == right.get(key, "").rpartition("/")[2]
         for key in ("workload", "model")
     )

@@ -179,7 +179,7 @@ def gpu_readings(run: Run, name: str) -> Floats:
     if not (window and run.used_cards):
         return np.empty(0)
     start, end = window[0] + NVML_LAG_S, window[1]
-    values = np.concatenate([card.series[name].between(start, end)[1] for card in run.used_cards])
+    values = np.concatenate([card.series[name].values_between(start, end) for card in run.used_cards])
     return values[:: len(values) // SAMPLE_SIZE + 1]
 
 

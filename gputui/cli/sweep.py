@@ -50,8 +50,9 @@ def sweep(
     )
     series = Sweep(variants(presets, varied, changes, device), repeat)
     trials.watch(series, headless=headless or markdown, as_json=as_json)
-    print_comparison(series.groups(), markdown=markdown, as_json=as_json)
-    if len(series.groups()) > 1:
+    groups = series.groups()
+    print_comparison(groups, markdown=markdown, as_json=as_json)
+    if len(groups) > 1:
         click.echo(f"See it again with `gputui compare {series.id}`.", err=True)
     return (
         130 if series.stopped else 3 if all(verdict.status == "crashed" for verdict in series.finished) else 0

@@ -30,10 +30,6 @@ def orders(profile: Profile, *, kernels: bool) -> list[str]:
     return list(ORDERS)[0 if on_device else 2 :]
 
 
-def has_kernels(profile: Profile) -> bool:
-    return any(row.kernel for row in profile.operators)
-
-
 def steps_of(profile: Profile) -> str:
     first, last = profile.first_step, profile.first_step + profile.steps - 1
     return f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
@@ -50,11 +46,10 @@ def split(profile: Profile, usual_ms: float | None, cells: int, view: View) -> l
         for ms, swatch, part in parts
     ]
     lines = [stacked_bar([(ms, swatch) for ms, swatch, _ in parts], cells), *flow(legend, cells, 3)]
-    profiled_ms = sum(profile.split_ms.values())
-    if usual_ms and has_kernels(profile) and profiled_ms > 1.1 * usual_ms:
-        idle_pct = 100 * max(1 - (profiled_ms - profile.split_ms.get("idle", 0)) / usual_ms, 0)
+    working_pct = profile.working_pct(usual_ms)
+    if usual_ms and working_pct is not None and sum(profile.split_ms.values()) > 1.1 * usual_ms:
         words = f"The profiler slows the host. Of a usual step of {milliseconds(usual_ms)}, "
-        lines += wrap(muted(f"{words}{percent(idle_pct)} is idle."), cells)
+        lines += wrap(muted(f"{words}{percent(100 - working_pct)} is idle."), cells)
     return lines
 
 
@@ -112,7 +107,7 @@ def compared(
     profiles: Sequence[Profile], labels: Sequence[str], baseline: int, cells: int, most: int | None = None
 ) -> list[Line]:
     """A column for each profile, with the largest changes from the baseline first."""
-    on_device = all(map(has_kernels, profiles))
+    on_device = all(profile.has_kernels for profile in profiles)
     # A graph's kernels belong to no operator, so where there is one only kernels can be matched.
     kernels = on_device and any(
         sum(row.self_device_ms for row in p.operators if not row.kernel and row.name.startswith("aten::"))
@@ -156,7 +151,7 @@ def summary(run: Run, cells: int, view: View) -> list[Line]:
     """For text."""
     lines: list[Line] = []
     if profile := run.lead.profiles.get("torch"):
-        kernels = has_kernels(profile)
+        kernels = profile.has_kernels
         top = operators(profile, cells, orders(profile, kernels=kernels)[0], kernels=kernels)
         lines += [strong("Profile", "accent") + muted(f"  {steps_of(profile)}, in ms a step")]
         lines += [*split(profile, metrics(run).median_step_ms, cells, view), *top[: _LISTED_IN_TEXT + 1], []]

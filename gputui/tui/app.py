@@ -89,7 +89,9 @@ class GpuTui(App[None]):
         from gputui.tui.screens.compare import CompareScreen
 
         try:
-            groups = grouped(folders, singly=singly or len(grouped(folders)) < 2)
+            groups = grouped(folders, singly=singly)
+            if len(groups) < 2 and not singly:
+                groups = grouped(folders, singly=True)
         except UsageError as error:
             self.complain(error)
             return

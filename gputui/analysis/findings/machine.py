@@ -21,7 +21,7 @@ def throttled(run: Run, metrics: Metrics) -> Finding | None:
             vitals = [
                 f"{np.median(values):.0f} {unit}"
                 for name, unit in (("clock_mhz", "MHz"), ("temperature_c", "°C"), ("power_w", "W"))
-                if len(values := card.series[name].between(*window)[1])
+                if len(values := card.series[name].values_between(*window))
             ]
             return Finding(
                 "throttled",
@@ -35,10 +35,10 @@ def throttled(run: Run, metrics: Metrics) -> Finding | None:
 
 def shared_gpu(run: Run, metrics: Metrics) -> Finding | None:
     window = summary.timed_window(run)
-    for card in run.used_cards if window else ():
-        listed, own = (
-            card.series[name].between(*window or (0, 0))[1] for name in ("processes", "own_processes")
-        )
+    if not window:
+        return None
+    for card in run.used_cards:
+        listed, own = (card.series[name].values_between(*window) for name in ("processes", "own_processes"))
         if len(listed) < 2 or len(listed) != len(own):
             continue
         known = bool(own.any())
@@ -56,7 +56,7 @@ def shared_gpu(run: Run, metrics: Metrics) -> Finding | None:
 
 
 def straggler(run: Run, metrics: Metrics) -> Finding | None:
-    work = {number: ms for number, rank in run.ranks.items() if (ms := ranks.own_work_ms(rank)) is not None}
+    work = ranks.work_by_rank(run)
     if len(work) < 2 or metrics.timed_steps < 20 or not metrics.median_step_ms:
         return None
     slowest = max(work, key=work.__getitem__)

@@ -89,9 +89,5 @@ def _idleness(run: Run, metrics: Metrics) -> str | None:
 
 
 def _working_pct(run: Run, metrics: Metrics) -> float | None:
-    """Of a step without the profiler, which slows the host and would make the device look idler."""
     profile = run.lead.profiles.get("torch")
-    if not (profile and metrics.median_step_ms and any(row.kernel for row in profile.operators)):
-        return None
-    working_ms = sum(ms for part, ms in profile.split_ms.items() if part != "idle")
-    return min(100 * working_ms / metrics.median_step_ms, 100)
+    return profile.working_pct(metrics.median_step_ms) if profile else None

@@ -101,7 +101,7 @@ class ProfileScreen(FilteredPage):
     @property
     def _views(self) -> list[str]:
         profiles = self.run.lead.profiles
-        views = ["kernels"] if "torch" in profiles and report.has_kernels(profiles["torch"]) else []
+        views = ["kernels"] if "torch" in profiles and profiles["torch"].has_kernels else []
         return views + ["operators"] * ("torch" in profiles) + ["python"] * ("python" in profiles)
 
     @property
