@@ -9,6 +9,8 @@ import sys
 __version__ = "0.1.0"
 __all__ = ["log", "step"]
 
+_WATCH_VARIABLE = "GPUTUI_WATCH"
+
 
 def log(**values: object) -> None:
     """Adds a point to the chart of each name. A value is a number or a scalar tensor."""
@@ -27,8 +29,8 @@ def step(loss: object = None) -> None:
 
 
 def _watched() -> bool:
-    """Not while torch.compile traces: it must find nothing here to compile or to break its graph on."""
+    """Whether gputui is watching. False while torch.compile traces, so that it finds nothing to compile."""
     if sys.version_info < (3, 9):  # noqa: UP036  A watched command brings its own Python.
         return False
     compiler = sys.modules.get("torch.compiler")
-    return not (compiler and compiler.is_compiling()) and "GPUTUI_WATCH" in os.environ
+    return not (compiler and compiler.is_compiling()) and _WATCH_VARIABLE in os.environ

@@ -1,15 +1,18 @@
 """The records of a run's events file. docs/run-folder.md describes the format."""
 
 import math
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 
 import msgspec
 from msgspec import Meta
 
-FORMAT = 1
+from gputui.protocol.facts import Facts
+from gputui.protocol.failures import CauseKind
+from gputui.protocol.requests import ProfileKind
+from gputui.protocol.series import GpuSeries, HostSeries, StepSeries
 
-CauseKind = Literal["nan", "oom", "exception", "signal", "stall", "no_gpu", "model"]
-ProfileKind = Literal["torch", "python", "nvtx"]
+FORMAT = 1
 
 _MOST_RANKS = 2**17
 _Index = Annotated[int, Meta(ge=0, lt=_MOST_RANKS)]
@@ -32,8 +35,24 @@ class NodeRecord(Record, kw_only=True):
     node: _Index = 0
 
 
+def _with_optional_fields(base: type[Record], types: Mapping[str, Any]) -> Any:
+    """A base class with a field for each name that gputui.protocol declares."""
+    fields = [(name, kind | None, None) for name, kind in types.items()]
+    return msgspec.defstruct("Fields", fields, bases=(base,), kw_only=True)
+
+
+if TYPE_CHECKING:
+    _FactFields = RankRecord
+    _GpuFields = NodeRecord
+    _HostFields = NodeRecord
+else:
+    _FactFields = _with_optional_fields(RankRecord, get_type_hints(Facts))
+    _GpuFields = _with_optional_fields(NodeRecord, {str(one): one.value_type for one in GpuSeries})
+    _HostFields = _with_optional_fields(NodeRecord, {str(one): one.value_type for one in HostSeries})
+
+
 class Stage(RankRecord, kw_only=True):
-    """What the workload is busy with: importing, downloading, loading, warming up, training..."""
+    """What the workload is busy with. The name is a StageName, unless a later version wrote it."""
 
     name: str
     detail: str = ""
@@ -56,47 +75,19 @@ class Device(RankRecord, kw_only=True):
     host: str | None = None
 
 
-class Facts(RankRecord, kw_only=True):
-    """What the workload has learnt about itself. Later records fill in or replace single fields."""
+class FactsRecord(_FactFields, tag="facts", kw_only=True):
+    """Some of a rank's Facts."""
 
-    engine: str | None = None
-    dtype: str | None = None
-    """Of the weights or, under autocast, of the computation."""
-    weights: Literal["pretrained", "random"] | None = None
-    weights_device: str | None = None
-    missing_weights: list[str] | None = None
-    transformers: str | None = None
-    parameters: int | None = None
-    model_load_s: float | None = None
-    items_per_step: float | None = None
-    """On this rank."""
-    item: str | None = None
-    """What is counted, in the plural: tokens, samples."""
-    channels: dict[str, float] | None = None
-    """The parts of the loss, and the weight of each."""
-    cpu_reference: dict[str, float] | None = None
-    """Step 1's losses from an fp32 pass on the CPU."""
-    fp32_matrices: bool | None = None
-    """Whether most of a script's weights are matrices in fp32."""
-    weights_changed_pct: float | None = None
-    """By step 1's update."""
-    flops_per_step: float | None = None
-    """On this rank."""
-    backend: str | None = None
-    weights_digest: str | None = None
-    """After the last step, to tell whether all ranks agree."""
-    burst_tflops: float | None = None
-    memory_gb_per_s: float | None = None
-    to_device_gb_per_s: float | None = None
-    to_host_gb_per_s: float | None = None
-    product_error: float | None = None
-    """A sample of a matrix product against float64 on the CPU, as a share of what rounding allows."""
+    def added_to(self, facts: Facts) -> Facts:
+        values = {name: getattr(self, name) for name in Facts._fields}
+        return facts._replace(**{name: value for name, value in values.items() if value is not None})
 
 
 class Notice(RankRecord, kw_only=True):
     """Something the user must know to read the result, such as a fallback."""
 
     topic: str
+    """A Topic, unless a later version wrote it."""
     text: str
 
 
@@ -109,14 +100,15 @@ class Steps(RankRecord, kw_only=True):
     """Read from printed text. Steps that the probe saw replace these."""
 
     @property
-    def only_left_over(self) -> bool:
-        """A loss whose update never came is no sign that the probe sees the steps."""
-        return "unfinished_loss" in self.series and not {"time", "step_ms"} & self.series.keys()
+    def come_from_the_probe(self) -> bool:
+        """Whether the record shows that the probe sees the steps. A loss whose update never came does not."""
+        is_timed = StepSeries.TIME in self.series or StepSeries.STEP_MS in self.series
+        return not self.from_log and (is_timed or StepSeries.UNFINISHED_LOSS not in self.series)
 
     def __post_init__(self) -> None:
         if any(len(column) != len(self.step) for column in self.series.values()):
             raise ValueError("a column's length differs from the number of steps")
-        if not math.isfinite(sum(filter(None, self.series.get("time", ())))):
+        if not math.isfinite(sum(filter(None, self.series.get(StepSeries.TIME, ())))):
             raise ValueError("a step's time is not finite")
 
 
@@ -202,14 +194,16 @@ class Host(NodeRecord, kw_only=True):
     nvml_problem: str | None = None
 
 
-class HostSample(NodeRecord, kw_only=True):
-    """The workload's processes, added up."""
+class HostSample(_HostFields, kw_only=True):
+    """One value of each HostSeries that could be read."""
 
-    cpu_pct: float | None = None
-    """Of all the cores that the workload may use."""
-    ram_bytes: int | None = None
-    heap_bytes: int | None = None
-    """What they have allocated, touched or not. Unlike RAM, it does not grow as a buffer fills."""
+    @classmethod
+    def of(cls, t: float, readings: Mapping[HostSeries, Any]) -> "HostSample":
+        return cls(t=t, **{str(series): value for series, value in readings.items()})
+
+    def get(self, series: HostSeries) -> float | None:
+        value: float | None = getattr(self, series)
+        return value
 
 
 class Gpu(NodeRecord, kw_only=True):
@@ -221,30 +215,20 @@ class Gpu(NodeRecord, kw_only=True):
     pcie_max_width: int | None = None
 
 
-class GpuSample(NodeRecord, kw_only=True):
+class GpuSample(_GpuFields, kw_only=True):
+    """One value of each GpuSeries that could be read."""
+
     index: int
-    busy_pct: float | None = None
-    sm_pct: float | None = None
-    tensor_pct: float | None = None
-    dram_pct: float | None = None
-    used_bytes: int | None = None
-    power_w: float | None = None
-    energy_j: float | None = None
-    temperature_c: float | None = None
-    clock_mhz: float | None = None
-    clock_events: int | None = None
-    """NVML's bit mask of the reasons why the clock is held back."""
     lost: bool = False
-    processes: int | None = None
-    """That compute on the card."""
-    own_processes: int | None = None
-    """Those of them known to be the workload's. In a container NVML's ids may match none."""
-    pcie_width: int | None = None
-    ecc_errors: int | None = None
-    """Uncorrected, since the driver was loaded."""
-    remapped_rows: int | None = None
-    remap_unfinished: bool | None = None
-    """A row's remapping has failed, or waits for a reset."""
+    """Whether the card has fallen off the bus."""
+
+    @classmethod
+    def of(cls, t: float, index: int, readings: Mapping[GpuSeries, Any]) -> "GpuSample":
+        return cls(t=t, index=index, **{str(series): value for series, value in readings.items()})
+
+    def get(self, series: GpuSeries) -> float | None:
+        value: float | None = getattr(self, series)
+        return value
 
 
 class Exit(NodeRecord, kw_only=True):
@@ -255,7 +239,7 @@ class Exit(NodeRecord, kw_only=True):
 
 Routine = Steps | GpuSample | HostSample
 """The records that keep coming."""
-_FromRank = Stage | Device | Facts | Notice | Steps | Profile | Failure | Stack
+_FromRank = Stage | Device | FactsRecord | Notice | Steps | Profile | Failure | Stack
 Event = _FromRank | Stall | Host | HostSample | Gpu | GpuSample | Exit
 
 # Lax, so that the strings "nan", "inf" and "-inf" are read as floats.

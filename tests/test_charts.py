@@ -7,9 +7,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from gputui import units
-from gputui.report import axes, chart, lines
+from gputui.data.series import Series
+from gputui.report.charts import axes, chart
+from gputui.report.text import lines
 from gputui.runs.output import Output
-from gputui.runs.series import Series
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, suppress_health_check=list(HealthCheck))
 

@@ -23,8 +23,8 @@ from support import (
 
 from gputui.analysis import statistics
 from gputui.analysis.comparison import compare, typical_runs
-from gputui.analysis.references import grouped
 from gputui.runs import store
+from gputui.runs.references import grouped
 from gputui.tui.app import GpuTui
 
 PACED = script("paced")

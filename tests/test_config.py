@@ -4,10 +4,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from gputui.config import machine, presets
+from gputui.config import presets
 from gputui.config.resolve import editable, resolve, value_of
 from gputui.config.values import spell
 from gputui.errors import UsageError
+from gputui.hardware import host
 
 GOOD = "workload: gpt\nsteps: 010\nparams:\n  lr: 3E-4\n  batch_size: 1_024\nchecks: {matches_cpu: no}\n"
 
@@ -139,5 +140,5 @@ def test_any_file_gives_a_config_or_a_message_that_names_it(read, content):
 
 
 def test_too_little_ram_is_said_before_starting(read):
-    assert "needs about 100000 GB" in machine.ram_warning(read("extends: tiny-gpt\non_cpu: {ram_gb: 1e5}"))
-    assert machine.ram_warning(read("extends: tiny-gpt\non_cpu: {ram_gb: 0.01}")) is None
+    assert "needs about 100000 GB" in host.ram_warning(read("extends: tiny-gpt\non_cpu: {ram_gb: 1e5}"))
+    assert host.ram_warning(read("extends: tiny-gpt\non_cpu: {ram_gb: 0.01}")) is None

@@ -31,7 +31,7 @@ from gputui import events
 from gputui.analysis.judge import judge
 from gputui.analysis.judge import verdict_of as stored_or_judged
 from gputui.errors import UsageError
-from gputui.report.text import report
+from gputui.report.views.whole_run import report
 from gputui.runs import cache, store
 from gputui.runs.folder import RunFolder
 from gputui.runs.run import Run

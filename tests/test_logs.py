@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import gputui, series_of, verdict_of
 
-from gputui.recorder.logs.reader import LogReader
+from gputui.logs.reader import LogReader
 from gputui.runs import store
 
 NAN = math.nan

@@ -5,8 +5,8 @@ import torch
 import transformers
 from support import gputui, series_of, sets, statuses, verdict_of
 
-from gputui.analysis import cards
 from gputui.config.schema import HrmParams
+from gputui.hardware import ratings
 from gputui.workloads import hrm
 from gputui.workloads.tiers import Tiers
 
@@ -128,4 +128,4 @@ def test_a_corrupt_product_fails_the_card_check(importable, patch, words):
     ],
 )
 def test_only_the_card_itself_gets_its_rated_figure(name, tflops):
-    assert getattr(cards.rating(name), "tflops", None) == tflops
+    assert getattr(ratings.rating(name), "tflops", None) == tflops

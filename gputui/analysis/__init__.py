@@ -1,1 +1,1 @@
-"""Summary, checks and verdict: pure functions of a run."""
+"""Metrics, checks, findings, verdicts and comparisons: pure functions of runs in memory."""

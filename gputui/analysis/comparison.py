@@ -3,21 +3,22 @@
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from msgspec import Struct
 
 from gputui.analysis import settings
 from gputui.analysis import statistics as stats
-from gputui.config.model import Sample
-from gputui.errors import UsageError
+from gputui.analysis.metrics.table import COMPARED
+from gputui.analysis.same_work import why_other_work
+from gputui.analysis.verdict import Verdict
+from gputui.config.run_config import Sample
+from gputui.data.run import RunData
+from gputui.data.series import Series
 from gputui.events import FORMAT
-from gputui.runs.folder import RunFolder
-from gputui.runs.run import Run
-from gputui.runs.series import Series
-from gputui.runs.verdict import Verdict
+from gputui.protocol.series import StepSeries
 
 _PARTING_SHARE = 0.05
 _PARTING_FLOOR = 0.01
@@ -45,22 +46,18 @@ class Group(NamedTuple):
         return ordered[len(ordered) // 2] if ordered else self.verdicts[0]
 
 
-class Row(Struct, frozen=True, kw_only=True):
+class GroupResult(Struct, frozen=True, kw_only=True):
     label: str
     runs: list[str]
     repeats: int
-    """Those that its speed comes from."""
-    median_step_ms: float | None
-    throughput: float | None
+    """How many runs its speed comes from."""
+    figures: dict[str, float | None]
+    """By key, the median of each metric that the table marks as compared."""
     throughput_unit: str | None
-    peak_mem_gb: float | None
-    final_loss: float | None
-    energy_per_step_j: float | None
     speedup: float | None
     interval: tuple[float, float] | None
     outcome: stats.Outcome
     scaling_efficiency: float | None
-    computation_pct: float | None
     failures: dict[str, str]
     """By id, the headline of each run that died."""
 
@@ -68,7 +65,7 @@ class Row(Struct, frozen=True, kw_only=True):
 class Comparison(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     judged_on: str
-    groups: list[Row]
+    groups: list[GroupResult]
     differences: dict[str, list[str | None]]
     notes: list[str]
 
@@ -76,13 +73,12 @@ class Comparison(Struct, frozen=True, kw_only=True):
     def baseline(self) -> int:
         return next(index for index, row in enumerate(self.groups) if row.outcome == "baseline")
 
-
-def typical_runs(groups: Sequence[Group]) -> list[Run]:
-    """Empty if a group is only a saved verdict, whose folder is not here."""
-    try:
-        return [Run(RunFolder(Path(group.typical.path))) for group in groups]
-    except UsageError:
-        return []
+    def as_document(self) -> dict[str, Any]:
+        """What --json prints. There, a group's figures are keys of the group itself."""
+        document: dict[str, Any] = msgspec.to_builtins(self)
+        for group in document["groups"]:
+            group.update(group.pop("figures"))
+        return document
 
 
 def labelled(groups: Sequence[Group]) -> list[Group]:
@@ -91,7 +87,7 @@ def labelled(groups: Sequence[Group]) -> list[Group]:
     return [g._replace(label=f"{g.label} {g.verdicts[0].id[:4]}") if uses[g.label] > 1 else g for g in groups]
 
 
-def compare(groups: Sequence[Group], baseline: int | None = None, runs: Sequence[Run] = ()) -> Comparison:
+def compare(groups: Sequence[Group], baseline: int | None = None, runs: Sequence[RunData] = ()) -> Comparison:
     """`runs` are the groups' typical runs, for telling where their losses part."""
     if baseline is None:
         baseline = next((index for index, group in enumerate(groups) if group.usable), 0)
@@ -101,7 +97,7 @@ def compare(groups: Sequence[Group], baseline: int | None = None, runs: Sequence
     ranks = [group.typical.environment.world_size or 1 for group in groups]
     rows = []
     for index, group in enumerate(groups):
-        alike = settings.same_work(groups[baseline].typical.config, group.typical.config)
+        alike = why_other_work(groups[baseline].typical.config, group.typical.config) is None
         comparable = alike and speeds[baseline] and speeds[index]
         ratio = stats.ratio(speeds[baseline], speeds[index]) if comparable else None
         if index == baseline and ratio:
@@ -109,21 +105,16 @@ def compare(groups: Sequence[Group], baseline: int | None = None, runs: Sequence
         metrics = [verdict.metrics for verdict in group.usable or group.verdicts]
         scales = ratio is not None and throughput and len(set(ranks)) > 1
         rows.append(
-            Row(
+            GroupResult(
                 label=group.label,
                 runs=[verdict.id for verdict in group.verdicts],
                 repeats=len(samples[index]),
-                median_step_ms=_middle(m.median_step_ms for m in metrics),
-                throughput=_middle(m.throughput for m in metrics),
+                figures={key: _median(getattr(one, key) for one in metrics) for key in COMPARED},
                 throughput_unit=metrics[0].throughput_unit,
-                peak_mem_gb=_middle(m.peak_mem_gb for m in metrics),
-                final_loss=_middle(m.final_loss for m in metrics),
-                energy_per_step_j=_middle(m.energy_per_step_j for m in metrics),
                 speedup=ratio.value if ratio else None,
                 interval=ratio.interval if ratio else None,
                 outcome="baseline" if index == baseline else ratio.outcome if ratio else "unclear",
                 scaling_efficiency=ratio.value * ranks[baseline] / ranks[index] if ratio and scales else None,
-                computation_pct=_middle(m.computation_pct for m in metrics),
                 failures={verdict.id: verdict.headline for verdict in group.verdicts if verdict.cause},
             )
         )
@@ -137,7 +128,9 @@ def compare(groups: Sequence[Group], baseline: int | None = None, runs: Sequence
     )
 
 
-def _notes(groups: Sequence[Group], rows: list[Row], baseline: int, runs: Sequence[Run]) -> list[str]:
+def _notes(
+    groups: Sequence[Group], rows: list[GroupResult], baseline: int, runs: Sequence[RunData]
+) -> list[str]:
     notes = []
     if any(row.outcome != "baseline" and row.speedup and row.interval is None for row in rows):
         notes.append("With one run a side there is no error bar, and identical runs can differ by 15%.")
@@ -147,13 +140,20 @@ def _notes(groups: Sequence[Group], rows: list[Row], baseline: int, runs: Sequen
         notes += [f"{row.label}, run {run_id}: {headline}" for run_id, headline in row.failures.items()]
         if not group.usable and not row.failures:
             notes.append(f"{row.label} has no timed step, so it is not comparable.")
-        elif not settings.same_work(groups[baseline].typical.config, group.typical.config):
-            notes.append(f"{row.label} is not comparable with the baseline: it is another workload or model.")
-        elif runs and index != baseline and len(loss := runs[index].lead.series["loss"]):
-            step = parting(runs[baseline].lead.series["loss"], loss)
+        elif other_work := why_other_work(groups[baseline].typical.config, group.typical.config):
+            notes.append(f"{row.label} is not comparable with the baseline: {other_work}.")
+        elif sizes := _other_size(group.typical, groups[baseline].typical):
+            notes.append(f"{row.label} has a model of another size, so it does other work: {sizes}.")
+        elif runs and index != baseline:
+            step = parting(*(runs[which].lead.series[StepSeries.LOSS] for which in (baseline, index)))
             if step is not None:
                 notes.append(f"The loss of {row.label} parts from the baseline's at step {step:,}.")
     return notes
+
+
+def _other_size(verdict: Verdict, baseline: Verdict) -> str | None:
+    own, other = verdict.metrics.parameters, baseline.metrics.parameters
+    return f"{own:,} parameters against {other:,}" if own and other and own != other else None
 
 
 def parting(one: Series, other: Series) -> int | None:
@@ -172,6 +172,6 @@ def parting(one: Series, other: Series) -> int | None:
     return int(steps[starts[lasting[0]]]) if len(lasting) else None
 
 
-def _middle(values: Iterable[float | None]) -> float | None:
+def _median(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return statistics.median(known) if known else None

@@ -2,22 +2,24 @@
 
 import numpy as np
 
-from gputui.runs.run import Rank, Run
+from gputui.data.parts import Rank
+from gputui.data.run import RunData
+from gputui.protocol.series import StepSeries
 
 _RECENT_SAMPLES = 100
 
 
 def own_work_ms(rank: Rank) -> float | None:
     """A recent step without its backward pass. That is where ranks wait, so whole steps are all as long."""
-    steps, backward = rank.series["backward_ms"].latest(_RECENT_SAMPLES)
+    steps, backward = rank.series[StepSeries.BACKWARD_MS].latest(_RECENT_SAMPLES)
     timed, whole = rank.timed_ms.lookup(steps)
     return float(np.median(whole - backward[timed])) if len(whole) else None
 
 
-def work_by_rank(run: Run) -> dict[int, float]:
+def work_by_rank(run: RunData) -> dict[int, float]:
     return {number: ms for number, rank in run.ranks.items() if (ms := own_work_ms(rank)) is not None}
 
 
-def slowest(run: Run) -> int | None:
+def slowest(run: RunData) -> int | None:
     work = work_by_rank(run)
     return max(work, key=work.__getitem__) if len(work) > 1 else None

@@ -1,14 +1,41 @@
 """A run reduced to what a comparison needs: its speed, and the settings and versions behind it."""
 
 import shlex
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from gputui.config.model import Config, Sample
+from gputui.analysis.metrics.table import Metrics
+from gputui.analysis.verdict import Environment, Verdict
+from gputui.config.run_config import Config, Sample
 from gputui.config.values import spell
-from gputui.runs.verdict import Environment, Metrics, Verdict
+
+if TYPE_CHECKING:
+    from gputui.data.run import RunData
 
 VERSIONS = ("device", "driver", "cuda", "torch", "transformers", "python")
+
+
+def environment_of(run: "RunData") -> Environment:
+    """The device and the software that a run had."""
+    facts, device, host = run.lead.facts, run.lead.device, run.nodes[0].host
+    return Environment(
+        device=device.name if device and device.name else None,
+        device_kind=device.kind if device and device.name else None,
+        compute_capability=device.compute_capability if device else None,
+        driver=host.driver if host else None,
+        cuda=device.cuda if device else None,
+        torch=device.torch if device else None,
+        transformers=facts.transformers,
+        python=device.python if device else None,
+        gputui=run.meta.gputui,
+        world_size=device.world_size if device else None,
+        host=host.name if host else None,
+        engine=facts.engine,
+        dtype=facts.dtype,
+        weights=facts.weights,
+        backend=facts.backend,
+    )
 
 
 def sample_of(metrics: Metrics) -> Sample | None:
@@ -41,12 +68,3 @@ def differing(settings: list[dict[str, str]]) -> dict[str, list[str | None]]:
     columns = {key: [one.get(key) for one in settings] for key in keys}
     unknown = {key: {None} for key in (*VERSIONS, "world_size")}
     return {key: column for key, column in columns.items() if len(set(column) - unknown.get(key, set())) > 1}
-
-
-def same_work(one: Config, other: Config) -> bool:
-    """A workload of the user's own is the same in another checkout."""
-    left, right = settings_of(one, Environment()), settings_of(other, Environment())
-    return all(
-        left.get(key, "").rpartition("/")[2] == right.get(key, "").rpartition("/")[2]
-        for key in ("workload", "model")
-    )

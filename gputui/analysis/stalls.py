@@ -3,27 +3,27 @@
 import re
 
 from gputui import events
-from gputui.runs.run import Run
-from gputui.runs.verdict import Cause, Stall
+from gputui.analysis.verdict import Cause, StallReport
+from gputui.data.run import RunData
+from gputui.protocol import frames
 
 _ANSWER_WITHIN_S = 10
 _WAITING = re.compile(r"_engine_run_backward|torch/distributed/|torch/nn/parallel/|synchronize")
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
 
-def stalls(run: Run) -> list[Stall]:
+def stalls(run: RunData) -> list[StallReport]:
     """One for each step that stalled, as it was last seen."""
     latest = {record.step: record for record in sorted(run.stalls, key=lambda record: record.t)}
     return [_with_stacks(run, record) for record in latest.values()]
 
 
-def ongoing(run: Run) -> Stall | None:
+def ongoing(run: RunData) -> StallReport | None:
     """The stall that no step has ended since."""
     steps = max(rank.steps for rank in run.ranks.values())
     return next((stall for stall in stalls(run) if stall.step > steps), None)
 
 
-def fatal(run: Run) -> Cause | None:
+def fatal(run: RunData) -> Cause | None:
     record = next((record for record in run.stalls if record.fatal), None)
     if record is None:
         return None
@@ -31,7 +31,7 @@ def fatal(run: Run) -> Cause | None:
     return Cause("stall", stall.step, f"It stalled: {describe(run, stall)}", all_stacks(run, stall))
 
 
-def describe(run: Run, stall: Stall) -> str:
+def describe(run: RunData, stall: StallReport) -> str:
     number = _culprit(run, stall)
     stack = stall.stacks[number]
     who = f"rank {number}" if len(stall.stacks) > 1 else "it"
@@ -41,34 +41,32 @@ def describe(run: Run, stall: Stall) -> str:
     return f"step {stall.step:,} had not ended after {stall.seconds:.0f} s, and {who} {where}."
 
 
-def all_stacks(run: Run, stall: Stall) -> str:
+def all_stacks(run: RunData, stall: StallReport) -> str:
     """The suspect's comes last, where a traceback has what matters."""
     order = sorted(stall.stacks, key=lambda number: number == _culprit(run, stall))
-    return "".join(f"Rank {number}:\n{stall.stacks[number] or '  no answer' + chr(10)}" for number in order)
+    return "".join(f"Rank {number}:\n" + (stall.stacks[number] or "  no answer\n") for number in order)
 
 
-def _with_stacks(run: Run, record: events.Stall) -> Stall:
+def _with_stacks(run: RunData, record: events.Stall) -> StallReport:
     stacks: dict[int, str | None] = {}
     for number, rank in sorted(run.ranks.items()):
         answers = [stack for stack in rank.stacks if abs(stack.t - record.t) < _ANSWER_WITHIN_S]
         stacks[number] = min(answers, key=lambda stack: abs(stack.t - record.t)).text if answers else None
-    return Stall(record.step, record.seconds, stacks)
+    return StallReport(record.step, record.seconds, stacks)
 
 
-def _culprit(run: Run, stall: Stall) -> int:
+def _culprit(run: RunData, stall: StallReport) -> int:
     """The rank that is silent, or else is not waiting for the others, or else is furthest behind."""
 
-    def innocence(number: int) -> tuple[bool, bool, int]:
+    def how_blameless(number: int) -> tuple[bool, bool, int]:
         stack = stall.stacks[number]
         innermost = (stack or "").rpartition('  File "')[2]
         return stack is not None, _WAITING.search(innermost) is not None, run.ranks[number].steps
 
-    return min(stall.stacks, key=innocence)
+    return min(stall.stacks, key=how_blameless)
 
 
 def _place(stack: str) -> str:
     """The innermost line that is not a library's, if there is one."""
-    frames = _FRAME.findall(stack) or [("an unknown file", "?")]
-    own = [frame for frame in frames if not re.search(r"-packages/|/lib/python|/gputui/|^<", frame[0])]
-    file, line = (own or frames)[-1]
-    return f"{file.rpartition('/')[2]}, line {line}"
+    found = frames.in_text(stack)
+    return str(frames.innermost_users(found) or found[-1]) if found else "an unknown line"

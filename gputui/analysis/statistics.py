@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from gputui.config.model import Sample
+from gputui.config.run_config import Sample
 
 Outcome = Literal["baseline", "faster", "slower", "unclear"]
 

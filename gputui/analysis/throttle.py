@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from gputui.analysis.clock_events import SLOWDOWNS, reasons
-from gputui.runs.run import Card
+from gputui.data.parts import Card
+from gputui.hardware.slowdowns import SLOWDOWNS, reasons
+from gputui.protocol.series import GpuSeries
 
 SUSTAINED_S = 5.0
 SUSTAINED_SHARE = 0.5
@@ -12,7 +13,7 @@ MIN_SAMPLES = 3
 
 def sustained(card: Card, window: tuple[float, float]) -> list[str] | None:
     """The slowdowns that held for half of a window or for 5 s on end. None if there are too few samples."""
-    times, masks = card.series["clock_events"].between(*window)
+    times, masks = card.series[GpuSeries.CLOCK_EVENTS].between(*window)
     if len(masks) < MIN_SAMPLES:
         return None
     bits = masks.astype(np.int64)

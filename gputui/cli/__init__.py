@@ -16,6 +16,6 @@ def main() -> None:
         from gputui.cli.app import open_app
 
         sys.exit(open_app())  # With nothing to parse, the first frame does not wait for click.
-    from gputui.cli.commands import dispatch
+    from gputui.cli.dispatch import dispatch
 
     dispatch()

@@ -4,11 +4,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from gputui.analysis.history import verdict_in
-from gputui.report.lines import gap, hanging, text
-from gputui.report.marks import status_mark
-from gputui.report.terminal import Terminal
+from gputui.report.text.lines import gap, hanging, text
+from gputui.report.text.marks import status_mark
+from gputui.report.text.terminal import Terminal
 from gputui.runs.folder import RunFolder
+from gputui.runs.history import verdict_in
 
 
 def open_app(

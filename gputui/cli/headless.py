@@ -6,17 +6,18 @@ import sys
 import time
 from importlib import import_module
 
-from gputui.analysis import findings, summary
-from gputui.analysis.judge import verdict_of, warnings
+from gputui.analysis import findings
+from gputui.analysis.judge import warnings
+from gputui.analysis.metrics.measurer import measure
+from gputui.analysis.verdict import Verdict
 from gputui.cli import options
-from gputui.report import status
-from gputui.report.lines import Line, fit, strong, text
-from gputui.report.terminal import Terminal
-from gputui.report.verdict import finding_line
+from gputui.report.text.lines import Line, fit, strong, text
+from gputui.report.text.terminal import Terminal
+from gputui.report.views import status
+from gputui.report.views.verdict import finding_line
 from gputui.runs.folder import RunFolder
 from gputui.runs.run import Run
 from gputui.runs.tail import Tail
-from gputui.runs.verdict import Verdict
 
 _POLL_S = 0.05
 _LOGGED_EVERY_S = 5.0
@@ -51,12 +52,14 @@ class Progress:
 
 
 def follow(folder: RunFolder, node: int, as_json: bool) -> Run:
-    """Until the run has ended."""
+    """Relays a run's output and shows its progress until it has ended."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: folder.request_stop())
     run = Run(folder)
     if not as_json:
-        import_module("gputui.report.text")  # While the workload starts, and not once it has ended.
+        import_module(
+            "gputui.report.views.whole_run"
+        )  # While the workload starts, and not once it has ended.
     try:
         _follow(run, node, to_stderr=as_json)
     except BrokenPipeError:
@@ -65,11 +68,11 @@ def follow(folder: RunFolder, node: int, as_json: bool) -> Run:
 
 
 def print_verdict(run: Run, *, as_json: bool) -> Verdict:
-    verdict = verdict_of(run)
+    verdict = run.verdict()
     if as_json:
         options.print_json(verdict)
     else:
-        from gputui.report.text import report
+        from gputui.report.views.whole_run import report
 
         terminal = Terminal(sys.stdout)
         terminal.print(report(run, verdict, terminal.width, color=terminal.color))
@@ -99,7 +102,7 @@ def _follow(run: Run, node: int, *, to_stderr: bool) -> None:
                     progress.say(strong("! ", "warn") + text(warning))
             if time.monotonic() - looked_at > _LOGGED_EVERY_S:
                 looked_at = time.monotonic()
-                for finding in findings.find(run, summary.metrics(run)):
+                for finding in findings.find(run, measure(run)):
                     if finding.kind not in said:
                         said.add(finding.kind)
                         progress.say(finding_line(finding))

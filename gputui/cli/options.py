@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 import click
 
-from gputui.cli import completion, has_terminal
+from gputui.cli import completers, has_terminal
+from gputui.protocol.requests import PROFILE_KINDS
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -20,14 +21,14 @@ set_option = click.option(
     "assignments",
     multiple=True,
     metavar="KEY=VALUE",
-    shell_complete=completion.settings,
+    shell_complete=completers.settings,
     help="A parameter, checks.NAME or profile.NAME.",
 )
 pattern_option = click.option(
     "--pattern", metavar="REGEX", help="Reads printed metrics: named groups such as loss and step."
 )
 markdown_option = click.option("--markdown", is_flag=True, help="Print the comparison as Markdown.")
-PROFILERS = click.Choice(["torch", "python", "nvtx"])
+PROFILERS = click.Choice(PROFILE_KINDS)
 profile_option = click.option("--profile", type=PROFILERS, help="Profile a few steps.")
 name_option = click.option("--name", metavar="TEXT", help="A name for the run.")
 
@@ -52,7 +53,7 @@ def gate_options(command: Command) -> Command:
         click.option(
             "--baseline",
             metavar="RUN",
-            shell_complete=completion.runs,
+            shell_complete=completers.runs,
             help="Fail if slower or larger than this run or verdict.json.",
         ),
     ):

@@ -9,8 +9,8 @@ from gputui.cli.headless import Progress
 from gputui.config import presets
 from gputui.config.presets import Preset
 from gputui.errors import UsageError
-from gputui.report import trials as report
-from gputui.report.lines import join
+from gputui.report.text.lines import join
+from gputui.report.views import trials as report
 from gputui.trials.runner import Trials
 
 

@@ -4,12 +4,12 @@ import sys
 
 from msgspec.structs import replace
 
-from gputui.analysis.history import verdict_in
 from gputui.cli import options
 from gputui.cli.app import open_app, still_going
-from gputui.config.model import Config, Sample
+from gputui.config.run_config import Config, Sample
 from gputui.errors import UsageError
 from gputui.recorder import launch
+from gputui.runs.history import verdict_in
 
 
 def start_and_watch(
@@ -24,7 +24,7 @@ def start_and_watch(
 ) -> int:
     """Returns the exit code."""
     if baseline is not None:
-        from gputui.analysis.references import baseline_of
+        from gputui.runs.references import baseline_of
 
         config = replace(config, baseline=baseline_of(baseline, config))
     if repeat > 1:

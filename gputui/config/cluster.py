@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from gputui.config.model import Config
+from gputui.config.run_config import Config
 from gputui.errors import UsageError
 
 
@@ -18,7 +18,7 @@ def on_nodes(
         raise UsageError(f"--node-rank counts from 0, so it must be below --nnodes ({nnodes}).")
     if nnodes == 1 and not options:
         return config
-    if config.kind != "training":
+    if not config.traits.has_engines:
         raise UsageError(f"Only a training preset runs under torchrun, and {config.preset} is not one.")
     if nnodes > 1 and run_id is None:
         raise UsageError("Several nodes need the same --run-id, and GPUTUI_HOME in a folder that they share.")

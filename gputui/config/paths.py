@@ -3,11 +3,12 @@
 import os
 from pathlib import Path
 
-PACKAGE = Path(__file__).resolve().parent.parent
+from gputui.interpreter import PACKAGE
+from gputui.protocol import variables
 
 
 def home() -> Path:
-    if chosen := os.environ.get("GPUTUI_HOME"):
+    if chosen := os.environ.get(variables.HOME):
         return Path(os.path.expanduser(chosen)).absolute()
     from platformdirs import user_data_path
 

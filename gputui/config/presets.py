@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gputui.config import paths
-from gputui.config.node import Node
+from gputui.config.located import Located
 from gputui.errors import UsageError, suggest
 
 SUFFIXES = (".yaml", ".yml")
@@ -26,7 +26,7 @@ _TOP_KEYS = (
 )
 _CPU_KEYS = ("steps", "params", "checks", "ram_gb")
 
-Settings = dict[str, Node]
+Settings = dict[str, Located]
 """By dotted key: steps, params.lr, checks.max_loss_ratio."""
 
 
@@ -37,7 +37,7 @@ class Preset:
     name: str
     path: Path
     description: str = ""
-    workload: Node | None = None
+    workload: Located | None = None
     command: list[str] | None = None
     pattern: str | None = None
     settings: Settings = field(default_factory=dict)
@@ -56,11 +56,11 @@ def load(name_or_path: str) -> Preset:
 
 def of_command(command: Iterable[str], pattern: str | None = None, keys: Iterable[str] = ()) -> Preset:
     """A preset for a command given on the command line, in which each of `keys` stands as `{KEY}`."""
-    settings = {f"params.{key}": Node("{" + key + "}", key) for key in keys}
+    settings = {f"params.{key}": Located("{" + key + "}", key) for key in keys}
     return Preset("", Path("the command"), command=list(command), pattern=pattern, settings=settings)
 
 
-def _command(node: Node) -> list[str]:
+def _command(node: Located) -> list[str]:
     try:
         words = (
             [w.text("command") for w in node.value]
@@ -119,17 +119,17 @@ def _read(path: Path, children: tuple[Path, ...]) -> Preset:
     )
 
 
-def _workload(node: Node, preset: Path) -> Node:
+def _workload(node: Located, preset: Path) -> Located:
     """The file of `file.py:function` is relative to the preset that names it."""
     file, colon, function = node.text("workload").rpartition(":")
     return (
-        Node(f"{(preset.parent / Path(os.path.expanduser(file))).resolve()}:{function}", node.where)
+        Located(f"{(preset.parent / Path(os.path.expanduser(file))).resolve()}:{function}", node.where)
         if colon
         else node
     )
 
 
-def _parent(extends: Node, path: Path, children: tuple[Path, ...]) -> Preset:
+def _parent(extends: Located, path: Path, children: tuple[Path, ...]) -> Preset:
     # A preset may extend the built-in one that it hides.
     others = {name: file for name, file in available().items() if file.resolve() != path.resolve()}
     name = extends.text("extends")
@@ -143,7 +143,7 @@ def _parent(extends: Node, path: Path, children: tuple[Path, ...]) -> Preset:
     return _read(found, chain)
 
 
-def _known_keys(node: Node, what: str, keys: tuple[str, ...]) -> dict[str, Node]:
+def _known_keys(node: Located, what: str, keys: tuple[str, ...]) -> dict[str, Located]:
     items = node.mapping(what)
     for key, item in items.items():
         if key not in keys:
@@ -151,7 +151,7 @@ def _known_keys(node: Node, what: str, keys: tuple[str, ...]) -> dict[str, Node]
     return items
 
 
-def _settings(items: dict[str, Node]) -> Settings:
+def _settings(items: dict[str, Located]) -> Settings:
     settings: Settings = {key: items[key] for key in ("steps", "nproc", "ram_gb") if key in items}
     for section in ("params", "checks"):
         if section in items:

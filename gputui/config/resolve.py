@@ -10,13 +10,14 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from gputui.config import machine, schema
-from gputui.config.model import Checks, Config, OnCpu
-from gputui.config.node import Node
+from gputui.config import schema
+from gputui.config.located import Located
 from gputui.config.presets import Preset, Settings, of_command
+from gputui.config.run_config import Checks, Config, OnCpu
 from gputui.config.values import Field, fields_of
 from gputui.errors import UsageError, suggest
-from gputui.events import ProfileKind
+from gputui.hardware import host
+from gputui.protocol.requests import ProfileKind
 
 DEFAULT_STEPS = 100
 _STEPS = Field.of("steps", inspect.type_info(schema.Steps), DEFAULT_STEPS)
@@ -29,7 +30,7 @@ def resolve(
     preset: Preset, changes: Mapping[str, str] | None = None, device: str = "auto", cpu_only: bool = False
 ) -> Config:
     """`changes` are keyed as --set takes them, and beat the CPU settings too."""
-    nodes = {key: Node(text, f"{key}={text}") for key, text in (changes or {}).items()}
+    nodes = {key: Located(text, f"{key}={text}") for key, text in (changes or {}).items()}
     # A command may have its own {steps} or {nproc}.
     own = {key.removeprefix("params."): key for key in preset.settings if preset.command and "params." in key}
     user = {
@@ -99,7 +100,7 @@ def editable(preset: Preset) -> dict[str, Field]:
         kind = inspect.StrType() if preset.command else inspect.AnyType()
         names = [key.removeprefix("params.") for key in preset.settings if key.startswith("params.")]
         fields |= {name: Field(name, kind, None, "") for name in names if name not in fields}
-    fields |= fields_of(workload.params) | ({"nproc": _NPROC} if workload.kind == "training" else {})
+    fields |= fields_of(workload.params) | ({"nproc": _NPROC} if workload.traits.has_engines else {})
     checks = {f"checks.{name}": field for name, field in fields_of(workload.checks).items()}
     return fields | {
         key: f for key, f in checks.items() if not (preset.command and key == "checks.matches_cpu")
@@ -146,7 +147,7 @@ def _workload(preset: Preset) -> str | None:
     return name
 
 
-def _check_function(workload: Node) -> None:
+def _check_function(workload: Located) -> None:
     """By reading the file, as listing presets must not run their code."""
     file, _, function = workload.text("workload").rpartition(":")
     try:
@@ -168,9 +169,9 @@ def _profiling(settings: Settings) -> schema.Profiling:
     return schema.Profiling(**{fields[key].name: _parse(fields[key], node) for key, node in settings.items()})
 
 
-def _ranks(node: Node) -> int | None:
+def _ranks(node: Located) -> int | None:
     nproc: int | None = _parse(_NPROC, node)
-    if nproc and nproc > (most := machine.most_ranks()):
+    if nproc and nproc > (most := host.most_ranks()):
         raise node.error(f"this machine's cores and RAM can start {most} ranks at most.")
     return nproc
 
@@ -198,7 +199,7 @@ def _variant(preset: Preset, settings: Settings, where: str) -> tuple[int, dict[
     return steps, values, Checks(**checks)
 
 
-def _parse(field: Field, node: Node) -> Any:
+def _parse(field: Field, node: Located) -> Any:
     try:
         return field.parse(node.text(field.name))
     except ValueError as error:

@@ -5,9 +5,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from gputui.events import ProfileKind
-
-Kind = Literal["training", "inference", "card", "command", "log"]
+from gputui.config.kinds import TRAITS, Kind, Traits
+from gputui.protocol.requests import ProfileKind
 
 Steps = Annotated[int, Meta(ge=1, le=2**31 - 1, description="steps to run")]
 Nproc = Annotated[int | None, Meta(description="ranks on each node, under torchrun with DDP")]
@@ -165,15 +164,27 @@ class WorkloadSchema:
     params: type[Struct]
     checks: type[Struct] = TrainingChecks
     kind: Kind = "training"
+    size_params: tuple[str, ...] = ()
+    """The parameters that set how much work an item takes. Two presets that differ in one are other work."""
+
+    @property
+    def traits(self) -> Traits:
+        return TRAITS[self.kind]
 
 
 WORKLOADS = {
     "composed-loss": WorkloadSchema("composed_loss", ComposedLossParams),
-    "gpt": WorkloadSchema("gpt", GptParams),
-    "hrm": WorkloadSchema("hrm", HrmParams),
+    "gpt": WorkloadSchema(
+        "gpt", GptParams, size_params=("layers", "width", "heads", "seq_len", "vocab_size")
+    ),
+    "hrm": WorkloadSchema(
+        "hrm", HrmParams, size_params=("layers", "width", "heads", "seq_len", "h_cycles", "l_cycles")
+    ),
     "mlp": WorkloadSchema("mlp", MlpParams),
-    "inference": WorkloadSchema("inference", InferenceParams, InferenceChecks, "inference"),
-    "card": WorkloadSchema("card", CardParams, CardChecks, "card"),
+    "inference": WorkloadSchema(
+        "inference", InferenceParams, InferenceChecks, "inference", size_params=("seq_len",)
+    ),
+    "card": WorkloadSchema("card", CardParams, CardChecks, "card", size_params=("size",)),
 }
 OWN = WorkloadSchema("own", TrainingParams, OwnTrainingChecks)
 """For `file.py:function`, whose other parameters are those that its preset lists."""

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import yaml
 
-from gputui.config.node import Node
+from gputui.config.located import Located
 from gputui.encodings import encoding_of
 from gputui.errors import UsageError
 
@@ -13,7 +13,7 @@ MAX_DEPTH = 16
 MAX_VALUES = 5_000
 
 
-def read(path: Path) -> Node:
+def read(path: Path) -> Located:
     text = _decode(path)
     try:
         _check_depth(text, path)
@@ -55,7 +55,10 @@ def _check_depth(text: str, path: Path) -> None:
     """PyYAML's composer recurses, so the nesting is measured on the flat event stream first."""
     depth = 0
     for event in yaml.parse(text, yaml.BaseLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         if depth > MAX_DEPTH:
             raise UsageError(f"{path}: nested more than {MAX_DEPTH} levels deep.")
 
@@ -65,20 +68,22 @@ class _Converter:
         self._path = path
         self._values = 0
 
-    def convert(self, node: yaml.Node, line: int, depth: int) -> Node:
+    def convert(self, node: yaml.Node, line: int, depth: int) -> Located:
         where = f"{self._path}, line {line + 1}"
         self._values += 1
         if depth > MAX_DEPTH or self._values > MAX_VALUES:
             raise UsageError(f"{where}: more than {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
         if isinstance(node, yaml.SequenceNode):
-            return Node([self.convert(item, item.start_mark.line, depth + 1) for item in node.value], where)
+            return Located(
+                [self.convert(item, item.start_mark.line, depth + 1) for item in node.value], where
+            )
         if isinstance(node, yaml.MappingNode):
-            return Node(self._mapping(node, depth), where)
-        return Node(node.value, where)
+            return Located(self._mapping(node, depth), where)
+        return Located(node.value, where)
 
-    def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Node]:
-        merged: dict[str, Node] = {}
-        items: dict[str, Node] = {}
+    def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Located]:
+        merged: dict[str, Located] = {}
+        items: dict[str, Located] = {}
         for key, value in node.value:
             item = self.convert(value, key.start_mark.line, depth + 1)
             if not isinstance(key, yaml.ScalarNode):

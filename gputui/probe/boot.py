@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class _AfterTorch:
-    """Stays until torch has really been run, as a library may first only ask whether it is there."""
+    """Installs the hooks once torch's module has run. A library may first only ask whether torch is there."""
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
         if name != "torch":
@@ -43,18 +43,27 @@ def _install() -> None:
 
         hooks.install()
     except Exception as error:
+        _say_that_the_probe_is_off(error)
+
+
+def _say_that_the_probe_is_off(error: Exception) -> None:
+    try:
         sys.stderr.write("gputui: the probe is off, and training goes on: " + repr(error) + "\n")
+        from gputui.probe.watcher import watcher
+    except Exception:  # There is no stderr, or this Python is too old for the rest of the probe.
+        return
+    watcher.turn_off(error)
 
 
 def _report_exception() -> None:
-    """Python keeps an uncaught exception here, whoever has replaced sys.excepthook."""
+    """Reports an uncaught exception. Python keeps it in sys.last_value, whoever has replaced the excepthook."""
     error = getattr(sys, "last_value", None)
     if isinstance(error, Exception):
         try:
             from gputui.probe.watcher import watcher
         except Exception:
             return
-        watcher.report(error)
+        watcher.report_failure(error)
 
 
 def _run_the_hidden_sitecustomize() -> None:

@@ -10,6 +10,10 @@ from typing import Any
 
 import torch
 
+from gputui.protocol.facts import Facts
+from gputui.protocol.logged import SeriesName
+from gputui.protocol.series import StepSeries
+
 
 def describe(device: torch.device) -> dict[str, Any]:
     """The fields of a `device` record."""
@@ -32,15 +36,15 @@ def describe(device: torch.device) -> dict[str, Any]:
     return fields
 
 
-def describe_weights(weights: Iterable[torch.Tensor]) -> dict[str, Any]:
-    """Fields of a `facts` record."""
+def describe_weights(weights: Iterable[torch.Tensor]) -> Facts:
+    """How many weights a script trains, and whether most of them are matrices in fp32."""
     unique = set(weights)
     total = sum(weight.numel() for weight in unique)
     matrices = sum(weight.numel() for weight in unique if weight.dim() == 2 and weight.dtype == torch.float32)
-    return {"parameters": total, "fp32_matrices": 2 * matrices > total} if total else {}
+    return Facts(parameters=total, fp32_matrices=2 * matrices > total) if total else Facts()
 
 
-def memory_gb(device: torch.device) -> dict[str, float]:
+def memory_readings(device: torch.device) -> dict[SeriesName, float]:
     """The allocator's figures, where it has them. This asks nothing of the device itself."""
     # Several times faster than max_memory_allocated(), which flattens the whole dictionary.
     read = getattr(torch.get_device_module(device), "memory_stats_as_nested_dict", None)
@@ -48,12 +52,14 @@ def memory_gb(device: torch.device) -> dict[str, float]:
     if not stats:
         return {}
     allocated = stats["allocated_bytes"]["all"]
-    retries = {"alloc_retries": stats["num_alloc_retries"]} if stats.get("num_alloc_retries") else {}
-    return retries | {
-        "peak_mem_gb": allocated["peak"] / 1e9,
-        "allocated_gb": allocated["current"] / 1e9,
-        "reserved_gb": stats["reserved_bytes"]["all"]["current"] / 1e9,
+    readings: dict[SeriesName, float] = {
+        StepSeries.PEAK_MEM_GB: allocated["peak"] / 1e9,
+        StepSeries.ALLOCATED_GB: allocated["current"] / 1e9,
+        StepSeries.RESERVED_GB: stats["reserved_bytes"]["all"]["current"] / 1e9,
     }
+    if retries := stats.get("num_alloc_retries"):
+        readings[StepSeries.ALLOC_RETRIES] = retries
+    return readings
 
 
 def _cpu_name() -> str:

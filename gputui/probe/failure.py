@@ -2,45 +2,50 @@
 
 from __future__ import annotations
 
-import os
 import re
 import traceback
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
-_MAX_MESSAGE_CHARS = 400
-_MAX_STACK_CHARS = 20_000
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|not enough memory|CUBLAS_STATUS_ALLOC_FAILED", re.IGNORECASE
+from gputui.protocol import frames
+from gputui.protocol.failures import (
+    MAX_MESSAGE_CHARS,
+    MAX_STACK_CHARS,
+    CauseKind,
+    says_out_of_memory,
+    with_place,
 )
+
 _SIZE = r"([\d.]+) ?(bytes|[KMGT]iB)"
 _BYTES = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 
 
-def describe(error: BaseException, own: Callable[[str], bool]) -> dict[str, Any]:
-    """`own` tells the user's files from those of libraries. The message names the user's innermost line."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if own(frame.filename)]
-    where = f" ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})" if frames else ""
-    stack = "".join(traceback.format_exception(type(error), error, error.__traceback__))[-_MAX_STACK_CHARS:]
+class Description(NamedTuple):
+    kind: CauseKind
+    message: str
+    stack: str | None = None
+
+
+def describe(error: BaseException) -> Description:
+    """The kind of an error, its stack, and a message that names the user's innermost line."""
+    walked = traceback.extract_tb(error.__traceback__)
+    place = frames.innermost_users(frames.Frame(frame.filename, frame.lineno) for frame in walked)
+    stack = "".join(traceback.format_exception(type(error), error, error.__traceback__))[-MAX_STACK_CHARS:]
     if is_out_of_memory(error):
-        return {"kind": "oom", "message": _memory_message(str(error)) + where, "stack": stack}
-    return {"kind": "exception", "message": one_line(error) + where, "stack": stack}
-
-
-def is_users(file: str) -> bool:
-    return not re.search(r"-packages/|/lib/python\d|/gputui/probe/|^<", file)
+        return Description("oom", with_place(_memory_message(str(error)), place), stack)
+    return Description("exception", with_place(one_line(error), place), stack)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
+        isinstance(error, RuntimeError) and says_out_of_memory(str(error))
     )
 
 
 def one_line(error: BaseException) -> str:
+    """The error's class and the first line of its message."""
     first = next((line for line in str(error).splitlines() if line.strip()), "").strip()
     first = first.encode(errors="replace").decode()
-    return f"{type(error).__name__}: {first}"[:_MAX_MESSAGE_CHARS].rstrip(": ")
+    return f"{type(error).__name__}: {first}"[:MAX_MESSAGE_CHARS].rstrip(": ")
 
 
 def _memory_message(text: str) -> str:

@@ -12,15 +12,14 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from gputui.probe.loop import Capture, Loop
 from gputui.probe.profiling.turns import Turns
+from gputui.probe.steps.loop import Capture, Loop
 from gputui.probe.watcher import watcher
 
 loop = Loop()
 _compiling = torch.compiler.is_compiling
 _frames = torch._C._dynamo.eval_frame
-
-
+_set_eval_frame = _frames.set_eval_frame  # Looked up now: if it is missing, nothing has been installed yet.
 _undo: list[Callable[[], object]] = []
 
 
@@ -31,14 +30,23 @@ def install() -> None:
     watcher.ready_at = time.perf_counter()
 
 
+def attach() -> None:
+    """Adds all the hooks or, if this torch lacks something that one needs, raises and leaves none."""
+    try:
+        _add_hooks()
+    except BaseException:
+        detach()
+        raise
+
+
 def detach() -> None:
-    """Leaves torch as it was, so that a benchmark can compare within one process."""
+    """Leaves torch as it was."""
     loop.stop_awaiting_forward()
     while _undo:
         _undo.pop()()
 
 
-def attach() -> None:
+def _add_hooks() -> None:
     _wrap(torch.autograd, "backward", _backward)
     _wrap(torch.optim.Optimizer, "__init__", _optimizer_init)
     _wrap(_BaseDataLoaderIter, "__next__", _next_batch)
@@ -54,17 +62,24 @@ def attach() -> None:
         _wrap(profiler, "__exit__", _profiler_ends)
     _undo.append(register_optimizer_step_pre_hook(_never_compiled(_before_update)).remove)
     _undo.append(register_optimizer_step_post_hook(_never_compiled(_after_update)).remove)
-    _never_compiled(_tell)
+    _never_compiled(_report)
 
 
 def _wrap(owner: Any, name: str, make: Callable[[Any], Any]) -> None:
     original = getattr(owner, name)
-    setattr(owner, name, functools.wraps(original)(_never_compiled(make(original))))
-    _undo.append(lambda: setattr(owner, name, original))
+    wrapper = functools.wraps(original)(_never_compiled(make(original)))
+    setattr(owner, name, wrapper)
+
+    def unwrap() -> None:
+        # If a library has since wrapped the wrapper, its own wrapper must stay.
+        if getattr(owner, name) is wrapper:
+            setattr(owner, name, original)
+
+    _undo.append(unwrap)
 
 
 def _never_compiled(function: Any) -> Any:
-    """After a graph break, torch.compile would take a wrapper for the user's code and compile it."""
+    """Marks a function to be skipped by torch.compile, which would take it for the user's after a graph break."""
     if hasattr(_frames, "set_code_exec_strategy"):
         actions = _frames._FrameAction
         _frames.set_code_exec_strategy(
@@ -75,18 +90,18 @@ def _never_compiled(function: Any) -> Any:
     return function
 
 
-def _tell(moment: Callable[..., None], *arguments: Any) -> None:
-    """Nothing happens while torch.compile traces, and nothing that happens here is compiled."""
+def _report(moment: Callable[..., None], *arguments: Any) -> None:
+    """Calls one of the loop's methods, uncompiled. While torch.compile traces, it does nothing."""
     if _compiling():
         return
     if not loop.compiles:
         moment(*arguments)
         return
-    callback = _frames.set_eval_frame(None)
+    callback = _set_eval_frame(None)
     try:
         moment(*arguments)
     finally:
-        _frames.set_eval_frame(callback)
+        _set_eval_frame(callback)
 
 
 def _backward(original: Any) -> Any:
@@ -94,13 +109,16 @@ def _backward(original: Any) -> Any:
         # Activation checkpointing runs backward passes inside the real one.
         if _compiling() or loop.in_backward:
             return original(tensors, *arguments, **options)
-        _tell(loop.before_backward, tensors)
+        _report(loop.before_backward, tensors)
         loop.in_backward = True
         try:
             result = original(tensors, *arguments, **options)
         finally:
             loop.in_backward = False
-        _tell(loop.after_backward)
+        _report(loop.after_backward)
+        if watcher.broken:
+            # Here and not at the error, which may come while torch is going through its optimizer hooks.
+            _report(detach)
         return result
 
     return backward
@@ -109,26 +127,26 @@ def _backward(original: Any) -> Any:
 def _optimizer_init(original: Any) -> Any:
     def __init__(self: Any, *arguments: Any, **options: Any) -> None:
         original(self, *arguments, **options)
-        _tell(loop.optimizer_made, self)
+        _report(loop.optimizer_made, self)
 
     return __init__
 
 
 def _before_update(optimizer: Any, arguments: Any, options: Any) -> None:
     if not _compiling():
-        _tell(loop.before_update, optimizer)
+        _report(loop.before_update, optimizer)
 
 
 def _after_update(optimizer: Any, arguments: Any, options: Any) -> None:
     if not _compiling():
-        _tell(loop.after_update, optimizer)
+        _report(loop.after_update, optimizer)
 
 
 def _next_batch(original: Any) -> Any:
     def __next__(self: Any) -> Any:
-        _tell(loop.before_fetch)
+        _report(loop.before_fetch)
         batch = original(self)
-        _tell(loop.after_fetch, self, batch)
+        _report(loop.after_fetch, self, batch)
         return batch
 
     return __next__
@@ -137,7 +155,7 @@ def _next_batch(original: Any) -> Any:
 def _scale(original: Any) -> Any:
     def scale(self: Any, outputs: Any) -> Any:
         scaled = original(self, outputs)
-        _tell(loop.scaled, self, outputs, scaled)
+        _report(loop.scaled, self, outputs, scaled)
         return scaled
 
     return scale
@@ -146,7 +164,7 @@ def _scale(original: Any) -> Any:
 def _scaler_step(original: Any) -> Any:
     def step(self: Any, optimizer: Any, *arguments: Any, **options: Any) -> Any:
         result = original(self, optimizer, *arguments, **options)
-        _tell(loop.after_scaler_step, optimizer)
+        _report(loop.after_scaler_step, optimizer)
         return result
 
     return step
@@ -175,7 +193,7 @@ def _replay(original: Any) -> Any:
         result = original(self)
         capture = getattr(self, "_gputui", None)
         if capture and (capture.passes or capture.optimizer):
-            _tell(loop.after_replay, capture)
+            _report(loop.after_replay, capture)
         return result
 
     return replay
@@ -193,7 +211,7 @@ def _compile(original: Any) -> Any:
 def _profiler_starts(original: Any) -> Any:
     def start(self: Any, *arguments: Any, **options: Any) -> Any:
         if self.enabled:
-            _tell(loop.profiler_starts)
+            _report(loop.profiler_starts)
         return original(self, *arguments, **options)
 
     return start

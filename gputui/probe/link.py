@@ -1,4 +1,4 @@
-"""Connecting a watched script to its recorder, as the one voice of its rank."""
+"""Connecting a watched script to its recorder. Only one process at a time may report as a given rank."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import fcntl
 import os
 import sys
 
-from gputui.probe.sender import PIPE_VARIABLE, Sender
+from gputui.probe.sender import Sender
+from gputui.protocol import variables
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -24,12 +25,12 @@ def in_data_worker() -> bool:
 
 
 def connect() -> Sender:
-    return Sender(os.environ[PIPE_VARIABLE], rank_and_size()[0])
+    return Sender(os.environ[variables.PIPE], rank_and_size()[0])
 
 
 def claim_rank(sender: Sender) -> int | None:
-    """The steps that earlier processes ran as this rank, or None if another is running them now."""
-    path = os.path.join(os.path.dirname(os.environ[PIPE_VARIABLE]), f"rank.{rank_and_size()[0]}")
+    """Locks this process's rank. Returns the steps that earlier processes ran as it, or None if it is taken."""
+    path = os.path.join(os.path.dirname(os.environ[variables.PIPE]), f"rank.{rank_and_size()[0]}")
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         # A POSIX lock, which forked DataLoader workers do not inherit.

@@ -5,59 +5,53 @@ from __future__ import annotations
 from typing import Any
 
 from gputui.probe.watcher import guarded, watcher
+from gputui.protocol.logged import SeriesName, optimizer_loss, prefixed, stored_name
+from gputui.protocol.notices import Topic
+from gputui.protocol.series import Source
 
-_RESERVED = frozenset(
-    (
-        "loss",
-        "time",
-        "warmup",
-        "profiled",
-        "samples",
-        "skipped",
-        "lr",
-        "step",
-        "finite_grads",
-        "alloc_retries",
-    )
-    + tuple(f"{part}_ms" for part in ("step", "data", "forward", "backward", "optimizer", "other"))
-    + tuple(
-        f"{kind}_gb" for kind in ("peak_mem", "allocated", "reserved", "device_tier", "host_tier", "moved")
-    )
-)
-"""gputui's own series. A script's of the same name become `logged_NAME`."""
 _refused: set[str] = set()
-
-
-def _device_of(value: Any) -> Any:
-    return value.device if hasattr(value, "is_cpu") else None
+"""The names whose values were not numbers. Each gets one notice."""
 
 
 @guarded
 def log(values: dict[str, Any]) -> None:
     if watcher.capturing:
         return
-    rounds, scalars = watcher.rounds, []
+    scalars = []
     for name, value in values.items():
         try:
-            scalars.append((f"logged_{name}" if name in _RESERVED else name, watcher.scalar(value)))
+            scalars.append((_column_for(name), watcher.scalar(value)))
         except (TypeError, ValueError, RuntimeError):
             if name not in _refused:
                 _refused.add(name)
-                watcher.notice("log", f"gputui.log was given something that is not one number for '{name}'.")
-    if rounds is None:
-        watcher.early.update(scalars)
+                words = f"gputui.log was given something that is not one number for '{name}'."
+                watcher.notice(Topic.BAD_LOGGED_VALUE, words)
+    if tracker := watcher.tracker:
+        tracker.clock.annotate(tracker.logging_step, scalars)
     else:
-        rounds.clock.annotate(max(rounds.clock.steps + bool(rounds.backward_passes), 1), scalars)
+        watcher.logged_early.update(scalars)
 
 
 @guarded
 def step(loss: Any) -> None:
     if watcher.capturing:
         return
-    rounds = watcher.rounds or watcher.start(_device_of(loss))
-    first, watcher.manual = not watcher.manual, True
-    if rounds is None or (first and rounds.has_stepped and not rounds.backward_passes):
+    tracker = watcher.tracker or watcher.start(_device_of(loss))
+    is_first_call, watcher.manual = not watcher.manual, True
+    if tracker is None or (is_first_call and tracker.has_stepped and not tracker.backward_passes):
         return  # The hooks have just ended this very step.
     if loss is not None:
-        rounds.replace_losses([watcher.scalar(loss)])
-    rounds.end_update(0, alone=True)
+        tracker.replace_losses([watcher.scalar(loss)])
+    tracker.end_update(0, alone=True)
+
+
+def _column_for(name: str) -> SeriesName:
+    """With several optimizers, loss_1 and loss_2 are the probe's too."""
+    count = watcher.optimizer_count
+    if count > 1 and any(name == optimizer_loss(number + 1) for number in range(count)):
+        return prefixed(name)
+    return stored_name(name, Source.PROBE)
+
+
+def _device_of(value: Any) -> Any:
+    return value.device if hasattr(value, "is_cpu") else None

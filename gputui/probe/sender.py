@@ -14,16 +14,32 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
-PIPE_VARIABLE = "GPUTUI_PIPE"
-PROFILE_VARIABLE = "GPUTUI_PROFILE"
+from gputui.protocol import requests, variables
+from gputui.protocol.facts import Facts
+from gputui.protocol.logged import SeriesName
+from gputui.protocol.notices import Topic
+from gputui.protocol.requests import ProfileKind, ProfileOptions
+from gputui.protocol.stages import StageName
+
+if TYPE_CHECKING:
+    from gputui.probe.failure import Description
 
 _INTERVAL_S = 0.1
 _MAX_QUEUED = 200_000
 _MAX_ROWS = 500
 
-Row = tuple[int, dict[str, float]]
+StepValues = dict[SeriesName, float]
+Row = tuple[int, StepValues]
+ProfileRequest = Literal["planned", ProfileKind]
+"""A profiler for the next steps, or "planned" for the one that the run was started with."""
+RecordType = Literal["stage", "device", "facts", "notice", "steps", "profile", "failure", "stack"]
+
+
+def profile_options() -> ProfileOptions:
+    options: ProfileOptions = json.loads(os.environ.get(variables.PROFILE, "{}"))
+    return options
 
 
 class Sender:
@@ -39,29 +55,38 @@ class Sender:
         self._dropped = 0
         self.lost = False
         self.on_sent: Callable[[int], object] | None = None
-        """Told the highest step so far."""
-        self.wish = "planned" if json.loads(os.environ.get(PROFILE_VARIABLE, "{}")).get("kind") else ""
+        """Called with the highest step so far, each time that steps are sent."""
+        self.profile_request: ProfileRequest | None = "planned" if profile_options().get("kind") else None
         """The profiler that is wanted. The training thread starts it between two steps."""
         self._highest = 0
-        self._requests = _Requests(os.path.join(os.path.dirname(path), "requests"))
+        self._requests = _Requests(os.path.join(os.path.dirname(path), requests.REQUESTS_FILE))
         self._thread = threading.Thread(target=self._run, name="gputui-sender", daemon=True)
         self._thread.start()
 
-    def send(self, record_type: str, /, **fields: Any) -> None:
+    def send(self, record_type: RecordType, /, **fields: Any) -> None:
         """Queues one of the records of gputui.events."""
         self._queue.append(self._record(record_type, fields))
         self._wake.set()
 
-    def stage(self, name: str, detail: str = "") -> None:
+    def stage(self, name: StageName, detail: str = "") -> None:
         self.send("stage", name=name, detail=detail)
 
-    def notice(self, topic: str, text: str) -> None:
+    def downloading(self, what: str, done_bytes: int, total_bytes: int | None) -> None:
+        self.send(
+            "stage", name=StageName.DOWNLOADING, detail=what, done_bytes=done_bytes, total_bytes=total_bytes
+        )
+
+    def notice(self, topic: Topic, text: str) -> None:
         self.send("notice", topic=topic, text=text)
 
-    def facts(self, **facts: Any) -> None:
-        self.send("facts", **facts)
+    def facts(self, facts: Facts) -> None:
+        self.send("facts", **facts.known())
 
-    def row(self, step: int, values: dict[str, float]) -> None:
+    def failure(self, description: Description) -> None:
+        self.send("failure", **description._asdict())
+
+    def row(self, step: int, values: StepValues) -> None:
+        """Queues some values of a step. If the queue is full they are dropped, and `close` says so."""
         if self.lost or len(self._queue) >= _MAX_QUEUED:
             self._dropped += 1
         else:
@@ -70,13 +95,13 @@ class Sender:
     def close(self, timeout_s: float = 5) -> None:
         if self._dropped and not self._closing:
             self.notice(
-                "dropped", f"The recorder fell behind, and {self._dropped:,} steps were not recorded."
+                Topic.DROPPED, f"The recorder fell behind, and {self._dropped:,} steps were not recorded."
             )
         self._closing = True
         self._wake.set()
         self._thread.join(timeout_s)
 
-    def _record(self, record_type: str, fields: dict[str, Any]) -> dict[str, Any]:
+    def _record(self, record_type: RecordType, fields: dict[str, Any]) -> dict[str, Any]:
         return {"type": record_type, "t": round(time.time(), 4), "rank": self._rank, **fields}
 
     def _run(self) -> None:
@@ -103,10 +128,10 @@ class Sender:
 
     def _answer(self, request: str) -> None:
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        if request == "stack" and frame:
+        if request == requests.STACK and frame:
             self.send("stack", text="".join(traceback.format_stack(frame, limit=40)))
-        elif request in ("torch", "python", "nvtx"):
-            self.wish = request
+        elif request in requests.PROFILE_KINDS:
+            self.profile_request = request
 
     def _take(self) -> Iterator[dict[str, Any]]:
         rows: list[Row] = []
@@ -123,7 +148,7 @@ class Sender:
             yield self._columns(rows)
 
     def _columns(self, rows: list[Row]) -> dict[str, Any]:
-        merged: dict[int, dict[str, float]] = {}
+        merged: dict[int, StepValues] = {}
         for step, values in rows:
             if merged.setdefault(step, values) is not values:
                 merged[step].update(values)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from gputui.probe.failure import is_users
+from gputui.protocol import frames
 
 _WARNING = "called a synchronizing"
 
@@ -24,7 +24,7 @@ class Syncs:
         self._nested = False
 
     def start(self) -> None:
-        """Unless the script is already looking for them itself."""
+        """Starts counting, unless the script has turned torch's sync warnings on itself."""
         self._nested = isinstance(getattr(warnings.showwarning, "__self__", None), Syncs)
         if torch.cuda.get_sync_debug_mode() and not self._nested:
             return
@@ -50,9 +50,8 @@ class Syncs:
     ) -> None:
         if _WARNING not in str(message):
             self._show(message, category, filename, lineno, file, line)
-        elif "/gputui/probe/" not in filename:
-            frames = (
-                (frame.f_code.co_filename, number) for frame, number in traceback.walk_stack(sys._getframe())
-            )
-            own = next((frame for frame in frames if is_users(frame[0])), (filename, lineno))
-            self.lines["{}:{}".format(*own)] += 1
+        elif not frames.is_probes(filename):
+            inside_out = traceback.walk_stack(sys._getframe())
+            stack = [frames.Frame(frame.f_code.co_filename, number) for frame, number in inside_out]
+            place = frames.innermost_users(reversed(stack)) or frames.Frame(filename, lineno)
+            self.lines[f"{place.file}:{place.line}"] += 1

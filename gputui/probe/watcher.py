@@ -15,17 +15,22 @@ from contextlib import suppress
 from typing import Any, NoReturn, TypeVar, cast
 
 from gputui.probe import failure, link
-from gputui.probe.clock import StepClock
-from gputui.probe.rounds import Rounds
-from gputui.probe.sender import Sender
+from gputui.probe.sender import Sender, StepValues
+from gputui.probe.steps.clock import StepClock
+from gputui.probe.steps.tracker import StepTracker
+from gputui.protocol.facts import Facts
+from gputui.protocol.notices import Topic
+from gputui.protocol.stages import StageName
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_inherited: list[Rounds | None] = []
+_inherited: list[StepTracker | None] = []
 # Not even when the interpreter shuts down may these be freed.
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_inherited))
 
 
 def guarded(function: Function) -> Function:
+    """Makes a function do nothing once the probe is off, and turn the probe off if it raises."""
+
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         if watcher.off:
@@ -42,31 +47,34 @@ def guarded(function: Function) -> Function:
 class Watcher:
     def __init__(self) -> None:
         self.before_finish: Callable[[], None] = lambda: None
+        self.broken = False
+        """Whether an error has turned the probe off. It then stays off in forked children too."""
+        self.optimizer_count = 0
         self.reset()
 
     def reset(self) -> None:
-        self.off = False
+        self.off = self.broken
         self.capturing = False
         """Whether a CUDA graph is being captured, when nothing may be launched."""
         self.manual = False
         """Whether the script ends its own steps."""
-        self.rounds: Rounds | None = None
+        self.tracker: StepTracker | None = None
         self.device: Any = None
         self.ready_at = time.perf_counter()
         """The latest sign of setting up, from which step 1 is timed."""
         self._sender: Sender | None = None
-        self.early: dict[str, float] = {}
+        self.logged_early: StepValues = {}
         """What was logged before the first step."""
 
     def after_fork(self) -> None:
-        """A child has none of its parent's threads. And freeing a CUDA event there would abort it."""
-        _inherited.append(self.rounds)
-        if self.rounds and self.rounds.clock.session:
-            self.rounds.clock.session.tool.after_fork()
+        """Starts afresh in a child. The parent's tracker is kept: freeing its CUDA events would abort the child."""
+        _inherited.append(self.tracker)
+        if self.tracker and self.tracker.clock.profile_session:
+            self.tracker.clock.profile_session.tool.after_fork()
         self.reset()
 
-    def start(self, device: Any) -> Rounds | None:
-        """At the first sign of training, so that launchers and helpers stay quiet."""
+    def start(self, device: Any) -> StepTracker | None:
+        """Starts recording. It is called at the first sign of training, so that launchers and helpers stay quiet."""
         if link.in_data_worker():
             self.off = True
             return None
@@ -75,20 +83,21 @@ class Watcher:
         earlier_steps = link.claim_rank(sender)
         if earlier_steps is None:
             sender.notice(
-                "probe", "Several processes train at once as one rank, and only the first is recorded."
+                Topic.PROBE_OFF,
+                "Several processes train at once as one rank, and only the first is recorded.",
             )
             self.off = True
             return None
         return self._start_on(device, earlier_steps, lead_in_ms)
 
-    def move(self, device: Any) -> Rounds | None:
-        """After a trial on the CPU, whose clock would wait for the GPU to read each loss."""
-        if self.rounds is None or self._on_gpu or self.rounds.backward_passes:
-            return self.rounds
-        self.rounds.finish(patience_s=0)
-        return self._start_on(device, self.rounds.clock.steps, 0)
+    def move(self, device: Any) -> StepTracker | None:
+        """Moves to a GPU after a trial on the CPU, whose clock would wait for the GPU to read each loss."""
+        if self.tracker is None or self._on_gpu or self.tracker.backward_passes:
+            return self.tracker
+        self.tracker.finish(patience_s=0)
+        return self._start_on(device, self.tracker.clock.steps, 0)
 
-    def _start_on(self, device: Any, earlier_steps: int, lead_in_ms: float) -> Rounds:
+    def _start_on(self, device: Any, earlier_steps: int, lead_in_ms: float) -> StepTracker:
         self.device, sender = device, self._connected()
         if device is None:
             found = {
@@ -102,49 +111,56 @@ class Watcher:
 
             found = describe(device)
         sender.send("device", **found, world_size=link.rank_and_size()[1])
-        sender.stage("training")
-        self.rounds = Rounds(sender, StepClock(sender, device, earlier_steps), lead_in_ms)
-        self.rounds.values.update(self.early)
-        return self.rounds
+        sender.stage(StageName.TRAINING)
+        self.tracker = StepTracker(sender, StepClock(sender, device, earlier_steps), lead_in_ms)
+        self.tracker.values.update(self.logged_early)
+        return self.tracker
 
     def scalar(self, value: Any) -> Any:
         """A float, or a copy on the device: reading it would wait, and the script may change the original."""
         if not hasattr(value, "is_cpu"):
             return float(value)
-        if value.is_cpu or value.device != self.device:
-            return (
-                float(value.item())
-                if value.is_cpu or not self._on_gpu
-                else self.scalar(value.to(self.device))
-            )
+        if value.is_cpu or not self._on_gpu:
+            return float(value.item())
+        if value.device != self.device:
+            value = value.to(self.device)
         value = value.detach()
         return value.reshape(()).clone() if value.dim() else value.clone()
 
-    def facts(self, **facts: Any) -> None:
-        self._connected().facts(**facts)
+    def facts(self, facts: Facts) -> None:
+        self._connected().facts(facts)
 
-    def notice(self, topic: str, text: str) -> None:
+    def notice(self, topic: Topic, text: str) -> None:
         self._connected().notice(topic, text)
 
     def turn_off(self, error: BaseException) -> None:
-        self.off = True
-        with suppress(Exception):
-            self.notice(
-                "probe", f"The probe turned itself off, and training went on: {failure.one_line(error)}."
-            )
+        """Stops recording for good, and says why. The hooks take themselves off at the next backward pass."""
+        self.off = self.broken = True
+        words = f"The probe turned itself off, and training went on: {failure.one_line(error)}."
+        if self._sender:
+            self._sender.notice(Topic.PROBE_OFF, words)
+        else:
+            self._send_apart(lambda sender: sender.notice(Topic.PROBE_OFF, words))
 
-    def report(self, error: BaseException) -> None:
+    def report_failure(self, error: BaseException) -> None:
+        self._send_apart(lambda sender: sender.failure(failure.describe(error)))
+
+    def _send_apart(self, send: Callable[[Sender], None]) -> None:
+        """Sends on a connection of its own, which leaves no thread or exit handler behind."""
         with suppress(Exception):
             sender = link.connect()
-            sender.send("failure", **failure.describe(error, failure.is_users))
-            sender.close()
+            try:
+                send(sender)
+            finally:
+                sender.close()
 
     def finish(self, patience_s: float = 60) -> None:
-        if self.rounds and not self.off and threading.current_thread() is threading.main_thread():
+        """Sends what is left when the process ends."""
+        if self.tracker and not self.off and threading.current_thread() is threading.main_thread():
             self.before_finish()
             with suppress(Exception):
                 # After an exception the device may be stuck in a collective.
-                self.rounds.finish(2 if hasattr(sys, "last_value") else patience_s)
+                self.tracker.finish(2 if hasattr(sys, "last_value") else patience_s)
         self.off = True
         if self._sender:
             self._sender.close()

@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 
 from gputui import events
+from gputui.protocol.notices import Topic
 from gputui.runs.folder import RunFolder
 
 _MAX_BACKLOG_BYTES = 64_000_000
@@ -36,7 +37,7 @@ class Journal:
                 self._overflowed = True
                 words = f"The events could not be written for too long ({self.problem}), and some are lost."
                 self._backlog += (
-                    events.to_json(events.Notice(t=time.time(), topic="dropped", text=words)) + b"\n"
+                    events.to_json(events.Notice(t=time.time(), topic=Topic.DROPPED, text=words)) + b"\n"
                 )
 
     def flush(self) -> None:

@@ -9,24 +9,13 @@ import sys
 import threading
 from dataclasses import dataclass
 
-from gputui.config.model import Config
-from gputui.config.paths import PACKAGE
+from gputui.config.run_config import Config
 from gputui.config.secrets import MASK, masked
 from gputui.errors import UsageError
+from gputui.interpreter import python_module
+from gputui.protocol import variables
 from gputui.runs import store
 from gputui.runs.folder import RunFolder
-
-COMMAND_VARIABLE = "GPUTUI_COMMAND"
-INVOCATION_VARIABLE = "GPUTUI_INVOCATION"
-
-
-def python_module(module: str) -> list[str]:
-    """Like `python -m`, but a torch.py or random.py in the working folder cannot shadow the real one."""
-    code = (
-        f"import sys; sys.path = [p for p in sys.path if p] + [{str(PACKAGE.parent)!r}]; "
-        f"import runpy; runpy.run_module({module!r}, run_name='__main__')"
-    )
-    return [sys.executable, "-c", code]
 
 
 @dataclass(frozen=True)
@@ -49,10 +38,8 @@ def start(config: Config, placement: Placement = HERE, *, tied: bool = False) ->
         raise UsageError(f"The run's working folder, {placement.cwd}, is gone.")
     if config.command:
         _check_command(config.command, placement.cwd)
-    folder, node = (
-        store.create(config, placement.name, placement.run_id, placement.cwd, placement.sweep),
-        placement.node,
-    )
+    folder = store.create(config, placement.name, placement.run_id, placement.cwd, placement.sweep)
+    node = placement.node
     if folder.events_path(node).exists() or folder.heartbeat_path(node).exists():
         raise UsageError(f"Node {node} has already joined run {folder.meta.id}. Use another id or node rank.")
     try:
@@ -88,16 +75,18 @@ def start(config: Config, placement: Placement = HERE, *, tied: bool = False) ->
 
 
 def _handed_over(config: Config) -> dict[str, str]:
-    """Not through the run folder, which holds a command only with its secrets masked."""
-    variables = {INVOCATION_VARIABLE: shlex.join(["gputui", *masked(sys.argv[1:])])[:2000]}
-    return variables | ({COMMAND_VARIABLE: json.dumps(config.command)} if config.command else {})
+    """The variables that give the recorder what the run folder must not hold: the command with its secrets."""
+    handed = {variables.INVOCATION: shlex.join(["gputui", *masked(sys.argv[1:])])[:2000]}
+    if config.command:
+        handed[variables.COMMAND] = json.dumps(config.command)
+    return handed
 
 
 def check_repeatable(config: Config) -> None:
-    """For the configuration of a stored run."""
+    """Raises UsageError if a stored run cannot be started again."""
     if config.nnodes > 1:
         raise UsageError("A run on several nodes has to be started on each of them.")
-    if config.file:
+    if not config.traits.runs_here:
         raise UsageError("This run was read from a file, so there is nothing to start.")
     if any(MASK in word for word in config.command or ()):
         raise UsageError("The command held a secret, which was not stored. Start it from the shell.")

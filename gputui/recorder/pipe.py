@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-PIPE_VARIABLE = "GPUTUI_PIPE"
+from gputui.protocol.requests import REQUESTS_FILE
 
 _CAPACITY_BYTES = 1 << 20
 _FRAME = re.compile(rb"(\d+)([+=])")
@@ -31,8 +31,8 @@ class Pipe:
         return self._descriptor
 
     def ask(self, request: str) -> None:
-        """The way back: each rank's probe watches a file beside the pipe for new lines."""
-        with suppress(OSError), self.path.with_name("requests").open("a") as file:
+        """Sends a request to every rank, whose probe watches a file beside the pipe for new lines."""
+        with suppress(OSError), self.path.with_name(REQUESTS_FILE).open("a") as file:
             file.write(request + "\n")
 
     def records(self) -> Iterator[bytes]:

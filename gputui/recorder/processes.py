@@ -11,6 +11,7 @@ from contextlib import suppress
 import psutil
 
 from gputui import events
+from gputui.protocol.series import HostSeries
 
 GRACE_S = 5.0
 _KILL_PATIENCE_S = 30.0
@@ -94,9 +95,9 @@ class Usage:
         self._cpu_s, self._read_at = cpu_s, now
         if not ram_bytes:
             return None
-        return events.HostSample(
-            t=round(time.time(), 4),
-            cpu_pct=None if cpu_pct is None else round(cpu_pct, 1),
-            ram_bytes=ram_bytes,
-            heap_bytes=heap_bytes,
-        )
+        readings = {
+            HostSeries.CPU_PCT: None if cpu_pct is None else round(cpu_pct, 1),
+            HostSeries.RAM_BYTES: ram_bytes,
+            HostSeries.HEAP_BYTES: heap_bytes,
+        }
+        return events.HostSample.of(round(time.time(), 4), readings)

@@ -1,24 +1,32 @@
 """What a workload is told about profiling, and running it under Nsight Systems."""
 
+import json
 import os
 import shutil
 from contextlib import suppress
 
-import msgspec
-
+from gputui.protocol.requests import ProfileOptions
 from gputui.runs.folder import RunFolder
 
-PROFILE_VARIABLE = "GPUTUI_PROFILE"
 _NSYS = ("profile", "--trace=cuda,nvtx")
 
 
 def options(folder: RunFolder) -> str:
-    """Always given, as a profile can be asked for at any time."""
+    """The profile options as JSON. Every workload gets them, since a profile can be asked for at any time."""
     config = folder.meta.config
-    kind = config.profile.kind or ("python" if os.environ.get("PYINSTRUMENT_PROFILER") == "1" else None)
-    # A preset's worker knows better, as its steps depend on its device.
-    where = {"kind": kind, "folder": str(folder.profiles), "steps": config.steps if config.command else None}
-    return msgspec.json.encode(msgspec.structs.asdict(config.profile) | where).decode()
+    profile = config.profile
+    wants_pyinstrument = os.environ.get("PYINSTRUMENT_PROFILER") == "1"
+    chosen = ProfileOptions(
+        kind=profile.kind or ("python" if wants_pyinstrument else None),
+        wait=profile.wait,
+        warmup=profile.warmup,
+        active=profile.active,
+        at_end=profile.at_end,
+        operators=profile.operators,
+        folder=str(folder.profiles),
+        steps=config.steps,  # A preset's worker uses its own number, which depends on its device.
+    )
+    return json.dumps(chosen)
 
 
 def nsys_prefix(folder: RunFolder, node: int) -> list[str]:

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 
 from gputui import events
-from gputui.config import machine
+from gputui.hardware import host
+from gputui.hardware.gpus import find_gpus
 from gputui.recorder.journal import Journal
-from gputui.recorder.nvml import Nvml
 from gputui.recorder.processes import Usage
 
 _FASTEST_S = 0.105
@@ -25,7 +25,7 @@ class Sampler:
         self._uuids: set[str] = set()
         self._training_since: float | None = None
         self._closed = False
-        self._usage = Usage(machine.cores())
+        self._usage = Usage(host.cores())
         self._changed = threading.Condition()
         self._add_host()
         for target in (self._sample_gpus, self._sample_host):
@@ -56,24 +56,24 @@ class Sampler:
             events.Host(
                 t=time.time(),
                 name=os.uname().nodename,
-                cores=machine.cores(),
-                ram_bytes=machine.ram_bytes(),
+                cores=host.cores(),
+                ram_bytes=host.ram_bytes(),
                 driver=driver,
                 nvml_problem=nvml_problem,
             )
         )
 
     def _sample_gpus(self) -> None:
-        nvml = Nvml()
-        self._add_host(nvml.driver, nvml.problem)
-        for card in nvml.cards:
+        gpus = find_gpus()
+        self._add_host(gpus.driver, gpus.problem)
+        for card in gpus.cards:
             self._add(card.info)
 
         def sample() -> None:
-            for card in [card for card in nvml.cards if card.info.uuid in self._uuids] or nvml.cards:
+            for card in [card for card in gpus.cards if card.info.uuid in self._uuids] or gpus.cards:
                 self._add(card.sample(health=self._health, own_pids=self._usage.pids))
 
-        if nvml.cards:
+        if gpus.cards:
             self._repeat(sample, _FASTEST_S)
 
     def _sample_host(self) -> None:

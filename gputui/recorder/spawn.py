@@ -5,30 +5,29 @@ import os
 import subprocess
 from pathlib import Path
 
-from gputui.config import machine
-from gputui.config.paths import PACKAGE
+from gputui.hardware import host
+from gputui.interpreter import PACKAGE, python_module
+from gputui.protocol import variables
 from gputui.recorder import profilers, torchrun
-from gputui.recorder.launch import COMMAND_VARIABLE, INVOCATION_VARIABLE, python_module
-from gputui.recorder.pipe import PIPE_VARIABLE
 from gputui.runs.folder import RunFolder
 
 
 def spawn(folder: RunFolder, node: int, pipe: Path) -> "subprocess.Popen[bytes]":
     config = folder.meta.config
-    environment = os.environ | {PIPE_VARIABLE: str(pipe), "PYTHONUNBUFFERED": "1"}
-    environment[profilers.PROFILE_VARIABLE] = profilers.options(folder)
-    environment.pop(INVOCATION_VARIABLE, None)
+    environment = os.environ | {variables.PIPE: str(pipe), "PYTHONUNBUFFERED": "1"}
+    environment[variables.PROFILE] = profilers.options(folder)
+    environment.pop(variables.INVOCATION, None)
     if config.command:
-        command = json.loads(environment.pop(COMMAND_VARIABLE))
+        command = json.loads(environment.pop(variables.COMMAND))
         path = [str(_probe_folder(pipe.parent)), *filter(None, [environment.get("PYTHONPATH")])]
-        environment |= {"PYTHONPATH": os.pathsep.join(path), "GPUTUI_WATCH": "1"}
+        environment |= {"PYTHONPATH": os.pathsep.join(path), variables.WATCH: "1"}
     else:
         command = [*python_module("gputui.worker"), str(folder.meta_path)]
-        environment.pop("GPUTUI_WATCH", None)
+        environment.pop(variables.WATCH, None)
     if config.nproc:
         command = torchrun.command(config, node, folder.meta.id, command)
         # torchrun would choose one thread, and print a banner about it.
-        environment.setdefault("OMP_NUM_THREADS", str(max(machine.cores() // config.nproc, 1)))
+        environment.setdefault("OMP_NUM_THREADS", str(max(host.cores() // config.nproc, 1)))
     command = [*profilers.nsys_prefix(folder, node), *command]
     with folder.output_path(node).open("ab") as output:
         return subprocess.Popen(
@@ -37,7 +36,7 @@ def spawn(folder: RunFolder, node: int, pipe: Path) -> "subprocess.Popen[bytes]"
 
 
 def _probe_folder(scratch: Path) -> Path:
-    """Only the probe goes on the path. gputui's whole site-packages would shadow the user's own."""
+    """Makes the folder for PYTHONPATH, with only gputui in it: our site-packages would shadow the user's."""
     folder = scratch / "path"
     folder.mkdir()
     (folder / "gputui").symlink_to(PACKAGE)

@@ -4,7 +4,7 @@ import time
 from collections import deque
 
 from gputui import events
-from gputui.config.model import Checks
+from gputui.config.run_config import Checks
 
 _SLOW_STEP_FACTOR = 5
 

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 
 from gputui import events
-from gputui.config.model import Config
-from gputui.recorder.launch import python_module
+from gputui.config.run_config import Config
+from gputui.interpreter import python_module
 from gputui.units import signal_name
 
 _KILLED = re.compile(r"rank +: (\d+) \(local_rank: \d+\)\s+exitcode +: (-?\d+)")

@@ -1,1 +1,1 @@
-"""The run store, and a run as it is read from its folder."""
+"""Runs on disk: their folders, reading them, and the store that holds them."""

@@ -2,17 +2,21 @@
 
 import os
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
 from gputui import __version__, events
-from gputui.runs.series import Series
+from gputui.data.run import RunData
+from gputui.data.series import Series
+from gputui.protocol.series import GpuSeries, HostSeries, StepSeries
 
 WORTH_IT_BYTES = 4_000_000
-"""Of events that the cache does not hold yet."""
+"""The cache is written once this many bytes of events are not in it."""
 _NAME = "cache.npz"
 _CHECKED_BYTES = 4096
 
@@ -21,32 +25,105 @@ class Contents(msgspec.Struct):
     """What a run holds, apart from its columns."""
 
     read_to: dict[str, int]
-    """By the name of each events file."""
+    """How many bytes of each events file the cache covers, by the file's name."""
     kept: list[events.Event]
     """The records that are not columns."""
     steps: dict[int, int]
+    """By rank."""
     from_log: bool | None
     damaged_lines: int
     latest_t: float
     lost_cards: list[tuple[int, int]]
 
 
-Key = tuple[str, int, int, str]
-"""What a column belongs to (rank, timed, node or card), its numbers, and its name."""
+class _Key(NamedTuple):
+    """Where a column belongs in a run."""
+
+    owner: Literal["rank", "logged", "timed", "node", "card"]
+    number: int
+    """The rank or the node."""
+    name: str = ""
+    card: int = 0
 
 
 class _Header(msgspec.Struct):
+    layout: int
     gputui: str
     fingerprint: int
     contents: Contents
-    keys: list[Key]
+    keys: list[_Key]
 
 
-def save(folder: Path, contents: Contents, columns: dict[Key, Series]) -> None:
-    """Where the disk is full or read-only, the next reader parses the events again."""
+def save(folder: Path, run: RunData, kept: list[events.Event], read_to: dict[str, int]) -> None:
+    """Writes the cache. Where the disk is full or read-only, the next reader parses the events again."""
+    contents = Contents(
+        read_to=read_to,
+        kept=kept,
+        steps={number: rank.steps for number, rank in run.ranks.items()},
+        from_log=run.from_log,
+        damaged_lines=run.damaged_lines,
+        latest_t=run.latest_t,
+        lost_cards=[where for where, card in run.cards.items() if card.lost],
+    )
+    _write(folder, contents, {key: series for key, series in _columns(run) if len(series)})
+
+
+def restore(folder: Path, run: RunData) -> Contents | None:
+    """Fills an empty run from the cache. Returns None, and leaves the run empty, if there is none to trust."""
+    loaded = _read(folder)
+    if loaded is None:
+        return None
+    contents, columns = loaded
+    for event in contents.kept:
+        run.apply(event)
+    for key, series in columns.items():
+        _put(run, key, series)
+    for number, steps in contents.steps.items():
+        run.ranks[number].steps = steps
+    for where in contents.lost_cards:
+        run.cards[where].lost = True
+    run.from_log, run.damaged_lines = contents.from_log, contents.damaged_lines
+    run.latest_t = contents.latest_t
+    return contents
+
+
+def _columns(run: RunData) -> Iterator[tuple[_Key, Series]]:
+    for number, rank in run.ranks.items():
+        yield _Key("timed", number), rank.timed_ms
+        for name, series in rank.columns.items():
+            yield _Key("logged" if name in rank.logged else "rank", number, name), series
+    for number, node in run.nodes.items():
+        for name, series in node.series.items():
+            yield _Key("node", number, str(name)), series
+    for (number, index), card in run.cards.items():
+        for name, series in card.series.items():
+            yield _Key("card", number, str(name), index), series
+
+
+def _put(run: RunData, key: _Key, series: Series) -> None:
+    match key.owner:
+        case "timed":
+            run.ranks[key.number].timed_ms = series
+        case "rank":
+            run.ranks[key.number].adopt(key.name, series, StepSeries.named(key.name))
+        case "logged":
+            run.ranks[key.number].adopt(key.name, series, None)
+        case "node":
+            run.nodes[key.number].series[HostSeries.named(key.name)] = series
+        case "card":
+            run.cards[key.number, key.card].series[GpuSeries.named(key.name)] = series
+
+
+def _layout() -> int:
+    """A number that changes with the declared series, since they decide where a column belongs."""
+    names = [f"{series}:{series.sources.value}" for series in StepSeries] + [*GpuSeries, *HostSeries]
+    return zlib.crc32(" ".join(names).encode())
+
+
+def _write(folder: Path, contents: Contents, columns: dict[_Key, Series]) -> None:
     draft = folder / f".{_NAME}.{os.urandom(4).hex()}"
     try:
-        header = _Header(__version__, _fingerprint(folder, contents), contents, list(columns))
+        header = _Header(_layout(), __version__, _fingerprint(folder, contents), contents, list(columns))
         arrays = {"header": np.frombuffer(events.to_json(header), np.uint8)}
         for index, series in enumerate(columns.values()):
             arrays[f"x{index}"], arrays[f"y{index}"] = series.packed()  # type: ignore[assignment]
@@ -58,8 +135,8 @@ def save(folder: Path, contents: Contents, columns: dict[Key, Series]) -> None:
             draft.unlink()
 
 
-def load(folder: Path) -> tuple[Contents, dict[Key, Series]] | None:
-    """None unless it is whole, this version's, and made from these very events."""
+def _read(folder: Path) -> tuple[Contents, dict[_Key, Series]] | None:
+    """The cache, if it is whole, this version's, and made from these very events."""
     if not (folder / _NAME).exists():
         return None
     from zipfile import BadZipFile
@@ -67,7 +144,8 @@ def load(folder: Path) -> tuple[Contents, dict[Key, Series]] | None:
     try:
         with (folder / _NAME).open("rb") as file, np.load(file) as arrays:
             header = msgspec.json.decode(arrays["header"].tobytes(), type=_Header, strict=False)
-            if (header.gputui, header.fingerprint) != (__version__, _fingerprint(folder, header.contents)):
+            expected = (_layout(), __version__, _fingerprint(folder, header.contents))
+            if (header.layout, header.gputui, header.fingerprint) != expected:
                 return None
             return header.contents, {
                 key: Series.unpacked(arrays[f"x{index}"], arrays[f"y{index}"])
@@ -86,7 +164,7 @@ def load(folder: Path) -> tuple[Contents, dict[Key, Series]] | None:
 
 
 def _fingerprint(folder: Path, contents: Contents) -> int:
-    """Of the bytes just before where each file was read to."""
+    """A checksum of the last bytes that were read from each events file."""
     fingerprint = 0
     for name, offset in sorted(contents.read_to.items()):
         with (folder / name).open("rb") as file:

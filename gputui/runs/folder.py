@@ -9,24 +9,13 @@ from pathlib import Path
 
 import msgspec
 
-from gputui.config.model import Config
+from gputui.analysis.verdict import Verdict
+from gputui.data.meta import Meta
 from gputui.errors import UsageError
 from gputui.events import FORMAT, to_json
-from gputui.runs.verdict import Verdict
+from gputui.protocol.requests import ProfileKind
 
 HEARTBEAT_TIMEOUT_S = 30
-
-
-class Meta(msgspec.Struct, frozen=True, kw_only=True):
-    format: int
-    id: str
-    name: str
-    created: float
-    gputui: str
-    cwd: str
-    config: Config
-    sweep: str | None = None
-    """The id that the trials of one sweep or fit share."""
 
 
 class _Versioned(msgspec.Struct):
@@ -109,7 +98,7 @@ class RunFolder:
         except OSError as error:
             raise UsageError(f"Cannot ask {self.path} to stop: {error.strerror}.") from None
 
-    def request_profile(self, kind: str) -> None:
+    def request_profile(self, kind: ProfileKind) -> None:
         try:
             with self.requests_path.open("a") as file:
                 file.write(kind + "\n")

@@ -1,22 +1,15 @@
 """The end of a workload's output, as lines of plain text."""
 
 import codecs
-import re
 from collections import deque
 from pathlib import Path
 
+from gputui.plaintext import plain
 from gputui.runs.tail import Tail
 
 MAX_LINES = 2_000
 _MAX_LINE_CHARS = 2_000
 _MAX_BACKLOG_BYTES = 256_000
-_ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)?|[ -/]*[0-~])")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
-
-
-def plain(text: str) -> str:
-    """Without escape codes and control characters, newlines apart."""
-    return _CONTROL.sub("", _ESCAPE.sub("", text)).expandtabs(4)
 
 
 class Output:

@@ -9,11 +9,12 @@ import msgspec
 
 from gputui import __version__
 from gputui.config import paths
-from gputui.config.model import Config
+from gputui.config.run_config import Config
 from gputui.config.secrets import masked
+from gputui.data.meta import Meta
 from gputui.errors import UsageError, suggest
 from gputui.events import FORMAT
-from gputui.runs.folder import Meta, RunFolder
+from gputui.runs.folder import RunFolder
 
 
 def root() -> Path:

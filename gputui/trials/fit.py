@@ -4,10 +4,10 @@ from collections.abc import Generator, Mapping
 
 from msgspec import Struct
 
+from gputui.analysis.verdict import Verdict
 from gputui.config.presets import Preset
 from gputui.config.resolve import editable, resolve
 from gputui.events import FORMAT
-from gputui.runs.verdict import Verdict
 from gputui.trials.runner import Plan, Trial, Trials
 
 NO_BOUND = 2**30
@@ -16,7 +16,7 @@ TRIAL_STEPS = 12
 CONFIRMING_FACTOR = 5
 RESOLUTION = 1 / 16
 _BACKING_OFF = (0.9, 0.75, *[0.5] * 30)
-"""After each longer run that runs out of memory."""
+"""The share of the value that is tried next, after each longer run that runs out of memory."""
 # A short trial on a huge batch would fail these, or spend minutes on them, and they are not the question.
 _UNCHECKED = {"checks.matches_cpu": "no"} | {
     f"checks.{name}": "off"
@@ -36,7 +36,7 @@ class Attempt(Struct, frozen=True):
     confirming: bool
 
 
-class Result(Struct, kw_only=True):
+class FitResult(Struct, kw_only=True):
     format: int = FORMAT
     key: str
     largest: int | None = None
@@ -65,7 +65,7 @@ class Fit(Trials):
         bounds: tuple[int, int],
         headroom: float,
     ) -> None:
-        self.result = Result(key=key)
+        self.result = FitResult(key=key)
         self._preset, self._device, self._bounds, self._headroom = preset, device, bounds, headroom
         self._changes = {key: value for key, value in _UNCHECKED.items() if key in editable(preset)} | dict(
             changes
@@ -107,16 +107,13 @@ class Fit(Trials):
         config = resolve(
             self._preset, self._changes | {result.key: str(value), "steps": str(steps)}, self._device
         )
-        verdict = yield Trial(f"{result.key}={value}", config, stop_after=steps if config.command else None)
-        died = (
-            verdict.cause.kind
-            if verdict.cause
-            else "interrupted"
-            if verdict.status == "interrupted"
-            else None
+        verdict = yield Trial(
+            f"{result.key}={value}", config, stop_after=None if config.traits.has_worker else steps
         )
+        cause = verdict.cause.kind if verdict.cause else None
+        died = cause is not None or verdict.status == "interrupted"
         m = verdict.metrics
-        outcome = "oom" if died == "oom" else "fits" if m.steps and not died else "failed"
+        outcome = "oom" if cause == "oom" else "fits" if m.steps and not died else "failed"
         speed = (
             (m.throughput, m.throughput_unit, m.median_step_ms) if outcome == "fits" else (None, None, None)
         )

@@ -4,11 +4,10 @@ import os
 from collections.abc import Generator
 from dataclasses import dataclass
 
-from gputui.analysis.judge import verdict_of
-from gputui.config.model import Config
+from gputui.analysis.verdict import Verdict
+from gputui.config.run_config import Config
 from gputui.recorder import launch
 from gputui.runs.run import Run
-from gputui.runs.verdict import Verdict
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,7 @@ class Trials:
         self.stopped = True  # Only noted, as a signal can come while a trial is being started.
 
     def poll(self) -> None:
+        """Looks at the trial under way and, if it has ended, starts the next."""
         verdict = None
         if self.done:
             return
@@ -57,16 +57,23 @@ class Trials:
                 if self.stopped or self._cut_short:
                     run.folder.request_stop()
                 return
-            verdict, self.current = verdict_of(run), None
+            verdict, self.current = run.verdict(), None
             # Stopped by hand, here or with `gputui stop`: half a trial is no measurement.
-            self.stopped |= verdict.status == "stopped" and not self._cut_short
+            if verdict.status == "stopped" and not self._cut_short:
+                self.stopped = True
             if not (self.stopped and verdict.status == "stopped"):
                 self.finished.append(verdict)
-        try:
-            trial = None if self.stopped else self._plan.send(verdict) if verdict else next(self._plan)
-        except StopIteration:
-            trial = None
+        trial = self._next_trial(verdict)
         self._trial, self._cut_short, self.done = trial, False, True
         if trial:
             placement = launch.Placement(trial.label, cwd=trial.cwd, sweep=self.id)
             self.current, self.done = Run(launch.start(trial.config, placement, tied=True)), False
+
+    def _next_trial(self, verdict: Verdict | None) -> Trial | None:
+        """Tells the plan how the last trial went, and takes its next one."""
+        if self.stopped:
+            return None
+        try:
+            return self._plan.send(verdict) if verdict else next(self._plan)
+        except StopIteration:
+            return None

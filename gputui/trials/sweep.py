@@ -7,15 +7,16 @@ from pathlib import Path
 import msgspec
 
 from gputui.analysis.comparison import Group
-from gputui.config.model import Config
 from gputui.config.presets import Preset
 from gputui.config.resolve import resolve
+from gputui.config.run_config import Config
 from gputui.config.schema import Profiling
 from gputui.config.secrets import masked_text
 from gputui.config.values import spell
+from gputui.data.meta import Meta
 from gputui.errors import UsageError
 from gputui.recorder.launch import check_repeatable
-from gputui.runs.folder import Meta, RunFolder
+from gputui.runs.folder import RunFolder
 from gputui.trials.runner import Plan, Trial, Trials
 
 MAX_VARIANTS = 64
@@ -31,7 +32,7 @@ class Sweep(Trials):
         super().__init__()
 
     def plan(self) -> Plan:
-        """Every other round runs backwards, so that a machine that drifts favours no variant."""
+        """Yields the trials. Every other round runs backwards, so that a machine that drifts favours no variant."""
         for round_number in range(self._repeat):
             for trial in self.variants[:: -1 if round_number % 2 else 1]:
                 _ = yield trial
@@ -55,18 +56,17 @@ def variants(
     for preset, values in combinations:
         chosen = dict(zip(vary, values, strict=True))
         config = resolve(preset, {**changes, **chosen}, device)
-        words = [config.title] * (len(presets) > 1 or not vary) + [
-            masked_text(f"{key}={value}") for key, value in chosen.items()
-        ]
+        words = [config.title] if len(presets) > 1 or not vary else []
+        words += [masked_text(f"{key}={value}") for key, value in chosen.items()]
         trials.append(Trial(" ".join(words), config))
     return distinct(trials)
 
 
 def distinct(trials: Sequence[Trial]) -> list[Trial]:
-    """A variant may be given twice, to see the noise. And a trial is no gate."""
+    """Numbers the variants that are given twice, as one may to see the noise, and drops any baseline."""
     result: list[Trial] = []
     for index, trial in enumerate(trials):
-        twins = sum(other.label == trial.label for other in trials[:index])
+        twins = [other.label for other in trials[:index]].count(trial.label)
         config = msgspec.structs.replace(trial.config, baseline=None, earlier=[])
         result.append(Trial(f"{trial.label} #{twins + 1}" if twins else trial.label, config, trial.cwd))
     return result
@@ -93,7 +93,7 @@ def repeats_of(groups: Sequence[Group]) -> list[Trial]:
 
 
 def with_and_without(meta: Meta, ran: Config, remedy: Mapping[str, str]) -> list[Trial]:
-    """`ran` is the variant that the run took."""
+    """A run's settings, and the same with a remedy. `ran` is the variant that the run took."""
     check_repeatable(meta.config)
     before = msgspec.structs.replace(ran, profile=Profiling())
     after = msgspec.structs.replace(before, params=before.params | dict(remedy))

@@ -11,12 +11,13 @@ from textual.binding import Binding, BindingType
 from textual.filter import LineFilter
 from textual.screen import ModalScreen, Screen
 
-from gputui.analysis.history import Latest
-from gputui.config.model import Config
+from gputui.config.run_config import Config
+from gputui.data.meta import Meta
 from gputui.errors import UsageError
 from gputui.recorder import launch
-from gputui.report.terminal import is_unicode
-from gputui.runs.folder import Meta, RunFolder
+from gputui.report.text.terminal import is_unicode
+from gputui.runs.folder import RunFolder
+from gputui.runs.history import Latest
 from gputui.tui import theme
 from gputui.tui.screens.dialogs import Choice, bindings_of, help_for
 from gputui.tui.screens.home import HomeScreen
@@ -58,7 +59,8 @@ class GpuTui(App[None]):
 
     def get_line_filters(self) -> Sequence[LineFilter]:
         # Textual draws on stderr.
-        return [*super().get_line_filters(), *[_ASCII] * (not is_unicode(sys.__stderr__))]
+        filters = super().get_line_filters()
+        return filters if is_unicode(sys.__stderr__) else [*filters, _ASCII]
 
     def get_default_screen(self) -> Screen[Any]:
         return HomeScreen(self._device, self._latest)
@@ -84,8 +86,8 @@ class GpuTui(App[None]):
 
     def compare(self, folders: list[RunFolder], *, singly: bool = False) -> None:
         """The repeats of a sweep's variant count as one, unless that would leave nothing to compare."""
-        from gputui.analysis.references import grouped
-        from gputui.report.comparison import MAX_CURVES
+        from gputui.report.panels.overlays import MAX_CURVES
+        from gputui.runs.references import grouped
         from gputui.tui.screens.compare import CompareScreen
 
         try:
@@ -160,6 +162,12 @@ class GpuTui(App[None]):
             self.complain(error)
             return False
         return True
+
+    def action_command_palette(self) -> None:
+        from gputui.tui.screens.palette import Palette
+
+        if not Palette.is_open(self):
+            self.push_screen(Palette(id="--command-palette"))
 
     def action_help(self) -> None:
         if not isinstance(self.screen, ModalScreen):

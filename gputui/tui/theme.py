@@ -12,8 +12,8 @@ from textual.filter import LineFilter
 from textual.theme import Theme
 
 from gputui.config import paths
-from gputui.report.lines import SERIES_INKS, Line
-from gputui.report.terminal import as_ascii
+from gputui.report.text.lines import SERIES_INKS, Line
+from gputui.report.text.terminal import as_ascii
 
 _DARK = {
     "text": "#dde3ee",

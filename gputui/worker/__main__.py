@@ -10,9 +10,11 @@ from types import FrameType
 
 import msgspec
 
-from gputui.config.model import Config
+from gputui.config.run_config import Config
 from gputui.probe import failure
-from gputui.probe.sender import PIPE_VARIABLE, Sender
+from gputui.probe.sender import Sender
+from gputui.protocol import variables
+from gputui.protocol.stages import StageName
 
 
 class _Meta(msgspec.Struct):
@@ -32,9 +34,9 @@ def main() -> int:
     config = msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=_Meta).config
     rank = int(os.environ["RANK"]) if config.nproc else 0
     # Without its recorder a preset has no purpose, and must not keep the GPU.
-    sender = Sender(os.environ[PIPE_VARIABLE], rank, on_lost=lambda: os._exit(1))
+    sender = Sender(os.environ[variables.PIPE], rank, on_lost=lambda: os._exit(1))
     try:
-        sender.stage("importing", "torch")
+        sender.stage(StageName.IMPORTING, "torch")
         from gputui.worker import job
 
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -47,8 +49,7 @@ def main() -> int:
         return 1
     except Exception as error:
         traceback.print_exc()
-        own_file = (config.workload or "").rpartition(":")[0]
-        sender.send("failure", **failure.describe(error, own=lambda file: file == own_file))
+        sender.failure(failure.describe(error))
         return 1
     finally:
         sender.close()

@@ -5,7 +5,7 @@ import warnings
 
 import torch
 
-from gputui.config import machine
+from gputui.hardware.gpus import installed_gpu
 from gputui.probe.failure import is_out_of_memory, one_line
 from gputui.workloads.base import CannotRun
 
@@ -21,7 +21,7 @@ def choose(wanted: str, local_rank: int = 0) -> torch.device:
         warnings.simplefilter("always")
         found = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     if found is None:
-        installed = machine.installed_gpu()
+        installed = installed_gpu()
         if wanted == "auto" and installed is None:
             return torch.device("cpu")
         start = f"This machine has {installed}, but" if installed else f"--device {wanted} finds no GPU:"

@@ -2,17 +2,21 @@
 
 import torch
 
-from gputui.config.model import Config
-from gputui.probe.clock import StepClock
+from gputui.config.run_config import Config
 from gputui.probe.failure import is_out_of_memory, one_line
 from gputui.probe.sender import Sender
+from gputui.probe.steps.clock import StepClock
 from gputui.probe.syncs import Syncs
+from gputui.protocol.facts import Facts
+from gputui.protocol.notices import Topic
+from gputui.protocol.series import Phase
+from gputui.protocol.stages import StageName
 from gputui.worker import graphs
 from gputui.worker.step import Outputs, TrainingStep
 from gputui.workloads.base import Batch, CannotRun
 
 WARMUP_STEPS = 3
-_FOLLOWING = {"forward": "backward", "backward": "optimizer"}
+_FOLLOWING = {Phase.FORWARD: Phase.BACKWARD, Phase.BACKWARD: Phase.OPTIMIZER}
 
 
 def check_available(config: Config, device: torch.device) -> None:
@@ -23,7 +27,7 @@ def check_available(config: Config, device: torch.device) -> None:
 
 
 class Engine:
-    """Warm-up steps are real steps: they train, and are only left out of the statistics."""
+    """Runs each step in the way that the preset asks for. Warm-up steps train too, and are only not timed."""
 
     def __init__(self, config: Config, step: TrainingStep, device: torch.device, sender: Sender) -> None:
         name = config.params["engine"]
@@ -41,7 +45,7 @@ class Engine:
                     group["capturable"] = True
         if name == "compile":
             step.compile(autotune=config.params.get("autotune", False))
-        sender.facts(engine="compile" if name == "compile" else "graph" if self._capture else "eager")
+        sender.facts(Facts(engine="compile" if name == "compile" else "graph" if self._capture else "eager"))
         if self._capture and config.nproc:
             self._do_without_graph("gputui does not capture DDP's communication")
         elif self._capture and (config.steps or 0) <= WARMUP_STEPS:
@@ -50,15 +54,15 @@ class Engine:
     def run(self, batch: Batch, clock: StepClock) -> Outputs:
         number = clock.steps + 1
         if number == 1:
-            self._sender.stage("compiling" if self._name == "compile" else "warming up")
+            self._sender.stage(StageName.COMPILING if self._name == "compile" else StageName.WARMING_UP)
         if number == WARMUP_STEPS + 1:
             if self._capture:
-                self._sender.stage("capturing", "the step as a CUDA graph")
+                self._sender.stage(StageName.CAPTURING, "the step as a CUDA graph")
                 self._try_capture(batch)
-            self._sender.stage("training")
+            self._sender.stage(StageName.TRAINING)
         if self._captured:
             return self._captured.replay(batch, clock)
-        clock.mark("data", then="forward")
+        clock.mark(Phase.DATA, then=Phase.FORWARD)
         if self._capture and number == WARMUP_STEPS:
             self._syncs.start()
         try:
@@ -82,7 +86,9 @@ class Engine:
     def _do_without_graph(self, why: str) -> None:
         self._capture = False
         if self._name == "compile":
-            self._sender.notice("engine", f"The step is compiled but not captured as a graph: {why}.")
+            self._sender.notice(
+                Topic.ENGINE_FALLBACK, f"The step is compiled but not captured as a graph: {why}."
+            )
         else:
-            self._sender.facts(engine="eager")
-            self._sender.notice("engine", f"The engine fell back from graph to eager: {why}.")
+            self._sender.facts(Facts(engine="eager"))
+            self._sender.notice(Topic.ENGINE_FALLBACK, f"The engine fell back from graph to eager: {why}.")

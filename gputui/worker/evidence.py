@@ -2,12 +2,13 @@
 
 import copy
 import hashlib
+from collections import Counter
 
 import torch
 from torch import Tensor, nn
 
-from gputui.worker.step import Objective
-from gputui.workloads.base import Batch, Training
+from gputui.worker.step import Objective, column_for
+from gputui.workloads.base import Batch, Training, dtype_name
 
 _SAMPLED_WEIGHTS = 1_000_000
 
@@ -19,7 +20,7 @@ def cpu_reference(training: Training, batch: Batch) -> dict[str, float]:
     copies |= {id(weight): nn.Parameter(_on_cpu(weight)) for weight in training.model.parameters()}
     objective = Objective(copy.deepcopy(training.model, copies), training.cpu_loss or training.loss)
     with torch.no_grad():
-        return {name: float(value) for name, value in objective(*map(_on_cpu, batch)).items()}
+        return {column_for(name): float(value) for name, value in objective(*map(_on_cpu, batch)).items()}
 
 
 def _on_cpu(tensor: Tensor) -> Tensor:
@@ -35,8 +36,17 @@ def sample_weights(model: nn.Module) -> Tensor:
     return torch.cat([weight.flatten()[::stride].float() for weight in weights]).cpu()
 
 
+def weights_dtype(model: nn.Module) -> str | None:
+    """The name of the dtype that most of the trained weights are kept in."""
+    sizes: Counter[torch.dtype] = Counter()
+    for weight in model.parameters():
+        if weight.requires_grad:
+            sizes[weight.dtype] += weight.numel()
+    return dtype_name(sizes.most_common(1)[0][0]) if sizes else None
+
+
 def digest(model: nn.Module) -> str:
-    """Of every bit of every weight."""
+    """A SHA-256 of all the weights, to compare replicas."""
     hashed = hashlib.sha256()
     for weight in model.parameters():
         hashed.update(weight.detach().flatten().cpu().view(torch.uint8).numpy().data)

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from gputui.probe.clock import StepClock
+from gputui.probe.steps.clock import StepClock
+from gputui.protocol.series import Phase
 from gputui.worker.step import Outputs, TrainingStep
 from gputui.workloads.base import Batch
 
@@ -31,7 +32,7 @@ class CapturedStep:
                     "and a graph needs the same shapes each step; set engine=eager"
                 )
             static.copy_(tensor, non_blocking=True)
-        clock.mark("data", then="graph replay")
+        clock.mark(Phase.DATA, then="graph replay")
         graph = self._graphs[self._turn % COPIES]
         self._turn += 1
         graph.graph.replay()
@@ -43,7 +44,7 @@ class CapturedStep:
 class _Graph:
     def __init__(self, step: TrainingStep, inputs: Batch, pool: Any) -> None:
         self.graph = torch.cuda.CUDAGraph()
-        self.marks: list[tuple[str, torch.cuda.Event]] = []
+        self.marks: list[tuple[Phase, torch.cuda.Event]] = []
         self.graph.capture_begin(pool)
         try:
             try:
@@ -58,7 +59,7 @@ class _Graph:
             _recover(pool)
             raise
 
-    def _mark(self, phase: str) -> None:
+    def _mark(self, phase: Phase) -> None:
         try:
             event = torch.cuda.Event(enable_timing=True, external=True)
         except TypeError:
@@ -68,7 +69,7 @@ class _Graph:
 
 
 def _recover(pool: Any) -> None:
-    """A capture that fails leaves the allocator and the random generator as if it were still going."""
+    """Cleans up after a failed capture, which leaves the allocator and the generator as if it went on."""
     with suppress(RuntimeError, AttributeError):
         torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
     with suppress(RuntimeError):

@@ -6,12 +6,16 @@ import time
 import msgspec
 import torch
 
-from gputui.config import machine
-from gputui.config.model import Config
+from gputui.config.run_config import Config
 from gputui.config.schema import schema_of
-from gputui.probe.clock import StepClock
+from gputui.hardware import host
 from gputui.probe.device import describe
+from gputui.probe.failure import Description
 from gputui.probe.sender import Sender
+from gputui.probe.steps.clock import StepClock
+from gputui.protocol.facts import Facts
+from gputui.protocol.notices import Topic
+from gputui.protocol.stages import StageName
 from gputui.worker import devices, engines, training
 from gputui.worker.ranks import Ranks
 from gputui.workloads.base import CannotRun, Context, Measurement, Training
@@ -22,7 +26,7 @@ def run(config: Config, sender: Sender) -> int:
     try:
         return _run(config, sender)
     except CannotRun as error:
-        sender.send("failure", kind=error.kind, message=str(error))
+        sender.failure(Description(error.kind, str(error)))
         return 1
 
 
@@ -30,8 +34,8 @@ def _run(config: Config, sender: Sender) -> int:
     ranks = Ranks.from_environment() if config.nproc else None
     device = devices.choose(config.device, ranks.local_rank if ranks else 0)
     sender.send("device", **describe(device), world_size=ranks.world_size if ranks else 1)
-    if device.type == "cpu" and (warning := machine.ram_warning(config)):
-        sender.notice("ram", warning)
+    if device.type == "cpu" and (warning := host.ram_warning(config.cpu_ram_gb)):
+        sender.notice(Topic.LOW_RAM, warning)
     config = config.for_device(device.type)
     engines.check_available(config, device)
     if device.type == "cuda":
@@ -44,22 +48,23 @@ def _run(config: Config, sender: Sender) -> int:
         healthy = training.train(workload, config, device, sender, ranks)
         # After a NaN the other ranks may be waiting for this one, and a failure makes torchrun end them.
         return 0 if healthy or not ranks else 1
-    _measure(workload, config.steps or 0, StepClock(sender, device, planned=config.steps))
+    clock = StepClock(sender, device, planned=config.steps, also_finite=config.traits.also_finite)
+    _measure(workload, config.steps or 0, clock)
     return 0
 
 
 def _build(context: Context) -> Training | Measurement:
     schema, sender = schema_of(str(context.config.workload)), context.report
     params = msgspec.convert(context.config.params, schema.params)
-    sender.stage("importing", "the workload")
+    sender.stage(StageName.IMPORTING, "the workload")
     module = importlib.import_module(f"gputui.workloads.{schema.module}")
-    sender.stage("loading", "the workload")
+    sender.stage(StageName.LOADING, "the workload")
     torch.manual_seed(context.config.params["seed"])
     started = time.perf_counter()
     workload: Training | Measurement = module.build(params, context)
     torch.get_device_module(context.device).synchronize()
-    if schema.kind != "card":
-        sender.facts(model_load_s=time.perf_counter() - started)
+    if schema.traits.loads_a_model:
+        sender.facts(Facts(model_load_s=time.perf_counter() - started))
     return workload
 
 
@@ -67,6 +72,6 @@ def _measure(workload: Measurement, steps: int, clock: StepClock) -> None:
     with torch.inference_mode():
         while clock.steps < steps and not clock.saw_non_finite:
             workload.step(clock)
-            clock.ship()
-            clock.collect(max_ahead=0)
+            clock.start_copy()
+            clock.send_arrived(max_ahead=0)
     clock.close()

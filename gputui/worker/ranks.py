@@ -7,8 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gputui.config.model import Config
+from gputui.config.run_config import Config
 from gputui.probe.sender import Sender
+from gputui.protocol.facts import Facts
+from gputui.protocol.notices import Topic
+from gputui.protocol.stages import StageName
 
 
 @dataclass(frozen=True)
@@ -29,14 +32,16 @@ class Ranks:
         own_card = device.type == "cuda" and self.local_size <= cards
         backend = "nccl" if own_card and dist.is_nccl_available() else "gloo"
         if device.type == "cuda" and not own_card:
-            sender.notice("backend", "The ranks share cards, which NCCL refuses, so they talk through gloo.")
-        sender.stage("connecting", f"{self.world_size} ranks over {backend}")
+            sender.notice(
+                Topic.GLOO_BACKEND, "The ranks share cards, which NCCL refuses, so they talk through gloo."
+            )
+        sender.stage(StageName.CONNECTING, f"{self.world_size} ranks over {backend}")
         dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
-        sender.facts(backend=backend)
+        sender.facts(Facts(backend=backend))
 
     def replicate(self, module: nn.Module, unused_parameters: bool) -> nn.Module:
         return nn.parallel.DistributedDataParallel(module, find_unused_parameters=unused_parameters)
 
     def leave(self) -> None:
-        """Together: a rank that closed its connections early would break another's last exchange."""
+        """Waits for all ranks. One that closed its connections early would break another's last exchange."""
         dist.barrier()

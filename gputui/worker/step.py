@@ -6,10 +6,17 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from gputui.protocol.logged import SeriesName, stored_name
+from gputui.protocol.series import Phase, Source, StepSeries
 from gputui.workloads.base import Batch, Loss, Training
 
-Outputs = list[tuple[str, Tensor]]
-Mark = Callable[[str], None]
+Outputs = list[tuple[SeriesName, Tensor]]
+Mark = Callable[[Phase], None]
+
+
+def column_for(output: str) -> SeriesName:
+    """The series that one of the loss function's results is stored in."""
+    return StepSeries.LOSS if output == "loss" else stored_name(output, Source.TRAINING)
 
 
 class Objective(nn.Module):
@@ -53,24 +60,27 @@ class TrainingStep:
             self.objective = compiler(self.objective)
 
     def __call__(self, batch: Batch, mark: Mark) -> Outputs:
-        """Nothing here waits for the device, so it can be captured."""
+        """Runs the step. Nothing here waits for the device, so it can be captured."""
         losses = self.objective(*batch)
-        mark("forward")
+        mark(Phase.FORWARD)
         losses["loss"].backward()
-        mark("backward")
+        mark(Phase.BACKWARD)
         # A parameter that the loss does not reach has no gradient, and that is no fault.
         grads = [p.grad for p in self._parameters if p.grad is not None]
         grad_norm = _norm(grads)
         self.optimizer.step()
         self.optimizer.zero_grad(set_to_none=True)
-        outputs = [(name, value.detach().float()) for name, value in losses.items()]
-        outputs += [("grad_norm", grad_norm), ("finite_grads", grad_norm.isfinite().float())]
-        mark("optimizer")
+        outputs = [(column_for(name), value.detach().float()) for name, value in losses.items()]
+        outputs += [
+            (StepSeries.GRAD_NORM, grad_norm),
+            (StepSeries.FINITE_GRADS, grad_norm.isfinite().float()),
+        ]
+        mark(Phase.OPTIMIZER)
         return outputs
 
 
 def _norm(grads: list[Tensor]) -> Tensor:
-    """In fp32, as a sum of squares in bf16 is coarse and in fp16 overflows."""
+    """The norm of all gradients, in fp32: a sum of squares in bf16 is coarse, and in fp16 overflows."""
     dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
     narrow = [grad.abs().float() if grad.element_size() > 4 else grad for grad in dense]
     norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(narrow, 2, dtype=torch.float32)))

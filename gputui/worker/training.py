@@ -5,20 +5,23 @@ from functools import partial
 
 import torch
 
-from gputui.config.model import Config
-from gputui.probe.clock import StepClock
+from gputui.config.run_config import Config
 from gputui.probe.sender import Sender
+from gputui.probe.steps.clock import StepClock
+from gputui.protocol.facts import Facts
+from gputui.protocol.series import StepSeries
+from gputui.protocol.stages import StageName
 from gputui.worker import evidence, graphs
 from gputui.worker.engines import Engine
 from gputui.worker.ranks import Ranks
-from gputui.worker.step import TrainingStep
+from gputui.worker.step import TrainingStep, column_for
 from gputui.workloads.base import Batch, Training
 
 
 def train(
     training: Training, config: Config, device: torch.device, sender: Sender, ranks: Ranks | None
 ) -> bool:
-    """Says whether all numbers stayed finite."""
+    """Runs all the steps, or those up to the first NaN. Returns whether all stayed finite."""
 
     def next_batch() -> Batch:
         batch = training.batch()
@@ -34,39 +37,43 @@ def train(
         step = TrainingStep(training)
     batch = next_batch()
     sender.facts(
-        parameters=sum(weight.numel() for weight in training.model.parameters()),
-        channels=dict(training.channels),
-        items_per_step=training.items_per_step or (len(batch[0]) if batch and batch[0].dim() else None),
-        flops_per_step=training.flops_per_step,
-        item=training.item,
+        Facts(
+            parameters=sum(weight.numel() for weight in training.model.parameters()),
+            channels={column_for(name): weight for name, weight in training.channels.items()},
+            items_per_step=training.items_per_step or (len(batch[0]) if batch and batch[0].dim() else None),
+            flops_per_step=training.flops_per_step,
+            item=training.item,
+            weights_dtype=evidence.weights_dtype(training.model),
+        )
     )
     if config.checks.matches_cpu and device.type != "cpu" and not (ranks and ranks.rank):
-        sender.stage("checking", "step 1 on the CPU, for reference")
-        sender.facts(cpu_reference=evidence.cpu_reference(training, batch))
+        sender.stage(StageName.CHECKING, "step 1 on the CPU, for reference")
+        sender.facts(Facts(cpu_reference=evidence.cpu_reference(training, batch)))
     initial_weights = evidence.sample_weights(training.model)
 
     steps = config.steps or 0
     engine = Engine(config, step, device, sender)
-    clock = StepClock(sender, device, planned=steps)
+    clock = StepClock(sender, device, planned=steps, also_finite=config.traits.also_finite)
     try:
         while clock.steps < steps and not clock.saw_non_finite:
             outputs = engine.run(next_batch() if clock.steps else batch, clock)
-            clock.end_step(
-                training.readings() | ({"warmup": 1} if clock.steps < engine.untimed_steps else {}), outputs
-            )
-            clock.ship()
+            values = dict(training.readings())
+            if clock.steps < engine.untimed_steps:
+                values[StepSeries.WARMUP] = 1
+            clock.end_step(values, outputs)
+            clock.start_copy()
             # The device always has the next step queued, and a graph is read before it runs again.
-            clock.collect(max_ahead=graphs.COPIES - 1)
+            clock.send_arrived(max_ahead=graphs.COPIES - 1)
             if clock.steps == 1:
                 changed = evidence.sample_weights(training.model) != initial_weights
-                sender.facts(weights_changed_pct=100 * float(changed.float().mean()))
-        clock.collect(max_ahead=0)
+                sender.facts(Facts(weights_changed_pct=100 * float(changed.float().mean())))
+        clock.send_arrived(max_ahead=0)
         clock.close()
     except BaseException:
         with suppress(RuntimeError):  # After a fault on the device, nothing more can be read from it.
-            clock.collect(max_ahead=None if ranks else 0)  # A collective may never finish.
+            clock.send_arrived(max_ahead=None if ranks else 0)  # A collective may never finish.
         raise
     if ranks and not clock.saw_non_finite:
-        sender.facts(weights_digest=evidence.digest(training.model))
+        sender.facts(Facts(weights_digest=evidence.digest(training.model)))
         ranks.leave()
     return not clock.saw_non_finite

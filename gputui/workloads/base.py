@@ -7,14 +7,20 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor, nn
 
-from gputui.config.model import Config
-from gputui.probe.clock import StepClock
-from gputui.probe.sender import Sender
+from gputui.config.run_config import Config
+from gputui.probe.sender import Sender, StepValues
+from gputui.probe.steps.clock import StepClock
+from gputui.protocol.notices import Topic
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 Batch = tuple[Tensor, ...]
 Loss = Callable[..., Tensor | Mapping[str, Tensor]]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """The name that presets use, such as bf16, or else torch's own."""
+    return next((name for name, known in DTYPES.items() if known == dtype), str(dtype))
 
 
 class CannotRun(Exception):
@@ -35,7 +41,9 @@ class Context:
         """The dtype asked for, except for bf16 on a card from before Ampere."""
         nvidia = self.device.type == "cuda" and torch.version.cuda is not None
         if name == "bf16" and nvidia and torch.cuda.get_device_capability(self.device) < (8, 0):
-            self.report.notice("dtype", f"This card has no bf16 tensor cores, so the run uses {instead}.")
+            self.report.notice(
+                Topic.DTYPE_FALLBACK, f"This card has no bf16 tensor cores, so the run uses {instead}."
+            )
             return instead
         return name
 
@@ -62,7 +70,7 @@ class Training:
     """Whether some parameters get no gradient, which DDP has to be told."""
     compile_parts: Callable[[Callable[..., Any]], None] | None = None
     """Applies the compiler that it is given piece by piece, where that is quicker than all at once."""
-    readings: Callable[[], dict[str, float]] = dict
+    readings: Callable[[], StepValues] = dict
     """More series for each step, from numbers that are already on the host."""
 
 

@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 
 from gputui.config.schema import CardParams
-from gputui.probe.clock import StepClock
+from gputui.probe.sender import StepValues
+from gputui.probe.steps.clock import StepClock
+from gputui.protocol.facts import Facts
+from gputui.protocol.series import StepSeries
+from gputui.protocol.stages import StageName
 from gputui.workloads.base import DTYPES, Context
 
 _PRODUCTS_AT_ONCE = 4
@@ -24,7 +28,7 @@ class CardTest:
         self._device = device = context.device
         self._report = context.report
         name = "fp32" if device.type == "cpu" else context.usable_dtype("bf16", "fp16")
-        context.report.facts(dtype=name)
+        context.report.facts(Facts(dtype=name))
         self._left, self._right = torch.randn(2, params.size, params.size, dtype=DTYPES[name], device=device)
         self._expected = self._left @ self._right
         self._products = [torch.empty_like(self._expected) for _ in range(_PRODUCTS_AT_ONCE)]
@@ -43,22 +47,22 @@ class CardTest:
                 wrong += (product != self._expected).any()
                 # So that a product that was never written cannot pass as the one before.
                 product[::_SAMPLED_ROWS].zero_()
-        values = {
-            "tflops": self._tera_ops / statistics.mean(times_s),
-            "products": len(times_s) * _PRODUCTS_AT_ONCE,
+        values: StepValues = {
+            StepSeries.TFLOPS: self._tera_ops / statistics.mean(times_s),
+            StepSeries.PRODUCTS: len(times_s) * _PRODUCTS_AT_ONCE,
         }
-        clock.end_step(values, [("wrong_products", wrong)])
+        clock.end_step(values, [(StepSeries.WRONG_PRODUCTS, wrong)])
 
     def _multiply(self) -> None:
         for product in self._products:
             torch.mm(self._left, self._right, out=product)
 
     def _measure_once(self, clock: StepClock) -> None:
-        self._report.stage("measuring", "a burst of products")
+        self._report.stage(StageName.MEASURING, "a burst of products")
         # The best of a few: the first wakes the clocks, and the later ones meet the power cap.
         burst_s = min(_time_s(clock, self._multiply) for _ in range(_TRIES))
-        self._report.facts(burst_tflops=self._tera_ops / burst_s, product_error=self._error())
-        self._report.stage("measuring", "memory and the bus")
+        self._report.facts(Facts(burst_tflops=self._tera_ops / burst_s, product_error=self._error()))
+        self._report.stage(StageName.MEASURING, "memory and the bus")
         source = torch.randint(256, (self._params.copy_mb * 10**6,), dtype=torch.uint8, device=self._device)
 
         def gb_per_s(target: Tensor, origin: Tensor) -> float:
@@ -66,13 +70,13 @@ class CardTest:
             return len(origin) / 1e9 / statistics.median(times_s)
 
         # A copy reads each byte and writes it.
-        self._report.facts(memory_gb_per_s=2 * gb_per_s(torch.empty_like(source), source))
+        self._report.facts(Facts(memory_gb_per_s=2 * gb_per_s(torch.empty_like(source), source)))
         if self._device.type in ("cuda", "xpu"):
             host = torch.empty(len(source), dtype=torch.uint8, pin_memory=True)
             self._report.facts(
-                to_host_gb_per_s=gb_per_s(host, source), to_device_gb_per_s=gb_per_s(source, host)
+                Facts(to_host_gb_per_s=gb_per_s(host, source), to_device_gb_per_s=gb_per_s(source, host))
             )
-        self._report.stage("running", "products under sustained load")
+        self._report.stage(StageName.RUNNING, "products under sustained load")
 
     def _error(self) -> float:
         """The worst of some rows against float64, over what the product's own rounding allows."""

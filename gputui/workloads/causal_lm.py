@@ -11,11 +11,14 @@ import torch._dynamo  # Now, as in torch 2.6 importing it under the meta device 
 import transformers
 from torch import Tensor
 
-from gputui.config import machine
+from gputui.hardware import host
 from gputui.probe import failure
+from gputui.protocol.facts import Facts
+from gputui.protocol.notices import Topic
+from gputui.protocol.stages import StageName
 from gputui.workloads import hub
 from gputui.workloads.architectures import ARCHITECTURES
-from gputui.workloads.base import DTYPES, CannotRun, Context
+from gputui.workloads.base import DTYPES, CannotRun, Context, dtype_name
 
 _PATIENCE_WITH_FALLBACK_S = 5
 _PATIENCE_S = 30
@@ -46,28 +49,32 @@ class _Unreadable(CannotRun):
 def load(name: str, weights: str, needs: Needs, context: Context) -> Loaded:
     transformers.logging.disable_progress_bar()
     report = context.report
-    report.facts(transformers=transformers.__version__)
-    report.stage("loading", name)
+    report.facts(Facts(transformers=transformers.__version__))
+    report.stage(StageName.LOADING, name)
     can_fall_back = weights == "auto" and name in ARCHITECTURES
     loaded = None
     if weights == "random":
-        report.notice("weights", "The weights are random, as weights=random asks.")
+        report.notice(Topic.RANDOM_WEIGHTS, "The weights are random, as weights=random asks.")
     else:
         try:
             loaded = _pretrained(name, needs, context, can_fall_back)
         except _Unavailable as why:
             if not can_fall_back:
                 raise CannotRun("model", f"Cannot load {name}: {why}.") from None
-            report.notice("weights", f"The weights are random, as {name} could not be fetched: {why}.")
+            report.notice(
+                Topic.RANDOM_WEIGHTS, f"The weights are random, as {name} could not be fetched: {why}."
+            )
     if loaded and loaded.tokenizer is None:
-        report.notice("tokenizer", "The model came without a tokenizer, so the text's bytes are its ids.")
-    report.stage("loading", name)
+        report.notice(
+            Topic.NO_TOKENIZER, "The model came without a tokenizer, so the text's bytes are its ids."
+        )
+    report.stage(StageName.LOADING, name)
     loaded = loaded or _random(name, needs, context)
     # Dropout stays off, so that the same weights always give the same loss.
     loaded.model.to(context.device).eval()
     weight = next(loaded.model.parameters())
-    names = {value: key for key, value in DTYPES.items()}
-    report.facts(dtype=names.get(weight.dtype, str(weight.dtype)), weights_device=weight.device.type)
+    dtype = dtype_name(weight.dtype)
+    report.facts(Facts(dtype=dtype, weights_dtype=dtype, weights_device=weight.device.type))
     return loaded
 
 
@@ -82,7 +89,7 @@ def _check_room(config: Any, needs: Needs, context: Context) -> None:
         outline = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     size_gb = sum(weight.numel() for weight in outline.parameters()) * DTYPES[needs.dtype].itemsize / 1e9
     on_gpu = context.device.type == "cuda"
-    room_gb = (torch.cuda.mem_get_info(context.device)[0] if on_gpu else machine.ram_bytes()) / 1e9
+    room_gb = (torch.cuda.mem_get_info(context.device)[0] if on_gpu else host.ram_bytes()) / 1e9
     if size_gb > room_gb:
         room = f"the card has {room_gb:.1f} GB free" if on_gpu else f"the machine has {room_gb:.1f} GB of RAM"
         raise CannotRun(
@@ -112,7 +119,7 @@ def _pretrained(name: str, needs: Needs, context: Context, can_fall_back: bool) 
             cached = _read(snapshot, needs, context, local=True)
     if cached and cached.tokenizer:
         return cached
-    context.report.stage("asking the hub", name)
+    context.report.stage(StageName.ASKING_THE_HUB, name)
     if why := hub.refusal(name, _PATIENCE_WITH_FALLBACK_S if can_fall_back else _PATIENCE_S):
         if cached:
             return cached
@@ -134,7 +141,7 @@ def _read(name: str, needs: Needs, context: Context, *, local: bool) -> Loaded:
         if not local and hasattr(refused := error.__cause__ or error, "response"):
             raise _Unavailable(hub.explain(refused)) from None
         raise _Unreadable("model", f"Cannot load {name}: {failure.one_line(error)}") from None
-    context.report.facts(weights="pretrained", missing_weights=sorted(info["missing_keys"]))
+    context.report.facts(Facts(weights="pretrained", missing_weights=sorted(info["missing_keys"])))
     return Loaded(model, _tokenizer(name, options))
 
 
@@ -167,5 +174,5 @@ def _random(name: str, needs: Needs, context: Context) -> Loaded:
             )
     except (OSError, ValueError) as error:
         raise CannotRun("model", f"Cannot build {name}: {failure.one_line(error)}") from None
-    context.report.facts(weights="random")
+    context.report.facts(Facts(weights="random"))
     return Loaded(model, None)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gputui.config.schema import GptParams
+from gputui.protocol.facts import Facts
 from gputui.workloads.base import Batch, Context, Training, adamw
 from gputui.workloads.corpus import source_bytes
 
@@ -67,7 +68,7 @@ def _flops_per_token(model: Gpt, params: GptParams) -> float:
 def build(params: GptParams, context: Context) -> Training:
     device = context.device
     dtype = context.usable_dtype(params.dtype)
-    context.report.facts(dtype=dtype)
+    context.report.facts(Facts(dtype=dtype))
     with device:
         model = Gpt(params)
     windows = source_bytes(at_least=2 * params.seq_len).to(device).unfold(0, params.seq_len + 1, 1)

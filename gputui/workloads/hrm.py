@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gputui.config.schema import HrmParams
+from gputui.protocol.facts import Facts
+from gputui.protocol.notices import Topic
 from gputui.workloads.base import DTYPES, Context, Training, adamw
 from gputui.workloads.tiers import Tiers
 
@@ -111,13 +113,15 @@ def _flops_per_token(model: Hrm, params: HrmParams) -> float:
 
 def build(params: HrmParams, context: Context) -> Training:
     dtype = context.usable_dtype(params.dtype)
-    context.report.facts(dtype=dtype)
+    context.report.facts(Facts(dtype=dtype))
     with context.device:
         model = Hrm(params)
         ids, labels = torch.randint(VOCABULARY, (2, params.batch_size, params.seq_len))
     tiers = Tiers(context.device, blocks=2 * params.layers) if params.tiered else None
     if tiers and context.device.type != "cuda":
-        context.report.notice("tiers", "Without a CUDA card both tiers are in RAM, so tiering saves nothing.")
+        context.report.notice(
+            Topic.TIERS_IN_RAM, "Without a CUDA card both tiers are in RAM, so tiering saves nothing."
+        )
 
     def compile_parts(compiler: Callable[..., Any]) -> None:
         model.block = compiler(block)

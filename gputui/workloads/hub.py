@@ -8,6 +8,7 @@ from pathlib import Path
 import huggingface_hub
 
 from gputui.probe.sender import Sender
+from gputui.protocol.stages import StageName
 
 _PROGRESS_INTERVAL_S = 0.3
 
@@ -67,11 +68,9 @@ def reporting_download(name: str, report: Sender) -> Iterator[None]:
         while not finished.wait(_PROGRESS_INTERVAL_S):
             with suppress(OSError):  # A file is renamed when it is complete.
                 done_bytes = sum(blob.stat().st_size for blob in blobs.iterdir())
-                report.send(
-                    "stage", name="downloading", detail=name, done_bytes=done_bytes, total_bytes=total_bytes
-                )
+                report.downloading(name, done_bytes, total_bytes)
 
-    report.stage("downloading", name)
+    report.stage(StageName.DOWNLOADING, name)
     threading.Thread(target=watch, daemon=True).start()
     try:
         yield

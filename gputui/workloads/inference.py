@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 
 from gputui.config.schema import InferenceParams
-from gputui.probe.clock import StepClock
+from gputui.probe.sender import StepValues
+from gputui.probe.steps.clock import StepClock
+from gputui.protocol.facts import Facts
+from gputui.protocol.series import StepSeries
+from gputui.protocol.stages import StageName
 from gputui.workloads import causal_lm
 from gputui.workloads.base import Context
 from gputui.workloads.corpus import source_bytes
@@ -36,11 +40,11 @@ class Inference:
     def step(self, clock: StepClock) -> None:
         done = clock.steps
         if done in (0, _WARMUP_STEPS):
-            self._report.stage("running" if done else "warming up")
-        values = {"warmup": 1.0} if done < _WARMUP_STEPS else {}
-        if self._new_tokens and (
-            done == 0 or (not values and (done - _WARMUP_STEPS) % self._generate_every == 0)
-        ):
+            self._report.stage(StageName.RUNNING if done else StageName.WARMING_UP)
+        is_warmup = done < _WARMUP_STEPS
+        values: StepValues = {StepSeries.WARMUP: 1.0} if is_warmup else {}
+        is_due = done == 0 if is_warmup else (done - _WARMUP_STEPS) % self._generate_every == 0
+        if self._new_tokens and is_due:
             values |= self._generate()
         self._synchronize()
         clock.restart()
@@ -49,9 +53,9 @@ class Inference:
         # Every position's extremes, through which a NaN anywhere shows, and the whole of the last position.
         fingerprint = torch.cat([logits.amax(-1), logits.amin(-1), logits[:, -1]], dim=1).float()
         self._first = fingerprint if self._first is None else self._first
-        clock.end_step(values, [("logit_drift", (fingerprint - self._first).abs().max())], end)
+        clock.end_step(values, [(StepSeries.LOGIT_DRIFT, (fingerprint - self._first).abs().max())], end)
 
-    def _generate(self) -> dict[str, float]:
+    def _generate(self) -> StepValues:
         self._synchronize()
         started = time.perf_counter()
         token, cache = self._next(self._ids, None)
@@ -60,9 +64,9 @@ class Inference:
         for _ in range(self._new_tokens - 1):
             token, cache = self._next(token, cache)
         self._synchronize()
-        values = {"ttft_ms": 1000 * (first_at - started)}
+        values: StepValues = {StepSeries.TTFT_MS: 1000 * (first_at - started)}
         if decoded := len(token) * (self._new_tokens - 1):
-            values["decode_tokens_per_s"] = decoded / (time.perf_counter() - first_at)
+            values[StepSeries.DECODE_TOKENS_PER_S] = decoded / (time.perf_counter() - first_at)
         return values
 
     def _next(self, ids: Tensor, cache: Any) -> tuple[Tensor, Any]:
@@ -87,5 +91,5 @@ def build(params: InferenceParams, context: Context) -> Inference:
     ids = _text_ids(loaded.tokenizer, params.batch_size, params.seq_len)
     causal_lm.check_ids(loaded.model, ids)
     parameters = sum(weight.numel() for weight in loaded.model.parameters())
-    context.report.facts(parameters=parameters, items_per_step=ids.numel(), item="tokens")
+    context.report.facts(Facts(parameters=parameters, items_per_step=ids.numel(), item="tokens"))
     return Inference(loaded.model, ids.to(context.device), params.new_tokens, context)

@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import nn
 
 from gputui.config.schema import MlpParams
+from gputui.protocol.facts import Facts
 from gputui.workloads.base import Context, Training, adamw
 
 SIZES = (128, 1024, 512, 256, 128, 128)
 
 
 def build(params: MlpParams, context: Context) -> Training:
-    context.report.facts(dtype="fp32")
+    context.report.facts(Facts(dtype="fp32"))
     with context.device:
         model = nn.Sequential(*(nn.Linear(size, following) for size, following in pairwise(SIZES)))
     return Training(

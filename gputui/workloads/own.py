@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 from gputui.config.schema import TrainingParams
-from gputui.workloads.base import DTYPES, CannotRun, Context, Training
+from gputui.protocol.facts import Facts
+from gputui.workloads.base import DTYPES, CannotRun, Context, Training, dtype_name
 
 
 def build(params: TrainingParams, context: Context) -> Training:
@@ -24,6 +25,6 @@ def build(params: TrainingParams, context: Context) -> Training:
             "model", f"{function} returned {type(training).__name__}, not a gputui.workload.Training."
         )
     dtype = training.autocast or next(training.model.parameters()).dtype
-    context.report.facts(dtype=next((name for name, known in DTYPES.items() if known == dtype), None))
+    context.report.facts(Facts(dtype=dtype_name(dtype) if dtype in DTYPES.values() else None))
     training.model.to(context.device)
     return training

@@ -11,6 +11,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from gputui.probe.sender import StepValues
+from gputui.protocol.series import StepSeries
+
 RESIDENT_BLOCKS = 2
 
 
@@ -48,10 +51,14 @@ class Tiers:
         self._buffers: dict[tuple[int, int], Tensor] = {}
         self._blocks: list[_Block] = []
 
-    def readings(self) -> dict[str, float]:
+    def readings(self) -> StepValues:
         sizes = [block.size_bytes / 1e9 for block in self._blocks]
         host_gb = sum(sizes[:-RESIDENT_BLOCKS])
-        return {"device_tier_gb": sum(sizes) - host_gb, "host_tier_gb": host_gb, "moved_gb": 2 * host_gb}
+        return {
+            StepSeries.DEVICE_TIER_GB: sum(sizes) - host_gb,
+            StepSeries.HOST_TIER_GB: host_gb,
+            StepSeries.MOVED_GB: 2 * host_gb,
+        }
 
     @contextmanager
     def block(self, stays: list[Tensor]) -> Iterator[None]:

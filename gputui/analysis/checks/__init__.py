@@ -1,58 +1,83 @@
 """The checks. Each gives None where it does not apply, and `skip`, never a pass, where it cannot be made."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from gputui.analysis.checks import card, command, common, gate, inference, training
-from gputui.config.schema import Kind
-from gputui.runs.run import Run
-from gputui.runs.verdict import Check, Metrics
+from gputui.analysis.metrics.table import Metrics
+from gputui.analysis.verdict import Check
+from gputui.config.kinds import Kind
+from gputui.data.run import RunData
 
-_BY_KIND: dict[Kind, tuple[Callable[[Run, Metrics], Check | None], ...]] = {
-    "training": (
-        *(
+CheckFunction = Callable[[RunData, Metrics], Check | None]
+
+
+class Checklist(NamedTuple):
+    required: tuple[CheckFunction, ...]
+    """The checks that a PASS rests on, the main one first. Each must be made, and must hold."""
+    shown: tuple[CheckFunction, ...]
+    """All checks, in the order of the verdict."""
+
+
+_LIMITS = (common.memory, common.stable, common.throttling)
+
+CHECKLISTS: dict[Kind, Checklist] = {
+    "training": Checklist(
+        required=(training.loss, common.finite),
+        shown=(
             common.weights,
             common.completed,
             common.finite,
             training.channels,
             training.loss,
             training.replicas,
+            *_LIMITS,
+            training.matches_cpu,
         ),
-        *(common.memory, common.stable, common.throttling, training.matches_cpu),
     ),
-    "inference": (
-        *(common.weights, common.completed, common.finite, inference.logits),
-        *(common.memory, common.stable, common.throttling),
+    "inference": Checklist(
+        required=(inference.logits, common.finite),
+        shown=(common.weights, common.completed, common.finite, inference.logits, *_LIMITS),
     ),
-    "card": (
-        *(common.completed, common.finite, card.products, card.burst, card.sustained, card.bandwidth),
-        *(common.throttling, card.pcie, card.ecc, card.rows),
+    "card": Checklist(
+        required=(card.products, common.finite),
+        shown=(
+            common.completed,
+            common.finite,
+            card.products,
+            card.burst,
+            card.sustained,
+            card.bandwidth,
+            common.no_slowdown,
+            card.pcie,
+            card.ecc,
+            card.rows,
+        ),
     ),
-    "command": (
-        command.exit_code,
-        command.finite,
-        command.loss,
-        common.memory,
-        common.stable,
-        common.throttling,
+    "command": Checklist(
+        required=(command.finite,), shown=(command.exit_code, command.finite, command.loss, *_LIMITS)
     ),
-    "log": (command.finite, command.loss, common.stable),
+    "log": Checklist(required=(command.finite,), shown=(command.finite, command.loss, *_LIMITS)),
 }
-_MAIN: dict[Kind, str] = {
-    "training": "loss",
-    "inference": "logits",
-    "card": "products",
-    "command": "finite",
-    "log": "finite",
-}
-"""Without this one a run cannot pass."""
 
 
-def evaluate(run: Run, metrics: Metrics) -> list[Check]:
-    functions = (*_BY_KIND[run.config.kind], gate.slowdown, gate.memory_growth)
-    return [check for function in functions if (check := function(run, metrics))]
+class Checked(NamedTuple):
+    checks: list[Check]
+    why_no_pass: str | None
+    """Why the run cannot pass even if no check fails: a required check was not made."""
 
 
-def unmade_main(run: Run, made: list[Check]) -> Check | None:
-    """A gate that could not compare has not passed either."""
-    main = (_MAIN[run.config.kind], "slowdown")
-    return next((check for check in made if check.name in main and check.status != "pass"), None)
+def evaluate(run: RunData, metrics: Metrics) -> Checked:
+    checklist = CHECKLISTS[run.config.kind]
+    functions = (*checklist.shown, gate.slowdown, gate.memory_growth)
+    made = {function: check for function in functions if (check := function(run, metrics))}
+    # A gate that could not compare has not passed either.
+    required = (*checklist.required, gate.slowdown) if gate.slowdown in made else checklist.required
+    reasons = (_why_not_passed(made.get(function)) for function in required)
+    return Checked(list(made.values()), next(filter(None, reasons), None))
+
+
+def _why_not_passed(check: Check | None) -> str | None:
+    if check is None:
+        return "it does not apply to this run"
+    return None if check.status == "pass" else check.detail or "there is no evidence for it"

@@ -1,9 +1,11 @@
 """The three outcomes of a check."""
 
-from gputui.runs.run import Run
-from gputui.runs.verdict import Check
+from gputui.analysis.verdict import Check
+from gputui.data.run import RunData
+from gputui.protocol.notices import why_no_pass
 
 ON_CPU = "the run was on the CPU"
+ONLY_A_LOG = "a log does not show it"
 
 
 def made(
@@ -21,14 +23,19 @@ def skip(name: str, why: str, limit: float | None = None, unit: str = "") -> Che
     return Check(name, "skip", None, limit, why, unit)
 
 
-def not_yet(run: Run, name: str, limit: float | None = None, unit: str = "") -> Check:
+def not_yet(run: RunData, name: str, limit: float | None = None, unit: str = "") -> Check:
     """For a check whose evidence has not come: it still may, or the run ended first."""
     if run.live and not run.ended:
         return Check(name, "skip", None, limit, "the run is still going", unit, pending=True)
     return skip(name, "the run ended before it could be made", limit, unit)
 
 
-def ran_all_steps(run: Run) -> bool:
-    if run.config.workload is None:
+def why_losses_are_missing(run: RunData) -> str | None:
+    """The reason, if a notice says that some of what the run computed was not seen. It may have been a NaN."""
+    return next(filter(None, (why_no_pass(notice.topic) for notice in run.notices)), None)
+
+
+def ran_all_steps(run: RunData) -> bool:
+    if run.exact_steps is None:
         return all(node.exit and not (node.exit.code or node.exit.stopped) for node in run.nodes.values())
-    return run.ended and run.lead.steps == run.config.steps
+    return run.ended and run.lead.steps == run.exact_steps

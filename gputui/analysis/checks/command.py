@@ -2,13 +2,15 @@
 
 from gputui.analysis import causes
 from gputui.analysis.checks import common, training
-from gputui.analysis.checks.base import made, not_yet, skip
-from gputui.runs.run import Run
-from gputui.runs.verdict import Check, Metrics
+from gputui.analysis.checks.base import made, not_yet, skip, why_losses_are_missing
+from gputui.analysis.metrics.table import Metrics
+from gputui.analysis.verdict import Check
+from gputui.data.run import RunData
+from gputui.protocol.series import StepSeries
 from gputui.units import plural
 
 
-def exit_code(run: Run, metrics: Metrics) -> Check | None:
+def exit_code(run: RunData, metrics: Metrics) -> Check | None:
     ending = run.nodes[0].exit
     if ending is None:
         return not_yet(run, "exit")
@@ -18,22 +20,22 @@ def exit_code(run: Run, metrics: Metrics) -> Check | None:
     return made("exit", ending.code == 0, f"the command {how}")
 
 
-def finite(run: Run, metrics: Metrics) -> Check | None:
+def finite(run: RunData, metrics: Metrics) -> Check | None:
     if causes.non_finite(run):
         return common.finite(run, metrics)
-    losses = len(run.lead.series["loss"])
+    losses = len(run.lead.series[StepSeries.LOSS])
     if not losses:
         why = "no training loss was seen" if metrics.steps else "no training step was seen"
         return skip("finite", why) if run.ended else not_yet(run, "finite")
     # Whatever was not seen may have been a NaN.
-    if run.damaged_lines or any(notice.topic in ("probe", "dropped", "unread") for notice in run.notices):
+    if run.damaged_lines:
         return skip("finite", "some losses were not recorded")
-    if run.notice("printed"):
-        return skip("finite", "it trained on finite losses, but printed one that is not")
+    if missing := why_losses_are_missing(run):
+        return skip("finite", missing)
     return made("finite", True, f"no NaN or inf in {plural(losses, 'loss value')}")
 
 
-def loss(run: Run, metrics: Metrics) -> Check | None:
+def loss(run: RunData, metrics: Metrics) -> Check | None:
     checks = run.config.checks
     asked = checks.max_loss_ratio is not None or checks.max_final_loss is not None
     return training.loss(run, metrics) if asked else None

@@ -4,16 +4,27 @@ import math
 
 import numpy as np
 
-from gputui.analysis import causes, summary, throttle
-from gputui.analysis.checks.base import ON_CPU, made, not_yet, ran_all_steps, skip
-from gputui.runs.run import Run
-from gputui.runs.verdict import Check, Metrics
+from gputui.analysis import causes, throttle, timing
+from gputui.analysis.checks.base import (
+    ON_CPU,
+    ONLY_A_LOG,
+    made,
+    not_yet,
+    ran_all_steps,
+    skip,
+    why_losses_are_missing,
+)
+from gputui.analysis.metrics.table import Metrics
+from gputui.analysis.verdict import Check
+from gputui.data.run import RunData
+from gputui.protocol.notices import Topic
+from gputui.protocol.series import StepSeries
 from gputui.units import GB, milliseconds, number, plural
 
 MIN_STEPS_FOR_DRIFT = 9
 
 
-def weights(run: Run, metrics: Metrics) -> Check | None:
+def weights(run: RunData, metrics: Metrics) -> Check | None:
     params, facts, device = run.config.params, run.lead.facts, run.lead.device
     if "weights" not in params:
         return None
@@ -23,18 +34,21 @@ def weights(run: Run, metrics: Metrics) -> Check | None:
         return not_yet(run, "weights")
     if missing := facts.missing_weights:
         return made("weights", False, f"the checkpoint lacks {plural(len(missing), 'tensor')}: {missing[0]}")
-    wanted = (facts.dtype if run.notice("dtype") else params["dtype"], device.kind)
-    got = f"pretrained, in {facts.dtype} on {facts.weights_device}"
-    holds = (facts.dtype, facts.weights_device) == wanted
+    dtype = run.lead.weights_dtype
+    wanted = (facts.dtype if run.has_notice(Topic.DTYPE_FALLBACK) else params["dtype"], device.kind)
+    got = f"pretrained, in {dtype} on {facts.weights_device}"
+    holds = (dtype, facts.weights_device) == wanted
     return made("weights", holds, got if holds else f"{got}, not in {wanted[0]} on {wanted[1]}")
 
 
-def completed(run: Run, metrics: Metrics) -> Check | None:
+def completed(run: RunData, metrics: Metrics) -> Check | None:
     planned = run.config.steps
     if not run.ended or planned is None:
         return not_yet(run, "completed", planned, "steps")
     # Counted, not read off the last step's number: a lost record may have held a NaN.
-    steps = min(len(run.ranks[n].series["step_ms"]) if n in run.ranks else 0 for n in range(run.world_size))
+    steps = min(
+        len(run.ranks[n].series[StepSeries.STEP_MS]) if n in run.ranks else 0 for n in range(run.world_size)
+    )
     exits = [node.exit for node in run.nodes.values() if node.exit]
     if causes.stopped(run):
         return Check("completed", "skip", steps, planned, "the run was stopped", "steps")
@@ -49,39 +63,44 @@ def completed(run: Run, metrics: Metrics) -> Check | None:
     )
 
 
-def finite(run: Run, metrics: Metrics) -> Check | None:
+def finite(run: RunData, metrics: Metrics) -> Check | None:
     if cause := causes.non_finite(run):
         return made("finite", False, cause.message[0].lower() + cause.message[1:-1])
     if not metrics.steps:
         return not_yet(run, "finite")
-    if run.config.kind != "training":
+    if missing := why_losses_are_missing(run):
+        return skip("finite", missing)
+    if not run.traits.has_engines:
         return made("finite", True, "no NaN or inf in any result")
-    return made("finite", True, f"no NaN or inf in any loss{' or gradient' * bool(metrics.all_grads_finite)}")
+    what = "any loss or gradient" if metrics.all_grads_finite else "any loss"
+    return made("finite", True, f"no NaN or inf in {what}")
 
 
-def memory(run: Run, metrics: Metrics) -> Check | None:
+def memory(run: RunData, metrics: Metrics) -> Check | None:
     limit, peak_gb = run.config.checks.max_peak_mem_gb, metrics.peak_mem_gb
     if limit is None:
         return None
     if run.on_cpu:
         return skip("memory", ON_CPU, limit, "GB")
     if peak_gb is None:
+        if run.from_log or not run.traits.runs_here:
+            return skip("memory", ONLY_A_LOG, limit, "GB")
         if metrics.steps:
             return skip("memory", "torch reports no peak for this device", limit, "GB")
         return not_yet(run, "memory", limit, "GB")
     if peak_gb < limit:
         return made("memory", True, "peak allocated VRAM", peak_gb, limit, "GB")
-    if run.notice("dtype"):
+    if run.has_notice(Topic.DTYPE_FALLBACK):
         return Check("memory", "skip", peak_gb, limit, "the limit is for bf16, which this card lacks", "GB")
     detail = f"VRAM peaked at {number(peak_gb)} GB, and had to stay below {limit:g}"
-    if run.lead.facts.dtype == "fp32" and metrics.parameters and run.config.kind == "training":
+    if run.lead.weights_dtype == "fp32" and metrics.parameters and run.traits.has_engines:
         state_gb = 16 * metrics.parameters / GB
         detail += f". In fp32 the weights, gradients and Adam's state alone take {number(state_gb, 2)} GB"
     return made("memory", False, detail, peak_gb, limit, "GB")
 
 
-def stable(run: Run, metrics: Metrics) -> Check | None:
-    limit, timed = run.config.checks.max_step_drift_pct, summary.undisturbed_ms(run.lead)
+def stable(run: RunData, metrics: Metrics) -> Check | None:
+    limit, timed = run.config.checks.max_step_drift_pct, timing.undisturbed_ms(run.lead)
     if limit is None:
         return None
     if run.on_cpu:
@@ -97,12 +116,17 @@ def stable(run: Run, metrics: Metrics) -> Check | None:
     return made("stable", drift_pct <= limit, detail, drift_pct, limit, "%")
 
 
-def throttling(run: Run, metrics: Metrics) -> Check | None:
-    if run.config.checks.max_step_drift_pct is None and run.config.kind != "card":
-        return None
+def throttling(run: RunData, metrics: Metrics) -> Check | None:
+    """`no_slowdown`, for a run whose step time has a limit on its drift."""
+    return None if run.config.checks.max_step_drift_pct is None else no_slowdown(run, metrics)
+
+
+def no_slowdown(run: RunData, metrics: Metrics) -> Check | None:
+    if not run.traits.runs_here:
+        return skip("throttling", ONLY_A_LOG)
     if run.on_cpu:
         return skip("throttling", ON_CPU)
-    window = summary.timed_window(run)
+    window = timing.timed_window(run)
     found = [throttle.sustained(card, window) if window else None for card in run.used_cards]
     for card, reasons in zip(run.used_cards, found, strict=True):
         if reasons:

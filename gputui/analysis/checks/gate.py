@@ -2,22 +2,20 @@
 
 import statistics
 
-from gputui.analysis import settings, summary
+from gputui.analysis import settings
 from gputui.analysis import statistics as stats
 from gputui.analysis.checks.base import made, not_yet, ran_all_steps, skip
-from gputui.runs.run import Run
-from gputui.runs.verdict import Check, Metrics
+from gputui.analysis.metrics.table import Metrics
+from gputui.analysis.verdict import Check
+from gputui.data.run import RunData
 from gputui.units import number
 
 _RAM_NOISE_GB = 0.1
 
 
-def slowdown(run: Run, metrics: Metrics) -> Check | None:
-    baseline, limit, sample = (
-        run.config.baseline,
-        run.config.checks.max_slowdown_pct,
-        settings.sample_of(metrics),
-    )
+def slowdown(run: RunData, metrics: Metrics) -> Check | None:
+    baseline, limit = run.config.baseline, run.config.checks.max_slowdown_pct
+    sample = settings.sample_of(metrics)
     if baseline is None or limit is None:
         return None
     if not ran_all_steps(run):
@@ -39,17 +37,18 @@ def slowdown(run: Run, metrics: Metrics) -> Check | None:
     return made("slowdown", low <= limit, detail, slower_pct, limit, "%")
 
 
-def memory_growth(run: Run, metrics: Metrics) -> Check | None:
+def memory_growth(run: RunData, metrics: Metrics) -> Check | None:
     baseline, limit = run.config.baseline, run.config.checks.max_mem_growth_pct
     if baseline is None or limit is None:
         return None
     if not ran_all_steps(run):
         return not_yet(run, "memory_growth")
-    figure, what, noise_gb = (
-        ("peak_ram_gb", "RAM", _RAM_NOISE_GB) if run.on_cpu else ("peak_mem_gb", "VRAM", 0)
-    )
-    before = [value for sample in baseline.samples if (value := getattr(sample, figure))]
-    now_gb = getattr(metrics, figure)
+    if run.on_cpu:
+        what, now_gb, noise_gb = "RAM", metrics.peak_ram_gb, _RAM_NOISE_GB
+        before = [sample.peak_ram_gb for sample in baseline.samples if sample.peak_ram_gb]
+    else:
+        what, now_gb, noise_gb = "VRAM", metrics.peak_mem_gb, 0
+        before = [sample.peak_mem_gb for sample in baseline.samples if sample.peak_mem_gb]
     if not before or now_gb is None:
         return skip("memory_growth", f"peak {what} is not known for both runs")
     before_gb = statistics.median(before)
@@ -60,14 +59,17 @@ def memory_growth(run: Run, metrics: Metrics) -> Check | None:
     )
 
 
-def changes(run: Run) -> str | None:
+def changes(run: RunData) -> str | None:
     """What differs from the baseline, once the run has said what it has."""
     baseline = run.config.baseline
     if baseline is None or not run.ended:
         return None
     differing = settings.differing(
-        [baseline.settings, settings.settings_of(run.config, summary.environment(run))]
+        [baseline.settings, settings.settings_of(run.config, settings.environment_of(run))]
     )
+    parameters = run.lead.facts.parameters
+    if baseline.parameters and parameters and baseline.parameters != parameters:
+        differing["parameters"] = [f"{baseline.parameters:,}", f"{parameters:,}"]
     listed = "; ".join(
         f"{key} {before or 'none'} to {now or 'none'}" for key, (before, now) in differing.items()
     )

@@ -1,13 +1,15 @@
 """The check of an inference run."""
 
 from gputui.analysis.checks.base import made, not_yet, skip
-from gputui.runs.run import Run
-from gputui.runs.verdict import Check, Metrics
+from gputui.analysis.metrics.table import Metrics
+from gputui.analysis.verdict import Check
+from gputui.data.run import RunData
+from gputui.protocol.series import StepSeries
 from gputui.units import number
 
 
-def logits(run: Run, metrics: Metrics) -> Check | None:
-    limit, drift = run.config.checks.max_logit_drift, run.lead.series["logit_drift"]
+def logits(run: RunData, metrics: Metrics) -> Check | None:
+    limit, drift = run.config.checks.max_logit_drift, run.lead.series[StepSeries.LOGIT_DRIFT]
     if limit is None:
         return skip("logits", "checks.max_logit_drift is off")
     if drift.first_non_finite():

@@ -3,27 +3,30 @@
 import math
 
 from gputui.analysis.checks.base import ON_CPU, made, not_yet, ran_all_steps, skip
-from gputui.runs.run import Run
-from gputui.runs.verdict import Check, Metrics
+from gputui.analysis.metrics.table import Metrics
+from gputui.analysis.verdict import Check
+from gputui.data.parts import Rank
+from gputui.data.run import RunData
+from gputui.protocol.series import StepSeries
 from gputui.units import number
 
 CPU_TOLERANCES = {"bf16": (5e-2, 2e-3), "autocast": (5e-3, 1e-3), "fp32": (1e-3, 1e-5)}
 """Relative and absolute, for weights in bf16, for fp32 weights computed in bf16, and for fp32."""
 
 
-def channels(run: Run, metrics: Metrics) -> Check | None:
+def channels(run: RunData, metrics: Metrics) -> Check | None:
     weighted = [name for name, weight in (run.lead.facts.channels or {}).items() if weight]
     if not weighted:
         return None
     if metrics.initial_loss is None:
         return not_yet(run, "channels")
-    first = {name: run.lead.series[name].exactly_at(1) for name in weighted}
+    first = {name: run.lead.column(name).exactly_at(1) for name in weighted}
     dead = {name: value for name, value in first.items() if not value or not math.isfinite(value)}
     listed = ", ".join(f"{name} {number(value)}" for name, value in (dead or first).items())
-    return made("channels", not dead, listed + " at step 1" * bool(dead))
+    return made("channels", not dead, f"{listed} at step 1" if dead else listed)
 
 
-def loss(run: Run, metrics: Metrics) -> Check | None:
+def loss(run: RunData, metrics: Metrics) -> Check | None:
     checks, initial, final = run.config.checks, metrics.initial_loss, metrics.final_loss
     if checks.max_loss_ratio is None and checks.max_final_loss is None:
         return skip("loss", "checks.max_loss_ratio is off")
@@ -47,16 +50,16 @@ def loss(run: Run, metrics: Metrics) -> Check | None:
     return made("loss", holds, detail, final / initial, checks.max_loss_ratio, "×")
 
 
-def loss_target(run: Run) -> float | None:
+def loss_target(run: RunData) -> float | None:
     """What the loss must end below: the stricter of the two limits."""
-    checks, initial = run.config.checks, run.lead.series["loss"].first
+    checks, initial = run.config.checks, run.lead.series[StepSeries.LOSS].first
     targets = [] if checks.max_final_loss is None else [checks.max_final_loss]
     if checks.max_loss_ratio is not None and initial is not None and 0 < initial < math.inf:
         targets.append(checks.max_loss_ratio * initial)
     return min(targets, default=None)
 
 
-def replicas(run: Run, metrics: Metrics) -> Check | None:
+def replicas(run: RunData, metrics: Metrics) -> Check | None:
     if (run.config.nproc or 1) * run.config.nnodes == 1:
         return None
     digests = [run.ranks[n].facts.weights_digest if n in run.ranks else None for n in range(run.world_size)]
@@ -67,10 +70,9 @@ def replicas(run: Run, metrics: Metrics) -> Check | None:
     return made("replicas", True, f"all {len(digests)} ranks ended with the same weights")
 
 
-def _rounding_hint(run: Run, metrics: Metrics) -> str:
+def _rounding_hint(run: RunData, metrics: Metrics) -> str:
     changed_pct, lr = metrics.weights_changed_pct, run.config.params.get("lr", 0)
-    # Only a model that was loaded in bf16 keeps its weights in it.
-    if run.lead.facts.dtype != "bf16" or run.lead.facts.weights is None or changed_pct is None:
+    if run.lead.weights_dtype != "bf16" or not run.config.has_built_in_workload or changed_pct is None:
         return ""
     advice = "lr=1e-4 or dtype=fp32" if lr < 1e-4 else "dtype=fp32"
     return (
@@ -79,19 +81,24 @@ def _rounding_hint(run: Run, metrics: Metrics) -> str:
     )
 
 
-def matches_cpu(run: Run, metrics: Metrics) -> Check | None:
+def _cpu_tolerances(rank: Rank) -> tuple[float, float]:
+    if rank.facts.dtype == "fp32":
+        return CPU_TOLERANCES["fp32"]
+    return CPU_TOLERANCES["bf16" if rank.weights_dtype in ("bf16", "fp16") else "autocast"]
+
+
+def matches_cpu(run: RunData, metrics: Metrics) -> Check | None:
     if not run.config.checks.matches_cpu:
         return None
     if run.on_cpu:
         return skip("matches_cpu", ON_CPU)
-    facts = run.lead.facts
-    reference = facts.cpu_reference
+    reference = run.lead.facts.cpu_reference
     if not reference or metrics.initial_loss is None:
         return not_yet(run, "matches_cpu")
-    rtol, atol = CPU_TOLERANCES["fp32" if facts.dtype == "fp32" else "bf16" if facts.weights else "autocast"]
+    rtol, atol = _cpu_tolerances(run.lead)
     candidates = []
     for name, expected in reference.items():
-        got = run.lead.series[name].exactly_at(1)
+        got = run.lead.column(name).exactly_at(1)
         error, allowed = math.nan if got is None else abs(got - expected), atol + rtol * abs(expected)
         detail = f"{name} {number(got)}, CPU {number(expected)}"
         check = made("matches_cpu", error <= allowed, detail, error, allowed)

@@ -3,15 +3,34 @@
 A false alarm costs more trust than a finding that is missed, so each asks for a large and lasting effect.
 """
 
-from gputui.analysis.findings import learning, machine, memory, pace, waiting
-from gputui.runs.run import Run
-from gputui.runs.verdict import Finding, Metrics
+from collections.abc import Callable
 
-_KINDS = (
-    *(memory.memory_growth, memory.near_oom, machine.throttled, machine.shared_gpu, machine.straggler),
-    *(waiting.input_bound, waiting.host_sync, waiting.launch_bound, machine.fp32_matmul),
-    *(pace.slowing_down, pace.step_spikes, learning.loss_spike, learning.vanishing_updates),
+from gputui.analysis.findings import learning, machine, memory, pace, waiting
+from gputui.analysis.metrics.table import Metrics
+from gputui.analysis.verdict import Finding
+from gputui.config.kinds import Kind
+from gputui.data.run import RunData
+
+_FINDERS = (
+    memory.memory_growth,
+    memory.near_oom,
+    machine.throttled,
+    machine.shared_gpu,
+    machine.straggler,
+    waiting.input_bound,
+    waiting.host_sync,
+    waiting.launch_bound,
+    machine.fp32_matmul,
+    pace.slowing_down,
+    pace.step_spikes,
+    learning.loss_spike,
+    learning.vanishing_updates,
 )
+_BY_DESIGN: dict[Kind, tuple[Callable[[RunData, Metrics], Finding | None], ...]] = {
+    "inference": (waiting.host_sync,),
+    "card": (waiting.host_sync, waiting.launch_bound, pace.step_spikes),
+}
+"""What a kind of run does on purpose, and is not told about. These wait for the device to time it."""
 _EXPLAINS = {
     "input_bound": ("launch_bound", "step_spikes", "host_sync"),
     "straggler": ("launch_bound",),
@@ -21,7 +40,8 @@ _EXPLAINS = {
 """A cause hides its symptoms."""
 
 
-def find(run: Run, metrics: Metrics) -> list[Finding]:
-    found = [finding for kind in _KINDS if (finding := kind(run, metrics))]
+def find(run: RunData, metrics: Metrics) -> list[Finding]:
+    finders = [finder for finder in _FINDERS if finder not in _BY_DESIGN.get(run.config.kind, ())]
+    found = [finding for finder in finders if (finding := finder(run, metrics))]
     explained = {symptom for finding in found for symptom in _EXPLAINS.get(finding.kind, ())}
     return [finding for finding in found if finding.kind not in explained]

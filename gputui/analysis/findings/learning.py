@@ -2,9 +2,12 @@
 
 import numpy as np
 
-from gputui.runs.run import Rank, Run
-from gputui.runs.series import Series
-from gputui.runs.verdict import Finding, Metrics
+from gputui.analysis.metrics.table import Metrics
+from gputui.analysis.verdict import Finding
+from gputui.data.parts import Rank
+from gputui.data.run import RunData
+from gputui.data.series import Series
+from gputui.protocol.series import StepSeries
 from gputui.units import number
 
 _CANDIDATES = 8
@@ -12,8 +15,8 @@ _BEFORE = 60
 _LASTING = 3
 
 
-def loss_spike(run: Run, metrics: Metrics) -> Finding | None:
-    loss = run.lead.series["loss"]
+def loss_spike(run: RunData, metrics: Metrics) -> Finding | None:
+    loss = run.lead.series[StepSeries.LOSS]
     if len(loss) < 30 or loss.first_non_finite():
         return None
     with np.errstate(all="ignore"):
@@ -35,11 +38,13 @@ def _divergence(loss: Series) -> str | None:
 
 
 def _largest_spike(rank: Rank) -> str | None:
-    loss = rank.series["loss"]
+    loss = rank.series[StepSeries.LOSS]
     steps, values = loss.outline()
     candidates = steps[np.argsort(-np.diff(values))[:_CANDIDATES] + 1]
     # A new model, as in the next fold, begins with a warm-up step.
-    fresh = [step for step in candidates if not len(rank.series["warmup"].values_between(step - 10, step))]
+    fresh = [
+        step for step in candidates if not len(rank.series[StepSeries.WARMUP].values_between(step - 10, step))
+    ]
     spikes = {step: sizes for step in fresh if (sizes := _spike(loss, step))}
     gaps = np.diff(sorted(spikes))
     gaps = gaps[gaps > 10]
@@ -65,9 +70,9 @@ def _spike(loss: Series, step: float) -> tuple[float, float] | None:
     )
 
 
-def vanishing_updates(run: Run, metrics: Metrics) -> Finding | None:
+def vanishing_updates(run: RunData, metrics: Metrics) -> Finding | None:
     changed_pct, params = metrics.weights_changed_pct, run.config.params
-    if run.lead.facts.dtype != "bf16" or changed_pct is None or changed_pct >= 5 or params.get("lr") == 0:
+    if run.lead.weights_dtype != "bf16" or changed_pct is None or changed_pct >= 5 or params.get("lr") == 0:
         return None
     settable = run.lead.facts.weights is not None
     return Finding(

@@ -5,22 +5,24 @@ import statistics
 
 import numpy as np
 
-from gputui.analysis import ranks, summary, throttle
+from gputui.analysis import ranks, throttle, timing
 from gputui.analysis.findings.waiting import MIN_READINGS
-from gputui.runs.run import Run
-from gputui.runs.verdict import Finding, Metrics
+from gputui.analysis.metrics.table import Metrics
+from gputui.analysis.verdict import Finding
+from gputui.data.run import RunData
+from gputui.protocol.series import GpuSeries
 from gputui.units import milliseconds, percent
 
 _FP32_PRODUCT = re.compile(r"sgemm|gemm_f32f32_f32f32")
 
 
-def throttled(run: Run, metrics: Metrics) -> Finding | None:
-    window = summary.timed_window(run)
+def throttled(run: RunData, metrics: Metrics) -> Finding | None:
+    window = timing.timed_window(run)
     for card in run.used_cards:
         if window and (reasons := throttle.sustained(card, window)):
             vitals = [
-                f"{np.median(values):.0f} {unit}"
-                for name, unit in (("clock_mhz", "MHz"), ("temperature_c", "°C"), ("power_w", "W"))
+                f"{np.median(values):.0f} {name.unit}"
+                for name in (GpuSeries.CLOCK_MHZ, GpuSeries.TEMPERATURE_C, GpuSeries.POWER_W)
                 if len(values := card.series[name].values_between(*window))
             ]
             return Finding(
@@ -33,12 +35,13 @@ def throttled(run: Run, metrics: Metrics) -> Finding | None:
     return None
 
 
-def shared_gpu(run: Run, metrics: Metrics) -> Finding | None:
-    window = summary.timed_window(run)
+def shared_gpu(run: RunData, metrics: Metrics) -> Finding | None:
+    window = timing.timed_window(run)
     if not window:
         return None
     for card in run.used_cards:
-        listed, own = (card.series[name].values_between(*window) for name in ("processes", "own_processes"))
+        listed = card.series[GpuSeries.PROCESSES].values_between(*window)
+        own = card.series[GpuSeries.OWN_PROCESSES].values_between(*window)
         if len(listed) < 2 or len(listed) != len(own):
             continue
         known = bool(own.any())
@@ -55,7 +58,7 @@ def shared_gpu(run: Run, metrics: Metrics) -> Finding | None:
     return None
 
 
-def straggler(run: Run, metrics: Metrics) -> Finding | None:
+def straggler(run: RunData, metrics: Metrics) -> Finding | None:
     work = ranks.work_by_rank(run)
     if len(work) < 2 or metrics.timed_steps < 20 or not metrics.median_step_ms:
         return None
@@ -74,7 +77,7 @@ def straggler(run: Run, metrics: Metrics) -> Finding | None:
     )
 
 
-def fp32_matmul(run: Run, metrics: Metrics) -> Finding | None:
+def fp32_matmul(run: RunData, metrics: Metrics) -> Finding | None:
     device, facts = run.lead.device, run.lead.facts
     if not (device and device.cuda and float(device.compute_capability or 0) >= 8 and metrics.median_step_ms):
         return None
@@ -89,13 +92,13 @@ def fp32_matmul(run: Run, metrics: Metrics) -> Finding | None:
         in_fp32 = facts.fp32_matrices or facts.dtype == "fp32"
         if not in_fp32 or tensor_pct is None or tensor_pct >= 0.5 or sm_pct < 50:
             return None
-        if len(summary.gpu_readings(run, "tensor_pct")) < MIN_READINGS:
+        if len(timing.gpu_readings(run, GpuSeries.TENSOR_PCT)) < MIN_READINGS:
             return None
         what = (
             f"The weights are in fp32, the SMs are {percent(sm_pct)} active, and the tensor cores are idle."
         )
     why = "This card's tensor cores multiply several times as fast in bf16 or TF32."
-    if "dtype" in run.config.params and run.config.workload and ":" not in run.config.workload:
+    if "dtype" in run.config.params and run.config.has_built_in_workload:
         return Finding("fp32_matmul", what, why, "Set dtype=bf16.", {"dtype": "bf16"})
     advice = "Use torch.autocast with bfloat16, or torch.set_float32_matmul_precision('high')."
     return Finding("fp32_matmul", what, why, advice)

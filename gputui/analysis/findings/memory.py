@@ -2,26 +2,28 @@
 
 import numpy as np
 
-from gputui.analysis import summary
-from gputui.runs.run import Run
-from gputui.runs.series import Floats
-from gputui.runs.verdict import Finding, Metrics
+from gputui.analysis import timing
+from gputui.analysis.metrics.table import Metrics
+from gputui.analysis.verdict import Finding
+from gputui.data.run import RunData
+from gputui.data.series import Floats
+from gputui.protocol.series import HostSeries, StepSeries
 from gputui.units import GB, number, percent
 
 _BLOCKS = 5
 
 
-def memory_growth(run: Run, metrics: Metrics) -> Finding | None:
-    lead, host, window = run.lead, run.nodes[0].host, summary.timed_window(run)
-    steps, used_gb = lead.series["allocated_gb"].thinned(summary.SAMPLE_SIZE)
+def memory_growth(run: RunData, metrics: Metrics) -> Finding | None:
+    lead, host, window = run.lead, run.nodes[0].host, timing.timed_window(run)
+    steps, used_gb = lead.series[StepSeries.ALLOCATED_GB].thinned(timing.SAMPLE_SIZE)
     timed = lead.timed_ms.lookup(steps)[0]
     if lead.device and lead.device.memory_bytes and (rate_gb := _rate(steps[timed], used_gb[timed], 0.05)):
         return _growth("VRAM", rate_gb, run, lead.device.memory_bytes / GB - (metrics.peak_mem_gb or 0))
     if not (host and window):
         return None
-    times, heap_bytes = run.nodes[0].series["heap_bytes"].thinned(summary.SAMPLE_SIZE)
+    times, heap_bytes = run.nodes[0].series[HostSeries.HEAP_BYTES].thinned(timing.SAMPLE_SIZE)
     during = (times > window[0]) & (times <= window[1])
-    steps = np.interp(times[during], *lead.series["time"].outline()[::-1])
+    steps = np.interp(times[during], *lead.series[StepSeries.TIME].outline()[::-1])
     if rate_gb := _rate(steps, heap_bytes[during] / GB, 0.2):
         return _growth("RAM", rate_gb, run, host.ram_bytes / GB - (metrics.peak_ram_gb or 0))
     return None
@@ -41,7 +43,7 @@ def _rate(steps: Floats, used_gb: Floats, least_gb: float) -> float | None:
     return float((floors[-1] - floors[1]) / (steps[edges[-1]] - steps[edges[1]]))
 
 
-def _growth(what: str, rate_gb: float, run: Run, free_gb: float) -> Finding:
+def _growth(what: str, rate_gb: float, run: RunData, free_gb: float) -> Finding:
     full_at = run.lead.steps + max(free_gb, 0) / rate_gb
     return Finding(
         "memory_growth",
@@ -52,9 +54,9 @@ def _growth(what: str, rate_gb: float, run: Run, free_gb: float) -> Finding:
     )
 
 
-def near_oom(run: Run, metrics: Metrics) -> Finding | None:
+def near_oom(run: RunData, metrics: Metrics) -> Finding | None:
     for rank in run.ranks.values():
-        peak_gb, reserved = rank.series["peak_mem_gb"].last, rank.series["reserved_gb"].y
+        peak_gb, reserved = rank.series[StepSeries.PEAK_MEM_GB].last, rank.series[StepSeries.RESERVED_GB].y
         if not (peak_gb and len(reserved) and rank.device and rank.device.memory_bytes):
             continue
         total_gb, reserved_gb = rank.device.memory_bytes / GB, float(reserved.max())
@@ -65,7 +67,7 @@ def near_oom(run: Run, metrics: Metrics) -> Finding | None:
                 "One longer batch, or one more process on the card, will end the run.",
                 "Lower the batch size, or use activation checkpointing. `gputui fit` finds the edge.",
             )
-        retries = rank.series["alloc_retries"].last or 0
+        retries = rank.series[StepSeries.ALLOC_RETRIES].last or 0
         if (reserved_gb >= 0.92 * total_gb or retries > 1) and peak_gb < 0.75 * reserved_gb:
             return Finding(
                 "near_oom",

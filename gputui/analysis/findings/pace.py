@@ -2,19 +2,20 @@
 
 import numpy as np
 
-from gputui.analysis import summary
-from gputui.runs.run import Run
-from gputui.runs.verdict import Finding, Metrics
+from gputui.analysis import timing
+from gputui.analysis.metrics.table import Metrics
+from gputui.analysis.verdict import Finding
+from gputui.data.run import RunData
 from gputui.units import milliseconds, percent
 
 _MIN_STEPS = 40
 
 
-def slowing_down(run: Run, metrics: Metrics) -> Finding | None:
-    step_ms = summary.undisturbed_ms(run.lead)
+def slowing_down(run: RunData, metrics: Metrics) -> Finding | None:
+    step_ms = timing.undisturbed_ms(run.lead)
     if len(step_ms) < _MIN_STEPS or step_ms.sum() < 1000:
         return None
-    step_ms = step_ms[:: (len(step_ms) // summary.SAMPLE_SIZE) | 1]
+    step_ms = step_ms[:: (len(step_ms) // timing.SAMPLE_SIZE) | 1]
     first, second, third, last = (float(np.median(quarter)) for quarter in np.array_split(step_ms, 4))
     # Two slow quarters, so that a neighbour that wakes up near the end is not enough.
     if not (0 < 1.5 * first <= last and third >= 1.25 * first and last >= 0.9 * second):
@@ -28,11 +29,11 @@ def slowing_down(run: Run, metrics: Metrics) -> Finding | None:
     )
 
 
-def step_spikes(run: Run, metrics: Metrics) -> Finding | None:
+def step_spikes(run: RunData, metrics: Metrics) -> Finding | None:
     timed = run.lead.timed_ms
-    if len(timed) < _MIN_STEPS or run.config.kind == "card":
+    if len(timed) < _MIN_STEPS:
         return None
-    steps, step_ms = timed.between(timed.span[1] - summary.SAMPLE_SIZE, timed.span[1])
+    steps, step_ms = timed.between(timed.span[1] - timing.SAMPLE_SIZE, timed.span[1])
     usual_ms = float(np.median(step_ms))
     spiked = step_ms > max(4 * usual_ms, usual_ms + 20)
     if not 3 <= spiked.sum() < 0.45 * len(steps):

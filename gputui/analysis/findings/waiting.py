@@ -2,9 +2,12 @@
 
 import numpy as np
 
-from gputui.analysis import summary
-from gputui.runs.run import Run
-from gputui.runs.verdict import Finding, Metrics
+from gputui.analysis import timing
+from gputui.analysis.metrics.table import Metrics
+from gputui.analysis.verdict import Finding
+from gputui.data.run import RunData
+from gputui.protocol.notices import Topic
+from gputui.protocol.series import GpuSeries, StepSeries
 from gputui.units import milliseconds, percent
 
 MIN_READINGS = 5
@@ -12,8 +15,8 @@ _MIN_STEPS = 20
 _MANY_SYNCS = 10
 
 
-def input_bound(run: Run, metrics: Metrics) -> Finding | None:
-    steps, data_ms = run.lead.series["data_ms"].thinned(summary.SAMPLE_SIZE)
+def input_bound(run: RunData, metrics: Metrics) -> Finding | None:
+    steps, data_ms = run.lead.series[StepSeries.DATA_MS].thinned(timing.SAMPLE_SIZE)
     timed, step_ms = run.lead.timed_ms.lookup(steps)
     if len(step_ms) < _MIN_STEPS:
         return None
@@ -32,9 +35,9 @@ def input_bound(run: Run, metrics: Metrics) -> Finding | None:
     )
 
 
-def host_sync(run: Run, metrics: Metrics) -> Finding | None:
+def host_sync(run: RunData, metrics: Metrics) -> Finding | None:
     profile = run.lead.profiles.get("torch")
-    if not (profile and profile.syncs and metrics.median_step_ms) or run.config.kind in ("inference", "card"):
+    if not (profile and profile.syncs and metrics.median_step_ms):
         return None
     count, idle_pct = sum(profile.syncs.values()), 100 - (_working_pct(run, metrics) or 100)
     blocked_ms = sum(row.self_cpu_ms for row in profile.operators if row.name == "cudaStreamSynchronize")
@@ -52,17 +55,18 @@ def host_sync(run: Run, metrics: Metrics) -> Finding | None:
     )
 
 
-def launch_bound(run: Run, metrics: Metrics) -> Finding | None:
+def launch_bound(run: RunData, metrics: Metrics) -> Finding | None:
     config, facts = run.config, run.lead.facts
     # Tiering waits for its copies, and gloo for the host, by design.
-    if run.on_cpu or config.kind == "card" or metrics.moved_gb or facts.backend == "gloo":
+    if run.on_cpu or metrics.moved_gb or facts.backend == "gloo":
         return None
     seen = _idleness(run, metrics)
     if seen is None:
         return None
     remedy: dict[str, str] | None = None
     advice = "Raise the batch size, or use torch.compile with mode='reduce-overhead', or a CUDA graph."
-    if config.kind == "training" and not (config.nproc or run.notice("engine")) and facts.engine != "compile":
+    can_capture = run.traits.has_engines and not (config.nproc or run.has_notice(Topic.ENGINE_FALLBACK))
+    if can_capture and facts.engine != "compile":
         remedy = {"engine": "graph" if facts.engine == "eager" else "compile"}
         advice = (
             "Set engine=graph, which launches the whole step at once."
@@ -73,11 +77,11 @@ def launch_bound(run: Run, metrics: Metrics) -> Finding | None:
     return Finding("launch_bound", seen, why, advice, remedy)
 
 
-def _idleness(run: Run, metrics: Metrics) -> str | None:
+def _idleness(run: RunData, metrics: Metrics) -> str | None:
     busy_pct, sm_pct, working_pct = metrics.gpu_busy_pct, metrics.gpu_sm_pct, _working_pct(run, metrics)
     if working_pct is not None and working_pct < 50:
         return f"The GPU works for {percent(working_pct)} of a step, and waits for Python for the rest."
-    if busy_pct is None or len(summary.gpu_readings(run, "busy_pct")) < MIN_READINGS:
+    if busy_pct is None or len(timing.gpu_readings(run, GpuSeries.BUSY_PCT)) < MIN_READINGS:
         return None
     activity = "" if sm_pct is None else f", and its SMs are {percent(sm_pct)} active"
     # On WSL utilization can stick at 0.
@@ -88,6 +92,6 @@ def _idleness(run: Run, metrics: Metrics) -> str | None:
     return None
 
 
-def _working_pct(run: Run, metrics: Metrics) -> float | None:
+def _working_pct(run: RunData, metrics: Metrics) -> float | None:
     profile = run.lead.profiles.get("torch")
     return profile.working_pct(metrics.median_step_ms) if profile else None

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gputui.probe import failure
 from gputui.probe.profiling.tool import SCRIPTS_OWN, Tool, Unavailable
+from gputui.protocol import frames
+from gputui.protocol.requests import ProfileOptions
 
 _MOST_CALLS = 600
 
@@ -19,7 +20,7 @@ class Calls(Tool):
     shortest_s = 1.0
     """It takes a sample each millisecond, so a few short steps would tell nothing."""
 
-    def __init__(self, device: Any, options: dict[str, Any]) -> None:
+    def __init__(self, device: Any, options: ProfileOptions) -> None:
         super().__init__(device, options)
         try:
             from pyinstrument import Profiler
@@ -56,9 +57,9 @@ class Calls(Tool):
 
 
 def _flattened(frame: dict[str, Any], depth: int, steps: int) -> Iterator[dict[str, Any]]:
-    """Without the frames that only pass a call on: the probe's wrappers, and those of a module's call."""
+    """The call tree as a list, without the frames that only pass a call on, such as the probe's wrappers."""
     file = frame.get("file_path") or ""
-    passes_on = "/gputui/probe/" in file or frame["function"].endswith("_call_impl") or file.startswith("<f")
+    passes_on = frames.is_probes(file) or frame["function"].endswith("_call_impl") or file.startswith("<f")
     shown = not (passes_on and frame["children"])
     if shown:
         yield {
@@ -66,7 +67,7 @@ def _flattened(frame: dict[str, Any], depth: int, steps: int) -> Iterator[dict[s
             "name": frame["function"],
             "where": f"{frame['file_path_short']}:{frame['line_no']}" if frame.get("line_no") else "",
             "ms": round(1000 * frame["time"] / steps, 4),
-            "own": bool(file) and failure.is_users(file),
+            "own": bool(file) and frames.is_users(file),
         }
     for child in frame["children"]:
-        yield from _flattened(child, depth + shown, steps)
+        yield from _flattened(child, depth + 1 if shown else depth, steps)

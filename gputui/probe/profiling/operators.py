@@ -15,6 +15,8 @@ from gputui.probe import link
 from gputui.probe.profiling import timeline
 from gputui.probe.profiling.tool import Tool, Unavailable
 from gputui.probe.syncs import Syncs
+from gputui.protocol.requests import ProfileOptions
+from gputui.protocol.spreadsheets import not_a_formula
 
 _MOST_ROWS = 200
 """Of operators and of kernels in the record. The CSV has them all."""
@@ -24,7 +26,7 @@ _MOST_NAME_CHARS = 200
 class Operators(Tool):
     kind = "torch"
 
-    def __init__(self, device: Any, options: dict[str, Any]) -> None:
+    def __init__(self, device: Any, options: ProfileOptions) -> None:
         super().__init__(device, options)
         activity = getattr(ProfilerActivity, device.type.upper(), None) if device is not None else None
         if activity is None:
@@ -69,7 +71,7 @@ class Operators(Tool):
             where = {"rank": rank, "world_size": world_size, "strategy": strategy}
             writer = csv.DictWriter(file, [*(rows[0] if rows else ["name"]), *where])
             writer.writeheader()
-            writer.writerows({**row, "name": _not_a_formula(row["name"]), **where} for row in rows)
+            writer.writerows({**row, "name": not_a_formula(row["name"]), **where} for row in rows)
         kept = [row for row in rows if row["kernel"]][:_MOST_ROWS]
         kept += sorted((row for row in rows if not row["kernel"]), key=_weight)[-_MOST_ROWS:]
         split_us = timeline.split(self._profile.events(), wall_us, on_cpu=self._on_cpu)
@@ -108,7 +110,3 @@ def _strategy(rows: list[dict[str, Any]], world_size: int) -> str:
     if "FSDP" in names or "FullyShardedDataParallel" in names:
         return "fsdp"
     return "ddp" if "DistributedDataParallel" in names else "single" if world_size == 1 else "other"
-
-
-def _not_a_formula(name: str) -> str:
-    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from gputui.probe.profiling.tool import Tool, Unavailable
+from gputui.protocol.requests import ProfileOptions
 
 _LOOP, _STEP, _PHASE = range(3)
 
@@ -13,7 +14,7 @@ _LOOP, _STEP, _PHASE = range(3)
 class Ranges(Tool):
     kind = "nvtx"
 
-    def __init__(self, device: Any, options: dict[str, Any]) -> None:
+    def __init__(self, device: Any, options: ProfileOptions) -> None:
         super().__init__(device, options)
         if not self._on_cuda:
             raise Unavailable("NVTX ranges need a CUDA device")

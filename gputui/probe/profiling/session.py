@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import json
-import os
 import time
 from contextlib import suppress
 from typing import Any
 
 from gputui.probe import failure, link
 from gputui.probe.profiling.tool import SCRIPTS_OWN, Tool, Unavailable
-from gputui.probe.sender import PROFILE_VARIABLE, Sender
+from gputui.probe.sender import ProfileRequest, Sender, profile_options
+from gputui.protocol.notices import Topic
+from gputui.protocol.requests import ProfileKind
 
 _NEVER = 2**62
 
@@ -23,26 +23,27 @@ def shrunk(steps: int, wait: int, warmup: int, active: int) -> tuple[int, int, i
     return wait, warmup, min(active, steps - wait - warmup)
 
 
-def start(wish: str, sender: Sender, device: Any, done: int, planned: int | None) -> Session | None:
-    """`wish` is a profiler's name for the next steps, or "planned" for what the run was started with."""
-    options = json.loads(os.environ[PROFILE_VARIABLE])
-    at_start, planned = wish == "planned", planned or options["steps"]
-    kind = options["kind"] if at_start else wish
-    left = planned - done if planned and planned > done else None
-    if kind == "python" and link.rank_and_size()[0]:
+def start(
+    request: ProfileRequest, sender: Sender, device: Any, done: int, planned: int | None
+) -> Session | None:
+    """Schedules a profile, `done` steps into a run of `planned`. Returns None if this rank takes none."""
+    options = profile_options()
+    at_start = request == "planned"
+    kind = options["kind"] if request == "planned" else request
+    if kind is None or (kind == "python" and link.rank_and_size()[0]):
         return None
-    wait, warmup, active = (
-        options["wait"] * at_start,
-        options["warmup"] * (kind == "torch"),
-        options["active"],
-    )
+    planned = planned or options["steps"]
+    left = planned - done if planned and planned > done else None
+    wait = options["wait"] if at_start else 0
+    warmup = options["warmup"] if kind == "torch" else 0
+    active = options["active"]
     if kind == "nvtx" and at_start:
         wait, active = 0, _NEVER
     elif left is not None:
         fitting = shrunk(left, wait, warmup, active)
         if fitting != (wait, warmup, active):
             words = "The profile was cut to fit the run: wait {}, warm-up {}, active {}."
-            sender.notice("profile", words.format(*fitting))
+            sender.notice(Topic.PROFILE_CUT, words.format(*fitting))
         wait, warmup, active = fitting
         if options["at_end"] and at_start:
             wait = left - warmup - active
@@ -55,7 +56,7 @@ def start(wish: str, sender: Sender, device: Any, done: int, planned: int | None
     return Session(tool, sender, done + wait, warmup, active, latest)
 
 
-def _tool(kind: str) -> type[Tool]:
+def _tool(kind: ProfileKind) -> type[Tool]:
     if kind == "python":
         from gputui.probe.profiling.calls import Calls
 
@@ -102,6 +103,7 @@ class Session:
         return step > self._prepare_after
 
     def give_way(self) -> None:
+        """Ends the session, if it holds the profiler that the script is about to start."""
         if self.tool.holds_torchs_profiler:
             self._abandon(Unavailable(SCRIPTS_OWN))
 
@@ -129,6 +131,6 @@ class Session:
         _give_up(self._sender, self.tool.kind, error)
 
 
-def _give_up(sender: Sender, kind: str, error: Exception) -> None:
+def _give_up(sender: Sender, kind: ProfileKind, error: Exception) -> None:
     why = str(error) if isinstance(error, Unavailable) else failure.one_line(error)
-    sender.notice("no_profile", f"There is no {kind} profile: {why}.")
+    sender.notice(Topic.NO_PROFILE, f"There is no {kind} profile: {why}.")

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from gputui.probe.profiling.turns import Turns
+from gputui.protocol.requests import ProfileKind, ProfileOptions
 
 SCRIPTS_OWN = "the script is running a profiler of its own"
 
@@ -17,11 +18,11 @@ class Unavailable(Exception):
 
 
 class Tool:
-    kind = ""
+    kind: ProfileKind
     shortest_s = 0.0
     holds_torchs_profiler = False
 
-    def __init__(self, device: Any, options: dict[str, Any]) -> None:
+    def __init__(self, device: Any, options: ProfileOptions) -> None:
         self._on_cuda = device is not None and device.type == "cuda"
         self._folder: str = options["folder"]
 

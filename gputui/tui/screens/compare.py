@@ -9,13 +9,15 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Grid, VerticalScroll
 
-from gputui.analysis.comparison import Group, compare, typical_runs
+from gputui.analysis.comparison import Group, compare
 from gputui.errors import UsageError
-from gputui.report import comparison as report
-from gputui.report import profile
-from gputui.report.lines import Line, fit_parts, muted, strong, text
-from gputui.report.panel import Panel, View
-from gputui.report.terminal import no_color
+from gputui.report.panels.overlays import overlays
+from gputui.report.panels.panel import Panel, View
+from gputui.report.text.lines import Line, fit_parts, muted, strong, text
+from gputui.report.text.terminal import no_color
+from gputui.report.views import comparison as report
+from gputui.report.views import profile
+from gputui.runs.references import typical_runs
 from gputui.trials.sweep import Sweep, repeats_of
 from gputui.tui.screens.base import Page, footer
 from gputui.tui.screens.dialogs import Sheet
@@ -69,7 +71,7 @@ class CompareScreen(Page):
         return applies.get(action, True)
 
     def redraw(self) -> None:
-        self._charts = report.overlays(self._runs, self._view, by_time=self._by_time)
+        self._charts = overlays(self._runs, self._view, by_time=self._by_time)
         for slot, panel in enumerate(self._panels):
             in_view = self.has_class("-tall") or slot // 2 == self._pair
             panel.display = in_view if self._zoomed is None else slot == self._zoomed
@@ -112,7 +114,10 @@ class CompareScreen(Page):
         self.redraw()
 
     def action_back(self) -> None:
-        self.action_leave() if self._zoomed is None else self.action_zoom(self._zoomed)
+        if self._zoomed is None:
+            self.action_leave()
+        else:
+            self.action_zoom(self._zoomed)
 
     def _panel(self, slot: int) -> Panel | None:
         return self._charts[slot] if self._charts else None

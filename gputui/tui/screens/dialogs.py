@@ -10,7 +10,7 @@ from textual.containers import VerticalScroll
 from textual.dom import DOMNode
 from textual.screen import ModalScreen, Screen
 
-from gputui.report.lines import Line, muted, strong, table, text, wrap
+from gputui.report.text.lines import Line, muted, strong, table, text, wrap
 from gputui.tui.screens.base import STYLES
 from gputui.tui.widgets.lines import Lines
 

@@ -12,7 +12,7 @@ from gputui.config.presets import Preset
 from gputui.config.resolve import editable, resolve, value_of
 from gputui.config.values import spell
 from gputui.errors import UsageError
-from gputui.report.lines import Line, muted, strong, wrap
+from gputui.report.text.lines import Line, muted, strong, wrap
 from gputui.tui.screens.dialogs import Dialog
 from gputui.tui.widgets.lines import Lines
 

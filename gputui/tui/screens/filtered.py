@@ -3,7 +3,7 @@
 from textual.binding import Binding
 from textual.widgets import Input
 
-from gputui.report.lines import Line
+from gputui.report.text.lines import Line
 from gputui.tui.screens.base import Page
 from gputui.tui.widgets.rows import Rows
 

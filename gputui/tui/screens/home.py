@@ -8,19 +8,20 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical, VerticalScroll
-from textual.widgets import OptionList
 
 from gputui import __version__
-from gputui.analysis.history import Latest
-from gputui.config import machine, presets
-from gputui.config.model import Config
+from gputui.config import presets
+from gputui.config.run_config import Config
 from gputui.errors import UsageError
-from gputui.report import listings
-from gputui.report.lines import Line, gap, hanging, muted, spread, strong, text, wrap
-from gputui.runs.output import plain
+from gputui.hardware import host
+from gputui.plaintext import plain
+from gputui.report.text.lines import Line, gap, hanging, muted, spread, strong, text, wrap
+from gputui.report.views import listings
+from gputui.runs.history import Latest
 from gputui.tui.screens.base import Page, footer
 from gputui.tui.widgets.gpu_strip import GpuStrip
 from gputui.tui.widgets.lines import Lines
+from gputui.tui.widgets.options import Options
 from gputui.tui.widgets.recap import Recap
 
 _RECAP_STEPS = 20_000
@@ -44,7 +45,7 @@ class HomeScreen(Page):
         self._latest = latest
         self._strip = GpuStrip()
         self._recap = Recap(2)
-        self._list = OptionList(*(Text(plain(name), no_wrap=True) for name in self._names), classes="framed")
+        self._list = Options(*(Text(plain(name), no_wrap=True) for name in self._names), classes="framed")
         self._details = VerticalScroll(Lines(self._describe), id="details", classes="framed")
         self._described: tuple[Config | UsageError, str | None] = (UsageError(), None)
 
@@ -153,7 +154,7 @@ class HomeScreen(Page):
         config = self._described[0]
         if isinstance(config, UsageError):
             return wrap(text(str(config), "bad"), cells)
-        warning = machine.ram_warning(config) if self._kind == "cpu" else None
+        warning = host.ram_warning(config.cpu_ram_gb) if self._kind == "cpu" else None
         lines = [*hanging(strong("! ", "warn"), text(warning, "warn"), cells), []] if warning else []
         roomy = self.has_class("-tall") and self.has_class("-wide")
         variant, changed = config.for_device(self._kind), self._changes[self._chosen]

@@ -10,16 +10,16 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Grid, VerticalScroll
 
-from gputui.analysis.judge import verdict_of
 from gputui.analysis.profiling import why_not_now
 from gputui.errors import UsageError
 from gputui.events import Notice
-from gputui.report import ranks, status
-from gputui.report import verdict as parts
-from gputui.report.lines import Line, fit, join, muted, spread, strong
-from gputui.report.panel import Panel, View
-from gputui.report.panels import MOST_PER_PAGE, pages
-from gputui.report.terminal import no_color
+from gputui.protocol.requests import PROFILE_KINDS, ProfileKind
+from gputui.report.panels.pages import MOST_PER_PAGE, PanelMaker, pages
+from gputui.report.panels.panel import Panel, View
+from gputui.report.text.lines import Line, fit, join, muted, spread, strong
+from gputui.report.text.terminal import no_color
+from gputui.report.views import ranks, status
+from gputui.report.views import verdict as parts
 from gputui.runs.run import Run
 from gputui.tui.screens.base import Page, footer
 from gputui.tui.screens.dialogs import Choice, Sheet
@@ -65,7 +65,7 @@ class LiveScreen(Page):
     def __init__(self, run: Run) -> None:
         super().__init__()
         self.run = run
-        self.verdict = verdict_of(run)
+        self.verdict = run.verdict()
         self.view = View(color=not no_color())
         self._page = 0
         self._zoomed: int | None = None
@@ -112,7 +112,7 @@ class LiveScreen(Page):
             "verdict": not self.run.live,
             "scroll_output": self._output.display or self._ranks.display,
             "findings": bool(self.verdict.findings),
-            "profile": not self.run.config.file,
+            "profile": self.run.traits.runs_here,
             "ranks": self.run.world_size > 1,
         }
         return applies.get(action, True)
@@ -132,7 +132,7 @@ class LiveScreen(Page):
     def action_verdict(self) -> None:
         self.app.push_screen(VerdictScreen(self.run, self.verdict), self._after_verdict)
 
-    def action_profile(self, kind: str) -> None:
+    def action_profile(self, kind: ProfileKind) -> None:
         if kind in self.run.lead.profiles:
             self.app.push_screen(ProfileScreen(self.run, kind), self._ask_for_profile)
         else:
@@ -151,7 +151,7 @@ class LiveScreen(Page):
         self.redraw()
 
     def action_cursor(self, moves: int) -> None:
-        """A move is a step, or a column of the chart once that holds several."""
+        """Moves the cursor. One move is a step, or a column of the chart once that holds several."""
         if steps := self.run.lead.steps:
             stride = max(1, steps // max(1, *(panel.size.width for panel in self._panels)))
             step = steps if self.view.cursor is None else self.view.cursor + moves * stride
@@ -184,7 +184,7 @@ class LiveScreen(Page):
     def _tick(self) -> None:
         was_live = self.run.live
         if self.run.refresh():
-            self.verdict = verdict_of(self.run)
+            self.verdict = self.run.verdict()
             self._show_profile_if_due()
         if self.is_current:
             self.redraw()
@@ -197,7 +197,7 @@ class LiveScreen(Page):
         self._show_verdict_if_due()
 
     def _ask_for_profile(self, kind: str | None) -> None:
-        if kind is None:
+        if kind not in PROFILE_KINDS:  # The profile screen was left without asking for another.
             return
         try:
             if problem := why_not_now(self.run):
@@ -235,13 +235,18 @@ class LiveScreen(Page):
         self.redraw()
 
     def _arrange(self) -> None:
-        run, count = self.run, len(pages(self.run)[self._page])
+        """Shows as many panels as the page has and the screen holds."""
+        run, count = self.run, len(self._page_panels())
+        if self._zoomed is not None and self._zoomed >= count:
+            self._zoomed = None
         self._ranks.display = run.world_size > 1 and self._ranks_wanted and self._zoomed is None
         slowest = self.verdict.metrics.slowest_rank
         title = f"{run.world_size} ranks" + ("" if slowest is None else f", rank {slowest} is the slowest")
         if self._ranks.border_title != title:
             self._ranks.border_title = title
-        below = self._ranks.display * (run.world_size + 3) + self._output.display * self.size.height // 3
+        below = run.world_size + 3 if self._ranks.display else 0
+        if self._output.display:
+            below += self.size.height // 3
         # Two rows of charts need some height. The table of ranks has the GPUs' readings too.
         if self.size.height - below < 17 and below:
             count = min(count, 2)
@@ -251,12 +256,19 @@ class LiveScreen(Page):
             panel.set_class(slot == count - 1 and count % 2 == 1, "-alone")
         self.query_one(Grid).set_class(self._zoomed is not None, "-zoomed")
 
+    def _page_panels(self) -> list[PanelMaker]:
+        """The panels of the page in view. Pages can go away, as when the probe's steps replace printed ones."""
+        available = pages(self.run)
+        if self._page >= len(available):
+            self._page, self._zoomed = 0, None
+        return available[self._page]
+
     def _panel(self, slot: int) -> Panel | None:
-        makers = pages(self.run)[self._page]
+        makers = self._page_panels()
         return makers[slot](self.run, self.verdict.metrics, self.view) if slot < len(makers) else None
 
     def _notices(self, cells: int) -> list[Line]:
-        """With little height, notices give way to the charts once there are steps."""
+        """The findings and notices. With little height, notices give way to the charts once there are steps."""
         tall, more = self.has_class("-tall"), strong("f", "accent") + muted(" more")
         found = [
             spread(parts.finding_line(finding), more, cells)

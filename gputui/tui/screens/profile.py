@@ -5,12 +5,13 @@ from typing import ClassVar
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from gputui.analysis.summary import metrics
+from gputui.analysis.metrics.measurer import measure
 from gputui.events import Profile
-from gputui.report import profile as report
-from gputui.report.lines import Line, fit_parts, muted, strong, text
-from gputui.report.panel import View
-from gputui.report.terminal import no_color
+from gputui.protocol.requests import ProfileKind
+from gputui.report.panels.panel import View
+from gputui.report.text.lines import Line, fit_parts, muted, strong, text
+from gputui.report.text.terminal import no_color
+from gputui.report.views import profile as report
 from gputui.runs.run import Run
 from gputui.tui.screens.base import footer
 from gputui.tui.screens.filtered import FILTER, FilteredPage
@@ -31,10 +32,10 @@ class ProfileScreen(FilteredPage):
         Binding("escape", "back", "back", tooltip="Drop the filter, then go back"),
     ]
 
-    def __init__(self, run: Run, kind: str = "torch") -> None:
+    def __init__(self, run: Run, kind: ProfileKind = "torch") -> None:
         super().__init__()
         self.run = run
-        self._usual_ms = metrics(run).median_step_ms
+        self._usual_ms = measure(run).median_step_ms
         self._rank = 0
         self._sorts = 0
         self._folded: set[int] = set()
@@ -102,7 +103,11 @@ class ProfileScreen(FilteredPage):
     def _views(self) -> list[str]:
         profiles = self.run.lead.profiles
         views = ["kernels"] if "torch" in profiles and profiles["torch"].has_kernels else []
-        return views + ["operators"] * ("torch" in profiles) + ["python"] * ("python" in profiles)
+        if "torch" in profiles:
+            views.append("operators")
+        if "python" in profiles:
+            views.append("python")
+        return views
 
     @property
     def _profile(self) -> Profile:

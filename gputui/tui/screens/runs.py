@@ -8,13 +8,13 @@ from typing import ClassVar
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from gputui.analysis.history import Latest
+from gputui.analysis.verdict import Verdict
 from gputui.errors import UsageError
-from gputui.report import listings
-from gputui.report.lines import Line, join, muted, strong, text
+from gputui.report.text.lines import Line, join, muted, strong, text
+from gputui.report.views import listings
 from gputui.runs import store
 from gputui.runs.folder import RunFolder
-from gputui.runs.verdict import Verdict
+from gputui.runs.history import Latest
 from gputui.tui.screens.ask import Ask
 from gputui.tui.screens.base import footer
 from gputui.tui.screens.dialogs import Choice
@@ -143,7 +143,7 @@ class RunsScreen(FilteredPage):
     def _title(self, cells: int) -> list[Line]:
         total, shown = len(self._latest.runs), len(self._shown)
         counted = plural(total, "run") if shown == total else f"{shown:,} of {plural(total, 'run')}"
-        order = muted(f"by {self._order}{', reversed' * self._reverse}")
+        order = muted(f"by {self._order}, reversed" if self._reverse else f"by {self._order}")
         marked = text(f"{len(self._marked)} marked", "warn") if self._marked else []
         return [join([strong("Runs", "accent"), text(counted), order, marked])]
 

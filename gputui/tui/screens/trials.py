@@ -7,13 +7,13 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Grid, VerticalScroll
 
-from gputui.analysis.summary import metrics
+from gputui.analysis.metrics.measurer import measure
 from gputui.errors import UsageError
-from gputui.report import trials as report
-from gputui.report.lines import Line, fit, join, muted, strong
-from gputui.report.panel import Panel, View
-from gputui.report.panels import main_panels
-from gputui.report.terminal import no_color
+from gputui.report.panels.pages import main_panels
+from gputui.report.panels.panel import Panel, View
+from gputui.report.text.lines import Line, fit, join, muted, strong
+from gputui.report.text.terminal import no_color
+from gputui.report.views import trials as report
 from gputui.trials.fit import Fit
 from gputui.trials.runner import Trials
 from gputui.trials.sweep import Sweep
@@ -74,7 +74,7 @@ class TrialsScreen(Page):
 
     def _panel(self, slot: int) -> Panel | None:
         run = self.trials.current
-        return main_panels(run)[slot](run, metrics(run), View(color=not no_color())) if run else None
+        return main_panels(run)[slot](run, measure(run), View(color=not no_color())) if run else None
 
     def _finished(self, cells: int) -> list[Line]:
         lines = report.finished(self.trials, cells) or [muted("None yet.")]

@@ -11,15 +11,15 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container, VerticalScroll
 
+from gputui.analysis.verdict import Verdict
 from gputui.errors import UsageError
-from gputui.recorder.launch import python_module
-from gputui.report import export, marks, status, trackers
-from gputui.report import verdict as parts
-from gputui.report.banner import banner
-from gputui.report.lines import (
+from gputui.interpreter import python_module
+from gputui.report.export.formats import FORMATS, Tracker
+from gputui.report.text import marks
+from gputui.report.text.banner import banner
+from gputui.report.text.lines import (
     Line,
     fit_parts,
-    gap,
     hanging,
     muted,
     pad,
@@ -30,9 +30,10 @@ from gputui.report.lines import (
     width,
     wrap,
 )
+from gputui.report.views import status
+from gputui.report.views import verdict as parts
 from gputui.runs import store
 from gputui.runs.run import Run
-from gputui.runs.verdict import Verdict
 from gputui.trials.sweep import Sweep, with_and_without
 from gputui.tui.screens.base import Page, footer
 from gputui.tui.screens.dialogs import Choice
@@ -106,29 +107,29 @@ class VerdictScreen(Page):
             self.notify(f"There is no earlier run of {self.run.meta.config.title}.", markup=False)
 
     def action_export(self) -> None:
-        kinds = dict(zip("cmtbfw", [*export.WRITERS, *trackers.TRACKERS], strict=True))
+        kinds = {one.key: kind for kind, one in FORMATS.items()}
         self.app.push_screen(
             Choice("Export into the working folder, as", kinds),
             lambda key: self._export(kinds[key]) if key else None,
         )
 
     def _export(self, kind: str) -> None:
-        if kind in trackers.TRACKERS:
+        chosen = FORMATS[kind]
+        if isinstance(chosen, Tracker):
             self.notify(f"Exporting to {kind}…")
             self.run_worker(self._send(kind))
             return
-        suffix, write = export.WRITERS[kind]
-        path = Path(f"gputui-{self.run.folder.path.name}{suffix}").absolute()
+        path = Path(f"gputui-{self.run.folder.path.name}{chosen.suffix}").absolute()
         try:
             with path.open("w", encoding="utf-8") as file:
-                write(self.run, self.verdict, file)
+                chosen.write(self.run, self.verdict, file)
         except OSError as error:
             self.gputui.complain(f"Cannot write {path}: {error.strerror}.")
         else:
             self.notify(f"Wrote {path}", markup=False)
 
     async def _send(self, kind: str) -> None:
-        """In a process of its own, as these libraries are large and write to the terminal."""
+        """Exports in a process of its own, as these libraries are large and write to the terminal."""
         target = f"gputui-{self.run.folder.path.name}-{kind}"
         command = [*python_module("gputui"), "export", str(self.run.folder.path), "--to", kind, "-o", target]
         process = await asyncio.create_subprocess_exec(*command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE)
@@ -152,7 +153,7 @@ class VerdictScreen(Page):
 
     def _title(self, cells: int) -> list[Line]:
         mark = marks.status_mark(self.verdict.status)
-        left = [strong("Verdict"), *status.identity(self.verdict), muted(self.verdict.id)]
+        left = [strong("Verdict"), *status.identity(self.run, self.verdict), muted(self.verdict.id)]
         return [spread(fit_parts(left, cells - width(mark) - 2), mark, cells)]
 
     def _headline(self, cells: int) -> list[Line]:
@@ -161,11 +162,12 @@ class VerdictScreen(Page):
         words = wrap(strong(self.verdict.headline), cells - indent)
         if skipped := [check.name for check in self.verdict.checks if check.status == "skip"]:
             words += wrap(muted(f"Not checked: {', '.join(skipped)}."), cells - indent)
-        words = [gap(0)] * (len(words) == 1) + words
+        if len(words) == 1:
+            words = [[], *words]  # Beside the middle row of the letters.
         return [pad(large or [], indent) + (line or []) for large, line in zip_longest(letters, words)]
 
     def _figures(self, cells: int) -> list[Line]:
-        figures, software = parts.figures(self.verdict), parts.software(self.verdict)
+        figures, software = self.verdict.figures, parts.software(self.verdict)
         if not self.has_class("-wide"):
             return parts.pairs(figures, cells) + parts.pairs(software, cells)
         left = table([[muted(label), strong(value)] for label, value in figures], cells)

@@ -5,9 +5,10 @@ import threading
 from textual.message import Message
 from textual.screen import Screen
 
-from gputui.config import machine
-from gputui.report.lines import Line, muted, strong, text, wrap
-from gputui.report.machine import Reading, gpu_strip
+from gputui.hardware import host
+from gputui.hardware.gpus import find_gpus, installed_gpu
+from gputui.report.text.lines import Line, muted, strong, text, wrap
+from gputui.report.views.gpus import CardReading, gpu_strip
 from gputui.tui.widgets.lines import Lines
 from gputui.units import GB, plural
 
@@ -21,7 +22,7 @@ class GpuStrip(Lines):
     def __init__(self) -> None:
         super().__init__(self._lines, "Machine", classes="framed")
         self.has_gpu: bool | None = None
-        self._readings: list[Reading] = []
+        self._readings: list[CardReading] = []
         self._problem: str | None = None
         self._gone = threading.Event()
 
@@ -33,16 +34,14 @@ class GpuStrip(Lines):
         self._gone.set()
 
     def _watch(self, screen: Screen[object]) -> None:
-        from gputui.recorder.nvml import Nvml
-
-        nvml = Nvml()
-        self._problem = nvml.problem
-        self.has_gpu = bool(nvml.cards) or machine.installed_gpu() is not None or machine.is_apple_silicon()
+        gpus = find_gpus()
+        self._problem = gpus.problem
+        self.has_gpu = bool(gpus.cards) or installed_gpu() is not None or host.is_apple_silicon()
         while True:
             if screen.is_active or not self._readings:
-                self._readings = [(card.info, card.sample()) for card in nvml.cards]
+                self._readings = [(card.info, card.sample()) for card in gpus.cards]
                 self.post_message(self.Read())
-            if not nvml.cards or self._gone.wait(_INTERVAL_S):
+            if not gpus.cards or self._gone.wait(_INTERVAL_S):
                 return
 
     def on_gpu_strip_read(self) -> None:
@@ -57,5 +56,5 @@ class GpuStrip(Lines):
             return wrap(
                 strong("No GPU readings. ", "warn") + text(f"{self._problem or 'NVML lists none'}."), cells
             )
-        host = f"{plural(machine.cores(), 'core')}, {machine.ram_bytes() / GB:.0f} GB of RAM"
-        return wrap(strong("No GPU. ", "warn") + text("Presets run on the CPU: ") + muted(host), cells)
+        machine = f"{plural(host.cores(), 'core')}, {host.ram_bytes() / GB:.0f} GB of RAM"
+        return wrap(strong("No GPU. ", "warn") + text("Presets run on the CPU: ") + muted(machine), cells)

@@ -7,7 +7,7 @@ from textual.geometry import Size
 from textual.strip import Strip
 from textual.widget import Widget
 
-from gputui.report.lines import Line
+from gputui.report.text.lines import Line
 from gputui.tui import theme
 
 

@@ -6,7 +6,7 @@ from textual.geometry import Size
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from gputui.report.lines import Line, Span, muted, wrap
+from gputui.report.text.lines import Line, Span, muted, wrap
 from gputui.runs.output import Output
 from gputui.tui.widgets.lines import strip
 

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 from textual.geometry import Size
 
-from gputui.report.lines import Line, muted
+from gputui.report.text.lines import Line, muted
 from gputui.tui.theme import rich_text
 from gputui.tui.widgets.lines import Canvas
 
 if TYPE_CHECKING:
-    from gputui.report.panel import Panel
+    from gputui.report.panels.panel import Panel
 
 
 class PanelView(Canvas):

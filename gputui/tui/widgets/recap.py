@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 from textual.containers import Grid
 
-from gputui.report.terminal import no_color
+from gputui.report.text.terminal import no_color
 from gputui.runs.folder import RunFolder
 from gputui.tui.widgets.panel import PanelView
 
 if TYPE_CHECKING:
-    from gputui.report.panel import Panel
+    from gputui.report.panels.panel import Panel
     from gputui.runs.run import Run
 
 
@@ -35,11 +35,10 @@ class Recap(Grid):
         self.set_class(run is not None and run.lead.steps > 0, "-filled")
         if run:
             # Imported late, so that the home screen does not wait for numpy and plotext.
-            from gputui.analysis.judge import verdict_of
-            from gputui.report.panel import View
-            from gputui.report.panels import main_panels
+            from gputui.report.panels.pages import main_panels
+            from gputui.report.panels.panel import View
 
-            metrics, view = verdict_of(run).metrics, View(color=not no_color())
+            metrics, view = run.verdict().metrics, View(color=not no_color())
             self._panels = [make(run, metrics, view) for make in main_panels(run)[: len(self._views)]]
 
     def _panel(self, slot: int) -> "Panel | None":

@@ -11,7 +11,7 @@ from textual.geometry import Region, Size
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from gputui.report.lines import Line, Span
+from gputui.report.text.lines import Line, Span
 from gputui.tui.widgets.lines import strip
 
 
@@ -55,7 +55,7 @@ class Rows(ScrollView, can_focus=True):
         self.refresh()
 
     def render_line(self, y: int) -> Strip:
-        index = y and y + self.scroll_offset.y
+        index = 0 if y == 0 else y + self.scroll_offset.y  # The heads stay in place.
         if index >= len(self._lines):
             return strip([], self)
         chosen = index == self.cursor + 1

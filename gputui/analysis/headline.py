@@ -1,0 +1,94 @@
+"""The one sentence that a verdict leads with."""
+
+from collections.abc import Callable
+
+from gputui.analysis.checks import Checked
+from gputui.analysis.metrics.table import Metrics
+from gputui.analysis.verdict import Cause, Status
+from gputui.config.kinds import Kind
+from gputui.data.run import RunData
+from gputui.protocol.notices import Topic
+from gputui.units import card_name, milliseconds, number, percent, plural, quantity
+
+
+def headline(run: RunData, status: Status, cause: Cause | None, checked: Checked, metrics: Metrics) -> str:
+    if cause:
+        return f"{cause.message[:-1]}{_caveats(run)}." if cause.kind == "nan" else cause.message
+    planned = run.config.steps
+    progress = f"{metrics.steps:,} of {plural(planned, 'step')}" if planned else plural(metrics.steps, "step")
+    if status == "running":
+        return f"Still going, after {progress}."
+    if status == "stopped":
+        return f"Stopped after {progress}."
+    if status == "interrupted":
+        return run.write_problem or f"The recorder died after {progress}, so the run has no result."
+    if status == "failed":
+        first, *others = (check for check in checked.checks if check.status == "fail")
+        sentence = f"The {first.name} check failed: {first.detail.split('. ')[0]}"
+        if others:
+            sentence += f"; so did {', '.join(check.name for check in others)}"
+    elif status == "unchecked":
+        sentence = f"It ended well, but its main check was not made: {checked.why_no_pass}"
+    else:
+        sentence = PASS_SENTENCES[run.config.kind](run, metrics)
+    return f"{sentence}{_caveats(run)}."
+
+
+def _training_works(run: RunData, metrics: Metrics) -> str:
+    drop_pct = metrics.loss_decrease_pct or 0
+    change = f"{'fell' if drop_pct >= 0 else 'rose'} {percent(abs(drop_pct))}"
+    ranks = f" with {run.world_size} ranks" if run.world_size > 1 else ""
+    return f"Training works on the {_device(run)}{ranks}: the loss {change} in {_steps(metrics)}"
+
+
+def _inference_works(run: RunData, metrics: Metrics) -> str:
+    passes = f"{metrics.steps:,} passes{_pace(metrics)}"
+    return f"Inference works on the {_device(run)}: the logits repeat over {passes}"
+
+
+def _card_works(run: RunData, metrics: Metrics) -> str:
+    speed, bandwidth = (
+        quantity(metrics.sustained_tflops, "TFLOP/s"),
+        quantity(metrics.memory_gb_per_s, "GB/s"),
+    )
+    return f"The {_device(run)} computes correctly, at {speed} sustained and {bandwidth}"
+
+
+def _finite_losses(metrics: Metrics) -> str:
+    losses = f"from {number(metrics.initial_loss)} to {number(metrics.final_loss)}"
+    return f"finite losses {losses} in {_steps(metrics)}"
+
+
+PASS_SENTENCES: dict[Kind, Callable[[RunData, Metrics], str]] = {
+    "training": _training_works,
+    "inference": _inference_works,
+    "card": _card_works,
+    "command": lambda run, metrics: f"The command ended well, with {_finite_losses(metrics)}",
+    "log": lambda run, metrics: f"The log shows {_finite_losses(metrics)}",
+}
+
+
+def _device(run: RunData) -> str:
+    if run.on_cpu:
+        return "CPU"
+    return card_name(run.lead.device.name) if run.lead.device and run.lead.device.name else "GPU"
+
+
+def _steps(metrics: Metrics) -> str:
+    return plural(metrics.steps, "step") + _pace(metrics)
+
+
+def _pace(metrics: Metrics) -> str:
+    return "" if metrics.median_step_ms is None else f" of {milliseconds(metrics.median_step_ms)}"
+
+
+def _caveats(run: RunData) -> str:
+    applies = {
+        "no GPU tested": run.on_cpu,
+        "random weights": run.lead.facts.weights == "random",
+        "read from its output": run.from_log and run.traits.runs_here,
+        "no CUDA graph": run.has_notice(Topic.ENGINE_FALLBACK),
+        f"in {run.lead.facts.dtype}": run.has_notice(Topic.DTYPE_FALLBACK),
+    }
+    caveats = [words for words, holds in applies.items() if holds]
+    return f" ({', '.join(caveats)})" if caveats else ""

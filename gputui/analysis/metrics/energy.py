@@ -1,0 +1,40 @@
+"""The energy that a run's cards used. It is the whole card's, whoever else was on it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gputui.data.parts import Card
+from gputui.data.run import RunData
+from gputui.protocol.series import GpuSeries
+
+_SHORTEST_S = 0.5
+"""NVML's counter moves about ten times a second."""
+
+
+class Energy(NamedTuple):
+    joules: float
+    estimated: bool
+    """From power readings, as the card has no counter."""
+
+
+def used(run: RunData, window: tuple[float, float] | None) -> Energy | None:
+    if window is None or not run.used_cards or window[1] - window[0] < _SHORTEST_S:
+        return None
+    parts = [part for card in run.used_cards if (part := _of_card(card, *window))]
+    if len(parts) < len(run.used_cards):
+        return None
+    return Energy(sum(part.joules for part in parts), any(part.estimated for part in parts))
+
+
+def _of_card(card: Card, start: float, end: float) -> Energy | None:
+    """The mean power between the readings inside the window, over the whole window."""
+    times, joules = card.series[GpuSeries.ENERGY_J].between(start, end)
+    if len(times) > 2 and joules[-1] > joules[0]:
+        return Energy(float((joules[-1] - joules[0]) / (times[-1] - times[0]) * (end - start)), False)
+    times, watts = card.series[GpuSeries.POWER_W].between(start, end)
+    if len(times) > 2:
+        return Energy(
+            float(np.average((watts[1:] + watts[:-1]) / 2, weights=np.diff(times)) * (end - start)), True
+        )
+    return None

@@ -1,0 +1,151 @@
+"""The calculations that the metrics table refers to."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from gputui.analysis import ranks, timing
+from gputui.analysis.metrics import energy
+from gputui.analysis.metrics.table import METRICS, Metrics
+from gputui.data.parts import Rank
+from gputui.data.run import RunData
+from gputui.data.series import Floats, Series
+from gputui.events import Profile
+from gputui.hardware import ratings
+from gputui.protocol.facts import Facts
+from gputui.protocol.series import GpuSeries, HostSeries, Phase, StepSeries
+from gputui.units import GB
+
+
+def measure(run: RunData) -> Metrics:
+    """Computes every metric of the table."""
+    measurer = Measurer(run)
+    return Metrics(**{key: declared.compute(measurer) for key, declared in METRICS.items()})
+
+
+def decrease_pct(initial: float | None, final: float | None) -> float | None:
+    if not initial or final is None or not (math.isfinite(initial) and math.isfinite(final)):
+        return None
+    return 100 * (initial - final) / abs(initial)
+
+
+class Measurer:
+    """A run, as the table's rows ask about it. Each answer is for rank 0 unless it says otherwise."""
+
+    def __init__(self, run: RunData) -> None:
+        self._run = run
+        self.lead: Rank = run.lead
+        self.facts: Facts = run.lead.facts
+        self.profile: Profile | None = run.lead.profiles.get("torch")
+        self._most_steps = timing.SAMPLE_SIZE if run.live and not run.ended else None
+        self._timed_steps, self._timed_ms = run.lead.timed_ms.thinned(self._most_steps)
+
+    # Of any series
+
+    def first(self, name: StepSeries) -> float | None:
+        return self.lead.series[name].first
+
+    def last(self, name: StepSeries) -> float | None:
+        return self.lead.series[name].last
+
+    def decrease_pct(self, name: StepSeries) -> float | None:
+        return decrease_pct(self.first(name), self.last(name))
+
+    def timed_median(self, name: StepSeries) -> float | None:
+        """The median over the steps that count for the statistics."""
+        steps, values = self.lead.series[name].thinned(self._most_steps)
+        return _median(values[self.lead.timed_ms.lookup(steps)[0]])
+
+    def second_half_median(self, name: StepSeries) -> float | None:
+        values = self.lead.series[name].y
+        return _median(values[len(values) // 2 :])
+
+    def largest(self, name: StepSeries) -> float | None:
+        """The largest value on any rank."""
+        return _largest([rank.series[name] for rank in self._run.ranks.values()])
+
+    def always_true(self, name: StepSeries) -> bool | None:
+        """Whether no rank has a 0 in it."""
+        if not len(self.lead.series[name]):
+            return None
+        return all(bool(rank.series[name].y.all()) for rank in self._run.ranks.values())
+
+    def gpu_median(self, name: GpuSeries) -> float | None:
+        """The median reading of the cards in use, during the timed steps."""
+        return _median(timing.gpu_readings(self._run, name))
+
+    def host_peak_gb(self, name: HostSeries) -> float | None:
+        """The largest value of a series of bytes on any node, in GB."""
+        peak_bytes = _largest([node.series[name] for node in self._run.nodes.values()])
+        return None if peak_bytes is None else peak_bytes / GB
+
+    # Speed
+
+    def step_percentile(self, percentile: float) -> float | None:
+        return float(np.percentile(self._timed_ms, percentile)) if len(self._timed_ms) else None
+
+    @cached_property
+    def mean_step_ms(self) -> float | None:
+        return float(self.lead.timed_ms.y.mean()) if len(self._timed_ms) else None
+
+    def phase_ms(self) -> dict[str, float]:
+        """The median time of each phase of a step. Without a forward pass there is no split to speak of."""
+        medians = {phase: self.timed_median(phase.series) for phase in Phase}
+        if medians[Phase.FORWARD] is None:
+            return {}
+        return {str(phase): ms for phase, ms in medians.items() if ms is not None}
+
+    @cached_property
+    def throughput(self) -> float | None:
+        """All ranks' work over all the time, so that slow steps count."""
+        items = self.facts.items_per_step
+        samples = self.lead.series[StepSeries.SAMPLES].lookup(self._timed_steps)[1]
+        if len(samples) > len(self._timed_steps) / 2:
+            items = float(samples.sum()) / len(self._timed_steps)
+        if not (items and self.mean_step_ms and self.mean_step_ms > 0):
+            return None
+        world_size = self.lead.device.world_size if self.lead.device else 1
+        return items * world_size * 1000 / self.mean_step_ms
+
+    def throughput_unit(self) -> str | None:
+        return None if self.throughput is None else f"{self.facts.item or 'samples'}/s"
+
+    def inferences_per_s(self) -> float | None:
+        if not (self.throughput and self._run.traits.counts_inferences):
+            return None
+        return self.throughput / int(self._run.config.params["seq_len"])
+
+    def mfu_pct(self) -> float | None:
+        """The share of the card's rated bf16 speed that the model's own operations use."""
+        run, flops, step_ms = self._run, self.facts.flops_per_step, self.mean_step_ms
+        rating = ratings.rating(self.lead.device.name) if self.lead.device else None
+        if not (rating and flops and self.facts.dtype == "bf16" and step_ms and step_ms > 0):
+            return None
+        cards = len({rank.device.uuid for rank in run.ranks.values() if rank.device})
+        return 100 * flops * (run.world_size / cards) / (step_ms / 1000) / (rating.tflops * 1e12)
+
+    def slowest_rank(self) -> int | None:
+        return ranks.slowest(self._run)
+
+    # The run as a whole
+
+    def duration_s(self) -> float | None:
+        return self._run.latest_t - self._run.meta.created if self._run.traits.runs_here else None
+
+    @cached_property
+    def energy(self) -> energy.Energy | None:
+        return energy.used(self._run, (self._run.meta.created, self._run.latest_t))
+
+    def energy_per_step_j(self) -> float | None:
+        steps = timing.undisturbed_steps(self.lead)
+        used = energy.used(self._run, timing.window(self.lead, *steps)) if steps else None
+        return used.joules / (1 + steps[1] - steps[0]) if used and steps else None
+
+
+def _largest(columns: list[Series]) -> float | None:
+    return max((float(series.y.max()) for series in columns if len(series)), default=None)
+
+
+def _median(values: Floats) -> float | None:
+    return float(np.median(values)) if len(values) else None

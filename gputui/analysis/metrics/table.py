@@ -1,0 +1,169 @@
+"""Every metric, declared once: its key, label and unit, how it is computed, and whether it is compared.
+
+The verdict's JSON and figures, the columns of a comparison and the exports to trackers all come from here.
+The keys are a contract: add to them, and rename nothing. The figures are shown in this order.
+"""
+
+import math
+from dataclasses import dataclass, fields
+
+from gputui.analysis.metrics.declaration import Column, Metric, metric
+from gputui.config.kinds import Kind
+from gputui.protocol.series import GpuSeries, HostSeries, StepSeries
+from gputui.units import UNKNOWN, clock, count, number, percent, quantity
+
+
+def throughput_text(metrics: "Metrics") -> str:
+    return UNKNOWN if metrics.throughput is None else f"{count(metrics.throughput)} {metrics.throughput_unit}"
+
+
+def _activity_text(metrics: "Metrics") -> str:
+    activity = {"busy": metrics.gpu_busy_pct, "SM": metrics.gpu_sm_pct, "tensor": metrics.gpu_tensor_pct}
+    return ", ".join(f"{name} {pct:.0f}%" for name, pct in activity.items() if pct is not None)
+
+
+def _energy_text(metrics: "Metrics") -> str:
+    words = quantity((metrics.energy_j or 0) / 3600, "Wh")
+    if metrics.energy_per_step_j:
+        words += ", " + quantity(metrics.energy_per_step_j, "J a step")
+    return f"about {words}" if metrics.energy_estimated else words
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metrics:
+    steps: int = metric("", "", lambda run: run.lead.steps, default=int)
+    timed_steps: int = metric("", "", lambda run: len(run.lead.timed_ms), default=int)
+
+    # Speed. A step of the card check lasts a set time, so its length says nothing.
+    median_step_ms: float | None = metric(
+        "step",
+        "ms",
+        lambda run: run.step_percentile(50),
+        labels_by_kind={"inference": "latency", "card": ""},
+        column=Column("step", place=20),
+    )
+    mean_step_ms: float | None = metric("", "ms", lambda run: run.mean_step_ms)
+    p95_step_ms: float | None = metric(
+        "p95", "ms", lambda run: run.step_percentile(95), labels_by_kind={"card": ""}
+    )
+    phase_ms: dict[str, float] = metric("", "ms", lambda run: run.phase_ms(), default=dict)
+    throughput: float | None = metric(
+        "throughput",
+        "items/s",
+        lambda run: run.throughput,
+        text=throughput_text,
+        column=Column("{throughput_unit}", place=10, spell=count),
+    )
+    throughput_unit: str | None = metric("", "", lambda run: run.throughput_unit())
+    mfu_pct: float | None = metric("MFU", "%", lambda run: run.mfu_pct())
+    computation_pct: float | None = metric(
+        "computing",
+        "%",
+        lambda run: run.profile.share_pct("computation") if run.profile else None,
+        text=lambda m: f"{number(m.computation_pct, 2)}% of a profiled step",
+        column=Column("computing", place=50, spell=percent),
+    )
+    profile_ms: dict[str, float] = metric(
+        "", "ms", lambda run: run.profile.split_ms if run.profile else {}, default=dict
+    )
+
+    # Inference
+    inferences_per_s: float | None = metric(
+        "inferences",
+        "/s",
+        lambda run: run.inferences_per_s(),
+        text=lambda m: f"{number(m.inferences_per_s)}/s",
+    )
+    ttft_ms: float | None = metric("first token", "ms", lambda run: run.timed_median(StepSeries.TTFT_MS))
+    decode_tokens_per_s: float | None = metric(
+        "decode", "tokens/s", lambda run: run.timed_median(StepSeries.DECODE_TOKENS_PER_S)
+    )
+
+    # The card check
+    burst_tflops: float | None = metric("burst", "TFLOP/s", lambda run: run.facts.burst_tflops)
+    sustained_tflops: float | None = metric(
+        "sustained", "TFLOP/s", lambda run: run.second_half_median(StepSeries.TFLOPS)
+    )
+    memory_gb_per_s: float | None = metric("memory", "GB/s", lambda run: run.facts.memory_gb_per_s)
+    to_device_gb_per_s: float | None = metric("to device", "GB/s", lambda run: run.facts.to_device_gb_per_s)
+    to_host_gb_per_s: float | None = metric("to host", "GB/s", lambda run: run.facts.to_host_gb_per_s)
+
+    # Tiering and ranks
+    device_tier_gb: float | None = metric(
+        "device tier", "GB", lambda run: run.last(StepSeries.DEVICE_TIER_GB)
+    )
+    host_tier_gb: float | None = metric("host tier", "GB", lambda run: run.last(StepSeries.HOST_TIER_GB))
+    moved_gb: float | None = metric("moved", "GB a step", lambda run: run.last(StepSeries.MOVED_GB))
+    slowest_rank: int | None = metric(
+        "slowest rank", "", lambda run: run.slowest_rank(), text=lambda m: str(m.slowest_rank)
+    )
+
+    # Learning
+    initial_loss: float | None = metric("", "", lambda run: run.first(StepSeries.LOSS))
+    final_loss: float | None = metric(
+        "loss",
+        "",
+        lambda run: run.last(StepSeries.LOSS),
+        text=lambda m: f"{number(m.initial_loss)} to {number(m.final_loss)}",
+        column=Column("loss", place=60),
+    )
+    loss_decrease_pct: float | None = metric("", "%", lambda run: run.decrease_pct(StepSeries.LOSS))
+    all_grads_finite: bool | None = metric("", "", lambda run: run.always_true(StepSeries.FINITE_GRADS))
+    weights_changed_pct: float | None = metric("", "%", lambda run: run.facts.weights_changed_pct)
+
+    # The machine
+    peak_mem_gb: float | None = metric(
+        "peak VRAM",
+        "GB",
+        lambda run: run.largest(StepSeries.PEAK_MEM_GB),
+        column=Column("VRAM", place=30, shows_change=True),
+    )
+    peak_ram_gb: float | None = metric(
+        "peak RAM",
+        "GB",
+        lambda run: run.host_peak_gb(HostSeries.RAM_BYTES),
+        text=lambda m: None if m.peak_mem_gb else quantity(m.peak_ram_gb, "GB"),
+    )
+    gpu_busy_pct: float | None = metric(
+        "GPU", "%", lambda run: run.gpu_median(GpuSeries.BUSY_PCT), text=_activity_text
+    )
+    gpu_sm_pct: float | None = metric("", "%", lambda run: run.gpu_median(GpuSeries.SM_PCT))
+    gpu_tensor_pct: float | None = metric("", "%", lambda run: run.gpu_median(GpuSeries.TENSOR_PCT))
+    gpu_power_w: float | None = metric("power", "W", lambda run: run.gpu_median(GpuSeries.POWER_W))
+    energy_j: float | None = metric(
+        "energy", "J", lambda run: run.energy.joules if run.energy else None, text=_energy_text
+    )
+    energy_per_step_j: float | None = metric(
+        "",
+        "J",
+        lambda run: run.energy_per_step_j(),
+        column=Column("J/step", place=70, spell=number, shows_change=True),
+    )
+    energy_estimated: bool | None = metric("", "", lambda run: run.energy.estimated if run.energy else None)
+
+    # The run as a whole
+    parameters: int | None = metric(
+        "parameters", "", lambda run: run.facts.parameters, text=lambda m: count(m.parameters)
+    )
+    model_load_s: float | None = metric("model load", "s", lambda run: run.facts.model_load_s)
+    duration_s: float | None = metric(
+        "whole run", "s", lambda run: run.duration_s(), text=lambda m: clock(m.duration_s or 0)
+    )
+
+    def figures(self, kind: Kind) -> list[tuple[str, str]]:
+        """The label and the text of each figure that a verdict shows."""
+        shown = []
+        for key, declared in METRICS.items():
+            label, value = declared.labels_by_kind.get(kind, declared.label), getattr(self, key)
+            if label and value is not None:
+                shown.append((label, declared.text(self) if declared.text else declared.spell(value)))
+        return [(label, text) for label, text in shown if text]
+
+    def numbers(self) -> dict[str, float]:
+        """The metrics that are one finite number, by key."""
+        values = {key: getattr(self, key) for key in METRICS}
+        return {key: float(v) for key, v in values.items() if isinstance(v, int | float) and math.isfinite(v)}
+
+
+METRICS: dict[str, Metric] = {field.name: field.metadata[Metric] for field in fields(Metrics)}
+COMPARED: dict[str, Column] = {key: one.column for key, one in METRICS.items() if one.column}

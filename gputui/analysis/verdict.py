@@ -1,0 +1,107 @@
+"""verdict.json. Its keys are a contract: add to them, rename nothing."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from gputui.analysis.metrics.table import Metrics
+from gputui.config.run_config import Config
+from gputui.events import FORMAT
+from gputui.protocol.failures import CauseKind
+
+Status = Literal["passed", "unchecked", "failed", "crashed", "stopped", "running", "interrupted"]
+
+EXIT_USAGE = 2
+_EXIT_CODES: dict[Status, int] = {
+    "passed": 0,
+    "unchecked": 0,
+    "running": 0,
+    "failed": 1,
+    "crashed": 3,
+    "interrupted": 3,
+    "stopped": 130,
+}
+
+
+class Cause(Struct, frozen=True):
+    kind: CauseKind
+    step: int | None
+    message: str
+    stack: str | None = None
+
+
+class Check(Struct, frozen=True):
+    name: str
+    status: Literal["pass", "fail", "skip"]
+    value: float | None = None
+    limit: float | None = None
+    detail: str = ""
+    unit: str = ""
+    pending: bool = False
+    """Skipped only because the run is still going."""
+
+
+class StallReport(Struct, frozen=True):
+    step: int
+    seconds: float
+    stacks: dict[int, str | None]
+    """By rank. None for one that did not answer."""
+
+
+class Finding(Struct, frozen=True):
+    kind: str
+    what: str
+    why: str
+    next: str
+    remedy: dict[str, str] | None = None
+    """Parameters of the preset that are worth an A/B sweep."""
+
+
+class Environment(Struct, frozen=True, kw_only=True):
+    device: str | None = None
+    device_kind: str | None = None
+    compute_capability: str | None = None
+    driver: str | None = None
+    cuda: str | None = None
+    torch: str | None = None
+    transformers: str | None = None
+    python: str | None = None
+    gputui: str | None = None
+    world_size: int | None = None
+    host: str | None = None
+    engine: str | None = None
+    dtype: str | None = None
+    weights: str | None = None
+    backend: str | None = None
+
+
+class Verdict(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    id: str
+    name: str
+    path: str
+    created: float
+    status: Status
+    passed: bool
+    headline: str
+    cause: Cause | None = None
+    checks: list[Check] = []
+    findings: list[Finding] = []
+    notices: list[str] = []
+    stalls: list[StallReport] = []
+    metrics: Metrics = Metrics()
+    config: Config = Config()
+    environment: Environment = Environment()
+    command_exit_code: int | None = None
+    """Of a user's command that ended by itself: 128 + N for signal N."""
+
+    @property
+    def figures(self) -> list[tuple[str, str]]:
+        """The label and the text of each figure that is known."""
+        return self.metrics.figures(self.config.kind)
+
+    @property
+    def exit_code(self) -> int:
+        if self.command_exit_code:
+            return self.command_exit_code
+        return _EXIT_CODES[self.status]

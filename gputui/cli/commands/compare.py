@@ -1,0 +1,66 @@
+import sys
+from typing import TYPE_CHECKING
+
+import click
+
+from gputui.cli import completers, options
+from gputui.errors import UsageError
+
+if TYPE_CHECKING:
+    from gputui.analysis.comparison import Group
+
+
+@click.command()
+@click.argument("references", metavar="RUN RUN...", shell_complete=completers.runs, nargs=-1, required=True)
+@options.markdown_option
+@options.headless_option
+@options.json_option
+def compare(references: tuple[str, ...], markdown: bool, headless: bool, as_json: bool) -> int:
+    """Compare runs. The first is the baseline.
+
+    A RUN here can also be repeats joined by commas, a sweep's id, or a saved verdict.json.
+    """
+    from gputui.analysis.comparison import labelled
+    from gputui.runs.references import groups_of
+
+    groups = labelled([group for reference in references for group in groups_of(reference)])
+    if len(groups) < 2:
+        raise UsageError("A comparison needs two runs or more.")
+    if options.wants_app(headless or markdown, as_json):
+        from gputui.cli.app import open_app
+        from gputui.tui.screens.compare import CompareScreen
+
+        return open_app(screen=lambda: CompareScreen(groups))
+    print_comparison(groups, markdown=markdown, as_json=as_json)
+    return 0
+
+
+def print_comparison(groups: "list[Group]", *, markdown: bool, as_json: bool) -> None:
+    from gputui.analysis.comparison import Comparison, compare
+    from gputui.report.export.markdown import comparison_text
+    from gputui.report.panels.panel import View
+    from gputui.report.text.terminal import Terminal
+    from gputui.report.views import comparison as report
+    from gputui.report.views import profile
+    from gputui.runs.references import typical_runs
+
+    terminal = Terminal(sys.stdout)
+    if not groups:
+        if as_json:
+            options.print_json(
+                Comparison(judged_on="step time", groups=[], differences={}, notes=[]).as_document()
+            )
+        return
+    runs = typical_runs(groups)
+    comparison = compare(groups, runs=runs)
+    if as_json:
+        options.print_json(comparison.as_document())
+    elif markdown:
+        terminal.write(comparison_text(comparison))
+    else:
+        terminal.print(report.as_lines(comparison, terminal.width, View(color=terminal.color)))
+        if len(profiles := profile.torch_profiles(runs)) > 1:
+            labels = [group.label for group in groups]
+            terminal.print(
+                [[], *profile.compared(profiles, labels, comparison.baseline, terminal.width, most=10)]
+            )

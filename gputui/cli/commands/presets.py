@@ -1,0 +1,59 @@
+import sys
+
+import click
+
+from gputui.cli import completers, options
+from gputui.errors import UsageError
+
+
+@click.command()
+@click.argument("name", required=False, shell_complete=completers.presets)
+@options.json_option
+def presets(name: str | None, as_json: bool) -> None:
+    """List the presets, or show one with all that --set can change."""
+    if name is None:
+        _list(as_json)
+    else:
+        _show(name, as_json)
+
+
+def _list(as_json: bool) -> None:
+    from gputui.config.presets import available, load
+    from gputui.config.resolve import resolve
+    from gputui.report.text.lines import strong, table, text
+    from gputui.report.text.terminal import Terminal
+
+    configs = []
+    for name in available():
+        try:
+            configs.append(resolve(load(name)))
+        except UsageError as error:
+            Terminal(sys.stderr).print([text(f"gputui: {error}")])
+    if as_json:
+        options.print_json(configs)
+        return
+    terminal = Terminal(sys.stdout)
+    rows = [[strong(config.preset or "", "accent"), text(config.description)] for config in configs]
+    terminal.print(table(rows, terminal.width))
+
+
+def _show(name: str, as_json: bool) -> None:
+    from gputui.config.presets import load
+    from gputui.config.resolve import editable, resolve, value_of
+    from gputui.config.values import spell
+    from gputui.report.text.lines import muted, strong, table, text, wrap
+    from gputui.report.text.terminal import Terminal
+
+    preset = load(name)
+    config = resolve(preset)
+    if as_json:
+        options.print_json(config)
+        return
+    rows = [[muted("key"), muted("value"), muted("on a CPU"), []]]
+    for key, field in editable(preset).items():
+        value, on_cpu = value_of(config, key), value_of(config.for_device("cpu"), key)
+        cpu_cell = text(spell(on_cpu)) if on_cpu != value else []
+        rows.append([text(key), strong(spell(value)), cpu_cell, muted(field.hint)])
+    terminal = Terminal(sys.stdout)
+    terminal.print([strong(preset.name, "accent"), *wrap(text(config.description), terminal.width), []])
+    terminal.print(table(rows, terminal.width))

@@ -1,0 +1,86 @@
+"""`gputui` and `gputui --preset`."""
+
+import click
+
+from gputui import __version__
+from gputui.cli import completers, options
+from gputui.errors import UsageError
+
+
+@click.group(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option(
+    "--preset", metavar="NAME_OR_FILE", shell_complete=completers.presets, help="Start this preset at once."
+)
+@options.preset_options
+@options.gate_options
+@options.name_option
+@options.headless_option
+@options.detach_option
+@options.json_option
+@options.cluster_options
+@click.version_option(__version__, message="gputui %(version)s")
+@click.pass_context
+def gputui(
+    context: click.Context,
+    /,
+    preset: str | None,
+    assignments: tuple[str, ...],
+    steps: str | None,
+    nproc: str | None,
+    profile: str | None,
+    device: str,
+    baseline: str | None,
+    repeat: int,
+    name: str | None,
+    headless: bool,
+    detach: bool,
+    as_json: bool,
+    run_id: str | None,
+    nnodes: int,
+    node_rank: int,
+    **rendezvous: str | None,
+) -> None:
+    """Does training work on this machine, and how fast?
+
+    With no arguments, opens the home screen. RUN is an id, a unique prefix of one, a name, `last`, or the
+    path of a run's folder.
+    """
+    given = [
+        parameter.opts[0]
+        for parameter in context.command.params
+        if context.get_parameter_source(parameter.name or "") is click.core.ParameterSource.COMMANDLINE
+    ]
+    if command := context.invoked_subcommand:
+        if given:
+            raise UsageError(f"{given[0]} cannot come before `{command}`. See `gputui {command} --help`.")
+        return
+    if preset is None:
+        if needless := [flag for flag in given if flag != "--device"]:
+            raise UsageError(f"{needless[0]} needs --preset. `gputui presets` lists them.")
+        if not options.wants_app(headless, as_json):
+            raise UsageError("The home screen needs a terminal. Try `gputui --preset tiny-gpt`.")
+        from gputui.cli.app import open_app
+        from gputui.config.resolve import check_device
+
+        context.exit(open_app(device=check_device(device)))
+
+    from gputui.cli.watch import start_and_watch
+    from gputui.config import cluster, presets, resolve
+    from gputui.recorder.launch import Placement
+
+    changes = options.changes(assignments, steps=steps, nproc=nproc, profile=profile)
+    config = resolve.resolve(presets.load(preset), changes, device)
+    passed = {key.replace("_", "-"): value for key, value in rendezvous.items() if value is not None}
+    config = cluster.on_nodes(config, nnodes, node_rank, run_id, passed)
+    placement = Placement(name, run_id, node_rank)
+    context.exit(
+        start_and_watch(
+            config,
+            placement,
+            baseline=baseline,
+            repeat=repeat,
+            headless=headless,
+            detach=detach,
+            as_json=as_json,
+        )
+    )

@@ -1,0 +1,47 @@
+"""What the shell offers for an argument or an option."""
+
+import os
+import shlex
+
+import click
+from click.shell_completion import CompletionItem
+
+from gputui.errors import UsageError
+
+
+def presets(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    from gputui.config.presets import available
+
+    return _or_a_file([CompletionItem(name) for name in available() if name.startswith(typed)], typed)
+
+
+def runs(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    from gputui.runs import store
+
+    metas = [folder.meta for folder in store.scan()[0]]
+    # A name that a shell would have to quote is left to its id.
+    names = [meta.name for meta in metas if meta.name.isprintable() and shlex.quote(meta.name) == meta.name]
+    words = dict.fromkeys(["last", *names, *(meta.id for meta in metas)])
+    return _or_a_file([CompletionItem(word) for word in words if word.startswith(typed)], typed)
+
+
+def settings(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    from gputui.config.presets import load, of_command
+    from gputui.config.resolve import editable
+
+    given = context.params
+    named = given.get("preset") or given.get("preset_name") or next(iter(given.get("names") or ()), None)
+    try:
+        fields = editable(load(named) if named else of_command(["command"]))
+    except UsageError:
+        return []
+    key, equals, _ = typed.partition("=")
+    if equals:
+        words = [f"{key}={choice}" for choice in (fields[key].choices if key in fields else ())]
+    else:
+        words = [f"{name}=" for name in fields]
+    return [CompletionItem(word) for word in words if word.startswith(typed)]
+
+
+def _or_a_file(items: list[CompletionItem], typed: str) -> list[CompletionItem]:
+    return items if items and os.sep not in typed else [CompletionItem(typed, type="file")]

@@ -1,0 +1,66 @@
+"""The kinds of run, and what is true of each. Other code asks for a trait, and never which kind it has.
+
+Three tables have a row for each kind too: the checks, the headlines and the main panels.
+"""
+
+from typing import Literal, NamedTuple
+
+from gputui.protocol.series import Source, StepSeries
+
+Kind = Literal["training", "inference", "card", "command", "log"]
+
+
+class Traits(NamedTuple):
+    source: Source
+    """The code that sends its steps, unless they are read from printed text."""
+    promises: tuple[str, ...]
+    """What a PASS means, whatever limits are set."""
+    has_worker: bool = True
+    """Whether gputui's own worker runs it. That runs exactly `steps` steps and says which device it took."""
+    has_own_exit_code: bool = False
+    """Whether the user's program decides how it ends: its exit code is passed on, and its helpers may fail."""
+    runs_here: bool = True
+    """Whether it runs on this machine, so that it can be sampled, profiled and started again."""
+    has_engines: bool = False
+    """Whether gputui owns a training loop, which it can capture, compile and run on several ranks."""
+    also_finite: tuple[StepSeries, ...] = ()
+    """The series that must stay finite, besides the losses."""
+    loads_a_model: bool = False
+    counts_inferences: bool = False
+    reads_card_health: bool = False
+    features_logged: bool = False
+    """Whether the series that the script logs go on the first page of charts."""
+
+
+_ALL_STEPS = "all steps run, all numbers finite"
+
+TRAITS: dict[Kind, Traits] = {
+    "training": Traits(
+        Source.TRAINING,
+        (_ALL_STEPS,),
+        has_engines=True,
+        also_finite=(StepSeries.GRAD_NORM,),
+        loads_a_model=True,
+    ),
+    "inference": Traits(
+        Source.INFERENCE,
+        (_ALL_STEPS,),
+        also_finite=(StepSeries.LOGIT_DRIFT,),
+        loads_a_model=True,
+        counts_inferences=True,
+    ),
+    "card": Traits(
+        Source.CARD,
+        (_ALL_STEPS, "products repeat and match the CPU", "no ECC error, narrow link or slowdown"),
+        reads_card_health=True,
+    ),
+    # A script's gradient norm may be inf: under fp16 it overflows routinely, and the step is skipped.
+    "command": Traits(
+        Source.PROBE,
+        ("it exits with 0, and all losses are finite",),
+        has_worker=False,
+        has_own_exit_code=True,
+        features_logged=True,
+    ),
+    "log": Traits(Source.LOG, ("all losses are finite",), has_worker=False, runs_here=False),
+}

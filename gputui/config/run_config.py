@@ -1,0 +1,106 @@
+"""What a run was asked to do. It is stored in meta.json, so fields are only ever added, with defaults."""
+
+from typing import Any
+
+import msgspec
+
+from gputui.config.kinds import TRAITS, Kind, Traits
+from gputui.config.schema import WORKLOADS, Profiling
+
+
+class Checks(msgspec.Struct, frozen=True):
+    """The limits of a run's checks. None turns a check off."""
+
+    max_loss_ratio: float | None = None
+    max_peak_mem_gb: float | None = None
+    max_step_drift_pct: float | None = None
+    matches_cpu: bool | None = None
+    max_final_loss: float | None = None
+    max_logit_drift: float | None = None
+    min_burst_pct: float | None = None
+    min_sustained_pct: float | None = None
+    min_bandwidth_pct: float | None = None
+    max_stall_s: float | None = None
+    warn_stall_s: float | None = None
+    max_slowdown_pct: float | None = None
+    max_mem_growth_pct: float | None = None
+
+
+class Sample(msgspec.Struct, frozen=True):
+    """One run's speed and size."""
+
+    median_step_ms: float
+    throughput: float | None = None
+    throughput_unit: str | None = None
+    peak_mem_gb: float | None = None
+    peak_ram_gb: float | None = None
+    mean_step_ms: float | None = None
+
+
+class Baseline(msgspec.Struct, frozen=True):
+    """Copied into the run that is held against it, so that its verdict needs no other folder."""
+
+    id: str
+    samples: list[Sample]
+    settings: dict[str, str]
+    parameters: int | None = None
+
+
+class OnCpu(msgspec.Struct, frozen=True):
+    steps: int | None
+    params: dict[str, Any]
+    checks: Checks
+    ram_gb: float | None = None
+
+
+class Config(msgspec.Struct, frozen=True, kw_only=True):
+    preset: str | None = None
+    description: str = ""
+    workload: str | None = None
+    steps: int | None = None
+    params: dict[str, Any] = {}
+    checks: Checks = Checks()
+    device: str = "auto"
+    on_cpu: OnCpu | None = None
+    kind: Kind = "training"
+    nproc: int | None = None
+    """Ranks on each node, under torchrun. None runs one process without it."""
+    nnodes: int = 1
+    rendezvous: dict[str, str] = {}
+    """torchrun's options, by their names."""
+    command: list[str] | None = None
+    """As stored, its tokens and passwords are masked."""
+    file: str | None = None
+    pattern: str | None = None
+    profile: Profiling = Profiling()
+    baseline: Baseline | None = None
+    earlier: list[Sample] = []
+    """Under --repeat, the runs before this one."""
+
+    @property
+    def traits(self) -> Traits:
+        return TRAITS[self.kind]
+
+    @property
+    def has_built_in_workload(self) -> bool:
+        return self.workload in WORKLOADS
+
+    @property
+    def cpu_ram_gb(self) -> float | None:
+        """The RAM that the preset says it needs on a CPU."""
+        return self.on_cpu.ram_gb if self.on_cpu else None
+
+    @property
+    def title(self) -> str:
+        """The preset's name, or else that of the script or the file."""
+        words = self.command or [self.file or "run"]
+        script = next((word for word in words if word.endswith((".py", ".sh")) and " " not in word), words[0])
+        return self.preset or script.rpartition("/")[2]
+
+    def for_device(self, kind: str) -> "Config":
+        """The variant that runs on a device of this kind."""
+        if kind == "cpu" and (cpu := self.on_cpu):
+            return msgspec.structs.replace(
+                self, steps=cpu.steps, params=cpu.params, checks=cpu.checks, on_cpu=None
+            )
+        return msgspec.structs.replace(self, on_cpu=None)

@@ -1,0 +1,1 @@
+"""A run in memory. Nothing here reads a file."""

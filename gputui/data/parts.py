@@ -1,0 +1,117 @@
+"""The parts of a run that have series: its ranks, its cards and its nodes."""
+
+from dataclasses import dataclass, field
+from typing import TypeVar, cast
+
+from gputui import events
+from gputui.data.series import Series
+from gputui.protocol.facts import Facts
+from gputui.protocol.logged import declared
+from gputui.protocol.names import Name
+from gputui.protocol.requests import ProfileKind
+from gputui.protocol.series import GpuSeries, HostSeries, Role, Source, StepSeries, with_role
+
+UNTIMED = with_role(Role.UNTIMED)
+
+Declared = TypeVar("Declared", bound=Name)
+
+
+class DeclaredSeries(dict[Declared, Series]):
+    """Series by their declared names. One that has no values yet is empty, and any other key is an error."""
+
+    def __missing__(self, name: Declared) -> Series:
+        if not isinstance(name, Name):
+            raise KeyError(name)
+        series = self[name] = Series()
+        return series
+
+
+@dataclass
+class Rank:
+    """One training process."""
+
+    steps: int = 0
+    series: DeclaredSeries[StepSeries] = field(default_factory=DeclaredSeries)
+    """gputui's own series, by step."""
+    logged: dict[str, Series] = field(default_factory=dict)
+    """The series that the script or the workload has named, by step. They never count as gputui's."""
+    columns: dict[str, Series] = field(default_factory=dict)
+    """Both kinds under their stored names, in the order in which they first came."""
+    timed_ms: Series = field(default_factory=Series)
+    """The time of each step that counts for the statistics."""
+    stage: events.Stage | None = None
+    device: events.Device | None = None
+    stacks: list[events.Stack] = field(default_factory=list)
+    profiles: dict[ProfileKind, events.Profile] = field(default_factory=dict)
+    """The latest profile of each kind."""
+    facts: Facts = field(default_factory=Facts)
+
+    @property
+    def weights_dtype(self) -> str | None:
+        """Older runs do not record it. Among those, only a loaded model's weights are in the run's dtype."""
+        return self.facts.weights_dtype or (self.facts.dtype if self.facts.weights else None)
+
+    def column(self, stored_name: str) -> Series:
+        """The series of a name that the run itself supplies, such as a channel's. It may be empty."""
+        return self.columns.get(stored_name) or Series()
+
+    def add_steps(self, record: events.Steps, source: Source) -> None:
+        for name, values in record.series.items():
+            if name not in self.columns:
+                self.adopt(name, Series(), declared(name, source))
+            _extend(self.columns[name], record.step, values)
+        self.steps = max(self.steps, max(record.step, default=0))
+        if times := record.series.get(StepSeries.STEP_MS):
+            for mark in UNTIMED:
+                if mark in record.series and mark not in self.logged:
+                    times = [None if on else ms for ms, on in zip(times, record.series[mark], strict=True)]
+            _extend(self.timed_ms, record.step, times)
+
+    def adopt(self, stored_name: str, series: Series, declared_as: StepSeries | None) -> None:
+        """Takes a series as one of gputui's own or, with None, as a logged one."""
+        self.columns[stored_name] = series
+        if declared_as:
+            self.series[declared_as] = series
+        else:
+            self.logged[stored_name] = series
+
+
+def _extend(series: Series, steps: list[int], values: list[float | None]) -> None:
+    if None in values:
+        steps = [step for step, value in zip(steps, values, strict=True) if value is not None]
+        values = [value for value in values if value is not None]
+    series.extend(steps, cast(list[float], values))
+
+
+@dataclass
+class Card:
+    """A GPU, and its readings by Unix time."""
+
+    info: events.Gpu
+    series: DeclaredSeries[GpuSeries] = field(default_factory=DeclaredSeries)
+    lost: bool = False
+
+    def add(self, sample: events.GpuSample) -> None:
+        self.lost = sample.lost
+        for name in _GPU_SERIES:
+            if (value := sample.get(name)) is not None:
+                self.series[name].append(sample.t, value)
+
+
+@dataclass
+class Node:
+    """A machine, and the readings of the workload's processes on it by Unix time."""
+
+    series: DeclaredSeries[HostSeries] = field(default_factory=DeclaredSeries)
+    host: events.Host | None = None
+    exit: events.Exit | None = None
+
+    def add(self, sample: events.HostSample) -> None:
+        for name in _HOST_SERIES:
+            if (value := sample.get(name)) is not None:
+                self.series[name].append(sample.t, value)
+
+
+# Going through a tuple is several times as fast as going through an enum, and a long run has many samples.
+_GPU_SERIES = tuple(GpuSeries)
+_HOST_SERIES = tuple(HostSeries)

@@ -1,0 +1,47 @@
+"""The host's cores and RAM."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from gputui.units import GB
+
+_RANK_RAM_GB = 0.5
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def ram_bytes() -> int:
+    """The machine's RAM, or the container's limit if that is lower."""
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            total = min(total, int(Path(limit).read_text()))
+    return total
+
+
+def most_ranks() -> int:
+    """Each rank holds its own torch, and past a few to a core they only wait for each other."""
+    return max(min(4 * cores(), int(ram_bytes() / GB / _RANK_RAM_GB)), 1)
+
+
+def ram_warning(needed_gb: float | None) -> str | None:
+    """A sentence, if a run on the CPU needs more RAM than is free."""
+    if needed_gb is None:
+        return None
+    import psutil
+
+    free_gb = min(psutil.virtual_memory().available, ram_bytes()) / GB
+    if free_gb >= needed_gb:
+        return None
+    return (
+        f"On a CPU this needs about {needed_gb:g} GB of RAM and only {free_gb:.1f} GB is free, "
+        "so the system may end it."
+    )
+
+
+def is_apple_silicon() -> bool:
+    return (os.uname().sysname, os.uname().machine) == ("Darwin", "arm64")

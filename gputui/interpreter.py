@@ -1,0 +1,15 @@
+"""Starting one of gputui's modules in a new process of this Python."""
+
+import sys
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent
+
+
+def python_module(module: str) -> list[str]:
+    """Like `python -m`, but a torch.py or random.py in the working folder cannot shadow the real one."""
+    code = (
+        f"import sys; sys.path = [p for p in sys.path if p] + [{str(PACKAGE.parent)!r}]; "
+        f"import runpy; runpy.run_module({module!r}, run_name='__main__')"
+    )
+    return [sys.executable, "-c", code]

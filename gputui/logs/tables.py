@@ -1,0 +1,108 @@
+"""Reading a table row by row: CSV as programs and spreadsheets save it, or columns that a script prints."""
+
+import csv
+import re
+import unicodedata
+from collections.abc import Callable
+
+from gputui.logs.fields import FieldRole, Meaning, meaning
+from gputui.logs.reading import Reading, from_fields
+
+_NUMBER = re.compile(r"[-+]?((\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII)
+_A_VALUE = re.compile(r"([:=] *[\"']?|loss +(is +)?)[-+]?(\.?(\d|nan|inf)|\*\*)", re.IGNORECASE)
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,]\d{3})+")
+_EMPTY = frozenset(("", "-", "–", "—", "n/a", "na", "#n/a", "none", "null", "no log"))
+_LOSSES: tuple[FieldRole, ...] = ("loss", "average", "part", "val_loss")
+_SPACES = "  "
+
+
+class Table:
+    def __init__(self, delimiter: str, names: list[str], complain: Callable[[str], None]) -> None:
+        self._delimiter = delimiter
+        self._names = names
+        self._meanings = [_column(name) for name in names]
+        self._complain = complain
+        self._decimal_comma: bool | None = True if delimiter == ";" else None
+        self._saw_comma = False
+
+    @classmethod
+    def starting_at(cls, line: str, complain: Callable[[str], None]) -> "Table | None":
+        """A table, if the line is a header: short names, no numbers, and a loss among them."""
+        if "loss" not in line.lower() or _A_VALUE.search(line):
+            return None
+        splits = [(_cells(line, delimiter), delimiter) for delimiter in (",", ";", "\t", "|", _SPACES)]
+        names, delimiter = max(splits, key=lambda split: len(split[0]))
+        wordy = any(len(name.split()) > 4 or _NUMBER.fullmatch(name) for name in names)
+        if wordy or not any(_column(name).role in _LOSSES for name in names):
+            return None
+        return cls(delimiter, names, complain)
+
+    def read(self, line: str) -> Reading | None:
+        """What a row says, or None if the line is not one of the table's rows."""
+        cells = _cells(line, self._delimiter)
+        if any(cells[len(self._names) :]) or (
+            len(cells) < len(self._names) and self._delimiter in ("|", _SPACES)
+        ):
+            return None
+        if self._decimal_comma is None or not self._saw_comma:
+            self._learn_separator(cells)
+        fields: list[tuple[Meaning, float, str]] = []
+        unread = []
+        for name, means, cell in zip(self._names, self._meanings, cells, strict=False):
+            value = self._number(cell, whole=means.role == "counter")
+            if value is not None:
+                fields.append((means, value, ""))
+            elif means.role == "counter" and cell.lower() not in _EMPTY:
+                return None  # A row of totals, say.
+            elif means.role in _LOSSES and cell.lower() not in _EMPTY:
+                unread.append(f"'{cell[:30]}' under '{name}' is not a number")
+        if not fields:
+            return None
+        for problem in unread:
+            self._complain(problem)
+        reading = from_fields(fields)
+        reading.from_table = True
+        counted = any(means.role == "counter" for means in self._meanings)
+        return None if counted and reading.counter is None else reading
+
+    def _learn_separator(self, cells: list[str]) -> None:
+        for means, cell in zip(self._meanings, cells, strict=False):
+            if means.role != "counter" and _NUMBER.fullmatch(cell) and not _GROUPED.fullmatch(cell):
+                if "," in cell and cell.rfind(",") > cell.rfind("."):
+                    self._decimal_comma = self._saw_comma = True
+                elif "." in cell:
+                    self._decimal_comma = False
+
+    def _number(self, cell: str, *, whole: bool) -> float | None:
+        cell = unicodedata.normalize("NFKC", cell)
+        cell = re.sub(r"^=?[\"']|\"$|%$|(?<=\d)[\s'’](?=\d{3})", "", cell).replace("−", "-").strip()
+        if whole:
+            cell = cell.partition("/")[0]
+        if not _NUMBER.fullmatch(cell):
+            return None
+        if _GROUPED.fullmatch(cell) and (whole or cell.count(",") + cell.count(".") > 1):
+            cell = re.sub("[.,]", "", cell) if whole or len(set(re.findall("[.,]", cell))) == 1 else cell
+        elif _GROUPED.fullmatch(cell) and "," in cell and self._decimal_comma is False:
+            cell = cell.replace(",", "")
+        if cell.rfind(",") > cell.rfind("."):
+            cell = cell.replace(".", "").replace(",", ".")
+        try:
+            return float(cell.replace(",", ""))
+        except ValueError:
+            return None
+
+
+def _column(name: str) -> Meaning:
+    # A tracker's export puts the run's name first, and adds columns for the minimum and the maximum.
+    name = re.sub(r"[()\[\]*]", " ", name.rpartition(" - ")[2])
+    means = meaning(name)
+    return meaning("_".join(name.split())) if means.role in ("other", "nothing") else means
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    if delimiter == _SPACES:
+        return re.split(r"\s{2,}", line.strip())
+    try:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+    except csv.Error:
+        return []

@@ -1,0 +1,174 @@
+"""Reading a line of text: one general reader, and a few rules for the formats that would mislead it."""
+
+import re
+
+from gputui.logs.fields import FieldRole, Meaning, meaning
+from gputui.logs.reading import Reading, from_fields
+from gputui.protocol.logged import is_loss
+from gputui.protocol.series import StepSeries
+
+_NUMBER = (
+    r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d*|,\d+(?![.\d]))?|\.\d+)(?:e[-+]?\d+)?"
+    r"|[-+]?(?:nan|inf(?:inity)?)(?=ms\b|\b)"
+)
+_WORD = r"(?!(?:nan|inf|infinity)\b)[a-z_][\w/@.-]{0,60}"
+_PAIR = re.compile(
+    rf"(?<![\w@.])(?P<key>{_WORD}(?: {_WORD}){{0,3}})(?: ?\((?P<key_unit>ms|s)\))?[\"']?"
+    rf"(?P<separator> {{0,30}}[:=]\s*|\s+)[\"'\[#]?(?:(?:(?:tf\.)?tensor|array|np\.float\d\d)\(\[?)?"
+    rf"(?P<number>{_NUMBER})"
+    r"(?: ?(?P<unit>ms|us|s)\b)?(?:\s*/\s*(?P<total>\d{1,15})(?![\d.]))?"
+    r"(?: \( *(?P<mean>\d+\.\d+)\))?",
+    re.IGNORECASE | re.ASCII,
+)
+# As YAML, old Windows C libraries and prose spell them.
+_ODD_NON_FINITE = re.compile(
+    r"(?:(?<![\w.])\.|\b1\.#[QS]?|(?<=loss )(?:is|was|became) )(nan|inf|ind)\d*\b", re.IGNORECASE
+)
+_UNREADABLE = re.compile(r"(?P<key>[\w/]*loss)[\"']? *[:=] *(?P<value>null\b|\*{3,})", re.IGNORECASE)
+_COUNT = r"\d{1,15}"
+_BAR = re.compile(
+    rf"(?P<label>.*?)\s*(?<!\d)(?:\d{{1,3}}%\|[^|]*\|\s*(?P<at>{_COUNT})/(?P<of>{_COUNT})"
+    rf"|(?P<count>{_COUNT})it)"
+    r" \[(?P<rest>.*)"
+)
+_RATE = re.compile(r"([\d.]+) ?(s/(?:it|step|batch)|(?:it|step|batch)/s)")
+_KERAS = re.compile(r"\s*(\d{1,15})/(\d{1,15}|Unknown) (?:\[[=>.]+\]|[━─]+|- \d{1,15}s)")
+_PER_STEP = re.compile(
+    r"(?<![\w.])(\d+\.?\d*) ?(ms|us|s)/(?:step|it|iter|batch)\b|[|(] *(\d+\.?\d*) ms *[|,)]"
+)
+_BRACKETS = re.compile(
+    rf"(?:(?:\[|Train: )({_COUNT})(?:/\d+)?\]?\s*)?"
+    rf"\[ *({_COUNT})(?:/ *({_COUNT})(?: \( *\d+%\))?|, +({_COUNT}))\]"
+)
+_VALIDATING = re.compile(
+    r"(?<![\w/-])(test|val|valid|validation|validating|eval|evaluation|evaluating|testing|sanity)"
+    r"( set| epoch| step| results?| checking| dataloader| loss at| ?[:)\]|]| \[| \(EMA\))",
+    re.IGNORECASE,
+)
+_NANOGPT_ESTIMATE = re.compile(r"\bstep \d+: train loss \S+, val loss \S+$")
+_HUGGING_FACE = re.compile(r"\{['\"](?:eval_)?loss['\"]:.*['\"]epoch['\"]:")
+_EPOCH_HEADER = re.compile(r"\s*Epoch (\d{1,15})(/\d{1,15})?\s*$")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+_PLAIN_ROLES: tuple[FieldRole, ...] = (
+    "loss",
+    "average",
+    "val_loss",
+    "part",
+    "counter",
+    "epoch",
+    "step_time",
+    "time",
+    "known",
+    "data_time",
+)
+
+
+def number(text: str, *, decimal_comma: bool = False) -> float:
+    grouped = _THOUSANDS.fullmatch(text) and not (decimal_comma and text.count(",") == 1 and "." not in text)
+    return float(text.replace(",", "" if grouped else "."))
+
+
+def unreadable_loss(line: str) -> str | None:
+    """The text in place of a line's loss, if that is null or stars: JSON's NaN, and Fortran's overflow."""
+    found = _UNREADABLE.search(line)
+    # A row of validation results may well have no training loss.
+    if (
+        found
+        and meaning(found["key"]).role == "loss"
+        and not re.search(r"loss\W{1,4}\d", line, re.IGNORECASE)
+    ):
+        return found["value"]
+    return None
+
+
+class TextReader:
+    def __init__(self) -> None:
+        self.bar: tuple[int, int, float | None] | None = None
+        """The count, total and ms a step of the longest bar with no label, such as Hugging Face's."""
+        self._epoch: int | None = None
+        self._keras_total: str | None = None
+
+    def read(self, line: str) -> Reading | None:
+        if header := _EPOCH_HEADER.match(line):
+            self._epoch, self._keras_total = int(header[1]), None
+            return None
+        if "'train_runtime'" in line or '"train_runtime"' in line:
+            return None  # Hugging Face's closing average.
+        if "[" in line and (bar := _BAR.match(line)):
+            return self._read_bar(bar)
+        line = _ODD_NON_FINITE.sub(lambda odd: odd[1].lower().replace("ind", "nan"), line)
+        keras = _KERAS.match(line)
+        # A bar of another length with no header before it is model.evaluate().
+        evaluating = bool(keras and self._keras_total not in (None, "Unknown", keras[2]))
+        reading = _read_pairs(line, evaluating)
+        if keras and not evaluating:
+            self._keras_total, reading.redrawn = keras[2], True
+            reading.counter, reading.total = int(keras[1]), int(keras[2]) if keras[2].isdigit() else None
+        elif reading.counter is None and "[" in line and (brackets := _BRACKETS.search(line)):
+            _count_from(brackets, line, reading)
+        if not evaluating and StepSeries.STEP_MS not in reading.values and (pace := _PER_STEP.search(line)):
+            reading.values[StepSeries.STEP_MS] = float(pace[1] or pace[3]) * {"s": 1000, "us": 0.001}.get(
+                pace[2], 1
+            )
+        if _NANOGPT_ESTIMATE.search(line):
+            reading.weak_loss = reading.values.pop(StepSeries.LOSS, None)
+        reading.awaits_count = reading.counter is None and _HUGGING_FACE.search(line) is not None
+        if reading.epoch is None:
+            reading.epoch = self._epoch
+        return reading
+
+    def _read_bar(self, bar: re.Match[str]) -> Reading | None:
+        label, (inside, _, after) = bar["label"], bar["rest"].partition("]")
+        count, total, rate = int(bar["at"] or bar["count"]), int(bar["of"] or 0), _RATE.search(inside)
+        step_ms = None
+        if rate and rate[1].count(".") < 2 and rate[1] != "." and (value := float(rate[1])):
+            step_ms = value * 1000 if rate[2].startswith("s/") else 1000 / value
+        if not label and total >= (self.bar[1] if self.bar else 0):
+            self.bar = count, total, step_ms
+        if "loss" in after.lower():
+            return self.read(after.replace("[", " "))
+        reading = _read_pairs(f"{label} {inside}", _VALIDATING.search(f"{label}:") is not None)
+        reading.counter, reading.total, reading.redrawn = count, total or None, True
+        if StepSeries.LOSS not in reading.values and reading.weak_loss is None:
+            return None
+        # Lightning's count may include validation batches, so its rate is not a step's.
+        if step_ms and "v_num" not in inside:
+            reading.values[StepSeries.STEP_MS] = step_ms
+        return reading
+
+
+def _read_pairs(line: str, validation: bool) -> Reading:
+    label = _VALIDATING.search(line)
+    if label and "loss" not in line[: label.start()].lower():
+        validation = True
+    fields: list[tuple[Meaning, float, str]] = []
+    total, decimal_comma = None, "," in line and not re.search(r"\d\.\d", line)
+    for pair in _PAIR.finditer(line):
+        means = meaning(pair["key"])
+        # With only a space after it, any word could be a key.
+        if pair["separator"].strip() or means.role in _PLAIN_ROLES:
+            # In a validation pass the running mean, in brackets, ends as the result.
+            text = pair["mean"] if validation and pair["mean"] else pair["number"]
+            value = number(text, decimal_comma=decimal_comma and is_loss(means.name or ""))
+            fields.append((means, value, (pair["unit"] or pair["key_unit"] or "").lower()))
+            total = int(pair["total"]) if means.role == "counter" and pair["total"] else total
+    reading = from_fields(fields, validation=validation)
+    reading.total = total
+    if validation and StepSeries.LOSS not in reading.values and " at " not in line:
+        reading.counter = None  # It counts validation batches.
+    return reading
+
+
+def _count_from(brackets: re.Match[str], line: str, reading: Reading) -> None:
+    """Takes the epoch and the counter from [5][8/21], Train: 5 [8/21 (38%)], or the tutorials' [5, 2000]."""
+    epoch, at, total, second = brackets.groups()
+    # torch's examples count samples, and go backwards at a short last batch.
+    if "Train Epoch:" in line or (
+        StepSeries.VAL_LOSS in reading.values and StepSeries.LOSS not in reading.values
+    ):
+        return
+    if second:
+        reading.epoch, reading.counter = int(at), int(second)
+    elif not re.search(r"epoch:? ?$", line[: brackets.start()], re.IGNORECASE) or epoch:
+        reading.counter, reading.total = int(at), int(total)
+        reading.epoch = int(epoch) if epoch else reading.epoch

@@ -1,0 +1,1 @@
+"""Finding the steps in a training loop, and timing them."""

@@ -1,0 +1,205 @@
+"""Timing steps, and reading their values, without making the host wait for the device.
+
+On a CPU a step is sent as soon as it ends. On an accelerator it goes through four states:
+
+1. open: its phases are being marked with device events.
+2. ended (`end_step`): only its end time is sent. Its values are still tensors on the device.
+3. copying (`start_copy`): the copy of its values to the host waits in the device's queue.
+4. sent (`send_arrived`): the device has got past the copy, so the values and the times are read.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from gputui.probe.sender import Sender, StepValues
+from gputui.protocol.logged import SeriesName, is_loss
+from gputui.protocol.series import Phase, StepSeries
+
+if TYPE_CHECKING:
+    import torch
+
+    from gputui.probe.profiling.session import Session
+    from gputui.probe.steps.device_queue import DeviceEvent, DeviceQueue
+
+Stamp = Any
+"""A device event or, on a CPU, a reading of the host's clock."""
+
+Scalars = Sequence[tuple[SeriesName, Any]]
+"""Named floats or scalar tensors. Those of one name are added up."""
+
+
+class _Step(NamedTuple):
+    number: int
+    values: StepValues
+    scalars: Scalars
+    start: Stamp
+    marks: list[tuple[Phase, Stamp]]
+    end: Stamp
+
+
+class _Copy(NamedTuple):
+    """Steps whose values are on their way to the host."""
+
+    steps: list[_Step]
+    values: torch.Tensor | None
+    done: DeviceEvent
+
+
+def queue_of(device: torch.device | None) -> DeviceQueue | None:
+    """None for a CPU, and for a script that has no torch."""
+    if device is None or device.type == "cpu":
+        return None
+    from gputui.probe.steps.device_queue import DeviceQueue
+
+    return DeviceQueue(device)
+
+
+class StepClock:
+    """A step runs from the end of the one before to its own end, so step times add up to wall time."""
+
+    def __init__(
+        self,
+        sender: Sender,
+        device: torch.device | None,
+        steps: int = 0,
+        planned: int | None = None,
+        also_finite: Sequence[StepSeries] = (),
+    ) -> None:
+        """`steps` have been run before, and `planned` are expected in all."""
+        self.steps = steps
+        self.saw_non_finite = False
+        """Whether a loss, or one of `also_finite`, has arrived as NaN or inf."""
+        self.profile_session: Session | None = None
+        self._sender = sender
+        self._device = device
+        self._planned = planned
+        self._also_finite = also_finite
+        self._queue = queue_of(device)
+        self.on_device = self._queue is not None
+        self.now: Callable[[], Stamp] = self._queue.record_event if self._queue else time.perf_counter
+        self._marks: list[tuple[Phase, Stamp]] = []
+        self._ended: list[_Step] = []
+        self._copies: deque[_Copy] = deque()
+        self._advance_profile()
+        self._previous_end = self.now()
+
+    def restart(self) -> None:
+        """Leaves the time since the last step out of the next, for work that is timed pass by pass."""
+        self._previous_end = self.now()
+
+    def mark(self, phase: Phase, stamp: Stamp = None, then: str = "") -> None:
+        """Gives the time since the last mark to a phase. `then` names what comes next, if that is known."""
+        self._marks.append((phase, self.now() if stamp is None else stamp))
+        self.begin(then)
+
+    def begin(self, label: str) -> None:
+        """Tells a profiler what starts now."""
+        if self.profile_session:
+            self.profile_session.tool.begin(label)
+
+    def end_step(self, values: StepValues, scalars: Scalars, end: Stamp = None) -> None:
+        """Ends the open step. A step time in `values` is added to the one that is measured.
+
+        The tensors among `scalars` must not change before `start_copy`.
+        """
+        end = self.now() if end is None else end
+        self.steps += 1
+        step = _Step(self.steps, values, scalars, self._previous_end, self._marks, end)
+        self._previous_end, self._marks = end, []
+        ended_at = values.pop(StepSeries.TIME, None) or time.time()
+        if (self.profile_session or self._sender.profile_request) and self._advance_profile():
+            values[StepSeries.PROFILED] = 1
+        if self._queue is None:
+            values[StepSeries.TIME] = ended_at
+            self._send(step, [float(value) for _, value in scalars])
+        else:
+            # Sent at once, in case the process is killed before the rest arrives.
+            self._sender.row(self.steps, {StepSeries.TIME: ended_at})
+            self._ended.append(step)
+
+    def annotate(self, number: int, scalars: Scalars) -> None:
+        """Adds values to a step, without timing anything."""
+        step = _Step(number, {}, scalars, None, [], None)
+        if self._queue is None:
+            self._send(step, [float(value) for _, value in scalars])
+        else:
+            self._ended.append(step)
+
+    def start_copy(self) -> None:
+        """Starts to copy the values of the ended steps to the host, behind the work already queued."""
+        if not self._ended or self._queue is None:
+            return
+        steps, self._ended = self._ended, []
+        steps[-1].values.update(self._queue.memory())
+        tensors = [value for step in steps for _, value in step.scalars if not isinstance(value, float)]
+        values = self._queue.start_copy(tensors) if tensors else None
+        self._copies.append(_Copy(steps, values, self.now()))
+
+    def send_arrived(self, max_ahead: int | None = None) -> bool:
+        """Sends the steps whose values have reached the host, and says whether no copy is left.
+
+        With `max_ahead`, it first waits until only so many copies are on their way.
+        """
+        while self._copies:
+            copy = self._copies[0]
+            if max_ahead is not None and len(self._copies) > max_ahead:
+                copy.done.synchronize()
+            elif not copy.done.query():
+                return False
+            self._copies.popleft()
+            numbers = iter(() if copy.values is None else copy.values.tolist())
+            for step in copy.steps:
+                self._send(step, [v if isinstance(v, float) else next(numbers) for _, v in step.scalars])
+        return True
+
+    def close(self) -> None:
+        """Delivers a profile that the run has ended in the middle of."""
+        if self.profile_session:
+            self.profile_session.close(self.steps)
+
+    def wait_ms(self, start: Stamp, end: Stamp) -> float:
+        """Waits for the device to reach `end`, and returns the time since `start`."""
+        if self._queue is not None:
+            end.synchronize()
+        return self._elapsed_ms(start, end)
+
+    def _advance_profile(self) -> bool:
+        """Starts or steps a profiler between two steps. Says whether it has touched the one that has ended."""
+        request = self._sender.profile_request
+        if request and self.profile_session is None:
+            from gputui.probe.profiling import session
+
+            self._sender.profile_request = None
+            self.profile_session = session.start(
+                request, self._sender, self._device, self.steps, self._planned
+            )
+        touched = self.profile_session is not None and self.profile_session.step_ended(self.steps)
+        if self.profile_session and self.profile_session.over:
+            self.profile_session = None
+        return touched
+
+    def _send(self, step: _Step, numbers: list[float]) -> None:
+        values, previous = step.values, step.start
+        for (name, _), number in zip(step.scalars, numbers):
+            values[name] = values.get(name, 0.0) + number
+            if not math.isfinite(number) and (is_loss(name) or name in self._also_finite):
+                self.saw_non_finite = True
+        if step.end is not None:
+            self._add_time(values, StepSeries.STEP_MS, step.start, step.end)
+        for phase, stamp in step.marks:
+            self._add_time(values, phase.series, previous, stamp)
+            previous = stamp
+        self._sender.row(step.number, values)
+
+    def _add_time(self, values: StepValues, name: StepSeries, start: Stamp, end: Stamp) -> None:
+        values[name] = round(values.get(name, 0.0) + self._elapsed_ms(start, end), 4)
+
+    def _elapsed_ms(self, start: Stamp, end: Stamp) -> float:
+        if self._queue is None:
+            return float(end - start) * 1000
+        return float(start.elapsed_time(end))

@@ -1,0 +1,48 @@
+"""What a training process finds out about itself once, as opposed to at each step."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+
+class Facts(NamedTuple):
+    """None means unknown. A later record fills in or replaces single fields of an earlier one."""
+
+    engine: str | None = None
+    dtype: str | None = None
+    """The dtype of the computation. Under autocast the weights have another."""
+    weights_dtype: str | None = None
+    """The dtype that most of the weights are kept in."""
+    weights: Literal["pretrained", "random"] | None = None
+    weights_device: str | None = None
+    missing_weights: list[str] | None = None
+    transformers: str | None = None
+    parameters: int | None = None
+    model_load_s: float | None = None
+    items_per_step: float | None = None
+    """How many items this rank works on in a step."""
+    item: str | None = None
+    """What is counted, in the plural: tokens, samples."""
+    channels: dict[str, float] | None = None
+    """The parts of the loss, and the weight of each."""
+    cpu_reference: dict[str, float] | None = None
+    """Step 1's losses from an fp32 pass on the CPU."""
+    fp32_matrices: bool | None = None
+    """Whether most of a script's weights are matrices in fp32."""
+    weights_changed_pct: float | None = None
+    """The share of the weights that step 1's update changed."""
+    flops_per_step: float | None = None
+    """The floating-point operations of one step on this rank."""
+    backend: str | None = None
+    weights_digest: str | None = None
+    """A hash of the weights after the last step, to tell whether all ranks agree."""
+    burst_tflops: float | None = None
+    memory_gb_per_s: float | None = None
+    to_device_gb_per_s: float | None = None
+    to_host_gb_per_s: float | None = None
+    product_error: float | None = None
+    """The error of a matrix product against float64 on the CPU, as a share of what rounding allows."""
+
+    def known(self) -> dict[str, object]:
+        """The fields that have a value."""
+        return {name: value for name, value in self._asdict().items() if value is not None}

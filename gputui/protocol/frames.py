@@ -1,0 +1,44 @@
+"""Telling the user's own code from libraries and from gputui, in a live stack or a printed one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_PROBE = re.compile(r"/gputui/probe/")
+_NOT_THE_USERS = re.compile(
+    r"^<"  # <string>, <frozen runpy>
+    r"|-packages/"
+    r"|/lib(64)?/python\d"
+    # In a checkout. The user's own code may well lie elsewhere in a folder named gputui.
+    r"|/gputui/(probe/|protocol/|worker/|workloads/|__init__\.py$)"
+)
+_PRINTED_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int | None
+
+    def __str__(self) -> str:
+        return f"{self.file.rpartition('/')[2]}, line {self.line}"
+
+
+def is_users(file: str) -> bool:
+    return not _NOT_THE_USERS.search(file.replace("\\", "/"))
+
+
+def is_probes(file: str) -> bool:
+    return _PROBE.search(file) is not None
+
+
+def innermost_users(frames: Iterable[Frame]) -> Frame | None:
+    """The last frame that is in the user's code. `frames` run from the outermost in, as in a traceback."""
+    own = [frame for frame in frames if is_users(frame.file)]
+    return own[-1] if own else None
+
+
+def in_text(stack: str) -> list[Frame]:
+    """The frames of a printed traceback."""
+    return [Frame(file, int(line[:9])) for file, line in _PRINTED_FRAME.findall(stack)]

@@ -1,0 +1,73 @@
+"""The series that a script names itself, and how they are kept apart from gputui's own.
+
+Both kinds travel as the columns of one record. A column is gputui's only if the record's source sends a
+series of that name. Where a script uses such a name too, its column is stored as `logged_NAME`.
+"""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+from typing import NewType, Union
+
+from gputui.protocol.series import Role, Source, StepSeries
+
+LoggedName = NewType("LoggedName", str)
+"""The stored name of a series that is not declared: a script's own, or one part of a loss."""
+
+SeriesName = Union[StepSeries, LoggedName]
+
+_DECLARED = {str(series): series for series in StepSeries}
+_ALWAYS_PREFIXED = {
+    "step",  # The first column of the CSV export.
+    # Exports have always had these under the prefix, and programs may rely on that.
+    StepSeries.FINITE_GRADS,
+    StepSeries.DEVICE_TIER_GB,
+    StepSeries.HOST_TIER_GB,
+    StepSeries.MOVED_GB,
+}
+
+BOOKKEEPING_WORDS = frozenset(("best", "worst", "lowest", "highest", "min", "max", "prev", "previous"))
+"""A name such as best_loss is a record that the script keeps, and starts at inf."""
+_LOSS = re.compile(r"loss(?!y|less|ar)")
+_SETTING_OF_THE_LOSS = re.compile(r"loss (scal|weight|coef|patience|threshold)")
+
+
+def declared(name: str, source: Source) -> StepSeries | None:
+    """The series that a column of this name is in a record from `source`, or None if it is a script's."""
+    series = _DECLARED.get(name)
+    return series if series and series.sources & (source | Source.SCRIPT) else None
+
+
+@lru_cache(maxsize=1024)
+def stored_name(name: str, source: Source) -> SeriesName:
+    """The column for a value that the user's code has named, in records from `source`."""
+    series = declared(name, source)
+    if name in _ALWAYS_PREFIXED or (series and series.sources & source):
+        return prefixed(name)
+    return series or LoggedName(name)
+
+
+def prefixed(name: str) -> LoggedName:
+    return LoggedName(f"logged_{name}")
+
+
+def optimizer_loss(number: int) -> LoggedName:
+    """The column for the loss of one of several optimizers that take turns. They count from 1."""
+    return LoggedName(f"loss_{number}")
+
+
+def words_of(name: str) -> list[str]:
+    """The words of a name in lower case, whether it is written with spaces, underscores or capitals."""
+    return re.findall(r"[a-z0-9@]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name).lower())
+
+
+@lru_cache(maxsize=1024)
+def is_loss(name: str) -> bool:
+    """Whether a series is a loss, so that NaN or inf in it fails the run. best_loss and loss_scale are not."""
+    if series := _DECLARED.get(name):
+        return series.role is Role.LOSS
+    words = words_of(name)
+    phrase = " ".join(words)
+    is_bookkeeping = not BOOKKEEPING_WORDS.isdisjoint(words) or _SETTING_OF_THE_LOSS.search(phrase)
+    return _LOSS.search(phrase) is not None and not is_bookkeeping

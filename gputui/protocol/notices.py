@@ -1,0 +1,50 @@
+"""The topics of notices. Code decides by a notice's topic, never by its sentence."""
+
+from __future__ import annotations
+
+from gputui.protocol.names import Name
+
+_NOT_RECORDED = "some losses were not recorded"
+
+
+class Topic(Name):
+    bars_pass: str | None
+    """Why a run that has such a notice cannot pass, or None if it can."""
+
+    def __new__(cls, name: str, bars_pass: str | None) -> Topic:
+        member = str.__new__(cls, name)
+        member._value_, member.bars_pass = name, bars_pass
+        return member
+
+    PROBE_OFF = "probe", _NOT_RECORDED
+    """The probe or the log reader has stopped, in at least one process."""
+    DROPPED = "dropped", _NOT_RECORDED
+    """Records were lost, to a slow recorder or a full disk."""
+    UNREAD_LOSS = "unread", _NOT_RECORDED
+    """A log has something that is not a number where a loss belongs."""
+    PRINTED_NAN = "printed", "it trained on finite losses, but printed one that is not"
+
+    BAD_LOGGED_VALUE = "log", None
+    ENGINE_FALLBACK = "engine", None
+    """The step is not captured as a CUDA graph, although the engine would do that."""
+    DTYPE_FALLBACK = "dtype", None
+    """The card has no bf16, so the run uses another dtype."""
+    RANDOM_WEIGHTS = "weights", None
+    NO_TOKENIZER = "tokenizer", None
+    LOW_RAM = "ram", None
+    GLOO_BACKEND = "backend", None
+    TIERS_IN_RAM = "tiers", None
+    PROFILE_CUT = "profile", None
+    NO_PROFILE = "no_profile", None
+    """The answer to a request for a profile that could not be taken."""
+    NO_NSYS = "nsys", None
+
+
+_DECLARED = {str(topic): topic for topic in Topic}
+
+
+def why_no_pass(topic: str) -> str | None:
+    """Why a stored notice keeps its run from passing. One that this version does not know might, so it does."""
+    if topic in _DECLARED:
+        return _DECLARED[topic].bars_pass
+    return "it has a notice that this version of gputui does not know"

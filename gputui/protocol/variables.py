@@ -1,0 +1,19 @@
+"""The environment variables that gputui's processes pass to each other."""
+
+from gputui import _WATCH_VARIABLE
+
+HOME = "GPUTUI_HOME"
+"""Set by the user: the folder for runs and presets."""
+COMMAND = "GPUTUI_COMMAND"
+"""From the viewer to the recorder: the command as JSON, with the secrets that the run folder masks."""
+INVOCATION = "GPUTUI_INVOCATION"
+"""From the viewer to the recorder: gputui's own command line, for advice that repeats it."""
+PIPE = "GPUTUI_PIPE"
+"""From the recorder to the workload: the path of the pipe."""
+PROFILE = "GPUTUI_PROFILE"
+"""From the recorder to the workload: the profile options as JSON."""
+WATCH = _WATCH_VARIABLE
+"""From the recorder to a user's command: it turns on `gputui.log` and `gputui.step`.
+
+The name is spelt in the package's root, since those two must import nothing outside gputui.
+"""

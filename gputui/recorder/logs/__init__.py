@@ -1,1 +1,0 @@
-"""Reading training logs and metrics files."""

@@ -1,0 +1,1 @@
+"""What can be recorded, one file for each: a job that gputui starts, and a log."""

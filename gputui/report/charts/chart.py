@@ -1,0 +1,150 @@
+"""A chart of any series at any size: curves, ticks, a limit line and a cursor."""
+
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+
+from gputui.data.series import Floats, Series
+from gputui.report.charts import axes, canvas
+from gputui.report.text.lines import Line, Span, gap
+
+MARKERS = ("braille", "·", "+", "o", "*", "#", "~", "=")
+"""What tells curves apart where there is no colour."""
+_BLANK = Span(" ")
+
+
+@dataclass(frozen=True)
+class Curve:
+    x: Floats
+    y: Floats
+    ink: str
+    marker: str = "braille"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chart:
+    curves: list[Curve]
+    """The first is the main one, and lies on top."""
+    x_range: tuple[float, float]
+    seconds: bool = False
+    include: tuple[float, ...] = ()
+    """Values that a linear axis must reach, such as 0."""
+    log: bool = False
+    fill: bool = False
+    limit: tuple[float, str] | None = None
+    cursor: float | None = None
+
+
+def points(series: Series, *, smooth: bool) -> tuple[Floats, Floats]:
+    if not smooth or len(series) < 3:
+        return series.outline()
+    x, y = series.means()
+    # A centred window, which narrows towards the ends, neither lags nor drags them towards the middle.
+    index = np.arange(len(y))
+    reach = np.minimum(max(len(y) // 40, 1), np.minimum(index, index[::-1]))
+    finite = np.isfinite(y)
+    sums = np.concatenate([[0], np.cumsum(np.where(finite, np.clip(y, -1e300, 1e300), 0))])
+    counts = np.concatenate([[0], np.cumsum(finite)])
+    start, stop = index - reach, index + reach + 1
+    return x, np.where(finite, (sums[stop] - sums[start]) / np.maximum(counts[stop] - counts[start], 1), y)
+
+
+def draw(chart: Chart, columns: int, rows: int) -> list[Line]:
+    """Exactly `rows` lines, none wider than `columns`."""
+    height = rows - (2 if rows >= 12 else 1 if rows >= 4 else 0)
+    curves = [_within(curve, chart.x_range) for curve in chart.curves]
+    y_axis = _y_axis(chart, curves, max(height, 1))
+    labels = {y_axis.cell(value, height): label for value, label in y_axis.ticks}
+    margin = max([3, *map(len, labels.values())])
+    width = columns - margin - 1
+    if width < 2 or height < 1:
+        return [[] for _ in range(rows)]
+    x_axis = axes.horizontal(*chart.x_range, width, seconds=chart.seconds)
+    strokes = [_stroke(curve, x_axis, y_axis, 2 * width) for curve in curves]
+    grid = canvas.draw(strokes[::-1], width, height)[::-1]
+    if chart.limit:
+        value, label = chart.limit
+        _draw_limit(grid, y_axis.cell(value, 4 * height), (label, label.split(" ", 2)[-1]))
+    if chart.cursor is not None and (column := x_axis.cell(chart.cursor, width)) is not None:
+        for row in grid:
+            row[column] = Span(row[column].text.strip() or "┊", bold=True)
+    if chart.fill and strokes:
+        _fill_under(grid, strokes[0])
+    for curve in curves[:1]:
+        for share in x_axis.scale(curve.x[~np.isfinite(curve.y)]):
+            grid[-1][int(share * width)] = Span("×", "bad", True)
+    lines = [
+        [Span(labels.get(index, "").rjust(margin), "muted"), Span("┤" if index in labels else "│", "faint")]
+        + _merged(row)
+        for index, row in enumerate(grid)
+    ]
+    return lines[::-1] + _x_rows(x_axis, margin, width)[2 - (rows - height) :]
+
+
+def _within(curve: Curve, x_range: tuple[float, float]) -> Curve:
+    shown = (curve.x >= x_range[0]) & (curve.x <= x_range[1])
+    y = curve.y[shown]
+    y = np.where(np.isfinite(y), np.clip(y, -axes.LARGEST, axes.LARGEST), y)
+    return Curve(curve.x[shown], y, curve.ink, curve.marker)
+
+
+def _y_axis(chart: Chart, curves: list[Curve], rows: int) -> axes.Axis:
+    limit = [min(max(chart.limit[0], -axes.LARGEST), axes.LARGEST)] if chart.limit else []
+    values = np.concatenate([*(curve.y for curve in curves), limit])
+    values = values[np.isfinite(values)]
+    if chart.log and (positive := values[values > 0]).size:
+        return axes.logarithmic(float(positive.min()), float(positive.max()), rows)
+    values = np.concatenate([values, chart.include or ([] if values.size else [0])])
+    return axes.vertical(float(values.min()), float(values.max()), rows)
+
+
+def _stroke(curve: Curve, x_axis: axes.Axis, y_axis: axes.Axis, dots: int) -> canvas.Stroke:
+    """Keeps the lowest and the highest point of each column of dots, so that no spike is lost."""
+    x, y = x_axis.scale(curve.x), y_axis.scale(curve.y)
+    if len(x) > 2 * dots:
+        column = (x * dots).astype(int)
+        starts = np.flatnonzero(np.diff(column, prepend=-1))
+        lowest, highest = np.lexsort((y, column))[starts], np.lexsort((-y, column))[starts]
+        keep = np.union1d(lowest, highest)
+        x, y = x[keep], y[keep]
+    return canvas.Stroke(x, y, curve.ink, curve.marker)
+
+
+def _draw_limit(grid: list[list[Span]], dot: int | None, labels: tuple[str, ...]) -> None:
+    """In braille too, which places it four times as finely as a row. It takes the first label that fits."""
+    if dot is None:
+        return
+    row = grid[dot // 4]
+    free = "".join(" " if cell.text == " " else "#" for cell in row)
+    places = ((free.rfind(" " * (len(label) + 2)), f" {label} ") for label in labels)
+    start, label = next((place for place in places if place[0] >= 0), (0, ""))
+    for column, cell in enumerate(row):
+        if start <= column < start + len(label):
+            row[column] = Span(label[column - start], "warn")
+        elif cell.text == " ":
+            row[column] = Span("⡀⠄⠂⠁"[dot % 4], "warn")
+
+
+def _fill_under(grid: list[list[Span]], stroke: canvas.Stroke) -> None:
+    for column in range(len(grid[0])):
+        drawn = [index for index, row in enumerate(grid) if row[column].ink == stroke.ink]
+        for row in grid[: min(drawn, default=0)]:
+            if row[column] == _BLANK:
+                row[column] = Span("⢕", f"{stroke.ink}-fill")
+
+
+def _merged(cells: list[Span]) -> Line:
+    runs = groupby(cells, key=lambda cell: (cell.ink, cell.bold))
+    return [Span("".join(cell.text for cell in run), *style) for style, run in runs]
+
+
+def _x_rows(axis: axes.Axis, margin: int, width: int) -> list[Line]:
+    rule, labels = ["─"] * width, ""
+    for value, label in axis.ticks:
+        column = axis.cell(value, width) or 0
+        start = min(max(column - len(label) // 2, 0), width - len(label))
+        if not labels or start > len(labels):
+            rule[column] = "┬"
+            labels = labels.ljust(start) + label
+    return [[*gap(margin), Span("└" + "".join(rule), "faint")], [*gap(margin + 1), Span(labels, "muted")]]

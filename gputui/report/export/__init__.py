@@ -1,0 +1,1 @@
+"""Writing a run to a file or a tracker."""

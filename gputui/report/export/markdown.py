@@ -1,0 +1,67 @@
+"""A run or a comparison as Markdown."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import TextIO
+
+from gputui.analysis.comparison import Comparison
+from gputui.analysis.verdict import Verdict
+from gputui.plaintext import plain
+from gputui.report.text.lines import unstyled
+from gputui.report.text.marks import STATUSES
+from gputui.report.text.terminal import DEFAULT_WIDTH, as_text
+from gputui.report.views import verdict as parts
+from gputui.report.views import whole_run
+from gputui.report.views.comparison import columns
+from gputui.runs.run import Run
+from gputui.units import UNKNOWN
+
+
+def write_run(run: Run, verdict: Verdict, file: TextIO) -> None:
+    checks = [
+        (check.name, check.status, parts.value_text(check), parts.limit_text(check).strip("()"), check.detail)
+        for check in verdict.checks
+    ]
+    blocks = [
+        f"# {escape(verdict.name)}: {STATUSES[verdict.status][1]}",
+        escape(verdict.headline),
+        "\n".join(f"- {escape(notice)}" for notice in verdict.notices),
+        "\n".join(f"- **{f.kind}**: {escape(f'{f.what} {f.why} {f.next}')}" for f in verdict.findings),
+        _fenced(verdict.cause.stack or "" if verdict.cause else ""),
+        markdown_table(("Check", "Result", "Value", "Limit", "Detail"), checks),
+        markdown_table(("Figure", "Value"), [*verdict.figures, *parts.software(verdict)]),
+        _fenced(as_text(whole_run.plots(run, verdict, DEFAULT_WIDTH, color=False))),
+    ]
+    file.write("\n\n".join(filter(None, blocks)) + "\n")
+
+
+def comparison_text(comparison: Comparison) -> str:
+    heads, cells = zip(*columns(comparison), strict=True)
+    labels = [row.label for row in comparison.groups]
+    body = [[label, *map(unstyled, row)] for label, row in zip(labels, zip(*cells, strict=True), strict=True)]
+    changed = [
+        [key, *(value or UNKNOWN for value in values)] for key, values in comparison.differences.items()
+    ]
+    blocks = [
+        markdown_table(["", *heads], body),
+        f"Speed is by {comparison.judged_on}, with its 95% interval.",
+        markdown_table(["Differs", *labels], changed) if changed else "",
+        "\n".join(f"- {escape(note)}" for note in comparison.notes),
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def escape(value: str) -> str:
+    inline = re.sub(r"[\\`*\[\]<>|#!&~$]|\b_|_\b", r"\\\g<0>", " ".join(plain(value).split()))
+    return re.sub(r"^[-+]", r"\\\g<0>", inline)
+
+
+def markdown_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    head, *body = ["| " + " | ".join(map(escape, row)) + " |" for row in [heads, *rows]]
+    return "\n".join([head, "|" + " --- |" * len(heads), *body])
+
+
+def _fenced(value: str) -> str:
+    value = plain(value).rstrip()
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", value))])
+    return f"{fence}text\n{value}\n{fence}" if value else ""

@@ -1,0 +1,1 @@
+"""The panels of the live screen: a title, a chart and a caption each."""

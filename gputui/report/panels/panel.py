@@ -1,0 +1,114 @@
+"""A panel: a title with the current value, a chart, and a caption."""
+
+from dataclasses import dataclass, field
+
+from gputui.data.series import Series
+from gputui.report.charts import chart
+from gputui.report.text.lines import (
+    SERIES_INKS,
+    Line,
+    Span,
+    fit_parts,
+    flow,
+    gap,
+    meter,
+    muted,
+    strong,
+    table,
+    text,
+    width,
+    wrap,
+)
+from gputui.units import number
+
+_SHADES = "█▓▒░▚"
+
+
+@dataclass(frozen=True)
+class View:
+    """How the user has chosen to look at a run."""
+
+    log: bool = False
+    smooth: bool = False
+    channels: bool = True
+    cursor: int | None = None
+    """A step."""
+    color: bool = True
+
+    def curve(
+        self, series: Series, index: int, ink: str, *, shift: float = 0, scale: float = 1
+    ) -> chart.Curve:
+        x, y = chart.points(series, smooth=self.smooth)
+        return chart.Curve(x - shift, y * scale, ink, self._marker(index))
+
+    def key(self, index: int, ink: str, label: str, value: str = "") -> Line:
+        """A curve's entry in a legend."""
+        marker = self._marker(index).replace("braille", "━")
+        if not value:
+            return [Span(marker, ink), *muted(label)]
+        return [Span(f"{marker} ", ink), *muted(label), *text(f" {value}")]
+
+    def swatch(self, index: int, ink: str) -> Span:
+        """One cell of a part of a bar."""
+        return Span("■" if self.color else _SHADES[index % len(_SHADES)], ink)
+
+    def _marker(self, index: int) -> str:
+        return chart.MARKERS[0 if self.color else index % len(chart.MARKERS)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Panel:
+    name: str
+    readings: list[Line] = field(default_factory=list)
+    """For the title, most important first."""
+    chart: "chart.Chart | None" = None
+    why_empty: str = ""
+    caption: list[Line] = field(default_factory=list)
+    short_caption: list[Line] = field(default_factory=list)
+    """For when the caption would take too many lines."""
+    split: list[tuple[float, Span]] = field(default_factory=list)
+    """The sizes and swatches of the parts of a bar above the caption."""
+
+    bars: list[tuple[str, float, str]] = field(default_factory=list)
+    """In place of a chart: a label, a value and an ink for each."""
+
+    def title(self, cells: int) -> Line:
+        return fit_parts([text(self.name, "accent", bold=True), *self.readings], cells)
+
+    def body(self, columns: int, rows: int) -> list[Line]:
+        if self.bars:
+            top = max(value for _, value, _ in self.bars) or 1
+            cells = [
+                [muted(f" {label}"), strong(number(value)), meter(value / top, max(columns - 20, 0), ink)]
+                for label, value, ink in self.bars
+            ]
+            spaced = [row for line in table(cells, columns, "lr", wrap_last=False) for row in ([], line)]
+            return (spaced if rows >= len(spaced) else spaced[1::2])[:rows]
+        if self.chart is None:
+            lines = wrap(muted(self.why_empty), max(columns - 4, 1))[:rows]
+            above: list[Line] = [[] for _ in range((rows - len(lines)) // 2)]
+            return above + [gap((columns - width(line)) // 2) + line for line in lines]
+        room = 0 if rows < 5 else 1 if rows < 7 else 2 if rows < 16 else 3
+        caption = flow(self.caption, columns)
+        room_beside_the_bar = room - 1 if self.split else room
+        if len(caption) > (1 if rows < 10 else room_beside_the_bar):
+            short = self.short_caption or self.caption
+            caption = min(flow(short, columns), flow(short, columns, 1), key=len)
+        caption = caption[:room]
+        if self.split and len(caption) < room:
+            caption.insert(0, stacked_bar(self.split, columns))
+        return chart.draw(self.chart, columns, rows - len(caption)) + caption
+
+
+def series_ink(index: int) -> str:
+    return SERIES_INKS[index % len(SERIES_INKS)]
+
+
+def stacked_bar(parts: list[tuple[float, Span]], cells: int) -> Line:
+    parts = [(size, swatch) for size, swatch in parts if 0 < size < 1e300]
+    total, done, line = sum(size for size, _ in parts) or 1, 0.0, []
+    for size, swatch in parts:
+        count = round((done + size) / total * cells) - round(done / total * cells)
+        line.append(Span(swatch.text * count, swatch.ink))
+        done += size
+    return line

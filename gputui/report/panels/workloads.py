@@ -1,0 +1,109 @@
+"""The panels that only one kind of workload has."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from gputui.analysis.metrics.table import Metrics
+from gputui.data.run import RunData
+from gputui.hardware import ratings
+from gputui.protocol.series import StepSeries
+from gputui.report.charts.chart import Chart
+from gputui.report.panels.panel import Panel, View
+from gputui.report.panels.steps import step_range
+from gputui.report.text.lines import Line, muted, strong, text
+from gputui.report.views import status
+from gputui.units import count, milliseconds, number, percent, quantity
+
+
+def throughput(run: RunData, metrics: Metrics, view: View) -> Panel:
+    timed, items = run.lead.timed_ms, run.lead.facts.items_per_step
+    if not (len(timed) and items):
+        return Panel(name="Throughput", why_empty=status.waiting_for(run, "throughput", with_stage=True))
+    curve, step_ms = view.curve(timed, 0, "s1"), timed.at(view.cursor)
+    return Panel(
+        name="Throughput",
+        readings=[
+            strong(count(items * 1000 / step_ms if step_ms else None)) + muted(" tokens/s"),
+            text(number(metrics.inferences_per_s)) + muted(" inferences/s"),
+        ],
+        chart=Chart(
+            curves=[replace(curve, y=items * 1000 / np.maximum(curve.y, 1e-9))],
+            x_range=step_range(run),
+            include=(0,),
+            log=view.log,
+            fill=view.color,
+            cursor=view.cursor,
+        ),
+        caption=[
+            _figure("first token", metrics.ttft_ms, milliseconds(metrics.ttft_ms)),
+            _figure("decode", metrics.decode_tokens_per_s, f"{count(metrics.decode_tokens_per_s)}/s"),
+        ],
+    )
+
+
+def products(run: RunData, metrics: Metrics, view: View) -> Panel:
+    series, device = run.lead.series, run.lead.device
+    if not len(series[StepSeries.TFLOPS]):
+        return Panel(name="Matmul", why_empty=status.waiting_for(run, "product", with_stage=True))
+    rating, limit_pct = ratings.rating(device.name) if device else None, run.config.checks.min_sustained_pct
+    value, wrong = series[StepSeries.TFLOPS].at(view.cursor), series[StepSeries.WRONG_PRODUCTS].y.sum()
+    limit = rating.tflops * limit_pct / 100 if rating and limit_pct else None
+    return Panel(
+        name="Matmul",
+        readings=[
+            strong(number(value)) + muted(" TFLOP/s"),
+            muted(f"{percent(100 * value / rating.tflops)} of rated") if rating and value else [],
+        ],
+        chart=Chart(
+            curves=[view.curve(series[StepSeries.TFLOPS], 0, "s1")],
+            x_range=step_range(run),
+            include=(0, rating.tflops if rating else 0),
+            limit=(limit, f"pass above {number(limit)}") if limit else None,
+            cursor=view.cursor,
+        ),
+        caption=[
+            _figure("burst", metrics.burst_tflops, number(metrics.burst_tflops)),
+            text(f"{series[StepSeries.PRODUCTS].y.sum():,.0f}") + muted(" products"),
+            strong(f"{wrong:,.0f} wrong", "bad") if wrong else text("0 wrong", "good"),
+        ],
+    )
+
+
+def bandwidth(run: RunData, metrics: Metrics, view: View) -> Panel:
+    device = run.lead.device
+    rating = ratings.rating(device.name) if device else None
+    memory_gb_per_s, bus = metrics.memory_gb_per_s, (metrics.to_device_gb_per_s, metrics.to_host_gb_per_s)
+    if memory_gb_per_s is None:
+        return Panel(name="Bandwidth", why_empty=status.waiting_for(run, "bandwidth"))
+    bars = [("memory", memory_gb_per_s, "s4"), ("rated", rating.gb_per_s if rating else None, "muted")]
+    bars += [("to device", bus[0], "s5"), ("to host", bus[1], "s2")]
+    return Panel(
+        name="Bandwidth",
+        readings=[strong(number(memory_gb_per_s)) + muted(" GB/s")],
+        bars=[(label, value, ink) for label, value, ink in bars if value is not None],
+    )
+
+
+def tiers(run: RunData, metrics: Metrics, view: View) -> Panel:
+    series = run.lead.series
+    kinds = ((StepSeries.HOST_TIER_GB, "host", "s2"), (StepSeries.DEVICE_TIER_GB, "device", "s4"))
+    moved_gb = series[StepSeries.MOVED_GB].at(view.cursor)
+    return Panel(
+        name="Tiers",
+        readings=[
+            text(f"{label} ", ink) + strong(number(series[name].at(view.cursor)))
+            for name, label, ink in kinds
+        ],
+        chart=Chart(
+            curves=[view.curve(series[name], index, ink) for index, (name, _, ink) in enumerate(kinds)],
+            x_range=step_range(run),
+            include=(0,),
+            cursor=view.cursor,
+        ),
+        caption=[muted("GB of activations"), _figure("moved", moved_gb, quantity(moved_gb, "GB"))],
+    )
+
+
+def _figure(label: str, known: float | None, value: str) -> Line:
+    return [] if known is None else muted(f"{label} ") + text(value)

@@ -1,0 +1,1 @@
+"""Styled lines of text, and writing them to a plain terminal."""

@@ -1,0 +1,157 @@
+"""Styled text that the app and the plain terminal both show. It is never markup, so any text is safe."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from gputui.plaintext import plain
+
+SERIES_INKS = ("s1", "s2", "s3", "s4", "s5", "s6", "s7", "s8")
+
+
+class Span(NamedTuple):
+    text: str
+    ink: str = "text"
+    """text, muted, faint, accent, good, warn, bad, one of SERIES_INKS, or one of those plus "-fill"."""
+    bold: bool = False
+
+
+Line = list[Span]
+
+
+def text(value: str, ink: str = "text", *, bold: bool = False) -> Line:
+    """One line from any text."""
+    return [Span(plain(value).replace("\n", " "), ink, bold)]
+
+
+def muted(value: str) -> Line:
+    return text(value, "muted")
+
+
+def strong(value: str, ink: str = "text") -> Line:
+    return text(value, ink, bold=True)
+
+
+def gap(cells: int) -> Line:
+    return [Span(" " * cells)] if cells > 0 else []
+
+
+def unstyled(line: Line) -> str:
+    return "".join(span.text for span in line)
+
+
+def width(line: Line) -> int:
+    return sum(_cells(span.text) for span in line)
+
+
+def join(parts: Iterable[Line], cells: int = 2) -> Line:
+    line: Line = []
+    for part in filter(None, parts):
+        line += gap(cells) + part if line else part
+    return line
+
+
+def fit(line: Line, cells: int) -> Line:
+    """Cut to a width, with an ellipsis."""
+    if width(line) <= cells:
+        return line
+    return [*_split(line, cells - 1)[0], Span("…", "muted")] if cells > 0 else []
+
+
+def fit_parts(parts: Sequence[Line], cells: int) -> Line:
+    """As many of the leading parts as fit whole."""
+    count = len(parts)
+    while count > 1 and width(join(parts[:count])) > cells:
+        count -= 1
+    return fit(join(parts[:count]), cells)
+
+
+def pad(line: Line, cells: int, *, right: bool = False) -> Line:
+    spare = gap(cells - width(line))
+    return spare + line if right else line + spare
+
+
+def spread(left: Line, right: Line, cells: int) -> Line:
+    """One part at each end. The left one gives way."""
+    return fit(pad(fit(left, max(cells - width(right) - 1, 0)), cells - width(right)) + right, cells)
+
+
+def flow(parts: Iterable[Line], cells: int, between: int = 2) -> list[Line]:
+    """Parts side by side, on as many lines as they need."""
+    lines: list[Line] = []
+    for part in filter(None, parts):
+        if lines and width(lines[-1]) + between + width(part) <= cells:
+            lines[-1] = join([lines[-1], part], between)
+        else:
+            lines.append(fit(part, cells))
+    return lines
+
+
+def wrap(line: Line, cells: int) -> list[Line]:
+    lines, cells = [], max(cells, 2)
+    while width(line) > cells:
+        space = re.search(r"\S\s+\S*$", unstyled(_split(line, cells + 1)[0]))
+        head, line = _split(line, _cells(space.string[: space.start() + 1]) if space else cells)
+        lines.append(head)
+        rest = unstyled(line)
+        line = _split(line, len(rest) - len(rest.lstrip(" ")))[1]
+    return [*lines, line] if line or not lines else lines
+
+
+def hanging(label: Line, body: Line, cells: int) -> list[Line]:
+    """A body that wraps beside its label."""
+    lines = wrap(body, cells - width(label))
+    return [(gap(width(label)) if row else label) + line for row, line in enumerate(lines)]
+
+
+def table(
+    rows: Sequence[Sequence[Line]], cells: int, align: str = "", *, wrap_last: bool = True
+) -> list[Line]:
+    """`align` has an l or an r for each column. The last column takes the room that is left."""
+    widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for *first, last in rows:
+        label: Line = []
+        for index, cell in enumerate(first):
+            if widths[index]:
+                label += pad(cell, widths[index], right=align[index : index + 1] == "r") + gap(2)
+        if align[len(first) :] == "r":
+            last = pad(last, widths[-1], right=True)
+        if not wrap_last:
+            lines.append(fit(label + last, cells))
+        elif cells - width(label) >= min(20, width(last)):
+            lines += hanging(label, last, cells)
+        else:
+            lines += [fit(label, cells), *hanging(gap(2), last, cells)]
+    return lines
+
+
+def meter(share: float, cells: int, ink: str = "accent") -> Line:
+    """The filled part is also thicker, so it reads without colour."""
+    filled = round(min(share, 1) * cells) if share > 0 else 0
+    return [Span("━" * filled, ink), Span("─" * (cells - filled), "faint")]
+
+
+def _cells(value: str) -> int:
+    if value.isascii():
+        return len(value)
+    return sum(map(_char_cells, value))
+
+
+def _char_cells(char: str) -> int:
+    if unicodedata.combining(char):
+        return 0
+    return 2 if unicodedata.east_asian_width(char) in ("W", "F") else 1
+
+
+def _split(line: Line, cells: int) -> tuple[Line, Line]:
+    for index, span in enumerate(line):
+        if _cells(span.text) > cells:
+            count = max(min(cells, len(span.text)), 0)
+            while count and _cells(span.text[:count]) > cells:
+                count -= 1
+            head, tail = span._replace(text=span.text[:count]), span._replace(text=span.text[count:])
+            return [*line[:index], head], [tail, *line[index + 1 :]]
+        cells -= _cells(span.text)
+    return line, []

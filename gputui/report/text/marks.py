@@ -1,0 +1,25 @@
+"""The sign, word and colour of each status. Colour never carries the meaning alone."""
+
+from gputui.analysis.verdict import Check, Status
+from gputui.report.text.lines import Line, strong, text
+
+STATUSES: dict[Status, tuple[str, str, str]] = {
+    "passed": ("✓", "PASS", "good"),
+    "unchecked": ("○", "UNCHECKED", "warn"),
+    "failed": ("✗", "FAIL", "bad"),
+    "crashed": ("✗", "CRASHED", "bad"),
+    "stopped": ("■", "STOPPED", "warn"),
+    "running": ("●", "running", "accent"),
+    "interrupted": ("?", "INTERRUPTED", "warn"),
+}
+_CHECKS = {"pass": ("✓", "good"), "fail": ("✗", "bad"), "skip": ("–", "muted")}
+
+
+def status_mark(status: Status) -> Line:
+    sign, word, ink = STATUSES[status]
+    return strong(f"{sign} {word}", ink)
+
+
+def check_mark(check: Check) -> Line:
+    sign, ink = ("…", "muted") if check.pending else _CHECKS[check.status]
+    return strong(f"{sign} ", ink) + text(check.name, "text" if check.status == "pass" else ink)

@@ -1,0 +1,1 @@
+"""Verdicts, comparisons, profiles and lists, as lines of text."""

@@ -1,0 +1,109 @@
+"""A comparison as lines."""
+
+from gputui.analysis.comparison import Comparison, GroupResult
+from gputui.analysis.metrics.table import COMPARED, METRICS
+from gputui.report.panels.panel import View, series_ink
+from gputui.report.text.lines import Line, fit, hanging, muted, strong, table, text, width
+from gputui.units import UNKNOWN, percent
+
+_SCALING_PLACE = 40
+"""Among the places that the metrics table gives to the other columns."""
+_OUTCOMES = {"faster": ("▲ faster", "good"), "slower": ("▼ slower", "bad"), "unclear": ("unclear", "muted")}
+
+
+def _speed(row: GroupResult) -> Line:
+    if row.outcome == "baseline":
+        return text("baseline", "accent")
+    if row.speedup is None:
+        return text("died", "bad") if row.failures else muted(UNKNOWN)
+    bar = f" {row.interval[0]:.2f}–{row.interval[1]:.2f} " if row.interval else " "
+    verdict = text(*_OUTCOMES[row.outcome]) if row.interval else muted("no error bar")
+    return strong(f"{row.speedup:.2f}×") + muted(bar) + verdict
+
+
+def columns(comparison: Comparison) -> list[tuple[str, list[Line]]]:
+    """The heading and the cells of each column that any group has a value for, most important first."""
+    rows = comparison.groups
+    units = {row.throughput_unit for row in rows if row.throughput_unit}
+    unit = units.pop() if len(units) == 1 else "items/s"
+    placed = [
+        (column.place, column.heading.format(throughput_unit=unit), _metric_cells(comparison, key))
+        for key, column in COMPARED.items()
+        if any(row.figures[key] is not None for row in rows)
+    ]
+    shares = [row.scaling_efficiency for row in rows]
+    if any(shares):
+        placed.append((_SCALING_PLACE, "scaling", [text(percent(100 * s) if s else UNKNOWN) for s in shares]))
+    return [
+        ("speed", [_speed(row) for row in rows]),
+        *((heading, cells) for _, heading, cells in sorted(placed, key=lambda entry: entry[0])),
+        ("runs", [text(str(row.repeats)) for row in rows]),
+    ]
+
+
+def _metric_cells(comparison: Comparison, key: str) -> list[Line]:
+    column, reference = COMPARED[key], comparison.groups[comparison.baseline].figures[key]
+    spell = column.spell or METRICS[key].spell
+    cells = []
+    for row in comparison.groups:
+        value = row.figures[key]
+        cell = text(UNKNOWN if value is None else spell(value))
+        if column.shows_change and value and reference and row.speedup:
+            change_pct = 100 * (value / reference - 1)
+            if abs(change_pct) >= 0.5:
+                cell = muted(f"{change_pct:+.0f}% ") + cell
+        cells.append(cell)
+    return cells
+
+
+def figures(comparison: Comparison, cells: int, view: View) -> list[Line]:
+    """The table of figures. Columns that do not fit go on in a second table below."""
+    labels = [
+        fit(view.key(i, series_ink(i), f" {row.label}"), max(cells // 4, 12))
+        for i, row in enumerate(comparison.groups)
+    ]
+    tables: list[list[list[Line]]] = []
+    used = cells
+    for head, column in columns(comparison):
+        needed = max(map(width, [text(head), *column])) + 2
+        if used + needed > cells:
+            if head == "runs" and tables:
+                break
+            tables.append([[[]], *([label] for label in labels)])
+            used = max(map(width, labels))
+        for row, cell in zip(tables[-1], [muted(head), *column], strict=True):
+            row.append(cell)
+        used += needed
+    lines: list[Line] = []
+    for index, rows in enumerate(tables):
+        # The labels are on the left, and so is the speed, which only the first table has.
+        align = ("ll" if index == 0 else "l").ljust(len(rows[0]), "r")
+        lines += [[], *table(rows, cells, align, wrap_last=False)]
+    return lines[1:]
+
+
+def differences(comparison: Comparison, cells: int) -> list[Line]:
+    rows = []
+    for key, values in comparison.differences.items():
+        line: Line = []
+        for index, value in enumerate(values):
+            if line:
+                line += muted(" | ")
+            line += text(value or UNKNOWN, series_ink(index))
+        rows.append([muted(key), line])
+    return table(rows, cells) or [muted("The settings and versions are the same.")]
+
+
+def notes(comparison: Comparison, cells: int) -> list[Line]:
+    return [line for note in comparison.notes for line in hanging(strong("! ", "warn"), text(note), cells)]
+
+
+def as_lines(comparison: Comparison, cells: int, view: View) -> list[Line]:
+    method = muted(f"Speed is by {comparison.judged_on}, with its 95% interval.")
+    return [
+        *figures(comparison, cells, view),
+        method,
+        [],
+        *differences(comparison, cells),
+        *notes(comparison, cells),
+    ]

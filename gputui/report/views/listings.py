@@ -1,0 +1,117 @@
+"""Runs and presets as rows."""
+
+import shlex
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from gputui.analysis.verdict import Verdict
+from gputui.config.run_config import Config
+from gputui.config.secrets import masked
+from gputui.config.values import spell
+from gputui.report.text import marks
+from gputui.report.text.lines import Line, fit, flow, muted, strong, table, text, width, wrap
+from gputui.runs.folder import RunFolder
+from gputui.units import age, count, milliseconds, number, quantity
+
+RUN_COLUMNS = ("id", "name", "status", "steps", "step", "loss", "VRAM", "age")
+RUN_ALIGNMENT = "lllrrrrr"
+ORDERS: dict[str, Callable[[Verdict], Any]] = {
+    "started": lambda verdict: -verdict.created,
+    "name": lambda verdict: verdict.name,
+    "status": lambda verdict: verdict.status,
+    "step time": lambda verdict: verdict.metrics.median_step_ms,
+    "loss": lambda verdict: verdict.metrics.final_loss,
+    "VRAM": lambda verdict: verdict.metrics.peak_mem_gb,
+}
+
+
+def run_cells(verdict: Verdict) -> list[Line]:
+    metrics, loss = verdict.metrics, verdict.metrics.final_loss
+    return [
+        muted(verdict.id),
+        text(verdict.name),
+        marks.status_mark(verdict.status),
+        text(f"{metrics.steps:,}"),
+        text(milliseconds(metrics.median_step_ms)),
+        text(number(loss) if loss is None or not 1e4 <= abs(loss) < 1e9 else count(loss)),
+        text(quantity(metrics.peak_mem_gb, "GB")),
+        muted(age(time.time() - verdict.created)),
+    ]
+
+
+def runs(verdicts: list[Verdict], cells: int, *, heads: bool = True) -> list[Line]:
+    """A table of runs. The names get the room that the other columns leave."""
+    rows = [[*map(muted, RUN_COLUMNS)]] if heads else []
+    rows += [run_cells(verdict) for verdict in verdicts]
+    others = sum(max(map(width, column)) + 2 for i, column in enumerate(zip(*rows, strict=True)) if i != 1)
+    for row in rows:
+        row[1] = fit(row[1], max(cells - others, 8))
+    return table(rows, cells, RUN_ALIGNMENT, wrap_last=False)
+
+
+def selected(
+    runs: list[tuple[RunFolder, Verdict]], words: str, order: str, reverse: bool
+) -> list[tuple[RunFolder, Verdict]]:
+    """The runs that match all the words, sorted. Those that lack the value to sort by come last either way."""
+
+    def matches(v: Verdict) -> bool:
+        about = f"{v.id} {v.name} {v.config.preset or ''} {v.status} {v.environment.device or ''}".lower()
+        return all(word in about for word in words.lower().split())
+
+    keyed = [(ORDERS[order](pair[1]), pair) for pair in runs if matches(pair[1])]
+    known = sorted(
+        (item for item in keyed if item[0] is not None and item[0] == item[0]),
+        key=lambda item: item[0],
+        reverse=reverse,
+    )
+    return [pair for _, pair in known] + [pair for key, pair in keyed if key is None or key != key]
+
+
+def promises(config: Config) -> list[str]:
+    """A preset's checks, in words."""
+    checks = config.checks
+    rows = (
+        (checks.max_loss_ratio is not None, f"loss below {spell(checks.max_loss_ratio)}× its start"),
+        (checks.max_final_loss is not None, f"loss below {spell(checks.max_final_loss)}"),
+        ((config.nproc or 1) > 1, "all ranks end with the same weights"),
+        (checks.max_logit_drift is not None, "the logits repeat"),
+        (
+            checks.min_sustained_pct is not None,
+            f"{spell(checks.min_sustained_pct)}% of the rated speed, sustained",
+        ),
+        (checks.max_peak_mem_gb is not None, f"VRAM below {spell(checks.max_peak_mem_gb)} GB"),
+        (
+            checks.max_step_drift_pct is not None,
+            f"step time steady within {spell(checks.max_step_drift_pct)}%",
+        ),
+        (checks.matches_cpu, "step 1 matches the CPU"),
+    )
+    return [*config.traits.promises, *(words for applies, words in rows if applies)]
+
+
+def preset_summary(
+    config: Config, changed: Collection[str], hints: Mapping[str, str], cells: int
+) -> list[Line]:
+    """One device's variant of a preset. Changed values carry a star. With `hints`, each value has a line."""
+    ranks = {"nproc": config.nproc} if config.nproc else {}
+    values = {
+        key: strong(f"{spell(value)}*", "warn") if key in changed else text(spell(value))
+        for key, value in ({"steps": config.steps} | ranks | config.params).items()
+    }
+    checks = [text("• ", "good") + text(words) for words in promises(config)]
+    if hints:
+        rows = [[muted(key), value, muted(hints.get(key, ""))] for key, value in values.items()]
+        settings = table(rows, cells, wrap_last=False)
+    else:
+        settings = flow((muted(f"{key} ") + value for key, value in values.items()), cells)
+    return [
+        *wrap(text(config.description), cells),
+        *(wrap(muted("$ ") + text(shlex.join(masked(config.command))), cells) if config.command else []),
+        [],
+        strong("Settings", "accent"),
+        *settings,
+        [],
+        strong("Passes when", "accent"),
+        *(checks if hints else flow(checks, cells)),
+    ]

@@ -1,0 +1,114 @@
+"""Where a run stands, in one line."""
+
+import time
+
+from gputui.analysis import stalls
+from gputui.analysis.verdict import Check, Verdict
+from gputui.data.run import RunData
+from gputui.protocol.notices import Topic
+from gputui.protocol.series import StepSeries
+from gputui.protocol.stages import StageName
+from gputui.report.text import marks
+from gputui.report.text.lines import Line, fit_parts, gap, join, meter, muted, spread, strong, text, width
+from gputui.units import card_name, clock, number
+
+
+def stage(run: RunData) -> str:
+    current = run.lead.stage
+    if run.stop_requested:
+        return "stopping"
+    if current is None:
+        return "starting" if run.traits.has_worker else "waiting for the first step"
+    words = f"{current.name} {current.detail}".strip()
+    if current.done_bytes is not None:
+        total_bytes = current.total_bytes
+        words += f", {min(current.done_bytes, total_bytes or current.done_bytes) / 1e6:,.0f}"
+        words += f" of {total_bytes / 1e6:,.0f} MB" if total_bytes else " MB"
+    return words
+
+
+def waiting_for(run: RunData, what: str, *, with_stage: bool = False) -> str:
+    if not run.live:
+        return f"No {what} was recorded."
+    words = stage(run)
+    return f"{words[0].upper()}{words[1:]}…" if with_stage else f"No {what} yet."
+
+
+def eta_s(run: RunData) -> float | None:
+    planned, recent = run.config.steps, run.lead.timed_ms.y[-200:]
+    return (planned - run.lead.steps) * float(recent.mean()) / 1000 if planned and len(recent) else None
+
+
+def identity(run: RunData, verdict: Verdict) -> list[Line]:
+    """What ran, and on what. A fallback comes early, so that it is the last to be cut off."""
+    where = verdict.environment
+    device = "CPU" if where.device_kind == "cpu" else card_name(where.device or "").removesuffix(" HBM3")
+    fell_back = where.engine == "eager" and run.has_notice(Topic.ENGINE_FALLBACK)
+    return [
+        strong(verdict.name, "accent"),
+        text("random weights", "warn") if where.weights == "random" else [],
+        text("eager fallback", "warn") if fell_back else [],
+        text(device) if device else [],
+        text(f"{where.world_size} ranks") if (where.world_size or 1) > 1 else [],
+        muted(where.engine) if where.engine and not fell_back else [],
+        muted(where.dtype) if where.dtype else [],
+    ]
+
+
+def header(run: RunData, verdict: Verdict, cells: int) -> Line:
+    steps, planned, current = run.lead.steps, run.config.steps, run.lead.stage
+    share, remaining_s = steps / planned if planned else None, eta_s(run)
+    state = marks.status_mark(verdict.status)
+    if verdict.status != "running":
+        timing = "" if verdict.metrics.duration_s is None else clock(verdict.metrics.duration_s)
+    else:
+        timing = clock(time.time() - run.meta.created) if remaining_s is None else f"eta {clock(remaining_s)}"
+        if run.stop_requested:
+            state = strong("● stopping", "warn")
+        elif stalls.ongoing(run):
+            state = strong("! stalled", "warn")
+        elif current and current.name != StageName.TRAINING:
+            state = strong(f"● {current.name}", "accent")
+            if current.done_bytes is not None and current.total_bytes:
+                share = current.done_bytes / current.total_bytes
+    counted = f"{steps:,}/{planned:,}" if planned and (steps or run.lead.device) else f"step {steps:,}"
+    right = join([text(counted) if steps else [], muted(timing), state])
+    left = fit_parts(identity(run, verdict), cells - width(right) - 2)
+    room = min(cells - width(left) - width(right) - 4, 40)
+    if share is not None and room >= 4:
+        right = meter(share, room, marks.STATUSES[verdict.status][2]) + gap(2) + right
+    return spread(left, right, cells)
+
+
+def progress(run: RunData) -> Line:
+    """The progress line of a headless run."""
+    lead, planned, remaining_s = run.lead, run.config.steps, eta_s(run)
+    if not lead.steps or run.stop_requested:
+        return join([strong(run.meta.name, "accent"), muted(stage(run))])
+    value, step_ms = lead.series[StepSeries.LOSS].last, lead.series[StepSeries.STEP_MS].last
+    return join(
+        [
+            strong(run.meta.name, "accent"),
+            meter(lead.steps / planned, 16) if planned else [],
+            text(f"step {lead.steps:,}" + (f"/{planned:,}" if planned else "")),
+            text(f"loss {number(value)}") if value is not None else [],
+            text(f"{number(step_ms)} ms") if step_ms is not None else [],
+            muted(f"eta {clock(remaining_s)}") if remaining_s is not None else [],
+        ]
+    )
+
+
+def check_strip(checks: list[Check], cells: int) -> Line:
+    """The checks on one line. Where not all fit, failures come first and skipped ones are only counted."""
+    line = join(map(marks.check_mark, checks))
+    if width(line) <= cells:
+        return line
+    skipped = [check for check in checks if check.status == "skip" and not check.pending]
+    rest = sorted((c for c in checks if c not in skipped), key=lambda c: (c.status != "fail", c.pending))
+    for count in range(len(rest), 0, -1):
+        more = muted(f"+{len(rest) - count}") if count < len(rest) else []
+        counted = muted(f"– {len(skipped)} skipped") if skipped else []
+        line = join([*map(marks.check_mark, rest[:count]), more, counted])
+        if width(line) <= cells:
+            break
+    return line

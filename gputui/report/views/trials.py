@@ -1,0 +1,68 @@
+"""A sweep's or a fit's progress, and a fit's result."""
+
+from gputui.analysis.metrics.table import throughput_text
+from gputui.analysis.verdict import Verdict
+from gputui.report.text import marks
+from gputui.report.text.lines import Line, hanging, join, meter, muted, strong, table, text
+from gputui.report.views import status
+from gputui.trials.fit import FitResult
+from gputui.trials.runner import Trials
+from gputui.units import milliseconds, quantity
+
+
+def progress(trials: Trials) -> Line:
+    done, total = len(trials.finished), trials.total
+    where = f"trial {done + 1}" + (f"/{total}" if total else "") if trials.current else f"{done} trials"
+    return join(
+        [
+            meter(done / total, 10) if total else [],
+            text(where),
+            status.progress(trials.current)
+            if trials.current
+            else muted("stopped" if trials.stopped else "done"),
+        ]
+    )
+
+
+def trial_cells(verdict: Verdict) -> list[Line]:
+    if verdict.cause:
+        return [text(verdict.name), marks.status_mark(verdict.status), text(verdict.headline)]
+    m = verdict.metrics
+    figures = [
+        milliseconds(m.median_step_ms),
+        m.throughput and throughput_text(m),
+        m.peak_mem_gb and quantity(m.peak_mem_gb, "GB"),
+    ]
+    ran = (
+        strong("✓ ran", "good")
+        if verdict.status in ("unchecked", "stopped")
+        else marks.status_mark(verdict.status)
+    )
+    return [text(verdict.name), ran, join(text(figure) for figure in figures if figure)]
+
+
+def finished(trials: Trials, cells: int) -> list[Line]:
+    return table([trial_cells(verdict) for verdict in trials.finished], cells, wrap_last=False)
+
+
+def fit_result(result: FitResult, cells: int) -> list[Line]:
+    largest, oom = result.largest, result.smallest_oom
+    rows = []
+    if largest:
+        limit = f"{oom:,} runs out of memory" if oom else "nothing larger ran"
+        rows.append(("largest", f"{result.key}={largest}", limit))
+    if result.recommended:
+        why = "with headroom, confirmed by a longer run" if oom else "confirmed by a longer run"
+        rows.append(("recommended", f"{result.key}={result.recommended}", why))
+    if result.fastest:
+        rows.append(
+            ("fastest", f"{result.key}={result.fastest}", "by one short run each, so close values are ties")
+        )
+    lines = table([[muted(label), strong(value, "accent"), muted(why)] for label, value, why in rows], cells)
+    if result.failure:
+        return lines + hanging(
+            strong("✗ ", "bad"), text(f"Not a memory failure, so the search ended. {result.failure}"), cells
+        )
+    return lines or [
+        strong(f"Even {result.key}={oom} runs out of memory." if oom else "No trial finished.", "bad")
+    ]

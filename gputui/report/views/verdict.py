@@ -1,0 +1,82 @@
+"""The parts of a verdict, for the verdict screen and for text."""
+
+from gputui.analysis.verdict import Check, Finding, Verdict
+from gputui.report.text import marks
+from gputui.report.text.lines import Line, flow, hanging, join, muted, strong, table, text, wrap
+from gputui.units import number, quantity
+
+_STACK_LINES = 14
+
+
+def value_text(check: Check) -> str:
+    if check.value is None:
+        return ""
+    if check.unit == "steps":
+        return f"{check.value:,.0f}"
+    if check.unit == "%":
+        return f"{check.value:.1f}%"
+    return f"{number(check.value, 2)}×" if check.unit == "×" else quantity(check.value, check.unit)
+
+
+def limit_text(check: Check) -> str:
+    if check.limit is None:
+        return ""
+    return f"of {check.limit:,.0f}" if check.unit == "steps" else f"(limit {float(f'{check.limit:.3g}'):g})"
+
+
+def checks(verdict: Verdict, cells: int) -> list[Line]:
+    rows = []
+    for check in verdict.checks:
+        value = strong(value_text(check), "bad" if check.status == "fail" else "text")
+        said = check.value is None or (check.unit == "steps" and check.status == "fail")
+        measured = [] if said else join([value, text(limit_text(check))], 1)
+        detail = text(check.detail) if check.status == "fail" else muted(_detail(check))
+        if check.unit == "steps" and check.status == "pass":
+            rows.append([marks.check_mark(check), join([measured, muted("steps")], 1)])
+        else:
+            rows.append([marks.check_mark(check), join([measured, detail])])
+    return table(rows, cells)
+
+
+def software(verdict: Verdict) -> list[tuple[str, str]]:
+    where = verdict.environment
+    names = ("device", "driver", "cuda", "torch", "transformers", "python", "backend")
+    return [(name, value) for name in names if (value := getattr(where, name))]
+
+
+def pairs(items: list[tuple[str, str]], cells: int) -> list[Line]:
+    return flow((muted(f"{label} ") + strong(value) for label, value in items), cells, 3)
+
+
+def notices(verdict: Verdict, cells: int) -> list[Line]:
+    return [line for notice in verdict.notices for line in hanging(strong("! ", "warn"), text(notice), cells)]
+
+
+def finding_line(finding: Finding) -> Line:
+    return strong(f"▲ {finding.kind}  ", "warn") + text(finding.what)
+
+
+def findings(verdict: Verdict, cells: int) -> list[Line]:
+    lines: list[Line] = []
+    for finding in verdict.findings:
+        if lines:
+            lines.append([])
+        lines += hanging(
+            strong("▲ ", "warn"), strong(f"{finding.kind}  ", "warn") + strong(finding.what), cells
+        )
+        lines += hanging(muted("  why   "), text(finding.why), cells)
+        lines += hanging(muted("  next  "), text(finding.next), cells)
+    return lines
+
+
+def stack(verdict: Verdict, cells: int) -> list[Line]:
+    """The end of the cause's stack, without the lines that only underline."""
+    whole = verdict.cause.stack if verdict.cause else None
+    rows = [row for row in (whole or "").splitlines() if row.strip(" ^~")]
+    if len(rows) > _STACK_LINES:
+        rows = ["… the whole stack is in the output", *rows[-_STACK_LINES:]]
+    return [line for row in rows for line in wrap(muted(row[:600]), cells)]
+
+
+def _detail(check: Check) -> str:
+    return f"skipped: {check.detail}" if check.status == "skip" and not check.pending else check.detail

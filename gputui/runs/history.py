@@ -1,0 +1,58 @@
+"""The verdicts of stored runs. A finished run costs one small file, and no import of numpy."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gputui.analysis.verdict import Verdict
+from gputui.errors import UsageError
+from gputui.runs import store
+from gputui.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from gputui.runs.run import Run
+
+
+def verdict_in(folder: RunFolder) -> Verdict:
+    return Latest().verdict(folder)
+
+
+class Latest:
+    """All runs, newest first, kept up to date by reading only what is new or still going."""
+
+    def __init__(self) -> None:
+        self.runs: list[tuple[RunFolder, Verdict]] = []
+        self._finished: dict[str, tuple[RunFolder, Verdict]] = {}
+        self._unfinished: dict[Path, tuple[Run, Verdict]] = {}
+
+    def refresh(self) -> bool:
+        """Says whether anything changed."""
+        runs, before = [], self.runs
+        for name in store.names():
+            with suppress(UsageError):  # A damaged run does not hide the others.
+                folder = RunFolder(store.root() / name) if name not in self._finished else None
+                runs.append((folder, self.verdict(folder)) if folder else self._finished[name])
+        self.runs = sorted(runs, key=lambda pair: -pair[1].created)
+        return [id(verdict) for _, verdict in before] != [id(verdict) for _, verdict in self.runs]
+
+    def forget(self, folder: RunFolder) -> None:
+        self._finished.pop(folder.path.name, None)
+        self._unfinished.pop(folder.path, None)
+
+    def release(self) -> None:
+        """Of the live runs that it holds in memory, while another screen needs the room."""
+        self._unfinished.clear()
+
+    def verdict(self, folder: RunFolder) -> Verdict:
+        if stored := folder.stored_verdict():
+            self.forget(folder)
+            self._finished[folder.path.name] = folder, stored
+            return stored
+        from gputui.analysis.judge import judge
+        from gputui.runs.run import Run
+
+        known = self._unfinished.get(folder.path)
+        run = known[0] if known else Run(folder)
+        if run.refresh() or not known:
+            self._unfinished[folder.path] = run, judge(run)
+        return self._unfinished[folder.path][1]

@@ -1,0 +1,100 @@
+"""What the user can name where runs are compared: a run, several, a sweep, or a saved verdict.json."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from gputui.analysis import settings
+from gputui.analysis.comparison import Group, labelled
+from gputui.analysis.same_work import why_other_work
+from gputui.analysis.verdict import Verdict
+from gputui.config.run_config import Baseline, Config
+from gputui.encodings import encoding_of
+from gputui.errors import UsageError
+from gputui.events import FORMAT
+from gputui.runs import store
+from gputui.runs.folder import RunFolder
+from gputui.runs.history import verdict_in
+from gputui.runs.run import Run
+
+_MAX_VERDICT_BYTES = 10_000_000
+
+
+def groups_of(reference: str) -> list[Group]:
+    path = Path(os.path.expanduser(reference))
+    if path.is_file():
+        verdict = _saved_verdict(path)
+        return [Group(verdict.name, [verdict], verdict.config.earlier)]
+    if trials := [folder for folder in reversed(store.scan()[0]) if folder.meta.sweep == reference]:
+        return grouped(trials)
+    try:
+        folders = [store.find(reference)]
+        _ = folders[0].meta
+    except UsageError:
+        if "," not in reference:
+            raise
+        folders = list({(found := store.find(part)).path: found for part in reference.split(",")}.values())
+    return [Group(folders[0].meta.name, [verdict_in(folder) for folder in folders])]
+
+
+def grouped(folders: list[RunFolder], *, singly: bool = False) -> list[Group]:
+    """The repeats of one sweep's variant make a group. Any other run stands alone."""
+    groups: dict[object, Group] = {}
+    for folder in folders:
+        meta, verdict = folder.meta, verdict_in(folder)
+        key = (meta.sweep, meta.name) if meta.sweep and not singly else meta.id
+        if (
+            meta.sweep
+            and verdict.status == "stopped"
+            and not singly
+            and verdict.metrics.steps < (verdict.config.steps or math.inf)
+        ):
+            continue  # Half a trial is no measurement.
+        groups.setdefault(key, Group(meta.name, [])).verdicts.append(verdict)
+    return labelled(list(groups.values()))
+
+
+def typical_runs(groups: Sequence[Group]) -> list[Run]:
+    """The run that stands for each group. Empty if a group is a saved verdict whose folder is not here."""
+    try:
+        return [Run(RunFolder(Path(group.typical.path))) for group in groups]
+    except UsageError:
+        return []
+
+
+def baseline_of(reference: str, config: Config) -> Baseline:
+    group, *others = groups_of(reference)
+    if others:
+        raise UsageError(
+            f"Sweep {reference} has several variants. Name the runs of one, with commas between."
+        )
+    if not group.usable:
+        raise UsageError(
+            f"{reference} cannot be a baseline, as it has no timing. {group.verdicts[0].headline}"
+        )
+    samples, first = group.samples, group.usable[0]
+    if other_work := why_other_work(config.for_device(first.environment.device_kind or ""), first.config):
+        raise UsageError(f"{reference} cannot be a baseline for this run: {other_work}.")
+    # The last of a set of repeats carries the figures of those before it.
+    earlier = first.config.earlier if len(samples) == 1 else []
+    return Baseline(
+        first.id,
+        samples + earlier,
+        settings.settings_of(first.config, first.environment),
+        first.metrics.parameters,
+    )
+
+
+def _saved_verdict(path: Path) -> Verdict:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_VERDICT_BYTES)
+        verdict = msgspec.json.decode(data.decode(encoding_of(data)), type=Verdict, strict=False)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not a verdict that gputui wrote: {error}.") from None
+    if verdict.format > FORMAT:
+        raise UsageError(f"{path} has format {verdict.format}. Upgrade gputui.")
+    return verdict

@@ -1,0 +1,14 @@
+"""The command palette."""
+
+from textual.command import CommandList, CommandPalette
+
+from gputui.tui.widgets.options import PAGE_ACTIONS, can_page
+
+
+class Palette(CommandPalette):
+    """Textual's palette, made safe for keys that arrive in one burst with the one that opens or closes it."""
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "command_list" and parameters[0] in PAGE_ACTIONS:
+            return any(can_page(commands) for commands in self.query(CommandList))
+        return self.is_active
