@@ -1,3 +1,5 @@
+"""`python -m gputui`."""
+
 from gputui.cli import main
 
 main()

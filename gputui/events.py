@@ -24,13 +24,13 @@ class Record(msgspec.Struct, tag_field="type", tag=str.lower, kw_only=True, omit
 
 
 class RankRecord(Record, kw_only=True):
-    """Sent by a training process."""
+    """A record that a training process sends."""
 
     rank: _Index = 0
 
 
 class NodeRecord(Record, kw_only=True):
-    """Written by a recorder."""
+    """A record that a recorder writes."""
 
     node: _Index = 0
 
@@ -97,7 +97,7 @@ class Steps(RankRecord, kw_only=True):
     step: list[Annotated[int, Meta(ge=1, le=2**53)]]
     series: dict[str, list[float | None]]
     from_log: bool = False
-    """Read from printed text. Steps that the probe saw replace these."""
+    """Whether they were read from printed text. Steps that the probe saw replace such steps."""
 
     @property
     def come_from_the_probe(self) -> bool:
@@ -132,7 +132,7 @@ class Call(msgspec.Struct):
     where: str
     ms: float
     own: bool
-    """In the user's code."""
+    """Whether it is in the user's code."""
 
 
 class Profile(RankRecord, kw_only=True):
@@ -147,14 +147,17 @@ class Profile(RankRecord, kw_only=True):
     strategy: str | None = None
     calls: list[Call] = []
     files: list[str] = []
-    """In the run's `profiles` folder."""
+    """The names of its files in the run's `profiles` folder."""
 
     @property
     def has_kernels(self) -> bool:
         return any(row.kernel for row in self.operators)
 
     def working_pct(self, usual_ms: float | None) -> float | None:
-        """Of a step without the profiler, which slows the host and would make the device look idler."""
+        """The device's working time as a share of a usual step.
+
+        A profiled step would make the device look idler than it is, since the profiler slows the host.
+        """
         if not (usual_ms and self.has_kernels):
             return None
         working_ms = sum(ms for part, ms in self.split_ms.items() if part != "idle")
@@ -179,7 +182,7 @@ class Stack(RankRecord, kw_only=True):
 
 
 class Stall(NodeRecord, kw_only=True):
-    """No rank has ended a step for this long."""
+    """Says that no rank has ended a step for this many seconds."""
 
     step: int
     seconds: float

@@ -7,7 +7,7 @@ PACKAGE = Path(__file__).resolve().parent
 
 
 def python_module(module: str) -> list[str]:
-    """Like `python -m`, but a torch.py or random.py in the working folder cannot shadow the real one."""
+    """The command to run a module. Unlike `python -m`, a torch.py in the working folder shadows nothing."""
     code = (
         f"import sys; sys.path = [p for p in sys.path if p] + [{str(PACKAGE.parent)!r}]; "
         f"import runpy; runpy.run_module({module!r}, run_name='__main__')"

@@ -8,7 +8,7 @@ UNKNOWN = "–"
 
 
 def number(value: float | None, digits: int = 3) -> str:
-    """About `digits` significant digits, with an exponent only for the very large and the very small."""
+    """Writes about `digits` significant digits, with an exponent only for the very large and very small."""
     if value is None:
         return UNKNOWN
     if value == 0 or not math.isfinite(value):
@@ -27,7 +27,7 @@ def quantity(value: float | None, unit: str) -> str:
 
 
 def percent(value: float) -> str:
-    """Whole, but never rounded up to all of it."""
+    """Writes a whole percentage. One just below 100 is never rounded up to it."""
     if not math.isfinite(value):
         return UNKNOWN
     return (
@@ -38,7 +38,7 @@ def percent(value: float) -> str:
 
 
 def count(value: float | None) -> str:
-    """494,032,768 as 494M."""
+    """Writes a large number briefly: 494,032,768 as 494M."""
     if value is None:
         return UNKNOWN
     for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
@@ -54,7 +54,7 @@ def milliseconds(value_ms: float | None) -> str:
 
 
 def clock(seconds: float) -> str:
-    """0:07, 12:30 or 3:04:05."""
+    """Writes a duration as 0:07, 12:30 or 3:04:05."""
     minutes, second = divmod(round(max(seconds, 0)), 60)
     hours, minute = divmod(minutes, 60)
     return f"{hours}:{minute:02}:{second:02}" if hours else f"{minute}:{second:02}"

@@ -1,13 +1,18 @@
+"""The fixtures that all tests share."""
+
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
 from functools import cache
 
 import pytest
-from support import Tmux, wait_for
 
 from gputui.runs import store
+from support.commands import SCRIPTS
+from support.processes import wait_for
+from support.terminal import PseudoTerminal
 
 
 @cache
@@ -16,7 +21,17 @@ def has_cuda():
     return subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
+@cache
+def hub_refusal():
+    from gputui.workloads import hub
+
+    name = "openai-community/gpt2"
+    return None if hub.cached_folder(name) else hub.refusal(name, patience_s=60)
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("hub") and hub_refusal():
+        pytest.skip(f"needs a model: {hub_refusal()}")
     if item.get_closest_marker("gpu") and not has_cuda():
         pytest.skip("needs a CUDA GPU")
 
@@ -39,9 +54,10 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture
 def importable(tmp_path, monkeypatch):
-    """Makes a module that the subprocesses of a test find first."""
+    """Makes a module that the subprocesses of a test find first. They can import scripts/pacing.py too."""
     folder = tmp_path / "importable"
     folder.mkdir()
+    shutil.copy(SCRIPTS / "pacing.py", folder)
     monkeypatch.setenv(
         "PYTHONPATH", os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     )
@@ -58,6 +74,7 @@ def plant(importable):
             "sitecustomize",
             f"""
 import os, signal, sys, time
+from pacing import wait_until_recorded, wait_for_file
 if any("gputui.worker" in word for word in sys.orig_argv[:3]) and os.environ.get("RANK", "0") == "{rank}":
     import torch
     from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -76,7 +93,7 @@ if any("gputui.worker" in word for word in sys.orig_argv[:3]) and os.environ.get
 
 
 @pytest.fixture
-def tmux(tmp_path):
-    terminal = Tmux()
+def terminal():
+    terminal = PseudoTerminal()
     yield terminal
-    terminal.close()
+    terminal.hang_up()

@@ -35,7 +35,10 @@ _FIRST_STEP_STAGES = (StageName.WARMING_UP, StageName.COMPILING)
 
 
 def cause(run: RunData) -> Cause | None:
-    """A NaN comes first, as a crash after one is most often its consequence."""
+    """Why the run died, if it did.
+
+    A NaN comes first, as a crash after one is most often its consequence.
+    """
     return non_finite(run) or crash(run)
 
 
@@ -96,7 +99,7 @@ def crash(run: RunData) -> Cause | None:
 
 
 def _fatal_failures(run: RunData) -> list[events.Failure]:
-    """A user's command may run helpers that fail, and go on."""
+    """The failures that can have ended the run. A user's command may run helpers that fail, and go on."""
     ending = run.nodes[0].exit
     if not run.traits.has_own_exit_code:
         return run.failures
@@ -111,7 +114,7 @@ def _fatal_failures(run: RunData) -> list[events.Failure]:
 
 
 def _only_lost_a_peer(failure: events.Failure) -> bool:
-    """When one rank dies the others fail too, and their errors are not the cause."""
+    """Whether a failure only follows from another rank's death, and so is not the cause."""
     return failure.kind == "exception" and says_a_peer_was_lost(failure.message)
 
 

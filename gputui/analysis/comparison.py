@@ -22,7 +22,7 @@ from gputui.protocol.series import StepSeries
 
 _PARTING_SHARE = 0.05
 _PARTING_FLOOR = 0.01
-"""As a share of the first loss, so that two curves near 0 do not count as far apart."""
+"""A gap that is always allowed, as a share of the first loss, so that two curves near 0 do not part."""
 
 
 class Group(NamedTuple):
@@ -82,13 +82,13 @@ class Comparison(Struct, frozen=True, kw_only=True):
 
 
 def labelled(groups: Sequence[Group]) -> list[Group]:
-    """Groups that share a label get an id after it."""
+    """Adds an id to the label of each group that shares its label with another."""
     uses = Counter(group.label for group in groups)
     return [g._replace(label=f"{g.label} {g.verdicts[0].id[:4]}") if uses[g.label] > 1 else g for g in groups]
 
 
 def compare(groups: Sequence[Group], baseline: int | None = None, runs: Sequence[RunData] = ()) -> Comparison:
-    """`runs` are the groups' typical runs, for telling where their losses part."""
+    """Compares groups with the baseline. `runs` are their typical runs, to tell where their losses part."""
     if baseline is None:
         baseline = next((index for index, group in enumerate(groups) if group.usable), 0)
     samples = [group.samples for group in groups]

@@ -10,7 +10,10 @@ _RECENT_SAMPLES = 100
 
 
 def own_work_ms(rank: Rank) -> float | None:
-    """A recent step without its backward pass. That is where ranks wait, so whole steps are all as long."""
+    """The median time of a rank's recent steps without their backward pass.
+
+    Ranks wait for each other in that pass, so their whole steps all take the same time.
+    """
     steps, backward = rank.series[StepSeries.BACKWARD_MS].latest(_RECENT_SAMPLES)
     timed, whole = rank.timed_ms.lookup(steps)
     return float(np.median(whole - backward[timed])) if len(whole) else None

@@ -72,7 +72,7 @@ def _template(config: Config) -> tuple[list[str], set[str]]:
 
 
 def _programs(command: list[str]) -> Iterator[str]:
-    """What a command runs, without its launcher and its flags: scripts, a module, inline code or a program."""
+    """What a command runs: its scripts, a module, inline code or a program. Launchers are left out."""
     names = [PurePosixPath(word).name for word in command]
     for index, (flag, value) in enumerate(pairwise(command)):
         earlier = names[:index]
@@ -116,7 +116,7 @@ def _executable(command: list[str]) -> list[str]:
 
 
 def _without_numbers(code: str) -> str:
-    """Inline code has no flags, so its numbers are its settings. It is marked so as not to be read as a path."""
+    """Inline code with its numbers blanked, since they are its only settings, and with no path in it."""
     return "code:" + _NUMBER.sub("0", code).replace("/", "|")
 
 

@@ -48,7 +48,7 @@ def sample_of(metrics: Metrics) -> Sample | None:
 
 
 def usable_sample(verdict: Verdict) -> Sample | None:
-    """A run that died says nothing about speed. One that only missed a limit does."""
+    """A run's speed, unless it died. One that only missed a limit still counts."""
     return None if verdict.cause else sample_of(verdict.metrics)
 
 
@@ -63,7 +63,10 @@ def settings_of(config: Config, environment: Environment) -> dict[str, str]:
 
 
 def differing(settings: list[dict[str, str]]) -> dict[str, list[str | None]]:
-    """A version that a run died before telling is not a difference."""
+    """The settings that are not the same for all runs.
+
+    A version that a run did not report is no difference.
+    """
     keys = dict.fromkeys(key for one in settings for key in one)
     columns = {key: [one.get(key) for one in settings] for key in keys}
     unknown = {key: {None} for key in (*VERSIONS, "world_size")}

@@ -12,7 +12,7 @@ _WAITING = re.compile(r"_engine_run_backward|torch/distributed/|torch/nn/paralle
 
 
 def stalls(run: RunData) -> list[StallReport]:
-    """One for each step that stalled, as it was last seen."""
+    """A report for each step that stalled, as it was last seen."""
     latest = {record.step: record for record in sorted(run.stalls, key=lambda record: record.t)}
     return [_with_stacks(run, record) for record in latest.values()]
 
@@ -42,7 +42,7 @@ def describe(run: RunData, stall: StallReport) -> str:
 
 
 def all_stacks(run: RunData, stall: StallReport) -> str:
-    """The suspect's comes last, where a traceback has what matters."""
+    """The stacks of all ranks as one text. The culprit's comes last, where a reader looks first."""
     order = sorted(stall.stacks, key=lambda number: number == _culprit(run, stall))
     return "".join(f"Rank {number}:\n" + (stall.stacks[number] or "  no answer\n") for number in order)
 

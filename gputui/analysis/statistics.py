@@ -15,7 +15,7 @@ SMALLEST_DIFFERENCE = 0.01
 class Ratio(NamedTuple):
     value: float
     interval: tuple[float, float] | None
-    """95%. None with one run a side."""
+    """The 95% confidence interval, or None with one run a side."""
 
     @property
     def outcome(self) -> Outcome:
@@ -28,17 +28,17 @@ class Ratio(NamedTuple):
 
 
 def by_throughput(samples: Sequence[Sample]) -> bool:
-    """A larger batch makes a longer step and may still be faster, so throughput decides where it is known."""
+    """Whether to judge by throughput, which is fair to a larger batch. All runs need it in the same unit."""
     return all(sample.throughput for sample in samples) and len({s.throughput_unit for s in samples}) == 1
 
 
 def speeds(samples: Sequence[Sample], throughput: bool) -> list[float]:
-    """By the mean step, as the median is blind to steps that are slow now and then."""
+    """Each run's speed: its throughput, or else steps a ms by the mean, which counts rare slow steps too."""
     return [s.throughput or 0 if throughput else 1 / (s.mean_step_ms or s.median_step_ms) for s in samples]
 
 
 def ratio(baseline: Sequence[float], other: Sequence[float]) -> Ratio:
-    """Of the geometric means, with Welch's interval on the logarithms."""
+    """The ratio of the geometric means, with Welch's interval on the logarithms."""
     sides = [[math.log(value) for value in side] for side in (baseline, other)]
     difference = statistics.fmean(sides[1]) - statistics.fmean(sides[0])
     repeated = [side for side in sides if len(side) > 1]

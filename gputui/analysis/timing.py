@@ -14,7 +14,7 @@ NVML_LAG_S = 0.25
 
 
 def timed_window(run: RunData) -> tuple[float, float] | None:
-    """From the start of the first timed step to the end of the last, in Unix time."""
+    """The Unix times from the start of the first timed step to the end of the last."""
     return window(run.lead, *run.lead.timed_ms.span) if len(run.lead.timed_ms) else None
 
 

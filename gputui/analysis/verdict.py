@@ -38,14 +38,14 @@ class Check(Struct, frozen=True):
     detail: str = ""
     unit: str = ""
     pending: bool = False
-    """Skipped only because the run is still going."""
+    """Whether it is skipped only because the run is still going."""
 
 
 class StallReport(Struct, frozen=True):
     step: int
     seconds: float
     stacks: dict[int, str | None]
-    """By rank. None for one that did not answer."""
+    """Each rank's stack, or None for a rank that did not answer."""
 
 
 class Finding(Struct, frozen=True):
@@ -93,7 +93,7 @@ class Verdict(Struct, frozen=True, kw_only=True):
     config: Config = Config()
     environment: Environment = Environment()
     command_exit_code: int | None = None
-    """Of a user's command that ended by itself: 128 + N for signal N."""
+    """The exit code of a user's command that ended by itself. Signal N gives 128 + N."""
 
     @property
     def figures(self) -> list[tuple[str, str]]:

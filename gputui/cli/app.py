@@ -18,7 +18,7 @@ def open_app(
     device: str = "auto",
     screen: Callable[[], Any] | None = None,
 ) -> int:
-    """Returns the exit code of a run that was `started` from the command line, and otherwise 0."""
+    """Runs the app. Returns the exit code of a run that was `started` from the command line, or else 0."""
     from gputui.tui.app import GpuTui
 
     app = GpuTui(folder, device=device, screen=screen)

@@ -24,7 +24,10 @@ _LOGGED_EVERY_S = 5.0
 
 
 class Progress:
-    """On a terminal, one line that is redrawn. In a log, a line for each stage and then fewer and fewer."""
+    """A headless run's progress, on stderr.
+
+    On a terminal, one line that is redrawn. In a log, a line for each stage and then fewer and fewer.
+    """
 
     def __init__(self) -> None:
         self._terminal = Terminal(sys.stderr)

@@ -22,7 +22,7 @@ def start_and_watch(
     baseline: str | None = None,
     repeat: int = 1,
 ) -> int:
-    """Returns the exit code."""
+    """Starts a run and watches it. Returns gputui's exit code."""
     if baseline is not None:
         from gputui.runs.references import baseline_of
 
@@ -48,7 +48,7 @@ def start_and_watch(
 
 
 def _repeat(config: Config, placement: launch.Placement, count: int, as_json: bool) -> int:
-    """The last run is given the figures of those before it, and its verdict speaks for all of them."""
+    """Runs it `count` times. The last run is given the figures of the others, and its verdict covers all."""
     from gputui.analysis.settings import usable_sample
     from gputui.cli import headless
 

@@ -18,7 +18,7 @@ class Traits(NamedTuple):
     has_worker: bool = True
     """Whether gputui's own worker runs it. That runs exactly `steps` steps and says which device it took."""
     has_own_exit_code: bool = False
-    """Whether the user's program decides how it ends: its exit code is passed on, and its helpers may fail."""
+    """Whether the user's program decides how it ends. Its exit code is passed on; its helpers may fail."""
     runs_here: bool = True
     """Whether it runs on this machine, so that it can be sampled, profiled and started again."""
     has_engines: bool = False

@@ -9,7 +9,7 @@ from gputui.errors import UsageError
 class Located:
     value: "str | list[Located] | dict[str, Located]"
     where: str
-    """For messages: a file and line, or the flag that set it."""
+    """The place to name in an error: a file and line, or the flag that set it."""
 
     def error(self, message: str) -> UsageError:
         return UsageError(f"{self.where}: {message}")

@@ -27,7 +27,7 @@ _TOP_KEYS = (
 _CPU_KEYS = ("steps", "params", "checks", "ram_gb")
 
 Settings = dict[str, Located]
-"""By dotted key: steps, params.lr, checks.max_loss_ratio."""
+"""A preset's values by dotted key: steps, params.lr, checks.max_loss_ratio."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> Preset:
 
 
 def _workload(node: Located, preset: Path) -> Located:
-    """The file of `file.py:function` is relative to the preset that names it."""
+    """The workload, with the file of a `file.py:function` resolved against the preset's folder."""
     file, colon, function = node.text("workload").rpartition(":")
     return (
         Located(f"{(preset.parent / Path(os.path.expanduser(file))).resolve()}:{function}", node.where)

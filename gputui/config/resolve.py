@@ -29,7 +29,7 @@ _DEVICE = re.compile(r"auto|cpu|mps|(cuda|xpu)(:(0|[1-9]\d?))?")
 def resolve(
     preset: Preset, changes: Mapping[str, str] | None = None, device: str = "auto", cpu_only: bool = False
 ) -> Config:
-    """`changes` are keyed as --set takes them, and beat the CPU settings too."""
+    """Validates a preset and the user's `changes`, which are keyed as for --set and beat the CPU settings."""
     nodes = {key: Located(text, f"{key}={text}") for key, text in (changes or {}).items()}
     # A command may have its own {steps} or {nproc}.
     own = {key.removeprefix("params."): key for key in preset.settings if preset.command and "params." in key}
@@ -69,7 +69,7 @@ def resolve(
 
 
 def for_file(file: Path, pattern: str | None, changes: Mapping[str, str]) -> Config:
-    """A log is judged as a command is."""
+    """The configuration for reading a log. It takes the same settings as a command."""
     config = resolve(of_command([str(file)], pattern), changes)
     return msgspec.structs.replace(config, kind="log", command=None, file=str(file.absolute()))
 
@@ -130,7 +130,7 @@ def _dotted(key: str) -> str:
 
 
 def _filled_in(command: list[str], params: dict[str, Any]) -> list[str]:
-    """Braces that name no parameter are the command's own, and stay."""
+    """Puts each parameter in place of its {NAME}. Braces that name none are the command's own, and stay."""
     return [re.sub(r"\{([\w.-]+)\}", lambda m: params.get(m[1], m[0]), word) for word in command]
 
 
@@ -148,7 +148,7 @@ def _workload(preset: Preset) -> str | None:
 
 
 def _check_function(workload: Located) -> None:
-    """By reading the file, as listing presets must not run their code."""
+    """Raises UsageError if the file lacks the function. It is only parsed: listing presets runs no code."""
     file, _, function = workload.text("workload").rpartition(":")
     try:
         names = symtable.symtable(decode_source(Path(file).read_bytes()), file, "exec").get_identifiers()

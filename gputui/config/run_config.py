@@ -38,7 +38,7 @@ class Sample(msgspec.Struct, frozen=True):
 
 
 class Baseline(msgspec.Struct, frozen=True):
-    """Copied into the run that is held against it, so that its verdict needs no other folder."""
+    """An earlier run's figures, copied into the run that is gated on it, whose verdict then stands alone."""
 
     id: str
     samples: list[Sample]
@@ -69,7 +69,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     rendezvous: dict[str, str] = {}
     """torchrun's options, by their names."""
     command: list[str] | None = None
-    """As stored, its tokens and passwords are masked."""
+    """The user's command. In a stored run its tokens and passwords are masked."""
     file: str | None = None
     pattern: str | None = None
     profile: Profiling = Profiling()

@@ -160,7 +160,7 @@ class Profiling(Struct, kw_only=True, frozen=True):
 @dataclass(frozen=True)
 class WorkloadSchema:
     module: str
-    """In gputui.workloads. Its `build(params, context)` makes the workload."""
+    """The module in gputui.workloads whose `build(params, context)` makes the workload."""
     params: type[Struct]
     checks: type[Struct] = TrainingChecks
     kind: Kind = "training"
@@ -187,7 +187,7 @@ WORKLOADS = {
     "card": WorkloadSchema("card", CardParams, CardChecks, "card", size_params=("size",)),
 }
 OWN = WorkloadSchema("own", TrainingParams, OwnTrainingChecks)
-"""For `file.py:function`, whose other parameters are those that its preset lists."""
+"""The schema of a `file.py:function`, whose other parameters are those that its preset lists."""
 
 
 class NoParams(Struct):
@@ -195,7 +195,7 @@ class NoParams(Struct):
 
 
 COMMAND = WorkloadSchema("", NoParams, CommandChecks, "command")
-"""Its parameters are those that its preset lists, and each replaces its `{NAME}` in the command."""
+"""The schema of a command. Its parameters are those that its preset lists, and each replaces a `{NAME}`."""
 
 
 def schema_of(workload: str | None) -> WorkloadSchema:

@@ -39,7 +39,10 @@ class Field:
         return f"{', '.join(self.choices)}; {self.help}" if self.choices else self.help
 
     def parse(self, text: str) -> Any:
-        """Raises a ValueError whose message completes a sentence that starts with the field's name."""
+        """Reads a typed value.
+
+        A ValueError's message completes a sentence that starts with the field's name.
+        """
         text, kind = text.strip(), self.kind
         if isinstance(kind, inspect.UnionType):
             # An optional number is a count of ranks, or a limit, and no limit is negative.
@@ -91,7 +94,7 @@ def spell(value: Any) -> str:
 
 
 def _guess(text: str) -> Any:
-    """For a parameter of the user's own workload, which has no declared type."""
+    """Reads a number, a boolean or null where it can, for a parameter that has no declared type."""
     if _NUMBER.fullmatch(text) and math.isfinite(float(text)):
         return int(text) if text.lstrip("+-").replace("_", "").isdigit() else float(text)
     return {"true": True, "false": False, "null": None}.get(text.lower(), text)

@@ -52,7 +52,7 @@ def _decode(path: Path) -> str:
 
 
 def _check_depth(text: str, path: Path) -> None:
-    """PyYAML's composer recurses, so the nesting is measured on the flat event stream first."""
+    """Refuses deep nesting before PyYAML's composer, which recurses, can overflow on it."""
     depth = 0
     for event in yaml.parse(text, yaml.BaseLoader):
         if isinstance(event, yaml.CollectionStartEvent):

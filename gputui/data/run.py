@@ -20,7 +20,7 @@ class RunData:
         self.ranks: defaultdict[int, Rank] = defaultdict(Rank, {0: Rank()})
         self.nodes: defaultdict[int, Node] = defaultdict(Node, {0: Node()})
         self.cards: dict[tuple[int, int], Card] = {}
-        """By node and NVML index."""
+        """The machines' GPUs, by node and NVML index."""
         self.notices: list[events.Notice] = []
         self.profile_answers: list[events.Profile | events.Notice] = []
         """For each time that a profiler was asked for: rank 0's profile, or why there is none."""

@@ -27,7 +27,7 @@ class Series:
         self._blocks = _Blocks()
 
     def packed(self) -> tuple[Floats, Floats]:
-        """x and y. An x that counts up by one is only its start."""
+        """The x and y arrays, for the cache. An x that counts up by one is stored as its start alone."""
         y = self.y
         return np.array([self._start]) if self._x is None else self._x[: len(y)], y
 
@@ -43,21 +43,21 @@ class Series:
         self._waiting_x.append(x)
         self._waiting_y.append(y)
         if len(self._waiting_x) > _MAX_WAITING:
-            self._settle()
+            self._take_in_waiting()
 
     def extend(self, xs: Sequence[float], ys: Sequence[float]) -> None:
         self._waiting_x += xs
         self._waiting_y += ys
         if len(self._waiting_x) > _MAX_WAITING:
-            self._settle()
+            self._take_in_waiting()
 
     def __len__(self) -> int:
-        self._settle()
+        self._take_in_waiting()
         return self._size
 
     @property
     def y(self) -> Floats:
-        self._settle()
+        self._take_in_waiting()
         return self._y[: self._size]
 
     @property
@@ -99,7 +99,7 @@ class Series:
         return self.y[self._count_through(low) : self._count_through(high)]
 
     def around(self, x: float, before: int, after: int) -> tuple[Floats, Floats]:
-        """So many values before the one at x, and so many from it on."""
+        """The `before` values that precede x, and the `after` values from x on."""
         at = max(self._count_through(x) - 1, 0)
         return self.y[max(at - before, 0) : at], self.y[at : at + after]
 
@@ -107,7 +107,7 @@ class Series:
         """An even sample of so many points at most. None gives them all."""
         if most is None or len(self) <= most:
             return self.x, self.y
-        # Not a whole stride, which could fall into step with a pattern in the values.
+        # Use a fractional stride: a whole one could fall into step with a pattern in the values.
         indices = np.linspace(0, len(self) - 1, most).astype(np.intp)
         return self._x_at(indices), self.y[indices]
 
@@ -122,13 +122,16 @@ class Series:
         return found, self.y[indices[found]]
 
     def first_non_finite(self) -> tuple[float, float] | None:
-        self._settle()
+        self._take_in_waiting()
         if self._first_bad is None:
             return None
         return float(self._x_at(np.array([self._first_bad]))[0]), float(self._y[self._first_bad])
 
     def outline(self) -> tuple[Floats, Floats]:
-        """A few thousand points at most, among them every block's extremes and a non-finite one, if any."""
+        """At most a few thousand points for a chart.
+
+        Each block's extremes, and a non-finite value if it has one.
+        """
         indices = self._blocks.extremes(self.y)
         return self._x_at(indices), self.y[indices]
 
@@ -146,7 +149,8 @@ class Series:
             return int(min(max(np.floor(x - self._start) + 1, 0), size))
         return int(np.searchsorted(self._x[:size], x, side="right"))
 
-    def _settle(self) -> None:
+    def _take_in_waiting(self) -> None:
+        """Moves the points that have been added since the last read into the arrays."""
         if not self._waiting_x:
             return
         xs, ys = np.array(self._waiting_x, np.float64), np.array(self._waiting_y, np.float64)

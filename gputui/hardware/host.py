@@ -10,7 +10,7 @@ _RANK_RAM_GB = 0.5
 
 
 def cores() -> int:
-    """Those that this process may use."""
+    """How many cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -24,7 +24,7 @@ def ram_bytes() -> int:
 
 
 def most_ranks() -> int:
-    """Each rank holds its own torch, and past a few to a core they only wait for each other."""
+    """How many ranks the machine can start. Each holds its own torch, and needs a share of a core."""
     return max(min(4 * cores(), int(ram_bytes() / GB / _RANK_RAM_GB)), 1)
 
 

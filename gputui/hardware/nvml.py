@@ -89,7 +89,7 @@ class NvmlCard:
         return events.GpuSample.of(now, index, readings)
 
     def _processes(self, own_pids: set[int]) -> dict[GpuSeries, Any]:
-        """Only counted: in a container the ids are the host's, so nothing may be done with them."""
+        """Counts the card's processes. Their ids are not kept: in a container they are the host's."""
         if time.monotonic() - self._counted_at < _COUNT_EVERY_S:
             return {}
         self._counted_at = time.monotonic()
@@ -122,7 +122,7 @@ class NvmlCard:
         return None if info is None else int(getattr(info, field))
 
     def _ask(self, *calls: Callable[[Any], Any]) -> Any:
-        """The first answer of calls given newest first, as the binding and the driver differ in age."""
+        """The first answer of several calls. Give the newest first: the binding or the driver may be old."""
         if self._handle is not None:
             for call in calls:
                 if (answer := _guarded(call, self._handle)) is not None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 class Rating(NamedTuple):
     tflops: float
-    """Dense bf16."""
+    """The rated speed of dense bf16 products."""
     gb_per_s: float
 
 

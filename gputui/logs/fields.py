@@ -61,7 +61,7 @@ class Meaning(NamedTuple):
     says_train: bool = False
     unit: str = ""
     alias: SeriesName | None = None
-    """For a loss whose name is taken by another on its line, as in "D loss 0.7, G loss 1.9"."""
+    """The name for a loss whose own is taken by another on its line, as in "D loss 0.7, G loss 1.9"."""
 
 
 NOTHING = Meaning("nothing")
@@ -76,7 +76,7 @@ def _column(words: list[str]) -> SeriesName:
 
 @lru_cache(maxsize=4096)
 def meaning(key: str) -> Meaning:
-    """What a number's name says that it is. `key` may start with words of the text before, as in "GiB loss"."""
+    """What a number is, by its name. `key` may start with words of the text before, as in "GiB loss"."""
     *before, last = key.split() or [""]
     if last.lower() == "value" and before:
         *before, last = before

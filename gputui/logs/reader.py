@@ -28,7 +28,7 @@ _PROMISING = re.compile(r"loss|step|iter|it/s|s/it|epoch", re.IGNORECASE)
 
 
 def ends_of(line: str) -> str:
-    """Both ends of a very long line, cut at spaces so that no number is."""
+    """A line, or both ends of a very long one. It is cut at spaces, so that no number is cut in two."""
     if len(line) <= MAX_LINE_CHARS:
         return line
     half = MAX_LINE_CHARS // 2
@@ -61,7 +61,7 @@ class LogReader:
             self._read(line)
 
     def feed_json(self, document: Any) -> bool:
-        """Reads a document that is a list of rows, or holds one as trainer_state.json does. Says whether it was."""
+        """Reads a list of rows, or a trainer_state.json, and says whether the document was one of those."""
         rows = document.get("log_history") if isinstance(document, dict) else document
         if self._pattern or not isinstance(rows, list):
             return False

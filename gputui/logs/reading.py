@@ -14,21 +14,24 @@ _MS = {"ms": 1.0, "s": 1000.0, "us": 0.001, "µs": 0.001}
 class Reading:
     values: dict[SeriesName, float] = field(default_factory=dict)
     counter: int | None = None
-    """As printed. It may start again with each epoch."""
+    """The step as printed. It may start again with each epoch."""
     total: int | None = None
     epoch: float | None = None
     weak_loss: float | None = None
     """An average, an estimate or one part: the training loss only in a log that has no better one."""
     redrawn: bool = False
-    """A progress bar, which repeats its last values."""
+    """Whether it is from a progress bar, which repeats its last values."""
     awaits_count: bool = False
-    """One of Hugging Face's dicts, whose step only the progress bar knows."""
+    """Whether it is one of Hugging Face's dicts, whose step only the progress bar knows."""
     from_table: bool = False
     """A table's rows need not be in order."""
 
 
 def from_fields(fields: list[tuple[Meaning, float, str]], *, validation: bool = False) -> Reading:
-    """Makes a reading of a line's fields: a meaning, a value and a unit each. A `validation` line is all that."""
+    """Makes a reading of a line's fields, each a meaning, a value and a unit.
+
+    `validation` says that the whole line is about a validation pass.
+    """
     reading = Reading()
     values = reading.values
     has_data_time = any(meaning.role == "data_time" for meaning, _, _ in fields)

@@ -53,7 +53,7 @@ class Table:
             if value is not None:
                 fields.append((means, value, ""))
             elif means.role == "counter" and cell.lower() not in _EMPTY:
-                return None  # A row of totals, say.
+                return None  # It has no step, so it is something like a row of totals.
             elif means.role in _LOSSES and cell.lower() not in _EMPTY:
                 unread.append(f"'{cell[:30]}' under '{name}' is not a number")
         if not fields:

@@ -20,7 +20,7 @@ _PAIR = re.compile(
     r"(?: \( *(?P<mean>\d+\.\d+)\))?",
     re.IGNORECASE | re.ASCII,
 )
-# As YAML, old Windows C libraries and prose spell them.
+# NaN and inf as YAML, old Windows C libraries and prose spell them.
 _ODD_NON_FINITE = re.compile(
     r"(?:(?<![\w.])\.|\b1\.#[QS]?|(?<=loss )(?:is|was|became) )(nan|inf|ind)\d*\b", re.IGNORECASE
 )

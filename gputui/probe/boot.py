@@ -56,7 +56,7 @@ def _say_that_the_probe_is_off(error: Exception) -> None:
 
 
 def _report_exception() -> None:
-    """Reports an uncaught exception. Python keeps it in sys.last_value, whoever has replaced the excepthook."""
+    """Reports an uncaught exception. Python keeps it in sys.last_value, whatever the excepthook is."""
     error = getattr(sys, "last_value", None)
     if isinstance(error, Exception):
         try:

@@ -12,7 +12,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from gputui.probe.profiling.turns import Turns
+from gputui.probe.profiling.ownership import TorchProfiler
 from gputui.probe.steps.loop import Capture, Loop
 from gputui.probe.watcher import watcher
 
@@ -79,7 +79,7 @@ def _wrap(owner: Any, name: str, make: Callable[[Any], Any]) -> None:
 
 
 def _never_compiled(function: Any) -> Any:
-    """Marks a function to be skipped by torch.compile, which would take it for the user's after a graph break."""
+    """Marks a function for torch.compile to skip. After a graph break it would pass for the user's code."""
     if hasattr(_frames, "set_code_exec_strategy"):
         actions = _frames._FrameAction
         _frames.set_code_exec_strategy(
@@ -220,7 +220,7 @@ def _profiler_starts(original: Any) -> Any:
 def _profiler_ends(original: Any) -> Any:
     def end(self: Any, *arguments: Any, **options: Any) -> Any:
         if self.enabled:
-            Turns.scripts = False
+            TorchProfiler.held_by_script = False
         return original(self, *arguments, **options)
 
     return end

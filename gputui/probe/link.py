@@ -29,7 +29,10 @@ def connect() -> Sender:
 
 
 def claim_rank(sender: Sender) -> int | None:
-    """Locks this process's rank. Returns the steps that earlier processes ran as it, or None if it is taken."""
+    """Locks this process's rank.
+
+    Returns how many steps earlier processes ran as that rank, or None if another is running as it now.
+    """
     path = os.path.join(os.path.dirname(os.environ[variables.PIPE]), f"rank.{rank_and_size()[0]}")
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:

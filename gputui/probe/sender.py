@@ -44,7 +44,10 @@ def profile_options() -> ProfileOptions:
 
 class Sender:
     def __init__(self, path: str, rank: int = 0, on_lost: Callable[[], object] | None = None) -> None:
-        """Raises OSError if no recorder is listening. If it goes later, the thread calls `on_lost`."""
+        """Connects, or raises OSError if no recorder is listening.
+
+        If it goes later, the thread calls `on_lost`.
+        """
         self._pipe = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
         os.set_blocking(self._pipe, True)
         self._rank = rank
@@ -161,7 +164,10 @@ class Sender:
         return self._record("steps", {"step": steps, "series": series})
 
     def _write(self, data: bytes) -> None:
-        """Only short writes to a shared pipe stay whole, so a record goes as `PID+part`, `PID=end`."""
+        """Writes a record in pieces, `PID+part` and last `PID=part`.
+
+        Only short writes to a pipe stay whole.
+        """
         size, writer = select.PIPE_BUF - 16, os.getpid()
         for start in range(0, len(data), size):
             more = b"+" if start + size < len(data) else b"="

@@ -24,7 +24,8 @@ from gputui.protocol.stages import StageName
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _inherited: list[StepTracker | None] = []
-# Not even when the interpreter shuts down may these be freed.
+"""The trackers that a forked child has inherited. Freeing their CUDA events would abort it."""
+# An extra reference keeps them through the interpreter's shutdown too.
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_inherited))
 
 
@@ -61,20 +62,20 @@ class Watcher:
         self.tracker: StepTracker | None = None
         self.device: Any = None
         self.ready_at = time.perf_counter()
-        """The latest sign of setting up, from which step 1 is timed."""
+        """The time of the latest sign of setting up. Step 1 is timed from it."""
         self._sender: Sender | None = None
         self.logged_early: StepValues = {}
         """What was logged before the first step."""
 
     def after_fork(self) -> None:
-        """Starts afresh in a child. The parent's tracker is kept: freeing its CUDA events would abort the child."""
+        """Starts afresh in a child. The parent's tracker is kept, as freeing CUDA events would abort it."""
         _inherited.append(self.tracker)
         if self.tracker and self.tracker.clock.profile_session:
             self.tracker.clock.profile_session.tool.after_fork()
         self.reset()
 
     def start(self, device: Any) -> StepTracker | None:
-        """Starts recording. It is called at the first sign of training, so that launchers and helpers stay quiet."""
+        """Starts recording, at the first sign of training, so that launchers and helpers stay quiet."""
         if link.in_data_worker():
             self.off = True
             return None
@@ -117,7 +118,10 @@ class Watcher:
         return self.tracker
 
     def scalar(self, value: Any) -> Any:
-        """A float, or a copy on the device: reading it would wait, and the script may change the original."""
+        """A value as a float or, on a GPU, as a copy there.
+
+        Reading it would make the host wait, and the script may change the original.
+        """
         if not hasattr(value, "is_cpu"):
             return float(value)
         if value.is_cpu or not self._on_gpu:

@@ -64,7 +64,7 @@ def words_of(name: str) -> list[str]:
 
 @lru_cache(maxsize=1024)
 def is_loss(name: str) -> bool:
-    """Whether a series is a loss, so that NaN or inf in it fails the run. best_loss and loss_scale are not."""
+    """Whether a series is a loss, so that NaN or inf fails the run. best_loss and loss_scale are not."""
     if series := _DECLARED.get(name):
         return series.role is Role.LOSS
     words = words_of(name)

@@ -44,7 +44,10 @@ _DECLARED = {str(topic): topic for topic in Topic}
 
 
 def why_no_pass(topic: str) -> str | None:
-    """Why a stored notice keeps its run from passing. One that this version does not know might, so it does."""
+    """Why a stored notice keeps its run from passing, or None if it does not.
+
+    A topic that this version does not know might stand for lost evidence, so it bars a PASS.
+    """
     if topic in _DECLARED:
         return _DECLARED[topic].bars_pass
     return "it has a notice that this version of gputui does not know"

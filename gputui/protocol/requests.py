@@ -15,7 +15,7 @@ PROFILE_KINDS: tuple[ProfileKind, ...] = get_args(ProfileKind)
 
 
 class ProfileOptions(TypedDict):
-    """The `profile.*` settings of a run, where the files go, and how many steps the run is expected to have."""
+    """A run's `profile.*` settings, the folder for the files, and the steps that it is expected to have."""
 
     kind: ProfileKind | None
     wait: int

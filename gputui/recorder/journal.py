@@ -14,7 +14,7 @@ _MAX_BACKLOG_BYTES = 64_000_000
 
 
 class Journal:
-    """What a full disk refuses is kept, and written once there is room again."""
+    """Writes a node's records. What a full disk refuses is kept, and written once there is room."""
 
     def __init__(self, folder: RunFolder, node: int) -> None:
         self._folder = folder
@@ -58,7 +58,10 @@ class Journal:
             self._folder.report_problem(self.problem and words)
 
     def close(self) -> None:
-        """What still cannot be written goes to the temporary folder, which may be on another disk."""
+        """Writes what is left.
+
+        If the disk is still full it goes to the temporary folder, which may be on another.
+        """
         self.flush()
         if not self.problem:
             return

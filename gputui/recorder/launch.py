@@ -75,7 +75,7 @@ def start(config: Config, placement: Placement = HERE, *, tied: bool = False) ->
 
 
 def _handed_over(config: Config) -> dict[str, str]:
-    """The variables that give the recorder what the run folder must not hold: the command with its secrets."""
+    """The variables for the recorder. They carry the command with its secrets, which are never stored."""
     handed = {variables.INVOCATION: shlex.join(["gputui", *masked(sys.argv[1:])])[:2000]}
     if config.command:
         handed[variables.COMMAND] = json.dumps(config.command)

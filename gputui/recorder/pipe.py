@@ -15,7 +15,10 @@ _FRAME = re.compile(rb"(\d+)([+=])")
 
 
 class Pipe:
-    """A named FIFO, as inherited descriptors do not reach torchrun's ranks."""
+    """The pipe from the workload.
+
+    It is a named FIFO, as inherited descriptors do not reach torchrun's ranks.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -19,7 +19,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def adopt_orphans() -> None:
-    """A grandchild whose parent dies becomes ours, so that a stop still finds it."""
+    """Makes this process the parent of any grandchild whose parent dies, so that a stop still finds it."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
@@ -48,7 +48,10 @@ class Workload:
                 self.exit_code = os.waitstatus_to_exitcode(status)
 
     def end(self, meanwhile: Callable[[], object]) -> None:
-        """SIGTERM, then SIGKILL. Ranks have sessions of their own, so a process group would miss them."""
+        """Ends every descendant, with SIGTERM and then SIGKILL.
+
+        Ranks have sessions of their own, so signalling a process group would miss them.
+        """
         started = time.monotonic()
         asked: set[psutil.Process] = set()
         while self.reap() and (waited_s := time.monotonic() - started) < _KILL_PATIENCE_S:

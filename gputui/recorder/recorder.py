@@ -33,7 +33,7 @@ class Recorder:
     def __init__(
         self, folder: RunFolder, node: int, heartbeat: int, lifeline: int | None, scratch: Path
     ) -> None:
-        """`heartbeat` is the locked file's descriptor. `lifeline` is a pipe that closes if the viewer dies."""
+        """`heartbeat` is the locked file's descriptor. `lifeline` is a pipe that closes with the viewer."""
         self.folder = folder
         self.config = folder.meta.config
         self.node = node

@@ -84,7 +84,10 @@ class Sampler:
         self._repeat(sample, 0.25)
 
     def _repeat(self, sample: Callable[[], None], fastest_s: float) -> None:
-        """Often while training is young, since some runs last a second, then less and less."""
+        """Samples until closed.
+
+        Often at the start of training, since some runs last a second, then less often.
+        """
         while not self._closed:
             sample()
             with self._changed:
@@ -93,6 +96,6 @@ class Sampler:
 
 
 def _interval_s(since: float) -> float:
-    """It settles after two minutes, and slows once more after two hours."""
+    """The time between samples. It grows for two minutes, and again after two hours."""
     age_s = time.monotonic() - since
     return min(age_s / 60, max(_SETTLED_S, age_s / 3600), _SLOWEST_S)

@@ -10,7 +10,7 @@ _SLOW_STEP_FACTOR = 5
 
 
 class StallWatch:
-    """Its clock starts at the first step, as loading and compiling may take any time."""
+    """Notices a stall. Its clock starts at the first step, as loading and compiling may take any time."""
 
     def __init__(self, checks: Checks, node: int) -> None:
         self.checks = checks
@@ -28,7 +28,10 @@ class StallWatch:
             self._step, self._moved_at, self._warned = step, now, False
 
     def poll(self) -> events.Stall | None:
-        """A stall is told once as a warning, and again when it has gone past its limit."""
+        """A new stall, if there is one.
+
+        Each is reported as a warning, and again once it is past its limit.
+        """
         if self._moved_at is None:
             return None
         waited_s = time.monotonic() - self._moved_at

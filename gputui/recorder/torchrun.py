@@ -23,7 +23,10 @@ def command(config: Config, node: int, run_id: str, worker: list[str]) -> list[s
 
 
 def silent_deaths(text: str) -> Iterator[events.Failure]:
-    """torchrun exits with 1 whatever happened, and a rank that a signal kills cannot speak for itself."""
+    """The ranks that torchrun's summary says a signal killed.
+
+    torchrun exits with 1 whatever happened, and such a rank cannot report its own death.
+    """
     others, _, root = text.rpartition("Root Cause (first observed failure)")
     for part in (root, others) if others else ():
         for rank, code in _KILLED.findall(part):

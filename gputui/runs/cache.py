@@ -69,7 +69,7 @@ def save(folder: Path, run: RunData, kept: list[events.Event], read_to: dict[str
 
 
 def restore(folder: Path, run: RunData) -> Contents | None:
-    """Fills an empty run from the cache. Returns None, and leaves the run empty, if there is none to trust."""
+    """Fills an empty run from the cache. Returns None, and leaves it empty, if there is none to trust."""
     loaded = _read(folder)
     if loaded is None:
         return None

@@ -71,7 +71,7 @@ class RunFolder:
         self.meta = meta
 
     def offer_meta(self, meta: Meta) -> None:
-        """Writes it unless another node has. A hard link does that atomically, on NFS too."""
+        """Writes meta.json unless another node has. A hard link does that atomically, on NFS too."""
         draft = self.path / f".meta.{os.urandom(4).hex()}"
         self._replace(draft, meta)
         try:
@@ -84,7 +84,7 @@ class RunFolder:
         self._replace(self.path / "verdict.json", verdict)
 
     def stored_verdict(self) -> Verdict | None:
-        """None if there is none or it is damaged: the events can always be judged again."""
+        """The stored verdict, or None if it is missing or damaged. The events can always be judged again."""
         try:
             data = (self.path / "verdict.json").read_bytes()
             verdict = msgspec.json.decode(data, type=Verdict, strict=False)
@@ -109,7 +109,7 @@ class RunFolder:
         return (self.path / "stop").exists()
 
     def report_death(self) -> None:
-        """Tells the other nodes, whose ranks would wait for this one's."""
+        """Tells the other nodes that this one's workload has died, as their ranks would wait for it."""
         with suppress(OSError):
             (self.path / "abort").touch()
 
@@ -117,12 +117,12 @@ class RunFolder:
         return (self.path / "abort").exists()
 
     def report_problem(self, words: str | None) -> None:
-        """As the target of a link, which needs no room on a disk that is full."""
+        """Stores or clears a problem's description. It is a link's target, which fits on a full disk."""
         with suppress(OSError):
             (self.path / "problem").unlink(missing_ok=True)
             if words:
                 (self.path / "problem").symlink_to(words)
-        if words and not self.problem():  # Only a short one is kept beside the link's name.
+        if words and not self.problem():  # A long target needs a block of its own, and a short one none.
             with suppress(OSError):
                 (self.path / "problem").symlink_to(words.partition(". ")[0][:58] + ".")
 
@@ -158,7 +158,7 @@ class RunFolder:
 
 
 def _beats(heartbeat: Path) -> bool:
-    """On the recorder's own host the lock tells at once. Elsewhere the file's age does."""
+    """Whether a heartbeat's recorder lives. On its own host the lock tells; elsewhere the file's age does."""
     with suppress(OSError), heartbeat.open("rb") as file:
         if file.read() != os.uname().nodename.encode():
             return time.time() - os.fstat(file.fileno()).st_mtime < HEARTBEAT_TIMEOUT_S

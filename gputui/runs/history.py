@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 
 def verdict_in(folder: RunFolder) -> Verdict:
-    return Latest().verdict(folder)
+    return RunList().verdict(folder)
 
 
-class Latest:
+class RunList:
     """All runs, newest first, kept up to date by reading only what is new or still going."""
 
     def __init__(self) -> None:
@@ -26,7 +26,7 @@ class Latest:
         self._unfinished: dict[Path, tuple[Run, Verdict]] = {}
 
     def refresh(self) -> bool:
-        """Says whether anything changed."""
+        """Reads the store again, and says whether anything changed."""
         runs, before = [], self.runs
         for name in store.names():
             with suppress(UsageError):  # A damaged run does not hide the others.
@@ -40,7 +40,7 @@ class Latest:
         self._unfinished.pop(folder.path, None)
 
     def release(self) -> None:
-        """Of the live runs that it holds in memory, while another screen needs the room."""
+        """Lets go of the live runs that it holds in memory, while another screen needs the room."""
         self._unfinished.clear()
 
     def verdict(self, folder: RunFolder) -> Verdict:

@@ -20,7 +20,7 @@ class Output:
         self._unfinished = ""
 
     def refresh(self) -> bool:
-        """Says whether there was anything new."""
+        """Reads what has been added, and says whether there was anything."""
         if self._tail.skip_to_last(_MAX_BACKLOG_BYTES):
             self._lines.clear()
             self._lines.append(f"… the earlier output is in {self._tail.path}")
@@ -37,5 +37,5 @@ class Output:
 
 
 def _as_shown(line: str) -> str:
-    """Of a progress bar's redraws, only the last."""
+    """A line as a terminal would show it: of a progress bar's redraws, only the last."""
     return plain(line.rstrip("\r").rpartition("\r")[2][:_MAX_LINE_CHARS])

@@ -41,7 +41,7 @@ def groups_of(reference: str) -> list[Group]:
 
 
 def grouped(folders: list[RunFolder], *, singly: bool = False) -> list[Group]:
-    """The repeats of one sweep's variant make a group. Any other run stands alone."""
+    """Makes groups of runs. The repeats of one sweep's variant form one, and any other run stands alone."""
     groups: dict[object, Group] = {}
     for folder in folders:
         meta, verdict = folder.meta, verdict_in(folder)

@@ -28,7 +28,10 @@ def create(
     cwd: str | None = None,
     sweep: str | None = None,
 ) -> RunFolder:
-    """Of several nodes that make the same run, the first wins and the others join it."""
+    """Makes a run's folder.
+
+    Of several nodes that make the same run, the first wins and the others join it.
+    """
     if config.command:
         params = {key: masked([f"--{key}", value])[1] for key, value in config.params.items()}
         config = msgspec.structs.replace(config, command=masked(config.command), params=params)
@@ -80,7 +83,7 @@ def scan() -> tuple[list[RunFolder], list[str]]:
 
 
 def find(reference: str) -> RunFolder:
-    """By id, unique prefix, name (the newest run that has it), `last`, or the path of a folder."""
+    """The run with this id, unique prefix or name (the newest that has it), or `last`, or at this path."""
     return matching(reference)[0]
 
 

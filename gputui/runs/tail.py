@@ -14,7 +14,7 @@ class Tail:
 
     @property
     def read_to(self) -> int:
-        """The end of the last whole line."""
+        """The offset of the end of the last whole line."""
         return self.offset - len(self._unfinished)
 
     def chunks(self) -> Iterator[bytes]:

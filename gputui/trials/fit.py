@@ -1,6 +1,7 @@
 """The search for the largest batch that fits, and the fastest."""
 
 from collections.abc import Generator, Mapping
+from typing import Literal
 
 from msgspec import Struct
 
@@ -27,8 +28,7 @@ _UNCHECKED = {"checks.matches_cpu": "no"} | {
 class Attempt(Struct, frozen=True):
     value: int
     run: str
-    outcome: str
-    """fits, oom or failed."""
+    outcome: Literal["fits", "oom", "failed"]
     throughput: float | None
     throughput_unit: str | None
     median_step_ms: float | None
@@ -113,7 +113,9 @@ class Fit(Trials):
         cause = verdict.cause.kind if verdict.cause else None
         died = cause is not None or verdict.status == "interrupted"
         m = verdict.metrics
-        outcome = "oom" if cause == "oom" else "fits" if m.steps and not died else "failed"
+        outcome: Literal["fits", "oom", "failed"] = "fits" if m.steps and not died else "failed"
+        if cause == "oom":
+            outcome = "oom"
         speed = (
             (m.throughput, m.throughput_unit, m.median_step_ms) if outcome == "fits" else (None, None, None)
         )

@@ -16,11 +16,11 @@ class Trial:
     config: Config
     cwd: str | None = None
     stop_after: int | None = None
-    """Steps, for a command that would not end by itself."""
+    """The steps after which to stop a command that would not end by itself."""
 
 
 Plan = Generator[Trial, Verdict, None]
-"""Is told each trial's verdict, and may choose the next by it."""
+"""A generator of trials. It is sent each trial's verdict, and may choose the next by it."""
 
 
 class Trials:
@@ -41,7 +41,7 @@ class Trials:
         raise NotImplementedError
 
     def stop(self) -> None:
-        """The next `poll` ends the trial under way. The finished ones are kept."""
+        """Makes the next `poll` end the trial under way. The finished ones are kept."""
         self.stopped = True  # Only noted, as a signal can come while a trial is being started.
 
     def poll(self) -> None:

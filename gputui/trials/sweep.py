@@ -32,7 +32,7 @@ class Sweep(Trials):
         super().__init__()
 
     def plan(self) -> Plan:
-        """Yields the trials. Every other round runs backwards, so that a machine that drifts favours no variant."""
+        """Yields the trials. Every other round runs backwards, so that drift favours no variant."""
         for round_number in range(self._repeat):
             for trial in self.variants[:: -1 if round_number % 2 else 1]:
                 _ = yield trial
@@ -45,12 +45,12 @@ class Sweep(Trials):
 def variants(
     presets: Sequence[Preset], vary: Mapping[str, Sequence[str]], changes: Mapping[str, str], device: str
 ) -> list[Trial]:
-    """Every combination, all validated before the first one starts."""
+    """A trial for every combination. All are validated before the first one starts."""
     combinations = list(product(presets, product(*vary.values())))
     if not 0 < len(combinations) <= MAX_VARIANTS:
         raise UsageError(f"That makes {len(combinations):,} variants, and a sweep can have {MAX_VARIANTS}.")
     if "nproc" in vary and "profile.kind" not in changes and not any(preset.command for preset in presets):
-        # For the share of computation. At the end, so that no timed step comes after the profiler.
+        # Profile for the share of computation, and do it last, so that the profiler slows no timed step.
         changes = {"profile.kind": "torch", "profile.at_end": "yes", **changes}
     trials: list[Trial] = []
     for preset, values in combinations:

@@ -17,7 +17,7 @@ from gputui.errors import UsageError
 from gputui.recorder import launch
 from gputui.report.text.terminal import is_unicode
 from gputui.runs.folder import RunFolder
-from gputui.runs.history import Latest
+from gputui.runs.history import RunList
 from gputui.tui import theme
 from gputui.tui.screens.dialogs import Choice, bindings_of, help_for
 from gputui.tui.screens.home import HomeScreen
@@ -49,7 +49,7 @@ class GpuTui(App[None]):
         super().__init__()
         self.watched: list[RunFolder] = [folder] if folder else []
         """The runs that the app started or attached to. Quitting asks about those still live."""
-        self._latest = Latest()
+        self._latest = RunList()
         self._device = device
         self._first_screen = screen
         self.register_theme(theme.DARK)
@@ -85,7 +85,10 @@ class GpuTui(App[None]):
         self.push_screen(TrialsScreen(trials))
 
     def compare(self, folders: list[RunFolder], *, singly: bool = False) -> None:
-        """The repeats of a sweep's variant count as one, unless that would leave nothing to compare."""
+        """Opens the Compare screen.
+
+        The repeats of a sweep's variant count as one, unless that would leave nothing to compare.
+        """
         from gputui.report.panels.overlays import MAX_CURVES
         from gputui.runs.references import grouped
         from gputui.tui.screens.compare import CompareScreen
@@ -166,7 +169,7 @@ class GpuTui(App[None]):
     def action_command_palette(self) -> None:
         from gputui.tui.screens.palette import Palette
 
-        if not Palette.is_open(self):
+        if not isinstance(self.screen, Palette):
             self.push_screen(Palette(id="--command-palette"))
 
     def action_help(self) -> None:
@@ -178,6 +181,6 @@ class GpuTui(App[None]):
         theme.remember(self.theme)
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
-        """The palette offers what the keys of the screen do."""
+        """The palette's commands: what the keys of the screen do."""
         for keys, binding, node in bindings_of(screen):
             yield SystemCommand(binding.tooltip, keys, partial(self.run_action, binding.action, node))

@@ -13,7 +13,7 @@ _OR_CPU = "To run on the CPU instead, pass --device cpu."
 
 
 def choose(wanted: str, local_rank: int = 0) -> torch.device:
-    """Ranks take the cards in turn, and share them if there are too few. One named card serves them all."""
+    """The device for a rank. Ranks take the cards in turn, and share them if there are too few."""
     if wanted == "cpu":
         return torch.device("cpu")
     # torch gives its reason for finding no GPU only as a warning.
@@ -38,7 +38,7 @@ def choose(wanted: str, local_rank: int = 0) -> torch.device:
 
 
 def _start(device: torch.device) -> torch.device:
-    """A build with no kernels for the card looks fine until the first one is launched."""
+    """Launches one kernel on the device. A build with none for the card looks fine until then."""
     try:
         if torch.accelerator.device_count() > 1:
             torch.accelerator.set_device_index(device.index)

@@ -39,7 +39,7 @@ class Engine:
         self._syncs = Syncs()
         self.untimed_steps = WARMUP_STEPS
         if device.type == "cuda":
-            # On every engine, so that they all run the same kernels and give the same losses.
+            # Set it for every engine, so that they all run the same kernels and give the same losses.
             for group in step.optimizer.param_groups:
                 if "capturable" in group:
                     group["capturable"] = True
@@ -71,7 +71,7 @@ class Engine:
             self._syncs.stop()
 
     def _try_capture(self, batch: Batch) -> None:
-        # A graph's first launch uploads it.
+        # A graph's first launch uploads it, so that step is not timed.
         self.untimed_steps += graphs.COPIES
         try:
             if line := next(iter(self._syncs.lines), None):

@@ -11,7 +11,7 @@ from gputui.worker.step import Outputs, TrainingStep
 from gputui.workloads.base import Batch
 
 COPIES = 2
-"""A replay overwrites its graph's timing events. With two graphs, one runs while the other is read."""
+"""How many graphs take turns. A replay overwrites its timing events, so one runs while the other is read."""
 
 
 class CapturedStep:

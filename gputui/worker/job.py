@@ -22,7 +22,7 @@ from gputui.workloads.base import CannotRun, Context, Measurement, Training
 
 
 def run(config: Config, sender: Sender) -> int:
-    """Returns the process's exit code."""
+    """Runs the workload, and returns the process's exit code."""
     try:
         return _run(config, sender)
     except CannotRun as error:

@@ -82,5 +82,5 @@ class Measurement(Protocol):
 
 
 def adamw(parameters: Iterable[Tensor], lr: float, **options: Any) -> torch.optim.Optimizer:
-    """Fused, so that an update is a few kernels however many tensors there are."""
+    """A fused AdamW, whose update is a few kernels however many tensors there are."""
     return torch.optim.AdamW(parameters, lr=lr, fused=True, **options)

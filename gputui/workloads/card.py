@@ -21,7 +21,7 @@ _TRIES = 7
 
 
 class CardTest:
-    """A step is a round of products, each of which is compared with the first."""
+    """The card check. A step is a round of matrix products, each of which is compared with the first."""
 
     def __init__(self, params: CardParams, context: Context) -> None:
         self._params = params
@@ -45,7 +45,7 @@ class CardTest:
             times_s.append(_time_s(clock, self._multiply))
             for product in self._products:
                 wrong += (product != self._expected).any()
-                # So that a product that was never written cannot pass as the one before.
+                # Spoil it, so that a product that is never written cannot pass as the one before.
                 product[::_SAMPLED_ROWS].zero_()
         values: StepValues = {
             StepSeries.TFLOPS: self._tera_ops / statistics.mean(times_s),
@@ -79,7 +79,7 @@ class CardTest:
         self._report.stage(StageName.RUNNING, "products under sustained load")
 
     def _error(self) -> float:
-        """The worst of some rows against float64, over what the product's own rounding allows."""
+        """The largest error of some rows against float64, as a share of what rounding allows."""
         rows = torch.randperm(self._params.size)[:_SAMPLED_ROWS]
         exact = self._left[rows].cpu().double() @ self._right.cpu().double()
         error = (self._expected[rows].cpu().double() - exact).abs()

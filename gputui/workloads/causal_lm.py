@@ -28,7 +28,7 @@ _PATIENCE_S = 30
 class Loaded:
     model: Any
     tokenizer: Any
-    """None with random weights, and for a model that comes without one."""
+    """It is None with random weights, and for a model that comes without one."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,10 @@ def load(name: str, weights: str, needs: Needs, context: Context) -> Loaded:
 
 
 def _check_room(config: Any, needs: Needs, context: Context) -> None:
-    """Before the weights are fetched or read, which can take long and fill the host's memory."""
+    """Raises CannotRun if the model is too short or too large for the run.
+
+    This comes before the weights are fetched or read, which can take long and fill the host's memory.
+    """
     positions = getattr(config, "max_position_embeddings", None)
     if positions and needs.tokens > positions:
         raise CannotRun(
@@ -98,7 +101,7 @@ def _check_room(config: Any, needs: Needs, context: Context) -> None:
 
 
 def check_ids(model: Any, ids: Tensor) -> None:
-    """On a GPU an index out of range is a device-side assert, which explains nothing."""
+    """Raises CannotRun for an id outside the vocabulary. On a GPU that would be a bare device-side assert."""
     vocabulary = len(model.get_input_embeddings().weight)
     if (largest := int(ids.max())) >= vocabulary:
         raise CannotRun("model", f"The model has {vocabulary:,} tokens, and the text needs id {largest:,}.")

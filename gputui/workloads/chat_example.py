@@ -32,7 +32,7 @@ class Example:
 
 
 def encode(tokenizer: Any, device: torch.device) -> Example:
-    """Without a tokenizer the ids are the text's bytes, cut to the lengths that a tokenizer gives."""
+    """Tokenizes the example. Without a tokenizer the ids are its bytes, cut to a tokenizer's lengths."""
     if tokenizer is None:
         prompt = list(QUESTION.encode())[-PROMPT_TOKENS:]
         hinted = list(f"{QUESTION} {HINT}".encode())[-HINTED_TOKENS:]

@@ -16,13 +16,16 @@ DPO_BETA = 0.1
 
 
 def response_log_probs(model: Any, ids: Tensor, length: int) -> Tensor:
-    """Over the vocabulary, for each of the last `length` tokens. In bf16 the error would swamp the JSD."""
+    """The log-probabilities at the last `length` tokens, in fp32: in bf16 the error would swamp the JSD."""
     output = model(ids, attention_mask=_causal_mask(model, ids), use_cache=False, logits_to_keep=length + 1)
     return F.log_softmax(output.logits[:, -length - 1 : -1].float(), dim=-1)
 
 
 def _causal_mask(model: Any, ids: Tensor) -> Tensor | None:
-    """Left to itself, transformers waits for the device, and takes other kernels under capture."""
+    """An explicit causal mask.
+
+    Without one, transformers waits for the device and changes kernels in capture.
+    """
     if model.config._attn_implementation != "sdpa":
         return None
     rows, size = ids.shape
@@ -50,7 +53,10 @@ def losses(
     weights: dict[str, float],
     reference: Tensor | None,
 ) -> dict[str, Tensor]:
-    """`reference` is the initial model's `summed`. None says that this is the initial model."""
+    """The loss and its channels.
+
+    `reference` is the initial model's `summed`, or None for that model itself.
+    """
     with torch.no_grad():
         teacher = response_log_probs(model, hinted, length)[0]
     log_probs = response_log_probs(model, pair, length)

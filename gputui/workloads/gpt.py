@@ -60,7 +60,7 @@ def next_byte_loss(model: nn.Module, text: Tensor) -> Tensor:
 
 
 def _flops_per_token(model: Gpt, params: GptParams) -> float:
-    """Forward and backward, with attention counted in full, as MFU is commonly reported."""
+    """The FLOPs of the forward and backward passes, with attention counted in full, as MFU usually is."""
     weights = sum(weight.numel() for weight in model.parameters()) - model.positions.weight.numel()
     return 6 * weights + 12 * params.layers * params.width * params.seq_len
 

@@ -24,7 +24,7 @@ Weights = list[list[Tensor]]
 
 
 def rms(h: Tensor) -> Tensor:
-    """No gain. torch computes it in fp32 whatever the input's dtype."""
+    """RMS normalization with no gain. torch computes it in fp32 whatever the input's dtype."""
     return F.rms_norm(h, h.shape[-1:], eps=1e-5)
 
 
@@ -104,7 +104,7 @@ def loss(model: nn.Module, ids: Tensor, labels: Tensor, *, dtype: torch.dtype, t
 
 
 def _flops_per_token(model: Hrm, params: HrmParams) -> float:
-    """A block's backward pass costs two of its forward passes, and two updates have one."""
+    """The FLOPs of a step for each token. Two updates have a backward pass, which costs two forward ones."""
     level = (
         2 * sum(w.numel() for w in model.low.parameters()) + 4 * params.layers * params.width * params.seq_len
     )

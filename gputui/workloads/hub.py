@@ -57,7 +57,7 @@ def explain(error: BaseException) -> str:
 
 @contextmanager
 def reporting_download(name: str, report: Sender) -> Iterator[None]:
-    """Watches the cache grow, which works alike for every version and transport of the hub client."""
+    """Reports a download's progress by the growth of the cache, which works for every hub client."""
     blobs = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "blobs")
     finished = threading.Event()
 

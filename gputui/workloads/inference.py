@@ -23,7 +23,7 @@ _MOST_BYTES_PER_TOKEN = 8
 
 
 class Inference:
-    """A step is one synchronized pass over the prompt. The checks and the generating are not in its time."""
+    """The inference test. A step is one synchronized pass over the prompt, without checks or generation."""
 
     def __init__(self, model: Any, ids: Tensor, new_tokens: int, context: Context) -> None:
         self._model = model
@@ -70,13 +70,16 @@ class Inference:
         return values
 
     def _next(self, ids: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        """Greedy, and past any end token, so that every run does the same work."""
+        """The next token and the cache.
+
+        It is greedy and ignores end tokens, so every run does the same work.
+        """
         output = self._model(ids, use_cache=True, logits_to_keep=1, **{self._cache_name: cache})
         return output.logits[:, -1:].argmax(-1), output[self._cache_name]
 
 
 def _text_ids(tokenizer: Any, batch_size: int, seq_len: int) -> Tensor:
-    """Real text in every position, so nothing is padded."""
+    """A batch of ids with real text in every position, so that nothing is padded."""
     count = batch_size * seq_len
     ids = source_bytes(at_least=1)[: min(count * _MOST_BYTES_PER_TOKEN, 1_000_000)].long()
     if tokenizer is not None:

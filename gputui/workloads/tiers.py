@@ -62,7 +62,7 @@ class Tiers:
 
     @contextmanager
     def block(self, stays: list[Tensor]) -> Iterator[None]:
-        """Around a block's forward pass. Its weights `stay`, as moving them would free nothing."""
+        """Wraps a block's forward pass. Its weights are in `stays`, as moving them would free nothing."""
         if len(self._blocks) == self._count:
             self._blocks = []
         block = _Block(len(self._blocks))
@@ -142,7 +142,7 @@ class Tiers:
         block.copied = self._stream.record_event() if self._stream else None
 
     def _wait(self, block: _Block) -> None:
-        """The device waits, not the host."""
+        """Makes the device, and not the host, wait for a block's copy."""
         if block.copied:
             torch.cuda.current_stream().wait_event(block.copied)
             block.copied = None

@@ -2,6 +2,7 @@
 
 SCRIPTED_NVML is JSON: `cards` (how many), `readings` (fields to replace in each reading), and `fail`
 (a function's name to the name of the NVML error that it raises, or to "block", "junk" or "missing").
+A call that blocks first makes the file nvml-is-blocked in the working folder.
 """
 
 import importlib.machinery
@@ -94,6 +95,7 @@ def _failing(name, fault):
         if card and arguments[0] != int(card):
             return _functions[name](*arguments)
         if fault == "block":
+            Path("nvml-is-blocked").touch()
             threading.Event().wait()
         if fault == "junk":
             b"\xf8".decode()

@@ -1,16 +1,21 @@
-"""faults.py DEVICE [FAULT...]: a training loop that is healthy until a fault is named."""
+"""faults.py DEVICE [FAULT...]: a training loop that is healthy until a fault is named.
+
+On a CPU the clock is scripted, so that a step takes what this file says however busy the machine is.
+"""
 
 import os
 import sys
 import time
 
 import torch
+from pacing import script_the_clock
 from torch.utils.data import DataLoader
 
 device, *faults = sys.argv[1:]
 on_gpu, rank = device == "cuda", int(os.environ.get("RANK", 0))
-width, rows = (64, 8) if "tiny" in faults else (4096, 4096) if on_gpu else (384, 256)
-seconds = 2.0 if on_gpu else 1.2
+width, rows = (4096, 4096) if on_gpu and "tiny" not in faults else (64, 8)
+MIN_STEPS = 70
+MIN_GPU_SECONDS = 6 if "leak" in faults else 2  # NVML needs time for its readings.
 
 
 class Rows(torch.utils.data.Dataset):
@@ -18,9 +23,22 @@ class Rows(torch.utils.data.Dataset):
         return 10**6
 
     def __getitem__(self, index):
-        time.sleep(0.03 * ("slow_data" in faults) + 0.06 * ("bursts" in faults and index % 4 == 0))
-        time.sleep(0.03 * ("cold" in faults and index < 12))
+        if "slow_data" in faults or ("cold" in faults and index < 12):
+            time.sleep(0.03)
+        if "bursts" in faults and index % 4 == 0:
+            time.sleep(0.06)
         return index
+
+
+def pause(step):
+    if not on_gpu:
+        time.sleep(0.015)  # The step's own work.
+    if "slow_rank" in faults and rank == 1:
+        time.sleep(0.03)
+    if "slowing" in faults:
+        time.sleep(0.0005 * step)
+    if "pauses" in faults and step % 15 == 0:
+        time.sleep(0.25)
 
 
 torch.manual_seed(0)
@@ -30,12 +48,15 @@ if "RANK" in os.environ:
     model = torch.nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.SGD(model.parameters(), 0.1) if on_gpu else None  # It takes seconds to import.
 x, kept = torch.randn(rows, width, device=device), []
-if {"nearly_full", "fragmented"} & set(faults):
+if "nearly_full" in faults:
+    kept.append(torch.empty(int(0.95 * torch.cuda.mem_get_info()[0]), dtype=torch.uint8, device=device))
+if "fragmented" in faults:
     free = torch.cuda.mem_get_info()[0]
-    kept.append(torch.empty(int(0.95 * free) * ("nearly_full" in faults), dtype=torch.uint8, device=device))
     # Each block is a little too large for the hole that the one before has left.
-    for size in range(19 * ("fragmented" in faults)):
+    for size in range(19):
         torch.empty(free // 20 + size * 2**22, dtype=torch.uint8, device=device)
+if not on_gpu:
+    script_the_clock()
 
 for step, _ in enumerate(DataLoader(Rows()), 1):
     if step == 3:
@@ -47,14 +68,12 @@ for step, _ in enumerate(DataLoader(Rows()), 1):
             row.sum().item()
     if "bad_batches" in faults and step in (50, 51, 52):
         loss = loss * 3
-    time.sleep(0.03 * ("slow_rank" in faults and rank == 1))
-    time.sleep(0.0005 * step * ("slowing" in faults) + 0.25 * ("pauses" in faults and step % 15 == 0))
+    pause(step)
     if "leak" in faults or ("cache" in faults and step < 15):
-        kept.append(torch.ones(10**6 * (1 if on_gpu else 2), device=device))
+        kept.append(torch.ones(10**6, device=device))
     model.zero_grad()
     loss.backward()
     if optimizer:
         optimizer.step()
-    elapsed_s = time.monotonic() - started if step > 3 else 0
-    if step >= 70 and ("RANK" in os.environ or elapsed_s > seconds * (1 + 2 * ("leak" in faults))):
+    if step >= MIN_STEPS and (not on_gpu or time.monotonic() - started > MIN_GPU_SECONDS):
         break

@@ -13,6 +13,7 @@ import time
 import torch
 import torch._dynamo
 import torch.nn.functional as F
+from pacing import script_the_clock
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
@@ -145,10 +146,13 @@ def loader_and_evaluation(model, optimizer):
         DataLoader(TensorDataset(torch.randn(n, 4)), size, num_workers=1) for n, size in ((22, 4), (9, 3))
     )
     notes["samples"] = []
+    if device == "cpu":
+        script_the_clock()
     for _ in range(2):
         for (x,) in train:
             optimizer.zero_grad()
             loss = error(model, x.to(device))
+            time.sleep(0.005)
             loss.backward()
             optimizer.step()
             notes["samples"].append(len(x))

@@ -8,7 +8,7 @@ ON_CPU = "the run was on the CPU"
 ONLY_A_LOG = "a log does not show it"
 
 
-def made(
+def judged(
     name: str,
     holds: bool,
     detail: str,
@@ -16,6 +16,7 @@ def made(
     limit: float | None = None,
     unit: str = "",
 ) -> Check:
+    """A check that could be made: a pass if it `holds`, and else a failure."""
     return Check(name, "pass" if holds else "fail", value, limit, detail, unit)
 
 
@@ -24,14 +25,14 @@ def skip(name: str, why: str, limit: float | None = None, unit: str = "") -> Che
 
 
 def not_yet(run: RunData, name: str, limit: float | None = None, unit: str = "") -> Check:
-    """For a check whose evidence has not come: it still may, or the run ended first."""
+    """A skip for a check whose evidence has not come. It is pending if the evidence still may."""
     if run.live and not run.ended:
         return Check(name, "skip", None, limit, "the run is still going", unit, pending=True)
     return skip(name, "the run ended before it could be made", limit, unit)
 
 
 def why_losses_are_missing(run: RunData) -> str | None:
-    """The reason, if a notice says that some of what the run computed was not seen. It may have been a NaN."""
+    """The reason, if a notice says that some losses were not seen. One of them may have been a NaN."""
     return next(filter(None, (why_no_pass(notice.topic) for notice in run.notices)), None)
 
 

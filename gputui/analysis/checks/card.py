@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from gputui.analysis.checks.base import ON_CPU, made, not_yet, ran_all_steps, skip
+from gputui.analysis.checks.base import ON_CPU, judged, not_yet, ran_all_steps, skip
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Check
 from gputui.data.run import RunData
@@ -15,16 +15,16 @@ def products(run: RunData, metrics: Metrics) -> Check | None:
     error, series = run.lead.facts.product_error, run.lead.series
     wrong, total = series[StepSeries.WRONG_PRODUCTS].y.sum(), series[StepSeries.PRODUCTS].y.sum()
     if error is not None and not error <= 1:
-        return made("products", False, "a product differs from the CPU's by more than rounding explains")
+        return judged("products", False, "a product differs from the CPU's by more than rounding explains")
     if wrong:
-        return made(
+        return judged(
             "products", False, f"{wrong:,.0f} of {total:,.0f} repeats of one product came out differently"
         )
     if run.on_cpu:
         return skip("products", "there is no GPU to check")
     if error is None or not total:
         return not_yet(run, "products")
-    return made("products", True, f"{total:,.0f} repeats are identical, and a sample matches the CPU")
+    return judged("products", True, f"{total:,.0f} repeats are identical, and a sample matches the CPU")
 
 
 def burst(run: RunData, metrics: Metrics) -> Check | None:
@@ -56,7 +56,7 @@ def _share_of_rated(
         return skip(name, f"{amount}, but this card's rated figure is not known")
     rated = rating.tflops if unit == "TFLOP/s" else rating.gb_per_s
     share_pct = 100 * measured / rated
-    return made(name, share_pct >= limit_pct, f"{amount} of a rated {rated:,g}", share_pct, limit_pct, "%")
+    return judged(name, share_pct >= limit_pct, f"{amount} of a rated {rated:,g}", share_pct, limit_pct, "%")
 
 
 def pcie(run: RunData, metrics: Metrics) -> Check | None:
@@ -65,14 +65,14 @@ def pcie(run: RunData, metrics: Metrics) -> Check | None:
     most = run.used_cards[0].info.pcie_max_width if run.used_cards else None
     if width is None or most is None:
         return _unread(run, "pcie")
-    return made("pcie", width >= most, f"the link has {width} of {most} lanes")
+    return judged("pcie", width >= most, f"the link has {width} of {most} lanes")
 
 
 def ecc(run: RunData, metrics: Metrics) -> Check | None:
     errors = _highest(run, GpuSeries.ECC_ERRORS)
     if errors is None:
         return _unread(run, "ecc")
-    return made("ecc", errors == 0, f"{plural(errors, 'uncorrected error')} since the driver was loaded")
+    return judged("ecc", errors == 0, f"{plural(errors, 'uncorrected error')} since the driver was loaded")
 
 
 def rows(run: RunData, metrics: Metrics) -> Check | None:
@@ -80,7 +80,7 @@ def rows(run: RunData, metrics: Metrics) -> Check | None:
     if count is None:
         return _unread(run, "rows")
     more = ", and a remapping has failed or waits for a reset" if unfinished else ""
-    return made("rows", not unfinished, f"{plural(count, 'memory row')} remapped{more}")
+    return judged("rows", not unfinished, f"{plural(count, 'memory row')} remapped{more}")
 
 
 def _highest(run: RunData, name: GpuSeries) -> int | None:

@@ -2,7 +2,7 @@
 
 from gputui.analysis import causes
 from gputui.analysis.checks import common, training
-from gputui.analysis.checks.base import made, not_yet, skip, why_losses_are_missing
+from gputui.analysis.checks.base import judged, not_yet, skip, why_losses_are_missing
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Check
 from gputui.data.run import RunData
@@ -17,7 +17,7 @@ def exit_code(run: RunData, metrics: Metrics) -> Check | None:
     if ending.stopped:
         return skip("exit", "the run was stopped")
     how = f"was ended by signal {-ending.code}" if ending.code < 0 else f"exited with code {ending.code}"
-    return made("exit", ending.code == 0, f"the command {how}")
+    return judged("exit", ending.code == 0, f"the command {how}")
 
 
 def finite(run: RunData, metrics: Metrics) -> Check | None:
@@ -32,7 +32,7 @@ def finite(run: RunData, metrics: Metrics) -> Check | None:
         return skip("finite", "some losses were not recorded")
     if missing := why_losses_are_missing(run):
         return skip("finite", missing)
-    return made("finite", True, f"no NaN or inf in {plural(losses, 'loss value')}")
+    return judged("finite", True, f"no NaN or inf in {plural(losses, 'loss value')}")
 
 
 def loss(run: RunData, metrics: Metrics) -> Check | None:

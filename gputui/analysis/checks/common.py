@@ -8,7 +8,7 @@ from gputui.analysis import causes, throttle, timing
 from gputui.analysis.checks.base import (
     ON_CPU,
     ONLY_A_LOG,
-    made,
+    judged,
     not_yet,
     ran_all_steps,
     skip,
@@ -33,12 +33,14 @@ def weights(run: RunData, metrics: Metrics) -> Check | None:
     if facts.weights is None or facts.weights_device is None or device is None:
         return not_yet(run, "weights")
     if missing := facts.missing_weights:
-        return made("weights", False, f"the checkpoint lacks {plural(len(missing), 'tensor')}: {missing[0]}")
+        return judged(
+            "weights", False, f"the checkpoint lacks {plural(len(missing), 'tensor')}: {missing[0]}"
+        )
     dtype = run.lead.weights_dtype
     wanted = (facts.dtype if run.has_notice(Topic.DTYPE_FALLBACK) else params["dtype"], device.kind)
     got = f"pretrained, in {dtype} on {facts.weights_device}"
     holds = (dtype, facts.weights_device) == wanted
-    return made("weights", holds, got if holds else f"{got}, not in {wanted[0]} on {wanted[1]}")
+    return judged("weights", holds, got if holds else f"{got}, not in {wanted[0]} on {wanted[1]}")
 
 
 def completed(run: RunData, metrics: Metrics) -> Check | None:
@@ -58,22 +60,22 @@ def completed(run: RunData, metrics: Metrics) -> Check | None:
         detail += ", but the worker did not end well"
     if run.damaged_lines:
         detail += f", and {plural(run.damaged_lines, 'record')} cannot be read"
-    return made(
+    return judged(
         "completed", steps == planned and clean and not run.damaged_lines, detail, steps, planned, "steps"
     )
 
 
 def finite(run: RunData, metrics: Metrics) -> Check | None:
     if cause := causes.non_finite(run):
-        return made("finite", False, cause.message[0].lower() + cause.message[1:-1])
+        return judged("finite", False, cause.message[0].lower() + cause.message[1:-1])
     if not metrics.steps:
         return not_yet(run, "finite")
     if missing := why_losses_are_missing(run):
         return skip("finite", missing)
     if not run.traits.has_engines:
-        return made("finite", True, "no NaN or inf in any result")
+        return judged("finite", True, "no NaN or inf in any result")
     what = "any loss or gradient" if metrics.all_grads_finite else "any loss"
-    return made("finite", True, f"no NaN or inf in {what}")
+    return judged("finite", True, f"no NaN or inf in {what}")
 
 
 def memory(run: RunData, metrics: Metrics) -> Check | None:
@@ -89,14 +91,14 @@ def memory(run: RunData, metrics: Metrics) -> Check | None:
             return skip("memory", "torch reports no peak for this device", limit, "GB")
         return not_yet(run, "memory", limit, "GB")
     if peak_gb < limit:
-        return made("memory", True, "peak allocated VRAM", peak_gb, limit, "GB")
+        return judged("memory", True, "peak allocated VRAM", peak_gb, limit, "GB")
     if run.has_notice(Topic.DTYPE_FALLBACK):
         return Check("memory", "skip", peak_gb, limit, "the limit is for bf16, which this card lacks", "GB")
     detail = f"VRAM peaked at {number(peak_gb)} GB, and had to stay below {limit:g}"
     if run.lead.weights_dtype == "fp32" and metrics.parameters and run.traits.has_engines:
         state_gb = 16 * metrics.parameters / GB
         detail += f". In fp32 the weights, gradients and Adam's state alone take {number(state_gb, 2)} GB"
-    return made("memory", False, detail, peak_gb, limit, "GB")
+    return judged("memory", False, detail, peak_gb, limit, "GB")
 
 
 def stable(run: RunData, metrics: Metrics) -> Check | None:
@@ -113,7 +115,7 @@ def stable(run: RunData, metrics: Metrics) -> Check | None:
     early_ms, late_ms = float(np.median(timed[:third])), float(np.median(timed[-third:]))
     drift_pct = 100 * abs(late_ms - early_ms) / early_ms if early_ms else math.inf
     detail = f"from {milliseconds(early_ms)} to {milliseconds(late_ms)} a step"
-    return made("stable", drift_pct <= limit, detail, drift_pct, limit, "%")
+    return judged("stable", drift_pct <= limit, detail, drift_pct, limit, "%")
 
 
 def throttling(run: RunData, metrics: Metrics) -> Check | None:
@@ -130,11 +132,11 @@ def no_slowdown(run: RunData, metrics: Metrics) -> Check | None:
     found = [throttle.sustained(card, window) if window else None for card in run.used_cards]
     for card, reasons in zip(run.used_cards, found, strict=True):
         if reasons:
-            return made("throttling", False, f"GPU {card.info.index} was held back: {', '.join(reasons)}")
+            return judged("throttling", False, f"GPU {card.info.index} was held back: {', '.join(reasons)}")
     if not ran_all_steps(run):
         return not_yet(run, "throttling")
     if not found or None in found:
         host = run.nodes[0].host
         problem = host.nvml_problem if host else None
         return skip("throttling", problem or "too few NVML readings during the steps")
-    return made("throttling", True, "no thermal or hardware slowdown lasted")
+    return judged("throttling", True, "no thermal or hardware slowdown lasted")

@@ -4,7 +4,7 @@ import statistics
 
 from gputui.analysis import settings
 from gputui.analysis import statistics as stats
-from gputui.analysis.checks.base import made, not_yet, ran_all_steps, skip
+from gputui.analysis.checks.base import judged, not_yet, ran_all_steps, skip
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Check
 from gputui.data.run import RunData
@@ -29,12 +29,12 @@ def slowdown(run: RunData, metrics: Metrics) -> Check | None:
     detail = f"{abs(slower_pct):.1f}% {'slower' if slower_pct > 0 else 'faster'} than {baseline.id}"
     detail += " by throughput" if throughput else " by step time"
     if cost.interval is None or len(samples) == 1:
-        return made("slowdown", slower_pct <= limit, f"{detail}, with no error bar", slower_pct, limit, "%")
+        return judged("slowdown", slower_pct <= limit, f"{detail}, with no error bar", slower_pct, limit, "%")
     low, high = (100 * (end - 1) for end in cost.interval)
     detail += f", 95% interval {low:+.1f}% to {high:+.1f}% over {len(samples)} runs"
     if low <= limit < slower_pct:
         return skip("slowdown", f"too noisy to tell, so repeat it more often: {detail}", limit, "%")
-    return made("slowdown", low <= limit, detail, slower_pct, limit, "%")
+    return judged("slowdown", low <= limit, detail, slower_pct, limit, "%")
 
 
 def memory_growth(run: RunData, metrics: Metrics) -> Check | None:
@@ -54,7 +54,7 @@ def memory_growth(run: RunData, metrics: Metrics) -> Check | None:
     before_gb = statistics.median(before)
     growth_pct = 100 * (now_gb / before_gb - 1)
     detail = f"peak {what} went from {number(before_gb)} to {number(now_gb)} GB"
-    return made(
+    return judged(
         "memory_growth", growth_pct <= limit or now_gb - before_gb < noise_gb, detail, growth_pct, limit, "%"
     )
 

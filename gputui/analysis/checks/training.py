@@ -2,7 +2,7 @@
 
 import math
 
-from gputui.analysis.checks.base import ON_CPU, made, not_yet, ran_all_steps, skip
+from gputui.analysis.checks.base import ON_CPU, judged, not_yet, ran_all_steps, skip
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Check
 from gputui.data.parts import Rank
@@ -11,7 +11,7 @@ from gputui.protocol.series import StepSeries
 from gputui.units import number
 
 CPU_TOLERANCES = {"bf16": (5e-2, 2e-3), "autocast": (5e-3, 1e-3), "fp32": (1e-3, 1e-5)}
-"""Relative and absolute, for weights in bf16, for fp32 weights computed in bf16, and for fp32."""
+"""The relative and the absolute tolerance: for bf16 weights, fp32 weights computed in bf16, and fp32."""
 
 
 def channels(run: RunData, metrics: Metrics) -> Check | None:
@@ -23,7 +23,7 @@ def channels(run: RunData, metrics: Metrics) -> Check | None:
     first = {name: run.lead.column(name).exactly_at(1) for name in weighted}
     dead = {name: value for name, value in first.items() if not value or not math.isfinite(value)}
     listed = ", ".join(f"{name} {number(value)}" for name, value in (dead or first).items())
-    return made("channels", not dead, f"{listed} at step 1" if dead else listed)
+    return judged("channels", not dead, f"{listed} at step 1" if dead else listed)
 
 
 def loss(run: RunData, metrics: Metrics) -> Check | None:
@@ -46,8 +46,8 @@ def loss(run: RunData, metrics: Metrics) -> Check | None:
             f"the loss went {detail}, and had to end below {number(target)}{_rounding_hint(run, metrics)}"
         )
     if target == checks.max_final_loss:
-        return made("loss", holds, detail, final, target)
-    return made("loss", holds, detail, final / initial, checks.max_loss_ratio, "×")
+        return judged("loss", holds, detail, final, target)
+    return judged("loss", holds, detail, final / initial, checks.max_loss_ratio, "×")
 
 
 def loss_target(run: RunData) -> float | None:
@@ -66,8 +66,8 @@ def replicas(run: RunData, metrics: Metrics) -> Check | None:
     if None in digests:
         return not_yet(run, "replicas")
     if odd := [str(n) for n, digest in enumerate(digests) if digest != digests[0]]:
-        return made("replicas", False, f"rank {', '.join(odd)} ended with other weights than rank 0")
-    return made("replicas", True, f"all {len(digests)} ranks ended with the same weights")
+        return judged("replicas", False, f"rank {', '.join(odd)} ended with other weights than rank 0")
+    return judged("replicas", True, f"all {len(digests)} ranks ended with the same weights")
 
 
 def _rounding_hint(run: RunData, metrics: Metrics) -> str:
@@ -101,6 +101,6 @@ def matches_cpu(run: RunData, metrics: Metrics) -> Check | None:
         got = run.lead.column(name).exactly_at(1)
         error, allowed = math.nan if got is None else abs(got - expected), atol + rtol * abs(expected)
         detail = f"{name} {number(got)}, CPU {number(expected)}"
-        check = made("matches_cpu", error <= allowed, detail, error, allowed)
+        check = judged("matches_cpu", error <= allowed, detail, error, allowed)
         candidates.append((error / allowed if math.isfinite(error) else math.inf, check))
     return max(candidates, key=lambda pair: pair[0])[1]

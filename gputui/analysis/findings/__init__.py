@@ -37,7 +37,7 @@ _EXPLAINS = {
     "host_sync": ("launch_bound",),
     "shared_gpu": ("launch_bound",),
 }
-"""A cause hides its symptoms."""
+"""For each cause, the findings that are its symptoms. They are hidden when it is found."""
 
 
 def find(run: RunData, metrics: Metrics) -> list[Finding]:

@@ -57,7 +57,11 @@ def _largest_spike(rank: Rank) -> str | None:
 
 
 def _spike(loss: Series, step: float) -> tuple[float, float] | None:
-    """Far above the noise of the steps before, and more than one hard batch: it lasts, or undoes training."""
+    """The usual loss and the peak, if there is a spike at this step.
+
+    A spike is far above the noise of the steps before. It is more than one hard batch: it lasts, or it undoes
+    the training so far.
+    """
     before, after = loss.around(step, _BEFORE, 10)
     # On a long run the candidate is the top of its spike, so the steps just before it are left out.
     calm, near = before[:-10], np.concatenate([before[-10:], after])

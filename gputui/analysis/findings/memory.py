@@ -30,7 +30,10 @@ def memory_growth(run: RunData, metrics: Metrics) -> Finding | None:
 
 
 def _rate(steps: Floats, used_gb: Floats, least_gb: float) -> float | None:
-    """GB a step, if the floor rises evenly. A cache that fills up levels off, and a leak does not."""
+    """The growth in GB a step, if the floor rises evenly.
+
+    A cache that fills up levels off; a leak does not.
+    """
     if len(steps) < 2 * _BLOCKS or steps[-1] - steps[0] < 20:
         return None
     edges = np.searchsorted(steps, np.linspace(steps[0], steps[-1], _BLOCKS, endpoint=False))

@@ -17,7 +17,7 @@ def slowing_down(run: RunData, metrics: Metrics) -> Finding | None:
         return None
     step_ms = step_ms[:: (len(step_ms) // timing.SAMPLE_SIZE) | 1]
     first, second, third, last = (float(np.median(quarter)) for quarter in np.array_split(step_ms, 4))
-    # Two slow quarters, so that a neighbour that wakes up near the end is not enough.
+    # Ask for two slow quarters, so that another job that starts near the end is not enough.
     if not (0 < 1.5 * first <= last and third >= 1.25 * first and last >= 0.9 * second):
         return None
     return Finding(

@@ -20,7 +20,7 @@ def input_bound(run: RunData, metrics: Metrics) -> Finding | None:
     timed, step_ms = run.lead.timed_ms.lookup(steps)
     if len(step_ms) < _MIN_STEPS:
         return None
-    # Means, as workers deliver in bursts. A sampled step stands for those since the sample before it.
+    # Use means, since workers deliver in bursts. A sampled step stands for those since the last sample.
     weights = np.diff(steps, prepend=0)[timed]
     weights[data_ms[timed].argmax()] = 0  # The longest wait may be the workers' start.
     wait_ms, whole_ms = (float(np.average(values, weights=weights)) for values in (data_ms[timed], step_ms))

@@ -9,13 +9,13 @@ from gputui.data.run import RunData
 from gputui.protocol.series import GpuSeries
 
 _SHORTEST_S = 0.5
-"""NVML's counter moves about ten times a second."""
+"""The shortest window that gets a figure. NVML's counter moves about ten times a second."""
 
 
 class Energy(NamedTuple):
     joules: float
     estimated: bool
-    """From power readings, as the card has no counter."""
+    """Whether it comes from power readings, because the card has no energy counter."""
 
 
 def used(run: RunData, window: tuple[float, float] | None) -> Energy | None:
@@ -28,7 +28,7 @@ def used(run: RunData, window: tuple[float, float] | None) -> Energy | None:
 
 
 def _of_card(card: Card, start: float, end: float) -> Energy | None:
-    """The mean power between the readings inside the window, over the whole window."""
+    """One card's energy: its mean power between the readings in the window, times the window's length."""
     times, joules = card.series[GpuSeries.ENERGY_J].between(start, end)
     if len(times) > 2 and joules[-1] > joules[0]:
         return Energy(float((joules[-1] - joules[0]) / (times[-1] - times[0]) * (end - start)), False)

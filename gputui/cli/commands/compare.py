@@ -1,3 +1,5 @@
+"""`gputui compare`."""
+
 import sys
 from typing import TYPE_CHECKING
 

@@ -1,3 +1,5 @@
+"""`gputui doctor`."""
+
 import sys
 
 import click

@@ -1,3 +1,5 @@
+"""`gputui export`."""
+
 import sys
 
 import click

@@ -1,3 +1,5 @@
+"""`gputui fit`."""
+
 import sys
 
 import click

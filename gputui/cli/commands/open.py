@@ -1,3 +1,5 @@
+"""`gputui open`."""
+
 from pathlib import Path
 
 import click

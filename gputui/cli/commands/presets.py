@@ -1,3 +1,5 @@
+"""`gputui presets`."""
+
 import sys
 
 import click

@@ -1,3 +1,5 @@
+"""`gputui profile`."""
+
 import sys
 import time
 

@@ -1,3 +1,5 @@
+"""`gputui rm`."""
+
 import click
 
 from gputui.cli import completers

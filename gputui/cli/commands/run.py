@@ -1,3 +1,5 @@
+"""`gputui run`."""
+
 import click
 
 from gputui.cli import options

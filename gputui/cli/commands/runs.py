@@ -1,3 +1,5 @@
+"""`gputui runs`."""
+
 import sys
 
 import click

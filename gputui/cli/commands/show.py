@@ -1,3 +1,5 @@
+"""`gputui show`."""
+
 import click
 
 from gputui.cli import completers, options

@@ -1,3 +1,5 @@
+"""`gputui stop`."""
+
 import time
 
 import click

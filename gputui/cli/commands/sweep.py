@@ -1,3 +1,5 @@
+"""`gputui sweep`."""
+
 import click
 
 from gputui.cli import completers, options

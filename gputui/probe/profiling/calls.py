@@ -18,7 +18,7 @@ _MOST_CALLS = 600
 class Calls(Tool):
     kind = "python"
     shortest_s = 1.0
-    """It takes a sample each millisecond, so a few short steps would tell nothing."""
+    """The least time to record. With a sample each millisecond, a few short steps would tell nothing."""
 
     def __init__(self, device: Any, options: ProfileOptions) -> None:
         super().__init__(device, options)

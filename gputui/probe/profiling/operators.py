@@ -19,7 +19,7 @@ from gputui.protocol.requests import ProfileOptions
 from gputui.protocol.spreadsheets import not_a_formula
 
 _MOST_ROWS = 200
-"""Of operators and of kernels in the record. The CSV has them all."""
+"""How many operators, and how many kernels, the record holds. The CSV has them all."""
 _MOST_NAME_CHARS = 200
 
 
@@ -85,7 +85,7 @@ class Operators(Tool):
 
 
 def _mirrors(average: Any) -> bool:
-    """An annotation shows on the device too, where it would count its kernels a second time."""
+    """Whether a row is an annotation's copy on the device, which would count its kernels a second time."""
     return average.device_type != DeviceType.CPU and bool(average.is_user_annotation)
 
 

@@ -46,7 +46,7 @@ class Ranges(Tool):
         self._undo.close()
 
     def _open(self, level: int, name: str) -> None:
-        """Closes what is open at that level and below it first."""
+        """Closes the ranges at this level and below it, and opens a new one if it has a name."""
         self._phase = name if level == _PHASE else ""
         while self._depth > level:
             self._nvtx.range_pop()

@@ -16,7 +16,7 @@ _NEVER = 2**62
 
 
 def shrunk(steps: int, wait: int, warmup: int, active: int) -> tuple[int, int, int]:
-    """A schedule that fits into so many steps."""
+    """The wait, warm-up and active steps, shortened until they fit into `steps`."""
     wait, warmup = min(wait, steps), min(warmup, steps)
     while wait + warmup >= max(steps, 1):
         wait, warmup = (wait - 1, warmup) if wait > warmup else (wait, warmup - 1)
@@ -72,7 +72,10 @@ def _tool(kind: ProfileKind) -> type[Tool]:
 
 class Session:
     def __init__(self, tool: Tool, sender: Sender, after: int, warmup: int, active: int, latest: int) -> None:
-        """A tool that needs some time may go on past its active steps, as far as `latest`."""
+        """Starts after step `after`.
+
+        A tool that needs more time may go past its active steps, up to `latest`.
+        """
         self.tool = tool
         self.over = False
         self._sender = sender
@@ -82,7 +85,10 @@ class Session:
         self._stopped = False
 
     def step_ended(self, step: int) -> bool:
-        """Says whether the profiler has touched that step. Writing the results slows one step more."""
+        """Moves the profiler on, and says whether it has touched that step.
+
+        Writing the results slows the step after the last one, so that counts as touched too.
+        """
         if self._stopped:
             self.over = True
             return True
@@ -108,7 +114,7 @@ class Session:
             self._abandon(Unavailable(SCRIPTS_OWN))
 
     def close(self, step: int) -> None:
-        """At the end of the run, with whatever has been recorded."""
+        """Delivers whatever has been recorded, at the end of the run."""
         if self._stopped:
             return
         try:

@@ -9,7 +9,7 @@ from typing import Any
 from torch._C._autograd import DeviceType
 
 _PARTS = ("computation", "communication", "copies")
-"""Where they overlap, the earlier one gets the time. So communication is what computation does not hide."""
+"""The parts in order of precedence. So communication is only the time that computation does not hide."""
 _COMPILED = ("CompiledFunction", "Torch-Compiled Region", "## Call CompiledFxGraph")
 _COPIES = re.compile(r"aten::(copy_|to|_to_copy|clone|contiguous|pin_memory)$")
 _COLLECTIVE = re.compile(r"nccl|rccl|oneccl", re.IGNORECASE)
@@ -38,7 +38,7 @@ def _on_the_device(event: Any) -> str | None:
 
 
 def _on_the_cpu(event: Any) -> str | None:
-    """Only outermost operators count, so a copy inside a product is part of the product."""
+    """The part that an operator counts as. Only outermost ones count: a copy in a product is computation."""
     if not event.name.startswith(("aten::", *_COMPILED)):
         return None
     parent = event.cpu_parent

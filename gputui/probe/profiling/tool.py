@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from gputui.probe.profiling.turns import Turns
+from gputui.probe.profiling.ownership import TorchProfiler
 from gputui.protocol.requests import ProfileKind, ProfileOptions
 
 SCRIPTS_OWN = "the script is running a profiler of its own"
 
 
 class Unavailable(Exception):
-    """Its message completes "There is no profile: "."""
+    """The profiler cannot run. The message completes "There is no profile: "."""
 
 
 class Tool:
@@ -27,22 +27,22 @@ class Tool:
         self._folder: str = options["folder"]
 
     def prepare(self) -> None:
-        """Before the warm-up steps."""
+        """Gets ready, before the warm-up steps."""
 
     def record(self, step: int) -> None:
-        """Before the first active step."""
+        """Starts recording, before the first active step."""
 
     def next_step(self, step: int) -> None:
-        """Before each later one."""
+        """Notes that another active step begins."""
 
     def begin(self, phase: str) -> None:
-        """A phase of the step begins. With no name, the last one has only ended."""
+        """Notes that a phase of the step begins. With no name, the last one has only ended."""
 
     def stop(self) -> None:
         """Leaves the process as it was. It may be called twice."""
 
     def after_fork(self) -> None:
-        """In a child, such as a DataLoader worker, which would otherwise record for as long as it lives."""
+        """Stops recording in a child, such as a DataLoader worker, which would go on until it ends."""
         if self.holds_torchs_profiler:
             import torch
 
@@ -56,14 +56,14 @@ class Tool:
 
     @contextmanager
     def _taking_torchs_profiler(self) -> Iterator[None]:
-        if Turns.scripts:
+        if TorchProfiler.held_by_script:
             raise Unavailable(SCRIPTS_OWN)
-        Turns.ours_is_starting = True
+        TorchProfiler.ours_is_starting = True
         try:
             yield
             self.holds_torchs_profiler = True
         finally:
-            Turns.ours_is_starting = False
+            TorchProfiler.ours_is_starting = False
 
     def _path(self, name: str) -> str:
         os.makedirs(self._folder, exist_ok=True)

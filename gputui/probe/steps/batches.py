@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Batches:
-    """A batch counts when a backward pass follows it, so those of an evaluation never do."""
+    """Counts the samples of a step. Only a batch that a backward pass follows counts, so no evaluation's."""
 
     def __init__(self) -> None:
         self._dataset: int | None = None
@@ -27,7 +27,7 @@ class Batches:
             self._waiting.append(rows if rows and rows < size and _is_last(iterator) else size)
 
     def used(self) -> None:
-        """Some frameworks fetch several batches ahead, so they are used in order."""
+        """Counts the oldest waiting batch as trained on. Some frameworks fetch several ahead."""
         if self._waiting:
             self._used += self._waiting.popleft()
 

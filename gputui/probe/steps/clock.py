@@ -60,7 +60,7 @@ def queue_of(device: torch.device | None) -> DeviceQueue | None:
 
 
 class StepClock:
-    """A step runs from the end of the one before to its own end, so step times add up to wall time."""
+    """Times steps. Each runs from the end of the one before to its own end, so they add up to wall time."""
 
     def __init__(
         self,
@@ -169,7 +169,7 @@ class StepClock:
         return self._elapsed_ms(start, end)
 
     def _advance_profile(self) -> bool:
-        """Starts or steps a profiler between two steps. Says whether it has touched the one that has ended."""
+        """Starts a profiler, or moves it on. Says whether it has touched the step that has ended."""
         request = self._sender.profile_request
         if request and self.profile_session is None:
             from gputui.probe.profiling import session

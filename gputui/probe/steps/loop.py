@@ -12,7 +12,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from gputui.probe.device import describe_weights
-from gputui.probe.profiling.turns import Turns
+from gputui.probe.profiling.ownership import TorchProfiler
 from gputui.probe.steps.batches import Batches
 from gputui.probe.steps.tracker import StepTracker
 from gputui.probe.watcher import guarded, watcher
@@ -28,7 +28,7 @@ class Capture:
 
 
 class Loop:
-    """Works out, from the calls that the hooks report, when a script has made a backward pass or an update."""
+    """Finds a script's backward passes and updates in the calls that the hooks report."""
 
     def __init__(self) -> None:
         self.in_backward = False
@@ -42,7 +42,7 @@ class Loop:
         """The optimizer whose `step` is running."""
         self._closure_calls = 0
         self._saw_update = False
-        """Whether an optimizer's hook has ever fired. Until then, updates are found by looking at a weight."""
+        """Whether an optimizer's hook has ever fired. Until then, a changed weight shows an update."""
         self._state_after_pass: tuple[int, int | None] | None = None
         self._scaled: deque[tuple[Any, Any, Any]] = deque(maxlen=16)
         """Losses that a GradScaler has scaled: a weak reference to the result, the loss, and the scaler."""
@@ -126,7 +126,7 @@ class Loop:
 
     @guarded
     def after_scaler_step(self, optimizer: Any) -> None:
-        """Ends a step that the scaler has skipped: if the gradients overflow, it never calls the optimizer."""
+        """Ends a step that the scaler has skipped. After an overflow it never calls the optimizer."""
         tracker = watcher.tracker
         if tracker and tracker.backward_passes and not self.capture:
             self._saw_update = True
@@ -148,8 +148,8 @@ class Loop:
 
     @guarded
     def profiler_starts(self) -> None:
-        if not Turns.ours_is_starting:
-            Turns.scripts = True
+        if not TorchProfiler.ours_is_starting:
+            TorchProfiler.held_by_script = True
             if watcher.tracker and watcher.tracker.clock.profile_session:
                 watcher.tracker.clock.profile_session.give_way()
 
@@ -170,14 +170,17 @@ class Loop:
         tracker.add_backward([watcher.scalar(loss) for loss in losses])
 
     def _notice_silent_update(self, tracker: StepTracker) -> None:
-        """Ends the step if a weight has changed. A compiled optimizer fires no hook, nor does an update by hand."""
+        """Ends the step if a weight has changed. Compiled optimizers and updates by hand fire no hook."""
         before, now = self._state_after_pass, self._weight_state()
         if before is not None and before != now:
             self._state_after_pass = now
             self._end_update(tracker, next(iter(self._optimizers), None))
 
     def _weight_state(self) -> tuple[int, int | None] | None:
-        """The versions of one weight and its gradient. An update through `.data` shows only in the gradient's."""
+        """The versions of a weight and of its gradient.
+
+        An update through `.data` shows only in the latter.
+        """
         weight = next((weight for weight in self._weights() if weight.requires_grad), None)
         if weight is None:
             return None

@@ -78,7 +78,7 @@ class StepTracker:
 
     @property
     def logging_step(self) -> int:
-        """The step that a logged value belongs to: the one under way after a backward pass, or else the last."""
+        """The step that a logged value goes to: the one under way after a backward pass, or else the last."""
         return self.clock.steps + 1 if self.backward_passes else max(self.clock.steps, 1)
 
     def add_backward(self, losses: list[Any]) -> None:
@@ -99,7 +99,7 @@ class StepTracker:
             self._end_step()
 
     def end_update(self, optimizer: int, alone: bool) -> None:
-        """Gives the waiting losses to an optimizer's turn. `alone` says that no other could still take one."""
+        """Gives the waiting losses to an optimizer. `alone` says that no other could still take a turn."""
         turn = self._turns.get(optimizer) or self._add_optimizer(optimizer, alone)
         self._round.append(_Turn(turn, self._losses, alone))
         self._losses, self.backward_passes = [], 0

@@ -32,7 +32,7 @@ def record(recorder: Recorder) -> None:
     recorder.start_sampling()
     if not recorder.config.traits.has_worker:
         recorder.start_reading(folder.output_path(node))
-    # Only now, so that the workload does not wait for numpy; and not at the end, when the user does.
+    # Import numpy while the workload starts. Earlier it would delay that, and later the verdict.
     import_module("gputui.runs.run")
     ended_by_itself = _supervise(recorder, workload)
     recorder.drain()

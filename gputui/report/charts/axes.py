@@ -23,7 +23,7 @@ class Axis:
     log: bool = False
 
     def scale(self, values: Floats) -> Floats:
-        """To 0..1, or NaN for what has no place on the axis."""
+        """Maps values to 0..1. One that has no place on the axis becomes NaN."""
         with np.errstate(all="ignore"):
             placed = np.log10(values) if self.log else values
             scaled: Floats = np.clip((placed - self.low) / (self.high - self.low), 1e-6, 1 - 1e-6)
@@ -35,7 +35,7 @@ class Axis:
 
 
 def vertical(low: float, high: float, rows: int) -> Axis:
-    """Ticks fall in the middle of evenly spaced rows, and the data fill as many rows as that allows."""
+    """A linear y axis. Its ticks lie in the middle of evenly spaced rows, and the data fill most rows."""
     if high - low < max(abs(high) * 1e-9, SMALLEST):
         margin = abs(high) / 10 if abs(high) > 1e-290 else 1
         low, high = (low - margin if low else 0), high + margin

@@ -18,13 +18,13 @@ _CODE = re.compile(r"\x1b\[(?:38;5;(\d+)|[\d;]*)m")
 class Stroke:
     x: Floats
     y: Floats
-    """Both in 0..1. A y of NaN leaves a gap."""
+    """x and y are both in 0..1. A y of NaN leaves a gap."""
     ink: str
     marker: str = "braille"
 
 
 def draw(strokes: Sequence[Stroke], columns: int, rows: int) -> list[list[Span]]:
-    """One span for each cell, top row first. Later strokes lie on top."""
+    """Draws strokes as one span for each cell, top row first. Later strokes lie on top."""
     plotext.terminal.limit(False, False)
     figure = plotext.figure
     figure.clear()

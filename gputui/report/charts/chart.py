@@ -51,7 +51,7 @@ def points(series: Series, *, smooth: bool) -> tuple[Floats, Floats]:
 
 
 def draw(chart: Chart, columns: int, rows: int) -> list[Line]:
-    """Exactly `rows` lines, none wider than `columns`."""
+    """Draws a chart as exactly `rows` lines, none wider than `columns`."""
     height = rows - (2 if rows >= 12 else 1 if rows >= 4 else 0)
     curves = [_within(curve, chart.x_range) for curve in chart.curves]
     y_axis = _y_axis(chart, curves, max(height, 1))
@@ -112,7 +112,7 @@ def _stroke(curve: Curve, x_axis: axes.Axis, y_axis: axes.Axis, dots: int) -> ca
 
 
 def _draw_limit(grid: list[list[Span]], dot: int | None, labels: tuple[str, ...]) -> None:
-    """In braille too, which places it four times as finely as a row. It takes the first label that fits."""
+    """Draws the limit line, with the first label that fits. Braille places it to a quarter of a row."""
     if dot is None:
         return
     row = grid[dot // 4]

@@ -39,7 +39,7 @@ class _Row(NamedTuple):
 
 
 def to_tensorboard(run: Run, verdict: Verdict, target: str | None) -> str:
-    writers = _library("tensorboard", "tensorboard.timing.writer.event_file_writer")
+    writers = _library("tensorboard", "tensorboard.summary.writer.event_file_writer")
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.compat.proto.summary_pb2 import Summary
 
@@ -113,7 +113,7 @@ def to_wandb(run: Run, verdict: Verdict, target: str | None) -> str:
     )
     for row in _rows(run):
         made.log(row.values, step=row.step)
-    made.timing.update(verdict.metrics.numbers() | {"status": verdict.status})
+    made.summary.update(verdict.metrics.numbers() | {"status": verdict.status})
     where = f"{Path(made.dir).parent}. Upload it with `wandb sync`" if made.offline else made.url
     made.finish(exit_code=verdict.exit_code)
     return f"Wrote {where}."
@@ -157,5 +157,5 @@ def _settings(verdict: Verdict) -> dict[str, str]:
 
 
 def _mlflow_key(name: str) -> str:
-    """A name that MLflow accepts. It refuses most punctuation, and anything that a path would resolve away."""
+    """A name that MLflow accepts. It refuses most punctuation, and what a path would resolve away."""
     return re.sub(r"[^\w./ -]|\.{2,}|^[./]|/[./]|/$", "_", name)[:250] or "_"

@@ -29,7 +29,10 @@ _ACTIVITY_CURVES = (
 
 @dataclass(frozen=True)
 class Timeline:
-    """Seconds from the first step, or from the start until then. Loading would dwarf a short run."""
+    """The time axis, in seconds from the first step.
+
+    Until there is one it counts from the start. After that, loading would dwarf a short run.
+    """
 
     origin: float
     x_range: tuple[float, float]

@@ -30,7 +30,7 @@ def main_panels(run: RunData) -> list[PanelMaker]:
 
 
 def pages(run: RunData) -> list[list[PanelMaker]]:
-    """The tiers, and what a script has chosen to log, join the main panels on the first page."""
+    """The panels of each page. The tiers, and what a script logs, join the main panels on the first."""
     lead = run.lead
     tiers: list[PanelMaker] = [workloads.tiers] if len(lead.series[StepSeries.HOST_TIER_GB]) else []
     logged: list[PanelMaker] = [

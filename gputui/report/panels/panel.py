@@ -32,7 +32,7 @@ class View:
     smooth: bool = False
     channels: bool = True
     cursor: int | None = None
-    """A step."""
+    """The step at which values are read off. None means the latest."""
     color: bool = True
 
     def curve(
@@ -60,12 +60,12 @@ class View:
 class Panel:
     name: str
     readings: list[Line] = field(default_factory=list)
-    """For the title, most important first."""
+    """The values for the title, most important first."""
     chart: "chart.Chart | None" = None
     why_empty: str = ""
     caption: list[Line] = field(default_factory=list)
     short_caption: list[Line] = field(default_factory=list)
-    """For when the caption would take too many lines."""
+    """The caption to use when the full one would take too many lines."""
     split: list[tuple[float, Span]] = field(default_factory=list)
     """The sizes and swatches of the parts of a bar above the caption."""
 

@@ -26,7 +26,7 @@ _SHORT_PHASES = {Phase.FORWARD: "fwd", Phase.BACKWARD: "bwd", Phase.OPTIMIZER: "
 
 
 def step_range(run: RunData) -> tuple[float, float]:
-    """The x axis. It runs to the planned end, so that the curve grows, unless that would leave it a sliver."""
+    """The x axis. It runs to the planned end, unless that would leave the curve a sliver."""
     steps = run.lead.steps
     return 0, max(steps, min(run.config.steps or 0, max(4 * steps, 50)) if run.live else 0)
 

@@ -21,7 +21,7 @@ Line = list[Span]
 
 
 def text(value: str, ink: str = "text", *, bold: bool = False) -> Line:
-    """One line from any text."""
+    """Makes one line of any text, without its control characters."""
     return [Span(plain(value).replace("\n", " "), ink, bold)]
 
 
@@ -53,7 +53,7 @@ def join(parts: Iterable[Line], cells: int = 2) -> Line:
 
 
 def fit(line: Line, cells: int) -> Line:
-    """Cut to a width, with an ellipsis."""
+    """Cuts a line to a width, with an ellipsis."""
     if width(line) <= cells:
         return line
     return [*_split(line, cells - 1)[0], Span("…", "muted")] if cells > 0 else []
@@ -73,7 +73,7 @@ def pad(line: Line, cells: int, *, right: bool = False) -> Line:
 
 
 def spread(left: Line, right: Line, cells: int) -> Line:
-    """One part at each end. The left one gives way."""
+    """Puts one part at each end of a line. The left one is cut if both do not fit."""
     return fit(pad(fit(left, max(cells - width(right) - 1, 0)), cells - width(right)) + right, cells)
 
 
@@ -108,7 +108,7 @@ def hanging(label: Line, body: Line, cells: int) -> list[Line]:
 def table(
     rows: Sequence[Sequence[Line]], cells: int, align: str = "", *, wrap_last: bool = True
 ) -> list[Line]:
-    """`align` has an l or an r for each column. The last column takes the room that is left."""
+    """Lays out rows. `align` has an l or an r for each column, and the last takes the room that is left."""
     widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
     lines = []
     for *first, last in rows:
@@ -128,7 +128,7 @@ def table(
 
 
 def meter(share: float, cells: int, ink: str = "accent") -> Line:
-    """The filled part is also thicker, so it reads without colour."""
+    """A bar that is filled to a share. The filled part is also thicker, so it reads without colour."""
     filled = round(min(share, 1) * cells) if share > 0 else 0
     return [Span("━" * filled, ink), Span("─" * (cells - filled), "faint")]
 

@@ -53,7 +53,7 @@ def runs(verdicts: list[Verdict], cells: int, *, heads: bool = True) -> list[Lin
 def selected(
     runs: list[tuple[RunFolder, Verdict]], words: str, order: str, reverse: bool
 ) -> list[tuple[RunFolder, Verdict]]:
-    """The runs that match all the words, sorted. Those that lack the value to sort by come last either way."""
+    """The runs that match all the words, sorted. Those that lack the value to sort by come last."""
 
     def matches(v: Verdict) -> bool:
         about = f"{v.id} {v.name} {v.config.preset or ''} {v.status} {v.environment.device or ''}".lower()

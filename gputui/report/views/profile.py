@@ -58,7 +58,7 @@ def _short(name: str) -> Line:
 
 
 def operators(profile: Profile, cells: int, order: str, words: str = "", *, kernels: bool) -> list[Line]:
-    """The heads, then a line for each row that has all the words. Times are ms a step."""
+    """A table of the operators or kernels whose names have all the words. Times are ms a step."""
     rows = sorted((row for row in profile.operators if row.kernel == kernels), key=ORDERS[order])
     shown = [name for name in orders(profile, kernels=kernels) if name != "name"]
     main = ORDERS[order if order in shown else shown[0]]
@@ -90,7 +90,7 @@ def unfolded(calls: Sequence[Call], folded: Collection[int]) -> list[int]:
 
 
 def tree(calls: Sequence[Call], folded: Collection[int], cells: int) -> list[Line]:
-    """The heads, then a line for each call that is in view. The user's own code stands out."""
+    """A table of the calls that are in view. The user's own code stands out."""
     whole_ms = max((call.ms for call in calls), default=0) or 1
     rows = [[muted("ms a step"), [], muted("function")]]
     for index in unfolded(calls, folded):

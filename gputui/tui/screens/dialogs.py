@@ -21,7 +21,7 @@ class Dialog(ModalScreen[Answer | None]):
     CSS_PATH = STYLES
 
     def answer(self, answer: Answer | None) -> None:
-        """Once: over a slow link a repeated key arrives after the dialog has closed."""
+        """Closes the dialog, once only: over a slow link a repeated key arrives after it has closed."""
         if self.is_active:
             self.dismiss(answer)
 
@@ -30,7 +30,7 @@ class Dialog(ModalScreen[Answer | None]):
 
 
 class Choice(Dialog[str]):
-    """Answered with one key. Esc answers None."""
+    """A question that is answered with one key. Esc answers None."""
 
     def __init__(self, question: str, answers: dict[str, str]) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ from gputui.tui.widgets.lines import Lines
 
 
 class EditScreen(Dialog[dict[str, str]]):
-    """Answers with the values that differ from the preset's, keyed as --set takes them."""
+    """A form for a preset. It answers with the values that were changed, keyed as --set takes them."""
 
     AUTO_FOCUS = "Input"
     BINDINGS: ClassVar[list[BindingType]] = [

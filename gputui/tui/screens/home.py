@@ -17,7 +17,7 @@ from gputui.hardware import host
 from gputui.plaintext import plain
 from gputui.report.text.lines import Line, gap, hanging, muted, spread, strong, text, wrap
 from gputui.report.views import listings
-from gputui.runs.history import Latest
+from gputui.runs.history import RunList
 from gputui.tui.screens.base import Page, footer
 from gputui.tui.widgets.gpu_strip import GpuStrip
 from gputui.tui.widgets.lines import Lines
@@ -36,7 +36,7 @@ class HomeScreen(Page):
         Binding("l", "last", "last run", tooltip="Open the latest run"),
     ]
 
-    def __init__(self, device: str, latest: Latest) -> None:
+    def __init__(self, device: str, latest: RunList) -> None:
         super().__init__()
         self._device = device
         self._names = list(presets.available())
@@ -116,7 +116,7 @@ class HomeScreen(Page):
         return "cpu" if self._device == "cpu" or self._strip.has_gpu is False else "gpu"
 
     def _after_the_frame(self, work: Callable[[], None]) -> None:
-        """So that the first one does not wait for presets and runs to be read."""
+        """Runs `work` after the next frame, so that the first does not wait for presets and runs."""
         self.call_after_refresh(self.set_timer, 0.01, work)
 
     def _poll(self) -> None:
@@ -143,7 +143,7 @@ class HomeScreen(Page):
         self._show_last_run()
 
     def _show_last_run(self) -> None:
-        """Of the chosen preset, where there is room, and if it is short enough to be read at once."""
+        """Charts the chosen preset's last run, if there is room and it is short enough to be read at once."""
         for folder, verdict in self._latest.runs if self.has_class("-tall") else []:
             if verdict.config.preset == self._chosen and verdict.status != "running":
                 self._recap.show(folder if 0 < verdict.metrics.steps <= _RECAP_STEPS else None)

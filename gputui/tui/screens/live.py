@@ -31,7 +31,7 @@ from gputui.tui.widgets.panel import PanelView
 
 _FASTEST_S = 0.25
 _CPU_SHARE = 0.04
-"""Redraws slow down until they take no more than this of a core."""
+"""Redraws slow down until they take no more than this share of a core."""
 _SLOWEST_S = 1.5
 
 
@@ -224,10 +224,10 @@ class LiveScreen(Page):
             self._verdict_due = False
             self.action_verdict()
 
-    def _after_verdict(self, wish: str | None) -> None:
-        if wish is None:
+    def _after_verdict(self, destination: str | None) -> None:
+        if destination is None:
             self.app.pop_screen()
-        elif wish == "output" and not self._output.display:
+        elif destination == "output" and not self._output.display:
             self.action_output()
 
     def _look(self, **changes: Any) -> None:
@@ -257,7 +257,10 @@ class LiveScreen(Page):
         self.query_one(Grid).set_class(self._zoomed is not None, "-zoomed")
 
     def _page_panels(self) -> list[PanelMaker]:
-        """The panels of the page in view. Pages can go away, as when the probe's steps replace printed ones."""
+        """The panels of the page in view.
+
+        A page can go away, as when the probe's steps replace printed ones.
+        """
         available = pages(self.run)
         if self._page >= len(available):
             self._page, self._zoomed = 0, None
@@ -268,7 +271,7 @@ class LiveScreen(Page):
         return makers[slot](self.run, self.verdict.metrics, self.view) if slot < len(makers) else None
 
     def _notices(self, cells: int) -> list[Line]:
-        """The findings and notices. With little height, notices give way to the charts once there are steps."""
+        """The findings and notices. On a short screen, notices give way to the charts once steps come."""
         tall, more = self.has_class("-tall"), strong("f", "accent") + muted(" more")
         found = [
             spread(parts.finding_line(finding), more, cells)

@@ -19,7 +19,7 @@ from gputui.tui.widgets.lines import Lines
 
 
 class ProfileScreen(FilteredPage):
-    """Answers with the kind of another profile to take, or None."""
+    """Shows profiles. It answers with the kind of another profile to take, or None."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("n,tab", "next_view", "view", tooltip="Kernels, operators or Python"),

@@ -14,7 +14,7 @@ from gputui.report.text.lines import Line, join, muted, strong, text
 from gputui.report.views import listings
 from gputui.runs import store
 from gputui.runs.folder import RunFolder
-from gputui.runs.history import Latest
+from gputui.runs.history import RunList
 from gputui.tui.screens.ask import Ask
 from gputui.tui.screens.base import footer
 from gputui.tui.screens.dialogs import Choice
@@ -39,7 +39,7 @@ class RunsScreen(FilteredPage):
         Binding("escape", "back", show=False, tooltip="Drop the filter, then go back"),
     ]
 
-    def __init__(self, latest: Latest) -> None:
+    def __init__(self, latest: RunList) -> None:
         super().__init__()
         self._latest = latest
         self._shown: list[tuple[RunFolder, Verdict]] = []

@@ -45,7 +45,10 @@ _REPEATS = 3
 
 
 class VerdictScreen(Page):
-    """Answers "charts" or "output" to go to the live screen, or None to go further back."""
+    """Shows a verdict.
+
+    It answers "charts" or "output" to go to the live screen, or None to go further back.
+    """
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("a", "try_remedy", "try it", tooltip="Try a finding's remedy, as an A/B sweep"),

@@ -17,7 +17,7 @@ _INTERVAL_S = 1.0
 
 class GpuStrip(Lines):
     class Read(Message):
-        """There are new readings."""
+        """Says that there are new readings."""
 
     def __init__(self) -> None:
         super().__init__(self._lines, "Machine", classes="framed")

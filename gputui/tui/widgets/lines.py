@@ -18,7 +18,7 @@ def strip(line: Line, widget: Widget) -> Strip:
 
 
 class Canvas(Widget):
-    """Draws once for each size and each change, and only while it can be seen."""
+    """A widget of lines. It draws once for each size and each change, and only while it can be seen."""
 
     def __init__(self, id: str | None = None, classes: str | None = None) -> None:
         super().__init__(id=id, classes=classes)

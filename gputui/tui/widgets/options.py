@@ -6,7 +6,10 @@ PAGE_ACTIONS = ("page_up", "page_down")
 
 
 def can_page(options: OptionList) -> bool:
-    """Textual raises KeyError if a list is paged while it has no area: before its layout, or in a tiny window."""
+    """Whether a list has any area.
+
+    It has none before its layout, or in a tiny window, and Textual then raises KeyError if it is paged.
+    """
     return bool(options.scrollable_content_region)
 
 

@@ -16,7 +16,7 @@ from gputui.tui.widgets.lines import strip
 
 
 class Rows(ScrollView, can_focus=True):
-    """`source` gives the lines for a width, the heads first. The heads stay in place."""
+    """A list whose `source` gives the lines for a width. The first is the heading, and stays in place."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding(key, f"move({rows})", show=False)

@@ -1,0 +1,97 @@
+"""Seeded bursts of random keys on every screen. As over a slow link, a burst comes before any redraw."""
+
+import os
+import random
+import re
+import sys
+
+import pytest
+from textual import events
+
+from gputui.recorder import launch
+from gputui.tui.app import GpuTui
+from gputui.tui.screens import verdict as verdict_screen
+from support.commands import ROOT
+from support.recordings import recording
+from support.screens import until
+
+SEEDS = range(int(os.environ.get("RANDOM_KEY_SEEDS", 2)))
+BURSTS = 12
+NAMED = [
+    "enter",
+    "escape",
+    "tab",
+    "shift+tab",
+    "up",
+    "down",
+    "left",
+    "right",
+    "shift+left",
+    "pageup",
+    "pagedown",
+]
+NAMED += ["home", "end", "delete", "backspace", "ctrl+p", "ctrl+r", "ctrl+u", "ctrl+q"]
+SYMBOLS = {"space": " ", "slash": "/", "question_mark": "?"}
+KEYS = [*NAMED, *SYMBOLS, *"abcdefghlmnopqrstvwxyS123456", "enter", "escape", "escape"]
+SIZES = [(80, 24), (160, 45), (30, 6)]
+
+MARK_TWO = ["r", "space", "space"]
+# For each screen: the recording to open, whether it is live, and the keys that lead there.
+SCENES = {
+    "HomeScreen": (None, False, []),
+    "EditScreen": (None, False, ["e"]),
+    "Palette": (None, False, ["ctrl+p"]),
+    "Sheet": (None, False, ["question_mark"]),
+    "RunsScreen": (None, False, ["r"]),
+    "Ask": (None, False, ["r", "n"]),
+    "CompareScreen": (None, False, [*MARK_TWO, "c"]),
+    "TrialsScreen": ("qwen-eager", False, ["a"]),
+    "LiveScreen": ("hrm-tiered-1", True, ["n"]),
+    "Choice": ("script-logged", True, ["s"]),
+    "VerdictScreen": ("script-syncs", False, []),
+    "ProfileScreen": ("profiled", False, ["p"]),
+}
+
+
+def live(name):
+    """A recording that has not ended, and whose heartbeat this process holds."""
+    folder = recording(name, lambda record: record["type"] != "exit")
+    folder.claim(0)
+    return folder
+
+
+@pytest.fixture
+def harmless(monkeypatch):
+    """Keys start no job and no tracker, and do not quit. A run that is started is a live recording."""
+    monkeypatch.setattr(launch, "start", lambda *arguments, **options: live("qwen-smoke"))
+    monkeypatch.setattr(verdict_screen, "python_module", lambda module: [sys.executable, "-c", ""])
+    monkeypatch.setattr(GpuTui, "exit", lambda *arguments, **options: None)
+
+
+def test_the_scenes_cover_every_screen():
+    sources = [path.read_text() for path in (ROOT / "gputui" / "tui" / "screens").glob("*.py")]
+    screens = re.findall(r"class (\w+)\((?:Page|FilteredPage|Dialog|CommandPalette)\b", "".join(sources))
+    assert set(screens) - {"FilteredPage"} == set(SCENES)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("screen", SCENES)
+async def test_no_keys_crash_the_app(harmless, screen, seed):
+    name, is_live, way = SCENES[screen]
+    for other in ("qwen-smoke", "script-syncs", "profiled"):
+        recording(other)
+    app = GpuTui((live if is_live else recording)(name) if name else None)
+    chance = random.Random(f"{screen} {seed}")
+    async with app.run_test(size=SIZES[seed % 2]) as pilot:
+        await until(pilot, lambda: not name or is_live or type(app.screen).__name__ == "VerdictScreen")
+        await pilot.press(*way)
+        await until(pilot, lambda: type(app.screen).__name__ == screen)
+        for _ in range(BURSTS):
+            burst = chance.choices(KEYS, k=chance.choice([1, 2, 4, 8]))
+            print(type(app.screen).__name__, burst)
+            for key in burst:
+                app.post_message(events.Key(key, SYMBOLS.get(key, key if len(key) == 1 else None)))
+            if chance.random() < 0.15:
+                await pilot.resize_terminal(*chance.choice(SIZES))
+            await pilot.pause()
+            assert (app.is_running, app.return_code) == (True, None)

@@ -1,0 +1,83 @@
+"""Users' scripts on a real card."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from support.commands import GPUTUI, findings_of, script, sets, verdict_of
+from support.loops import assert_recorded_as_it_ran, watch_loops
+
+pytestmark = pytest.mark.gpu
+
+
+def test_scripts_on_the_gpu_are_recorded_as_they_ran_without_a_sync(tmp_path):
+    names = ["plain", "scaled", "gan", "compiled", "captured", "never_waits", "loader_and_evaluation"]
+    verdict, loops, extra_rows = watch_loops(tmp_path, "cuda", names)
+    assert (verdict["status"], verdict["notices"], extra_rows) == ("passed", [], [])
+    assert verdict["metrics"]["peak_mem_gb"] > 0
+    for name in names:
+        assert_recorded_as_it_ran(loops[name])
+
+
+@pytest.mark.parametrize(
+    ("faults", "profile", "expected"),
+    [
+        ("cache", True, {}),
+        ("tiny", False, {"launch_bound": "busy"}),
+        ("syncs", True, {"host_sync": "200 times a step, at faults.py:"}),
+        ("slow_data", False, {"input_bound": "for data"}),
+        ("leak fp32", False, {"memory_growth": "VRAM grows by 4.", "fp32_matmul": "tensor cores are idle"}),
+        ("nearly_full fp32", True, {"near_oom": "peaked", "fp32_matmul": "plain fp32"}),
+        ("fragmented", False, {"near_oom": "fragmented"}),
+    ],
+)
+def test_a_planted_fault_is_named_and_nothing_else(faults, profile, expected):
+    options = ["--profile", "torch"] if profile else []
+    findings = findings_of(verdict_of("run", *options, *script("faults", "cuda", *faults.split()), code=0))
+    print(findings)
+    assert set(findings) == set(expected)
+    assert all(words in findings[kind] for kind, words in expected.items())
+
+
+def test_another_process_on_the_card_is_named():
+    code = "import torch; torch.ones(1, device='cuda'); print(flush=True); input()"
+    with subprocess.Popen(
+        [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as other:
+        other.stdout.readline()
+        findings = findings_of(verdict_of("run", *script("faults", "cuda"), code=0))
+        other.communicate(b"\n")
+    assert "1 other process" in findings["shared_gpu"]
+
+
+def test_a_matmul_loop_on_the_gpu_is_nearly_all_computation():
+    verdict = verdict_of("run", "--profile", "torch", *script("matmul", "cuda", 14), code=0)
+    assert 90 < verdict["metrics"]["computation_pct"] <= 100
+
+
+@pytest.mark.skipif(not shutil.which("ncu"), reason="needs Nsight Compute")
+@pytest.mark.parametrize(
+    ("arguments", "per_operator"),
+    [
+        (["--preset=ddp-mlp", "--profile=nvtx", *sets(steps=2, nproc="off", profile__operators="yes")], True),
+        (["run", "--profile=nvtx", *script("matmul", "cuda", 2, "adam")], False),
+    ],
+    ids=["preset", "script"],
+)
+def test_nsight_sees_kernels_inside_the_nested_ranges(arguments, per_operator):
+    ncu = [
+        "ncu",
+        "--clock-control=none",
+        "--metrics=gpu__time_duration.sum",
+        "--nvtx",
+        "--nvtx-include=step 2/",
+    ]
+    printed = subprocess.run([*ncu, *GPUTUI, *arguments], capture_output=True, text=True, check=False).stdout
+    stacks = re.findall(r"(?:^ +<\d+,.*>\n)+", printed, re.MULTILINE)
+    nested = {tuple(re.findall(r"<\d+,(.*)>", stack)) for stack in stacks}
+    print(sorted(nested), printed[-1500:])
+    assert {("loop", "step 2", "forward"), ("loop", "step 2", "optimizer")} <= {names[:3] for names in nested}
+    assert any(name.startswith("aten::") for names in nested for name in names) == per_operator

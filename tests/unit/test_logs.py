@@ -1,0 +1,187 @@
+"""The log reader, on short logs written in each framework's format."""
+
+import math
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from gputui.logs.reader import LogReader
+
+NAN = math.nan
+BAR = "{}: {:3}%|██▌   | {}/4 [00:01<00:02,  {}]"
+
+
+def read(data, pattern=None, chunk=None):
+    data, reader = data if isinstance(data, bytes) else data.encode(), LogReader(pattern)
+    for start in range(0, len(data), chunk or len(data) or 1):
+        reader.feed(data[start : start + (chunk or len(data))])
+    reader.finish()
+    series = {}
+    for step, row in sorted(reader.axis.take().items()):
+        for name, value in row.items():
+            series.setdefault(name, {})[step] = value
+    return series
+
+
+CASES = {
+    "hugging face, buffered": (
+        "Map: 100%|██| 900/900 [00:00<00:00, 9.0it/s]\n 5%|▌ | 19/400 [00:38<12:00,  2.10s/it]\r 5%|▌ | 20/400 [00:40<12:00,  2.00s/it]"
+        "{'loss': 3.5, 'grad_norm': 1.2, 'learning_rate': 1e-05, 'epoch': 0.1}\n{'loss': 2.5, 'epoch': 0.2}\n"
+        "{'eval_loss': 2.7, 'eval_runtime': 3.0, 'epoch': 0.2}\n{'train_runtime': 40.0, 'train_loss': 3.0, 'epoch': 0.2}\n",
+        {"loss": {10: 3.5, 20: 2.5}, "val_loss": {20: 2.7}, "lr": {10: 1e-5}, "step_ms": {20: 2000}},
+    ),
+    "hugging face, quoted": (
+        "{'loss': '3.5', 'grad_norm': 'nan', 'epoch': '0.5'}\n{'loss': 'nan', 'epoch': '1'}\n",
+        {"loss": {1: 3.5, 2: NAN}},
+    ),
+    "lightning": (
+        "\r".join(
+            [
+                BAR.format("Epoch 0", 25, 1, "4.00it/s, v_num=a1, train_loss=0.9"),
+                BAR.format("Epoch 0", 50, 2, "4.00it/s, v_num=a1, train_loss=0.9"),
+                BAR.format("Epoch 0", 50, 2, "4.00it/s, v_num=a1, train_loss=0.8"),
+                BAR.format("Validation DataLoader 0", 25, 1, "9.00it/s") + "\x1b[A",
+                BAR.format("Epoch 1", 0, 0, "?it/s, v_num=a1, train_loss=0.8, val_loss=0.85"),
+                BAR.format("Epoch 1", 25, 1, "4.00it/s, v_num=a1, train_loss=0.7, val_loss=0.85"),
+            ]
+        ),
+        {"loss": {1: 0.9, 2: 0.8, 5: 0.7}, "val_loss": {2: 0.85}, "step_ms": None},
+    ),
+    "tqdm": (
+        BAR.format("train", 50, 2, "4.00it/s, loss=0.5, acc=0.1"),
+        {"loss": {2: 0.5}, "step_ms": {2: 250}},
+    ),
+    "nanogpt": (
+        "step 0: train loss 5.1000, val loss 5.2000\niter 0: loss 5.0000, time 900.00ms, mfu -100.00%\n"
+        "iter 10: loss 4.0000, time 80.50ms, mfu 9.10%\nstep 20: train loss 3.6000, val loss 3.7000\n"
+        "iter 20: loss nan, time 81.00ms, mfu 9.10%\n",
+        {
+            "loss": {1: 5, 10: 4, 20: NAN},
+            "val_loss": {1: 5.2, 20: 3.7},
+            "step_ms": {1: 900, 10: 80.5, 20: 81},
+        },
+    ),
+    "estimates only": (
+        "step 100: train loss 2.5, val loss 2.6\nstep 200: train loss 2.1, val loss 2.3\n",
+        {"loss": {100: 2.5, 200: 2.1}},
+    ),
+    "modded nanogpt": (
+        "step:1/90 train_loss:9.5 train_time:4000ms step_avg:nanms\nstep:2/90 train_time:4100ms step_avg:99.50ms\n",
+        {"loss": {1: 9.5}, "step_ms": {2: 99.5}},
+    ),
+    "llm.c": (
+        "val loss 10.9\nstep    1/500 | loss 10.8 (+nanz)| norm 14.2 (+nanz)| lr 8.00e-07 | 280.25 ms | 44.0% bf16 MFU | 1800000 tok/s\n",
+        {"loss": {1: 10.8}, "val_loss": {1: 10.9}, "grad_norm": {1: 14.2}, "step_ms": {1: 280.25}},
+    ),
+    "torchtitan": (
+        "[rank0]:[titan] 2026-01-02 10:00:00,123 - root - INFO - \x1b[31mstep: 10  \x1b[38;2;1;2;3mloss:  9.25  \x1b[34mtps: 21,500\n"
+        "[rank1]:[titan] 2026-01-02 10:00:00,124 - root - INFO - step: 10  loss:  9.5  tps: 21,400\n",
+        {"loss": {10: 9.25}, "tps": {10: 21500}},
+    ),
+    "megatron": (
+        " iteration  5/ 100 | elapsed time per iteration (ms): 900.5 | loss scale: 65536.0 | number of nan iterations:   0 |\n"
+        " iteration 10/ 100 | elapsed time per iteration (ms): 700.0 | lm loss: 1.050000E+01 | loss scale: 4096.0 |\n"
+        " validation loss at iteration 10 | lm loss value: 9.500000E+00 | lm loss PPL: 1.3E+04 | \n",
+        {"loss": {10: 10.5}, "val_loss": {10: 9.5}, "step_ms": {5: 900.5, 10: 700}},
+    ),
+    "deepspeed": (
+        "[INFO] Reducing dynamic loss scale from 512.0 to 256.0\nAttempted loss scale: 512.0\n",
+        {"loss": None},
+    ),
+    "timm": (
+        "Train: 0 [  50/100 ( 50%)]  Loss: 6.5 (6.7)  Time: 0.500s, 2000.00/s  (0.600s, 1800.00/s)  LR: 1.0e-04  Data: 0.010 (0.020)\n"
+        "Test: [   9/9]  Time: 0.100 (0.200)  Loss:   5.0 ( 5.5)  Acc@1: 1.0 (1.0)\n"
+        "Train: 1 [  50/100 ( 50%)]  Loss: 5.5 (5.7)  Time: 0.400s, 2000.00/s  (0.600s, 1800.00/s)  LR: 2.0e-04  Data: 0.010 (0.020)\n",
+        {"loss": {50: 6.5, 150: 5.5}, "val_loss": {50: 5.5}, "step_ms": {50: 500, 150: 400}},
+    ),
+    "torchvision": (
+        "Epoch: [0]  [ 10/200]  eta: 0:01:02  lr: 0.1  img/s: 900.1  loss: 7.0 (7.1)  time: 0.25  data: 0.001  max mem: 5000\n"
+        "Epoch: [0] Total time: 0:01:10\nTest:   [ 0/20]  eta: 0:00:09  loss: 6.0 (6.0)  time: 0.5  data: 0.4\n"
+        "Epoch: [1]  [ 10/200]  eta: 0:01:02  lr: 0.1  img/s: 900.1  loss: 6.5 (6.6)  time: 0.25  data: 0.001\n",
+        {"loss": {10: 7, 210: 6.5}, "val_loss": {10: 6}, "step_ms": {10: 250, 210: 250}},
+    ),
+    "keras": (
+        "Epoch 1/2\n 1/8 ━━━━━━ 3s 40ms/step - accuracy: 0.1 - loss: 2.3\b\b\b\r 8/8 ━━━━━━ 0s 7ms/step - loss: 2.0 - val_loss: 2.1\n"
+        "Epoch 2/2\n8/8 - 0s - loss: 1.5 - val_loss: 1.8 - 56ms/epoch - 6ms/step\n3/3 [======] - 0s 2ms/step - loss: 1.7\n",
+        {"loss": {1: 2.3, 8: 2, 16: 1.5}, "step_ms": {1: 40, 8: 7, 16: 6}},
+    ),
+    "mmengine": (
+        "01/02 10:00:00 - mmengine - INFO - Epoch(train)   [3][ 9/10]  lr: 1.0e-04  eta: 0:10:00  time: 0.5  data_time: 0.4  loss: 1.5  loss_cls: 0.5\n"
+        "01/02 10:00:01 - mmengine - INFO - Epoch(val)   [3][ 1/5]    eta: 0:00:08  time: 0.9  data_time: 0.8\n"
+        "01/02 10:00:09 - mmengine - INFO - Epoch(train)   [4][ 1/10]  lr: 1.0e-04  time: 0.6  data_time: 0.4  loss: 1.4  loss_cls: 0.4\n",
+        {"loss": {9: 1.5, 11: 1.4}, "loss_cls": {9: 0.5, 11: 0.4}, "step_ms": {9: 500, 11: 600}},
+    ),
+    "torch's examples": (
+        "Train Epoch: 1 [640/900 (70%)]\tLoss: 0.9\nTrain Epoch: 1 [60/900 (99%)]\tLoss: 0.8\n"
+        "Test set: Average loss: 0.85, Accuracy: 70/100 (70%)\n",
+        {"loss": {1: 0.9, 2: 0.8}, "val_loss": {2: 0.85}},
+    ),
+    "never seen": (
+        "<gen> Iteration=7; Loss=tensor(0.25, device='cuda:0'); dt=12ms\n<gen> Iteration=8; Loss=-inf lr 0.1\n"
+        "Average loss: 0.2\nbest loss: 0.1\nloss 0.3\n",
+        {"loss": {7: 0.25, 8: -math.inf}, "step_ms": {7: 12}},
+    ),
+    "by epoch": (
+        "Epoch [1/9], Loss: 0.5, time: 31.0s\nEpoch [2/9], Loss: 0.4\n",
+        {"loss": {1: 0.5, 2: 0.4}, "step_ms": None},
+    ),
+    "json lines": (
+        '{"_step": 5, "train/loss": 0.5, "eval/loss": null}\n{"_step": 6, "train/loss": NaN, "eval/loss": 0.7}\n',
+        {"loss": {5: 0.5, 6: NAN}, "val_loss": {6: 0.7}},
+    ),
+    "lightning csv": (
+        "avg_test_loss,epoch,step,train_loss_epoch,train_loss_step,val_loss\n,0,49,,1.5,\n,0,99,,1.25,\n,0,99,1.4,,1.3\n",
+        {"loss": {49: 1.5, 99: 1.25}, "val_loss": {99: 1.3}},
+    ),
+    "spreadsheet": (
+        '\ufeffLoss of my run;;\r\n;;\r\nStep;Training Loss;Validation Loss\r\n500;2,125;\r\n1.000;"1,5";1,75\r\nTotal;3,625;\r\n',
+        {"loss": {500: 2.125, 1000: 1.5}, "val_loss": {1000: 1.75}},
+    ),
+    "C's minus NaN": ("step 1, loss 0.5\nstep 2, loss -nan\n", {"loss": {1: 0.5, 2: NAN}}),
+    "two losses": (
+        "step 1 D loss: 0.7 G loss: 1.5\nstep 2 D loss: 0.6 G loss: nan\n",
+        {"loss": {1: 0.7, 2: 0.6}, "g_loss": {1: 1.5, 2: NAN}},
+    ),
+    "odd spellings": (
+        "step 1 loss   = tf.Tensor(0.5, shape=())\nstep 2 loss: .nan\nstep 3 loss is NaN\nstep 4 loss=-1.#IND00\n",
+        {"loss": {1: 0.5, 2: NAN, 3: NAN, 4: NAN}},
+    ),
+    "decimal commas": ("step 1 loss: 1,911\nstep 2 loss: 0,75\n", {"loss": {1: 1.911, 2: 0.75}}),
+    "a long line": ("step 1 loss: nan ids " + "17 " * 3000 + "\n", {"loss": {1: NAN}}),
+    "printed table": (
+        "step    loss    lr\n  10    0.50    1e-3\n  20    0.25    1e-3\n",
+        {"loss": {10: 0.5, 20: 0.25}},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(("encoding", "chunk"), [("utf-8", None), ("utf-8", 7), ("utf-16", None)])
+def test_a_format_gives_its_values_however_it_arrives(name, encoding, chunk):
+    text, expected = CASES[name]
+    series = read(text.encode(encoding), chunk=chunk)
+    for key, values in expected.items():
+        assert series.get(key) == (values and pytest.approx(values, nan_ok=True)), key
+
+
+def test_a_pattern_reads_what_nothing_else_would():
+    assert read("#7 cost>0.5\n#9 cost>nan", r"#(?P<step>\d+) cost>(?P<loss>\S+)")["loss"] == pytest.approx(
+        {7: 0.5, 9: NAN}, nan_ok=True
+    )
+
+
+PIECES = [piece for text, _ in CASES.values() for piece in text.replace("\n", " \n ").split(" ")]
+
+
+@settings(derandomize=True, max_examples=500, deadline=None, suppress_health_check=list(HealthCheck))
+@given(
+    st.lists(
+        st.sampled_from([*PIECES, "9" * 400, "1e999", ".", "1.2.3", "[", ","]) | st.text(max_size=3),
+        max_size=30,
+    ),
+    st.sampled_from([" ", ""]),
+)
+def test_any_text_is_read_without_error_onto_steps_from_1(pieces, between):
+    series = read(between.join(pieces).encode(errors="replace"))
+    assert all(1 <= step < 2**63 for values in series.values() for step in values)

@@ -1,0 +1,121 @@
+"""The step tracker: from backward passes and updates to steps."""
+
+import math
+
+import pytest
+
+from gputui.probe.steps.clock import StepClock
+from gputui.probe.steps.tracker import StepTracker
+from support.fakes import FAKE_GPU
+
+CRITIC, GENERATOR = 101, 102
+
+
+@pytest.fixture
+def tracker(sender, host_time):
+    return StepTracker(sender, StepClock(sender, None), lead_in_ms=0)
+
+
+def update(tracker, *losses, optimizer=CRITIC, alone=True):
+    """One backward pass for each loss, and then an update, in the order in which the hooks report them."""
+    for loss in losses:
+        tracker.add_backward([loss])
+    if not alone:
+        tracker.begin_update(optimizer)
+    tracker.end_update(optimizer, alone)
+
+
+def test_a_step_is_the_sum_of_the_passes_before_its_update(tracker, sender):
+    update(tracker, 1.0)
+    update(tracker, 0.25, 0.5)
+    assert sender.column("loss") == {1: 1, 2: 0.75}
+    assert sender.column("loss_1") == {}
+
+
+def test_the_first_step_includes_its_lead_in(sender, host_time):
+    tracker = StepTracker(sender, StepClock(sender, None), lead_in_ms=40)
+    for _ in range(2):
+        host_time.sleep(0.01)
+        update(tracker, 1.0)
+    assert sender.column("step_ms") == {1: 50, 2: 10}
+
+
+def test_the_first_two_steps_and_a_new_optimizers_first_are_warm_up(tracker, sender):
+    for optimizer in (CRITIC, CRITIC, CRITIC, GENERATOR, GENERATOR):
+        update(tracker, 1.0, optimizer=optimizer)
+    assert list(sender.column("warmup")) == [1, 2, 4]
+    assert sender.channels is None
+
+
+def test_optimizers_that_take_turns_make_one_step_a_round(tracker, sender, host_time):
+    for _ in range(3):
+        host_time.sleep(0.01)
+        update(tracker, 1.0, 2.0, optimizer=CRITIC, alone=False)
+        host_time.sleep(0.02)
+        update(tracker, 4.0, optimizer=GENERATOR, alone=False)
+    assert sender.channels == {"loss_1": 1, "loss_2": 1}
+    for name, value in (("loss", 7), ("loss_1", 3), ("loss_2", 4), ("step_ms", 30)):
+        assert sender.column(name) == {1: value, 2: value, 3: value}
+
+
+def test_the_first_round_ends_only_when_an_optimizer_comes_again(tracker, sender):
+    update(tracker, 1.0, optimizer=CRITIC, alone=False)
+    update(tracker, 2.0, optimizer=GENERATOR, alone=False)
+    assert not tracker.has_stepped
+    update(tracker, 5.0, optimizer=CRITIC, alone=False)
+    assert sender.column("loss") == {1: 3}
+    tracker.finish(patience_s=0)
+    assert sender.column("loss") == {1: 3, 2: 5}
+
+
+def test_a_second_optimizer_that_is_never_used_adds_no_channel(tracker, sender):
+    for loss in (3.0, 2.0, 1.0):
+        update(tracker, loss, alone=False)
+    assert (sender.column("loss"), sender.column("loss_1")) == ({1: 3, 2: 2, 3: 1}, {})
+
+
+def test_a_loss_whose_update_never_came_is_kept_but_is_no_step(tracker, sender):
+    update(tracker, 1.0)
+    tracker.add_backward([math.inf])
+    tracker.finish(patience_s=0)
+    assert (sender.column("loss"), sender.column("unfinished_loss")) == ({1: 1}, {1: math.inf})
+
+
+def test_a_logged_value_goes_to_the_step_under_way_or_else_the_last(tracker):
+    assert tracker.logging_step == 1
+    update(tracker, 1.0)
+    assert tracker.logging_step == 1
+    tracker.add_backward([1.0])
+    assert tracker.logging_step == 2
+
+
+@pytest.mark.parametrize(("step_s", "least", "most"), [(0.001, 3, 30), (0.05, 2000, 2000)])
+def test_short_steps_get_their_phases_timed_on_a_sample(tracker, host_time, step_s, least, most):
+    timed = []
+    for _ in range(2030):
+        host_time.sleep(step_s)
+        update(tracker, 1.0)
+        timed.append(tracker.times_phases)
+    assert all(timed[:30])
+    assert least <= timed[30:].count(True) <= most
+
+
+def test_on_a_device_it_copies_rarely_never_waits_and_loses_no_step(sender, gpu, host_time):
+    tracker = StepTracker(sender, StepClock(sender, FAKE_GPU), lead_in_ms=0)
+    for step in range(1, 1001):
+        host_time.sleep(0.001)
+        update(tracker, gpu.scalar(float(step)))
+        if step % 7 == 0:
+            gpu.run()
+    assert gpu.copies == 30 + 6
+    host_time.sleep = lambda seconds: gpu.run()
+    tracker.finish(patience_s=1)
+    assert (sender.column("loss"), gpu.waits) == ({step: step for step in range(1, 1001)}, 0)
+
+
+def test_a_device_that_is_stuck_holds_up_the_end_only_so_long(sender, gpu, host_time):
+    tracker = StepTracker(sender, StepClock(sender, FAKE_GPU), lead_in_ms=0)
+    update(tracker, gpu.scalar(1.0))
+    tracker.finish(patience_s=2)
+    assert host_time.seconds == pytest.approx(1002, abs=0.01)
+    assert sender.rows == {1: {"time": 1000}}
