@@ -52,10 +52,11 @@ class CompareScreen(Page):
         self._zoomed: int | None = None
         self._charts: list[Panel] = []
         self._panels = [PanelView(partial(self._panel, slot), str(slot + 1)) for slot in range(4)]
+        self._grid = Grid(*self._panels, id="panels")
 
     def compose(self) -> ComposeResult:
         yield Lines(self._title, classes="bar")
-        yield Grid(*self._panels, id="panels")
+        yield self._grid
         with VerticalScroll(id="table", classes="framed"):
             yield Lines(self._table)
         yield footer()
@@ -75,7 +76,7 @@ class CompareScreen(Page):
         for slot, panel in enumerate(self._panels):
             in_view = self.has_class("-tall") or slot // 2 == self._pair
             panel.display = in_view if self._zoomed is None else slot == self._zoomed
-        self.query_one(Grid).set_class(self._zoomed is not None, "-zoomed")
+        self._grid.set_class(self._zoomed is not None, "-zoomed")
         self.refresh_bindings()
         super().redraw()
 

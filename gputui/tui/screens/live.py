@@ -72,6 +72,7 @@ class LiveScreen(Page):
         self._verdict_due = True
         self._cpu_s = time.process_time()
         self._panels = [PanelView(partial(self._panel, slot), str(slot + 1)) for slot in range(MOST_PER_PAGE)]
+        self._grid = Grid(*self._panels, id="panels")
         self._output = OutputPane(run.folder.output_path())
         self._ranks = VerticalScroll(
             Lines(partial(ranks.rows, run)), id="ranks", classes="framed", can_focus=False
@@ -82,7 +83,7 @@ class LiveScreen(Page):
 
     def compose(self) -> ComposeResult:
         yield Lines(lambda cells: [status.header(self.run, self.verdict, cells)], classes="bar")
-        yield Grid(*self._panels, id="panels")
+        yield self._grid
         yield self._ranks
         self._output.display = False
         yield self._output
@@ -226,7 +227,7 @@ class LiveScreen(Page):
 
     def _after_verdict(self, destination: str | None) -> None:
         if destination is None:
-            self.app.pop_screen()
+            self.action_leave()
         elif destination == "output" and not self._output.display:
             self.action_output()
 
@@ -254,7 +255,7 @@ class LiveScreen(Page):
             panel.display = slot < count if self._zoomed is None else slot == self._zoomed
             # An odd one out takes a whole row.
             panel.set_class(slot == count - 1 and count % 2 == 1, "-alone")
-        self.query_one(Grid).set_class(self._zoomed is not None, "-zoomed")
+        self._grid.set_class(self._zoomed is not None, "-zoomed")
 
     def _page_panels(self) -> list[PanelMaker]:
         """The panels of the page in view.

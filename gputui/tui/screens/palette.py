@@ -2,7 +2,8 @@
 
 from textual import on
 from textual.command import CommandList, CommandPalette
-from textual.widgets import Input
+from textual.message import Message
+from textual.widgets import Input, OptionList
 
 from gputui.tui.widgets.options import PAGE_ACTIONS, can_page
 
@@ -16,10 +17,12 @@ class Palette(CommandPalette):
         return self.is_active
 
     @on(Input.Changed)
-    def _ignore_typing_once_closed(self, event: Input.Changed) -> None:
-        """Textual would start a search, which fails when it finds that the list is gone."""
+    @on(Input.Submitted)
+    @on(OptionList.OptionSelected)
+    def _ignore_once_closed(self, message: Message) -> None:
+        """Textual would search a list that is gone, or run the command again and close the screen below."""
         if not self.is_active:
-            event.prevent_default()
+            message.prevent_default().stop()
 
     def on_screen_suspend(self) -> None:
         self.workers.cancel_node(self)
