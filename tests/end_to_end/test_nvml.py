@@ -110,10 +110,7 @@ def test_processes_are_counted_and_a_hosts_ids_match_none_of_ours(script):
 def test_eight_cards_and_shared_memory_fit_on_a_small_home_screen(script, terminal):
     script(cards=8, fail={"nvmlDeviceGetMemoryInfo": "NOT_SUPPORTED@7"})
     terminal.start(size=(80, 24))
-    terminal.expect("Passes when")
-    screen = terminal.expect("shared")
-    assert all(f"{index} H200" in screen for index in range(8))
-    assert "Latest runs" in screen
+    terminal.expect("Passes when", "shared", "Latest runs", *(f"{index} H200" for index in range(8)))
 
 
 async def test_eight_ranks_and_their_cards_fit_on_a_small_live_screen():

@@ -79,8 +79,7 @@ def test_training_survives_its_terminal_and_show_picks_it_up(terminal):
     wait_for_steps(wait_for_steps().lead.steps + 300)
 
     terminal.start("show", "last", size=(80, 24))
-    terminal.expect("● running")
-    terminal.expect("Step time")
+    terminal.expect("● running", "Step time")
     terminal.press("q")
     terminal.expect("is still going")
     terminal.press("s")
@@ -133,5 +132,4 @@ def test_a_burst_of_keys_after_the_slash_goes_to_the_filter(terminal):
     terminal.press("r")
     terminal.expect("1 run")
     terminal.press("/dr/s")
-    terminal.expect("dr/s")
-    terminal.expect("0 of 1 run")
+    terminal.expect("dr/s", "0 of 1 run")

@@ -1,14 +1,13 @@
 """The presets on a real card."""
 
-import statistics
-import time
+import subprocess
+import sys
 
 import pytest
 
 from gputui.runs import store
 from gputui.tui.app import GpuTui
-from gputui.workloads.architectures import ARCHITECTURES
-from support.commands import findings_of, series_of, sets, statuses, verdict_of
+from support.commands import SCRIPTS, findings_of, series_of, sets, statuses, verdict_of
 from support.screens import sees
 
 pytestmark = pytest.mark.gpu
@@ -19,14 +18,10 @@ GPT = ["--preset", "tiny-gpt", "--steps", "300"]
 def test_qwen_smoke_goes_from_start_to_pass_in_a_real_terminal(terminal, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     terminal.start("--preset", "qwen-smoke", size=(160, 45))
-    screen = terminal.expect("Verdict", timeout=600)
-    print(screen)
-    assert "✓ PASS" in screen
+    terminal.expect("Verdict", timeout=600)
+    print(terminal.expect("✓ PASS", "Checks", "Figures"))
     terminal.press("v")
-    screen = terminal.expect("zoom")
-    print(screen)
-    assert "whole device" in screen
-    assert "MHz" in screen
+    print(terminal.expect("zoom", "whole device", "MHz"))
     terminal.press("q")
     terminal.expect("exit code 0")
 
@@ -78,23 +73,12 @@ def test_a_hidden_gpu_is_an_error_and_not_a_pass_on_the_cpu(monkeypatch):
 
 
 def test_at_batch_8_the_reported_latency_is_that_of_a_synchronized_wall_clock():
-    import torch
-    import transformers
-
     settings = sets(batch_size=8, weights="random", new_tokens=0, steps=15)
     reported_ms = verdict_of("--preset", "phi2-inference", *settings, code=0)["metrics"]["median_step_ms"]
-    with torch.device("cuda"), torch.inference_mode():
-        config = transformers.AutoConfig.for_model(**ARCHITECTURES["microsoft/phi-2"])
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
-        ids, wall_ms = torch.randint(256, (8, 2000)), []
-        for _ in range(15):
-            torch.cuda.synchronize()
-            started = time.perf_counter()
-            model(ids)
-            torch.cuda.synchronize()
-            wall_ms.append(1000 * (time.perf_counter() - started))
-    print(f"reported {reported_ms:.1f} ms, wall clock {statistics.median(wall_ms[3:]):.1f} ms")
-    assert reported_ms == pytest.approx(statistics.median(wall_ms[3:]), rel=0.03)
+    # In a process of its own: this one would keep its VRAM, and later tests would find the card shared.
+    wall_ms = float(subprocess.check_output([sys.executable, SCRIPTS / "phi2_latency.py"]))
+    print(f"reported {reported_ms:.1f} ms, wall clock {wall_ms:.1f} ms")
+    assert reported_ms == pytest.approx(wall_ms, rel=0.03)
 
 
 @pytest.mark.parametrize("engine", ["eager", "graph"])

@@ -51,8 +51,14 @@ class PseudoTerminal:
         """Sends keys, or any text, in one burst."""
         os.write(self._ours, "".join(KEYS.get(key, key) for key in keys).encode())
 
-    def expect(self, text, timeout=180):
-        return wait_for(lambda: text in (screen := self.screen()) and screen, timeout, self.screen)
+    def expect(self, *texts, timeout=180):
+        """Waits until the screen has all the texts at once. A frame may arrive in several parts."""
+
+        def complete_screen():
+            screen = self.screen()
+            return screen if all(text in screen for text in texts) else None
+
+        return wait_for(complete_screen, timeout, self.screen)
 
     def hang_up(self):
         """Closes the terminal, as a lost connection does."""
