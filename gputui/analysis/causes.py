@@ -9,7 +9,7 @@ from gputui.config.secrets import masked_text
 from gputui.data.parts import Rank
 from gputui.data.run import RunData
 from gputui.protocol.failures import says_a_peer_was_lost
-from gputui.protocol.logged import is_loss
+from gputui.protocol.logged import is_loss, is_record_so_far
 from gputui.protocol.series import StepSeries
 from gputui.protocol.stages import StageName
 from gputui.units import signal_name
@@ -46,8 +46,10 @@ def non_finite(run: RunData) -> Cause | None:
     """The first NaN or inf in a series that must be finite."""
     found = []
     for number, rank in run.ranks.items():
-        for order, name in enumerate(_must_be_finite(run, rank)):
-            if first := rank.column(name).first_non_finite():
+        for order, name in enumerate(_checked_columns(run, rank)):
+            series = rank.column(name)
+            first = series.first_nan_after_a_number() if is_record_so_far(name) else series.first_non_finite()
+            if first:
                 found.append((int(first[0]), order, number, name, first[1]))
     if not found:
         return None
@@ -64,8 +66,8 @@ def non_finite(run: RunData) -> Cause | None:
     )
 
 
-def _must_be_finite(run: RunData, rank: Rank) -> list[str]:
-    """The names of a rank's columns. Of two that go wrong at one step, the earlier is named."""
+def _checked_columns(run: RunData, rank: Rank) -> list[str]:
+    """The columns to look for NaN in. Of two that go wrong at one step, the earlier is named."""
     losses = [name for name in rank.columns if is_loss(name)]
     return [StepSeries.LOSS, *(rank.facts.channels or ()), *losses, *run.traits.also_finite]
 

@@ -127,6 +127,13 @@ class Series:
             return None
         return float(self._x_at(np.array([self._first_bad]))[0]), float(self._y[self._first_bad])
 
+    def first_nan_after_a_number(self) -> tuple[float, float] | None:
+        """The first NaN that follows a finite value. One before that may be a placeholder."""
+        if self.first_non_finite() is None:
+            return None
+        found = np.flatnonzero(np.isnan(self.y) & np.logical_or.accumulate(np.isfinite(self.y)))
+        return (float(self._x_at(found[:1])[0]), np.nan) if len(found) else None
+
     def outline(self) -> tuple[Floats, Floats]:
         """At most a few thousand points for a chart.
 

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from gputui.protocol.logged import BOOKKEEPING_WORDS, SeriesName, declared, stored_name, words_of
+from gputui.protocol.logged import SeriesName, declared, stored_name, words_of
 from gputui.protocol.series import Source, StepSeries
 
 LOOKED_FOR = (
@@ -14,7 +14,10 @@ LOOKED_FOR = (
 
 VALIDATION = frozenset(("val", "valid", "validation", "eval", "evaluation", "test", "dev"))
 _AVERAGE = frozenset(("avg", "average", "mean", "epoch", "smoothed", "ema"))
-_NOT_A_LOSS = BOOKKEEPING_WORDS | {"scale", "scaler", "final", "weight", "coef", "ppl", "std", "patience"}
+_NOT_A_LOSS = frozenset(
+    ("scale", "scaler", "best", "final", "min", "max", "weight", "coef", "ppl", "std", "patience")
+)
+"""Beside "loss", these words mark a number that is never read as the training loss."""
 _PLAIN = frozenset(
     ("loss", "losses", "train", "training", "trn", "tr", "step", "iter", "batch", "lm", "total", "value")
     + ("running", "current", "metrics", "global")

@@ -52,7 +52,7 @@ def _say_that_the_probe_is_off(error: Exception) -> None:
         from gputui.probe.watcher import watcher
     except Exception:  # There is no stderr, or this Python is too old for the rest of the probe.
         return
-    watcher.turn_off(error)
+    watcher.report_no_hooks(error)
 
 
 def _report_exception() -> None:

@@ -140,7 +140,13 @@ class Watcher:
     def turn_off(self, error: BaseException) -> None:
         """Stops recording for good, and says why. The hooks take themselves off at the next backward pass."""
         self.off = self.broken = True
-        words = f"The probe turned itself off, and training went on: {failure.one_line(error)}."
+        self._say_off(f"The probe turned itself off, and training went on: {failure.one_line(error)}.")
+
+    def report_no_hooks(self, error: BaseException) -> None:
+        """Says that the hooks could not be installed. `gputui.log` and `gputui.step` need none, and go on."""
+        self._say_off(f"The probe is off, as it cannot hook into this torch: {failure.one_line(error)}.")
+
+    def _say_off(self, words: str) -> None:
         if self._sender:
             self._sender.notice(Topic.PROBE_OFF, words)
         else:

@@ -17,7 +17,7 @@ LAUNCHER_ERRORS = ("ChildFailedError", "CalledProcessError")
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|MemoryError|can't allocate memory|not enough memory"
-    r"|CUBLAS_STATUS_ALLOC_FAILED|RESOURCE_EXHAUSTED",
+    r"|CUBLAS_STATUS_ALLOC_FAILED|RESOURCE_EXHAUSTED.*(alloc|memory|OOM)",
     re.IGNORECASE,
 )
 _LOST_A_PEER = re.compile(

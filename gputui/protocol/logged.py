@@ -27,10 +27,22 @@ _ALWAYS_PREFIXED = {
     StepSeries.MOVED_GB,
 }
 
-BOOKKEEPING_WORDS = frozenset(("best", "worst", "lowest", "highest", "min", "max", "prev", "previous"))
-"""A name such as best_loss is a record that the script keeps, and starts at inf."""
 _LOSS = re.compile(r"loss(?!y|less|ar)")
-_SETTING_OF_THE_LOSS = re.compile(r"loss (scal|weight|coef|patience|threshold)")
+_SETTING_OF_THE_LOSS = re.compile(r"\bloss (scale|scaler|weight|coef|coeff|patience|threshold)\b")
+_RECORD_WORDS = {"min", "max", "lowest", "highest", "worst", "prev", "previous", "last", "old"}
+_PLAIN_WORDS = {
+    "loss",
+    "train",
+    "training",
+    "val",
+    "valid",
+    "validation",
+    "eval",
+    "test",
+    "epoch",
+    "so",
+    "far",
+}
 
 
 def declared(name: str, source: Source) -> StepSeries | None:
@@ -64,10 +76,21 @@ def words_of(name: str) -> list[str]:
 
 @lru_cache(maxsize=1024)
 def is_loss(name: str) -> bool:
-    """Whether a series is a loss, so that NaN or inf fails the run. best_loss and loss_scale are not."""
+    """Whether a series holds values of a loss. A setting such as loss_scale does not."""
     if series := _DECLARED.get(name):
         return series.role is Role.LOSS
-    words = words_of(name)
-    phrase = " ".join(words)
-    is_bookkeeping = not BOOKKEEPING_WORDS.isdisjoint(words) or _SETTING_OF_THE_LOSS.search(phrase)
-    return _LOSS.search(phrase) is not None and not is_bookkeeping
+    phrase = " ".join(words_of(name))
+    return _LOSS.search(phrase) is not None and not _SETTING_OF_THE_LOSS.search(phrase)
+
+
+@lru_cache(maxsize=1024)
+def is_record_so_far(name: str) -> bool:
+    """Whether a loss is one that the script remembers, and starts at inf: best_loss, but not min_snr_loss."""
+    words = set(words_of(re.sub("(?i)loss", " loss ", name)))
+    telling = words - _PLAIN_WORDS
+    return "best" in words or (bool(telling) and telling <= _RECORD_WORDS)
+
+
+def must_be_finite(name: str) -> bool:
+    """Whether any NaN or inf in a series fails the run."""
+    return is_loss(name) and not is_record_so_far(name)

@@ -12,7 +12,7 @@ from gputui.config.secrets import masked_text
 from gputui.logs.reader import LogReader, ends_of
 from gputui.logs.text import TextReader
 from gputui.plaintext import plain
-from gputui.protocol.logged import is_loss
+from gputui.protocol.logged import must_be_finite
 from gputui.protocol.notices import Topic
 from gputui.runs.tail import Tail
 
@@ -92,6 +92,6 @@ def _nan_in(data: bytes) -> str | None:
             reading = TextReader().read(line)
             # A progress bar may show NaN until it has a first value.
             values = reading.values if reading and not (reading.redrawn and not reading.counter) else {}
-            if any(is_loss(name) and not math.isfinite(value) for name, value in values.items()):
+            if any(must_be_finite(name) and not math.isfinite(value) for name, value in values.items()):
                 return line
     return None

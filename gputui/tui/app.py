@@ -169,8 +169,8 @@ class GpuTui(App[None]):
     def action_command_palette(self) -> None:
         from gputui.tui.screens.palette import Palette
 
-        if not isinstance(self.screen, Palette):
-            self.push_screen(Palette(id="--command-palette"))
+        if not any(isinstance(screen, Palette) for screen in self.screen_stack):
+            self.push_screen(Palette())
 
     def action_help(self) -> None:
         if not isinstance(self.screen, ModalScreen):

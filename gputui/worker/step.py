@@ -15,7 +15,9 @@ Mark = Callable[[Phase], None]
 
 
 def column_for(output: str) -> SeriesName:
-    """The series that one of the loss function's results is stored in."""
+    """The series that one of a workload's results is stored in. Only a built-in one uses declared names."""
+    if isinstance(output, StepSeries):
+        return output
     return StepSeries.LOSS if output == "loss" else stored_name(output, Source.TRAINING)
 
 

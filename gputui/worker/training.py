@@ -57,7 +57,7 @@ def train(
     try:
         while clock.steps < steps and not clock.saw_non_finite:
             outputs = engine.run(next_batch() if clock.steps else batch, clock)
-            values = dict(training.readings())
+            values = {column_for(name): value for name, value in training.readings().items()}
             if clock.steps < engine.untimed_steps:
                 values[StepSeries.WARMUP] = 1
             clock.end_step(values, outputs)

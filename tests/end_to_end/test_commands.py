@@ -182,6 +182,12 @@ def test_on_a_torch_that_lacks_a_private_attribute_the_probe_is_wholly_off(scrip
     assert attribute.rpartition(".")[2] in verdict["notices"][0]
 
 
+def test_without_hooks_a_script_can_still_end_its_own_steps(script, importable):
+    importable("sitecustomize", WITHOUT.format("torch.autograd.profiler.emit_nvtx"))
+    verdict = verdict_of("run", *script("import torch, gputui\nfor step in range(3): gputui.step(step)"))
+    assert (series_of(verdict)["loss"], len(verdict["notices"])) == ([0, 1, 2], 1)
+
+
 def test_a_working_probe_has_its_hooks_in_place(script):
     assert "'backward'" in gputui("run", *script(LOOP.format("pass") + HOOKS_LEFT)).stdout
 

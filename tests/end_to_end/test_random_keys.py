@@ -53,6 +53,11 @@ SCENES = {
 }
 
 
+def send_at_once(app, keys):
+    for key in keys:
+        app.post_message(events.Key(key, SYMBOLS.get(key, key if len(key) == 1 else None)))
+
+
 def live(name):
     """A recording that has not ended, and whose heartbeat this process holds."""
     folder = recording(name, lambda record: record["type"] != "exit")
@@ -74,6 +79,27 @@ def test_the_scenes_cover_every_screen():
     assert set(screens) - {"FilteredPage"} == set(SCENES)
 
 
+@pytest.mark.parametrize(
+    "bursts",
+    [
+        [["ctrl+p", "pageup", "pageup"]],
+        [["ctrl+p", "pagedown", "pagedown"]],
+        [["ctrl+p"], ["enter", "f", "pageup", "enter"]],
+        [["ctrl+p"], ["escape", "escape", "q"]],
+        [["ctrl+p"], ["ctrl+q"], ["ctrl+p"]],
+    ],
+    ids=str,
+)
+async def test_bursts_around_the_palette(harmless, bursts):
+    app = GpuTui(live("qwen-smoke"))
+    async with app.run_test() as pilot:
+        for burst in bursts:
+            await pilot.pause(0.3)
+            send_at_once(app, burst)
+        await pilot.pause(0.3)
+        assert (app.is_running, app.return_code) == (True, None)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("screen", SCENES)
 async def test_no_keys_crash_the_app(harmless, screen, seed):
@@ -89,8 +115,7 @@ async def test_no_keys_crash_the_app(harmless, screen, seed):
         for _ in range(BURSTS):
             burst = chance.choices(KEYS, k=chance.choice([1, 2, 4, 8]))
             print(type(app.screen).__name__, burst)
-            for key in burst:
-                app.post_message(events.Key(key, SYMBOLS.get(key, key if len(key) == 1 else None)))
+            send_at_once(app, burst)
             if chance.random() < 0.15:
                 await pilot.resize_terminal(*chance.choice(SIZES))
             await pilot.pause()

@@ -24,7 +24,8 @@ def build(params, device):
         return {"loss": model(x).square().sum(), "best_loss": torch.tensor(torch.inf), **others}
 
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    return Training(model=model, batch=lambda: -torch.ones(1), loss=loss, optimizer=optimizer)
+    batch, readings = lambda: -torch.ones(1), lambda: {"data_ms": 1e6}
+    return Training(model=model, batch=batch, loss=loss, optimizer=optimizer, readings=readings)
 """
 
 
@@ -90,7 +91,7 @@ def test_a_workloads_own_names_are_never_taken_for_gputuis():
     series = series_of(verdict)
     assert series["tflops"] == series["logged_grad_norm"] == series["logged_step_ms"] == [1e6] * 20
     assert series["grad_norm"][0] == 2
-    assert max(series["step_ms"]) < 1e6
+    assert max(series["step_ms"] + series["data_ms"]) < 1e6
 
 
 def test_a_worker_that_leaves_early_with_code_0_fails(plant):

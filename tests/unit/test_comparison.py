@@ -12,10 +12,11 @@ from gputui.analysis.judge import judge
 from gputui.analysis.same_work import why_other_work
 from gputui.config.presets import load, of_command
 from gputui.config.resolve import resolve
+from gputui.config.run_config import Baseline, Sample
 from gputui.errors import UsageError
 from gputui.runs.references import baseline_of, grouped, typical_runs
 from gputui.runs.run import Run
-from support.recordings import both, check_statuses, command, recording, replacing, rewriting
+from support.recordings import both, check_statuses, command, recording, replacing, rewriting, steps, written
 
 
 def test_the_interval_is_welchs_on_the_logarithms():
@@ -81,7 +82,11 @@ def test_with_repeats_the_gate_fails_only_past_the_interval(earlier, baseline_gb
         ("python src/train.py", "python ../main/src/train.py"),
         ("python -c 'train(0.01)' a", "python -c 'train(0.05)' b"),
         ("./solver --size 3", "srun -n 4 ./solver 5"),
-        ("make train", "make train FAST=1"),
+        ("make train", "make -j4 train FAST=1"),
+        ("./solver --mode fast", "./solver --mode slow"),
+        ("python train.py configs/r50.py", "python train.py --config=configs/r50_amp.py cfg=b.py"),
+        ("python -um pkg.train", "uv run -m pkg.train"),
+        ("python train.py", "bash -c 'source env.sh && python -m scalene train.py'"),
     ],
 )
 def test_one_program_is_the_same_work_whatever_its_launcher_and_flags(one, other):
@@ -94,7 +99,12 @@ def test_one_program_is_the_same_work_whatever_its_launcher_and_flags(one, other
     [
         ("python train_resnet.py", "python train_bert.py"),
         ("python vision/train.py", "python text/train.py"),
-        ("python tools/train.py configs/resnet.py", "python tools/train.py configs/vit.py"),
+        ("make -j4 train_resnet50", "make -j4 train_gpt2"),
+        ("uv run train-resnet", "uv run train-llama"),
+        ("conda run -n ml ./a", "conda run -n ml ./b"),
+        ("python -um pkg.a", "python -um pkg.b"),
+        ("python ./a", "python ./b"),
+        ("python -m scalene a.py", "python -m scalene b.py"),
         ("python -m vision.train", "python -m text.train"),
         ("torchrun --nproc-per-node 2 -m vision", "torchrun --nproc-per-node 2 -m text"),
         ("python -c 'train()'", "python -c 'evaluate()'"),
@@ -110,8 +120,28 @@ def test_two_programs_are_other_work(one, other):
 
 
 def test_the_variants_of_a_sweep_are_the_same_work_even_if_it_varies_the_script():
-    preset = of_command(["python", "{script}", "--lr=1"], keys=["script"])
-    assert why_other_work(*(resolve(preset, {"script": name}) for name in ("old.py", "new.py"))) is None
+    preset = of_command(["python", "{script}", "--workers={n}", "--epochs", "10"], keys=["script", "n"])
+    old, new = (
+        resolve(preset, {"script": "old.py", "n": "1"}),
+        resolve(preset, {"script": "new.py", "n": "2"}),
+    )
+    assert why_other_work(old, new) is None
+
+
+def test_the_variants_of_two_sweeps_are_not():
+    presets = [
+        of_command(["sh", "-c", f"python {name} --lr {{lr}}"], keys=["lr"]) for name in ("a.py", "b.py")
+    ]
+    assert "another command" in why_other_work(*(resolve(preset, {"lr": "0.1"}) for preset in presets))
+
+
+@pytest.mark.parametrize(
+    ("parameters", "step_ms", "expected"), [(110, 9, "pass"), (10, 9, "skip"), (1000, 90, "fail")]
+)
+def test_the_gate_does_not_pass_a_script_whose_model_is_far_from_the_baselines(parameters, step_ms, expected):
+    config = msgspec.structs.replace(command(), baseline=Baseline("b", [Sample(10)], {}, parameters=100))
+    run = written(config, {"type": "facts", "parameters": parameters}, steps(loss=[1], step_ms=[step_ms]))
+    assert check_statuses(judge(run))["slowdown"] == expected
 
 
 @pytest.mark.parametrize(

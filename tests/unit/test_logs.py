@@ -147,6 +147,7 @@ CASES = {
         "step 1 loss   = tf.Tensor(0.5, shape=())\nstep 2 loss: .nan\nstep 3 loss is NaN\nstep 4 loss=-1.#IND00\n",
         {"loss": {1: 0.5, 2: NAN, 3: NAN, 4: NAN}},
     ),
+    "a loss with a long name": ("step 1 worst_group_loss 0.5\n", {"loss": {1: 0.5}}),
     "decimal commas": ("step 1 loss: 1,911\nstep 2 loss: 0,75\n", {"loss": {1: 1.911, 2: 0.75}}),
     "a long line": ("step 1 loss: nan ids " + "17 " * 3000 + "\n", {"loss": {1: NAN}}),
     "printed table": (

@@ -7,6 +7,8 @@ import pytest
 
 from gputui import events
 from gputui.analysis.judge import judge
+from gputui.logs.endings import failure_in
+from gputui.probe import failure
 from gputui.protocol import frames
 from gputui.protocol.facts import Facts
 from gputui.protocol.logged import declared, stored_name
@@ -18,27 +20,28 @@ from gputui.runs.run import Run
 from support.commands import ROOT
 from support.recordings import RECORDINGS, command, recording, steps, written
 
+LOSSES = ["val_loss", "aux_loss", "train/loss", "lossD", "valLoss", "std_loss", "scale_loss"]
+LOSSES += ["loss_weighted", "loss_scaled", "min_snr_loss", "prev_frame_loss", "worst_group_loss"]
+RECORDS = ["best_loss", "bestloss", "best_val_loss", "val/loss_best", "minLoss", "last_val_loss", "old_loss"]
 
-@pytest.mark.parametrize(
-    "name", ["val_loss", "aux_loss", "train/loss", "lossD", "valLoss", "std_loss", "scale_loss"]
-)
+
+@pytest.mark.parametrize("name", LOSSES)
 def test_a_logged_loss_that_is_not_finite_fails_the_run(name):
     verdict = judge(written(command(), steps(loss=[2, 1], **{name: [1, math.inf]})))
     assert (verdict.status, verdict.headline) == ("failed", f"{name} became inf at step 2.")
 
 
+@pytest.mark.parametrize("name", RECORDS)
+def test_a_record_so_far_may_start_as_anything_but_not_become_nan(name):
+    def status(*values):
+        return judge(written(command(), steps(loss=[3, 2, 1], **{name: values}))).status
+
+    assert status(math.inf, math.inf, math.inf) == status(math.nan, 2, math.inf) == "passed"
+    assert status(math.inf, 2, math.nan) == "failed"
+
+
 @pytest.mark.parametrize(
-    "name",
-    [
-        "best_loss",
-        "best_val_loss",
-        "val/loss_best",
-        "minLoss",
-        "loss_scale",
-        "lossless_ratio",
-        "grad_norm",
-        "logit_drift",
-    ],
+    "name", ["loss_scale", "aux_loss_weight", "lossless_ratio", "grad_norm", "logit_drift"]
 )
 def test_any_other_logged_value_may_be_anything(name):
     assert judge(written(command(), steps(loss=[2, 1], **{name: [math.inf, math.nan]}))).status == "passed"
@@ -105,6 +108,20 @@ def test_the_header_knows_a_fallback_by_its_topic_and_not_by_its_words():
 )
 def test_the_users_own_files(file, is_users):
     assert frames.is_users(file) == is_users
+
+
+@pytest.mark.parametrize(
+    ("message", "is_oom"),
+    [
+        ("CUDA out of memory. Tried to allocate 2.00 GiB", True),
+        ("RESOURCE_EXHAUSTED: Error allocating device buffer", True),
+        ("429 RESOURCE_EXHAUSTED: Quota exceeded", False),
+    ],
+)
+def test_the_probe_and_the_log_reader_agree_on_what_is_out_of_memory(message, is_oom):
+    printed = f'Traceback (most recent call last):\n  File "t.py", line 3, in f\nRuntimeError: {message}\n'
+    kinds = {failure.describe(RuntimeError(message)).kind, failure_in(printed).kind}
+    assert kinds == {"oom" if is_oom else "exception"}
 
 
 def test_the_docs_list_every_series():

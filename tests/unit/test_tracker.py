@@ -68,6 +68,20 @@ def test_the_first_round_ends_only_when_an_optimizer_comes_again(tracker, sender
     assert sender.column("loss") == {1: 3, 2: 5}
 
 
+def test_no_phase_is_timed_while_it_is_unknown_whether_the_step_has_ended(tracker):
+    tracker.times_phases = True
+    update(tracker, 1.0, alone=False)
+    assert not tracker.times_phases
+
+
+def test_an_optimizer_that_is_left_alone_has_no_channel_any_more(tracker, sender):
+    update(tracker, 1.0, optimizer=CRITIC)
+    update(tracker, 2.0, optimizer=GENERATOR, alone=False)
+    tracker.begin_update(GENERATOR)
+    update(tracker, 3.0, optimizer=GENERATOR)
+    assert (sender.column("loss"), sender.column("loss_2")) == ({1: 1, 2: 2, 3: 3}, {2: 2})
+
+
 def test_a_second_optimizer_that_is_never_used_adds_no_channel(tracker, sender):
     for loss in (3.0, 2.0, 1.0):
         update(tracker, loss, alone=False)
@@ -116,6 +130,7 @@ def test_on_a_device_it_copies_rarely_never_waits_and_loses_no_step(sender, gpu,
 def test_a_device_that_is_stuck_holds_up_the_end_only_so_long(sender, gpu, host_time):
     tracker = StepTracker(sender, StepClock(sender, FAKE_GPU), lead_in_ms=0)
     update(tracker, gpu.scalar(1.0))
+    tracker.clock.close = lambda: pytest.fail("a profiler would wait for the device for ever")
     tracker.finish(patience_s=2)
     assert host_time.seconds == pytest.approx(1002, abs=0.01)
     assert sender.rows == {1: {"time": 1000}}

@@ -7,10 +7,12 @@ from gputui.analysis import statistics as stats
 from gputui.analysis.checks.base import judged, not_yet, ran_all_steps, skip
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Check
+from gputui.config.run_config import Baseline
 from gputui.data.run import RunData
 from gputui.units import number
 
 _RAM_NOISE_GB = 0.1
+_OTHER_MODEL_FACTOR = 2
 
 
 def slowdown(run: RunData, metrics: Metrics) -> Check | None:
@@ -28,6 +30,8 @@ def slowdown(run: RunData, metrics: Metrics) -> Check | None:
     slower_pct = 100 * (cost.value - 1)
     detail = f"{abs(slower_pct):.1f}% {'slower' if slower_pct > 0 else 'faster'} than {baseline.id}"
     detail += " by throughput" if throughput else " by step time"
+    if slower_pct <= limit and _has_another_model(run, baseline):
+        return skip("slowdown", "its model is not the baseline's size, so this is other work", limit, "%")
     if cost.interval is None or len(samples) == 1:
         return judged("slowdown", slower_pct <= limit, f"{detail}, with no error bar", slower_pct, limit, "%")
     low, high = (100 * (end - 1) for end in cost.interval)
@@ -35,6 +39,14 @@ def slowdown(run: RunData, metrics: Metrics) -> Check | None:
     if low <= limit < slower_pct:
         return skip("slowdown", f"too noisy to tell, so repeat it more often: {detail}", limit, "%")
     return judged("slowdown", low <= limit, detail, slower_pct, limit, "%")
+
+
+def _has_another_model(run: RunData, baseline: Baseline) -> bool:
+    """Whether a command's model is far from the baseline's in size. Many a script is called train.py."""
+    now, before = run.lead.facts.parameters, baseline.parameters
+    if run.traits.has_worker or not (now and before):
+        return False
+    return max(now, before) > _OTHER_MODEL_FACTOR * min(now, before)
 
 
 def memory_growth(run: RunData, metrics: Metrics) -> Check | None:

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gputui.probe.sender import Sender, StepValues
-from gputui.protocol.logged import SeriesName, is_loss
+from gputui.protocol.logged import SeriesName, must_be_finite
 from gputui.protocol.series import Phase, StepSeries
 
 if TYPE_CHECKING:
@@ -187,7 +187,7 @@ class StepClock:
         values, previous = step.values, step.start
         for (name, _), number in zip(step.scalars, numbers):
             values[name] = values.get(name, 0.0) + number
-            if not math.isfinite(number) and (is_loss(name) or name in self._also_finite):
+            if not math.isfinite(number) and (must_be_finite(name) or name in self._also_finite):
                 self.saw_non_finite = True
         if step.end is not None:
             self._add_time(values, StepSeries.STEP_MS, step.start, step.end)

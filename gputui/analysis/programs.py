@@ -1,0 +1,95 @@
+"""What a command line runs, apart from its launcher and its flags."""
+
+import re
+import shlex
+from itertools import pairwise
+from pathlib import PurePosixPath
+
+_SCRIPT = re.compile(r"[^\s=-][^\s=]*\.(py|pyz|ipynb|sh|bash|jl|R|lua|js)")
+_PYTHON = re.compile(r"(python|pypy)[\d.]*")
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
+_MODULE_RUNNERS = ("torchrun", "accelerate", "deepspeed", "uv")
+"""Besides Python, these take -m for a module."""
+_LAUNCHER_MODULES = (
+    *("torch.distributed", "torch.utils.bottleneck", "accelerate", "deepspeed"),
+    *("cProfile", "pdb", "scalene", "pyinstrument", "memray", "debugpy"),
+)
+_WRAPPERS = (
+    "env",
+    "nice",
+    "nohup",
+    "time",
+    "timeout",
+    "taskset",
+    "numactl",
+    "stdbuf",
+    "srun",
+    "mpirun",
+    "exec",
+)
+_NUMBER = re.compile(r"\d+(\.\d*)?(e[-+]?\d+)?")
+_FLAG_WITH_A_VALUE = re.compile(r"--[\w-]+|-[A-Za-z]")
+
+
+def programs(command: list[str]) -> list[str]:
+    """A script, a module as a path, or inline code. Failing those, the words that are not settings."""
+    runs_python = False
+    for index, (word, following) in enumerate(pairwise([*command, ""])):
+        name = PurePosixPath(word).name
+        if _SCRIPT.fullmatch(word):
+            return [word]
+        if name in _SHELLS and (line := _shell_line(command[index + 1 :])):
+            return _shell_programs(line)
+        if runs_python and re.fullmatch(r"-[A-Za-z]?c", word):
+            return [_as_code(following)]
+        if runs_python and re.fullmatch(r"-[A-Za-z]?m|--module", word):
+            if not following.startswith(_LAUNCHER_MODULES):
+                return [following.replace(".", "/") + ".py"]
+        elif _PYTHON.fullmatch(name) or name in _MODULE_RUNNERS:
+            runs_python = True
+    return _positional_words(command)
+
+
+def same_program(one: str, other: str) -> bool:
+    """Whether one path ends with the other. Absolute ones need only one name, as in two checkouts."""
+    left, right = PurePosixPath(one), PurePosixPath(other)
+    if left.is_absolute() and right.is_absolute():
+        return left.name == right.name
+    ends = [[part for part in reversed(path.parts) if part != ".."] for path in (left, right)]
+    return all(mine == theirs for mine, theirs in zip(*ends, strict=False))
+
+
+def _shell_line(arguments: list[str]) -> str | None:
+    """The line that a shell with these arguments is given with -c."""
+    for flag, value in pairwise(arguments):
+        if not flag.startswith("-"):
+            break
+        if re.fullmatch(r"-[a-z]*c", flag):
+            return value
+    return None
+
+
+def _shell_programs(line: str) -> list[str]:
+    """The scripts and modules that a shell's line runs. If it has none, the line itself."""
+    try:
+        parts = [shlex.split(part) for part in re.split(r"&&|\|\|?|;|\n", line)]
+    except ValueError:  # A separator stood inside quotes.
+        parts = []
+    commands = [words for words in parts if words and words[0] not in ("source", ".")]
+    scripts = [program for words in commands for program in programs(words) if _SCRIPT.fullmatch(program)]
+    return scripts or [_as_code(line)]
+
+
+def _positional_words(command: list[str]) -> list[str]:
+    """The program and its subcommands, as in `uv run train` or `make -j4 train`."""
+    words = []
+    for before, word in pairwise(["", *command]):
+        is_setting = word.startswith("-") or "=" in word or _NUMBER.fullmatch(word)
+        if not (is_setting or _FLAG_WITH_A_VALUE.fullmatch(before) or PurePosixPath(word).name in _WRAPPERS):
+            words.append(word)
+    return words or command
+
+
+def _as_code(code: str) -> str:
+    """Inline code with its numbers blanked, since they are its only settings, and with no path in it."""
+    return "code: " + _NUMBER.sub("0", code).replace("/", "|")
