@@ -5,6 +5,7 @@ import os
 import pty
 import select
 import shlex
+import signal
 import struct
 import subprocess
 import termios
@@ -35,6 +36,8 @@ class PseudoTerminal:
             stdout=theirs,
             stderr=theirs,
             start_new_session=True,
+            # Under nohup the tests inherit a SIGHUP that is ignored, and a login's shell does not.
+            preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
             env=os.environ | {"TERM": "xterm-256color"},
         )
         os.close(theirs)
