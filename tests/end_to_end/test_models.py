@@ -86,9 +86,10 @@ def test_a_checkpoint_that_lacks_tensors_does_not_pass_as_pretrained(tmp_path):
     config = transformers.GPT2Config(
         n_layer=1, n_embd=32, n_head=2, vocab_size=300, bos_token_id=0, eos_token_id=0
     )
+    transformers.set_seed(0)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
     config.n_layer = 2
     config.save_pretrained(tmp_path / "model")
-    verdict = verdict_of(*SMOKE, *sets(model="model", lr=2e-2, steps=30), code=1)
+    verdict = verdict_of(*SMOKE, *sets(model="model", lr=1e-2, steps=30), code=1)
     assert [name for name, status in statuses(verdict).items() if status == "fail"] == ["weights"]
     assert any("without a tokenizer" in notice for notice in verdict["notices"])
