@@ -112,6 +112,34 @@ class Steps(RankRecord, kw_only=True):
             raise ValueError("a step's time is not finite")
 
 
+class NonFinite(RankRecord, kw_only=True):
+    """A process's first loss that is NaN or inf. It is sent at once, whether or not a column holds it."""
+
+    step: int
+    name: str
+    value: float
+    aside: bool = False
+    """Whether the process is one whose steps are not recorded, as another sends steps under its rank."""
+
+
+class Account(RankRecord, kw_only=True):
+    """A script's process says that it has sent everything, and what it could not see.
+
+    For a process that ends without saying so, the recorder writes one that is not `complete`.
+    """
+
+    process: int
+    began: float
+    """The Unix time of its first sign of training."""
+    complete: bool
+    attempt: int = 0
+    """How often torchrun had restarted the job."""
+    passes: int = 0
+    updates: int = 0
+    unread_passes: int = 0
+    blind_updates: int = 0
+
+
 class Operator(msgspec.Struct):
     """An operator or a kernel. Its figures are for one step."""
 
@@ -173,6 +201,8 @@ class Failure(RankRecord, kw_only=True):
     message: str
     step: int | None = None
     stack: str | None = None
+    in_training: bool = False
+    """Whether a script's process had trained, as opposed to a helper or a launcher."""
 
 
 class Stack(RankRecord, kw_only=True):
@@ -234,16 +264,27 @@ class GpuSample(_GpuFields, kw_only=True):
         return value
 
 
+class Stopping(NodeRecord, kw_only=True):
+    """The user has asked the workload to end, and the recorder waits for it."""
+
+    grace_s: float | None = None
+    """After how long it is killed. None means that it may take as long as it needs."""
+    signal: str | None = None
+    """The signal that was passed on to it, if that is how it was asked."""
+
+
 class Exit(NodeRecord, kw_only=True):
     code: int
     """The workload's exit code, or minus the signal that ended it."""
     stopped: bool = False
+    killed: bool = False
+    """Whether the recorder had to kill it."""
 
 
 Routine = Steps | GpuSample | HostSample
 """The records that keep coming."""
-_FromRank = Stage | Device | FactsRecord | Notice | Steps | Profile | Failure | Stack
-Event = _FromRank | Stall | Host | HostSample | Gpu | GpuSample | Exit
+_FromRank = Stage | Device | FactsRecord | Notice | Steps | NonFinite | Account | Profile | Failure | Stack
+Event = _FromRank | Stall | Host | HostSample | Gpu | GpuSample | Stopping | Exit
 
 # Lax, so that the strings "nan", "inf" and "-inf" are read as floats.
 _decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event, strict=False)

@@ -1,15 +1,15 @@
 """Why a run died."""
 
 import math
+import sys
 
 from gputui import events
-from gputui.analysis import stalls
+from gputui.analysis import recovery, stalls
 from gputui.analysis.verdict import Cause
 from gputui.config.secrets import masked_text
 from gputui.data.parts import Rank
 from gputui.data.run import RunData
-from gputui.protocol.failures import says_a_peer_was_lost
-from gputui.protocol.logged import is_loss, is_record_so_far
+from gputui.protocol.logged import UNCOUNTED_LOSS, is_loss, is_record_so_far
 from gputui.protocol.series import StepSeries
 from gputui.protocol.stages import StageName
 from gputui.units import signal_name
@@ -22,12 +22,12 @@ _SIGNAL_HINTS = {
     "SIGTERM": "Something outside gputui asked it to end, such as a scheduler",
 }
 
-
-_LINGERING_S = 120
-"""A command's failure counts as its cause only if the command ended within this time of it."""
+_MOST_SURVIVED = 3
 _SUBJECTS: dict[str, str] = {
     StepSeries.LOSS: "The loss",
     StepSeries.UNFINISHED_LOSS: "The loss",
+    StepSeries.LOSS_SHARE: "The loss",
+    UNCOUNTED_LOSS: "A backpropagated loss",
     StepSeries.GRAD_NORM: "The gradient norm",
     StepSeries.LOGIT_DRIFT: "A logit",
 }
@@ -50,20 +50,29 @@ def non_finite(run: RunData) -> Cause | None:
             series = rank.column(name)
             first = series.first_nan_after_a_number() if is_record_so_far(name) else series.first_non_finite()
             if first:
-                found.append((int(first[0]), order, number, name, first[1]))
+                step = _step_of(int(first[0]), name, is_ours=name not in rank.logged)
+                found.append((False, step, order, number, name, first[1]))
+    for record in run.non_finite:
+        step = _step_of(record.step, record.name, is_ours=True)
+        found.append((record.aside, step, sys.maxsize, record.rank, record.name, record.value))
     if not found:
         return None
-    step, _, number, name, value = min(found)
-    is_ours = name not in run.ranks[number].logged
-    if is_ours and name == StepSeries.UNFINISHED_LOSS:
-        step += 1  # It is stored with the last step that ended.
+    aside, step, _, number, name, value = min(found)
+    is_ours = number not in run.ranks or name not in run.ranks[number].logged
     where = f" on rank {number}" if len(run.ranks) > 1 else ""
-    if (printed := run.lead.series[StepSeries.PRINTED_STEP].exactly_at(step)) is not None:
+    if aside:
+        where += " of a process that trained beside the recorded one"
+    elif (printed := run.lead.series[StepSeries.PRINTED_STEP].exactly_at(step)) is not None:
         where += f" ({printed:,.0f} in the log)"
     what = _SUBJECTS.get(name, name) if is_ours else name
     return Cause(
         "nan", step, f"{what} became {'NaN' if math.isnan(value) else value} at step {step:,}{where}."
     )
+
+
+def _step_of(stored_step: int, name: str, *, is_ours: bool) -> int:
+    """An unfinished loss is stored with the last step that ended."""
+    return stored_step + 1 if is_ours and name == StepSeries.UNFINISHED_LOSS else stored_step
 
 
 def _checked_columns(run: RunData, rank: Rank) -> list[str]:
@@ -79,13 +88,13 @@ def stopped(run: RunData) -> bool:
 
 def crash(run: RunData) -> Cause | None:
     """What ended the workload, unless it ended well or was asked to."""
-    failures = sorted(_fatal_failures(run), key=lambda record: (_only_lost_a_peer(record), record.t))
-    if failures and not _only_lost_a_peer(failures[0]):
+    failures = sorted(recovery.fatal(run), key=_how_unlikely_a_cause)
+    if failures and not recovery.only_lost_a_peer(failures[0]):
         return _from_failure(run, failures[0])
     if stall := stalls.fatal(run):
         return stall
     exits = [node.exit for node in run.nodes.values() if node.exit]
-    if any(record.stopped for record in exits) and run.stop_requested:
+    if any(record.stopped for record in exits) and run.is_stopping:
         return None
     if failures:
         return _from_failure(run, failures[0])
@@ -94,30 +103,40 @@ def crash(run: RunData) -> Cause | None:
         code = 128 - code  # A shell's way to say that a signal ended its child.
     if code < 0:
         return _from_failure(run, events.Failure(t=0, kind="signal", message=signal_name(-code)))
-    step = _step_under_way(run, 0)
+    step = _step_under_way(run, run.lead_number)
     if code > 0:
         return Cause("exception", step, f"It exited with code {code} {_when(step)}. Its output may say why.")
     return None
 
 
-def _fatal_failures(run: RunData) -> list[events.Failure]:
-    """The failures that can have ended the run. A user's command may run helpers that fail, and go on."""
-    ending = run.nodes[0].exit
+def _how_unlikely_a_cause(failure: events.Failure) -> tuple[bool, float]:
+    return recovery.only_lost_a_peer(failure), failure.t
+
+
+def survived(run: RunData) -> list[tuple[float, str]]:
+    """The time and a sentence for each of a command's failures that did not end it, or came as it stopped."""
     if not run.traits.has_own_exit_code:
-        return run.failures
-    if ending is None or ending.code == 0 or ending.stopped:
         return []
-    step_ends = [rank.series[StepSeries.TIME].last or 0 for rank in run.ranks.values()]
-    last_step_at = 0 if run.from_log else min(step_ends)
-    recent = [f for f in run.failures if f.t > max(last_step_at, ending.t - _LINGERING_S)]
-    # A launcher's failure comes after its rank's, and under the same rank.
-    by_rank = {(f.rank, _only_lost_a_peer(f)): f for f in sorted(recent, key=lambda failure: failure.t)}
-    return list(by_rank.values())
+    said = []
+    failures = [failure for failure in run.failures if not _follows_from_a_signal(failure)]
+    for failure in [one for one in failures if not recovery.only_lost_a_peer(one)] or failures:
+        who = f"rank {failure.rank}" if run.world_size > 1 else "a process"
+        message = masked_text(failure.message).rstrip(".")
+        if failure.kind == "oom":
+            message = f"out of memory, as {message}"
+        if recovery.recovered(run, failure):
+            said.append((failure.t, f"The job went on after {who} had crashed: {message}."))
+        elif run.exit and run.exit.stopped and not recovery.only_lost_a_peer(failure):
+            said.append((failure.t, f"Before it had stopped, {who} crashed: {message}."))
+    if len(said) > _MOST_SURVIVED + 1:
+        more = len(said) - _MOST_SURVIVED
+        return [*said[:_MOST_SURVIVED], (said[-1][0], f"More processes crashed: {more:,}. See the output.")]
+    return said
 
 
-def _only_lost_a_peer(failure: events.Failure) -> bool:
-    """Whether a failure only follows from another rank's death, and so is not the cause."""
-    return failure.kind == "exception" and says_a_peer_was_lost(failure.message)
+def _follows_from_a_signal(failure: events.Failure) -> bool:
+    """torchrun raises this when it has been asked to end."""
+    return failure.message.startswith("SignalException")
 
 
 def _from_failure(run: RunData, failure: events.Failure) -> Cause:

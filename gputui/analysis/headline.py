@@ -19,7 +19,7 @@ def headline(run: RunData, status: Status, cause: Cause | None, checked: Checked
     if status == "running":
         return f"Still going, after {progress}."
     if status == "stopped":
-        return f"Stopped after {progress}."
+        return f"Stopped after {progress}.{_why_killed(run)}"
     if status == "interrupted":
         return run.write_problem or f"The recorder died after {progress}, so the run has no result."
     if status == "failed":
@@ -32,6 +32,15 @@ def headline(run: RunData, status: Status, cause: Cause | None, checked: Checked
     else:
         sentence = PASS_SENTENCES[run.config.kind](run, metrics)
     return f"{sentence}{_caveats(run)}."
+
+
+def _why_killed(run: RunData) -> str:
+    if not any(node.exit and node.exit.killed for node in run.nodes.values()):
+        return ""
+    grace_s = run.stopping.grace_s if run.stopping else None
+    how = f"had not left after {grace_s:g} s, and was killed" if grace_s else "was killed at once"
+    risk = "" if run.traits.has_worker else ", so a checkpoint may be missing or cut off"
+    return f" It {how}{risk}."
 
 
 def _training_works(run: RunData, metrics: Metrics) -> str:

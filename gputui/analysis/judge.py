@@ -1,11 +1,12 @@
 """From a run to its verdict."""
 
-from gputui.analysis import causes, checks, findings, settings, stalls
+from gputui.analysis import accounts, causes, checks, findings, settings, stalls
 from gputui.analysis.checks import gate
 from gputui.analysis.headline import headline
 from gputui.analysis.metrics.measurer import measure
 from gputui.analysis.verdict import Cause, Status, Verdict
 from gputui.data.run import RunData
+from gputui.units import plural
 
 
 def judge(run: RunData) -> Verdict:
@@ -34,8 +35,8 @@ def judge(run: RunData) -> Verdict:
 
 
 def warnings(run: RunData) -> list[str]:
-    """The notices and the stalls that did not end the run, oldest first."""
-    said = [(notice.t, notice.text) for notice in run.notices]
+    """The notices, and the crashes and stalls that did not end the run, oldest first."""
+    said = [(notice.t, notice.text) for notice in run.notices] + causes.survived(run)
     fatal = {record.step for record in run.stalls if record.fatal}
     began = {record.step: record.t for record in reversed(run.stalls)}
     for stall in stalls.stalls(run):
@@ -44,17 +45,22 @@ def warnings(run: RunData) -> list[str]:
         if is_settled and stall.step not in fatal:
             said.append((began[stall.step], f"A stall: {stalls.describe(run, stall)}"))
     sentences = [words for _, words in sorted(said)]
-    if changes := gate.changes(run):
-        sentences.append(changes)
+    if run.ended and (restarts := accounts.restarts(run)):
+        sentences.append(f"torchrun restarted the job {plural(restarts, 'time')}. All attempts are in a row.")
+    sentences += filter(None, [accounts.unwatched_ranks(run), gate.changes(run)])
     if run.live and run.write_problem:
         sentences.append(run.write_problem)
     return sentences
 
 
 def _command_exit_code(run: RunData) -> int | None:
-    ending = run.nodes[0].exit
-    if not run.traits.has_own_exit_code or ending is None or ending.stopped:
+    ending = run.exit
+    if not run.traits.has_own_exit_code or ending is None:
         return None
+    if ending.stopped:
+        # A script may answer a signal with a code of its own, to be queued again. 1 is only an exception's.
+        was_signalled = run.stopping and run.stopping.signal
+        return ending.code if was_signalled and ending.code > 1 else None
     return ending.code if ending.code >= 0 else 128 - ending.code
 
 

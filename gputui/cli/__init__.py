@@ -12,6 +12,10 @@ def has_terminal() -> bool:
 def main() -> None:
     # Starting up makes many objects and no garbage, and collecting as often as usual costs a tenth of it.
     gc.set_threshold(20_000)
+    if None in (sys.stdin, sys.stdout, sys.stderr):
+        from gputui.cli.outlet import open_closed_streams
+
+        open_closed_streams()
     if not sys.argv[1:] and has_terminal():
         from gputui.cli.app import open_app
 

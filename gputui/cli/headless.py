@@ -1,7 +1,5 @@
 """Following a run without the app: its output, a progress line, then the verdict."""
 
-import os
-import signal
 import sys
 import time
 from importlib import import_module
@@ -10,9 +8,10 @@ from gputui.analysis import findings
 from gputui.analysis.judge import warnings
 from gputui.analysis.metrics.measurer import measure
 from gputui.analysis.verdict import Verdict
-from gputui.cli import options
-from gputui.report.text.lines import Line, fit, strong, text
-from gputui.report.text.terminal import Terminal
+from gputui.cli import options, outlet, signals
+from gputui.recorder.launch import Lifeline
+from gputui.report.text.lines import Line, fit, muted, strong, text
+from gputui.report.text.terminal import Terminal, as_ascii, is_unicode
 from gputui.report.views import status
 from gputui.report.views.verdict import finding_line
 from gputui.runs.folder import RunFolder
@@ -23,6 +22,12 @@ _POLL_S = 0.05
 _LOGGED_EVERY_S = 5.0
 
 
+class _Lossy(Terminal):
+    def write(self, value: str) -> None:
+        text = value if is_unicode(self._stream) else as_ascii(value)
+        outlet.write(self._stream, text.encode(errors="replace"))
+
+
 class Progress:
     """A headless run's progress, on stderr.
 
@@ -30,7 +35,7 @@ class Progress:
     """
 
     def __init__(self) -> None:
-        self._terminal = Terminal(sys.stderr)
+        self._terminal = _Lossy(sys.stderr)
         self._drawn = False
         self._stage = ""
         self._started = self._logged_at = time.monotonic()
@@ -54,36 +59,32 @@ class Progress:
         self._terminal.print([line])
 
 
-def follow(folder: RunFolder, node: int, as_json: bool) -> Run:
+def follow(folder: RunFolder, node: int, lifeline: Lifeline, as_json: bool) -> Run:
     """Relays a run's output and shows its progress until it has ended."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: folder.request_stop())
-    run = Run(folder)
-    if not as_json:
-        import_module(
-            "gputui.report.views.whole_run"
-        )  # While the workload starts, and not once it has ended.
-    try:
+    with signals.passed_on(folder, lifeline):
+        run = Run(folder)
+        if not as_json:
+            # While the workload starts, and not once it has ended.
+            import_module("gputui.report.views.whole_run")
         _follow(run, node, to_stderr=as_json)
-    except BrokenPipeError:
-        os._exit(128 + signal.SIGPIPE)  # click would exit with 1, which means that a check failed.
     return run
 
 
-def print_verdict(run: Run, *, as_json: bool) -> Verdict:
+def print_verdict(run: Run, *, as_json: bool, run_was_followed: bool = False) -> Verdict:
+    """After following a run, its exit code matters more than a text that nobody can read."""
     verdict = run.verdict()
     if as_json:
         options.print_json(verdict)
     else:
         from gputui.report.views.whole_run import report
 
-        terminal = Terminal(sys.stdout)
+        terminal = _Lossy(sys.stdout) if run_was_followed else Terminal(sys.stdout)
         terminal.print(report(run, verdict, terminal.width, color=terminal.color))
     return verdict
 
 
 def _follow(run: Run, node: int, *, to_stderr: bool) -> None:
-    relay = (sys.stderr if to_stderr else sys.stdout).buffer
+    relay = sys.stderr if to_stderr else sys.stdout
     output, progress = Tail(run.folder.output_path(node)), Progress()
     mid_line = False
     said: set[str] = set()
@@ -92,8 +93,7 @@ def _follow(run: Run, node: int, *, to_stderr: bool) -> None:
         run.refresh()
         for chunk in output.chunks():
             progress.clear()
-            relay.write(chunk)
-            relay.flush()
+            outlet.write(relay, chunk)
             mid_line = not chunk.endswith(b"\n")
         if not run.live:
             break
@@ -109,9 +109,11 @@ def _follow(run: Run, node: int, *, to_stderr: bool) -> None:
                     if finding.kind not in said:
                         said.add(finding.kind)
                         progress.say(finding_line(finding))
-            progress.show(status.progress(run), run.lead.stage.name if run.lead.stage else "")
+            if run.is_stopping:
+                progress.show(status.progress(run) + muted("; a second Ctrl+C kills it"), "stopping")
+            else:
+                progress.show(status.progress(run), run.lead.stage.name if run.lead.stage else "")
         time.sleep(_POLL_S)
     progress.clear()
     if mid_line:
-        relay.write(b"\n")
-        relay.flush()
+        outlet.write(relay, b"\n")

@@ -64,6 +64,10 @@ def gate_options(command: Command) -> Command:
 def cluster_options(command: Command) -> Command:
     for name in ("master-port", "master-addr", "rdzv-conf", "rdzv-id", "rdzv-backend", "rdzv-endpoint"):
         command = click.option(f"--{name}", metavar="TEXT", help="Passed to torchrun.")(command)
+    return node_options(command)
+
+
+def node_options(command: Command) -> Command:
     for option in (
         click.option(
             "--node-rank", type=click.IntRange(0), default=0, metavar="N", help="This node's number."

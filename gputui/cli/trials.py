@@ -36,8 +36,8 @@ def watch(trials: Trials, *, headless: bool, as_json: bool) -> None:
         open_app(screen=lambda: TrialsScreen(trials))
         if not trials.done:
             trials.stop()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: trials.stop())
+    signal.signal(signal.SIGTERM, lambda *_: trials.stop())
+    signal.signal(signal.SIGINT, lambda *_: trials.kill() if trials.stopped else trials.stop())
     progress, said = Progress(), len(trials.finished)
     while not trials.done:
         trials.poll()

@@ -31,33 +31,36 @@ def start_and_watch(
         if detach or placement.run_id:
             raise UsageError("--repeat cannot go with --detach or --run-id.")
         return _repeat(config, placement, repeat, as_json)
-    app = options.wants_app(headless, as_json)
-    folder = launch.start(config, placement, tied=not (app or detach))
     if detach:
+        folder = launch.start(config, placement)
         if as_json:
             options.print_json(verdict_in(folder))
         else:
             print(folder.meta.id)
         print(still_going(folder), file=sys.stderr)
         return 0
-    if app:
-        return open_app(folder, started=True, device=config.device)
-    from gputui.cli import headless as follower
-
-    return follower.print_verdict(follower.follow(folder, placement.node, as_json), as_json=as_json).exit_code
+    if options.wants_app(headless, as_json):
+        return open_app(launch.start(config, placement, stdin="typed"), started=True, device=config.device)
+    return _repeat(config, placement, 1, as_json)
 
 
 def _repeat(config: Config, placement: launch.Placement, count: int, as_json: bool) -> int:
-    """Runs it `count` times. The last run is given the figures of the others, and its verdict covers all."""
-    from gputui.analysis.settings import usable_sample
-    from gputui.cli import headless
-
+    """Runs it `count` times, headless. The last run is told about the others, and its verdict covers all."""
     earlier: list[Sample] = []
+    unpassed: list[str] = []
     for left in reversed(range(count)):
-        trial = replace(config, earlier=list(earlier), baseline=None if left else config.baseline)
-        run = headless.follow(launch.start(trial, placement, tied=True), 0, as_json)
-        verdict = verdict_in(run.folder)
-        if verdict.exit_code:
+        baseline, lifeline = None if left else config.baseline, launch.Lifeline()
+        told = [] if left else unpassed
+        trial = replace(config, earlier=list(earlier), earlier_unpassed=told, baseline=baseline)
+        folder = launch.start(trial, placement, lifeline=lifeline, stdin="inherited")
+        # Imported while the workload starts.
+        from gputui.analysis.settings import usable_sample
+        from gputui.cli import headless
+
+        run = headless.follow(folder, placement.node, lifeline, as_json)
+        if not left or (verdict := run.verdict()).exit_code:
             break
         earlier += filter(None, [usable_sample(verdict)])
-    return headless.print_verdict(run, as_json=as_json).exit_code
+        if not verdict.passed:
+            unpassed.append(verdict.id)
+    return headless.print_verdict(run, as_json=as_json, run_was_followed=True).exit_code

@@ -18,10 +18,13 @@ def on_nodes(
         raise UsageError(f"--node-rank counts from 0, so it must be below --nnodes ({nnodes}).")
     if nnodes == 1 and not options:
         return config
-    if not config.traits.has_engines:
+    starts_its_own_ranks = config.command is not None and not options
+    if not (config.traits.has_engines or starts_its_own_ranks):
         raise UsageError(f"Only a training preset runs under torchrun, and {config.preset} is not one.")
     if nnodes > 1 and run_id is None:
         raise UsageError("Several nodes need the same --run-id, and GPUTUI_HOME in a folder that they share.")
+    if starts_its_own_ranks:
+        return msgspec.structs.replace(config, nnodes=nnodes)
     if nnodes > 1 and not {"rdzv-endpoint", "master-addr"} & set(options):
         raise UsageError("Several nodes need --rdzv-endpoint HOST:PORT or --master-addr, to find each other.")
     return msgspec.structs.replace(config, nproc=config.nproc or 1, nnodes=nnodes, rendezvous=dict(options))

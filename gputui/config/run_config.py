@@ -76,6 +76,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     baseline: Baseline | None = None
     earlier: list[Sample] = []
     """Under --repeat, the runs before this one."""
+    earlier_unpassed: list[str] = []
+    """Under --repeat, the ids of the runs before this one that did not pass."""
 
     @property
     def traits(self) -> Traits:
@@ -96,6 +98,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         words = self.command or [self.file or "run"]
         script = next((word for word in words if word.endswith((".py", ".sh")) and " " not in word), words[0])
         return self.preset or script.rpartition("/")[2]
+
+    def without_repeats(self) -> "Config":
+        """The settings for a run that stands by itself."""
+        return msgspec.structs.replace(self, earlier=[], earlier_unpassed=[])
 
     def for_device(self, kind: str) -> "Config":
         """The variant that runs on a device of this kind."""

@@ -67,6 +67,11 @@ class Rank:
                     times = [None if on else ms for ms, on in zip(times, record.series[mark], strict=True)]
             _extend(self.timed_ms, record.step, times)
 
+    def add_losses(self, steps: list[float], losses: list[float]) -> None:
+        if StepSeries.LOSS not in self.columns:
+            self.adopt(StepSeries.LOSS, Series(), StepSeries.LOSS)
+        self.columns[StepSeries.LOSS].extend(steps, losses)
+
     def adopt(self, stored_name: str, series: Series, declared_as: StepSeries | None) -> None:
         """Takes a series as one of gputui's own or, with None, as a logged one."""
         self.columns[stored_name] = series

@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 
+import numpy as np
+
 from gputui import events
 from gputui.config.kinds import Traits
 from gputui.config.run_config import Config
 from gputui.data.meta import Meta
 from gputui.data.parts import Card, Node, Rank
 from gputui.protocol.notices import Topic
-from gputui.protocol.series import Source
+from gputui.protocol.series import Source, StepSeries
 
 
 class RunData:
@@ -25,7 +27,11 @@ class RunData:
         self.profile_answers: list[events.Profile | events.Notice] = []
         """For each time that a profiler was asked for: rank 0's profile, or why there is none."""
         self.failures: list[events.Failure] = []
+        self.non_finite: list[events.NonFinite] = []
+        self.accounts: list[events.Account] = []
         self.stalls: list[events.Stall] = []
+        self.stopping: events.Stopping | None = None
+        """The latest word on a stop that is under way."""
         self.from_log: bool | None = None
         """Whether the steps were read from printed text. None until there are any."""
         self.damaged_lines = 0
@@ -35,10 +41,12 @@ class RunData:
         self.stop_requested = False
         self.write_problem: str | None = None
         """Why the recorder cannot write the run, as a sentence."""
+        self.lead_number = 0
 
     @property
     def lead(self) -> Rank:
-        return self.ranks[0]
+        """The rank whose figures stand for the run: the first that has a loss, or else any steps."""
+        return self.ranks[self.lead_number]
 
     @property
     def traits(self) -> Traits:
@@ -62,14 +70,29 @@ class RunData:
     @property
     def ended(self) -> bool:
         """Whether every recorder saw its workload end."""
-        return all(node.exit for node in self.nodes.values())
+        joined = [node for node in self.nodes.values() if node.host or node.exit]
+        return bool(joined) and all(node.exit for node in joined)
+
+    @property
+    def exit(self) -> events.Exit | None:
+        """How the workload ended: on the first node where it failed by itself, or else on the first node."""
+        exits = [node.exit for _, node in sorted(self.nodes.items()) if node.exit]
+        failed = [one for one in exits if one.code and not one.stopped]
+        return next(iter(failed or [one for one in exits if one.stopped] or exits), None)
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether the user has asked the workload to end, with a stop or with a signal."""
+        return self.stop_requested or self.stopping is not None
 
     @property
     def used_cards(self) -> list[Card]:
-        """The cards that ranks said they took, rank 0's first."""
+        """The cards that ranks said they took, the first rank's first."""
         by_uuid = {card.info.uuid: card for card in self.cards.values()}
-        uuids = dict.fromkeys(rank.device.uuid for _, rank in sorted(self.ranks.items()) if rank.device)
-        return [by_uuid[uuid] for uuid in uuids if uuid in by_uuid]
+        ranks = [rank for _, rank in sorted(self.ranks.items())]
+        own = [rank.device.uuid for rank in ranks if rank.device]
+        others = [uuid for rank in ranks for uuid in rank.facts.other_cards or ()]
+        return [by_uuid[uuid] for uuid in dict.fromkeys([*own, *others]) if uuid in by_uuid]
 
     @property
     def world_size(self) -> int:
@@ -104,10 +127,16 @@ class RunData:
                 self._add_notice(event)
             case events.Profile():
                 self.ranks[event.rank].profiles[event.kind] = event
-                if event.rank == 0:
+                if event.rank == self.lead_number:
                     self.profile_answers.append(event)
             case events.Failure():
                 self.failures.append(event)
+            case events.NonFinite():
+                self.non_finite.append(event)
+            case events.Account():
+                self.accounts.append(event)
+            case events.Stopping():
+                self.stopping = event
             case events.Stack():
                 self.ranks[event.rank].stacks.append(event)
             case events.Stall():
@@ -119,6 +148,19 @@ class RunData:
             case events.Exit():
                 self.nodes[event.node].exit = event
 
+    def choose_lead(self) -> None:
+        """In a pipeline only the last stage has a loss, and a node that is watched alone may lack rank 0."""
+        if self.traits.has_worker:
+            return
+
+        def has_loss(rank: Rank) -> bool:
+            return StepSeries.LOSS in rank.columns or StepSeries.LOSS_SHARE in rank.columns
+
+        ranks = self.ranks
+        self.lead_number = min(ranks, key=lambda n: (not has_loss(ranks[n]), not ranks[n].steps, n))
+        if self.lead_number and 0 in ranks and not (ranks[0].device or ranks[0].steps):
+            del ranks[0]
+
     def _add_steps(self, record: events.Steps) -> None:
         """Printed steps count only until the probe sends one. Then its steps replace them."""
         if record.from_log:
@@ -127,9 +169,34 @@ class RunData:
             self.from_log = True
         elif record.come_from_the_probe:
             if self.from_log:
-                self.ranks[0] = Rank(stage=self.lead.stage, device=self.lead.device, facts=self.lead.facts)
+                first = self.ranks[0]
+                self.ranks[0] = Rank(stage=first.stage, device=first.device, facts=first.facts)
             self.from_log = False
-        self.ranks[record.rank].add_steps(record, Source.LOG if record.from_log else self.traits.source)
+        rank = self.ranks[record.rank]
+        known_columns = len(rank.columns)
+        rank.add_steps(record, Source.LOG if record.from_log else self.traits.source)
+        if len(rank.columns) > known_columns:
+            self.choose_lead()
+        if StepSeries.LOSS_SHARE in record.series and (group := rank.facts.loss_shared_by):
+            self._add_up_shares(group)
+
+    def _add_up_shares(self, group: list[int]) -> None:
+        """Gives each rank of a group the whole loss of every new step that all have sent their share of."""
+        if not all(number in self.ranks for number in group):
+            return
+        ranks = [self.ranks[number] for number in group]
+        shares, whole = (
+            [rank.series[StepSeries.LOSS_SHARE] for rank in ranks],
+            ranks[0].series[StepSeries.LOSS],
+        )
+        steps, sums = shares[0].between(whole.span[1] if len(whole) else 0, ranks[0].steps)
+        for share in shares[1:]:
+            found, values = share.lookup(steps)
+            with np.errstate(invalid="ignore"):
+                steps, sums = steps[found], sums[found] + values
+        if len(steps):
+            for rank in ranks:
+                rank.add_losses(steps.tolist(), sums.tolist())
 
     def _add_notice(self, notice: events.Notice) -> None:
         if notice.topic == Topic.NO_PROFILE:

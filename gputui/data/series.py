@@ -163,7 +163,7 @@ class Series:
         xs, ys = np.array(self._waiting_x, np.float64), np.array(self._waiting_y, np.float64)
         self._waiting_x, self._waiting_y = [], []
         if (np.diff(xs) <= 0).any() or (self._size and xs[0] <= self.span[1]):
-            xs, ys = self._restart_in_order(xs, ys)
+            xs, ys = self._rewind_and_sort(xs, ys)
         size = self._size
         if not size:
             self._start = float(xs[0])
@@ -176,13 +176,21 @@ class Series:
         if self._first_bad is None and not (finite := np.isfinite(ys)).all():
             self._first_bad = size + int(finite.argmin())
 
-    def _restart_in_order(self, xs: Floats, ys: Floats) -> tuple[Floats, Floats]:
-        """Empties the series and returns all points sorted. At one x the later wins, but not over NaN."""
-        xs, ys = np.concatenate([self.x, xs]), np.concatenate([self.y, ys])
+    def _rewind_and_sort(self, xs: Floats, ys: Floats) -> tuple[Floats, Floats]:
+        """Takes off the points from the lowest new x on, and returns them sorted among the new ones.
+
+        At one x the later wins, but not over NaN.
+        """
+        kept = max(self._count_through(float(xs.min())) - 1, 0)
+        xs = np.concatenate([self._x_at(np.arange(kept, self._size)), xs])
+        ys = np.concatenate([self.y[kept:], ys])
         order = np.lexsort((~np.isfinite(ys), xs))
         xs, ys = xs[order], ys[order]
         keep = np.append(np.diff(xs) != 0, True)
-        self._size, self._x, self._first_bad, self._blocks = 0, None, None, _Blocks()
+        self._size = kept
+        if self._first_bad is not None and self._first_bad >= kept:
+            self._first_bad = None
+        self._blocks.forget_from(kept)
         return xs[keep], ys[keep]
 
 
@@ -202,6 +210,11 @@ class _Blocks:
         self._width = 1
         self._extremes: Indices = np.empty(0, np.intp)
         self._means: Floats = np.empty(0)
+
+    def forget_from(self, index: int) -> None:
+        blocks = min(index // self._width, len(self._means))
+        self._extremes = self._extremes[self._extremes < blocks * self._width]
+        self._means = self._means[:blocks]
 
     def extremes(self, y: Floats) -> Indices:
         if len(y) <= 2 * _MAX_BLOCKS:

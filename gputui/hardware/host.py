@@ -28,13 +28,18 @@ def most_ranks() -> int:
     return max(min(4 * cores(), int(ram_bytes() / GB / _RANK_RAM_GB)), 1)
 
 
+def available_bytes() -> int:
+    """The RAM that a process could still take, with the page cache that would give way."""
+    import psutil
+
+    return min(int(psutil.virtual_memory().available), ram_bytes())
+
+
 def ram_warning(needed_gb: float | None) -> str | None:
     """A sentence, if a run on the CPU needs more RAM than is free."""
     if needed_gb is None:
         return None
-    import psutil
-
-    free_gb = min(psutil.virtual_memory().available, ram_bytes()) / GB
+    free_gb = available_bytes() / GB
     if free_gb >= needed_gb:
         return None
     return (

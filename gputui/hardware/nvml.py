@@ -13,6 +13,8 @@ _GPM_METRICS = {GpuSeries.SM_PCT: 2, GpuSeries.TENSOR_PCT: 5, GpuSeries.DRAM_PCT
 _GPM_MIN_INTERVAL_S = 0.1
 _POWER_INSTANT = 186
 _COUNT_EVERY_S = 0.5
+_NO_PROCESS = (0, 2**32 - 1)
+"""Some drivers list entries with these ids, beside the real processes."""
 
 
 class NvmlUnavailable(Exception):
@@ -99,6 +101,7 @@ class NvmlCard:
         )
         if found is None:
             return {}
+        found = [process for process in found if process.pid not in _NO_PROCESS]
         own = [process for process in found if process.pid in own_pids]
         return {GpuSeries.PROCESSES: len(found), GpuSeries.OWN_PROCESSES: len(own)}
 

@@ -19,6 +19,7 @@ _RATINGS = {
     "H100 PCIE": Rating(756, 2000),
     "A100 SXM4 80GB": Rating(312, 2039),
     "A100 SXM4 40GB": Rating(312, 1555),
+    "A100 80GB PCIE": Rating(312, 1935),
     "A100 PCIE 40GB": Rating(312, 1555),
     "L40S": Rating(362, 864),
     "L4": Rating(121, 300),

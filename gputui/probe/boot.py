@@ -10,16 +10,20 @@ from importlib.machinery import PathFinder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
 
 
-class _AfterTorch:
-    """Installs the hooks once torch's module has run. A library may first only ask whether torch is there."""
+class AfterImport:
+    """A finder that calls a function once a module has run. A library may first only ask if it is there."""
+
+    def __init__(self, callbacks: "dict[str, Callable[[ModuleType], object]]") -> None:
+        self._callbacks = callbacks
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if name != "torch":
+        if name not in self._callbacks:
             return None
         finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
@@ -29,15 +33,36 @@ class _AfterTorch:
 
             def exec_module(module: "ModuleType") -> None:
                 execute(module)
-                if module.__name__ == "torch" and self in sys.meta_path:
-                    sys.meta_path.remove(self)
-                    _install()
+                if module.__name__ == name and name in self._callbacks and self in sys.meta_path:
+                    self._callbacks.pop(name)(module)
 
             loader.exec_module = exec_module
         return spec
 
+    def remove(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
 
-def _install() -> None:
+
+class _AfterTorch(AfterImport):
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        if name == "torch":
+            _show_arrival()
+        return super().find_spec(name, path, target)
+
+
+def _show_arrival() -> None:
+    """Tells the recorder that the probe is here, before torch's libraries show in the memory map."""
+    try:
+        from gputui.probe import link
+
+        _kept.append(link.show_arrival())
+    except Exception:  # The recorder is gone, or this Python is too old for the rest of the probe.
+        return
+
+
+def _install(torch: "ModuleType") -> None:
+    _after_torch.remove()
     try:
         from gputui.probe import hooks
 
@@ -58,7 +83,9 @@ def _say_that_the_probe_is_off(error: Exception) -> None:
 def _report_exception() -> None:
     """Reports an uncaught exception. Python keeps it in sys.last_value, whatever the excepthook is."""
     error = getattr(sys, "last_value", None)
-    if isinstance(error, Exception):
+    # A debugger or a test runner also keeps an exception there, but one that it has caught.
+    stack = getattr(error, "__traceback__", None)
+    if isinstance(error, Exception) and (stack is None or stack.tb_frame.f_back is None):
         try:
             from gputui.probe.watcher import watcher
         except Exception:
@@ -77,9 +104,10 @@ def _run_the_hidden_sitecustomize() -> None:
         spec.loader.exec_module(module)
 
 
-_kept = []  # type: list[ModuleType]
+_kept = []  # type: list[object]
+_after_torch = _AfterTorch({"torch": _install})
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _AfterTorch())
+    sys.meta_path.insert(0, _after_torch)
     atexit.register(_report_exception)
     _run_the_hidden_sitecustomize()

@@ -30,10 +30,14 @@ def describe(device: torch.device) -> dict[str, Any]:
         fields |= {"name": properties.name, "memory_bytes": properties.total_memory}
         if device.type == "cuda":
             fields["compute_capability"] = f"{properties.major}.{properties.minor}"
-            # NVML orders cards differently and ignores CUDA_VISIBLE_DEVICES, so only this finds the card.
-            if uuid := getattr(properties, "uuid", None):
-                fields["uuid"] = f"GPU-{uuid}"
+            fields["uuid"] = card_uuid(device)
     return fields
+
+
+def card_uuid(device: torch.device) -> str | None:
+    """Only this finds the card in NVML, which orders cards differently and ignores CUDA_VISIBLE_DEVICES."""
+    uuid = getattr(torch.cuda.get_device_properties(device), "uuid", None)
+    return f"GPU-{uuid}" if uuid else None
 
 
 def describe_weights(weights: Iterable[torch.Tensor]) -> Facts:

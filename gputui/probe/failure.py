@@ -35,6 +35,19 @@ def describe(error: BaseException) -> Description:
     return Description("exception", with_place(one_line(error), place), stack)
 
 
+def is_from_a_signal_handler(error: BaseException) -> bool:
+    """Whether the script raised it in a signal handler, which runs inside whatever code it interrupts.
+
+    A handler is told apart by its argument, the very frame that it was called from.
+    """
+    walked = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for interrupted, frame in zip(walked, walked[1:]):
+        for value in list(frame.f_locals.values()):
+            if value is interrupted or (type(value) is tuple and any(item is interrupted for item in value)):
+                return True
+    return False
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError) and says_out_of_memory(str(error))

@@ -1,13 +1,19 @@
-"""Connecting a watched script to its recorder. Only one process at a time may report as a given rank."""
+"""Connecting a watched script to its recorder. Only one process at a time may send steps as a given rank."""
 
 from __future__ import annotations
 
 import fcntl
+import mmap
 import os
 import sys
+from typing import TYPE_CHECKING
 
-from gputui.probe.sender import Sender
-from gputui.protocol import variables
+from gputui.protocol import scratch, variables
+
+if TYPE_CHECKING:
+    from gputui.probe.sender import Sender
+
+_OLDEST_PYTHON = (3, 9)
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -24,22 +30,45 @@ def in_data_worker() -> bool:
     return data is not None and data.get_worker_info() is not None
 
 
-def connect() -> Sender:
-    return Sender(os.environ[variables.PIPE], rank_and_size()[0])
+def beside_the_pipe(name: str) -> str:
+    return os.path.join(os.path.dirname(os.environ[variables.PIPE]), name)
 
 
-def claim_rank(sender: Sender) -> int | None:
-    """Locks this process's rank.
-
-    Returns how many steps earlier processes ran as that rank, or None if another is running as it now.
-    """
-    path = os.path.join(os.path.dirname(os.environ[variables.PIPE]), f"rank.{rank_and_size()[0]}")
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        # A POSIX lock, which forked DataLoader workers do not inherit.
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        os.close(descriptor)
+def show_arrival() -> mmap.mmap | None:
+    """Maps the file that tells the recorder that the probe is in this process. Keep the result."""
+    if sys.version_info < _OLDEST_PYTHON:
         return None
-    sender.on_sent = lambda step: os.pwrite(descriptor, b"%20d" % step, 0)
-    return int(os.read(descriptor, 20) or 0)
+    with open(beside_the_pipe(scratch.ARRIVED_FILE), "rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def connect(rank: int | None = None) -> Sender:
+    from gputui.probe.sender import Sender
+
+    return Sender(os.environ[variables.PIPE], rank_and_size()[0] if rank is None else rank)
+
+
+class RankClaim:
+    """The right to send steps as a rank. Its file holds the number of the last step that was sent."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self.earlier_steps = int(os.read(descriptor, 20) or 0)
+
+    @classmethod
+    def take(cls, rank: int) -> RankClaim | None:
+        """None if another process is running as that rank now."""
+        descriptor = os.open(beside_the_pipe(f"rank.{rank}"), os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            # A POSIX lock, which forked DataLoader workers do not inherit.
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            os.close(descriptor)
+            return None
+        return cls(descriptor)
+
+    def note_sent(self, step: int) -> None:
+        os.pwrite(self._descriptor, b"%20d" % step, 0)
+
+    def release(self) -> None:
+        os.close(self._descriptor)

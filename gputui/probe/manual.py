@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+from gputui.probe.failure import is_from_a_signal_handler
+from gputui.probe.sender import overwrite
 from gputui.probe.watcher import guarded, watcher
-from gputui.protocol.logged import SeriesName, optimizer_loss, prefixed, stored_name
+from gputui.protocol.logged import SeriesName, must_be_finite, optimizer_loss, prefixed, stored_name
 from gputui.protocol.notices import Topic
 from gputui.protocol.series import Source
 
@@ -20,29 +23,42 @@ def log(values: dict[str, Any]) -> None:
     scalars = []
     for name, value in values.items():
         try:
-            scalars.append((_column_for(name), watcher.scalar(value)))
-        except (TypeError, ValueError, RuntimeError):
+            scalars.append((_column_for(name), _kept(value)))
+        except (TypeError, ValueError, RuntimeError) as error:
+            if is_from_a_signal_handler(error):
+                raise
             if name not in _refused:
                 _refused.add(name)
                 words = f"gputui.log was given something that is not one number for '{name}'."
                 watcher.notice(Topic.BAD_LOGGED_VALUE, words)
     if tracker := watcher.tracker:
-        tracker.clock.annotate(tracker.logging_step, scalars)
-    else:
-        watcher.logged_early.update(scalars)
+        tracker.clock.annotate(tracker.logging_step(mid_step=watcher.passes.current().is_mid_step), scalars)
+        return
+    overwrite(watcher.logged_early, dict(scalars))
+    for column, number in scalars:
+        if must_be_finite(column) and not math.isfinite(number):
+            watcher.report_non_finite(1, column, number)  # No step may ever come to carry it.
 
 
 @guarded
 def step(loss: Any) -> None:
     if watcher.capturing:
         return
-    tracker = watcher.tracker or watcher.start(_device_of(loss))
+    tracker = watcher.tracker or watcher.start(loss.device if _is_tensor(loss) else None)
     is_first_call, watcher.manual = not watcher.manual, True
-    if tracker is None or (is_first_call and tracker.has_stepped and not tracker.backward_passes):
-        return  # The hooks have just ended this very step.
-    if loss is not None:
-        tracker.replace_losses([watcher.scalar(loss)])
-    tracker.end_update(0, alone=True)
+    if tracker is None:
+        return
+    watcher.watch_threads()
+    given = [] if loss is None else [_kept(loss)]
+    passes = watcher.passes.current()
+    if is_first_call and tracker.has_stepped and not passes.is_mid_step:
+        tracker.check_only(given)  # The hooks have just ended this very step.
+        return
+    backpropagated = watcher.passes.for_update().take()
+    if given:
+        tracker.check_only(backpropagated)
+        tracker.losses_are_shares = False
+    tracker.end_update(0, given or backpropagated, alone=True)
 
 
 def _column_for(name: str) -> SeriesName:
@@ -53,5 +69,14 @@ def _column_for(name: str) -> SeriesName:
     return stored_name(name, Source.PROBE)
 
 
-def _device_of(value: Any) -> Any:
-    return value.device if hasattr(value, "is_cpu") else None
+def _is_tensor(value: Any) -> bool:
+    return hasattr(value, "is_cpu")
+
+
+def _kept(value: Any) -> Any:
+    """A value as a float or, on a GPU, as a copy there."""
+    if not _is_tensor(value):
+        return float(value)
+    from gputui.probe.steps import tensors
+
+    return tensors.keep_logged(value, watcher.device if watcher.on_gpu and watcher.tracker else None)

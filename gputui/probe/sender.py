@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import json
 import math
 import os
@@ -21,6 +22,7 @@ from gputui.protocol.facts import Facts
 from gputui.protocol.logged import SeriesName
 from gputui.protocol.notices import Topic
 from gputui.protocol.requests import ProfileKind, ProfileOptions
+from gputui.protocol.series import StepSeries
 from gputui.protocol.stages import StageName
 
 if TYPE_CHECKING:
@@ -34,12 +36,21 @@ StepValues = dict[SeriesName, float]
 Row = tuple[int, StepValues]
 ProfileRequest = Literal["planned", ProfileKind]
 """A profiler for the next steps, or "planned" for the one that the run was started with."""
-RecordType = Literal["stage", "device", "facts", "notice", "steps", "profile", "failure", "stack"]
+RecordType = Literal[
+    "stage", "device", "facts", "notice", "steps", "nonfinite", "account", "profile", "failure", "stack"
+]
 
 
 def profile_options() -> ProfileOptions:
     options: ProfileOptions = json.loads(os.environ.get(variables.PROFILE, "{}"))
     return options
+
+
+def overwrite(values: StepValues, later: StepValues) -> None:
+    """Adds later values of the same step. The later one wins, but never over a NaN or an inf."""
+    for name, value in later.items():
+        if name not in values or math.isfinite(values[name]):
+            values[name] = value
 
 
 class Sender:
@@ -50,21 +61,22 @@ class Sender:
         """
         self._pipe = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
         os.set_blocking(self._pipe, True)
-        self._rank = rank
+        self.rank = rank
         self._on_lost = on_lost
-        self._queue: deque[dict[str, Any] | Row] = deque()
+        self._queue: deque[dict[str, Any] | Row | threading.Event] = deque()
         self._wake = threading.Event()
         self._closing = False
         self._dropped = 0
         self.lost = False
+        self.sends_steps = True
+        """False in a process whose losses are only checked, as another sends steps under its rank."""
         self.on_sent: Callable[[int], object] | None = None
-        """Called with the highest step so far, each time that steps are sent."""
+        """Called with the number of the last step that has ended, each time that steps are sent."""
         self.profile_request: ProfileRequest | None = "planned" if profile_options().get("kind") else None
         """The profiler that is wanted. The training thread starts it between two steps."""
-        self._highest = 0
         self._requests = _Requests(os.path.join(os.path.dirname(path), requests.REQUESTS_FILE))
-        self._thread = threading.Thread(target=self._run, name="gputui-sender", daemon=True)
-        self._thread.start()
+        # Not a threading.Thread: a script that joins every thread that it can find would wait for ever.
+        _thread.start_new_thread(self._run, ())
 
     def send(self, record_type: RecordType, /, **fields: Any) -> None:
         """Queues one of the records of gputui.events."""
@@ -85,31 +97,42 @@ class Sender:
     def facts(self, facts: Facts) -> None:
         self.send("facts", **facts.known())
 
-    def failure(self, description: Description) -> None:
-        self.send("failure", **description._asdict())
+    def failure(self, description: Description, *, in_training: bool = False) -> None:
+        self.send("failure", **description._asdict(), in_training=in_training)
 
     def row(self, step: int, values: StepValues) -> None:
-        """Queues some values of a step. If the queue is full they are dropped, and `close` says so."""
+        """Queues some values of a step. If the queue is full they are dropped, and `flush` says so."""
         if self.lost or len(self._queue) >= _MAX_QUEUED:
             self._dropped += 1
-        else:
+        elif self.sends_steps:
             self._queue.append((step, values))
 
+    def flush(self, timeout_s: float) -> bool:
+        """Waits until all that is queued is in the pipe, and says whether it is."""
+        if self._dropped:
+            words = f"The recorder fell behind, and {self._dropped:,} steps were not recorded."
+            self.notice(Topic.DROPPED, words)
+            self._dropped = 0
+        written = threading.Event()
+        self._queue.append(written)
+        self._wake.set()
+        deadline = time.monotonic() + timeout_s
+        while not (self.lost or self._closing) and time.monotonic() < deadline:
+            if written.wait(_INTERVAL_S):
+                return True
+        return False
+
     def close(self, timeout_s: float = 5) -> None:
-        if self._dropped and not self._closing:
-            self.notice(
-                Topic.DROPPED, f"The recorder fell behind, and {self._dropped:,} steps were not recorded."
-            )
+        self.flush(timeout_s)
         self._closing = True
         self._wake.set()
-        self._thread.join(timeout_s)
 
     def _record(self, record_type: RecordType, fields: dict[str, Any]) -> dict[str, Any]:
-        return {"type": record_type, "t": round(time.time(), 4), "rank": self._rank, **fields}
+        return {"type": record_type, "t": round(time.time(), 4), "rank": self.rank, **fields}
 
     def _run(self) -> None:
-        # A script may have given SIGPIPE its default action back, and a dead recorder must not kill it.
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
+        # Signals are for the script's threads. And a dead recorder must not kill it with SIGPIPE.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         hang_up = select.poll()
         hang_up.register(self._pipe, 0)
         try:
@@ -119,8 +142,11 @@ class Sender:
                 closing = self._closing
                 for request in self._requests.new():
                     self._answer(request)
-                for record in self._take():
-                    self._write(_encode(record))
+                for item in self._take():
+                    if isinstance(item, threading.Event):
+                        item.set()
+                    else:
+                        self._write(_encode(item))
                 if closing:
                     return
         except OSError:
@@ -136,17 +162,17 @@ class Sender:
         elif request in requests.PROFILE_KINDS:
             self.profile_request = request
 
-    def _take(self) -> Iterator[dict[str, Any]]:
+    def _take(self) -> Iterator[dict[str, Any] | threading.Event]:
         rows: list[Row] = []
         for _ in range(len(self._queue)):
             item = self._queue.popleft()
-            if rows and (isinstance(item, dict) or len(rows) == _MAX_ROWS):
+            if rows and (not isinstance(item, tuple) or len(rows) == _MAX_ROWS):
                 yield self._columns(rows)
                 rows = []
-            if isinstance(item, dict):
-                yield item
-            else:
+            if isinstance(item, tuple):
                 rows.append(item)
+            else:
+                yield item
         if rows:
             yield self._columns(rows)
 
@@ -154,13 +180,13 @@ class Sender:
         merged: dict[int, StepValues] = {}
         for step, values in rows:
             if merged.setdefault(step, values) is not values:
-                merged[step].update(values)
+                overwrite(merged[step], values)
         steps = sorted(merged)
         ordered = [merged[step] for step in steps]
         series = {name: [values.get(name) for values in ordered] for name in dict.fromkeys(chain(*ordered))}
-        self._highest = max(self._highest, steps[-1])
-        if self.on_sent:
-            self.on_sent(self._highest)
+        ended = next((step for step in reversed(steps) if StepSeries.TIME in merged[step]), None)
+        if self.on_sent and ended:
+            self.on_sent(ended)
         return self._record("steps", {"step": steps, "series": series})
 
     def _write(self, data: bytes) -> None:

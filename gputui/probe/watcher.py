@@ -12,15 +12,27 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, TypeVar, cast
 
-from gputui.probe import failure, link
+from gputui.probe import exits, failure, link
+from gputui.probe.account import Account
 from gputui.probe.sender import Sender, StepValues
 from gputui.probe.steps.clock import StepClock
+from gputui.probe.steps.passes import ThreadPasses
 from gputui.probe.steps.tracker import StepTracker
 from gputui.protocol.facts import Facts
+from gputui.protocol.logged import SeriesName
 from gputui.protocol.notices import Topic
 from gputui.protocol.stages import StageName
+
+_DEVICE_PATIENCE_S = 60
+_HURRIED_PATIENCE_S = 2
+"""After an exception, or at os._exit, the device may be stuck in a collective."""
+_PIPE_PATIENCE_S = 5
+_SIDE_BY_SIDE = (
+    "Several processes train at once as one rank. The steps are the first one's, and the others' losses are "
+    "only checked for NaN."
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _inherited: list[StepTracker | None] = []
@@ -33,39 +45,47 @@ def guarded(function: Function) -> Function:
     """Makes a function do nothing once the probe is off, and turn the probe off if it raises."""
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
-        if watcher.off:
-            return None
-        try:
-            return function(*arguments)
-        except Exception as error:
-            watcher.turn_off(error)
-            return None
+    def call(*arguments: Any) -> None:
+        if not watcher.off:
+            try:
+                with watcher.lock:
+                    function(*arguments)
+            except Exception as error:
+                watcher.turn_off(error)
 
     return cast(Function, call)
 
 
 class Watcher:
     def __init__(self) -> None:
-        self.before_finish: Callable[[], None] = lambda: None
+        self.before_settling: Callable[[], None] = lambda: None
         self.broken = False
         """Whether an error has turned the probe off. It then stays off in forked children too."""
         self.optimizer_count = 0
+        self._watches_threads = False
         self.reset()
 
     def reset(self) -> None:
         self.off = self.broken
+        self.lock = threading.RLock()
+        """Held while the probe works, as several threads may train."""
         self.capturing = False
         """Whether a CUDA graph is being captured, when nothing may be launched."""
         self.manual = False
         """Whether the script ends its own steps."""
+        self.passes = ThreadPasses()
         self.tracker: StepTracker | None = None
+        self.account: Account | None = None
         self.device: Any = None
+        self.on_gpu = False
         self.ready_at = time.perf_counter()
         """The time of the latest sign of setting up. Step 1 is timed from it."""
-        self._sender: Sender | None = None
         self.logged_early: StepValues = {}
         """What was logged before the first step."""
+        self._sender: Sender | None = None
+        self._claim: link.RankClaim | None = None
+        self._has_trained = False
+        self._sent_non_finite = False
 
     def after_fork(self) -> None:
         """Starts afresh in a child. The parent's tracker is kept, as freeing CUDA events would abort it."""
@@ -74,71 +94,69 @@ class Watcher:
             self.tracker.clock.profile_session.tool.after_fork()
         self.reset()
 
+    def open_account(self) -> Account:
+        if self.account is None:
+            self.account, self._has_trained = Account(self._connected()), True
+        return self.account
+
     def start(self, device: Any) -> StepTracker | None:
         """Starts recording, at the first sign of training, so that launchers and helpers stay quiet."""
         if link.in_data_worker():
             self.off = True
             return None
         lead_in_ms = 1000 * (time.perf_counter() - self.ready_at)
+        self.open_account()
         sender = self._connected()
-        earlier_steps = link.claim_rank(sender)
-        if earlier_steps is None:
-            sender.notice(
-                Topic.PROBE_OFF,
-                "Several processes train at once as one rank, and only the first is recorded.",
-            )
-            self.off = True
-            return None
-        return self._start_on(device, earlier_steps, lead_in_ms)
+        self._claim = claim = link.RankClaim.take(sender.rank)
+        sender.sends_steps, sender.on_sent = claim is not None, claim.note_sent if claim else None
+        if claim is None:
+            sender.notice(Topic.SEVERAL_TRAINERS, _SIDE_BY_SIDE)
+        return self._start_on(device, claim.earlier_steps if claim else 0, lead_in_ms)
 
-    def move(self, device: Any) -> StepTracker | None:
+    def move(self, tracker: StepTracker, device: Any) -> StepTracker:
         """Moves to a GPU after a trial on the CPU, whose clock would wait for the GPU to read each loss."""
-        if self.tracker is None or self._on_gpu or self.tracker.backward_passes:
-            return self.tracker
-        self.tracker.finish(patience_s=0)
-        return self._start_on(device, self.tracker.clock.steps, 0)
+        tracker.finish([], patience_s=0)
+        return self._start_on(device, tracker.clock.steps, 0)
 
     def _start_on(self, device: Any, earlier_steps: int, lead_in_ms: float) -> StepTracker:
-        self.device, sender = device, self._connected()
-        if device is None:
-            found = {
-                "kind": "unknown",
-                "name": "",
-                "python": platform.python_version(),
-                "host": platform.node(),
-            }
-        else:
-            from gputui.probe.device import describe
-
-            found = describe(device)
-        sender.send("device", **found, world_size=link.rank_and_size()[1])
-        sender.stage(StageName.TRAINING)
-        self.tracker = StepTracker(sender, StepClock(sender, device, earlier_steps), lead_in_ms)
+        self.device, self.on_gpu = device, device is not None and device.type != "cpu"
+        sender = self._connected()
+        if sender.sends_steps:
+            sender.send("device", **_describe(device), world_size=link.rank_and_size()[1])
+            sender.stage(StageName.TRAINING)
+        clock = StepClock(sender, device, earlier_steps, on_non_finite=self.report_non_finite)
+        self.tracker = StepTracker(sender, clock, lead_in_ms)
         self.tracker.values.update(self.logged_early)
+        self.logged_early = {}
         return self.tracker
 
-    def scalar(self, value: Any) -> Any:
-        """A value as a float or, on a GPU, as a copy there.
-
-        Reading it would make the host wait, and the script may change the original.
-        """
-        if not hasattr(value, "is_cpu"):
-            return float(value)
-        if value.is_cpu or not self._on_gpu:
-            return float(value.item())
-        if value.device != self.device:
-            value = value.to(self.device)
-        value = value.detach()
-        return value.reshape(()).clone() if value.dim() else value.clone()
-
     def facts(self, facts: Facts) -> None:
-        self._connected().facts(facts)
+        if self._connected().sends_steps:
+            self._connected().facts(facts)
 
     def notice(self, topic: Topic, text: str) -> None:
         self._connected().notice(topic, text)
 
+    def report_non_finite(self, step: int, name: SeriesName, value: float) -> None:
+        """Sends the first loss that is not finite, and waits until it has left: the process may die of it."""
+        if not self._sent_non_finite:
+            self._sent_non_finite, sender = True, self._connected()
+            sender.send("nonfinite", step=step, name=name, value=value, aside=not sender.sends_steps)
+            sender.flush(timeout_s=1)
+
+    def watch_threads(self) -> None:
+        """From now on, reports an exception that ends a thread that has trained."""
+        if not self._watches_threads:
+            self._watches_threads = True
+            exits.when_a_thread_dies(lambda: self.passes.has_current_thread(), self.report_failure)
+
     def turn_off(self, error: BaseException) -> None:
-        """Stops recording for good, and says why. The hooks take themselves off at the next backward pass."""
+        """Stops recording for good, and says why. The hooks take themselves off at the next backward pass.
+
+        An error from one of the script's signal handlers is the script's, and is raised again.
+        """
+        if failure.is_from_a_signal_handler(error):
+            raise error
         self.off = self.broken = True
         self._say_off(f"The probe turned itself off, and training went on: {failure.one_line(error)}.")
 
@@ -153,53 +171,65 @@ class Watcher:
             self._send_apart(lambda sender: sender.notice(Topic.PROBE_OFF, words))
 
     def report_failure(self, error: BaseException) -> None:
-        self._send_apart(lambda sender: sender.failure(failure.describe(error)))
+        self._send_apart(lambda one: one.failure(failure.describe(error), in_training=self._has_trained))
 
     def _send_apart(self, send: Callable[[Sender], None]) -> None:
         """Sends on a connection of its own, which leaves no thread or exit handler behind."""
         with suppress(Exception):
-            sender = link.connect()
+            sender = link.connect(self._sender.rank if self._sender else None)
             try:
                 send(sender)
             finally:
                 sender.close()
 
-    def finish(self, patience_s: float = 60) -> None:
+    def settle(self, patience_s: float = _DEVICE_PATIENCE_S) -> None:
+        """Sends all that is left, and closes the account. If training goes on, it opens another."""
+        # The thread that holds the lock may be the reason why another is ending the process.
+        if self.account is None or not self.lock.acquire(timeout=_HURRIED_PATIENCE_S):
+            return
+        try:
+            with suppress(Exception):  # The account then stays open, which the recorder sees.
+                self._close(self.account, patience_s)
+            self.tracker = self.account = self._claim = None
+            self.ready_at = time.perf_counter()
+        finally:
+            self.lock.release()
+
+    def _close(self, account: Account, patience_s: float) -> None:
+        complete = not self.capturing
+        if self.tracker and complete and not self.off:
+            self.before_settling()
+            complete = self.tracker.finish(self.passes.take_all(), patience_s)
+        account.close(complete=complete, patience_s=_PIPE_PATIENCE_S)
+        self._connected().on_sent = None
+        if self._claim:
+            self._claim.release()
+
+    def finish(self, patience_s: float = _DEVICE_PATIENCE_S) -> None:
         """Sends what is left when the process ends."""
-        if self.tracker and not self.off and threading.current_thread() is threading.main_thread():
-            self.before_finish()
-            with suppress(Exception):
-                # After an exception the device may be stuck in a collective.
-                self.tracker.finish(2 if hasattr(sys, "last_value") else patience_s)
+        had_account = self.account is not None
+        self.settle(_HURRIED_PATIENCE_S if hasattr(sys, "last_value") else patience_s)
         self.off = True
         if self._sender:
-            self._sender.close()
-
-    @property
-    def _on_gpu(self) -> bool:
-        return self.device is not None and self.device.type != "cpu"
+            self._sender.close(timeout_s=0 if had_account else _PIPE_PATIENCE_S)
 
     def _connected(self) -> Sender:
         if self._sender is None:
             self._sender = link.connect()
             atexit.register(self.finish)
-            # A process that multiprocessing has forked runs no atexit functions.
-            if util := sys.modules.get("multiprocessing.util"):
-                util.Finalize(None, self.finish, exitpriority=100)
-            self._finish_before_os_exit()
+            exits.before_os_exit(lambda: self.finish(_HURRIED_PATIENCE_S))
+            exits.before_a_child_ends(self.finish, self.report_failure)
+            exits.before_each_pool_result(self.settle)
         return self._sender
 
-    def _finish_before_os_exit(self) -> None:
-        leave = os._exit
 
-        @functools.wraps(leave)
-        def finish_and_leave(status: int) -> NoReturn:
-            try:
-                self.finish(patience_s=2)
-            finally:
-                leave(status)
+def _describe(device: Any) -> dict[str, Any]:
+    """The fields of a `device` record. A script without torch has no device."""
+    if device is None:
+        return {"kind": "unknown", "name": "", "python": platform.python_version(), "host": platform.node()}
+    from gputui.probe.device import describe
 
-        os._exit = finish_and_leave
+    return describe(device)
 
 
 watcher = Watcher()

@@ -34,6 +34,16 @@ class Facts(NamedTuple):
     flops_per_step: float | None = None
     """The floating-point operations of one step on this rank."""
     backend: str | None = None
+    replicas: int | None = None
+    """How many groups of ranks work on samples of their own. Without it, every rank is taken to."""
+    replicas_unknown: bool | None = None
+    """Whether nothing in a script shows how its ranks divide the samples."""
+    samples_unknown: bool | None = None
+    """Whether some of a script's batches could not be counted."""
+    loss_shared_by: list[int] | None = None
+    """The ranks whose shares add up to this rank's loss."""
+    other_cards: list[str] | None = None
+    """The UUIDs of the cards that the process uses beside its own device."""
     weights_digest: str | None = None
     """A hash of the weights after the last step, to tell whether all ranks agree."""
     burst_tflops: float | None = None

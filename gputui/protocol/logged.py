@@ -17,6 +17,9 @@ LoggedName = NewType("LoggedName", str)
 
 SeriesName = Union[StepSeries, LoggedName]
 
+UNCOUNTED_LOSS = LoggedName("a backpropagated loss")
+"""Stands for a value that is no part of a step's loss. It has no column, and is only checked for NaN."""
+
 _DECLARED = {str(series): series for series in StepSeries}
 _ALWAYS_PREFIXED = {
     "step",  # The first column of the CSV export.

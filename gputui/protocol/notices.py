@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gputui.protocol.names import Name
 
-_NOT_RECORDED = "some losses were not recorded"
+NOT_RECORDED = "some losses were not recorded"
 
 
 class Topic(Name):
@@ -16,15 +16,20 @@ class Topic(Name):
         member._value_, member.bars_pass = name, bars_pass
         return member
 
-    PROBE_OFF = "probe", _NOT_RECORDED
+    PROBE_OFF = "probe", NOT_RECORDED
     """The probe or the log reader has stopped, in at least one process."""
-    DROPPED = "dropped", _NOT_RECORDED
+    DROPPED = "dropped", NOT_RECORDED
     """Records were lost, to a slow recorder or a full disk."""
-    UNREAD_LOSS = "unread", _NOT_RECORDED
+    UNREAD_LOSS = "unread", NOT_RECORDED
     """A log has something that is not a number where a loss belongs."""
     PRINTED_NAN = "printed", "it trained on finite losses, but printed one that is not"
+    PROBE_ABSENT = "absent", "the probe never arrived in a process that used torch"
 
     BAD_LOGGED_VALUE = "log", None
+    SEVERAL_TRAINERS = "trainers", None
+    """Threads or processes train side by side, and are not ranks."""
+    LEFT_RUNNING = "left", None
+    """The command has ended, and processes that it started go on."""
     ENGINE_FALLBACK = "engine", None
     """The step is not captured as a CUDA graph, although the engine would do that."""
     DTYPE_FALLBACK = "dtype", None

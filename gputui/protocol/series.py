@@ -51,6 +51,7 @@ class StepSeries(Name):
     LOSS = "loss", "", Role.LOSS, Source.TRAINERS
     VAL_LOSS = "val_loss", "", Role.LOSS, Source.LOG | Source.SCRIPT
     UNFINISHED_LOSS = "unfinished_loss", "", Role.LOSS, Source.PROBE
+    LOSS_SHARE = "rank_share_of_loss", "", Role.LOSS, Source.PROBE
     LR = "lr", "", Role.CHARTED, Source.PROBE | Source.LOG
     GRAD_NORM = "grad_norm", "", Role.CHARTED, Source.TRAINING | Source.LOG | Source.SCRIPT
     FINITE_GRADS = "finite_grads", "", Role.DETAIL, Source.TRAINING
@@ -143,10 +144,11 @@ class GpuSeries(SampledSeries):
 
 
 class HostSeries(SampledSeries):
-    """Each is the sum over the workload's processes."""
+    """Each is for all the workload's processes together."""
 
     CPU_PCT = "cpu_pct", "%", float
     """As a share of all the cores that the workload may use."""
     RAM_BYTES = "ram_bytes", "B", int
+    """A page that several of them share counts once."""
     HEAP_BYTES = "heap_bytes", "B", int
     """Memory that is allocated, whether touched or not. Unlike RAM, it does not grow as a buffer fills."""

@@ -13,13 +13,16 @@ def main() -> None:
     folder = RunFolder(Path(sys.argv[1]))
     node, heartbeat, *lifeline = map(int, sys.argv[2:])
     source = job if folder.meta.config.traits.runs_here else log
-    with tempfile.TemporaryDirectory(prefix="gputui-") as scratch:
+    # A process that the command has left running may still write there.
+    with tempfile.TemporaryDirectory(prefix="gputui-", ignore_cleanup_errors=True) as scratch:
         recorder = Recorder(folder, node, heartbeat, next(iter(lifeline), None), Path(scratch))
         source.record(recorder)
         recorder.journal.close()
-        if node == 0 and folder.meta_path.exists():
+        if folder.meta_path.exists():
             recorder.wait_for_other_nodes()
-            _write_verdict(folder)
+            # Node 0 writes it, unless another node has outlasted its patience.
+            if node == 0 or not folder.is_live(apart_from=node):
+                _write_verdict(folder)
     folder.heartbeat_path(node).unlink(missing_ok=True)
 
 

@@ -7,8 +7,11 @@ import shutil
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Literal
 
+from gputui.config import environment
 from gputui.config.run_config import Config
 from gputui.config.secrets import MASK, masked
 from gputui.errors import UsageError
@@ -27,38 +30,73 @@ class Placement:
     node: int = 0
     cwd: str | None = None
     sweep: str | None = None
+    variables: dict[str, str] | None = None
+    """The stored variables of a run that is being run again."""
 
 
 HERE = Placement()
 
+Stdin = Literal["empty", "inherited", "typed"]
+"""What a command reads: nothing, this process's stdin, or the lines that are typed in the app."""
 
-def start(config: Config, placement: Placement = HERE, *, tied: bool = False) -> RunFolder:
-    """Makes a run and starts it. It outlives this process, unless it is `tied` to it."""
+
+class Lifeline:
+    """A pipe that ties a run to this process. The recorder kills the job when this process dies."""
+
+    def __init__(self) -> None:
+        self.theirs, self._ours = os.pipe()
+        self._closed = False
+
+    def send(self, signal_number: int) -> None:
+        """Has the recorder pass a signal on to the command."""
+        if not self._closed:
+            with suppress(OSError):
+                os.write(self._ours, bytes([signal_number]))
+
+    def close(self) -> None:
+        self._closed = True
+        os.close(self._ours)
+
+
+def start(
+    config: Config, placement: Placement = HERE, *, lifeline: Lifeline | None = None, stdin: Stdin = "empty"
+) -> RunFolder:
+    """Makes a run and starts it. Without a `lifeline` it outlives this process."""
     if placement.cwd and not os.path.isdir(placement.cwd):
         raise UsageError(f"The run's working folder, {placement.cwd}, is gone.")
     if config.command:
         _check_command(config.command, placement.cwd)
-    folder = store.create(config, placement.name, placement.run_id, placement.cwd, placement.sweep)
+    else:
+        stdin = "empty"
+    inherited = environment.restored(placement.variables)
+    folder = store.create(
+        config,
+        placement.name,
+        placement.run_id,
+        placement.cwd,
+        placement.sweep,
+        environment.to_store(inherited),
+        takes_typing=stdin == "typed",
+    )
     node = placement.node
     if folder.events_path(node).exists() or folder.heartbeat_path(node).exists():
         raise UsageError(f"Node {node} has already joined run {folder.meta.id}. Use another id or node rank.")
     try:
         # Claimed here and handed over, so that the run is live from the moment this returns.
         descriptors = [folder.claim(node)]
-        if tied:
-            # The recorder reads the end of this pipe when this process dies.
-            theirs, lifeline = os.pipe()
-            descriptors.append(theirs)
+        if lifeline:
+            descriptors.append(lifeline.theirs)
+        folder.drop_verdict()  # The other nodes may have given up waiting for this one.
         with folder.recorder_log.open("ab") as log:
             process = subprocess.Popen(
                 [*python_module("gputui.recorder"), str(folder.path), *map(str, [node, *descriptors])],
-                stdin=subprocess.DEVNULL,
+                stdin=None if stdin == "inherited" else subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 pass_fds=descriptors,
                 start_new_session=True,
                 cwd=placement.cwd,
-                env=os.environ | _handed_over(config),
+                env=inherited | _handed_over(config),
             )
     except OSError as error:
         raise UsageError(f"Cannot start the recorder in {folder.path}: {error.strerror}.") from None
@@ -67,8 +105,8 @@ def start(config: Config, placement: Placement = HERE, *, tied: bool = False) ->
 
     def reap() -> None:
         process.wait()
-        if tied:
-            os.close(lifeline)
+        if lifeline:
+            lifeline.close()
 
     threading.Thread(target=reap, daemon=True).start()
     return folder

@@ -1,21 +1,19 @@
-"""The recorder's descendants: keeping hold of them, measuring them and ending them."""
+"""The recorder's descendants: keeping hold of them, telling them apart, and signalling them."""
 
 import ctypes
 import os
 import signal
 import sys
-import time
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
+from typing import Literal
 
 import psutil
+from psutil import Process
 
-from gputui import events
-from gputui.protocol.series import HostSeries
-
-GRACE_S = 5.0
-_KILL_PATIENCE_S = 30.0
 _PR_SET_CHILD_SUBREAPER = 36
+_SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "ash", "csh", "tcsh", "fish"}
 
 
 def adopt_orphans() -> None:
@@ -24,15 +22,11 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def descendants() -> list[psutil.Process]:
-    return psutil.Process().children(recursive=True)
-
-
 class Workload:
     """The process that the recorder started, and all that came from it."""
 
     def __init__(self, pid: int) -> None:
-        self._pid = pid
+        self.pid = pid
         self.exit_code: int | None = None
 
     def reap(self) -> bool:
@@ -44,63 +38,107 @@ class Workload:
                 return False
             if pid == 0:
                 return True
-            if pid == self._pid and self.exit_code is None:
+            if pid == self.pid and self.exit_code is None:
                 self.exit_code = os.waitstatus_to_exitcode(status)
 
-    def end(self, meanwhile: Callable[[], object]) -> None:
-        """Ends every descendant, with SIGTERM and then SIGKILL.
 
-        Ranks have sessions of their own, so signalling a process group would miss them.
-        """
-        started = time.monotonic()
-        asked: set[psutil.Process] = set()
-        while self.reap() and (waited_s := time.monotonic() - started) < _KILL_PATIENCE_S:
-            for process in descendants():
-                # psutil checks the start time first, so a process id that was reused is never signalled.
-                with suppress(psutil.Error):
-                    if waited_s > GRACE_S:
-                        process.kill()
-                    elif process not in asked:
-                        asked.add(process)
-                        process.terminate()
-                        process.send_signal(signal.SIGCONT)
-            meanwhile()
+def descendants() -> list[Process]:
+    return Process().children(recursive=True)
 
 
-class Usage:
-    """The CPU time and the RAM of all descendants."""
+def alive(processes: Iterable[Process]) -> list[Process]:
+    found = []
+    for process in processes:
+        with suppress(psutil.Error):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
 
-    _RESCAN_S = 2.0
 
-    def __init__(self, cores: int) -> None:
-        self._cores = cores
-        self._cpu_s: dict[psutil.Process, float] = {}
-        self._scanned = self._read_at = -self._RESCAN_S
-
-    @property
-    def pids(self) -> set[int]:
-        return {process.pid for process in self._cpu_s}
-
-    def read(self) -> events.HostSample | None:
-        now = time.monotonic()
-        processes = list(self._cpu_s)
-        if now - self._scanned >= self._RESCAN_S or not processes:
-            processes, self._scanned = descendants(), now
-        cpu_s, ram_bytes, heap_bytes = {}, 0, 0
+def send(processes: Iterable[Process], *numbers: int) -> None:
+    """Sends each signal to all of them. psutil checks the start time, so a reused id is never signalled."""
+    processes = list(processes)
+    for number in numbers:
         for process in processes:
             with suppress(psutil.Error):
-                times, memory = process.cpu_times(), process.memory_info()
-                ram_bytes += memory.rss
-                heap_bytes += getattr(memory, "data", memory.rss)
-                cpu_s[process] = times.user + times.system
-        used_s = [total - self._cpu_s[process] for process, total in cpu_s.items() if process in self._cpu_s]
-        cpu_pct = min(100.0, 100 * sum(used_s) / (now - self._read_at) / self._cores) if used_s else None
-        self._cpu_s, self._read_at = cpu_s, now
-        if not ram_bytes:
-            return None
-        readings = {
-            HostSeries.CPU_PCT: None if cpu_pct is None else round(cpu_pct, 1),
-            HostSeries.RAM_BYTES: ram_bytes,
-            HostSeries.HEAP_BYTES: heap_bytes,
-        }
-        return events.HostSample.of(round(time.time(), 4), readings)
+                process.send_signal(number)
+
+
+def ancestors(process: Process) -> list[Process]:
+    """Its parent and so on, up to the recorder, which is left out."""
+    found: list[Process] = []
+    with suppress(psutil.Error):
+        for parent in process.parents():
+            if parent.pid == os.getpid():
+                return found
+            found.append(parent)
+    return []
+
+
+def name_of(process: Process) -> str:
+    try:
+        return process.name()
+    except psutil.Error:
+        return ""
+
+
+def _program_of(process: Process) -> str:
+    """The name of the file that runs. For a script that is its interpreter's."""
+    try:
+        return os.path.basename(process.exe())
+    except psutil.Error:
+        return ""
+
+
+def is_shell(process: Process) -> bool:
+    return _program_of(process) in _SHELLS
+
+
+def is_python(process: Process) -> bool:
+    return _program_of(process).lower().startswith(("python", "pypy"))
+
+
+def is_data_worker(process: Process) -> bool:
+    return name_of(process) == "pt_data_worker"
+
+
+def group_of(process: Process) -> int | None:
+    try:
+        return os.getpgid(process.pid)
+    except OSError:
+        return None
+
+
+def is_detached(process: Process) -> bool:
+    """Whether it was started so as to outlive its parent: in a session of its own, or under nohup."""
+    try:
+        return os.getsid(process.pid) != os.getsid(0) or ignores(process, signal.SIGHUP) is True
+    except OSError:
+        return False
+
+
+def torchrun_of(process: Process) -> Process | None:
+    """The torchrun that started this rank, if one did."""
+    with suppress(psutil.Error):
+        if "TORCHELASTIC_RUN_ID" in process.environ():
+            return next(
+                (one for one in ancestors(process) if "TORCHELASTIC_RUN_ID" not in one.environ()), None
+            )
+    return None
+
+
+def catches(process: Process, number: int) -> bool | None:
+    """Whether it has a handler for the signal. None where the system does not say."""
+    return _is_in_mask(process, "SigCgt", number)
+
+
+def ignores(process: Process, number: int) -> bool | None:
+    return _is_in_mask(process, "SigIgn", number)
+
+
+def _is_in_mask(process: Process, mask: Literal["SigCgt", "SigIgn"], number: int) -> bool | None:
+    with suppress(OSError):
+        for line in Path(f"/proc/{process.pid}/status").read_text(errors="replace").splitlines():
+            if line.startswith(mask):
+                return bool(int(line.split()[1], 16) & (1 << (number - 1)))
+    return None

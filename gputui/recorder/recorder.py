@@ -10,14 +10,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from gputui import events
-from gputui.errors import UsageError
+from gputui.protocol.facts import Facts
 from gputui.protocol.requests import STACK
 from gputui.protocol.stages import StageName
 from gputui.recorder.follower import Follower
 from gputui.recorder.journal import Journal
+from gputui.recorder.keyboard import Keyboard
 from gputui.recorder.pipe import Pipe
 from gputui.recorder.sampler import Sampler
 from gputui.recorder.stalls import StallWatch
+from gputui.recorder.stops import Signals, Stop
 from gputui.runs.folder import RunFolder
 from gputui.runs.tail import Tail
 
@@ -26,7 +28,11 @@ _HEARTBEAT_S = 2.0
 _CACHE_EVERY_BYTES = 8_000_000
 _WAIT_FOR_STACKS_S = 1.5
 """Before a stalled or abandoned workload is ended, its ranks get this long to send their stacks."""
+_HUNG_JOBS_GRACE_S = 30.0
 _OTHER_NODES_PATIENCE_S = 60.0
+_JOINING_PATIENCE_S = 20.0
+_LONGEST_TICK_S = 1.0
+"""A tick that takes longer than this was suspended with the whole job, and only this much of it counts."""
 
 
 class Recorder:
@@ -42,12 +48,19 @@ class Recorder:
         self.pipe = Pipe(scratch / "pipe")
         self.heard_failure = False
         """Whether a training process has said why it is dying."""
+        self.last_attempt = 0
+        """How often torchrun is known to have restarted the job."""
+        self.suspended = False
+        """Whether the user has suspended the job, with Ctrl+Z."""
+        self.stepped_at = -math.inf
+        self.keyboard: Keyboard | None = None
+        self.stop = Stop(folder, node, self.journal.add, self.now)
+        self.signals = Signals(lifeline, self.stop)
         self._heartbeat = heartbeat
         self._beat_at = 0.0
-        self._lifeline = lifeline
-        self._stopping = False
+        self._awake_s, self._ticked_at = 0.0, time.monotonic()
         self._give_up_at = math.inf
-        self._stalls = StallWatch(self.config.checks, node)
+        self._stalls = StallWatch(self.config.checks, node, self.now)
         self._sampler: Sampler | None = None
         self._follower: Follower | None = None
         self._cached_bytes = 0
@@ -58,16 +71,20 @@ class Recorder:
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda *_: self._stop())
+
+    def now(self) -> float:
+        """The seconds for which the job has been able to run."""
+        return self._awake_s
 
     @property
-    def must_end(self) -> bool:
-        """Whether the user has stopped the run, or it has stalled past its limit or lost another node."""
-        return self._stopping or time.monotonic() > self._give_up_at
+    def reads_printed_steps(self) -> bool:
+        return self._follower is not None and self._follower.wants_steps and self.stepped_at > -math.inf
 
     def start_sampling(self) -> None:
-        self._sampler = Sampler(self.journal, self.node, health=self.config.traits.reads_card_health)
+        traits = self.config.traits
+        self._sampler = Sampler(
+            self.journal, self.node, health=traits.reads_card_health, expects_probe=not traits.has_worker
+        )
 
     def start_reading(self, text_file: Path) -> None:
         """Takes steps from a growing file, until the probe sends some."""
@@ -75,16 +92,20 @@ class Recorder:
 
     def tick(self) -> None:
         """Waits briefly for something to happen, and does all the routine work."""
-        lifeline = [] if self._lifeline is None or self._stopping else [self._lifeline]
+        lifeline = [] if self.signals.lifeline is None else [self.signals.lifeline]
         ready, _, _ = select.select([self.pipe.fileno(), self._woken, *lifeline], [], [], _TICK_S)
         if self._woken in ready:
             os.read(self._woken, 4096)
+        before, self._ticked_at = self._ticked_at, time.monotonic()
+        if self.stop.asked or not self.suspended:
+            self._awake_s += min(self._ticked_at - before, _LONGEST_TICK_S)
         self._relay()
+        if self.signals.lifeline in ready:
+            self.signals.read_lifeline()
+        self.stop.poll()
         self.journal.flush()
-        if self._lifeline in ready:
-            self._stop()
-        if self.folder.stop_requested():
-            self._stopping = True
+        if self.keyboard:
+            self.keyboard.pass_on()
         for request in self._requests.lines():
             self.pipe.ask(request.decode(errors="replace"))
         if time.monotonic() - self._beat_at > _HEARTBEAT_S:
@@ -93,6 +114,8 @@ class Recorder:
     def watch_for_trouble(self) -> None:
         """Records a stall, and gives up on the run if that is past its limit or another node has died."""
         if self._give_up_at < math.inf:
+            if self.now() > self._give_up_at:
+                self.stop.give_up(_HUNG_JOBS_GRACE_S)
             return
         stall = self._stalls.poll()
         if stall:
@@ -101,20 +124,29 @@ class Recorder:
         if stall or doomed:
             self.pipe.ask(STACK)
         if doomed:
-            self._give_up_at = time.monotonic() + _WAIT_FOR_STACKS_S
+            self._give_up_at = self.now() + _WAIT_FOR_STACKS_S
 
     def drain(self) -> None:
         """Stops sampling, and reads what is left in the pipe and in the file."""
         if self._sampler:
             self._sampler.close()
+        if self.keyboard:
+            self.keyboard.forget()
         while select.select([self.pipe], [], [], 0)[0]:
             self._relay()
         if self._follower:
             self._follower.finish(meanwhile=self.tick)
 
     def wait_for_other_nodes(self) -> None:
-        deadline = time.monotonic() + _OTHER_NODES_PATIENCE_S
-        while self.folder.is_live(apart_from=self.node) and time.monotonic() < deadline:
+        """Waits for those that have yet to join. Node 0 then waits for all to end."""
+        paths = [self.folder.events_path(node) for node in range(self.config.nnodes)]
+        deadline = self.now() + _JOINING_PATIENCE_S
+        while not (all(path.exists() for path in paths) or self.folder.stop_requested()):
+            if self.now() > deadline:
+                break
+            self.tick()
+        deadline = self.now() + _OTHER_NODES_PATIENCE_S
+        while self.node == 0 and self.folder.is_live(apart_from=0) and self.now() < deadline:
             self.tick()
 
     def _beat(self) -> None:
@@ -124,7 +156,7 @@ class Recorder:
             os.utime(self._heartbeat)
             # With its folder deleted, nothing could stop a preset any more.
             if self.config.traits.has_worker and os.fstat(self._heartbeat).st_nlink == 0:
-                self._stopping = True
+                self.stop.give_up(_HUNG_JOBS_GRACE_S)
 
     def _keep_the_cache_fresh(self) -> None:
         """Reads the run now and then, which updates its cache, so that a long run always opens at once."""
@@ -151,12 +183,17 @@ class Recorder:
                 case events.Steps(step=steps, come_from_the_probe=True):
                     if self._follower and self._follower.wants_steps:
                         self._follower.wants_steps = False
-                        self._stalls = StallWatch(self._stalls.checks, self.node)
+                        self._stalls = StallWatch(self._stalls.checks, self.node, self.now)
                     self._stepped(max(steps, default=0))
                 case events.Stage(name=StageName.WARMING_UP):
                     self._stepped(0)
                 case events.Failure():
                     self.heard_failure = True
+                case events.Account(attempt=attempt):
+                    self.last_attempt = max(self.last_attempt, attempt)
+                case events.FactsRecord() if self._sampler:
+                    for uuid in record.added_to(Facts()).other_cards or ():
+                        self._sampler.follow(uuid)
                 case events.Device(kind=kind, uuid=uuid):
                     self._stalls.checks = self.config.for_device(kind).checks
                     if uuid and self._sampler:
@@ -168,11 +205,7 @@ class Recorder:
             self._stepped(record.step[-1])
 
     def _stepped(self, step: int) -> None:
+        self.stepped_at = self.now()
         self._stalls.stepped(step)
         if self._sampler:
             self._sampler.training_started()
-
-    def _stop(self) -> None:
-        self._stopping = True
-        with suppress(UsageError):  # So that the other nodes stop too.
-            self.folder.request_stop()

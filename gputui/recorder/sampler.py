@@ -8,8 +8,10 @@ from collections.abc import Callable
 from gputui import events
 from gputui.hardware import host
 from gputui.hardware.gpus import find_gpus
+from gputui.recorder.absence import AbsenceWatch
 from gputui.recorder.journal import Journal
-from gputui.recorder.processes import Usage
+from gputui.recorder.processes import descendants
+from gputui.recorder.usage import Usage
 
 _FASTEST_S = 0.105
 _IDLE_S = 0.5
@@ -18,7 +20,8 @@ _SLOWEST_S = 5.0
 
 
 class Sampler:
-    def __init__(self, journal: Journal, node: int, *, health: bool = False) -> None:
+    def __init__(self, journal: Journal, node: int, *, health: bool, expects_probe: bool) -> None:
+        self._absence = AbsenceWatch() if expects_probe else None
         self._health = health
         self._journal = journal
         self._node = node
@@ -78,8 +81,11 @@ class Sampler:
 
     def _sample_host(self) -> None:
         def sample() -> None:
-            if reading := self._usage.read():
+            processes = descendants()
+            if reading := self._usage.read(processes):
                 self._add(reading)
+            if self._absence and (notice := self._absence.look(processes)) and not self._closed:
+                self._journal.add(notice)
 
         self._repeat(sample, 0.25)
 

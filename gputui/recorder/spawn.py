@@ -8,11 +8,13 @@ from pathlib import Path
 from gputui.hardware import host
 from gputui.interpreter import PACKAGE, python_module
 from gputui.protocol import variables
+from gputui.protocol.scratch import ARRIVED_FILE
 from gputui.recorder import profilers, torchrun
 from gputui.runs.folder import RunFolder
 
 
-def spawn(folder: RunFolder, node: int, pipe: Path) -> "subprocess.Popen[bytes]":
+def spawn(folder: RunFolder, node: int, pipe: Path, stdin: int | None) -> "subprocess.Popen[bytes]":
+    """Starts it in a process group of its own, as a shell would. A `stdin` of None is the recorder's."""
     config = folder.meta.config
     environment = os.environ | {variables.PIPE: str(pipe), "PYTHONUNBUFFERED": "1"}
     environment[variables.PROFILE] = profilers.options(folder)
@@ -31,7 +33,7 @@ def spawn(folder: RunFolder, node: int, pipe: Path) -> "subprocess.Popen[bytes]"
     command = [*profilers.nsys_prefix(folder, node), *command]
     with folder.output_path(node).open("ab") as output:
         return subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment
+            command, stdin=stdin, stdout=output, stderr=output, env=environment, preexec_fn=os.setpgrp
         )
 
 
@@ -39,6 +41,7 @@ def _probe_folder(scratch: Path) -> Path:
     """Makes the folder for PYTHONPATH, with only gputui in it: our site-packages would shadow the user's."""
     folder = scratch / "path"
     folder.mkdir()
+    (scratch / ARRIVED_FILE).write_bytes(b"\n")
     (folder / "gputui").symlink_to(PACKAGE)
     (folder / "sitecustomize.py").symlink_to(PACKAGE / "probe" / "boot.py")
     return folder

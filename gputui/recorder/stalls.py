@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 
 from gputui import events
 from gputui.config.run_config import Checks
@@ -12,7 +13,9 @@ _SLOW_STEP_FACTOR = 5
 class StallWatch:
     """Notices a stall. Its clock starts at the first step, as loading and compiling may take any time."""
 
-    def __init__(self, checks: Checks, node: int) -> None:
+    def __init__(self, checks: Checks, node: int, now: Callable[[], float]) -> None:
+        """`now` is a clock that stands still while the job is suspended."""
+        self._now = now
         self.checks = checks
         self._node = node
         self._step = 0
@@ -22,7 +25,7 @@ class StallWatch:
 
     def stepped(self, step: int) -> None:
         if step > self._step or self._moved_at is None:
-            now = time.monotonic()
+            now = self._now()
             if self._moved_at is not None:
                 self._gaps_s.append(now - self._moved_at)
             self._step, self._moved_at, self._warned = step, now, False
@@ -34,7 +37,7 @@ class StallWatch:
         """
         if self._moved_at is None:
             return None
-        waited_s = time.monotonic() - self._moved_at
+        waited_s = self._now() - self._moved_at
         limit_s, warning_s = self.checks.max_stall_s, self.checks.warn_stall_s
         fatal = limit_s is not None and waited_s > limit_s
         # A job whose steps take minutes, or that pauses to evaluate, has not stalled each time it does.

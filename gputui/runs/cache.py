@@ -84,6 +84,7 @@ def restore(folder: Path, run: RunData) -> Contents | None:
         run.cards[where].lost = True
     run.from_log, run.damaged_lines = contents.from_log, contents.damaged_lines
     run.latest_t = contents.latest_t
+    run.choose_lead()
     return contents
 
 

@@ -16,6 +16,9 @@ from gputui.events import FORMAT, to_json
 from gputui.protocol.requests import ProfileKind
 
 HEARTBEAT_TIMEOUT_S = 30
+DEFAULT_GRACE_S = 120.0
+END_OF_INPUT = "\x04"
+"""As a typed line, it closes the command's stdin."""
 
 
 class _Versioned(msgspec.Struct):
@@ -57,6 +60,10 @@ class RunFolder:
     def requests_path(self) -> Path:
         return self.path / "requests"
 
+    @property
+    def input_path(self) -> Path:
+        return self.path / "input"
+
     def events_path(self, node: int) -> Path:
         return self.path / f"events.{node}.jsonl"
 
@@ -92,8 +99,13 @@ class RunFolder:
             return None
         return msgspec.structs.replace(verdict, name=self.meta.name, path=str(self.path))
 
-    def request_stop(self) -> None:
+    def drop_verdict(self) -> None:
+        (self.path / "verdict.json").unlink(missing_ok=True)
+
+    def request_stop(self, grace_s: float = DEFAULT_GRACE_S) -> None:
+        """Asks the recorders to stop the run. The grace is a file's name, which fits on a full disk."""
         try:
+            (self.path / f"stop.{grace_s:g}").touch()
             (self.path / "stop").touch()
         except OSError as error:
             raise UsageError(f"Cannot ask {self.path} to stop: {error.strerror}.") from None
@@ -107,6 +119,22 @@ class RunFolder:
 
     def stop_requested(self) -> bool:
         return (self.path / "stop").exists()
+
+    def requested_graces(self) -> set[float]:
+        """The grace of each request to stop."""
+        graces = set()
+        for path in self.path.glob("stop.*"):
+            with suppress(ValueError):
+                graces.add(float(path.name.removeprefix("stop.")))
+        return graces or {DEFAULT_GRACE_S}
+
+    def type_line(self, line: str) -> None:
+        """Leaves a line for the recorder to write to the command's stdin."""
+        try:
+            with self.input_path.open("a", encoding="utf-8") as file:
+                file.write(line + "\n")
+        except OSError as error:
+            raise UsageError(f"Cannot pass the line to {self.path}: {error.strerror}.") from None
 
     def report_death(self) -> None:
         """Tells the other nodes that this one's workload has died, as their ranks would wait for it."""

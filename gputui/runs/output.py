@@ -1,6 +1,8 @@
 """The end of a workload's output, as lines of plain text."""
 
 import codecs
+import re
+import time
 from collections import deque
 from pathlib import Path
 
@@ -10,6 +12,8 @@ from gputui.runs.tail import Tail
 MAX_LINES = 2_000
 _MAX_LINE_CHARS = 2_000
 _MAX_BACKLOG_BYTES = 256_000
+_PROMPT = re.compile(r"([:?>]|\(Pdb\+*\)|[\[(]\w+/\w+[\])]) ?$")
+_PROMPT_QUIET_S = 1
 
 
 class Output:
@@ -26,14 +30,32 @@ class Output:
             self._lines.append(f"… the earlier output is in {self._tail.path}")
             self._unfinished = ""
         text = self._decoder.decode(b"".join(self._tail.chunks()))
+        self.add(text)
+        return bool(text)
+
+    def add(self, text: str) -> None:
+        """Adds text as if it had been printed, as a terminal echoes what is typed."""
         *whole, unfinished = (self._unfinished + text).split("\n")
         self._lines.extend(_as_shown(line) for line in whole[-MAX_LINES:])
         self._unfinished = unfinished[-2 * _MAX_LINE_CHARS :]
-        return bool(text)
 
     @property
     def lines(self) -> list[str]:
         return [*self._lines, _as_shown(self._unfinished)] if self._unfinished else list(self._lines)
+
+
+def prompt_in(path: Path, answered_at: float) -> str | None:
+    """The output's last line, if it reads like a question and nothing has been printed or typed since."""
+    tail = Tail(path)
+    tail.skip_to_last(200)
+    line = b"".join(tail.chunks()).decode(errors="replace").rpartition("\n")[2]
+    if "\r" in line or not _PROMPT.search(plain(line)):
+        return None
+    try:
+        printed_at = path.stat().st_mtime
+    except OSError:
+        return None
+    return plain(line).strip() if answered_at < printed_at < time.time() - _PROMPT_QUIET_S else None
 
 
 def _as_shown(line: str) -> str:

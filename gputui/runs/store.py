@@ -27,6 +27,8 @@ def create(
     run_id: str | None = None,
     cwd: str | None = None,
     sweep: str | None = None,
+    variables: dict[str, str] | None = None,
+    takes_typing: bool = False,
 ) -> RunFolder:
     """Makes a run's folder.
 
@@ -45,6 +47,8 @@ def create(
         cwd=cwd or os.getcwd(),
         config=config,
         sweep=sweep,
+        variables=variables,
+        takes_typing=takes_typing,
     )
     try:
         folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -58,6 +62,9 @@ def create(
         raise UsageError(
             f"Cannot write a run in {root()}: {error.strerror}. Set GPUTUI_HOME to a folder with room."
         ) from None
+    if config.nnodes > 1 and config.command and folder.meta.config.command:
+        # Each node's command may differ, as in its own --node-rank.
+        config = msgspec.structs.replace(config, command=folder.meta.config.command)
     if folder.meta.config != config:
         raise UsageError(f"Run {run_id} exists, with other settings. Give every node the same, or a new id.")
     return folder

@@ -55,6 +55,7 @@ class _OtherFailure(Exception):
 
 class Fit(Trials):
     title = "Fit"
+    grace_s = 0
 
     def __init__(
         self,

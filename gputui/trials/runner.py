@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from gputui.analysis.verdict import Verdict
 from gputui.config.run_config import Config
 from gputui.recorder import launch
+from gputui.runs.folder import DEFAULT_GRACE_S
 from gputui.runs.run import Run
 
 
@@ -16,7 +17,9 @@ class Trial:
     config: Config
     cwd: str | None = None
     stop_after: int | None = None
-    """The steps after which to stop a command that would not end by itself."""
+    """The steps after which to kill a command that would not end by itself."""
+    variables: dict[str, str] | None = None
+    """The stored variables of the run that it repeats."""
 
 
 Plan = Generator[Trial, Verdict, None]
@@ -26,6 +29,8 @@ Plan = Generator[Trial, Verdict, None]
 class Trials:
     title = ""
     total: int | None = None
+    grace_s = DEFAULT_GRACE_S
+    """How long the trial under way may take to save, when the user stops the trials."""
 
     def __init__(self) -> None:
         self.id = os.urandom(4).hex()
@@ -44,6 +49,9 @@ class Trials:
         """Makes the next `poll` end the trial under way. The finished ones are kept."""
         self.stopped = True  # Only noted, as a signal can come while a trial is being started.
 
+    def kill(self) -> None:
+        self.stopped, self.grace_s = True, 0
+
     def poll(self) -> None:
         """Looks at the trial under way and, if it has ended, starts the next."""
         verdict = None
@@ -55,7 +63,8 @@ class Trials:
                 if self._trial.stop_after and run.lead.steps >= self._trial.stop_after:
                     self._cut_short = True
                 if self.stopped or self._cut_short:
-                    run.folder.request_stop()
+                    # A script that could save would write a trial's weights over its real checkpoint.
+                    run.folder.request_stop(0 if self._cut_short else self.grace_s)
                 return
             verdict, self.current = run.verdict(), None
             # Stopped by hand, here or with `gputui stop`: half a trial is no measurement.
@@ -66,8 +75,9 @@ class Trials:
         trial = self._next_trial(verdict)
         self._trial, self._cut_short, self.done = trial, False, True
         if trial:
-            placement = launch.Placement(trial.label, cwd=trial.cwd, sweep=self.id)
-            self.current, self.done = Run(launch.start(trial.config, placement, tied=True)), False
+            placement = launch.Placement(trial.label, cwd=trial.cwd, sweep=self.id, variables=trial.variables)
+            folder = launch.start(trial.config, placement, lifeline=launch.Lifeline())
+            self.current, self.done = Run(folder), False
 
     def _next_trial(self, verdict: Verdict | None) -> Trial | None:
         """Tells the plan how the last trial went, and takes its next one."""

@@ -1,6 +1,7 @@
 """Variants, run in turns."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -67,8 +68,9 @@ def distinct(trials: Sequence[Trial]) -> list[Trial]:
     result: list[Trial] = []
     for index, trial in enumerate(trials):
         twins = [other.label for other in trials[:index]].count(trial.label)
-        config = msgspec.structs.replace(trial.config, baseline=None, earlier=[])
-        result.append(Trial(f"{trial.label} #{twins + 1}" if twins else trial.label, config, trial.cwd))
+        config = msgspec.structs.replace(trial.config.without_repeats(), baseline=None)
+        label = f"{trial.label} #{twins + 1}" if twins else trial.label
+        result.append(replace(trial, label=label, config=config))
     return result
 
 
@@ -83,12 +85,16 @@ def parse_vary(options: Sequence[str]) -> dict[str, list[str]]:
     return vary
 
 
+def meta_of(group: Group) -> Meta:
+    return RunFolder(Path(group.typical.path)).meta
+
+
 def repeats_of(groups: Sequence[Group]) -> list[Trial]:
     trials = []
     for group in groups:
-        meta = RunFolder(Path(group.typical.path)).meta
+        meta = meta_of(group)
         check_repeatable(meta.config)
-        trials.append(Trial(group.label, meta.config, meta.cwd))
+        trials.append(Trial(group.label, meta.config, meta.cwd, variables=meta.variables))
     return distinct(trials)
 
 
@@ -99,7 +105,12 @@ def with_and_without(meta: Meta, ran: Config, remedy: Mapping[str, str]) -> list
     after = msgspec.structs.replace(before, params=before.params | dict(remedy))
     return distinct(
         [
-            Trial(" ".join(f"{key}={spell(config.params[key])}" for key in remedy), config, meta.cwd)
+            Trial(
+                " ".join(f"{key}={spell(config.params[key])}" for key in remedy),
+                config,
+                meta.cwd,
+                variables=meta.variables,
+            )
             for config in (before, after)
         ]
     )

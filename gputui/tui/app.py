@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from msgspec.structs import replace
 from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.filter import LineFilter
@@ -16,10 +15,10 @@ from gputui.data.meta import Meta
 from gputui.errors import UsageError
 from gputui.recorder import launch
 from gputui.report.text.terminal import is_unicode
-from gputui.runs.folder import RunFolder
+from gputui.runs.folder import DEFAULT_GRACE_S, RunFolder
 from gputui.runs.history import RunList
 from gputui.tui import theme
-from gputui.tui.screens.dialogs import Choice, bindings_of, help_for
+from gputui.tui.screens.dialogs import KILL, Choice, bindings_of, help_for
 from gputui.tui.screens.home import HomeScreen
 from gputui.units import plural
 
@@ -71,18 +70,40 @@ class GpuTui(App[None]):
         elif self._first_screen:
             self.push_screen(self._first_screen())
 
-    def run_again(self, meta: Meta) -> None:
+    def run_again(self, meta: Meta, *, always_ask: bool = False) -> None:
         try:
             launch.check_repeatable(meta.config)
         except UsageError as error:
             self.complain(error)
-        else:
-            self.start_run(replace(meta.config, earlier=[]), launch.Placement(meta.name, cwd=meta.cwd))
+            return
+        placement = launch.Placement(meta.name, cwd=meta.cwd, variables=meta.variables)
+        start = partial(self.start_run, meta.config.without_repeats(), placement)
+        self._ask_to_start(f"Run {meta.name} again?", [meta], start, always_ask=always_ask)
 
-    def run_trials(self, trials: "Trials") -> None:
+    def run_trials(self, trials: "Trials", repeated: Sequence[Meta]) -> None:
+        """Starts trials that repeat stored runs."""
         from gputui.tui.screens.trials import TrialsScreen
 
-        self.push_screen(TrialsScreen(trials))
+        question = f"Start {plural(trials.total or 0, 'run')}?"
+        self._ask_to_start(question, repeated, lambda: self.push_screen(TrialsScreen(trials)))
+
+    def _ask_to_start(
+        self, question: str, metas: Sequence[Meta], start: Callable[[], object], *, always_ask: bool = False
+    ) -> None:
+        """A user's command may overwrite files or take cards that are in use, so it is shown first."""
+        from gputui.report.views import again
+
+        commands = [meta for meta in metas if meta.config.command]
+        if not (commands or always_ask):
+            start()
+            return
+
+        def answered(answer: str | None) -> None:
+            if answer:
+                start()
+
+        details = partial(again.commands, commands) if commands else None
+        self.push_screen(Choice(question, {"y": "start, with the same settings"}, details), answered)
 
     def compare(self, folders: list[RunFolder], *, singly: bool = False) -> None:
         """Opens the Compare screen.
@@ -107,7 +128,7 @@ class GpuTui(App[None]):
 
     def start_run(self, config: Config, placement: launch.Placement = launch.HERE) -> None:
         try:
-            folder = launch.start(config, placement)
+            folder = launch.start(config, placement, stdin="typed")
         except UsageError as error:
             self.complain(error)
             return
@@ -142,8 +163,7 @@ class GpuTui(App[None]):
         if isinstance(self.screen, Choice):
             return
         if trials:
-            question = Choice("Trials are still going.", {"s": "stop, and keep the finished ones"})
-            self.push_screen(question, lambda answer: trials.stop() if answer else None)
+            self.ask_to_stop_trials(trials, "Trials are still going.", "s")
         elif not live:
             self.exit()
         else:
@@ -155,12 +175,30 @@ class GpuTui(App[None]):
         if answer == "d":
             self.exit()
         elif answer == "s" and all(self.stop_run(folder) for folder in live):
-            self.notify("Stopping…")
             self.set_interval(0.1, lambda: None if any(folder.is_live() for folder in live) else self.exit())
+            question = f"Stopping. A command gets {DEFAULT_GRACE_S:g} s to save and leave."
+            answers = {"k": KILL, "d": "quit now, and let it finish"}
+            self.push_screen(Choice(question, answers), partial(self._hurry, live))
 
-    def stop_run(self, folder: RunFolder) -> bool:
+    def _hurry(self, live: list[RunFolder], answer: str | None) -> None:
+        if answer == "d":
+            self.exit()
+        elif answer == "k":
+            for folder in live:
+                self.stop_run(folder, grace_s=0)
+
+    def ask_to_stop_trials(self, trials: "Trials", question: str, key: str) -> None:
+        def answered(answer: str | None) -> None:
+            if answer == "k":
+                trials.kill()
+            elif answer:
+                trials.stop()
+
+        self.push_screen(Choice(question, {key: "stop, and keep the finished ones", "k": KILL}), answered)
+
+    def stop_run(self, folder: RunFolder, grace_s: float = DEFAULT_GRACE_S) -> bool:
         try:
-            folder.request_stop()
+            folder.request_stop(grace_s)
         except UsageError as error:
             self.complain(error)
             return False

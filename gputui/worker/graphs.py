@@ -62,9 +62,9 @@ class _Graph:
     def _mark(self, phase: Phase) -> None:
         try:
             event = torch.cuda.Event(enable_timing=True, external=True)
-        except TypeError:
-            return  # This torch cannot time the inside of a graph, so the step has no split.
-        event.record()
+            event.record()
+        except (TypeError, RuntimeError):
+            return  # An older torch, or ROCm, cannot time the inside of a graph, so the step has no split.
         self.marks.append((phase, event))
 
 

@@ -22,6 +22,7 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
         "num_hidden_layers": 30,
         "num_attention_heads": 9,
         "num_key_value_heads": 3,
+        "max_position_embeddings": 8_192,
         "tie_word_embeddings": True,
         "rms_norm_eps": 1e-5,
     },

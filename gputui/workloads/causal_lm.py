@@ -92,12 +92,20 @@ def _check_room(config: Any, needs: Needs, context: Context) -> None:
         outline = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     size_gb = sum(weight.numel() for weight in outline.parameters()) * DTYPES[needs.dtype].itemsize / 1e9
     on_gpu = context.device.type == "cuda"
-    room_gb = (torch.cuda.mem_get_info(context.device)[0] if on_gpu else host.ram_bytes()) / 1e9
+    room_gb = (_free_bytes(context.device) if on_gpu else host.ram_bytes()) / 1e9
     if size_gb > room_gb:
         room = f"the card has {room_gb:.1f} GB free" if on_gpu else f"the machine has {room_gb:.1f} GB of RAM"
         raise CannotRun(
             "oom", f"the model's weights alone take {size_gb:,.1f} GB in {needs.dtype}, and {room}"
         )
+
+
+def _free_bytes(device: torch.device) -> int:
+    free_bytes = torch.cuda.mem_get_info(device)[0]
+    if getattr(torch.cuda.get_device_properties(device), "is_integrated", False):
+        # A GB10 or a Jetson shares the host's RAM, and CUDA counts the page cache as taken.
+        return max(free_bytes, host.available_bytes())
+    return free_bytes
 
 
 def check_ids(model: Any, ids: Tensor) -> None:

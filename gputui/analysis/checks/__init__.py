@@ -69,10 +69,10 @@ class Checked(NamedTuple):
 
 def evaluate(run: RunData, metrics: Metrics) -> Checked:
     checklist = CHECKLISTS[run.config.kind]
-    functions = (*checklist.shown, gate.slowdown, gate.memory_growth)
+    functions = (*checklist.shown, gate.repeats, gate.slowdown, gate.memory_growth)
     made = {function: check for function in functions if (check := function(run, metrics))}
     # A gate that could not compare has not passed either.
-    required = (*checklist.required, gate.slowdown) if gate.slowdown in made else checklist.required
+    required = [*checklist.required, *(one for one in (gate.repeats, gate.slowdown) if one in made)]
     reasons = (_why_not_passed(made.get(function)) for function in required)
     return Checked(list(made.values()), next(filter(None, reasons), None))
 

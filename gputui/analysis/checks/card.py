@@ -65,7 +65,11 @@ def pcie(run: RunData, metrics: Metrics) -> Check | None:
     most = run.used_cards[0].info.pcie_max_width if run.used_cards else None
     if width is None or most is None:
         return _unread(run, "pcie")
-    return judged("pcie", width >= most, f"the link has {width} of {most} lanes")
+    detail = f"the link has {width} of {most} lanes"
+    if width < most <= 2 * width:
+        # Clouds wire a T4, an A10G or an L4 that way, and so do desktops with two cards.
+        return skip("pcie", f"{detail}, which may be how its slot is wired")
+    return judged("pcie", width >= most, detail)
 
 
 def ecc(run: RunData, metrics: Metrics) -> Check | None:

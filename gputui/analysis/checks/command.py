@@ -1,18 +1,19 @@
 """The checks of a user's own command, and of a log."""
 
-from gputui.analysis import causes
+from gputui.analysis import accounts, causes, recovery
 from gputui.analysis.checks import common, training
 from gputui.analysis.checks.base import judged, not_yet, skip, why_losses_are_missing
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Check
 from gputui.data.run import RunData
+from gputui.protocol.notices import Topic
 from gputui.protocol.series import StepSeries
 from gputui.units import plural
 
 
 def exit_code(run: RunData, metrics: Metrics) -> Check | None:
-    ending = run.nodes[0].exit
-    if ending is None:
+    ending = run.exit
+    if ending is None or not run.ended:
         return not_yet(run, "exit")
     if ending.stopped:
         return skip("exit", "the run was stopped")
@@ -26,12 +27,14 @@ def finite(run: RunData, metrics: Metrics) -> Check | None:
     losses = len(run.lead.series[StepSeries.LOSS])
     if not losses:
         why = "no training loss was seen" if metrics.steps else "no training step was seen"
+        if run.has_notice(Topic.PROBE_ABSENT):
+            why += f", and {Topic.PROBE_ABSENT.bars_pass}"
         return skip("finite", why) if run.ended else not_yet(run, "finite")
     # Whatever was not seen may have been a NaN.
-    if run.damaged_lines:
-        return skip("finite", "some losses were not recorded")
-    if missing := why_losses_are_missing(run):
+    if missing := why_losses_are_missing(run) or accounts.what_was_missed(run):
         return skip("finite", missing)
+    if run.traits.has_own_exit_code and run.ended and recovery.is_in_doubt(run):
+        return skip("finite", "a process crashed as the last losses were printed")
     return judged("finite", True, f"no NaN or inf in {plural(losses, 'loss value')}")
 
 

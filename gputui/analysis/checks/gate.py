@@ -1,4 +1,4 @@
-"""The checks that --baseline adds."""
+"""The checks that --baseline and --repeat add."""
 
 import statistics
 
@@ -13,6 +13,15 @@ from gputui.units import number
 
 _RAM_NOISE_GB = 0.1
 _OTHER_MODEL_FACTOR = 2
+
+
+def repeats(run: RunData, metrics: Metrics) -> Check | None:
+    """The last run's verdict covers all repeats, so it must not hide one that did not pass."""
+    unpassed = run.config.earlier_unpassed
+    if not unpassed:
+        return None
+    more = f", nor did {len(unpassed) - 1} more" if len(unpassed) > 1 else ""
+    return skip("repeats", f"an earlier repeat, run {unpassed[0]}, did not pass{more}")
 
 
 def slowdown(run: RunData, metrics: Metrics) -> Check | None:

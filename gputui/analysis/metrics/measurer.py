@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from gputui.analysis import ranks, timing
-from gputui.analysis.metrics import energy
+from gputui.analysis.metrics import energy, work
 from gputui.analysis.metrics.table import METRICS, Metrics
 from gputui.data.parts import Rank
 from gputui.data.run import RunData
@@ -31,7 +31,7 @@ def decrease_pct(initial: float | None, final: float | None) -> float | None:
 
 
 class Measurer:
-    """A run, as the table's rows ask about it. Each answer is for rank 0 unless it says otherwise."""
+    """A run, as the table's rows ask about it. Each answer is for the lead rank unless it says so."""
 
     def __init__(self, run: RunData) -> None:
         self._run = run
@@ -99,14 +99,10 @@ class Measurer:
     @cached_property
     def throughput(self) -> float | None:
         """All ranks' work over all the time, so that slow steps count."""
-        items = self.facts.items_per_step
-        samples = self.lead.series[StepSeries.SAMPLES].lookup(self._timed_steps)[1]
-        if len(samples) > len(self._timed_steps) / 2:
-            items = float(samples.sum()) / len(self._timed_steps)
+        items = work.items_per_step(self._run, self._timed_steps)
         if not (items and self.mean_step_ms and self.mean_step_ms > 0):
             return None
-        world_size = self.lead.device.world_size if self.lead.device else 1
-        return items * world_size * 1000 / self.mean_step_ms
+        return items * 1000 / self.mean_step_ms
 
     def throughput_unit(self) -> str | None:
         return None if self.throughput is None else f"{self.facts.item or 'samples'}/s"

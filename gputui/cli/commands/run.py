@@ -16,6 +16,7 @@ from gputui.cli import options
 @options.headless_option
 @options.detach_option
 @options.json_option
+@options.node_options
 def run(
     command: tuple[str, ...],
     assignments: tuple[str, ...],
@@ -28,18 +29,21 @@ def run(
     headless: bool,
     detach: bool,
     as_json: bool,
+    run_id: str | None,
+    nnodes: int,
+    node_rank: int,
 ) -> int:
     """Watch any training command, with no change to it."""
     from gputui.cli.watch import start_and_watch
-    from gputui.config import presets, resolve
+    from gputui.config import cluster, presets, resolve
     from gputui.recorder.launch import Placement
 
     config = resolve.resolve(
         presets.of_command(command, pattern), options.changes(assignments, steps=steps, profile=profile)
     )
     return start_and_watch(
-        config,
-        Placement(name),
+        cluster.on_nodes(config, nnodes, node_rank, run_id, {}),
+        Placement(name, run_id, node_rank),
         baseline=baseline,
         repeat=repeat,
         headless=headless,

@@ -1,39 +1,135 @@
-"""Counting the samples that a step trained on, where a DataLoader shows its batch size."""
+"""Counting the samples that a step trained on, where DataLoaders show their batch sizes.
+
+Each backward pass takes a batch from every loader that feeds the training. Some frameworks fetch ahead, so
+what is left after a loader's first step is taken as its lookahead. Whatever piles up beyond that was trained
+on too, as when a step fetches twice.
+"""
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
+_UNKNOWN_SIZE = 0
+_STEPS_TO_RESTART = 3
+"""A loader that ran beside another has so many steps to start its next epoch."""
+
+
+class _Epoch:
+    """One pass through a loader."""
+
+    def __init__(self, iterator: Any) -> None:
+        sampler = iterator._index_sampler
+        self.iterator = weakref.ref(iterator)
+        self.dataset = id(iterator._dataset)
+        self.size: int = getattr(sampler, "batch_size", None) or _UNKNOWN_SIZE
+        if getattr(sampler, "split_batches", False):  # Accelerate's sampler then has the size for all ranks.
+            self.size //= sampler.num_processes
+        self.shards: int | None = _shards(sampler)
+        self.waiting: deque[int] = deque(maxlen=4096)
+        self.lookahead: int | None = None
+        self.fetched_with_grad = torch.is_grad_enabled()
+        self.exhausted = False
+        self.trained_on = False
+        self.ran_beside_another = False
+
+    @property
+    def is_over(self) -> bool:
+        return self.exhausted or self.iterator() is None
+
+    def feeds_training(self) -> bool:
+        """Whether a pass that comes now trains on it. An evaluation's epoch lies between two passes."""
+        if self.trained_on:
+            return True
+        was_for_one_batch = len(self.waiting) == 1 and not self.exhausted  # As in next(iter(loader)).
+        return self.fetched_with_grad and (was_for_one_batch or not self.is_over)
+
 
 class Batches:
-    """Counts the samples of a step. Only a batch that a backward pass follows counts, so no evaluation's."""
-
     def __init__(self) -> None:
-        self._dataset: int | None = None
-        self._waiting: deque[int] = deque(maxlen=4096)
-        self._used = 0
+        self.data_shards: int | None = None
+        """Into how many parts the training's sampler cuts the data for the ranks, if it does."""
+        self.countable = True
+        """False once a loader has ended while its batches may go on, as under itertools.cycle."""
+        self._epochs: deque[_Epoch] = deque(maxlen=64)
+        self._datasets: set[int] = set()
+        """Those that have been trained on."""
+        self._awaited: dict[int, int] = {}
+        """The datasets whose next epoch is due, and the steps since their last."""
+        self._used: list[int] = []
 
     def fetched(self, iterator: Any, batch: Any) -> None:
-        sampler = iterator._index_sampler
-        size = getattr(sampler, "batch_size", None)
-        if id(iterator._dataset) != self._dataset:
-            self._dataset = id(iterator._dataset)
-            self._waiting.clear()
-        if size:
-            rows = _rows(batch)
-            # Only the last batch can be short. Elsewhere a short first axis is not the batch's.
-            self._waiting.append(rows if rows and rows < size and _is_last(iterator) else size)
+        epoch = iterator.__dict__.get("_gputui_epoch")
+        if epoch is None:
+            epoch = iterator._gputui_epoch = _Epoch(iterator)
+            self._awaited.pop(epoch.dataset, None)
+        if epoch not in self._epochs:
+            self._epochs.append(epoch)
+        rows = _rows(batch)
+        # Only the last batch can be short. Elsewhere a short first axis is not the batch's.
+        epoch.waiting.append(rows if rows and rows < epoch.size and _is_last(iterator) else epoch.size)
+
+    def exhausted(self, iterator: Any) -> None:
+        # With persistent workers the same iterator runs the next epoch.
+        if epoch := iterator.__dict__.pop("_gputui_epoch", None):
+            epoch.exhausted = True
 
     def used(self) -> None:
-        """Counts the oldest waiting batch as trained on. Some frameworks fetch several ahead."""
-        if self._waiting:
-            self._used += self._waiting.popleft()
+        """Counts what a backward pass has trained on."""
+        if not self._epochs:
+            return
+        feeding = [epoch for epoch in self._epochs if epoch.waiting and epoch.feeds_training()]
+        latest = self._epochs[-1]
+        # A framework may fetch all of a tiny dataset ahead, and a script may fetch under no_grad.
+        if not feeding and latest.waiting and (latest.dataset in self._datasets or not self._datasets):
+            feeding = [latest]
+        for epoch in feeding:
+            self._used.append(epoch.waiting.popleft())
+            if not epoch.trained_on:
+                epoch.trained_on, self.data_shards = True, epoch.shards
+                self._datasets.add(epoch.dataset)
+            if len(feeding) > 1 and any(other.dataset != epoch.dataset for other in feeding):
+                epoch.ran_beside_another = True
 
     def take(self) -> int:
-        used, self._used = self._used, 0
-        return used
+        """The samples of the passes since the last call, or 0 if they are not known."""
+        if not self._epochs:
+            return 0
+        for epoch in tuple(self._epochs):
+            if epoch.trained_on:
+                self._take_surplus(epoch)
+            if not epoch.trained_on or (epoch.is_over and not (epoch.exhausted and epoch.waiting)):
+                self._drop(epoch)
+        used, self._used = self._used, []
+        if self._awaited and used:
+            self._awaited = {dataset: steps + 1 for dataset, steps in self._awaited.items()}
+            self.countable = self.countable and max(self._awaited.values()) <= _STEPS_TO_RESTART
+        return 0 if _UNKNOWN_SIZE in used else sum(used)
+
+    def _take_surplus(self, epoch: _Epoch) -> None:
+        if epoch.lookahead is None:
+            epoch.lookahead = len(epoch.waiting)
+        while len(epoch.waiting) > epoch.lookahead:
+            self._used.append(epoch.waiting.popleft())
+
+    def _drop(self, epoch: _Epoch) -> None:
+        self._epochs.remove(epoch)
+        epoch.waiting.clear()
+        has_restarted = any(other.dataset == epoch.dataset for other in self._epochs)
+        other_goes_on = any(other.ran_beside_another and not other.is_over for other in self._epochs)
+        if epoch.exhausted and epoch.ran_beside_another and other_goes_on and not has_restarted:
+            self._awaited[epoch.dataset] = 0
+
+
+def _shards(batch_sampler: Any) -> int | None:
+    """From torch's DistributedSampler, or from accelerate's sampler of batches."""
+    sampler = getattr(batch_sampler, "sampler", batch_sampler)
+    shards = getattr(batch_sampler, "num_processes", None) or getattr(sampler, "num_replicas", None)
+    return shards if isinstance(shards, int) and shards > 1 else None
 
 
 def _rows(batch: Any) -> int | None:

@@ -13,11 +13,12 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gputui.probe.sender import Sender, StepValues
-from gputui.protocol.logged import SeriesName, must_be_finite
+from gputui.protocol.facts import Facts
+from gputui.protocol.logged import UNCOUNTED_LOSS, SeriesName, must_be_finite
 from gputui.protocol.series import Phase, StepSeries
 
 if TYPE_CHECKING:
@@ -30,7 +31,17 @@ Stamp = Any
 """A device event or, on a CPU, a reading of the host's clock."""
 
 Scalars = Sequence[tuple[SeriesName, Any]]
-"""Named floats or scalar tensors. Those of one name are added up."""
+"""Named floats, scalar tensors or Scaled ones. Those of one name are added up."""
+
+_MAX_UNCOPIED = 1_000
+"""Values that come with no step between them are copied once so many wait."""
+
+
+class Scaled(NamedTuple):
+    """A scalar on the device, and a factor that is applied once it has reached the host."""
+
+    tensor: torch.Tensor
+    factor: float
 
 
 class _Step(NamedTuple):
@@ -54,9 +65,9 @@ def queue_of(device: torch.device | None) -> DeviceQueue | None:
     """None for a CPU, and for a script that has no torch."""
     if device is None or device.type == "cpu":
         return None
-    from gputui.probe.steps.device_queue import DeviceQueue
+    from gputui.probe.steps.device_queue import CudaQueue, DeviceQueue, MpsQueue
 
-    return DeviceQueue(device)
+    return {"cuda": CudaQueue, "mps": MpsQueue}.get(device.type, DeviceQueue)(device)
 
 
 class StepClock:
@@ -69,8 +80,12 @@ class StepClock:
         steps: int = 0,
         planned: int | None = None,
         also_finite: Sequence[StepSeries] = (),
+        on_non_finite: Callable[[int, SeriesName, float], None] | None = None,
     ) -> None:
-        """`steps` have been run before, and `planned` are expected in all."""
+        """`steps` have been run before, and `planned` are expected in all.
+
+        `on_non_finite` is told the step, the name and the value of a loss that is NaN or inf.
+        """
         self.steps = steps
         self.saw_non_finite = False
         """Whether a loss, or one of `also_finite`, has arrived as NaN or inf."""
@@ -79,8 +94,9 @@ class StepClock:
         self._device = device
         self._planned = planned
         self._also_finite = also_finite
+        self._on_non_finite = on_non_finite
         self._queue = queue_of(device)
-        self.on_device = self._queue is not None
+        self.is_copying = False
         self.now: Callable[[], Stamp] = self._queue.record_event if self._queue else time.perf_counter
         self._marks: list[tuple[Phase, Stamp]] = []
         self._ended: list[_Step] = []
@@ -102,7 +118,9 @@ class StepClock:
         if self.profile_session:
             self.profile_session.tool.begin(label)
 
-    def end_step(self, values: StepValues, scalars: Scalars, end: Stamp = None) -> None:
+    def end_step(
+        self, values: StepValues, scalars: Scalars, end: Stamp = None, ended_at: float | None = None
+    ) -> None:
         """Ends the open step. A step time in `values` is added to the one that is measured.
 
         The tensors among `scalars` must not change before `start_copy`.
@@ -111,12 +129,12 @@ class StepClock:
         self.steps += 1
         step = _Step(self.steps, values, scalars, self._previous_end, self._marks, end)
         self._previous_end, self._marks = end, []
-        ended_at = values.pop(StepSeries.TIME, None) or time.time()
+        ended_at = ended_at or time.time()
         if (self.profile_session or self._sender.profile_request) and self._advance_profile():
             values[StepSeries.PROFILED] = 1
         if self._queue is None:
             values[StepSeries.TIME] = ended_at
-            self._send(step, [float(value) for _, value in scalars])
+            self._send(step, None)
         else:
             # Sent at once, in case the process is killed before the rest arrives.
             self._sender.row(self.steps, {StepSeries.TIME: ended_at})
@@ -126,19 +144,31 @@ class StepClock:
         """Adds values to a step, without timing anything."""
         step = _Step(number, {}, scalars, None, [], None)
         if self._queue is None:
-            self._send(step, [float(value) for _, value in scalars])
-        else:
-            self._ended.append(step)
+            self._send(step, None)
+            return
+        self._ended.append(step)
+        if len(self._ended) > _MAX_UNCOPIED:
+            self.start_copy()
+            self.send_arrived()
 
     def start_copy(self) -> None:
         """Starts to copy the values of the ended steps to the host, behind the work already queued."""
         if not self._ended or self._queue is None:
             return
         steps, self._ended = self._ended, []
-        steps[-1].values.update(self._queue.memory())
-        tensors = [value for step in steps for _, value in step.scalars if not isinstance(value, float)]
+        if timed := next((step for step in reversed(steps) if step.end is not None), None):
+            timed.values.update(self._queue.memory())
+            if (cards := self._queue.new_cards()) and self._sender.sends_steps:
+                self._sender.facts(Facts(other_cards=cards))
+        tensors = [
+            value.tensor if isinstance(value, Scaled) else value
+            for step in steps
+            for _, value in step.scalars
+            if not isinstance(value, float)
+        ]
         values = self._queue.start_copy(tensors) if tensors else None
         self._copies.append(_Copy(steps, values, self.now()))
+        self.is_copying = True
 
     def send_arrived(self, max_ahead: int | None = None) -> bool:
         """Sends the steps whose values have reached the host, and says whether no copy is left.
@@ -154,7 +184,10 @@ class StepClock:
             self._copies.popleft()
             numbers = iter(() if copy.values is None else copy.values.tolist())
             for step in copy.steps:
-                self._send(step, [v if isinstance(v, float) else next(numbers) for _, v in step.scalars])
+                self._send(step, numbers)
+                if self._queue and step.start is not None:
+                    self._queue.reuse(step.start)
+        self.is_copying = False
         return True
 
     def close(self) -> None:
@@ -183,18 +216,30 @@ class StepClock:
             self.profile_session = None
         return touched
 
-    def _send(self, step: _Step, numbers: list[float]) -> None:
-        values, previous = step.values, step.start
-        for (name, _), number in zip(step.scalars, numbers):
-            values[name] = values.get(name, 0.0) + number
-            if not math.isfinite(number) and (must_be_finite(name) or name in self._also_finite):
-                self.saw_non_finite = True
-        if step.end is not None:
-            self._add_time(values, StepSeries.STEP_MS, step.start, step.end)
-        for phase, stamp in step.marks:
-            self._add_time(values, phase.series, previous, stamp)
-            previous = stamp
-        self._sender.row(step.number, values)
+    def _send(self, step: _Step, copied: Iterator[float] | None) -> None:
+        """Sends a step. On a device, `copied` has the numbers of its tensors."""
+        number, values, scalars, start, marks, end = step
+        not_finite = None
+        for name, value in scalars:
+            if not isinstance(value, float):
+                value = _as_number(value, copied)
+            if not (math.isfinite(value) or not_finite) and (
+                must_be_finite(name) or name in self._also_finite
+            ):
+                not_finite = name, value
+            if name is not UNCOUNTED_LOSS:
+                values[name] = values.get(name, 0.0) + value
+        if end is not None:
+            self._add_time(values, StepSeries.STEP_MS, start, end)
+        for phase, stamp in marks:
+            self._add_time(values, phase.series, start, stamp)
+            start = stamp
+        if values:
+            self._sender.row(number, values)
+        if not_finite:
+            self.saw_non_finite = True
+            if self._on_non_finite:
+                self._on_non_finite(number, *not_finite)
 
     def _add_time(self, values: StepValues, name: StepSeries, start: Stamp, end: Stamp) -> None:
         values[name] = round(values.get(name, 0.0) + self._elapsed_ms(start, end), 4)
@@ -203,3 +248,8 @@ class StepClock:
         if self._queue is None:
             return float(end - start) * 1000
         return float(start.elapsed_time(end))
+
+
+def _as_number(value: Any, copied: Iterator[float] | None) -> float:
+    number = float(value) if copied is None else next(copied)
+    return number * value.factor if isinstance(value, Scaled) else number

@@ -1,242 +1,363 @@
-"""What each moment of a script's training loop means for its steps. hooks.py tells it when they happen."""
+"""What each moment of a script's training loop means for its steps. hooks.py tells it when they happen.
+
+Every backward pass is counted, and its loss becomes part of a step or is checked for NaN by itself. Every
+update is counted, and needs a pass before it. What breaks either rule goes into the process's account.
+"""
 
 from __future__ import annotations
 
+import sys
+import threading
 import time
 import weakref
-from collections import deque
-from collections.abc import Iterator
+from threading import get_ident
 from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_forward_pre_hook
 
+from gputui.probe import link
 from gputui.probe.device import describe_weights
-from gputui.probe.profiling.ownership import TorchProfiler
+from gputui.probe.failure import is_from_a_signal_handler
+from gputui.probe.steps import tensors
 from gputui.probe.steps.batches import Batches
+from gputui.probe.steps.forward import ForwardWatch
+from gputui.probe.steps.layout import Layout
+from gputui.probe.steps.losses import BackwardCall, Loss, LossFinder
+from gputui.probe.steps.optimizers import Optimizers, can_change_weights, updates_under_way
+from gputui.probe.steps.passes import Grade, Passes
+from gputui.probe.steps.silent import SilentUpdates
 from gputui.probe.steps.tracker import StepTracker
 from gputui.probe.watcher import guarded, watcher
+from gputui.protocol.facts import Facts
+from gputui.protocol.notices import Topic
 from gputui.protocol.series import Phase, StepSeries
+
+_SEVERAL_THREADS = "Several threads train, and their steps are recorded in the order in which they ended."
 
 
 class Capture:
     """What a CUDA graph holds. Its replays fire no hook, and leave their losses in these tensors."""
 
     def __init__(self) -> None:
-        self.passes: list[list[Any]] = []
-        self.optimizer: Any = None
+        self.passes: list[tuple[Grade, list[Loss]]] = []
+        self.optimizer: weakref.ref[Any] | None = None
 
 
 class Loop:
     """Finds a script's backward passes and updates in the calls that the hooks report."""
 
     def __init__(self) -> None:
-        self.in_backward = False
         self.capture: Capture | None = None
         """The CUDA graph that is being captured, if any."""
         self.compiles = False
-        """Whether the script has called torch.compile."""
-        self._batches = Batches()
-        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._updating: Any = None
-        """The optimizer whose `step` is running."""
-        self._closure_calls = 0
+        """Whether the script has used Dynamo."""
+        self.wants_after_backward = False
+        """False in most steps, which saves a call."""
+        self.losses = LossFinder()
+        self.layout = Layout()
+        self.batches = Batches()
+        self.forward = ForwardWatch(guarded(lambda: self._mark(Phase.OTHER, then=Phase.FORWARD)))
+        self._optimizers = Optimizers()
+        self._silent = SilentUpdates(self._optimizers.first_weight)
         self._saw_update = False
-        """Whether an optimizer's hook has ever fired. Until then, a changed weight shows an update."""
-        self._state_after_pass: tuple[int, int | None] | None = None
-        self._scaled: deque[tuple[Any, Any, Any]] = deque(maxlen=16)
-        """Losses that a GradScaler has scaled: a weak reference to the result, the loss, and the scaler."""
-        self._forward_hook: Any = None
+        """Whether an optimizer's hook has fired. Until then, a changed weight shows an update."""
+        self._pass_count = 0
+        self._passes_at_update: dict[int, int] = {}
+        """By each optimizer's id: the count of all passes when it last updated, or was made."""
+        self._overdue_after = 2
+        """More passes than this with no update are not the script's usual accumulation."""
+        self._thread: int | None = None
+        """The thread of the latest pass."""
+        self._updater: int | None = None
+        """The thread that ended the latest step."""
+        self._several_threads = False
 
-    @guarded
+    # Setting up
+
     def optimizer_made(self, optimizer: Any) -> None:
         self._optimizers.add(optimizer)
-        watcher.optimizer_count = len(self._optimizers)
+        # Before any training, a library may run one update only to create the optimizer's state.
+        self._passes_at_update[id(optimizer)] = self._pass_count or -1
+        watcher.optimizer_count = len(self._optimizers.alive)
         watcher.ready_at = time.perf_counter()
 
-    @guarded
+    def dynamo_starts(self) -> None:
+        self.compiles = True
+        self.forward.retire()
+
+    # Data
+
     def before_fetch(self) -> None:
-        self.catch_up()
-        self._mark(Phase.OTHER, then=Phase.DATA)
+        tracker = watcher.tracker
+        if tracker and get_ident() == self._thread and not self.capture:
+            if not self._saw_update:
+                self._end_silent_update(tracker)
+            if tracker.times_phases:
+                self._mark(Phase.OTHER, then=Phase.DATA)
 
-    @guarded
-    def catch_up(self) -> None:
-        """Ends the step if the script has updated its weights without a hook firing."""
-        if watcher.tracker and watcher.tracker.backward_passes and not (self._saw_update or self.capture):
-            self._notice_silent_update(watcher.tracker)
-
-    @guarded
     def after_fetch(self, iterator: Any, batch: Any) -> None:
         self._mark(Phase.DATA, then=Phase.FORWARD)
-        self._batches.fetched(iterator, batch)
+        self.batches.fetched(iterator, batch)
 
-    @guarded
-    def scaled(self, scaler: Any, loss: Any, scaled: Any) -> None:
-        if scaled is not loss and isinstance(loss, torch.Tensor):
-            self._scaled.append((weakref.ref(scaled), loss.detach(), scaler))
+    # Backward passes
 
-    @guarded
-    def before_backward(self, tensors: Any) -> None:
-        tensors = (tensors,) if isinstance(tensors, torch.Tensor) else tensors
-        if not isinstance(tensors, (list, tuple)) or not tensors or not isinstance(tensors[0], torch.Tensor):
+    def before_backward(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        outputs, tracker = arguments[0], watcher.tracker
+        first = outputs[0] if len(outputs) == 1 else None
+        # The usual case by the shortest way: `backward` from one plain scalar, on the device in use.
+        if (
+            tracker
+            and type(first) is torch.Tensor
+            and options.get("accumulate_grad")
+            and first.device == watcher.device
+            and first.numel() == 1
+            and self.losses.is_plain
+            and not self.capture
+        ):
+            loss, factor = self.losses.unscaled(first)
+            gpu = watcher.device if watcher.on_gpu else None
+            self._add_pass(tracker, Grade.LOSS, [tensors.keep(loss, factor, gpu)])
+        else:
+            self._before_any_backward(BackwardCall(*arguments, **options))
+
+    def _before_any_backward(self, call: BackwardCall) -> None:
+        self.wants_after_backward = False
+        first = next((one for one in (*call.outputs, *call.inputs) if isinstance(one, torch.Tensor)), None)
+        if self.losses.in_a_trial or (first is not None and not tensors.is_real(first)):
             return
-        losses = [self._unscaled(tensor) for tensor in tensors if tensor.numel() == 1]
+        if not (call.accumulate_grad or watcher.tracker or self._optimizers.alive or call.is_for_parameters):
+            return  # A process with no weights takes a derivative.
+        tracker = None if self.capture else self._tracker_on(None if first is None else first.device)
+        try:
+            with torch._C._DisableFuncTorch():
+                grade, losses = self.losses.find(call)
+                kept = self._kept(grade, losses) if tracker else []
+        except Exception as error:
+            if is_from_a_signal_handler(error):
+                raise
+            watcher.open_account().unread_passes += 1
+            grade, losses, kept = Grade.ACTIVATIONS, [], []
         if self.capture:
-            self.capture.passes.append([loss.detach() for loss in losses])
-            return
-        tracker = watcher.tracker or watcher.start(tensors[0].device)
-        if tracker and not (tracker.clock.on_device or tensors[0].is_cpu):
-            tracker = watcher.move(tensors[0].device)
-        if tracker:
-            self._add_pass(tracker, losses)
-            self._mark(Phase.FORWARD, then=Phase.BACKWARD)
+            # Holding a large tensor would keep the graph from using its memory again.
+            if grade >= Grade.PER_SAMPLE or all(loss.values.numel() == 1 for loss in losses):
+                self.capture.passes.append((grade, losses))
+        elif tracker:
+            if self.losses.shared_by and not (tracker.losses_are_shares or watcher.manual):
+                tracker.losses_are_shares = True
+                watcher.facts(Facts(loss_shared_by=self.losses.shared_by))
+            self._add_pass(tracker, grade, kept)
 
-    @guarded
     def after_backward(self) -> None:
         tracker = watcher.tracker
         if tracker is None or self.capture:
             return
         if not self._saw_update:
-            self._state_after_pass = self._weight_state()
+            self._silent.after_pass()
         if tracker.times_phases:
-            tracker.clock.mark(Phase.BACKWARD)
+            self._mark(Phase.BACKWARD)
             tracker.clock.send_arrived()
-        if not (self._optimizers or self._updating or self._saw_update):
-            self._end_update(tracker, None)
+        passes = watcher.passes.current()
+        if not (self._optimizers.alive or passes.update_depth or self._saw_update):
+            if passes.grade >= Grade.WEIGHT_GRADIENT:
+                self._end_update(tracker, None)
         elif tracker.times_phases:
-            self._await_forward()
+            self.forward.arm()
 
-    @guarded
+    def backward_failed(self) -> None:
+        self._abandon(watcher.passes.current())
+
+    def after_replay(self, capture: Capture) -> None:
+        device = next((loss.values.device for _, losses in capture.passes for loss in losses), None)
+        tracker = self._tracker_on(device) if device else watcher.tracker
+        if self.capture:
+            return
+        for grade, losses in capture.passes:
+            if tracker:
+                self._add_pass(tracker, grade, self._kept(grade, losses), timed=False)
+        if not self._saw_update:
+            self._silent.after_pass()
+        if optimizer := capture.optimizer and capture.optimizer():
+            self._updated(optimizer)
+        elif tracker and (capture.optimizer or not self._optimizers.alive):
+            self._end_update(tracker, None)
+
+    def _tracker_on(self, device: torch.device | None) -> StepTracker | None:
+        tracker = watcher.tracker or watcher.start(device)
+        if tracker and device and device.type != "cpu" and not watcher.on_gpu:
+            return watcher.move(tracker, device)
+        return tracker
+
+    def _kept(self, grade: Grade, losses: list[Loss]) -> list[Any]:
+        return [loss.kept(grade, watcher.device if watcher.on_gpu else None) for loss in losses]
+
+    def _add_pass(self, tracker: StepTracker, grade: Grade, losses: list[Any], timed: bool = True) -> None:
+        thread = get_ident()
+        if thread != self._thread:
+            self._thread = thread
+            if thread != threading.main_thread().ident:
+                watcher.watch_threads()
+        passes = watcher.passes[thread]
+        self._pass_count += 1
+        (watcher.account or watcher.open_account()).passes += 1
+        if passes.update_depth:
+            self._check_update_depth(passes)
+        if grade is Grade.ACTIVATIONS:
+            tracker.check_only(losses)
+            losses = []
+        trains = grade >= Grade.WEIGHT_GRADIENT or grade is Grade.ACTIVATIONS
+        if trains and not (self._saw_update or passes.update_depth):
+            self._end_silent_update(tracker)
+        if passes.update_depth and grade >= Grade.PER_SAMPLE:
+            # A line search calls its closure again and again. The step's loss is the first, as in torch.
+            passes.closure_calls += 1
+        if passes.closure_calls > 1:
+            tracker.check_only(losses)
+        else:
+            if outranked := passes.add(grade, losses):
+                tracker.check_only(outranked)
+            if trains:
+                self.batches.used()
+            if passes.count > self._overdue_after and self._saw_update:
+                self._silent.note_overdue_pass(is_first=passes.count == self._overdue_after + 1)
+        self.wants_after_backward = trains and (tracker.times_phases or not self._saw_update)
+        if tracker.times_phases and trains and timed:
+            self._mark(Phase.FORWARD, then=Phase.BACKWARD)
+
+    def _abandon(self, passes: Passes) -> None:
+        """Drops the passes of a step that an exception has cut short. The script may catch it, and go on."""
+        losses = passes.take()
+        self.batches.take()
+        if watcher.tracker:
+            watcher.tracker.check_only(losses)
+
+    # Updates
+
     def before_update(self, optimizer: Any) -> None:
-        self._saw_update = True
-        if self._updating is None:  # An optimizer may wrap another.
-            self._updating, self._closure_calls = optimizer, 0
+        passes = watcher.passes[get_ident()]
+        if passes.update_depth:
+            self._check_update_depth(passes, entering=1)
+        passes.update_depth += 1
+        if passes.update_depth == 1 and watcher.tracker and watcher.tracker.times_phases:
             self._mark(Phase.OTHER, then=Phase.OPTIMIZER)
 
-    @guarded
-    def after_update(self, optimizer: Any) -> None:
-        if optimizer is not self._updating:
+    def after_update(self, optimizer: Any, skipped: bool = False) -> None:
+        passes = watcher.passes[get_ident()]
+        if not passes.update_depth:
             return
-        self._updating = None
+        # Count again if it is nested: the outer optimizer may have caught an inner one's exception.
+        passes.update_depth = 0 if passes.update_depth == 1 else updates_under_way() - 1
+        if passes.update_depth:
+            return
+        passes.closure_calls = 0
         if self.capture:
-            self.capture.optimizer = self.capture.optimizer or optimizer
-        elif tracker := watcher.tracker:
-            self._mark(Phase.OPTIMIZER)
-            self._end_update(tracker, optimizer)
+            self._saw_update = True
+            self.capture.optimizer = self.capture.optimizer or weakref.ref(optimizer)
+        else:
+            if watcher.tracker and watcher.tracker.times_phases:
+                self._mark(Phase.OPTIMIZER)
+            self._updated(optimizer, skipped)
 
-    @guarded
     def after_scaler_step(self, optimizer: Any) -> None:
         """Ends a step that the scaler has skipped. After an overflow it never calls the optimizer."""
-        tracker = watcher.tracker
-        if tracker and tracker.backward_passes and not self.capture:
-            self._saw_update = True
-            tracker.values[StepSeries.SKIPPED] = 1
-            self._end_update(tracker, getattr(optimizer, "optimizer", optimizer))
+        if watcher.passes[get_ident()].count and not (self.capture or watcher.manual):
+            self._updated(getattr(optimizer, "optimizer", optimizer), skipped=True)
 
-    @guarded
-    def after_replay(self, capture: Capture) -> None:
-        device = next((loss.device for losses in capture.passes for loss in losses), None)
-        tracker = watcher.tracker or (watcher.start(device) if device else None)
-        if tracker is None or self.capture:
+    def before_settling(self) -> None:
+        if watcher.tracker and not self._saw_update:
+            self._end_silent_update(watcher.tracker)
+        if not watcher.manual:
+            watcher.open_account().blind_updates += self._silent.count_missed()
+
+    def _check_update_depth(self, passes: Passes, entering: int = 0) -> None:
+        """Finds out whether the update that was under way still is, or has raised."""
+        passes.update_depth = max(updates_under_way() - entering, 0)
+        if not passes.update_depth:
+            passes.closure_calls = 0
+            self._abandon(passes)
+
+    def _updated(self, optimizer: Any, skipped: bool = False) -> None:
+        key, tracker = id(optimizer), watcher.tracker
+        saw_a_pass = self._passes_at_update.get(key) != self._pass_count or watcher.passes.current().count
+        self._passes_at_update[key] = self._pass_count
+        if watcher.manual:
             return
-        for losses in capture.passes:
-            self._add_pass(tracker, losses)
-        if not self._saw_update:
-            self._state_after_pass = self._weight_state()
-        if capture.optimizer or not self._optimizers:
-            self._end_update(tracker, capture.optimizer)
+        if not saw_a_pass and can_change_weights(optimizer):
+            watcher.open_account().blind_updates += 1
+        if watcher.account:
+            watcher.account.updates += 1
+        if tracker:
+            self._end_update(tracker, optimizer, skipped=skipped, hooked=True)
 
-    @guarded
-    def profiler_starts(self) -> None:
-        if not TorchProfiler.ours_is_starting:
-            TorchProfiler.held_by_script = True
-            if watcher.tracker and watcher.tracker.clock.profile_session:
-                watcher.tracker.clock.profile_session.give_way()
+    def _end_silent_update(self, tracker: StepTracker) -> None:
+        if watcher.passes.current().is_mid_step and self._silent.happened():
+            watcher.open_account().updates += 1
+            self._end_update(tracker, next(iter(self._optimizers.all()), None))
 
-    def stop_awaiting_forward(self) -> None:
-        if self._forward_hook:
-            self._forward_hook.remove()
-            self._forward_hook = None
-
-    def _add_pass(self, tracker: StepTracker, losses: list[Any]) -> None:
-        if not self._saw_update:
-            self._notice_silent_update(tracker)
-        if self._updating is not None:
-            # A line search calls its closure again and again. The step's loss is the first, as in torch.
-            self._closure_calls += 1
-            if self._closure_calls > 1:
-                return
-        self._batches.used()
-        tracker.add_backward([watcher.scalar(loss) for loss in losses])
-
-    def _notice_silent_update(self, tracker: StepTracker) -> None:
-        """Ends the step if a weight has changed. Compiled optimizers and updates by hand fire no hook."""
-        before, now = self._state_after_pass, self._weight_state()
-        if before is not None and before != now:
-            self._state_after_pass = now
-            self._end_update(tracker, next(iter(self._optimizers), None))
-
-    def _weight_state(self) -> tuple[int, int | None] | None:
-        """The versions of a weight and of its gradient.
-
-        An update through `.data` shows only in the latter.
-        """
-        weight = next((weight for weight in self._weights() if weight.requires_grad), None)
-        if weight is None:
-            return None
-        return weight._version, None if weight.grad is None else weight.grad._version
-
-    def _end_update(self, tracker: StepTracker, optimizer: Any) -> None:
-        if watcher.manual or not tracker.backward_passes:
+    def _end_update(
+        self, tracker: StepTracker, optimizer: Any, skipped: bool = False, hooked: bool = False
+    ) -> None:
+        if watcher.manual:
             return
+        passes = watcher.passes.for_update()
+        if not passes.count:
+            return
+        self._saw_update = self._saw_update or hooked
+        if passes.grade is Grade.UNREAD:
+            watcher.open_account().unread_passes += passes.count
+        elif passes.grade in (Grade.INPUT_GRADIENT, Grade.INNER_GRADIENT):
+            self.batches.used()
         if not tracker.has_stepped:
-            watcher.facts(describe_weights(self._weights())._replace(item="samples"))
-        alone = optimizer is None or len(self._optimizers) < 2
+            self._describe()
+            self._overdue_after = 2 * passes.count + 2
+        if (thread := get_ident()) != self._updater:
+            self._change_updater(tracker, thread)
+        key = 0 if self._several_threads else id(optimizer)
+        alone = optimizer is None or self._several_threads or len(self._optimizers.alive) < 2
         if not alone:
-            tracker.begin_update(id(optimizer))
-        if samples := self._batches.take():
-            tracker.values[StepSeries.SAMPLES] = tracker.values.get(StepSeries.SAMPLES, 0) + samples
-        if optimizer is not None and StepSeries.LR not in tracker.values:
-            rate = optimizer.param_groups[0].get("lr")
-            if isinstance(rate, torch.Tensor) and alone:
-                tracker.add_scalar(StepSeries.LR, watcher.scalar(rate))
-            elif isinstance(rate, (int, float)):
-                tracker.values[StepSeries.LR] = rate
-        tracker.end_update(id(optimizer), alone)
+            tracker.begin_update(key)
+        self._add_values(tracker, optimizer, skipped, alone)
+        tracker.end_update(key, passes.take(), alone)
         if tracker.times_phases:
-            self._await_forward()
-        tracker.clock.begin(Phase.FORWARD)
+            self.forward.arm()
+            tracker.clock.begin(Phase.FORWARD)
 
-    def _unscaled(self, tensor: Any) -> Any:
-        """The loss as it was before a GradScaler scaled it."""
-        if not self._scaled:
-            return tensor
-        for entry in self._scaled:
-            if entry[0]() is tensor:
-                self._scaled = deque((other for other in self._scaled if other is not entry), 16)
-                return entry[1]
-        scaler = self._scaled[-1][2]
-        self._scaled.clear()
-        return tensor.detach() / scaler._scale
+    def _add_values(self, tracker: StepTracker, optimizer: Any, skipped: bool, alone: bool) -> None:
+        values, was_countable = tracker.values, self.batches.countable
+        if skipped:
+            values[StepSeries.SKIPPED] = 1
+        if samples := self.batches.take():
+            values[StepSeries.SAMPLES] = values.get(StepSeries.SAMPLES, 0) + samples
+            if was_countable and not self.batches.countable:
+                watcher.facts(Facts(samples_unknown=True))
+        if optimizer is not None and StepSeries.LR not in values:
+            rate = optimizer.param_groups[0].get("lr")
+            if isinstance(rate, (int, float)):
+                values[StepSeries.LR] = rate
+            elif isinstance(rate, torch.Tensor) and alone:
+                gpu = watcher.device if watcher.on_gpu else None
+                tracker.add_scalar(StepSeries.LR, tensors.keep_logged(rate, gpu))
 
-    def _weights(self) -> Iterator[Any]:
-        groups = (group for optimizer in self._optimizers for group in getattr(optimizer, "param_groups", ()))
-        return (weight for group in groups for weight in group["params"])
+    def _change_updater(self, tracker: StepTracker, thread: int) -> None:
+        """Notices threads that train side by side. Their optimizers do not take turns in one step."""
+        tracker.end_round()
+        if self._updater in sys._current_frames() and not self._several_threads:
+            self._several_threads = True
+            watcher.notice(Topic.SEVERAL_TRAINERS, _SEVERAL_THREADS)
+        self._updater = thread
+
+    def _describe(self) -> None:
+        weights, layout = list(self._optimizers.weights()), self.layout
+        facts = describe_weights(weights)._replace(item="samples")
+        if not layout.holds_all_weights:
+            facts = facts._replace(parameters=layout.parameters)
+        if (world_size := link.rank_and_size()[1]) > 1:
+            replicas = layout.count_replicas(world_size, self.batches.data_shards, weights)
+            facts = facts._replace(replicas=replicas, replicas_unknown=replicas is None)
+        watcher.facts(facts)
 
     def _mark(self, phase: Phase, then: str = "") -> None:
         tracker = watcher.tracker
-        if tracker and tracker.times_phases and not self.capture:
+        if not (tracker and tracker.times_phases) or self.capture or self._several_threads:
+            return
+        if get_ident() == self._thread:
             tracker.clock.mark(phase, then=then)
-
-    def _await_forward(self) -> None:
-        """Hooks the next forward pass, so that what the script does before it is not counted as part of it.
-
-        The hook removes itself at once. torch.compile would trace it, so there it is left out.
-        """
-        if not (self._forward_hook or self.compiles):
-            self._forward_hook = register_module_forward_pre_hook(self._on_forward)
-
-    def _on_forward(self, module: Any, inputs: Any) -> None:
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            self.stop_awaiting_forward()
-            self._mark(Phase.OTHER, then=Phase.FORWARD)

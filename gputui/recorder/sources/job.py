@@ -10,18 +10,23 @@ from gputui import events
 from gputui.logs import endings
 from gputui.protocol import variables
 from gputui.protocol.notices import Topic
+from gputui.protocol.scratch import open_accounts
 from gputui.recorder import processes, profilers, torchrun
+from gputui.recorder.ending import Ending
+from gputui.recorder.forwarding import Forwarder
+from gputui.recorder.keyboard import Keyboard
 from gputui.recorder.recorder import Recorder
 from gputui.recorder.spawn import spawn
 from gputui.runs.tail import Tail
 
 
 def record(recorder: Recorder) -> None:
-    """Starts the job, and returns when it and all its processes have ended."""
+    """Starts the job, and returns when it has ended."""
     folder, node, journal = recorder.folder, recorder.node, recorder.journal
     processes.adopt_orphans()
+    keyboard = Keyboard(folder) if folder.meta.takes_typing and node == 0 else None
     try:
-        process = spawn(folder, node, recorder.pipe.path)
+        process = spawn(folder, node, recorder.pipe.path, keyboard.stdin if keyboard else None)
     except OSError as error:
         journal.add(events.Failure(t=time.time(), kind="exception", message=f"it cannot start: {error}"))
         journal.add(events.Exit(t=time.time(), node=node, code=126))
@@ -29,40 +34,82 @@ def record(recorder: Recorder) -> None:
     if advice := profilers.nsys_advice(folder, os.environ.get(variables.INVOCATION, "gputui ...")):
         journal.add(events.Notice(t=time.time(), topic=Topic.NO_NSYS, text=advice))
     workload = processes.Workload(process.pid)
+    recorder.keyboard = keyboard
     recorder.start_sampling()
     if not recorder.config.traits.has_worker:
         recorder.start_reading(folder.output_path(node))
     # Import numpy while the workload starts. Earlier it would delay that, and later the verdict.
     import_module("gputui.runs.run")
-    ended_by_itself = _supervise(recorder, workload)
+    stopped, killed = _supervise(recorder, workload)
     recorder.drain()
+    cut_off = _close_open_accounts(recorder)
     code = -signal.SIGKILL if workload.exit_code is None else workload.exit_code
-    if ended_by_itself and code > 0:
-        for failure in _printed_failures(folder.output_path(node), recorder.heard_failure):
+    if not stopped:
+        for failure in _printed_failures(recorder, code, cut_off):
             journal.add(failure)
-    journal.add(events.Exit(t=time.time(), node=node, code=code, stopped=not ended_by_itself))
+    journal.add(events.Exit(t=time.time(), node=node, code=code, stopped=stopped, killed=stopped and killed))
 
 
-def _supervise(recorder: Recorder, workload: processes.Workload) -> bool:
-    """Waits until the job ends or must end, and then ends what is left. Says whether it ended by itself."""
+def _supervise(recorder: Recorder, workload: processes.Workload) -> tuple[bool, bool]:
+    """Waits until the job ends or must end, and ends what is left. Says if it was stopped, and killed."""
+    forwarder = Forwarder(recorder, workload.pid)
+    ending = Ending(recorder, workload, forwarder)
     try:
-        while workload.reap() and workload.exit_code is None and not recorder.must_end:
+        while workload.reap() and workload.exit_code is None and not recorder.stop.asked:
             recorder.tick()
-            recorder.watch_for_trouble()
-        return workload.exit_code is not None
+            forwarder.pass_on()
+            if not forwarder.is_leaving:
+                recorder.watch_for_trouble()
+        forwarder.note_last_signals()
+        stopped = workload.exit_code is None or forwarder.interrupted
     finally:
-        if recorder.config.nnodes > 1 and workload.exit_code != 0:
-            recorder.folder.report_death()
-        workload.end(meanwhile=recorder.tick)
+        if not recorder.config.traits.has_worker:
+            ending.end_command()
+        else:
+            if recorder.config.nnodes > 1 and workload.exit_code != 0:
+                recorder.folder.report_death()
+            ending.end_preset()
+    return stopped, ending.killed
 
 
-def _printed_failures(output: Path, heard_failure: bool) -> list[events.Failure]:
+def _close_open_accounts(recorder: Recorder) -> bool:
+    """Records each process that never said that it had sent everything. Says if one of the last try did."""
+    accounts = open_accounts(str(recorder.pipe.path.parent))
+    for one in accounts:
+        began, attempt = one.began_ms / 1000, one.attempt
+        recorder.journal.add(
+            events.Account(
+                t=time.time(),
+                rank=one.rank,
+                process=one.process,
+                began=began,
+                attempt=attempt,
+                complete=False,
+            )
+        )
+    return any(one.attempt >= recorder.last_attempt for one in accounts)
+
+
+def _printed_failures(recorder: Recorder, code: int, cut_off: bool) -> list[events.Failure]:
     """The deaths that no probe could report, from the end of the job's output."""
+    heard = recorder.heard_failure
+    # After an exit with 0 a traceback may be one that the script has caught, so it takes another sign.
+    if code < 0 or not (code or cut_off or heard):
+        return []
+    text = _end_of(recorder.folder.output_path(recorder.node))
+    last_words = endings.after_the_last_loss(text)
+    if failures := list(torchrun.silent_deaths(text if code else last_words)):
+        return failures
+    printed = endings.failure_in(last_words)
+    if printed is None:
+        return []
+    if printed.kind == "signal":
+        return [printed] if not heard and (code or cut_off) else []
+    # Printed losses are read late, so only the order of the lines shows whether any followed a failure.
+    return [printed] if (recorder.reads_printed_steps if heard else code) else []
+
+
+def _end_of(output: Path) -> str:
     tail = Tail(output)
     tail.skip_to_last(endings.TAIL_BYTES)
-    text = b"".join(tail.chunks()).decode(errors="replace")
-    failures = list(torchrun.silent_deaths(text))
-    if failures or heard_failure:
-        return failures
-    printed = endings.failure_in(endings.after_the_last_loss(text))
-    return [printed] if printed else []
+    return b"".join(tail.chunks()).decode(errors="replace")

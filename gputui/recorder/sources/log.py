@@ -22,8 +22,9 @@ def record(recorder: Recorder) -> None:
     with suppress(OSError):
         folder.output_path().symlink_to(_file_of(folder))
     recorder.start_reading(_file_of(folder))
-    while not recorder.must_end and folder.meta_path.exists():
+    while not recorder.stop.asked and folder.meta_path.exists():
         recorder.tick()
+        recorder.signals.take()  # There is no job to pass any to, but the recorder's own can stop it.
         recorder.watch_for_trouble()
     recorder.drain()
     # Removed first, as writing through the link would overwrite the user's log.

@@ -68,8 +68,7 @@ def to_mlflow(run: Run, verdict: Verdict, target: str | None) -> str:
         folder.mkdir(parents=True, exist_ok=True)
         target, artifacts = f"sqlite:///{folder / 'mlflow.db'}", (folder / "artifacts").as_uri()
     client = mlflow.MlflowClient(target)
-    known = client.get_experiment_by_name(_PROJECT)
-    experiment = known.experiment_id if known else client.create_experiment(_PROJECT, artifacts)
+    name, experiment = _mlflow_experiment(client, artifacts)
     tags = {"gputui.id": verdict.id, "gputui.status": verdict.status, "mlflow.note.content": verdict.headline}
     run_id = client.create_run(experiment, int(1000 * verdict.created), tags, verdict.name).info.run_id
     for key, value in _settings(verdict).items():
@@ -89,7 +88,7 @@ def to_mlflow(run: Run, verdict: Verdict, target: str | None) -> str:
         client.log_artifact(run_id, str(path), "profiles")
     ending = {"passed": "FINISHED", "unchecked": "FINISHED", "running": "RUNNING", "stopped": "KILLED"}
     client.set_terminated(run_id, ending.get(verdict.status, "FAILED"), int(1000 * run.latest_t))
-    return f"Wrote run {run_id} of the experiment {_PROJECT} to {client.tracking_uri}."
+    return f"Wrote run {run_id} of the experiment {name} to {client.tracking_uri}."
 
 
 def to_wandb(run: Run, verdict: Verdict, target: str | None) -> str:
@@ -154,6 +153,15 @@ def _rows(run: Run) -> Iterator[_Row]:
 
 def _settings(verdict: Verdict) -> dict[str, str]:
     return {"preset": verdict.config.title} | settings.settings_of(verdict.config, verdict.environment)
+
+
+def _mlflow_experiment(client: Any, artifacts: str | None) -> tuple[str, str]:
+    """The experiment's name and id. A deleted one keeps its name, and restoring it brings back its runs."""
+    name, number = _PROJECT, 1
+    while (known := client.get_experiment_by_name(name)) and known.lifecycle_stage != "active":
+        number += 1
+        name = f"{_PROJECT}-{number}"
+    return name, str(known.experiment_id if known else client.create_experiment(name, artifacts))
 
 
 def _mlflow_key(name: str) -> str:

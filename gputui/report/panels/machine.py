@@ -1,5 +1,6 @@
 """The panels that run along the clock: memory and utilization, of the GPU or else of the host."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -121,12 +122,14 @@ def _card(run: RunData) -> Card | None:
     """The card to chart. Until a rank names its own, the fullest one is the best guess."""
     unnamed = run.lead.device is None or run.lead.device.kind == "unknown"
     if unnamed and run.config.device != "cpu" and (not run.traits.has_worker or len(run.cards) == 1):
-        return max(
-            run.cards.values(),
-            key=lambda card: card.series[GpuSeries.USED_BYTES].y.max(initial=0),
-            default=None,
-        )
-    return next(iter(run.used_cards), None)
+        return _fullest(run.cards.values())
+    if run.lead.facts.other_cards:  # The allocator's figures are those of the fullest.
+        return _fullest(run.used_cards)
+    return run.card_of(run.lead) or next(iter(run.used_cards), None)
+
+
+def _fullest(cards: Iterable[Card]) -> Card | None:
+    return max(cards, key=lambda card: card.series[GpuSeries.USED_BYTES].y.max(initial=0), default=None)
 
 
 def _vitals(card: Card, moment: float | None) -> list[Line]:

@@ -40,7 +40,10 @@ class Terminal:
 
     @property
     def width(self) -> int:
-        columns = os.get_terminal_size(self._stream.fileno()).columns if self.interactive else 0
+        try:
+            columns = os.get_terminal_size(self._stream.fileno()).columns if self.interactive else 0
+        except OSError:  # The terminal has been closed.
+            columns = 0
         return min(columns or DEFAULT_WIDTH, 160)
 
     def print(self, lines: Iterable[Line]) -> None:

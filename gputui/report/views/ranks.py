@@ -1,23 +1,44 @@
-"""A row for each rank, with its GPU."""
+"""A row for each rank with its GPU or, where one process uses several, a row for each GPU."""
 
 from gputui.analysis import ranks
-from gputui.data.parts import Rank
+from gputui.data.parts import Card, Rank
 from gputui.data.run import RunData
 from gputui.hardware import slowdowns
 from gputui.protocol.series import GpuSeries, StepSeries
 from gputui.report.text.lines import Line, fit, muted, strong, table, text
-from gputui.units import UNKNOWN, milliseconds, number, quantity
+from gputui.units import GB, UNKNOWN, card_name, milliseconds, number, quantity
+
+
+def count_rows(run: RunData) -> int:
+    """0 where there is no table to show."""
+    if run.world_size > 1:
+        return run.world_size if run.traits.has_worker else len(run.ranks)
+    return len(run.used_cards) if len(run.used_cards) > 1 else 0
+
+
+def title(run: RunData, slowest: int | None) -> str:
+    if run.world_size == 1:
+        return f"{count_rows(run)} GPUs"
+    return f"{run.world_size} ranks" + ("" if slowest is None else f", rank {slowest} is the slowest")
 
 
 def rows(run: RunData, cells: int) -> list[Line]:
-    if run.world_size == 1:
+    if not count_rows(run):
         return []
+    if run.world_size == 1:
+        heads = ["GPU", "card", "in use", "busy", "°C", "W", ""]
+        return _table(heads, [_card_row(run, card) for card in run.used_cards], cells)
     slowest = ranks.slowest(run)
     heads = ["rank", "steps", "loss", "step", "work", "VRAM", "GPU", "busy", "°C", "W", ""]
     body = [
         _row(run, number, run.ranks.get(number, Rank()), number == slowest)
         for number in range(run.world_size)
+        if number in run.ranks or run.traits.has_worker
     ]
+    return _table(heads, body, cells)
+
+
+def _table(heads: list[str], body: list[list[str]], cells: int) -> list[Line]:
     # A column that no rank has a value for, such as the GPU's on a CPU, is left out.
     kept = [index for index in range(len(heads)) if any(row[index] not in ("", UNKNOWN) for row in body)]
     styled = [[muted(heads[index]) for index in kept]]
@@ -28,20 +49,33 @@ def rows(run: RunData, cells: int) -> list[Line]:
     return table(styled, cells, "l" + "r" * (len(kept) - 2), wrap_last=False)
 
 
-def _row(run: RunData, index: int, rank: Rank, slowest: bool) -> list[str]:
-    card, ended = run.card_of(rank), rank.series[StepSeries.TIME].last
+def _reading(run: RunData, rank: Rank, card: Card | None, name: GpuSeries) -> float | None:
+    """The latest reading or, once the run has ended, that at the rank's last step."""
+    return card.series[name].at(None if run.live else rank.series[StepSeries.TIME].last) if card else None
 
-    def reading(name: GpuSeries) -> float | None:
-        return card.series[name].at(None if run.live else ended) if card else None
+
+def _vitals(run: RunData, rank: Rank, card: Card | None, notes: list[str]) -> list[str]:
+    """The last cells of a row: busy, temperature, power, and the notes."""
 
     def whole(name: GpuSeries, unit: str = "") -> str:
-        value = reading(name)
+        value = _reading(run, rank, card, name)
         return UNKNOWN if value is None else f"{value:.0f}{unit}"
 
-    notes = ["◂ slowest"] if slowest else []
-    notes += slowdowns.reasons(reading(GpuSeries.CLOCK_EVENTS))
+    notes = notes + slowdowns.reasons(_reading(run, rank, card, GpuSeries.CLOCK_EVENTS))
     if card and card.lost:
         notes.append("lost")
+    readings = [whole(GpuSeries.BUSY_PCT, "%"), whole(GpuSeries.TEMPERATURE_C), whole(GpuSeries.POWER_W)]
+    return [*readings, ", ".join(notes)]
+
+
+def _card_row(run: RunData, card: Card) -> list[str]:
+    used_bytes = _reading(run, run.lead, card, GpuSeries.USED_BYTES)
+    used = quantity(None if used_bytes is None else used_bytes / GB, "GB")
+    return [str(card.info.index), card_name(card.info.name), used, *_vitals(run, run.lead, card, [])]
+
+
+def _row(run: RunData, index: int, rank: Rank, slowest: bool) -> list[str]:
+    card = run.card_of(rank)
     host = rank.device.host if rank.device and run.config.nnodes > 1 else None
     return [
         f"{index} {host or ''}".strip(),
@@ -51,8 +85,5 @@ def _row(run: RunData, index: int, rank: Rank, slowest: bool) -> list[str]:
         milliseconds(ranks.own_work_ms(rank)),
         quantity(rank.series[StepSeries.PEAK_MEM_GB].last, "GB"),
         str(card.info.index) if card else UNKNOWN,
-        whole(GpuSeries.BUSY_PCT, "%"),
-        whole(GpuSeries.TEMPERATURE_C),
-        whole(GpuSeries.POWER_W),
-        ", ".join(notes),
+        *_vitals(run, rank, card, ["◂ slowest"] if slowest else []),
     ]

@@ -15,8 +15,8 @@ from gputui.units import card_name, clock, number
 
 def stage(run: RunData) -> str:
     current = run.lead.stage
-    if run.stop_requested:
-        return "stopping"
+    if run.is_stopping:
+        return stopping(run)
     if current is None:
         return "starting" if run.traits.has_worker else "waiting for the first step"
     words = f"{current.name} {current.detail}".strip()
@@ -25,6 +25,24 @@ def stage(run: RunData) -> str:
         words += f", {min(current.done_bytes, total_bytes or current.done_bytes) / 1e6:,.0f}"
         words += f" of {total_bytes / 1e6:,.0f} MB" if total_bytes else " MB"
     return words
+
+
+def stopping(run: RunData) -> str:
+    """What a stop is waiting for."""
+    record = run.stopping
+    if record is None or record.grace_s == 0 or not run.traits.has_own_exit_code:
+        return "stopping"
+    if record.grace_s is None:
+        return f"stopping: it has had {record.signal}, and may take its time to save"
+    return f"stopping: it has {clock(max(record.t + record.grace_s - time.time(), 0))} left to save and leave"
+
+
+def stop_line(run: RunData, cells: int) -> Line:
+    return spread(text(f"● {stopping(run)}", "warn"), strong("k", "accent") + muted(" kill at once"), cells)
+
+
+def prompt_line(prompt: str, cells: int) -> Line:
+    return spread(strong("It asks  ", "warn") + text(prompt), strong("i", "accent") + muted(" answer"), cells)
 
 
 def waiting_for(run: RunData, what: str, *, with_stage: bool = False) -> str:
@@ -63,7 +81,7 @@ def header(run: RunData, verdict: Verdict, cells: int) -> Line:
         timing = "" if verdict.metrics.duration_s is None else clock(verdict.metrics.duration_s)
     else:
         timing = clock(time.time() - run.meta.created) if remaining_s is None else f"eta {clock(remaining_s)}"
-        if run.stop_requested:
+        if run.is_stopping:
             state = strong("● stopping", "warn")
         elif stalls.ongoing(run):
             state = strong("! stalled", "warn")
@@ -83,7 +101,7 @@ def header(run: RunData, verdict: Verdict, cells: int) -> Line:
 def progress(run: RunData) -> Line:
     """The progress line of a headless run."""
     lead, planned, remaining_s = run.lead, run.config.steps, eta_s(run)
-    if not lead.steps or run.stop_requested:
+    if not lead.steps or run.is_stopping:
         return join([strong(run.meta.name, "accent"), muted(stage(run))])
     value, step_ms = lead.series[StepSeries.LOSS].last, lead.series[StepSeries.STEP_MS].last
     return join(

@@ -18,7 +18,7 @@ from gputui.report.text.terminal import no_color
 from gputui.report.views import comparison as report
 from gputui.report.views import profile
 from gputui.runs.references import typical_runs
-from gputui.trials.sweep import Sweep, repeats_of
+from gputui.trials.sweep import Sweep, meta_of, repeats_of
 from gputui.tui.screens.base import Page, footer
 from gputui.tui.screens.dialogs import Sheet
 from gputui.tui.widgets.lines import Lines
@@ -87,7 +87,8 @@ class CompareScreen(Page):
 
     def action_repeat(self) -> None:
         try:
-            self.gputui.run_trials(Sweep(repeats_of(self._groups), REPEATS))
+            metas = [meta_of(group) for group in self._groups]
+            self.gputui.run_trials(Sweep(repeats_of(self._groups), REPEATS), metas)
         except UsageError as error:
             self.gputui.complain(error)
 

@@ -16,6 +16,8 @@ from gputui.tui.widgets.lines import Lines
 
 Answer = TypeVar("Answer")
 
+KILL = "kill it at once, with no chance to save"
+
 
 class Dialog(ModalScreen[Answer | None]):
     CSS_PATH = STYLES
@@ -32,8 +34,11 @@ class Dialog(ModalScreen[Answer | None]):
 class Choice(Dialog[str]):
     """A question that is answered with one key. Esc answers None."""
 
-    def __init__(self, question: str, answers: dict[str, str]) -> None:
-        super().__init__()
+    def __init__(
+        self, question: str, answers: dict[str, str], details: Callable[[int], list[Line]] | None = None
+    ) -> None:
+        super().__init__(classes="-broad" if details else None)
+        self._details = details
         self._question = question
         self._answers = answers
 
@@ -48,7 +53,8 @@ class Choice(Dialog[str]):
     def _lines(self, cells: int) -> list[Line]:
         rows = [[strong(key, "accent"), text(words)] for key, words in self._answers.items()]
         rows.append([strong("esc", "accent"), muted("cancel")])
-        return [*wrap(strong(self._question), cells), [], *table(rows, cells, "r")]
+        details = [*self._details(cells), []] if self._details else []
+        return [*wrap(strong(self._question), cells), [], *details, *table(rows, cells, "r")]
 
 
 def bindings_of(screen: Screen[Any]) -> list[tuple[str, Binding, DOMNode]]:

@@ -20,11 +20,13 @@ from gputui.report.text.lines import Line, fit, join, muted, spread, strong
 from gputui.report.text.terminal import no_color
 from gputui.report.views import ranks, status
 from gputui.report.views import verdict as parts
+from gputui.runs.folder import DEFAULT_GRACE_S
 from gputui.runs.run import Run
 from gputui.tui.screens.base import Page, footer
-from gputui.tui.screens.dialogs import Choice, Sheet
+from gputui.tui.screens.dialogs import KILL, Choice, Sheet
 from gputui.tui.screens.profile import ProfileScreen
 from gputui.tui.screens.verdict import VerdictScreen
+from gputui.tui.widgets.keyboard import TypedLine
 from gputui.tui.widgets.lines import Lines
 from gputui.tui.widgets.output import OutputPane
 from gputui.tui.widgets.panel import PanelView
@@ -36,8 +38,10 @@ _SLOWEST_S = 1.5
 
 
 class LiveScreen(Page):
+    AUTO_FOCUS = ""
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("s", "stop", "stop", tooltip="Stop the run"),
+        Binding("k", "kill", "kill", tooltip="Kill the run that is stopping"),
         Binding("d", "detach", "detach", tooltip="Quit, and let the run go on"),
         Binding("v", "verdict", "verdict", tooltip="Show the verdict"),
         Binding("1", "zoom(0)", "zoom", key_display="1-4", tooltip="Zoom to a panel, or back"),
@@ -51,6 +55,8 @@ class LiveScreen(Page):
         Binding("h", "toggle_view('channels')", show=False, tooltip="Hide or show the loss channels"),
         Binding("n", "next_page", "more", tooltip="Next page of charts"),
         Binding("o", "output", "output", tooltip="Show or hide the workload's output"),
+        # With priority, so that keys which arrive in the same burst are typed and not taken as commands.
+        Binding("i", "type", show=False, priority=True, tooltip="Type a line to the command"),
         Binding("p", "profile('torch')", "profile", tooltip="Profile the next steps, or show the profile"),
         Binding("y", "profile('python')", show=False, tooltip="The same for Python, with pyinstrument"),
         Binding("f", "findings", show=False, tooltip="Show the findings in full"),
@@ -74,6 +80,7 @@ class LiveScreen(Page):
         self._panels = [PanelView(partial(self._panel, slot), str(slot + 1)) for slot in range(MOST_PER_PAGE)]
         self._grid = Grid(*self._panels, id="panels")
         self._output = OutputPane(run.folder.output_path())
+        self._typed = TypedLine(run.folder, self._output.echo)
         self._ranks = VerticalScroll(
             Lines(partial(ranks.rows, run)), id="ranks", classes="framed", can_focus=False
         )
@@ -87,6 +94,7 @@ class LiveScreen(Page):
         yield self._ranks
         self._output.display = False
         yield self._output
+        yield self._typed
         yield Lines(self._notices, id="notices")
         yield Lines(self._bottom_line, id="checks")
         yield footer()
@@ -109,23 +117,35 @@ class LiveScreen(Page):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         applies = {
             "stop": self.run.live,
+            "kill": self.run.live and self.run.is_stopping,
+            "type": self.run.live and self.run.traits.has_own_exit_code and not self._typed.display,
             "detach": self.run.live,
             "verdict": not self.run.live,
             "scroll_output": self._output.display or self._ranks.display,
             "findings": bool(self.verdict.findings),
             "profile": self.run.traits.runs_here,
-            "ranks": self.run.world_size > 1,
+            "ranks": ranks.count_rows(self.run) > 0,
         }
         return applies.get(action, True)
 
     def action_stop(self) -> None:
-        def answered(answer: str | None) -> None:
-            if answer:
-                self.gputui.stop_run(self.run.folder)
+        if self.run.is_stopping:
+            self.action_kill()
+        elif self.run.traits.has_own_exit_code:
+            self._ask_to_stop("Stop", {"y": f"stop it, and give it {DEFAULT_GRACE_S:g} s to save", "k": KILL})
+        else:
+            self._ask_to_stop("Stop", {"y": "stop it, and keep its steps"})
 
-        self.app.push_screen(
-            Choice(f"Stop {self.run.meta.name}?", {"y": "stop it, and keep its steps"}), answered
-        )
+    def action_kill(self) -> None:
+        self._ask_to_stop("Kill", {"k": KILL})
+
+    def action_type(self) -> None:
+        if not self.run.meta.takes_typing:
+            self.notify("Only a command that was started in the app can be typed to.")
+            return
+        if not self._output.display:
+            self.action_output()
+        self._typed.open()
 
     def action_detach(self) -> None:
         self.app.exit()
@@ -183,7 +203,7 @@ class LiveScreen(Page):
             self.action_leave()
 
     def _tick(self) -> None:
-        was_live = self.run.live
+        was_live, was_stopping = self.run.live, self.run.is_stopping
         if self.run.refresh():
             self.verdict = self.run.verdict()
             self._show_profile_if_due()
@@ -194,8 +214,17 @@ class LiveScreen(Page):
             cpu_s, self._cpu_s = self._cpu_s, time.process_time()
             self.set_timer(min(max((self._cpu_s - cpu_s) / _CPU_SHARE, _FASTEST_S), _SLOWEST_S), self._tick)
         elif was_live:
+            self._typed.close()
+        if (was_live, was_stopping) != (self.run.live, self.run.is_stopping):
             self.refresh_bindings()
         self._show_verdict_if_due()
+
+    def _ask_to_stop(self, verb: str, answers: dict[str, str]) -> None:
+        def answered(answer: str | None) -> None:
+            if answer:
+                self.gputui.stop_run(self.run.folder, 0 if answer == "k" else DEFAULT_GRACE_S)
+
+        self.app.push_screen(Choice(f"{verb} {self.run.meta.name}?", answers), answered)
 
     def _ask_for_profile(self, kind: str | None) -> None:
         if kind not in PROFILE_KINDS:  # The profile screen was left without asking for another.
@@ -240,12 +269,14 @@ class LiveScreen(Page):
         run, count = self.run, len(self._page_panels())
         if self._zoomed is not None and self._zoomed >= count:
             self._zoomed = None
-        self._ranks.display = run.world_size > 1 and self._ranks_wanted and self._zoomed is None
-        slowest = self.verdict.metrics.slowest_rank
-        title = f"{run.world_size} ranks" + ("" if slowest is None else f", rank {slowest} is the slowest")
+        rows, title = ranks.count_rows(run), ranks.title(run, self.verdict.metrics.slowest_rank)
+        self._ranks.display = rows > 0 and self._ranks_wanted and self._zoomed is None
         if self._ranks.border_title != title:
             self._ranks.border_title = title
-        below = run.world_size + 3 if self._ranks.display else 0
+        hint = "i type a line" if run.live and run.meta.takes_typing and not self._typed.display else None
+        if self._output.border_subtitle != hint:
+            self._output.border_subtitle = hint
+        below = rows + 3 if self._ranks.display else 0
         if self._output.display:
             below += self.size.height // 3
         # Two rows of charts need some height. The table of ranks has the GPUs' readings too.
@@ -281,6 +312,10 @@ class LiveScreen(Page):
         return found + (parts.notices(self.verdict, cells) if tall or not self.run.lead.steps else [])
 
     def _bottom_line(self, cells: int) -> list[Line]:
+        if self.run.live and self.run.is_stopping:
+            return [status.stop_line(self.run, cells)]
+        if self.run.live and (prompt := self._typed.unanswered_prompt()):
+            return [status.prompt_line(prompt, cells)]
         if self.view.cursor is None:
             return [status.check_strip(self.verdict.checks, cells)]
         where = strong(f"┊ step {self.view.cursor:,}", "accent")

@@ -94,10 +94,7 @@ class RunsScreen(FilteredPage):
 
     def action_again(self) -> None:
         if folder := self._chosen:
-            question = Choice(f"Run {folder.meta.name} again?", {"y": "start it, with the same settings"})
-            self.app.push_screen(
-                question, lambda answer: self.gputui.run_again(folder.meta) if answer else None
-            )
+            self.gputui.run_again(folder.meta, always_ask=True)
 
     def action_delete(self) -> None:
         if doomed := list(self._marked.values()) or [folder for folder in [self._chosen] if folder]:

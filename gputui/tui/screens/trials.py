@@ -19,7 +19,6 @@ from gputui.trials.runner import Trials
 from gputui.trials.sweep import Sweep
 from gputui.tui.screens.base import Page, footer
 from gputui.tui.screens.compare import CompareScreen
-from gputui.tui.screens.dialogs import Choice
 from gputui.tui.widgets.lines import Lines
 from gputui.tui.widgets.panel import PanelView
 
@@ -52,8 +51,7 @@ class TrialsScreen(Page):
         return {"stop": not self.trials.done, "leave": self.trials.done}.get(action, True)
 
     def action_stop(self) -> None:
-        question = Choice("Stop the trials?", {"y": "stop, and keep the finished ones"})
-        self.app.push_screen(question, lambda answer: self.trials.stop() if answer else None)
+        self.gputui.ask_to_stop_trials(self.trials, "Stop the trials?", "y")
 
     def _tick(self) -> None:
         trials = self.trials

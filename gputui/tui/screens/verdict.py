@@ -95,7 +95,7 @@ class VerdictScreen(Page):
         except UsageError as error:
             self.gputui.complain(error)
         else:
-            self.gputui.run_trials(Sweep(variants, _REPEATS))
+            self.gputui.run_trials(Sweep(variants, _REPEATS), [self.run.meta])
 
     def action_profile(self) -> None:
         self.app.push_screen(ProfileScreen(self.run))

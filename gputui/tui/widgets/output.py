@@ -23,6 +23,11 @@ class OutputPane(ScrollView, can_focus=False):
         if self.display and self._output.refresh():
             self._lay_out()
 
+    def echo(self, line: str) -> None:
+        self._output.refresh()
+        self._output.add(line + "\n")
+        self._lay_out()
+
     def on_resize(self) -> None:
         self._output.refresh()
         self._wrapped = {}

@@ -1,0 +1,62 @@
+"""Which of a command's uncaught exceptions ended its job, and which it survived.
+
+The exit code cannot tell: a shell may hide it, and a launcher may start the job again.
+"""
+
+from gputui import events
+from gputui.data.run import RunData
+from gputui.protocol.failures import says_a_peer_was_lost
+from gputui.protocol.series import StepSeries
+
+_LINGERING_S = 120
+"""Of several failures, only those within this time of the last can be the cause."""
+_PRINTING_LAG_S = 1
+"""A loss that was printed before a failure may be read so long after it."""
+
+
+def only_lost_a_peer(failure: events.Failure) -> bool:
+    """Whether a failure only follows from another rank's death, and so is not the cause."""
+    return failure.kind == "exception" and says_a_peer_was_lost(failure.message)
+
+
+def fatal(run: RunData) -> list[events.Failure]:
+    """The failures that can have ended the run."""
+    if not run.traits.has_own_exit_code:
+        return run.failures
+    ending = run.exit
+    if ending is None or ending.stopped or not run.ended:
+        return []
+    found = [failure for failure in run.failures if not recovered(run, failure)]
+    if ending.code:
+        # A helper that failed long before is not why the command did.
+        found = [failure for failure in found if failure.in_training or failure.t > ending.t - _LINGERING_S]
+    # A launcher's failure comes after its rank's, and under the same rank.
+    latest = {(f.rank, f.in_training, only_lost_a_peer(f)): f for f in sorted(found, key=lambda f: f.t)}
+    return list(latest.values())
+
+
+def recovered(run: RunData, failure: events.Failure) -> bool:
+    """Whether training went on after it. After a training process's own failure, that takes a new process."""
+    accounts = [account for account in run.accounts if account.rank == failure.rank]
+    if failure.in_training:
+        return any(account.began > failure.t for account in accounts)
+    # A helper that is no rank reports as rank 0, even on a node that lacks that rank.
+    if failure.rank == 0 and 0 not in run.ranks:
+        accounts = run.accounts
+    outlived = any(account.complete and account.t > failure.t for account in accounts)
+    if outlived and run.exit and run.exit.code == 0:
+        return True
+    return _last_step_at(run, failure) > failure.t
+
+
+def is_in_doubt(run: RunData) -> bool:
+    """Whether only printed losses follow a failure, and so closely that they may have come before it."""
+    if not run.from_log:
+        return False
+    early = (failure for failure in run.failures if failure.kind != "signal")
+    return any(0 < _last_step_at(run, failure) - failure.t < _PRINTING_LAG_S for failure in early)
+
+
+def _last_step_at(run: RunData, failure: events.Failure) -> float:
+    rank = run.ranks.get(failure.rank, run.lead if failure.rank == 0 else None)
+    return (rank.series[StepSeries.TIME].last or 0) if rank else 0

@@ -1,0 +1,28 @@
+"""Writing progress and relayed output. A run must not end because nobody can read about it."""
+
+import os
+import select
+import sys
+from typing import TextIO
+
+
+def open_closed_streams() -> None:
+    """Points stdin, stdout and stderr at /dev/null if they are closed. A file would take their number."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            null = os.open(os.devnull, os.O_RDWR)
+            if null != number:
+                os.dup2(null, number)
+            os.set_inheritable(number, True)
+            setattr(sys, name, os.fdopen(number, "w" if number else "r"))
+
+
+def write(stream: TextIO, data: bytes) -> None:
+    """Writes past the stream's buffer. What a closed pipe, a lost terminal or a full disk refuses is lost."""
+    while data:
+        try:
+            data = data[os.write(stream.fileno(), data) :]
+        except BlockingIOError:
+            select.select([], [stream], [])
+        except OSError:
+            return

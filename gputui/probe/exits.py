@@ -1,0 +1,84 @@
+"""The ways in which a training process, thread or task can end. Few of them run atexit functions."""
+
+from __future__ import annotations
+
+import functools
+import os
+import posix
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn
+
+ErrorReport = Callable[[BaseException], None]
+
+
+def before_os_exit(finish: Callable[[], None]) -> None:
+    leave = os._exit
+
+    @functools.wraps(leave)
+    def finish_and_leave(status: int) -> NoReturn:
+        try:
+            finish()
+        finally:
+            leave(status)
+
+    # pickle looks the function up in posix.
+    os._exit = posix._exit = finish_and_leave
+
+
+def before_a_child_ends(finish: Callable[[], None], report: ErrorReport) -> None:
+    """For a process of multiprocessing's, which prints an uncaught exception and keeps it nowhere."""
+    process = sys.modules.get("multiprocessing.process")
+    if process is None or process.parent_process() is None:
+        return
+    from multiprocessing import util
+
+    util.Finalize(None, finish, exitpriority=100)
+    print_exc, pid = traceback.print_exc, os.getpid()
+
+    @functools.wraps(print_exc)
+    def print_and_report(*arguments: Any, **options: Any) -> None:
+        print_exc(*arguments, **options)
+        error = sys.exc_info()[1]
+        is_uncaught = sys._getframe(1).f_code.co_name == "_bootstrap" and os.getpid() == pid
+        if is_uncaught and isinstance(error, Exception):
+            report(error)
+
+    traceback.print_exc = print_and_report
+
+
+def before_each_pool_result(settle: Callable[[], None]) -> None:
+    """For a worker of a multiprocessing.Pool. The pool may kill it as soon as it has the last result."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not (frame.f_code.co_name == "worker" and _is_in(frame, "multiprocessing.pool")):
+        frame = frame.f_back
+    writer = getattr(frame.f_locals.get("outqueue"), "_writer", None) if frame else None
+    if writer is None:
+        return
+    send = writer.send_bytes
+
+    def settle_and_send(*arguments: Any, **options: Any) -> None:
+        settle()
+        send(*arguments, **options)
+
+    writer.send_bytes = settle_and_send
+
+
+def when_a_thread_dies(has_trained: Callable[[], bool], report: ErrorReport) -> None:
+    """Reports an uncaught exception in a thread that has trained. The process would exit with 0."""
+    hook = threading.excepthook
+
+    @functools.wraps(hook)
+    def print_and_report(details: threading.ExceptHookArgs) -> None:
+        if isinstance(details.exc_value, Exception) and has_trained():
+            report(details.exc_value)
+        hook(details)
+
+    threading.excepthook = print_and_report
+
+
+def _is_in(frame: FrameType, module: str) -> bool:
+    return frame.f_globals.get("__name__") == module

@@ -1,0 +1,114 @@
+"""Wrapping other libraries' functions, in a way that can be undone and that torch.compile does not see."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from gputui.probe.boot import AfterImport
+from gputui.probe.steps.loop import Loop
+from gputui.probe.watcher import guarded, watcher
+
+loop = Loop()
+compiling = torch.compiler.is_compiling
+_frames = torch._C._dynamo.eval_frame
+# Looked up now: if one is missing, nothing has been installed yet.
+_set_eval_frame = _frames.set_eval_frame
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_undo: list[Callable[[], object]] = []
+
+
+def never_compiled(function: Any) -> Any:
+    """Marks a function for torch.compile to skip. After a graph break it would pass for the user's code."""
+    if hasattr(_frames, "set_code_exec_strategy"):
+        actions = _frames._FrameAction
+        _frames.set_code_exec_strategy(
+            function.__code__, _frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
+        )
+    else:
+        _frames.skip_code(function.__code__)  # type: ignore[attr-defined]
+    return function
+
+
+@never_compiled
+def report(moment: Callable[..., None], *arguments: Any) -> None:
+    """Calls the probe's own code, hidden from torch's tracers. An error in it turns the probe off."""
+    if compiling() or watcher.off:
+        return
+    callback = _set_eval_frame(None) if loop.compiles else None
+    try:
+        with watcher.lock:
+            if _dispatch_modes():
+                with torch._C._DisableTorchDispatch():
+                    moment(*arguments)
+            else:
+                moment(*arguments)
+    except Exception as error:
+        watcher.turn_off(error)
+    finally:
+        if callback is not None:
+            _set_eval_frame(callback)
+
+
+@never_compiled
+def call_uncompiled(function: Callable[[], None]) -> None:
+    callback = _set_eval_frame(None)
+    try:
+        function()
+    finally:
+        _set_eval_frame(callback)
+
+
+def wrap(owner: Any, name: str, make: Callable[[Any], Any]) -> None:
+    """Replaces a function by what `make` makes of it."""
+    original = getattr(owner, name)
+    wrapper = functools.wraps(original)(never_compiled(make(original)))
+    setattr(owner, name, wrapper)
+
+    def unwrap() -> None:
+        # If a library has since wrapped the wrapper, its own wrapper must stay.
+        if getattr(owner, name) is wrapper:
+            setattr(owner, name, original)
+
+    _undo.append(unwrap)
+
+
+def call_after(owner: Any, name: str, moment: Callable[[Any], None]) -> None:
+    """Reports an object each time that its method of this name has returned."""
+
+    def make(original: Any) -> Any:
+        def method(self: Any, *arguments: Any, **options: Any) -> Any:
+            result = original(self, *arguments, **options)
+            report(moment, self)
+            return result
+
+        return method
+
+    wrap(owner, name, make)
+
+
+def when_imported(callbacks: dict[str, Callable[[ModuleType], None]]) -> None:
+    """Calls each function with its module: now if that has been imported, and else once it is."""
+    waiting: dict[str, Callable[[ModuleType], object]] = {}
+    for name, callback in callbacks.items():
+        if name in sys.modules:
+            callback(sys.modules[name])
+        else:
+            waiting[name] = guarded(callback)
+    finder = AfterImport(waiting)
+    sys.meta_path.insert(0, finder)
+    _undo.append(finder.remove)
+
+
+def undo_later(undo: Callable[[], object]) -> None:
+    _undo.append(undo)
+
+
+def undo_all() -> None:
+    while _undo:
+        _undo.pop()()

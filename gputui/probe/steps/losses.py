@@ -1,0 +1,148 @@
+"""Finding the loss that a backward pass starts from, as the script itself would print it."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from gputui.probe import link
+from gputui.probe.steps import tensors
+from gputui.probe.steps.passes import Grade
+
+
+class Loss(NamedTuple):
+    values: torch.Tensor
+    """Plain, and with no graph."""
+    factor: float = 1.0
+    weights: torch.Tensor | None = None
+    """For several values: the gradient that the script gave for them."""
+
+    def kept(self, grade: Grade, gpu: torch.device | None) -> Any:
+        """One number, as a float or as a copy on the GPU."""
+        if grade is Grade.ACTIVATIONS:
+            return tensors.keep(tensors.worst(self.values), 1.0, gpu)
+        if self.values.numel() != 1:
+            return tensors.keep(tensors.weighted_sum(self.values, self.weights), self.factor, gpu)
+        return tensors.keep(self.values, self.factor, gpu)
+
+
+class BackwardCall(NamedTuple):
+    """The arguments of torch's engine, which `backward` and `autograd.grad` both call."""
+
+    outputs: Sequence[Any]
+    gradients: Sequence[Any]
+    keep_graph: bool = False
+    create_graph: bool = False
+    inputs: Sequence[Any] = ()
+    allow_unreachable: bool = True
+    accumulate_grad: bool = True
+
+    @property
+    def is_for_parameters(self) -> bool:
+        return any(isinstance(tensor, torch.nn.Parameter) for tensor in self.inputs)
+
+
+class _ScaledLoss(NamedTuple):
+    result: weakref.ref[Any]
+    loss: torch.Tensor
+    factor: float
+    scaler: Any
+    """The GradScaler that made the result, if one did."""
+
+
+class LossFinder:
+    def __init__(self) -> None:
+        self.declared: tuple[torch.Tensor, float] | None = None
+        """While a library that scales by itself runs a pass: the loss that it was given, and its weight."""
+        self.microbatch_weight: float | None = None
+        """While a pipeline runs a step: the weight of each microbatch's loss."""
+        self.in_a_trial = False
+        """Whether a library is running passes on made-up values, only to learn their shapes."""
+        self.shared_by: list[int] | None = None
+        """Once a loss has been only this rank's share: the ranks whose shares add up to it."""
+        self._scaled: deque[_ScaledLoss] = deque(maxlen=16)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a scalar that is backpropagated is the loss as it is, once it is unscaled."""
+        return self.declared is None and self.microbatch_weight is None and self.shared_by is None
+
+    def scaled(self, loss: Any, result: Any, scaler: Any, factor: float = 1.0) -> None:
+        """Notes that `result` stands for `loss` times `factor`. Both may be lists."""
+        if isinstance(loss, torch.Tensor):
+            if result is not loss:
+                self._scaled.append(_ScaledLoss(weakref.ref(result), loss.detach(), factor, scaler))
+        elif isinstance(loss, (list, tuple)) and isinstance(result, (list, tuple)):
+            for one_loss, one_result in zip(loss, result):
+                self.scaled(one_loss, one_result, scaler, factor)
+
+    def unscaled(self, tensor: Any) -> tuple[Any, float]:
+        """The loss as it was before it was scaled against underflow, and its weight."""
+        if not self._scaled:
+            return tensor, 1.0
+        found = None
+        # A subclass's `scale` may call its parent's, so one result can be here twice.
+        for entry in tuple(self._scaled):
+            self._scaled.popleft()
+            if entry.result() is tensor:
+                found = entry
+            else:
+                self._scaled.append(entry)
+        if found:
+            return found.loss, found.factor
+        # The script has worked on the scaled loss, as in `scaler.scale(loss) / 2`.
+        scale = getattr(self._scaled[-1].scaler, "_scale", None)
+        self._scaled.clear()
+        return (tensor if scale is None else tensor.detach() / scale.to(tensor.device)), 1.0
+
+    def find(self, call: BackwardCall) -> tuple[Grade, list[Loss]]:
+        """What kind of pass it is, and the losses that it starts from. Raises if one cannot be read."""
+        if self.declared:
+            return Grade.LOSS, [self._loss(*self.declared)]
+        pairs = [pair for pair in zip(call.outputs, call.gradients) if isinstance(pair[0], torch.Tensor)]
+        scalars = [output for output, _ in pairs if output.numel() == 1]
+        if self.microbatch_weight is not None:
+            losses = [self._loss(scalar, self.microbatch_weight) for scalar in scalars]
+            return (Grade.LOSS if losses else Grade.ACTIVATIONS), losses
+        if not call.accumulate_grad:
+            return self._find_for_grad(call, [output for output, _ in pairs], scalars)
+        if scalars and len(scalars) == len(pairs):
+            return Grade.LOSS, [self._loss(*self.unscaled(scalar)) for scalar in scalars]
+        if not pairs:
+            return Grade.UNREAD, []
+        if any(_is_activation(output) for output, _ in pairs):
+            return Grade.ACTIVATIONS, [Loss(tensors.plain_values(output)) for output, _ in pairs]
+        losses = [self._loss(*self.unscaled(output), gradient) for output, gradient in pairs]
+        return Grade.PER_SAMPLE, losses
+
+    def _find_for_grad(
+        self, call: BackwardCall, outputs: list[Any], scalars: list[Any]
+    ) -> tuple[Grade, list[Loss]]:
+        if not call.is_for_parameters:
+            grade = Grade.INPUT_GRADIENT
+        else:
+            grade = Grade.INNER_GRADIENT if call.create_graph else Grade.WEIGHT_GRADIENT
+        if grade is not Grade.WEIGHT_GRADIENT:
+            outputs = scalars  # The derivative of a whole field, as for an equation, starts from no loss.
+        if not outputs:
+            return Grade.UNREAD, []
+        # Their gradients are left out, as they may be a whole batch of them.
+        return grade, [self._loss(*self.unscaled(output)) for output in outputs]
+
+    def _loss(self, tensor: Any, factor: float, gradient: Any = None) -> Loss:
+        if share := tensors.share_of(tensor):
+            self.shared_by, weight = share
+            factor *= weight
+        elif self.shared_by:
+            factor /= len(self.shared_by)  # Each of those ranks has all of this loss.
+        weights = None if gradient is None else tensors.plain_values(gradient)
+        return Loss(tensors.plain_values(tensor), factor, weights)
+
+
+def _is_activation(output: torch.Tensor) -> bool:
+    """Whether it is more likely a stage's output than a loss for each sample. Only ranks have stages."""
+    return link.rank_and_size()[1] > 1 and sum(size > 1 for size in output.shape) > 1

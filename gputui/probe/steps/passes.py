@@ -1,0 +1,93 @@
+"""The backward passes that wait for their update. Each thread has its own."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from threading import get_ident
+from typing import Any
+
+
+class Grade(IntEnum):
+    """How surely a backward pass starts from the loss that is trained on.
+
+    A step's loss is the sum of its passes of the highest grade. The others are only checked for NaN.
+    """
+
+    UNREAD = 0
+    """It starts from something that has no value to read, such as an edge of the graph."""
+    ACTIVATIONS = 1
+    """It continues a pass that began elsewhere, as in a stage of a pipeline."""
+    INPUT_GRADIENT = 2
+    """`autograd.grad` for something that is not a parameter, as in a gradient penalty."""
+    INNER_GRADIENT = 3
+    """`autograd.grad` for parameters, with a graph for a later pass, as in meta-learning."""
+    WEIGHT_GRADIENT = 4
+    """`autograd.grad` for parameters."""
+    PER_SAMPLE = 5
+    """`backward` from several values, each with a weight."""
+    LOSS = 6
+
+
+class Passes:
+    """What one thread has done since its last update."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.grade = Grade.UNREAD
+        self.losses: list[Any] = []
+        self.update_depth = 0
+        """How many calls of `step` the thread was last known to be inside. An optimizer may wrap another."""
+        self.closure_calls = 0
+        self.has_updated = False
+
+    @property
+    def is_mid_step(self) -> bool:
+        """Whether an update is due. An evaluation may take gradients too, but not for the weights."""
+        return self.count > 0 and self.grade not in (Grade.INPUT_GRADIENT, Grade.INNER_GRADIENT)
+
+    def add(self, grade: Grade, losses: list[Any]) -> list[Any]:
+        """Takes in a pass. Returns the losses that have turned out to be no part of the step's."""
+        self.count += 1
+        if grade < self.grade:
+            return losses
+        if grade == self.grade:
+            self.losses += losses
+            return []
+        outranked, self.losses, self.grade = self.losses, losses, grade
+        return outranked
+
+    def take(self) -> list[Any]:
+        losses = self.losses
+        self.count, self.grade, self.losses = 0, Grade.UNREAD, []
+        return losses
+
+
+class ThreadPasses(dict[int, Passes]):
+    """The passes of each thread, by its id."""
+
+    def __missing__(self, thread: int) -> Passes:
+        passes = self[thread] = Passes()
+        return passes
+
+    def current(self) -> Passes:
+        return self[get_ident()]
+
+    def has_current_thread(self) -> bool:
+        passes = self.get(get_ident())
+        return passes is not None and (passes.has_updated or passes.count > 0)
+
+    def for_update(self) -> Passes:
+        """This thread's passes. If it has none, it takes over those of the threads that never update."""
+        own = self.current()
+        if not own.count:
+            helpers = [other for other in self.values() if other.count and not other.has_updated]
+            own.grade = max((helper.grade for helper in helpers), default=own.grade)
+            for helper in helpers:
+                if helper.grade == own.grade:
+                    own.count += helper.count
+                    own.losses += helper.take()
+        own.has_updated = True
+        return own
+
+    def take_all(self) -> list[Any]:
+        return [loss for passes in self.values() for loss in passes.take()]

@@ -1,0 +1,34 @@
+"""The files through which a watched process shows itself to its recorder. They lie beside the pipe.
+
+Unlike a record, a file is there the moment that the call returns, even if the process is killed next.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+ARRIVED_FILE = "gputui-probe-arrived"
+"""A process maps this file when the probe arrives in it, so it shows in its memory map and its forks'."""
+
+_OPEN = "open"
+
+
+class OpenAccount(NamedTuple):
+    """A process that trains, and has not yet said that it has sent everything. Its file is empty."""
+
+    process: int
+    rank: int
+    attempt: int
+    """How often torchrun had restarted the job when the process started."""
+    began_ms: int
+    """Unix time."""
+
+    @property
+    def file_name(self) -> str:
+        return ".".join(map(str, [_OPEN, *self]))
+
+
+def open_accounts(folder: str) -> list[OpenAccount]:
+    names = (name.split(".") for name in sorted(os.listdir(folder)))
+    return [OpenAccount(*map(int, numbers)) for kind, *numbers in names if kind == _OPEN]
