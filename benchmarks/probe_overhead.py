@@ -15,7 +15,7 @@ import time
 
 from common import GPUTUI, scratch_home
 
-BLOCKS = 40
+BLOCKS = 100
 BLOCK_S = 0.08
 
 

@@ -12,13 +12,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from gputui.probe import integrations, patches
-from gputui.probe.patches import call_after, compiling, loop, never_compiled, report, wrap
+from gputui.probe.patches import call_after, loop, never_compiled, report, tries_shortcut, wrap
 from gputui.probe.profiling.ownership import TorchProfiler
 from gputui.probe.steps.loop import Capture
 from gputui.probe.watcher import watcher
 
 _running_pass = torch._C._current_graph_task_id
 _NO_PASS = -1
+_is_traced = torch.compiler.is_dynamo_compiling
 _wrapped_scalers: weakref.WeakSet[type] = weakref.WeakSet()
 
 
@@ -69,8 +70,12 @@ def _run_backward(original: Any) -> Any:
         # Activation checkpointing runs backward passes inside the real one.
         if _running_pass() != _NO_PASS:
             return original(*arguments, **options)
-        report(loop.before_backward, arguments, options)
-        wants_after = loop.wants_after_backward
+        shortcut, wants_after = watcher.shortcut, False
+        if not (
+            shortcut and options.get("accumulate_grad") and tries_shortcut(shortcut.backward, arguments[0])
+        ):
+            report(loop.before_backward, arguments, options)
+            wants_after = loop.wants_after_backward
         try:
             result = original(*arguments, **options)
         except BaseException:
@@ -87,18 +92,25 @@ def _run_backward(original: Any) -> Any:
 
 
 def _before_update(optimizer: Any, arguments: Any, options: Any) -> None:
-    if not compiling():
+    if _is_traced():
+        return
+    shortcut = watcher.shortcut
+    if not (shortcut and tries_shortcut(shortcut.before_update)):
         report(loop.before_update, optimizer)
 
 
 def _after_update(optimizer: Any, arguments: Any, options: Any) -> None:
-    if not compiling():
+    if _is_traced():
+        return
+    shortcut = watcher.shortcut
+    if not (shortcut and tries_shortcut(shortcut.after_update, optimizer)):
         report(loop.after_update, optimizer)
 
 
 def _next_batch(original: Any) -> Any:
     def __next__(self: Any) -> Any:
-        report(loop.before_fetch)
+        if not watcher.shortcut:
+            report(loop.before_fetch)
         try:
             batch = original(self)
         except StopIteration:
@@ -144,7 +156,7 @@ def _capture_begin(original: Any) -> Any:
     def capture_begin(self: Any, *arguments: Any, **options: Any) -> Any:
         result = original(self, *arguments, **options)
         loop.capture = self._gputui = Capture()
-        watcher.capturing = True
+        watcher.capturing, watcher.shortcut = True, None
         return result
 
     return capture_begin

@@ -45,7 +45,7 @@ def step(loss: Any) -> None:
     if watcher.capturing:
         return
     tracker = watcher.tracker or watcher.start(loss.device if _is_tensor(loss) else None)
-    is_first_call, watcher.manual = not watcher.manual, True
+    is_first_call, watcher.manual, watcher.shortcut = not watcher.manual, True, None
     if tracker is None:
         return
     watcher.watch_threads()

@@ -56,6 +56,21 @@ def report(moment: Callable[..., None], *arguments: Any) -> None:
 
 
 @never_compiled
+def tries_shortcut(method: Callable[..., bool], *arguments: Any) -> bool:
+    """`report`, for a method of the shortcut. Says whether nothing is left to do."""
+    callback = _set_eval_frame(None) if loop.compiles else None
+    try:
+        with watcher.lock:
+            return method(*arguments)
+    except Exception as error:
+        watcher.turn_off(error)
+        return True
+    finally:
+        if callback is not None:
+            _set_eval_frame(callback)
+
+
+@never_compiled
 def call_uncompiled(function: Callable[[], None]) -> None:
     callback = _set_eval_frame(None)
     try:

@@ -28,7 +28,7 @@ from gputui.protocol.stages import StageName
 if TYPE_CHECKING:
     from gputui.probe.failure import Description
 
-_INTERVAL_S = 0.1
+_INTERVAL_S = 0.2
 _MAX_QUEUED = 200_000
 _MAX_ROWS = 500
 

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from gputui.probe import exits, failure, link
 from gputui.probe.account import Account
@@ -24,6 +24,9 @@ from gputui.protocol.facts import Facts
 from gputui.protocol.logged import SeriesName
 from gputui.protocol.notices import Topic
 from gputui.protocol.stages import StageName
+
+if TYPE_CHECKING:
+    from gputui.probe.steps.shortcut import Shortcut
 
 _DEVICE_PATIENCE_S = 60
 _HURRIED_PATIENCE_S = 2
@@ -75,6 +78,8 @@ class Watcher:
         """Whether the script ends its own steps."""
         self.passes = ThreadPasses()
         self.tracker: StepTracker | None = None
+        self.shortcut: Shortcut | None = None
+        """For the next steps, if they are like the last. Anything out of the ordinary drops it."""
         self.account: Account | None = None
         self.device: Any = None
         self.on_gpu = False
@@ -157,7 +162,7 @@ class Watcher:
         """
         if failure.is_from_a_signal_handler(error):
             raise error
-        self.off = self.broken = True
+        self.off, self.broken, self.shortcut = True, True, None
         self._say_off(f"The probe turned itself off, and training went on: {failure.one_line(error)}.")
 
     def report_no_hooks(self, error: BaseException) -> None:
@@ -188,6 +193,7 @@ class Watcher:
         if self.account is None or not self.lock.acquire(timeout=_HURRIED_PATIENCE_S):
             return
         try:
+            self.shortcut = None
             with suppress(Exception):  # The account then stays open, which the recorder sees.
                 self._close(self.account, patience_s)
             self.tracker = self.account = self._claim = None

@@ -7,6 +7,7 @@ from typing import Any
 
 from gputui.probe.patches import call_after, loop, report, wrap
 from gputui.probe.steps.optimizers import STEP_CODES
+from gputui.probe.watcher import watcher
 
 
 def hook(module: ModuleType) -> None:
@@ -42,6 +43,7 @@ def _backward(original: Any) -> Any:
 
 
 def _declare(engine: Any, loss: Any, averages: bool) -> None:
+    watcher.shortcut = None
     loop.losses.declared = loss, 1 / engine.gradient_accumulation_steps() if averages else 1.0
 
 

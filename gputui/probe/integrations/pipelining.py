@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from gputui.probe.patches import loop, report, wrap
+from gputui.probe.watcher import watcher
 
 
 def hook(module: ModuleType) -> None:
@@ -40,6 +41,7 @@ def _find_shapes(original: Any) -> Any:
 
 
 def _step_starts(schedule: Any) -> None:
+    watcher.shortcut = None
     # With `scale_grads` the schedule divides the gradients by the number of microbatches.
     averages = getattr(schedule, "scale_grads", False)
     loop.losses.microbatch_weight = 1 / schedule._n_microbatches if averages else 1.0

@@ -55,7 +55,8 @@ class Batches:
         """Into how many parts the training's sampler cuts the data for the ranks, if it does."""
         self.countable = True
         """False once a loader has ended while its batches may go on, as under itertools.cycle."""
-        self._epochs: deque[_Epoch] = deque(maxlen=64)
+        self.epochs: deque[_Epoch] = deque(maxlen=64)
+        """Those that have fetched, and are not known to be done with."""
         self._datasets: set[int] = set()
         """Those that have been trained on."""
         self._awaited: dict[int, int] = {}
@@ -67,8 +68,8 @@ class Batches:
         if epoch is None:
             epoch = iterator._gputui_epoch = _Epoch(iterator)
             self._awaited.pop(epoch.dataset, None)
-        if epoch not in self._epochs:
-            self._epochs.append(epoch)
+        if epoch not in self.epochs:
+            self.epochs.append(epoch)
         rows = _rows(batch)
         # Only the last batch can be short. Elsewhere a short first axis is not the batch's.
         epoch.waiting.append(rows if rows and rows < epoch.size and _is_last(iterator) else epoch.size)
@@ -80,10 +81,10 @@ class Batches:
 
     def used(self) -> None:
         """Counts what a backward pass has trained on."""
-        if not self._epochs:
+        if not self.epochs:
             return
-        feeding = [epoch for epoch in self._epochs if epoch.waiting and epoch.feeds_training()]
-        latest = self._epochs[-1]
+        feeding = [epoch for epoch in self.epochs if epoch.waiting and epoch.feeds_training()]
+        latest = self.epochs[-1]
         # A framework may fetch all of a tiny dataset ahead, and a script may fetch under no_grad.
         if not feeding and latest.waiting and (latest.dataset in self._datasets or not self._datasets):
             feeding = [latest]
@@ -97,9 +98,9 @@ class Batches:
 
     def take(self) -> int:
         """The samples of the passes since the last call, or 0 if they are not known."""
-        if not self._epochs:
+        if not self.epochs:
             return 0
-        for epoch in tuple(self._epochs):
+        for epoch in tuple(self.epochs):
             if epoch.trained_on:
                 self._take_surplus(epoch)
             if not epoch.trained_on or (epoch.is_over and not (epoch.exhausted and epoch.waiting)):
@@ -117,10 +118,10 @@ class Batches:
             self._used.append(epoch.waiting.popleft())
 
     def _drop(self, epoch: _Epoch) -> None:
-        self._epochs.remove(epoch)
+        self.epochs.remove(epoch)
         epoch.waiting.clear()
-        has_restarted = any(other.dataset == epoch.dataset for other in self._epochs)
-        other_goes_on = any(other.ran_beside_another and not other.is_over for other in self._epochs)
+        has_restarted = any(other.dataset == epoch.dataset for other in self.epochs)
+        other_goes_on = any(other.ran_beside_another and not other.is_over for other in self.epochs)
         if epoch.exhausted and epoch.ran_beside_another and other_goes_on and not has_restarted:
             self._awaited[epoch.dataset] = 0
 

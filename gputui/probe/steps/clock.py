@@ -33,6 +33,10 @@ Stamp = Any
 Scalars = Sequence[tuple[SeriesName, Any]]
 """Named floats, scalar tensors or Scaled ones. Those of one name are added up."""
 
+# Looking up an enum's member is slow.
+_LOSS, _LR, _SAMPLES = StepSeries.LOSS, StepSeries.LR, StepSeries.SAMPLES
+_TIME, _STEP_MS = StepSeries.TIME, StepSeries.STEP_MS
+
 _MAX_UNCOPIED = 1_000
 """Values that come with no step between them are copied once so many wait."""
 
@@ -49,7 +53,7 @@ class _Step(NamedTuple):
     values: StepValues
     scalars: Scalars
     start: Stamp
-    marks: list[tuple[Phase, Stamp]]
+    marks: Sequence[tuple[Phase, Stamp]]
     end: Stamp
 
 
@@ -139,6 +143,21 @@ class StepClock:
             # Sent at once, in case the process is killed before the rest arrives.
             self._sender.row(self.steps, {StepSeries.TIME: ended_at})
             self._ended.append(step)
+
+    def end_plain_step(self, ended_at: float, losses: list[Any], rate: float, samples: int) -> None:
+        """`end_step` with less work: there are no marks and no profiler, and on a CPU the loss is finite."""
+        start, end = self._previous_end, self.now()
+        self._previous_end, self.steps = end, self.steps + 1
+        values: StepValues = {_LR: rate, _SAMPLES: samples} if samples else {_LR: rate}
+        if self._queue is None:
+            values[_LOSS], values[_STEP_MS] = sum(losses), int((end - start) * 1e7 + 0.5) / 1e4
+            values[_TIME] = ended_at
+            self._sender.row(self.steps, values)
+            return
+        self._sender.row(self.steps, {_TIME: ended_at})
+        self._ended.append(_Step(self.steps, values, [(_LOSS, loss) for loss in losses], start, (), end))
+        if self.is_copying:
+            self.send_arrived()
 
     def annotate(self, number: int, scalars: Scalars) -> None:
         """Adds values to a step, without timing anything."""

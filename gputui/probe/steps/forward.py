@@ -69,7 +69,7 @@ class _Monitor:
 
 
 class _Attribute:
-    """Before that, it stands in for an attribute that each call of a module reads, and has its value: None."""
+    """Before that, it stands in for an attribute that every call of a module reads. Both give None."""
 
     def __init__(self, sprung: Callable[[], None]) -> None:
         self._sprung = sprung

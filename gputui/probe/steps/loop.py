@@ -25,6 +25,7 @@ from gputui.probe.steps.layout import Layout
 from gputui.probe.steps.losses import BackwardCall, Loss, LossFinder
 from gputui.probe.steps.optimizers import Optimizers, can_change_weights, updates_under_way
 from gputui.probe.steps.passes import Grade, Passes
+from gputui.probe.steps.shortcut import Shortcut
 from gputui.probe.steps.silent import SilentUpdates
 from gputui.probe.steps.tracker import StepTracker
 from gputui.probe.watcher import guarded, watcher
@@ -71,6 +72,7 @@ class Loop:
         self._updater: int | None = None
         """The thread that ended the latest step."""
         self._several_threads = False
+        self._said_uncountable = False
 
     # Setting up
 
@@ -78,7 +80,7 @@ class Loop:
         self._optimizers.add(optimizer)
         # Before any training, a library may run one update only to create the optimizer's state.
         self._passes_at_update[id(optimizer)] = self._pass_count or -1
-        watcher.optimizer_count = len(self._optimizers.alive)
+        watcher.optimizer_count, watcher.shortcut = len(self._optimizers.alive), None
         watcher.ready_at = time.perf_counter()
 
     def dynamo_starts(self) -> None:
@@ -102,26 +104,8 @@ class Loop:
     # Backward passes
 
     def before_backward(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        outputs, tracker = arguments[0], watcher.tracker
-        first = outputs[0] if len(outputs) == 1 else None
-        # The usual case by the shortest way: `backward` from one plain scalar, on the device in use.
-        if (
-            tracker
-            and type(first) is torch.Tensor
-            and options.get("accumulate_grad")
-            and first.device == watcher.device
-            and first.numel() == 1
-            and self.losses.is_plain
-            and not self.capture
-        ):
-            loss, factor = self.losses.unscaled(first)
-            gpu = watcher.device if watcher.on_gpu else None
-            self._add_pass(tracker, Grade.LOSS, [tensors.keep(loss, factor, gpu)])
-        else:
-            self._before_any_backward(BackwardCall(*arguments, **options))
-
-    def _before_any_backward(self, call: BackwardCall) -> None:
-        self.wants_after_backward = False
+        call = BackwardCall(*arguments, **options)
+        self.wants_after_backward, watcher.shortcut = False, None
         first = next((one for one in (*call.outputs, *call.inputs) if isinstance(one, torch.Tensor)), None)
         if self.losses.in_a_trial or (first is not None and not tensors.is_real(first)):
             return
@@ -263,6 +247,7 @@ class Loop:
             self._updated(getattr(optimizer, "optimizer", optimizer), skipped=True)
 
     def before_settling(self) -> None:
+        self._say_if_uncountable()
         if watcher.tracker and not self._saw_update:
             self._end_silent_update(watcher.tracker)
         if not watcher.manual:
@@ -276,7 +261,7 @@ class Loop:
             self._abandon(passes)
 
     def _updated(self, optimizer: Any, skipped: bool = False) -> None:
-        key, tracker = id(optimizer), watcher.tracker
+        key, tracker, watcher.shortcut = id(optimizer), watcher.tracker, None
         saw_a_pass = self._passes_at_update.get(key) != self._pass_count or watcher.passes.current().count
         self._passes_at_update[key] = self._pass_count
         if watcher.manual:
@@ -316,19 +301,23 @@ class Loop:
         if not alone:
             tracker.begin_update(key)
         self._add_values(tracker, optimizer, skipped, alone)
+        is_usual = hooked and alone and passes.grade is Grade.LOSS and self.losses.is_plain
         tracker.end_update(key, passes.take(), alone)
         if tracker.times_phases:
             self.forward.arm()
             tracker.clock.begin(Phase.FORWARD)
+        elif is_usual and len(watcher.passes) == 1 and watcher.account:
+            self.forward.disarm()
+            parts = (tracker, passes, watcher.account, self.losses, self.batches)
+            watcher.shortcut = Shortcut(*parts, optimizer, watcher.device, self._overdue_after)
 
     def _add_values(self, tracker: StepTracker, optimizer: Any, skipped: bool, alone: bool) -> None:
-        values, was_countable = tracker.values, self.batches.countable
+        values = tracker.values
         if skipped:
             values[StepSeries.SKIPPED] = 1
         if samples := self.batches.take():
             values[StepSeries.SAMPLES] = values.get(StepSeries.SAMPLES, 0) + samples
-            if was_countable and not self.batches.countable:
-                watcher.facts(Facts(samples_unknown=True))
+        self._say_if_uncountable()
         if optimizer is not None and StepSeries.LR not in values:
             rate = optimizer.param_groups[0].get("lr")
             if isinstance(rate, (int, float)):
@@ -336,6 +325,11 @@ class Loop:
             elif isinstance(rate, torch.Tensor) and alone:
                 gpu = watcher.device if watcher.on_gpu else None
                 tracker.add_scalar(StepSeries.LR, tensors.keep_logged(rate, gpu))
+
+    def _say_if_uncountable(self) -> None:
+        if not (self.batches.countable or self._said_uncountable):
+            self._said_uncountable = True
+            watcher.facts(Facts(samples_unknown=True))
 
     def _change_updater(self, tracker: StepTracker, thread: int) -> None:
         """Notices threads that train side by side. Their optimizers do not take turns in one step."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
-from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +10,9 @@ import torch
 from gputui.probe import link
 from gputui.probe.steps import tensors
 from gputui.probe.steps.passes import Grade
+
+_UNSCALED = "_gputui_unscaled"
+"""On a scaled loss: the loss itself and its weight. Kept there, it holds no graph longer than the script."""
 
 
 class Loss(NamedTuple):
@@ -46,14 +47,6 @@ class BackwardCall(NamedTuple):
         return any(isinstance(tensor, torch.nn.Parameter) for tensor in self.inputs)
 
 
-class _ScaledLoss(NamedTuple):
-    result: weakref.ref[Any]
-    loss: torch.Tensor
-    factor: float
-    scaler: Any
-    """The GradScaler that made the result, if one did."""
-
-
 class LossFinder:
     def __init__(self) -> None:
         self.declared: tuple[torch.Tensor, float] | None = None
@@ -64,43 +57,39 @@ class LossFinder:
         """Whether a library is running passes on made-up values, only to learn their shapes."""
         self.shared_by: list[int] | None = None
         """Once a loss has been only this rank's share: the ranks whose shares add up to it."""
-        self._scaled: deque[_ScaledLoss] = deque(maxlen=16)
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether a scalar that is backpropagated is the loss as it is, once it is unscaled."""
-        return self.declared is None and self.microbatch_weight is None and self.shared_by is None
+        self.has_scaled = False
+        self._scaled_count = 0
+        """How many scaled losses have not been backpropagated yet."""
+        self._scaler: Any = None
+        self.is_plain = True
+        """Whether no library has ever said what the loss is, and every loss has been whole."""
 
     def scaled(self, loss: Any, result: Any, scaler: Any, factor: float = 1.0) -> None:
         """Notes that `result` stands for `loss` times `factor`. Both may be lists."""
         if isinstance(loss, torch.Tensor):
-            if result is not loss:
-                self._scaled.append(_ScaledLoss(weakref.ref(result), loss.detach(), factor, scaler))
+            # A subclass's `scale` may call its parent's.
+            if result is not loss and result.requires_grad and _UNSCALED not in result.__dict__:
+                result.__dict__[_UNSCALED], self.has_scaled = (loss, factor), True
+                self._scaled_count, self._scaler = self._scaled_count + 1, scaler
         elif isinstance(loss, (list, tuple)) and isinstance(result, (list, tuple)):
             for one_loss, one_result in zip(loss, result):
                 self.scaled(one_loss, one_result, scaler, factor)
 
     def unscaled(self, tensor: Any) -> tuple[Any, float]:
         """The loss as it was before it was scaled against underflow, and its weight."""
-        if not self._scaled:
-            return tensor, 1.0
-        found = None
-        # A subclass's `scale` may call its parent's, so one result can be here twice.
-        for entry in tuple(self._scaled):
-            self._scaled.popleft()
-            if entry.result() is tensor:
-                found = entry
-            else:
-                self._scaled.append(entry)
+        found: tuple[Any, float] | None = tensor.__dict__.get(_UNSCALED)
         if found:
-            return found.loss, found.factor
-        # The script has worked on the scaled loss, as in `scaler.scale(loss) / 2`.
-        scale = getattr(self._scaled[-1].scaler, "_scale", None)
-        self._scaled.clear()
+            self._scaled_count = max(self._scaled_count - 1, 0)
+            return found
+        scale = getattr(self._scaler, "_scale", None) if self._scaled_count else None
+        self._scaled_count = 0
+        # With a scale, the script has worked on the scaled loss, as in `scaler.scale(loss) / 2`.
         return (tensor if scale is None else tensor.detach() / scale.to(tensor.device)), 1.0
 
     def find(self, call: BackwardCall) -> tuple[Grade, list[Loss]]:
         """What kind of pass it is, and the losses that it starts from. Raises if one cannot be read."""
+        if self.declared or self.microbatch_weight is not None:
+            self.is_plain = False
         if self.declared:
             return Grade.LOSS, [self._loss(*self.declared)]
         pairs = [pair for pair in zip(call.outputs, call.gradients) if isinstance(pair[0], torch.Tensor)]
@@ -135,7 +124,7 @@ class LossFinder:
 
     def _loss(self, tensor: Any, factor: float, gradient: Any = None) -> Loss:
         if share := tensors.share_of(tensor):
-            self.shared_by, weight = share
+            (self.shared_by, weight), self.is_plain = share, False
             factor *= weight
         elif self.shared_by:
             factor /= len(self.shared_by)  # Each of those ranks has all of this loss.

@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from gputui.probe.steps.clock import Scaled
 
-_functorch = torch._C._functorch
+_functorch, _set_grad_enabled = torch._C._functorch, torch._C._set_grad_enabled
 
 
 def is_real(tensor: torch.Tensor) -> bool:
@@ -50,12 +50,14 @@ def keep(scalar: torch.Tensor, factor: float, gpu: torch.device | None) -> float
     """
     if gpu is None or scalar.is_cpu:
         return float(scalar.item()) * factor
-    if scalar.requires_grad:
-        scalar = scalar.detach()
-    if scalar.dim() or scalar.device != gpu:
-        scalar = scalar.reshape(()).to(gpu)
-    # Launching a kernel takes the host less time than `clone` does, and negation is exact.
-    return Scaled(scalar.neg(), -factor)
+    # This takes the host less time than `detach` and `clone` do, and negation is exact.
+    had_grad = torch.is_grad_enabled()
+    try:
+        _set_grad_enabled(False)
+        copy = scalar.neg()
+    finally:
+        _set_grad_enabled(had_grad)
+    return Scaled(copy.reshape(()).to(gpu) if copy.dim() or copy.device != gpu else copy, -factor)
 
 
 def keep_logged(value: torch.Tensor, gpu: torch.device | None) -> float | Scaled:
@@ -78,7 +80,8 @@ def plain_values(tensor: Any) -> torch.Tensor:
 
 def weighted_sum(values: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
     dtype = torch.promote_types(values.dtype, torch.float32)
-    return torch.sum(values if weights is None else values.to(dtype) * weights, dtype=dtype)
+    total: torch.Tensor = (values if weights is None else values.to(dtype) * weights).sum(dtype=dtype)
+    return total
 
 
 def worst(values: torch.Tensor) -> torch.Tensor:

@@ -14,6 +14,7 @@ the update before.
 
 from __future__ import annotations
 
+import math
 import random
 import time
 from typing import Any, NamedTuple
@@ -27,7 +28,8 @@ from gputui.protocol.series import StepSeries
 WARMUP_STEPS = 2
 _COPY_EVERY_S = 0.15
 _LONG_STEP_S = 0.04
-"""Timing the phases costs more than the rest, so shorter steps get it about as often as values are copied."""
+_PHASES_EVERY_S = 0.25
+"""Timing the phases costs more than all the rest, so steps that are not long get it only about so often."""
 _ALWAYS_DETAILED_STEPS = 30
 _MEAN_OVER_STEPS = 50
 
@@ -49,6 +51,8 @@ class StepTracker:
         self.clock = clock
         self.times_phases = False
         """Whether the phases of the step under way are being timed."""
+        self.next_timed_step = 0
+        self.copy_due_at = 0.0
         self.has_stepped = False
         self.losses_are_shares = False
         """Whether a loss is only this rank's share, which the reader adds to the other ranks'."""
@@ -64,7 +68,8 @@ class StepTracker:
         self._last_turn: int | None = None
         """The number of the optimizer that ends a round, once that is known."""
         self._last_update: _Update | None = None
-        self._copied_at = self._ended_at = self._mean_step_s = 0.0
+        self._ended_at = self._mean_step_s = 0.0
+        self._paced_steps = -1
         self._random = random.Random(0)  # Its own generator, so that the script's is left alone.
 
     def logging_step(self, *, mid_step: bool) -> int:
@@ -149,17 +154,23 @@ class StepTracker:
 
     def _pace_the_costly_work(self, earlier_steps: int, now: float) -> None:
         """Decides whether to copy the ended steps' values now, and whether to time the next step's phases."""
+        clock, new_steps = self.clock, earlier_steps - self._paced_steps
         if earlier_steps >= WARMUP_STEPS:
-            step_s = now - self._ended_at
-            self._mean_step_s += (step_s - self._mean_step_s) / min(earlier_steps, _MEAN_OVER_STEPS)
-        self._ended_at = now
+            step_s = (now - self._ended_at) / new_steps
+            weight = min(new_steps / min(earlier_steps, _MEAN_OVER_STEPS), 1)
+            self._mean_step_s += (step_s - self._mean_step_s) * weight
+        self._ended_at, self._paced_steps = now, earlier_steps
         every_step = earlier_steps < _ALWAYS_DETAILED_STEPS or self._mean_step_s >= _LONG_STEP_S
-        # Sample at random: a fixed interval could miss a periodic wait.
-        self.times_phases = (
-            every_step
-            or self._random.random() < self._mean_step_s / _COPY_EVERY_S
-            or self.clock.profile_session is not None
-        )
-        if every_step or now - self._copied_at >= _COPY_EVERY_S:
-            self._copied_at = now
-            self.clock.start_copy()
+        if every_step or clock.profile_session:
+            self.next_timed_step = clock.steps + 1
+        elif self.next_timed_step <= clock.steps:
+            self.next_timed_step = clock.steps + self._steps_to_the_next_sample()
+        self.times_phases = self.next_timed_step == clock.steps + 1
+        if every_step or now >= self.copy_due_at:
+            self.copy_due_at = now + _COPY_EVERY_S
+            clock.start_copy()
+
+    def _steps_to_the_next_sample(self) -> int:
+        """Each step has the same chance of being next: a fixed interval could miss a periodic wait."""
+        chance = max(self._mean_step_s, 1e-5) / _PHASES_EVERY_S
+        return 1 + int(math.log1p(-self._random.random()) / math.log1p(-chance))
