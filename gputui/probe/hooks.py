@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 import weakref
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -95,7 +96,9 @@ def _before_update(optimizer: Any, arguments: Any, options: Any) -> None:
     if _is_traced():
         return
     shortcut = watcher.shortcut
-    if not (shortcut and tries_shortcut(shortcut.before_update)):
+    if shortcut and not shortcut.passes.update_depth and shortcut.thread == get_ident():
+        shortcut.passes.update_depth = 1
+    else:
         report(loop.before_update, optimizer)
 
 

@@ -107,6 +107,14 @@ class Sender:
         elif self.sends_steps:
             self._queue.append((step, values))
 
+    def columns(self, first: int, series: dict[SeriesName, list[Any]]) -> None:
+        """`row`, for steps that follow one another from `first` on."""
+        steps = list(range(first, first + len(next(iter(series.values())))))
+        if self.lost or len(self._queue) >= _MAX_QUEUED:
+            self._dropped += len(steps)
+        elif self.sends_steps:
+            self._queue.append(self._record("steps", {"step": steps, "series": series}))
+
     def flush(self, timeout_s: float) -> bool:
         """Waits until all that is queued is in the pipe, and says whether it is."""
         if self._dropped:

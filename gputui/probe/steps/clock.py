@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gputui.probe.sender import Sender, StepValues
+from gputui.probe.steps.plain import LossSlots, PlainSteps, Scaled
 from gputui.protocol.facts import Facts
 from gputui.protocol.logged import UNCOUNTED_LOSS, SeriesName, must_be_finite
 from gputui.protocol.series import Phase, StepSeries
@@ -41,13 +42,6 @@ _MAX_UNCOPIED = 1_000
 """Values that come with no step between them are copied once so many wait."""
 
 
-class Scaled(NamedTuple):
-    """A scalar on the device, and a factor that is applied once it has reached the host."""
-
-    tensor: torch.Tensor
-    factor: float
-
-
 class _Step(NamedTuple):
     number: int
     values: StepValues
@@ -60,8 +54,9 @@ class _Step(NamedTuple):
 class _Copy(NamedTuple):
     """Steps whose values are on their way to the host."""
 
-    steps: list[_Step]
+    steps: list[_Step | PlainSteps]
     values: torch.Tensor | None
+    slots: torch.Tensor | None
     done: DeviceEvent
 
 
@@ -103,10 +98,13 @@ class StepClock:
         self.is_copying = False
         self.now: Callable[[], Stamp] = self._queue.record_event if self._queue else time.perf_counter
         self._marks: list[tuple[Phase, Stamp]] = []
-        self._ended: list[_Step] = []
+        self.slots: LossSlots | None = None
+        self._ended: list[_Step | PlainSteps] = []
+        self._plain: PlainSteps | None = None
+        """Those among the ended that the next plain step can join."""
         self._copies: deque[_Copy] = deque()
         self._advance_profile()
-        self._previous_end = self.now()
+        self._previous_end: Stamp = self.now()
 
     def restart(self) -> None:
         """Leaves the time since the last step out of the next, for work that is timed pass by pass."""
@@ -132,7 +130,7 @@ class StepClock:
         end = self.now() if end is None else end
         self.steps += 1
         step = _Step(self.steps, values, scalars, self._previous_end, self._marks, end)
-        self._previous_end, self._marks = end, []
+        self._previous_end, self._marks, self._plain = end, [], None
         ended_at = ended_at or time.time()
         if (self.profile_session or self._sender.profile_request) and self._advance_profile():
             values[StepSeries.PROFILED] = 1
@@ -144,18 +142,25 @@ class StepClock:
             self._sender.row(self.steps, {StepSeries.TIME: ended_at})
             self._ended.append(step)
 
-    def end_plain_step(self, ended_at: float, losses: list[Any], rate: float, samples: int) -> None:
-        """`end_step` with less work: there are no marks and no profiler, and on a CPU the loss is finite."""
-        start, end = self._previous_end, self.now()
+    def end_plain_step_on_cpu(self, ended_at: float, loss: float, rate: float, samples: int) -> None:
+        """`end_step` with less work, for a finite loss where there are no marks and no profiler."""
+        start, end = self._previous_end, time.perf_counter()
         self._previous_end, self.steps = end, self.steps + 1
-        values: StepValues = {_LR: rate, _SAMPLES: samples} if samples else {_LR: rate}
-        if self._queue is None:
-            values[_LOSS], values[_STEP_MS] = sum(losses), int((end - start) * 1e7 + 0.5) / 1e4
-            values[_TIME] = ended_at
-            self._sender.row(self.steps, values)
-            return
+        step_ms = int((end - start) * 1e7 + 0.5) / 1e4
+        values: StepValues = {_LR: rate, _LOSS: loss, _STEP_MS: step_ms, _TIME: ended_at}
+        if samples:
+            values[_SAMPLES] = samples
+        self._sender.row(self.steps, values)
+
+    def end_plain_step_on_device(self, ended_at: float, slots: list[int], rate: float, samples: int) -> None:
+        """The same on a device, for losses that lie in these of `slots`."""
+        self.steps += 1
+        if self._plain is None:
+            self._plain = PlainSteps(self.steps, self._previous_end)
+            self._ended.append(self._plain)
+        self._previous_end = self.now()
+        self._plain.steps.append((self._previous_end, slots, rate, samples))
         self._sender.row(self.steps, {_TIME: ended_at})
-        self._ended.append(_Step(self.steps, values, [(_LOSS, loss) for loss in losses], start, (), end))
         if self.is_copying:
             self.send_arrived()
 
@@ -174,7 +179,8 @@ class StepClock:
         """Starts to copy the values of the ended steps to the host, behind the work already queued."""
         if not self._ended or self._queue is None:
             return
-        steps, self._ended = self._ended, []
+        ended, self._ended, self._plain = self._ended, [], None
+        steps = [step for step in ended if isinstance(step, _Step)]
         if timed := next((step for step in reversed(steps) if step.end is not None), None):
             timed.values.update(self._queue.memory())
             if (cards := self._queue.new_cards()) and self._sender.sends_steps:
@@ -186,7 +192,12 @@ class StepClock:
             if not isinstance(value, float)
         ]
         values = self._queue.start_copy(tensors) if tensors else None
-        self._copies.append(_Copy(steps, values, self.now()))
+        slots = None
+        if self.slots and len(steps) < len(ended):
+            slots = self.slots.buffer.to("cpu", non_blocking=True, copy=True)
+        if self.slots:
+            self.slots.copied = self.slots.written
+        self._copies.append(_Copy(ended, values, slots, self.now()))
         self.is_copying = True
 
     def send_arrived(self, max_ahead: int | None = None) -> bool:
@@ -202,10 +213,14 @@ class StepClock:
                 return False
             self._copies.popleft()
             numbers = iter(() if copy.values is None else copy.values.tolist())
+            slots = [] if copy.slots is None else copy.slots.tolist()
             for step in copy.steps:
-                self._send(step, numbers)
-                if self._queue and step.start is not None:
-                    self._queue.reuse(step.start)
+                if isinstance(step, PlainSteps):
+                    self._send_plain(step, slots)
+                else:
+                    self._send(step, numbers)
+                    if step.start is not None:
+                        self._reuse([step.start])
         self.is_copying = False
         return True
 
@@ -256,9 +271,25 @@ class StepClock:
         if values:
             self._sender.row(number, values)
         if not_finite:
-            self.saw_non_finite = True
-            if self._on_non_finite:
-                self._on_non_finite(number, *not_finite)
+            self._saw(number, *not_finite)
+
+    def _send_plain(self, plain: PlainSteps, slots: list[float]) -> None:
+        columns = plain.columns(slots)
+        self._sender.columns(plain.first, columns)
+        self._reuse(plain.events[:-1])
+        for number, loss in enumerate(columns[_LOSS], plain.first):
+            if not math.isfinite(loss):
+                self._saw(number, _LOSS, loss)
+                break
+
+    def _saw(self, number: int, name: SeriesName, not_finite: float) -> None:
+        self.saw_non_finite = True
+        if self._on_non_finite:
+            self._on_non_finite(number, name, not_finite)
+
+    def _reuse(self, events: list[Stamp]) -> None:
+        if self._queue:
+            self._queue.reuse(events)
 
     def _add_time(self, values: StepValues, name: StepSeries, start: Stamp, end: Stamp) -> None:
         values[name] = round(values.get(name, 0.0) + self._elapsed_ms(start, end), 4)

@@ -36,8 +36,8 @@ class DeviceQueue:
         event.record()
         return cast("DeviceEvent", event)
 
-    def reuse(self, event: DeviceEvent) -> None:
-        """Takes back an event that will not be read again."""
+    def reuse(self, events: list[DeviceEvent]) -> None:
+        """Takes back events that will not be read again."""
 
     def start_copy(self, scalars: list[torch.Tensor]) -> torch.Tensor:
         """Queues a copy of the scalars to the host. Read it only once a later event has been reached."""
@@ -57,21 +57,23 @@ class CudaQueue(DeviceQueue):
         self._index = device.index or 0
         self._streams: dict[int, Any] = {}
         self._spare: list[Any] = []
+        self._current_stream = torch._C._cuda_getCurrentRawStream
+        self._record: Any = torch._C._CudaEventBase.record
         self._used = [device]
         cards = (torch.device("cuda", index) for index in range(self._module.device_count()))
         self._unused = [card for card in cards if card.index != self._index]
 
     def record_event(self) -> DeviceEvent:
         # Making an event, or the current stream's object, takes as long as recording it. So both are kept.
-        event = self._spare.pop() if self._spare else self._module.Event(enable_timing=True)
-        raw = torch._C._cuda_getCurrentRawStream(self._index)
+        event: DeviceEvent = self._spare.pop() if self._spare else self._module.Event(enable_timing=True)
+        raw = self._current_stream(self._index)
         if raw not in self._streams:
             self._streams[raw] = self._module.current_stream(self._device)
-        event.record(self._streams[raw])
-        return cast("DeviceEvent", event)
+        self._record(event, self._streams[raw])
+        return event
 
-    def reuse(self, event: DeviceEvent) -> None:
-        self._spare.append(event)
+    def reuse(self, events: list[DeviceEvent]) -> None:
+        self._spare += events
 
     def memory(self) -> StepValues:
         """The figures of the card with the highest peak."""

@@ -151,6 +151,7 @@ class Loop:
         self._abandon(watcher.passes.current())
 
     def after_replay(self, capture: Capture) -> None:
+        watcher.shortcut = None
         device = next((loss.values.device for _, losses in capture.passes for loss in losses), None)
         tracker = self._tracker_on(device) if device else watcher.tracker
         if self.capture:
@@ -209,7 +210,7 @@ class Loop:
 
     def _abandon(self, passes: Passes) -> None:
         """Drops the passes of a step that an exception has cut short. The script may catch it, and go on."""
-        losses = passes.take()
+        losses, watcher.shortcut = passes.take(), None
         self.batches.take()
         if watcher.tracker:
             watcher.tracker.check_only(losses)

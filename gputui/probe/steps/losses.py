@@ -75,6 +75,10 @@ class LossFinder:
             for one_loss, one_result in zip(loss, result):
                 self.scaled(one_loss, one_result, scaler, factor)
 
+    def is_plainly_scaled(self, tensor: torch.Tensor) -> bool:
+        """Whether it is a scaler's very result, for a loss with no weight."""
+        return _UNSCALED in tensor.__dict__ and tensor.__dict__[_UNSCALED][1] == 1
+
     def unscaled(self, tensor: Any) -> tuple[Any, float]:
         """The loss as it was before it was scaled against underflow, and its weight."""
         found: tuple[Any, float] | None = tensor.__dict__.get(_UNSCALED)

@@ -15,13 +15,14 @@ from typing import Any
 import torch
 
 from gputui.probe.account import Account
-from gputui.probe.steps import tensors
 from gputui.probe.steps.batches import Batches
 from gputui.probe.steps.losses import LossFinder
 from gputui.probe.steps.passes import Grade, Passes
+from gputui.probe.steps.plain import SLOTS, LossSlots, Scaled
 from gputui.probe.steps.tracker import StepTracker
 
 _Tensor, _dispatch_modes = torch.Tensor, torch._C._len_torch_dispatch_stack
+_is_grad_enabled, _set_grad_enabled, _negate = torch.is_grad_enabled, torch._C._set_grad_enabled, torch.neg
 _LOSS, _UNREAD = Grade.LOSS, Grade.UNREAD
 
 
@@ -37,57 +38,77 @@ class Shortcut:
         device: torch.device,
         most_passes: int,
     ) -> None:
-        self._clock, self._passes, self._account = tracker.clock, passes, account
-        self._losses, self._batches = losses, batches
-        self._thread, self._optimizer = get_ident(), id(optimizer)
-        self._device, self._gpu = device, None if device.type == "cpu" else device
+        self.passes, self.thread = passes, get_ident()
+        self._clock, self._account, self._losses, self._batches = tracker.clock, account, losses, batches
+        self._optimizer, self._device = id(optimizer), device
+        self._on_cpu = device.type == "cpu"
         self._most_passes = most_passes
+        self._used_slots: list[int] = []
         # The tracker must see the step before one whose phases it times, and one when a copy is due.
         self._last_step, self._until = tracker.next_timed_step - 2, tracker.copy_due_at
 
     def backward(self, outputs: Any) -> bool:
-        loss, passes = outputs[0], self._passes
+        loss, passes = outputs[0], self.passes
         if (
             type(loss) is not _Tensor
             or len(outputs) > 1
             or passes.update_depth
             or passes.count >= self._most_passes
-            or get_ident() != self._thread
-            or loss.numel() != 1
+            or get_ident() != self.thread
+            or loss.dim()
             or loss.device != self._device
             or _dispatch_modes()
         ):
             return False
-        factor = 1.0
         if self._losses.has_scaled:
-            loss, factor = self._losses.unscaled(loss)
-        passes.losses.append(tensors.keep(loss, factor, self._gpu))
+            if not self._losses.is_plainly_scaled(loss):
+                return False
+            loss, _ = self._losses.unscaled(loss)
+        passes.losses.append(loss.item() if self._on_cpu else self._put_in_a_slot(loss))
         passes.count, passes.grade = passes.count + 1, _LOSS
         self._account.passes += 1
         if self._batches.epochs:
             self._batches.used()
         return True
 
-    def before_update(self) -> bool:
-        if self._passes.update_depth or get_ident() != self._thread:
-            return False
-        self._passes.update_depth = 1
-        return True
+    def _put_in_a_slot(self, loss: torch.Tensor) -> Scaled:
+        """Copies the loss on the device. Launching a negation takes the host less time than a copy does."""
+        slots, had_grad = self._clock.slots, _is_grad_enabled()
+        try:
+            _set_grad_enabled(False)
+            if slots is None:
+                slots = self._clock.slots = LossSlots(loss.new_zeros(SLOTS))
+            if loss.dtype is not slots.dtype or slots.written - slots.copied >= SLOTS // 2:
+                return Scaled(loss.neg(), -1.0)  # The Loop will have to end this step.
+            index = slots.written % SLOTS
+            _negate(loss, out=slots.views[index])
+        finally:
+            _set_grad_enabled(had_grad)
+        slots.written += 1
+        self._used_slots.append(index)
+        return slots.scaled[index]
 
     def after_update(self, optimizer: Any) -> bool:
-        passes, clock, now = self._passes, self._clock, time.time()
+        passes, clock, now = self.passes, self._clock, time.time()
         if (
             id(optimizer) != self._optimizer
             or passes.update_depth != 1
             or not passes.count
             or clock.steps >= self._last_step
             or now >= self._until
-            or get_ident() != self._thread
+            or get_ident() != self.thread
             or type(rate := optimizer.param_groups[0].get("lr")) is not float
-            or not (self._gpu or math.isfinite(sum(passes.losses)))
+            or not (
+                math.isfinite(sum(passes.losses)) if self._on_cpu else len(self._used_slots) == passes.count
+            )
         ):
             return False
-        clock.end_plain_step(now, passes.losses, rate, self._batches.take() if self._batches.epochs else 0)
+        samples = self._batches.take() if self._batches.epochs else 0
+        if self._on_cpu:
+            clock.end_plain_step_on_cpu(now, sum(passes.losses), rate, samples)
+        else:
+            clock.end_plain_step_on_device(now, self._used_slots, rate, samples)
+            self._used_slots = []
         passes.count, passes.update_depth, passes.grade, passes.losses = 0, 0, _UNREAD, []
         self._account.updates += 1
         return True

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
-from gputui.probe.steps.clock import Scaled
+from gputui.probe.steps.plain import Scaled
 
 _functorch, _set_grad_enabled = torch._C._functorch, torch._C._set_grad_enabled
 
@@ -93,4 +93,5 @@ def first_values(tensor: torch.Tensor, count: int = 4096) -> torch.Tensor:
     """A copy of some values, from the first rows."""
     values = torch.atleast_1d(plain_values(tensor))
     rows = max(count // max(math.prod(values.shape[1:]), 1), 1)
-    return values[:rows].clone()
+    sample: torch.Tensor = values[:rows].clone()
+    return sample

@@ -21,14 +21,15 @@ from typing import Any, NamedTuple
 
 from gputui.probe.sender import Sender, StepValues
 from gputui.probe.steps.clock import Stamp, StepClock
+from gputui.probe.steps.plain import SLOTS
 from gputui.protocol.facts import Facts
 from gputui.protocol.logged import UNCOUNTED_LOSS, SeriesName, optimizer_loss
 from gputui.protocol.series import StepSeries
 
 WARMUP_STEPS = 2
-_COPY_EVERY_S = 0.15
+_COPY_EVERY_S = 0.25
 _LONG_STEP_S = 0.04
-_PHASES_EVERY_S = 0.25
+_PHASES_EVERY_S = 0.4
 """Timing the phases costs more than all the rest, so steps that are not long get it only about so often."""
 _ALWAYS_DETAILED_STEPS = 30
 _MEAN_OVER_STEPS = 50
@@ -166,7 +167,8 @@ class StepTracker:
         elif self.next_timed_step <= clock.steps:
             self.next_timed_step = clock.steps + self._steps_to_the_next_sample()
         self.times_phases = self.next_timed_step == clock.steps + 1
-        if every_step or now >= self.copy_due_at:
+        slots_are_low = clock.slots and clock.slots.written - clock.slots.copied >= SLOTS // 4
+        if every_step or now >= self.copy_due_at or slots_are_low:
             self.copy_due_at = now + _COPY_EVERY_S
             clock.start_copy()
 
