@@ -14,7 +14,7 @@ _GPM_MIN_INTERVAL_S = 0.1
 _POWER_INSTANT = 186
 _COUNT_EVERY_S = 0.5
 _NO_PROCESS = (0, 2**32 - 1)
-"""Some drivers list entries with these ids, beside the real processes."""
+"""Beside real ids these stand for no process. Where a driver gives no other, they are all there is."""
 
 
 class NvmlUnavailable(Exception):
@@ -101,7 +101,7 @@ class NvmlCard:
         )
         if found is None:
             return {}
-        found = [process for process in found if process.pid not in _NO_PROCESS]
+        found = [process for process in found if process.pid not in _NO_PROCESS] or found
         own = [process for process in found if process.pid in own_pids]
         return {GpuSeries.PROCESSES: len(found), GpuSeries.OWN_PROCESSES: len(own)}
 

@@ -10,7 +10,7 @@ from gputui.probe.sender import Sender
 from gputui.protocol.scratch import OpenAccount
 
 
-class Account:
+class Ledger:
     """It is open from the first sign of training, as a file that the recorder finds if the process dies."""
 
     def __init__(self, sender: Sender) -> None:

@@ -12,7 +12,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from gputui.probe import integrations, patches
+from gputui.probe import patches
+from gputui.probe.integrations.table import BY_MODULE
 from gputui.probe.patches import call_after, loop, never_compiled, report, tries_shortcut, wrap
 from gputui.probe.profiling.ownership import TorchProfiler
 from gputui.probe.steps.loop import Capture
@@ -63,7 +64,7 @@ def _add_hooks() -> None:
         wrap(profiler, "__exit__", _profiler_ends)
     patches.undo_later(register_optimizer_step_pre_hook(never_compiled(_before_update)).remove)
     patches.undo_later(register_optimizer_step_post_hook(never_compiled(_after_update)).remove)
-    patches.when_imported(integrations.BY_MODULE)
+    patches.when_imported(BY_MODULE)
 
 
 def _run_backward(original: Any) -> Any:

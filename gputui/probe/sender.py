@@ -64,6 +64,9 @@ class Sender:
         self.rank = rank
         self._on_lost = on_lost
         self._queue: deque[dict[str, Any] | Row | threading.Event] = deque()
+        self._ends: deque[tuple[int, float]] = deque(maxlen=_MAX_QUEUED)
+        self.step_ended: Callable[[tuple[int, float]], None] = self._ends.append
+        """Queues a step's number and its Unix time, for a step whose values will come later."""
         self._wake = threading.Event()
         self._closing = False
         self._dropped = 0
@@ -172,7 +175,13 @@ class Sender:
 
     def _take(self) -> Iterator[dict[str, Any] | threading.Event]:
         rows: list[Row] = []
-        for _ in range(len(self._queue)):
+        count = len(self._queue)  # Counted first, so that a flush covers the ends that came before it.
+        ends = [self._ends.popleft() for _ in range(len(self._ends))]
+        if ends and self.sends_steps:
+            steps, times = zip(*ends)
+            self._note_sent(steps[-1])
+            yield self._record("steps", {"step": steps, "series": {StepSeries.TIME: times}})
+        for _ in range(count):
             item = self._queue.popleft()
             if rows and (not isinstance(item, tuple) or len(rows) == _MAX_ROWS):
                 yield self._columns(rows)
@@ -192,10 +201,13 @@ class Sender:
         steps = sorted(merged)
         ordered = [merged[step] for step in steps]
         series = {name: [values.get(name) for values in ordered] for name in dict.fromkeys(chain(*ordered))}
-        ended = next((step for step in reversed(steps) if StepSeries.TIME in merged[step]), None)
-        if self.on_sent and ended:
-            self.on_sent(ended)
+        if ended := next((step for step in reversed(steps) if StepSeries.TIME in merged[step]), None):
+            self._note_sent(ended)
         return self._record("steps", {"step": steps, "series": series})
+
+    def _note_sent(self, step: int) -> None:
+        if on_sent := self.on_sent:
+            on_sent(step)
 
     def _write(self, data: bytes) -> None:
         """Writes a record in pieces, `PID+part` and last `PID=part`.

@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from gputui.probe import exits, failure, link
-from gputui.probe.account import Account
+from gputui.probe.account import Ledger
 from gputui.probe.sender import Sender, StepValues
 from gputui.probe.steps.clock import StepClock
 from gputui.probe.steps.passes import ThreadPasses
@@ -80,7 +80,7 @@ class Watcher:
         self.tracker: StepTracker | None = None
         self.shortcut: Shortcut | None = None
         """For the next steps, if they are like the last. Anything out of the ordinary drops it."""
-        self.account: Account | None = None
+        self.account: Ledger | None = None
         self.device: Any = None
         self.on_gpu = False
         self.ready_at = time.perf_counter()
@@ -99,9 +99,9 @@ class Watcher:
             self.tracker.clock.profile_session.tool.after_fork()
         self.reset()
 
-    def open_account(self) -> Account:
+    def open_account(self) -> Ledger:
         if self.account is None:
-            self.account, self._has_trained = Account(self._connected()), True
+            self.account, self._has_trained = Ledger(self._connected()), True
         return self.account
 
     def start(self, device: Any) -> StepTracker | None:
@@ -201,7 +201,7 @@ class Watcher:
         finally:
             self.lock.release()
 
-    def _close(self, account: Account, patience_s: float) -> None:
+    def _close(self, account: Ledger, patience_s: float) -> None:
         complete = not self.capturing
         if self.tracker and complete and not self.off:
             self.before_settling()

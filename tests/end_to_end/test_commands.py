@@ -110,15 +110,13 @@ def test_a_stall_warns_with_the_stack_and_ends_a_command_only_past_a_limit(scrip
     assert "train.py, line 4" in ended["headline"]
 
 
-def test_arguments_folder_and_the_users_sitecustomize_pass_through_and_stdin_is_empty(
-    script, importable, tmp_path
-):
+def test_arguments_folder_sitecustomize_and_stdin_pass_through(script, importable, tmp_path):
     importable("sitecustomize", "MINE = 'kept'")
     command = script(
         "import os, sys, sitecustomize as s; print(sys.argv[1:], os.getcwd(), s.MINE, repr(sys.stdin.read()))"
     )
     done = gputui("run", *command, "--json", "a b", "{x}", "--token", "s3cret", input="typed")
-    assert f"['--json', 'a b', '{{x}}', '--token', 's3cret'] {tmp_path} kept ''" in done.stdout
+    assert f"['--json', 'a b', '{{x}}', '--token', 's3cret'] {tmp_path} kept 'typed'" in done.stdout
     verdict = verdict_of("show", "last")
     assert (verdict["status"], verdict["name"], statuses(verdict)["finite"]) == (
         "unchecked",
@@ -189,7 +187,7 @@ def test_without_hooks_a_script_can_still_end_its_own_steps(script, importable):
 
 
 def test_a_working_probe_has_its_hooks_in_place(script):
-    assert "'backward'" in gputui("run", *script(LOOP.format("pass") + HOOKS_LEFT)).stdout
+    assert "'_engine_run_backward'" in gputui("run", *script(LOOP.format("pass") + HOOKS_LEFT)).stdout
 
 
 def test_a_scripts_names_are_charted_and_never_taken_for_gputuis(script):

@@ -100,6 +100,8 @@ async def test_the_whole_comparison_by_keys_alone():
         await pilot.press("end", "space", "home", "space", "c")
         assert "against slow" in await sees(pilot, "no error bar")
         await pilot.press("x", "n", "r")
+        await sees(pilot, "Start 10 runs?")
+        await pilot.press("y")
         await sees(pilot, "▲ faster")
         await pilot.press("b")
         assert "against quick" in await sees(pilot, "▼ slower")

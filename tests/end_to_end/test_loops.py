@@ -3,10 +3,11 @@
 import pytest
 
 from gputui.protocol.series import Phase
-from support.loops import assert_recorded_as_it_ran, watch_loops
+from support.loops import assert_bystanders_work_as_they_do_bare, assert_recorded_as_it_ran, watch_loops
 
 LOOPS = ["plain", "accumulating", "scaled", "two_optimizers", "gan", "by_hand", "closure", "checkpointed"]
 LOOPS += ["scaled_twice", "by_hand_beside_an_optimizer"]
+LOOPS += ["sharded_scaler", "two_loaders", "two_batches_a_step", "functional", "chunked"]
 LOOPS += ["loader_and_evaluation", "compiled", "accelerated", "trainer", "lightning"]
 
 
@@ -23,6 +24,10 @@ def test_the_losses_are_the_scripts_own_and_its_results_do_not_change(watched, n
 def test_the_run_passes_with_no_extra_step_and_no_notice(watched):
     verdict, _, extra_rows = watched
     assert (verdict["status"], verdict["notices"], extra_rows) == ("passed", [], [])
+
+
+def test_tracing_exporting_and_pickling_between_steps_work_as_they_do_bare():
+    assert_bystanders_work_as_they_do_bare("cpu")
 
 
 def test_a_step_that_the_scaler_skips_is_marked(watched):

@@ -104,6 +104,77 @@ def scaled_twice(model, optimizer):
         yield sum(losses).item()
 
 
+def sharded_scaler(model, optimizer):
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    backend = "gloo" if device == "cpu" else "nccl"
+    torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
+    scaler = ShardedGradScaler(device)
+    for x in batches(50):
+        optimizer.zero_grad()
+        loss = error(model, x)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        yield loss.item()
+    torch.distributed.destroy_process_group()
+
+
+def train_on(model, optimizer, *parts):
+    optimizer.zero_grad()
+    loss = error(model, torch.cat(parts).to(device))
+    loss.backward()
+    optimizer.step()
+    notes.setdefault("samples", []).append(sum(map(len, parts)))
+    return loss.item()
+
+
+def two_loaders(model, optimizer):
+    labelled, unlabelled, held_out = (DataLoader(torch.randn(20 * size, 4), size) for size in (2, 7, 3))
+    for _ in range(3):
+        for step, parts in enumerate(zip(labelled, unlabelled, strict=False)):
+            yield train_on(model, optimizer, *parts)
+            if step == 9:
+                for x in held_out:
+                    with torch.no_grad():
+                        model(x.to(device))
+
+
+def two_batches_a_step(model, optimizer):
+    loader = iter(DataLoader(torch.randn(400, 4), 4))
+    yield train_on(model, optimizer, next(loader))
+    for _ in range(45):
+        yield train_on(model, optimizer, next(loader), next(loader))
+
+
+def functional(model, optimizer):
+    weights = dict(model.named_parameters())
+
+    def loss_of(values, x):
+        return error(lambda x: torch.func.functional_call(model, values, x), x)
+
+    for x in batches():
+        gradients, loss = torch.func.grad_and_value(loss_of)({k: w.detach() for k, w in weights.items()}, x)
+        for name, weight in weights.items():
+            weight.grad = gradients[name]
+        optimizer.step()
+        yield loss.item()
+
+
+def chunked(model, optimizer):
+    """The head's loss is backpropagated in chunks, and the body's pass starts from its activations."""
+    for x in batches():
+        optimizer.zero_grad()
+        hidden = model[:2](x)
+        cut = hidden.detach().requires_grad_()
+        losses = [model[2](part).square().mean() for part in cut.chunk(2)]
+        for loss in losses:
+            loss.backward()
+        hidden.backward(cut.grad)
+        optimizer.step()
+        yield sum(losses).item()
+
+
 def by_hand_beside_an_optimizer(model, optimizer):
     notes["optimizer"] = str(optimizer)
     steps = list(by_hand(model, None))

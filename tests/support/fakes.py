@@ -10,6 +10,7 @@ FAKE_GPU = SimpleNamespace(type="fake")
 
 class FakeSender:
     profile_request = None
+    sends_steps = True
 
     def __init__(self):
         self.rows = defaultdict(dict)
@@ -17,6 +18,13 @@ class FakeSender:
 
     def row(self, step, values):
         self.rows[step].update(values)
+
+    def step_ended(self, end):
+        self.row(end[0], {"time": end[1]})
+
+    def columns(self, first, series):
+        for step, values in enumerate(zip(*series.values(), strict=True), first):
+            self.row(step, {name: v for name, v in zip(series, values, strict=True) if v is not None})
 
     def facts(self, facts):
         self.channels = facts.channels
@@ -79,6 +87,13 @@ class FakeDevice:
             return on_host
 
         return SimpleNamespace(tolist=tolist)
+
+    def reuse(self, events):
+        for event in events:
+            event.at_ms = None
+
+    def new_cards(self):
+        return None
 
     def memory(self):
         return {StepSeries.PEAK_MEM_GB: 1.5}

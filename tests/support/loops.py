@@ -30,6 +30,17 @@ def watch_loops(folder, device, names):
     return verdict, loops, rows
 
 
+def assert_bystanders_work_as_they_do_bare(device):
+    program = [sys.executable, str(SCRIPTS / "bystanders.py"), device]
+    with subprocess.Popen(program, stdout=subprocess.PIPE, text=True) as bare:
+        done = gputui("run", "--json", "--", *program)
+        alone = bare.stdout.read().splitlines()
+    assert [line for line in done.stderr.splitlines() if line.startswith(">>")] == alone
+    assert ">> freed_after_an_error_in_its_update [True, True] []" in alone
+    verdict = strict_json(done.stdout)
+    assert (bare.returncode, verdict["status"], verdict["notices"]) == (0, "passed", [])
+
+
 def assert_recorded_as_it_ran(loop):
     alone, watched, rows = loop
     assert watched == alone

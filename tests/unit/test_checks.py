@@ -162,7 +162,7 @@ def test_a_notices_topic_decides_whether_any_kind_of_run_can_pass(name):
         run.notices = [events.Notice(t=0, topic=topic, text="Any words.")]
         if judge(run).status != "passed":
             barring.add(topic)
-    assert barring == {"probe", "dropped", "unread", "printed", "from a later version"}
+    assert barring == {"probe", "dropped", "unread", "printed", "absent", "from a later version"}
 
 
 def test_a_worker_that_dies_after_its_last_step_does_not_pass():

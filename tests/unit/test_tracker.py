@@ -17,12 +17,10 @@ def tracker(sender, host_time):
 
 
 def update(tracker, *losses, optimizer=CRITIC, alone=True):
-    """One backward pass for each loss, and then an update, in the order in which the hooks report them."""
-    for loss in losses:
-        tracker.add_backward([loss])
+    """An update after a backward pass for each loss."""
     if not alone:
         tracker.begin_update(optimizer)
-    tracker.end_update(optimizer, alone)
+    tracker.end_update(optimizer, list(losses), alone)
 
 
 def test_a_step_is_the_sum_of_the_passes_before_its_update(tracker, sender):
@@ -64,7 +62,7 @@ def test_the_first_round_ends_only_when_an_optimizer_comes_again(tracker, sender
     assert not tracker.has_stepped
     update(tracker, 5.0, optimizer=CRITIC, alone=False)
     assert sender.column("loss") == {1: 3}
-    tracker.finish(patience_s=0)
+    tracker.finish([], patience_s=0)
     assert sender.column("loss") == {1: 3, 2: 5}
 
 
@@ -90,20 +88,17 @@ def test_a_second_optimizer_that_is_never_used_adds_no_channel(tracker, sender):
 
 def test_a_loss_whose_update_never_came_is_kept_but_is_no_step(tracker, sender):
     update(tracker, 1.0)
-    tracker.add_backward([math.inf])
-    tracker.finish(patience_s=0)
+    tracker.finish([math.inf], patience_s=0)
     assert (sender.column("loss"), sender.column("unfinished_loss")) == ({1: 1}, {1: math.inf})
 
 
 def test_a_logged_value_goes_to_the_step_under_way_or_else_the_last(tracker):
-    assert tracker.logging_step == 1
+    assert tracker.logging_step(mid_step=False) == 1
     update(tracker, 1.0)
-    assert tracker.logging_step == 1
-    tracker.add_backward([1.0])
-    assert tracker.logging_step == 2
+    assert (tracker.logging_step(mid_step=False), tracker.logging_step(mid_step=True)) == (1, 2)
 
 
-@pytest.mark.parametrize(("step_s", "least", "most"), [(0.001, 3, 30), (0.05, 2000, 2000)])
+@pytest.mark.parametrize(("step_s", "least", "most"), [(0.001, 1, 12), (0.02, 50, 120), (0.05, 2000, 2000)])
 def test_short_steps_get_their_phases_timed_on_a_sample(tracker, host_time, step_s, least, most):
     timed = []
     for _ in range(2030):
@@ -121,9 +116,9 @@ def test_on_a_device_it_copies_rarely_never_waits_and_loses_no_step(sender, gpu,
         update(tracker, gpu.scalar(float(step)))
         if step % 7 == 0:
             gpu.run()
-    assert gpu.copies == 30 + 6
+    assert gpu.copies == 30 + 3
     host_time.sleep = lambda seconds: gpu.run()
-    tracker.finish(patience_s=1)
+    tracker.finish([], patience_s=1)
     assert (sender.column("loss"), gpu.waits) == ({step: step for step in range(1, 1001)}, 0)
 
 
@@ -131,6 +126,6 @@ def test_a_device_that_is_stuck_holds_up_the_end_only_so_long(sender, gpu, host_
     tracker = StepTracker(sender, StepClock(sender, FAKE_GPU), lead_in_ms=0)
     update(tracker, gpu.scalar(1.0))
     tracker.clock.close = lambda: pytest.fail("a profiler would wait for the device for ever")
-    tracker.finish(patience_s=2)
+    assert not tracker.finish([], patience_s=2)
     assert host_time.seconds == pytest.approx(1002, abs=0.01)
     assert sender.rows == {1: {"time": 1000}}

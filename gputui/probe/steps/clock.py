@@ -139,7 +139,7 @@ class StepClock:
             self._send(step, None)
         else:
             # Sent at once, in case the process is killed before the rest arrives.
-            self._sender.row(self.steps, {StepSeries.TIME: ended_at})
+            self._sender.step_ended((self.steps, ended_at))
             self._ended.append(step)
 
     def end_plain_step_on_cpu(self, ended_at: float, loss: float, rate: float, samples: int) -> None:
@@ -160,7 +160,7 @@ class StepClock:
             self._ended.append(self._plain)
         self._previous_end = self.now()
         self._plain.steps.append((self._previous_end, slots, rate, samples))
-        self._sender.row(self.steps, {_TIME: ended_at})
+        self._sender.step_ended((self.steps, ended_at))
         if self.is_copying:
             self.send_arrived()
 

@@ -92,6 +92,7 @@ class Loop:
     def before_fetch(self) -> None:
         tracker = watcher.tracker
         if tracker and get_ident() == self._thread and not self.capture:
+            tracker.has_loader = True
             if not self._saw_update:
                 self._end_silent_update(tracker)
             if tracker.times_phases:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from gputui.probe.account import Account
+from gputui.probe.account import Ledger
 from gputui.probe.steps.batches import Batches
 from gputui.probe.steps.losses import LossFinder
 from gputui.probe.steps.passes import Grade, Passes
@@ -31,7 +31,7 @@ class Shortcut:
         self,
         tracker: StepTracker,
         passes: Passes,
-        account: Account,
+        account: Ledger,
         losses: LossFinder,
         batches: Batches,
         optimizer: Any,
@@ -40,8 +40,8 @@ class Shortcut:
     ) -> None:
         self.passes, self.thread = passes, get_ident()
         self._clock, self._account, self._losses, self._batches = tracker.clock, account, losses, batches
-        self._optimizer, self._device = id(optimizer), device
-        self._on_cpu = device.type == "cpu"
+        self._optimizer, self._on_cpu = id(optimizer), device.type == "cpu"
+        self._device_index = device.index
         self._most_passes = most_passes
         self._used_slots: list[int] = []
         # The tracker must see the step before one whose phases it times, and one when a copy is due.
@@ -56,7 +56,7 @@ class Shortcut:
             or passes.count >= self._most_passes
             or get_ident() != self.thread
             or loss.dim()
-            or loss.device != self._device
+            or not (loss.is_cpu if self._on_cpu else loss.get_device() == self._device_index)
             or _dispatch_modes()
         ):
             return False

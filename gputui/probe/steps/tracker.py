@@ -27,10 +27,12 @@ from gputui.protocol.logged import UNCOUNTED_LOSS, SeriesName, optimizer_loss
 from gputui.protocol.series import StepSeries
 
 WARMUP_STEPS = 2
-_COPY_EVERY_S = 0.25
+_COPY_EVERY_S = 0.3
 _LONG_STEP_S = 0.04
-_PHASES_EVERY_S = 0.4
+_PHASES_EVERY_S = 0.5
 """Timing the phases costs more than all the rest, so steps that are not long get it only about so often."""
+_PHASES_WITH_A_LOADER_EVERY_S = 0.15
+"""The waits for data come in bursts, and their mean takes more samples than a median does."""
 _ALWAYS_DETAILED_STEPS = 30
 _MEAN_OVER_STEPS = 50
 
@@ -52,6 +54,7 @@ class StepTracker:
         self.clock = clock
         self.times_phases = False
         """Whether the phases of the step under way are being timed."""
+        self.has_loader = False
         self.next_timed_step = 0
         self.copy_due_at = 0.0
         self.has_stepped = False
@@ -174,5 +177,6 @@ class StepTracker:
 
     def _steps_to_the_next_sample(self) -> int:
         """Each step has the same chance of being next: a fixed interval could miss a periodic wait."""
-        chance = max(self._mean_step_s, 1e-5) / _PHASES_EVERY_S
+        every_s = _PHASES_WITH_A_LOADER_EVERY_S if self.has_loader else _PHASES_EVERY_S
+        chance = max(self._mean_step_s, 1e-5) / every_s
         return 1 + int(math.log1p(-self._random.random()) / math.log1p(-chance))

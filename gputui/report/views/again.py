@@ -6,25 +6,34 @@ from collections.abc import Sequence
 from gputui.config import environment
 from gputui.data.meta import Meta
 from gputui.plaintext import plain
-from gputui.report.text.lines import Line, fit, muted, strong, table, text, wrap
+from gputui.report.text.lines import Line, muted, strong, table, text, wrap
+
+_MOST_LINES = 4
 
 
 def commands(metas: Sequence[Meta], cells: int) -> list[Line]:
-    """Each command with its folder and its stored variables. Several get a short line for each part."""
+    """The commands, their folders and their stored variables. What is too long loses its middle."""
+    parts = {
+        "command": [shlex.join(meta.config.command or []) for meta in metas],
+        "folder": [meta.cwd for meta in metas],
+        "with": [_settings(meta) for meta in metas],
+    }
     rows: list[list[Line]] = []
-    for meta in metas:
-        stored = environment.to_store(meta.variables or {})
-        settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in stored.items())
-        parts = [
-            ("command", strong(plain(shlex.join(meta.config.command or [])))),
-            ("folder", text(plain(meta.cwd))),
-            ("with", text(plain(settings)) if settings else []),
-        ]
-        for label, line in parts:
-            row = [muted(label), fit(line, 4 * cells if len(metas) == 1 else cells - 10)]
-            if line and (label == "command" or row not in rows):
-                rows.append(row)
-    return [*table(rows, cells), *wrap(muted(_the_rest(metas)), cells)]
+    for label, values in parts.items():
+        distinct = [plain(value) for value in dict.fromkeys(values) if value]
+        room = max(_MOST_LINES // max(len(distinct), 1), 1) * max(cells - 12, 20)
+        style = strong if label == "command" else text
+        rows += [[muted(label), style(_shortened(value, room))] for value in distinct]
+    return [*table(rows, cells), [], *wrap(muted(_the_rest(metas)), cells)]
+
+
+def _settings(meta: Meta) -> str:
+    stored = environment.to_store(meta.variables or {})
+    return " ".join(f"{name}={shlex.quote(value)}" for name, value in stored.items())
+
+
+def _shortened(value: str, room: int) -> str:
+    return value if len(value) <= room else f"{value[: room // 3]}…{value[-(2 * room // 3) + 1 :]}"
 
 
 def _the_rest(metas: Sequence[Meta]) -> str:
