@@ -76,8 +76,7 @@ def _run_backward(original: Any) -> Any:
         if not (
             shortcut and options.get("accumulate_grad") and tries_shortcut(shortcut.backward, arguments[0])
         ):
-            report(loop.before_backward, arguments, options)
-            wants_after = loop.wants_after_backward
+            wants_after = report(loop.before_backward, arguments, options)
         try:
             result = original(*arguments, **options)
         except BaseException:
@@ -118,7 +117,7 @@ def _next_batch(original: Any) -> Any:
         try:
             batch = original(self)
         except StopIteration:
-            report(loop.batches.exhausted, self)
+            report(loop.figures.batches.exhausted, self)
             raise
         report(loop.after_fetch, self, batch)
         return batch

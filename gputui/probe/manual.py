@@ -79,4 +79,4 @@ def _kept(value: Any) -> Any:
         return float(value)
     from gputui.probe.steps import tensors
 
-    return tensors.keep_logged(value, watcher.device if watcher.on_gpu and watcher.tracker else None)
+    return tensors.keep_logged(value, watcher.gpu)

@@ -36,20 +36,20 @@ def never_compiled(function: Any) -> Any:
 
 
 @never_compiled
-def report(moment: Callable[..., None], *arguments: Any) -> None:
+def report(moment: Callable[..., Any], *arguments: Any) -> Any:
     """Calls the probe's own code, hidden from torch's tracers. An error in it turns the probe off."""
     if compiling() or watcher.off:
-        return
+        return None
     callback = _set_eval_frame(None) if loop.compiles else None
     try:
         with watcher.lock:
-            if _dispatch_modes():
-                with torch._C._DisableTorchDispatch():
-                    moment(*arguments)
-            else:
-                moment(*arguments)
+            if not _dispatch_modes():
+                return moment(*arguments)
+            with torch._C._DisableTorchDispatch():
+                return moment(*arguments)
     except Exception as error:
         watcher.turn_off(error)
+        return None
     finally:
         if callback is not None:
             _set_eval_frame(callback)

@@ -82,7 +82,8 @@ class Watcher:
         """For the next steps, if they are like the last. Anything out of the ordinary drops it."""
         self.account: Ledger | None = None
         self.device: Any = None
-        self.on_gpu = False
+        self.gpu: Any = None
+        """The device, unless it is the CPU or nothing is being recorded."""
         self.ready_at = time.perf_counter()
         """The time of the latest sign of setting up. Step 1 is timed from it."""
         self.logged_early: StepValues = {}
@@ -124,7 +125,7 @@ class Watcher:
         return self._start_on(device, tracker.clock.steps, 0)
 
     def _start_on(self, device: Any, earlier_steps: int, lead_in_ms: float) -> StepTracker:
-        self.device, self.on_gpu = device, device is not None and device.type != "cpu"
+        self.device, self.gpu = device, None if device is None or device.type == "cpu" else device
         sender = self._connected()
         if sender.sends_steps:
             sender.send("device", **_describe(device), world_size=link.rank_and_size()[1])
@@ -196,7 +197,7 @@ class Watcher:
             self.shortcut = None
             with suppress(Exception):  # The account then stays open, which the recorder sees.
                 self._close(self.account, patience_s)
-            self.tracker = self.account = self._claim = None
+            self.tracker = self.account = self._claim = self.gpu = None
             self.ready_at = time.perf_counter()
         finally:
             self.lock.release()

@@ -101,7 +101,8 @@ class Ending:
             one for one in candidates if not processes.is_shell(one) and processes.name_of(one) != "tee"
         ]
         shells = [one for one in candidates if processes.is_shell(one) and catches(one, signal.SIGTERM)]
-        return _outermost(pythons) or [*_outermost(others), *shells] or candidates
+        ranks = [one for one in pythons if processes.torchrun_of(one)]
+        return _outermost(ranks or pythons) or [*_outermost(others), *shells] or candidates
 
     def _any_handles(self) -> bool:
         """Whether a process that is left has a handler for SIGTERM, and so may be at work on it."""

@@ -51,13 +51,14 @@ def shell(line):
             "NaN at step 18",
         ),
         (
-            "passes(3); child = multiprocessing.Process(target=passes, args=(4, NAN)); child.start(); child.join()",
+            "passes(3); child = multiprocessing.Process(target=passes, args=(4, NAN))\n"
+            "child.start(); child.join()",
             "at step 4 of a process that trained beside the recorded one",
         ),
         (
             WITH_AN_OPTIMIZER + "values = iter([1, NAN])\n"
             "def closure(): (weight.sum() + next(values)).backward()\n"
-            "optimizer.step(lambda: (closure(), weight.data.add_(1), weight.detach().add_(1), closure()))",
+            "optimizer.step(lambda: (closure(), weight.detach().add_(1), closure()))",
             "NaN at step 41",
         ),
     ],
@@ -87,7 +88,7 @@ def test_a_nan_just_before_a_kill_is_not_lost():
             "could not be read in 1 of its backward passes",
         ),
         (
-            "def work():\n    passes(9); pacing.wait_until_recorded(9); os.kill(os.getpid(), signal.SIGKILL)\n"
+            "def work():\n    passes(9); pacing.wait_until_recorded(9); os.kill(os.getpid(), 9)\n"
             "child = multiprocessing.Process(target=work); child.start(); child.join()",
             "ended before it had sent all its losses",
         ),
@@ -158,7 +159,8 @@ def test_a_repeat_that_did_not_pass_is_not_hidden_by_a_later_one():
 )
 def test_torch_without_the_probe_is_said(line, advice):
     Path("train.py").write_text(
-        "import pacing, torch\nprint('step 1 loss: 0.5')\npacing.wait_until(lambda: pacing.recorded('notice'))"
+        "import pacing, torch\nprint('step 1 loss: 0.5')\n"
+        "pacing.wait_until(lambda: pacing.recorded('notice'))"
     )
     shutil.copy(SCRIPTS / "pacing.py", ".")
     verdict = verdict_of("run", *shell(line), code=0)

@@ -19,7 +19,7 @@ REPORTS = 'echo "step 1 loss: 0.5"; echo "$CUDA_VISIBLE_DEVICES,${PYTHONHASHSEED
 
 def test_a_headless_command_reads_a_pipe_and_can_be_debugged():
     done = gputui(
-        "run", "--", sys.executable, "-c", "x = 6; breakpoint(); " + ASKS, input="p x * 7\nc\ny\nmore"
+        "run", "--", sys.executable, "-c", "x = 6; breakpoint()\n" + ASKS, input="p x * 7\nc\ny\nmore"
     )
     assert ("42" in done.stdout, "got 'y'" in done.stdout, Path("rest").read_text()) == (True, True, "more")
 

@@ -124,3 +124,7 @@ def test_a_random_architecture_has_the_real_models_size(name, parameters):
             transformers.AutoConfig.for_model(**ARCHITECTURES[name])
         )
     assert sum(weight.numel() for weight in model.parameters()) == parameters
+
+
+def test_smollm_with_random_weights_has_the_real_models_positions():
+    assert transformers.AutoConfig.for_model(**ARCHITECTURES[SMOLLM]).max_position_embeddings == 8_192

@@ -107,6 +107,11 @@ def test_processes_are_counted_and_a_hosts_ids_match_none_of_ours(script):
     assert (read()[1][0]["processes"], read()[1][0]["own_processes"]) == (1, 0)
 
 
+def test_ids_that_stand_for_no_process_are_not_counted_beside_real_ones(script):
+    script(pids=[0, 4_000_000, 2**32 - 1])
+    assert read()[1][0]["processes"] == 1
+
+
 def test_eight_cards_and_shared_memory_fit_on_a_small_home_screen(script, terminal):
     script(cards=8, fail={"nvmlDeviceGetMemoryInfo": "NOT_SUPPORTED@7"})
     terminal.start(size=(80, 24))

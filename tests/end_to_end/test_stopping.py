@@ -59,7 +59,7 @@ def test_a_signal_reaches_the_command_once_and_spares_its_workers(start, number,
     everything = family()
     viewer.send_signal(number)
     wait_for(checkpoint)
-    assert Run(store.find("last")).stopping.grace_s is None
+    assert wait_for(lambda: Run(store.find("last")).stopping).grace_s is None
     let_it_finish()
     verdict = verdict_from(viewer)
     assert checkpoint() == [f"begun {heard}", f"complete {heard}"]
@@ -170,7 +170,7 @@ def test_a_grace_of_0_gives_no_chance_to_save():
 
 def test_a_trial_that_fit_cuts_short_saves_over_nothing():
     let_it_finish()
-    result = verdict_of("fit", "--key", "size", "--max", 1, "--", "sh", "-c", f"{SAVER} sigterm # {{size}}")
+    result = verdict_of("fit", "--vary", "size", "--max", 1, "--", "sh", "-c", f"{SAVER} sigterm # {{size}}")
     assert (result["recommended"], checkpoint()) == (1, [])
 
 

@@ -58,6 +58,17 @@ def test_mlflow(run, tmp_path):
     assert [a.path for a in client.list_artifacts(made.info.run_id, "profiles")] == ["profiles/torch.csv"]
 
 
+def test_mlflow_goes_on_in_a_new_experiment_once_the_user_has_deleted_the_old(run, tmp_path):
+    from mlflow import MlflowClient
+
+    (tmp_path / "out").mkdir()
+    client = MlflowClient(f"sqlite:///{tmp_path}/out/mlflow.db")
+    client.delete_experiment(client.create_experiment("gputui"))
+    export(run, "mlflow")
+    assert len(client.search_runs([client.get_experiment_by_name("gputui-2").experiment_id])) == 1
+    assert client.get_experiment_by_name("gputui").lifecycle_stage == "deleted"
+
+
 def test_wandb(run, tmp_path):
     from wandb.proto.wandb_internal_pb2 import Record
 

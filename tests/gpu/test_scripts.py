@@ -7,19 +7,59 @@ import sys
 
 import pytest
 
-from support.commands import GPUTUI, findings_of, script, sets, verdict_of
-from support.loops import assert_recorded_as_it_ran, watch_loops
+from gputui.hardware.gpus import find_gpus
+from gputui.protocol.series import GpuSeries
+from support.commands import GPUTUI, findings_of, gputui, script, sets, verdict_of
+from support.generated import assert_every_nan_is_seen, assert_healthy_loops_pass_with_their_own_losses
+from support.loops import assert_bystanders_work_as_they_do_bare, assert_recorded_as_it_ran, watch_loops
+from support.parallel import assert_figures_are_the_scripts_own
+from support.savers import checkpoint, let_it_finish, ready
 
 pytestmark = pytest.mark.gpu
 
 
 def test_scripts_on_the_gpu_are_recorded_as_they_ran_without_a_sync(tmp_path):
     names = ["plain", "scaled", "gan", "compiled", "captured", "never_waits", "loader_and_evaluation"]
+    names += ["sharded_scaler", "two_loaders", "functional", "chunked", "checkpointed", "graphed_module"]
+    names += ["updating_in_backward", "logging"]
     verdict, loops, extra_rows = watch_loops(tmp_path, "cuda", names)
     assert (verdict["status"], verdict["notices"], extra_rows) == ("passed", [], [])
     assert verdict["metrics"]["peak_mem_gb"] > 0
     for name in names:
         assert_recorded_as_it_ran(loops[name])
+
+
+def test_generated_loops_keep_their_weights_and_their_losses():
+    assert_healthy_loops_pass_with_their_own_losses("cuda", range(12))
+
+
+def test_the_nan_of_every_generated_loop_is_seen():
+    assert_every_nan_is_seen("cuda", range(12, 24))
+
+
+def test_tracing_exporting_and_pickling_between_steps_work_as_they_do_bare():
+    assert_bystanders_work_as_they_do_bare("cuda")
+
+
+@pytest.mark.parametrize("way", ["tensor_sum", "loss_parallel"])
+def test_a_loss_that_is_a_dtensor_is_read(way):
+    assert_figures_are_the_scripts_own(1, "cuda", way)
+
+
+@pytest.mark.parametrize(("style", "grace_s"), [("sigterm", 120), ("stubborn", 1)])
+def test_after_a_stop_the_vram_is_free(style, grace_s):
+    def used_gb():
+        return sum(card.sample().get(GpuSeries.USED_BYTES) for card in find_gpus().cards) / 1e9
+
+    before_gb = used_gb()
+    gputui("run", "--detach", *script("saver", style, "cuda"))
+    ready()
+    assert used_gb() > before_gb + 2
+    let_it_finish()
+    verdict = verdict_of("stop", "last", "--grace", grace_s)
+    assert used_gb() == pytest.approx(before_gb, abs=0.05)
+    assert (verdict["status"], "killed" in verdict["headline"]) == ("stopped", style == "stubborn")
+    assert checkpoint()[1:] == ([] if style == "stubborn" else ["complete SIGTERM"])
 
 
 @pytest.mark.parametrize(

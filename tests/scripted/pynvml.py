@@ -1,6 +1,6 @@
 """Stands in for NVML, and replays the readings of a recorded run on a real card.
 
-SCRIPTED_NVML is JSON: `cards` (how many), `readings` (fields to replace in each reading), and `fail`
+SCRIPTED_NVML is JSON: `cards` (how many), `readings` (fields to replace in each reading), `pids`, and `fail`
 (a function's name to the name of the NVML error that it raises, or to "block", "junk" or "missing").
 A call that blocks first makes the file nvml-is-blocked in the working folder.
 """
@@ -33,6 +33,7 @@ _driver = next(r["driver"] for r in _records if r["type"] == "host" and "driver"
 _readings = [r | _script.get("readings", {}) for r in _records if r.get("busy_pct", 0) > 95 and "sm_pct" in r]
 _check_card = next(r for r in _checked if r["type"] == "gpu")
 _health = [r for r in _checked if r.get("processes")][-1]
+_pids = _script.get("pids", [0] * _health["processes"])
 _now = dict(_readings[0])
 _turn = 0
 
@@ -78,7 +79,7 @@ _functions = {
     "nvmlDeviceGetCurrPcieLinkWidth": lambda handle: _health["pcie_width"],
     "nvmlDeviceGetTotalEccErrors": lambda handle, kind, counter: _health["ecc_errors"],
     "nvmlDeviceGetRemappedRows": lambda handle: (_health["remapped_rows"], 0, _health["remap_unfinished"], 0),
-    "nvmlDeviceGetComputeRunningProcesses": lambda handle: [SimpleNamespace(pid=0)] * _health["processes"],
+    "nvmlDeviceGetComputeRunningProcesses": lambda handle: [SimpleNamespace(pid=pid) for pid in _pids],
     "nvmlDeviceGetComputeRunningProcesses_v2": lambda handle: None,
     "nvmlGpmQueryDeviceSupport": lambda handle: SimpleNamespace(isSupportedDevice=1),
     "nvmlGpmSampleAlloc": lambda: globals()["c_nvmlGpmSample_t"](),

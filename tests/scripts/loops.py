@@ -277,6 +277,33 @@ def captured(model, optimizer):
     yield from torch.stack(losses).tolist()
 
 
+def graphed_module(model, optimizer):
+    graphed = torch.cuda.make_graphed_callables(model, (batches(1)[0],))
+    yield from plain(graphed, optimizer)
+
+
+def updating_in_backward(model, optimizer):
+    for weight in model.parameters():
+        own = torch.optim.SGD([weight], lr=0.05)
+        weight.register_post_accumulate_grad_hook(lambda _, own=own: (own.step(), own.zero_grad())[0])
+    yield from plain(model, optimizer, update=lambda: None)
+
+
+def logging(model, optimizer):
+    """Long enough for the losses to go round the probe's buffer."""
+    losses = []
+    for step, x in enumerate(batches(1200)):
+        optimizer.zero_grad()
+        loss = error(model, x)
+        loss.backward()
+        optimizer.step()
+        gputui.log(mine=loss, number=step)
+        losses.append(loss.detach().clone())
+        loss.data.zero_()
+    notes["mine"] = torch.stack(losses).tolist()
+    yield from notes["mine"]
+
+
 def never_waits(model, optimizer):
     losses, data = [], batches(300)
     torch.cuda.set_sync_debug_mode("error")

@@ -21,8 +21,7 @@ def save():
         print("begun", *asked, file=file, flush=True)
         wait_for_file("finish")
         if device:
-            for _ in range(20):
-                next(batches)  # Raises if a worker has died.
+            assert all(worker.is_alive() for worker in batches._workers)
         print("complete", *asked, file=file)
 
 

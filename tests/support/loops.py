@@ -44,5 +44,5 @@ def assert_bystanders_work_as_they_do_bare(device):
 def assert_recorded_as_it_ran(loop):
     alone, watched, rows = loop
     assert watched == alone
-    for name in {"loss", "loss_1", "loss_2", "samples"} & set(watched):
+    for name in {"loss", "loss_1", "loss_2", "samples", "mine"} & set(watched):
         assert [float(row[name]) for row in rows] == pytest.approx(watched[name], rel=1e-5, abs=1e-4)

@@ -198,6 +198,12 @@ def test_a_slow_throttled_or_damaged_card_fails(name, edit, words):
     assert (verdict.status, words in named(verdict, name).detail) == ("failed", True)
 
 
+def test_a_link_with_half_its_lanes_may_be_wired_so_and_is_no_failure():
+    verdict = judge(Run(recording("gpu-check", replacing("gpusample", pcie_width=8))))
+    assert (verdict.status, named(verdict, "pcie").status) == ("passed", "skip")
+    assert "8 of 16 lanes" in named(verdict, "pcie").detail
+
+
 @pytest.mark.parametrize(("drift", "status"), [(0.001, "passed"), (0.5, "failed"), ("nan", "failed")])
 def test_logits_that_do_not_repeat_fail(drift, status):
     edit = rewriting("logit_drift", lambda step, value: drift if step == 9 else value)
@@ -211,6 +217,7 @@ def test_logits_that_do_not_repeat_fail(drift, status):
         ("NVIDIA H100 80GB HBM3", 989),
         ("NVIDIA H100 PCIe", 756),
         ("NVIDIA A100-SXM4-80GB", 312),
+        ("NVIDIA A100 80GB PCIe", 312),
         ("NVIDIA L4", 121),
         ("NVIDIA GeForce RTX 4090", 165.2),
         *((name, None) for name in ("NVIDIA H20", "NVIDIA L40", "NVIDIA A10G", "NVIDIA H200 NVL")),

@@ -25,15 +25,15 @@ def hook_fully_shard(module: ModuleType) -> None:
 
 
 def _ddp_made(model: Any) -> None:
-    loop.layout.averages_over(model.process_group.size())
+    loop.figures.layout.averages_over(model.process_group.size())
 
 
 def _fsdp_made(model: Any) -> None:
     across_nodes = getattr(model, "_inter_node_pg", None)
-    loop.layout.averages_over(model.world_size * (across_nodes.size() if across_nodes else 1))
+    loop.figures.layout.averages_over(model.world_size * (across_nodes.size() if across_nodes else 1))
     if model.sharding_strategy.name != "NO_SHARD":
-        loop.layout.holds_all_weights = False
+        loop.figures.layout.holds_all_weights = False
 
 
 def _mesh_chosen(info: Any) -> None:
-    loop.layout.averages_over(info.mesh.size())
+    loop.figures.layout.averages_over(info.mesh.size())

@@ -22,11 +22,11 @@ def hook(module: ModuleType) -> None:
 def _engine_made(engine: Any) -> None:
     if engine.optimizer is None:  # It only runs inference, as for a reference model.
         return
-    loop.layout.averages_over(engine.dp_world_size)
-    loop.layout.holds_all_weights = False
+    loop.figures.layout.averages_over(engine.dp_world_size)
+    loop.figures.layout.holds_all_weights = False
     if engine.mpu is None:
         trained = (weight for weight in engine.module.parameters() if weight.requires_grad)
-        loop.layout.parameters = sum(
+        loop.figures.layout.parameters = sum(
             getattr(weight, "ds_numel", None) or weight.numel() for weight in trained
         )
 

@@ -46,6 +46,6 @@ def _step_starts(schedule: Any) -> None:
     averages = getattr(schedule, "scale_grads", False)
     loop.losses.microbatch_weight = 1 / schedule._n_microbatches if averages else 1.0
     stage = schedule._stage if hasattr(schedule, "_stage") else schedule._stages[0]
-    loop.layout.stages = stage.group_size
+    loop.figures.layout.stages = stage.group_size
     if stage.group_size > 1:
-        loop.layout.holds_all_weights = False
+        loop.figures.layout.holds_all_weights = False

@@ -15,18 +15,15 @@ from typing import Any
 
 import torch
 
-from gputui.probe import link
-from gputui.probe.device import describe_weights
 from gputui.probe.failure import is_from_a_signal_handler
 from gputui.probe.steps import tensors
-from gputui.probe.steps.batches import Batches
+from gputui.probe.steps.figures import Figures
 from gputui.probe.steps.forward import ForwardWatch
-from gputui.probe.steps.layout import Layout
 from gputui.probe.steps.losses import BackwardCall, Loss, LossFinder
 from gputui.probe.steps.optimizers import Optimizers, can_change_weights, updates_under_way
 from gputui.probe.steps.passes import Grade, Passes
 from gputui.probe.steps.shortcut import Shortcut
-from gputui.probe.steps.silent import SilentUpdates
+from gputui.probe.steps.silent import SilentUpdates, WeightMark
 from gputui.probe.steps.tracker import StepTracker
 from gputui.probe.watcher import guarded, watcher
 from gputui.protocol.facts import Facts
@@ -52,11 +49,8 @@ class Loop:
         """The CUDA graph that is being captured, if any."""
         self.compiles = False
         """Whether the script has used Dynamo."""
-        self.wants_after_backward = False
-        """False in most steps, which saves a call."""
         self.losses = LossFinder()
-        self.layout = Layout()
-        self.batches = Batches()
+        self.figures = Figures()
         self.forward = ForwardWatch(guarded(lambda: self._mark(Phase.OTHER, then=Phase.FORWARD)))
         self._optimizers = Optimizers()
         self._silent = SilentUpdates(self._optimizers.first_weight)
@@ -72,7 +66,6 @@ class Loop:
         self._updater: int | None = None
         """The thread that ended the latest step."""
         self._several_threads = False
-        self._said_uncountable = False
 
     # Setting up
 
@@ -100,18 +93,18 @@ class Loop:
 
     def after_fetch(self, iterator: Any, batch: Any) -> None:
         self._mark(Phase.DATA, then=Phase.FORWARD)
-        self.batches.fetched(iterator, batch)
+        self.figures.batches.fetched(iterator, batch)
 
     # Backward passes
 
-    def before_backward(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        call = BackwardCall(*arguments, **options)
-        self.wants_after_backward, watcher.shortcut = False, None
+    def before_backward(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
+        """Says whether `after_backward` has anything to do. In most steps it has not."""
+        call, watcher.shortcut = BackwardCall(*arguments, **options), None
         first = next((one for one in (*call.outputs, *call.inputs) if isinstance(one, torch.Tensor)), None)
         if self.losses.in_a_trial or (first is not None and not tensors.is_real(first)):
-            return
+            return False
         if not (call.accumulate_grad or watcher.tracker or self._optimizers.alive or call.is_for_parameters):
-            return  # A process with no weights takes a derivative.
+            return False  # A process with no weights takes a derivative.
         tracker = None if self.capture else self._tracker_on(None if first is None else first.device)
         try:
             with torch._C._DisableFuncTorch():
@@ -122,26 +115,33 @@ class Loop:
                 raise
             watcher.open_account().unread_passes += 1
             grade, losses, kept = Grade.ACTIVATIONS, [], []
-        if self.capture:
-            # Holding a large tensor would keep the graph from using its memory again.
-            if grade >= Grade.PER_SAMPLE or all(loss.values.numel() == 1 for loss in losses):
-                self.capture.passes.append((grade, losses))
-        elif tracker:
-            if self.losses.shared_by and not (tracker.losses_are_shares or watcher.manual):
-                tracker.losses_are_shares = True
-                watcher.facts(Facts(loss_shared_by=self.losses.shared_by))
-            self._add_pass(tracker, grade, kept)
+        # Holding a large tensor would keep a graph from using its memory again.
+        if self.capture and (grade >= Grade.PER_SAMPLE or all(loss.values.numel() == 1 for loss in losses)):
+            self.capture.passes.append((grade, losses))
+        if tracker is None:
+            return False
+        if self.losses.shared_by and not (tracker.losses_are_shares or watcher.manual):
+            tracker.losses_are_shares = True
+            watcher.facts(Facts(loss_shared_by=self.losses.shared_by))
+        self._add_pass(tracker, grade, kept)
+        if grade.trains and tracker.times_phases:
+            self._mark(Phase.FORWARD, then=Phase.BACKWARD)
+        in_closure = watcher.passes.current().update_depth > 0
+        return grade.trains and (tracker.times_phases or in_closure or not self._saw_update)
 
     def after_backward(self) -> None:
         tracker = watcher.tracker
         if tracker is None or self.capture:
             return
+        passes = watcher.passes.current()
         if not self._saw_update:
-            self._silent.after_pass()
+            self._silent.after_pass(passes.grade)
+        if passes.update_depth:
+            weight = self._optimizers.first_weight(passes.optimizer_id)
+            passes.closure_mark = WeightMark.of(weight, passes.grade)
         if tracker.times_phases:
             self._mark(Phase.BACKWARD)
             tracker.clock.send_arrived()
-        passes = watcher.passes.current()
         if not (self._optimizers.alive or passes.update_depth or self._saw_update):
             if passes.grade >= Grade.WEIGHT_GRADIENT:
                 self._end_update(tracker, None)
@@ -159,9 +159,9 @@ class Loop:
             return
         for grade, losses in capture.passes:
             if tracker:
-                self._add_pass(tracker, grade, self._kept(grade, losses), timed=False)
+                self._add_pass(tracker, grade, self._kept(grade, losses))
         if not self._saw_update:
-            self._silent.after_pass()
+            self._silent.after_pass(watcher.passes.current().grade)
         if optimizer := capture.optimizer and capture.optimizer():
             self._updated(optimizer)
         elif tracker and (capture.optimizer or not self._optimizers.alive):
@@ -169,14 +169,14 @@ class Loop:
 
     def _tracker_on(self, device: torch.device | None) -> StepTracker | None:
         tracker = watcher.tracker or watcher.start(device)
-        if tracker and device and device.type != "cpu" and not watcher.on_gpu:
+        if tracker and device and device.type != "cpu" and not watcher.gpu:
             return watcher.move(tracker, device)
         return tracker
 
     def _kept(self, grade: Grade, losses: list[Loss]) -> list[Any]:
-        return [loss.kept(grade, watcher.device if watcher.on_gpu else None) for loss in losses]
+        return [loss.kept(grade, watcher.gpu) for loss in losses]
 
-    def _add_pass(self, tracker: StepTracker, grade: Grade, losses: list[Any], timed: bool = True) -> None:
+    def _add_pass(self, tracker: StepTracker, grade: Grade, losses: list[Any]) -> None:
         thread = get_ident()
         if thread != self._thread:
             self._thread = thread
@@ -190,29 +190,26 @@ class Loop:
         if grade is Grade.ACTIVATIONS:
             tracker.check_only(losses)
             losses = []
-        trains = grade >= Grade.WEIGHT_GRADIENT or grade is Grade.ACTIVATIONS
-        if trains and not (self._saw_update or passes.update_depth):
+        if grade.trains and not (self._saw_update or passes.update_depth):
             self._end_silent_update(tracker)
-        if passes.update_depth and grade >= Grade.PER_SAMPLE:
+        if passes.closure_mark and not passes.closure_repeats:
+            weight = self._optimizers.first_weight(passes.optimizer_id)
+            passes.closure_repeats = passes.closure_mark.differs_from(weight)
+        if passes.closure_repeats:
             # A line search calls its closure again and again. The step's loss is the first, as in torch.
-            passes.closure_calls += 1
-        if passes.closure_calls > 1:
             tracker.check_only(losses)
         else:
             if outranked := passes.add(grade, losses):
                 tracker.check_only(outranked)
-            if trains:
-                self.batches.used()
+            if grade.trains:
+                self.figures.batches.used()
             if passes.count > self._overdue_after and self._saw_update:
                 self._silent.note_overdue_pass(is_first=passes.count == self._overdue_after + 1)
-        self.wants_after_backward = trains and (tracker.times_phases or not self._saw_update)
-        if tracker.times_phases and trains and timed:
-            self._mark(Phase.FORWARD, then=Phase.BACKWARD)
 
     def _abandon(self, passes: Passes) -> None:
         """Drops the passes of a step that an exception has cut short. The script may catch it, and go on."""
         losses, watcher.shortcut = passes.take(), None
-        self.batches.take()
+        self.figures.batches.take()
         if watcher.tracker:
             watcher.tracker.check_only(losses)
 
@@ -223,7 +220,8 @@ class Loop:
         if passes.update_depth:
             self._check_update_depth(passes, entering=1)
         passes.update_depth += 1
-        if passes.update_depth == 1 and watcher.tracker and watcher.tracker.times_phases:
+        if passes.update_depth == 1:
+            passes.optimizer_id = id(optimizer)
             self._mark(Phase.OTHER, then=Phase.OPTIMIZER)
 
     def after_update(self, optimizer: Any, skipped: bool = False) -> None:
@@ -234,7 +232,7 @@ class Loop:
         passes.update_depth = 0 if passes.update_depth == 1 else updates_under_way() - 1
         if passes.update_depth:
             return
-        passes.closure_calls = 0
+        passes.leave_update()
         if self.capture:
             self._saw_update = True
             self.capture.optimizer = self.capture.optimizer or weakref.ref(optimizer)
@@ -249,7 +247,7 @@ class Loop:
             self._updated(getattr(optimizer, "optimizer", optimizer), skipped=True)
 
     def before_settling(self) -> None:
-        self._say_if_uncountable()
+        self.figures.say_if_uncountable()
         if watcher.tracker and not self._saw_update:
             self._end_silent_update(watcher.tracker)
         if not watcher.manual:
@@ -259,7 +257,7 @@ class Loop:
         """Finds out whether the update that was under way still is, or has raised."""
         passes.update_depth = max(updates_under_way() - entering, 0)
         if not passes.update_depth:
-            passes.closure_calls = 0
+            passes.leave_update()
             self._abandon(passes)
 
     def _updated(self, optimizer: Any, skipped: bool = False) -> None:
@@ -292,9 +290,9 @@ class Loop:
         if passes.grade is Grade.UNREAD:
             watcher.open_account().unread_passes += passes.count
         elif passes.grade in (Grade.INPUT_GRADIENT, Grade.INNER_GRADIENT):
-            self.batches.used()
+            self.figures.batches.used()
         if not tracker.has_stepped:
-            self._describe()
+            self.figures.describe(list(self._optimizers.weights()))
             self._overdue_after = 2 * passes.count + 2
         if (thread := get_ident()) != self._updater:
             self._change_updater(tracker, thread)
@@ -302,7 +300,9 @@ class Loop:
         alone = optimizer is None or self._several_threads or len(self._optimizers.alive) < 2
         if not alone:
             tracker.begin_update(key)
-        self._add_values(tracker, optimizer, skipped, alone)
+        if skipped:
+            tracker.values[StepSeries.SKIPPED] = 1
+        self.figures.add_to_step(tracker, optimizer, alone=alone)
         is_usual = hooked and alone and passes.grade is Grade.LOSS and self.losses.is_plain
         tracker.end_update(key, passes.take(), alone)
         if tracker.times_phases:
@@ -310,28 +310,8 @@ class Loop:
             tracker.clock.begin(Phase.FORWARD)
         elif is_usual and len(watcher.passes) == 1 and watcher.account:
             self.forward.disarm()
-            parts = (tracker, passes, watcher.account, self.losses, self.batches)
+            parts = (tracker, passes, watcher.account, self.losses, self.figures.batches)
             watcher.shortcut = Shortcut(*parts, optimizer, watcher.device, self._overdue_after)
-
-    def _add_values(self, tracker: StepTracker, optimizer: Any, skipped: bool, alone: bool) -> None:
-        values = tracker.values
-        if skipped:
-            values[StepSeries.SKIPPED] = 1
-        if samples := self.batches.take():
-            values[StepSeries.SAMPLES] = values.get(StepSeries.SAMPLES, 0) + samples
-        self._say_if_uncountable()
-        if optimizer is not None and StepSeries.LR not in values:
-            rate = optimizer.param_groups[0].get("lr")
-            if isinstance(rate, (int, float)):
-                values[StepSeries.LR] = rate
-            elif isinstance(rate, torch.Tensor) and alone:
-                gpu = watcher.device if watcher.on_gpu else None
-                tracker.add_scalar(StepSeries.LR, tensors.keep_logged(rate, gpu))
-
-    def _say_if_uncountable(self) -> None:
-        if not (self.batches.countable or self._said_uncountable):
-            self._said_uncountable = True
-            watcher.facts(Facts(samples_unknown=True))
 
     def _change_updater(self, tracker: StepTracker, thread: int) -> None:
         """Notices threads that train side by side. Their optimizers do not take turns in one step."""
@@ -340,16 +320,6 @@ class Loop:
             self._several_threads = True
             watcher.notice(Topic.SEVERAL_TRAINERS, _SEVERAL_THREADS)
         self._updater = thread
-
-    def _describe(self) -> None:
-        weights, layout = list(self._optimizers.weights()), self.layout
-        facts = describe_weights(weights)._replace(item="samples")
-        if not layout.holds_all_weights:
-            facts = facts._replace(parameters=layout.parameters)
-        if (world_size := link.rank_and_size()[1]) > 1:
-            replicas = layout.count_replicas(world_size, self.batches.data_shards, weights)
-            facts = facts._replace(replicas=replicas, replicas_unknown=replicas is None)
-        watcher.facts(facts)
 
     def _mark(self, phase: Phase, then: str = "") -> None:
         tracker = watcher.tracker

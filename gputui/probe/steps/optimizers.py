@@ -44,8 +44,10 @@ class Optimizers:
     def weights(self) -> Iterator[torch.Tensor]:
         return (weight for optimizer in self.all() for weight in _real_weights(optimizer))
 
-    def first_weight(self) -> torch.Tensor | None:
-        return next((weight for weight in self.weights() if weight.requires_grad), None)
+    def first_weight(self, optimizer_id: int | None = None) -> torch.Tensor | None:
+        """The first that is trained: by the optimizer with this id, or else by any."""
+        weights = _real_weights(self.alive[optimizer_id]()) if optimizer_id in self.alive else self.weights()
+        return next((weight for weight in weights if weight.requires_grad), None)
 
 
 def can_change_weights(optimizer: Any) -> bool:

@@ -27,6 +27,11 @@ class Grade(IntEnum):
     """`backward` from several values, each with a weight."""
     LOSS = 6
 
+    @property
+    def trains(self) -> bool:
+        """Whether such a pass is sure to be for an update of the weights."""
+        return self >= Grade.WEIGHT_GRADIENT or self is Grade.ACTIVATIONS
+
 
 class Passes:
     """What one thread has done since its last update."""
@@ -37,7 +42,13 @@ class Passes:
         self.losses: list[Any] = []
         self.update_depth = 0
         """How many calls of `step` the thread was last known to be inside. An optimizer may wrap another."""
-        self.closure_calls = 0
+        self.optimizer_id: int | None = None
+        """That of the outermost, in the latest update."""
+        self.closure_mark: Any = None
+        """The WeightMark after the latest pass inside the update under way."""
+        self.closure_repeats = False
+        """Whether that update has called its closure a second time."""
+        self.has_passed = False
         self.has_updated = False
 
     @property
@@ -47,7 +58,7 @@ class Passes:
 
     def add(self, grade: Grade, losses: list[Any]) -> list[Any]:
         """Takes in a pass. Returns the losses that have turned out to be no part of the step's."""
-        self.count += 1
+        self.count, self.has_passed = self.count + 1, True
         if grade < self.grade:
             return losses
         if grade == self.grade:
@@ -55,6 +66,9 @@ class Passes:
             return []
         outranked, self.losses, self.grade = self.losses, losses, grade
         return outranked
+
+    def leave_update(self) -> None:
+        self.closure_mark, self.closure_repeats = None, False
 
     def take(self) -> list[Any]:
         losses = self.losses
@@ -74,12 +88,12 @@ class ThreadPasses(dict[int, Passes]):
 
     def has_current_thread(self) -> bool:
         passes = self.get(get_ident())
-        return passes is not None and (passes.has_updated or passes.count > 0)
+        return passes is not None and (passes.has_updated or passes.has_passed)
 
     def for_update(self) -> Passes:
-        """This thread's passes. If it has none, it takes over those of the threads that never update."""
+        """This thread's passes. One that only ever updates takes over those of the threads that never do."""
         own = self.current()
-        if not own.count:
+        if not (own.has_passed or own.count):
             helpers = [other for other in self.values() if other.count and not other.has_updated]
             own.grade = max((helper.grade for helper in helpers), default=own.grade)
             for helper in helpers:

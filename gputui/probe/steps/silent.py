@@ -4,28 +4,51 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
 from gputui.probe.steps import tensors
+from gputui.probe.steps.passes import Grade
+
+
+class WeightMark(NamedTuple):
+    """The versions of a weight and of its gradient, after a backward pass.
+
+    An update through `.data` shows only in the latter, once the script clears it.
+    """
+
+    grade: Grade
+    weight: int
+    gradient: int | None
+
+    @classmethod
+    def of(cls, weight: torch.Tensor | None, grade: Grade) -> WeightMark | None:
+        if weight is None:
+            return None
+        # After `autograd.grad` the script itself writes the gradients, so their change says nothing.
+        gradient = None if grade is Grade.WEIGHT_GRADIENT else weight.grad
+        return cls(grade, weight._version, None if gradient is None else gradient._version)
+
+    def differs_from(self, weight: torch.Tensor | None) -> bool:
+        return self != self.of(weight, self.grade)
 
 
 class SilentUpdates:
     def __init__(self, first_weight: Callable[[], torch.Tensor | None]) -> None:
         self._first_weight = first_weight
-        self._state_after_pass: tuple[int, int | None] | None = None
+        self._mark: WeightMark | None = None
         self._stretches: deque[list[torch.Tensor]] = deque(maxlen=16)
         """For each stretch of passes whose update was overdue: some weights at its start and at its end."""
 
-    def after_pass(self) -> None:
-        self._state_after_pass = self._state()
+    def after_pass(self, grade: Grade) -> None:
+        self._mark = WeightMark.of(self._first_weight(), grade)
 
     def happened(self) -> bool:
         """Whether a weight or its gradient has changed since the last pass. Each change counts once."""
-        before, now = self._state_after_pass, self._state()
-        if before is None or before == now:
+        if self._mark is None or not self._mark.differs_from(self._first_weight()):
             return False
-        self._state_after_pass = now
+        self._mark = None
         return True
 
     def note_overdue_pass(self, *, is_first: bool) -> None:
@@ -43,9 +66,3 @@ class SilentUpdates:
         missed = sum(not torch.equal(first, last.to(first)) for first, last in self._stretches)
         self._stretches.clear()
         return missed
-
-    def _state(self) -> tuple[int, int | None] | None:
-        """The versions of a weight and of its gradient. An update through `.data` shows only in the last."""
-        if (weight := self._first_weight()) is None:
-            return None
-        return weight._version, None if weight.grad is None else weight.grad._version

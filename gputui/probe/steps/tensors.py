@@ -15,6 +15,8 @@ _functorch, _set_grad_enabled = torch._C._functorch, torch._C._set_grad_enabled
 
 def is_real(tensor: torch.Tensor) -> bool:
     """Whether it has values. A trial for shapes or for FLOPs runs on meta or fake tensors."""
+    if type(tensor) is torch.nn.Parameter:
+        return not tensor.is_meta
     return not (local(tensor).is_meta or is_fake(tensor))
 
 
