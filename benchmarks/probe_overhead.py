@@ -1,6 +1,6 @@
 """What the probe adds to a step of about 1 ms, in fresh processes that alternate with the bare loop.
 
-python benchmarks/probe_overhead.py [--device cuda] [--loops plain,amp,compiled,graph] [--pairs 5]
+python benchmarks/probe_overhead.py [--device cuda] [--loops plain,amp,compiled,graph,loader] [--pairs 5]
 
 A launch-bound step differs by 15% between identical processes, which would drown the probe. So each watched
 process also alternates blocks of steps with the probe's hooks on and taken off.
@@ -31,7 +31,12 @@ def make_step(loop: str, device: str):
     scaler, x = torch.amp.GradScaler(device, enabled=loop == "amp"), torch.randn(rows, width, device=device)
     forward = torch.compile(model) if loop == "compiled" else model
 
+    loader = torch.utils.data.DataLoader(range(10**8), batch_size=4)
+    batches = iter(loader) if loop == "loader" else None
+
     def step() -> None:
+        if batches is not None:
+            next(batches)
         optimizer.zero_grad()
         if loop == "amp":
             with torch.autocast(device):

@@ -98,7 +98,7 @@ def test_a_logged_value_goes_to_the_step_under_way_or_else_the_last(tracker):
     assert (tracker.logging_step(mid_step=False), tracker.logging_step(mid_step=True)) == (1, 2)
 
 
-@pytest.mark.parametrize(("step_s", "least", "most"), [(0.001, 1, 12), (0.02, 50, 120), (0.05, 2000, 2000)])
+@pytest.mark.parametrize(("step_s", "least", "most"), [(0.001, 0, 8), (0.02, 20, 65), (0.05, 2000, 2000)])
 def test_short_steps_get_their_phases_timed_on_a_sample(tracker, host_time, step_s, least, most):
     timed = []
     for _ in range(2030):

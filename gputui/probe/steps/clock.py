@@ -106,6 +106,10 @@ class StepClock:
         self._advance_profile()
         self._previous_end: Stamp = self.now()
 
+    @property
+    def is_asked_to_profile(self) -> bool:
+        return self._sender.profile_request is not None
+
     def restart(self) -> None:
         """Leaves the time since the last step out of the next, for work that is timed pass by pass."""
         self._previous_end = self.now()
@@ -175,14 +179,15 @@ class StepClock:
             self.start_copy()
             self.send_arrived()
 
-    def start_copy(self) -> None:
+    def start_copy(self, *, reads_memory: bool = True) -> None:
         """Starts to copy the values of the ended steps to the host, behind the work already queued."""
         if not self._ended or self._queue is None:
             return
         ended, self._ended, self._plain = self._ended, [], None
         steps = [step for step in ended if isinstance(step, _Step)]
-        if timed := next((step for step in reversed(steps) if step.end is not None), None):
-            timed.values.update(self._queue.memory())
+        timed = [step for step in ended if isinstance(step, PlainSteps) or step.end is not None]
+        if timed and reads_memory:
+            timed[-1].values.update(self._queue.memory())
             if (cards := self._queue.new_cards()) and self._sender.sends_steps:
                 self._sender.facts(Facts(other_cards=cards))
         tensors = [
@@ -276,6 +281,8 @@ class StepClock:
     def _send_plain(self, plain: PlainSteps, slots: list[float]) -> None:
         columns = plain.columns(slots)
         self._sender.columns(plain.first, columns)
+        if plain.values:
+            self._sender.row(plain.first + len(plain.steps) - 1, plain.values)
         self._reuse(plain.events[:-1])
         for number, loss in enumerate(columns[_LOSS], plain.first):
             if not math.isfinite(loss):

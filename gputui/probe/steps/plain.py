@@ -44,6 +44,8 @@ class PlainSteps:
         self.start = start
         self.steps: list[tuple[Any, list[int], float, int]] = []
         """For each: its end event, the slots of its losses, its learning rate, and its samples or 0."""
+        self.values: dict[SeriesName, float] = {}
+        """More values of the last one."""
 
     @property
     def events(self) -> list[Any]:

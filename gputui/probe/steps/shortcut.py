@@ -19,7 +19,7 @@ from gputui.probe.steps.batches import Batches
 from gputui.probe.steps.losses import LossFinder
 from gputui.probe.steps.passes import Grade, Passes
 from gputui.probe.steps.plain import SLOTS, LossSlots, Scaled
-from gputui.probe.steps.tracker import StepTracker
+from gputui.probe.steps.tracker import COPY_EVERY_S, LONG_STEP_S, StepTracker
 
 _Tensor, _dispatch_modes = torch.Tensor, torch._C._len_torch_dispatch_stack
 _is_grad_enabled, _set_grad_enabled, _negate = torch.is_grad_enabled, torch._C._set_grad_enabled, torch.neg
@@ -44,7 +44,9 @@ class Shortcut:
         self._device_index = device.index
         self._most_passes = most_passes
         self._used_slots: list[int] = []
-        # The tracker must see the step before one whose phases it times, and one when a copy is due.
+        self._copies = 0
+        self._tracker, self._steps_at_copy = tracker, tracker.clock.steps
+        # The tracker must see the step before one whose phases it times.
         self._last_step, self._until = tracker.next_timed_step - 2, tracker.copy_due_at
 
     def backward(self, outputs: Any) -> bool:
@@ -88,6 +90,11 @@ class Shortcut:
         self._used_slots.append(index)
         return slots.scaled[index]
 
+    def _is_for_the_tracker(self) -> bool:
+        """Whether the steps have grown long since the last copy, or a profile has been asked for."""
+        steps = self._clock.steps - self._steps_at_copy
+        return steps * LONG_STEP_S < COPY_EVERY_S or self._clock.is_asked_to_profile
+
     def after_update(self, optimizer: Any) -> bool:
         passes, clock, now = self.passes, self._clock, time.time()
         if (
@@ -95,7 +102,7 @@ class Shortcut:
             or passes.update_depth != 1
             or not passes.count
             or clock.steps >= self._last_step
-            or now >= self._until
+            or (now >= self._until and self._is_for_the_tracker())
             or get_ident() != self.thread
             or type(rate := optimizer.param_groups[0].get("lr")) is not float
             or not (
@@ -111,4 +118,9 @@ class Shortcut:
             self._used_slots = []
         passes.count, passes.update_depth, passes.grade, passes.losses = 0, 0, _UNREAD, []
         self._account.updates += 1
+        if now >= self._until:
+            self._until = self._tracker.copy_due_at = now + COPY_EVERY_S
+            self._steps_at_copy = clock.steps
+            self._copies += 1
+            clock.start_copy(reads_memory=self._copies % 2 == 1)
         return True

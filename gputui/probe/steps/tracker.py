@@ -27,9 +27,9 @@ from gputui.protocol.logged import UNCOUNTED_LOSS, SeriesName, optimizer_loss
 from gputui.protocol.series import StepSeries
 
 WARMUP_STEPS = 2
-_COPY_EVERY_S = 0.3
-_LONG_STEP_S = 0.04
-_PHASES_EVERY_S = 0.5
+COPY_EVERY_S = 0.3
+LONG_STEP_S = 0.04
+_PHASES_EVERY_S = 1.0
 """Timing the phases costs more than all the rest, so steps that are not long get it only about so often."""
 _PHASES_WITH_A_LOADER_EVERY_S = 0.15
 """The waits for data come in bursts, and their mean takes more samples than a median does."""
@@ -164,7 +164,7 @@ class StepTracker:
             weight = min(new_steps / min(earlier_steps, _MEAN_OVER_STEPS), 1)
             self._mean_step_s += (step_s - self._mean_step_s) * weight
         self._ended_at, self._paced_steps = now, earlier_steps
-        every_step = earlier_steps < _ALWAYS_DETAILED_STEPS or self._mean_step_s >= _LONG_STEP_S
+        every_step = earlier_steps < _ALWAYS_DETAILED_STEPS or self._mean_step_s >= LONG_STEP_S
         if every_step or clock.profile_session:
             self.next_timed_step = clock.steps + 1
         elif self.next_timed_step <= clock.steps:
@@ -172,7 +172,7 @@ class StepTracker:
         self.times_phases = self.next_timed_step == clock.steps + 1
         slots_are_low = clock.slots and clock.slots.written - clock.slots.copied >= SLOTS // 4
         if every_step or now >= self.copy_due_at or slots_are_low:
-            self.copy_due_at = now + _COPY_EVERY_S
+            self.copy_due_at = now + COPY_EVERY_S
             clock.start_copy()
 
     def _steps_to_the_next_sample(self) -> int:
