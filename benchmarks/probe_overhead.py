@@ -1,9 +1,10 @@
-"""What the probe adds to a step of about 1 ms, in fresh processes that alternate with the bare loop.
+"""What the probe adds to a short step.
 
-python benchmarks/probe_overhead.py [--device cuda] [--loops plain,amp,compiled,graph,loader] [--pairs 5]
+python benchmarks/probe_overhead.py [--device cuda] [--loops plain,amp,compiled,graph,loader] [--seconds 30]
 
-A launch-bound step differs by 15% between identical processes, which would drown the probe. So each watched
-process also alternates blocks of steps with the probe's hooks on and taken off.
+A launch-bound step differs by 15% between identical processes, and by 10% from one moment to the next, which
+would drown the probe. So one watched process alternates short blocks of steps with the probe's hooks on and
+taken off. The probe's background thread runs during both, so its share, about 7 µs a step, does not show.
 """
 
 import argparse
@@ -15,8 +16,9 @@ import time
 
 from common import GPUTUI, scratch_home
 
-BLOCKS = 100
-BLOCK_S = 0.08
+BLOCK_S = 0.025
+TRIMMED = 0.05
+"""The share of the differences that is left out at each end, as the machine's own hiccups."""
 
 
 def make_step(loop: str, device: str):
@@ -59,13 +61,17 @@ def make_step(loop: str, device: str):
     return lambda: graph.replay()
 
 
-def child(loops: list[str], device: str) -> None:
+def child(loops: list[str], device: str, seconds: float) -> None:
     import torch
 
     torch.set_num_threads(1)
-    hooks, synchronize = sys.modules.get("gputui.probe.hooks"), torch.get_device_module(device).synchronize
+    hooks, synchronize = sys.modules["gputui.probe.hooks"], torch.get_device_module(device).synchronize
 
-    def block_us(step, count: int) -> float:
+    def block_us(step, count: int, watched: bool) -> float:
+        hooks.detach()
+        if watched:
+            hooks.attach()
+        step()  # Untimed. It takes the cost of the switch, and any work that fell due with the hooks off.
         synchronize()
         started = time.perf_counter()
         for _ in range(count):
@@ -73,61 +79,53 @@ def child(loops: list[str], device: str) -> None:
         synchronize()
         return (time.perf_counter() - started) / count * 1e6
 
-    results = {}
     for loop in loops:
+        hooks.detach()
+        hooks.attach()
         step = make_step(loop, device)
-        block_us(step, 30)
-        count, on, off = round(BLOCK_S * 1e6 / block_us(step, 30)), [], []
-        for _ in range(BLOCKS // 2):
-            on.append(block_us(step, count))
-            if hooks:
-                hooks.detach()
-                off.append(block_us(step, count))
-                hooks.attach()
-        added = [a - b for a, b in zip(on, off, strict=False)]
-        results[loop] = statistics.median(on), statistics.median(added) if added else None
-        print(loop, results[loop], file=sys.stderr)
+        block_us(step, 30, watched=True)
+        count = max(round(BLOCK_S * 1e6 / block_us(step, 30, watched=True)), 1)
+        pairs, deadline = [], time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            # Each side goes first in every other pair, so that drift favours neither.
+            order = (True, False) if len(pairs) % 2 else (False, True)
+            times = {watched: block_us(step, count, watched) for watched in order}
+            pairs.append((times[False], times[True]))
+        print("RESULT", json.dumps([loop, pairs]))
         del step
-    print("RESULT", json.dumps(results))
 
 
-def measure(prefix: list[str], arguments: argparse.Namespace) -> dict:
-    command = [
-        *prefix,
-        sys.executable,
-        __file__,
-        "--child",
-        "--device",
-        arguments.device,
-        "--loops",
-        arguments.loops,
-    ]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode or "probe turned itself off" in done.stdout:
-        raise SystemExit(done.stdout[-3000:] + done.stderr[-3000:])
-    return json.loads(next(line for line in done.stdout.splitlines() if line.startswith("RESULT"))[7:])
+def row(loop: str, pairs: list[list[float]]) -> str:
+    bare_us = statistics.median(bare for bare, _ in pairs)
+    differences = sorted(watched - bare for bare, watched in pairs)
+    cut = int(TRIMMED * len(pairs))
+    kept = differences[cut : len(pairs) - cut]
+    added_us = statistics.mean(kept)
+    # The error of a trimmed mean comes from the values with their ends clipped, not left out.
+    clipped = [min(max(difference, kept[0]), kept[-1]) for difference in differences]
+    error_us = 1.96 * statistics.stdev(clipped) / (1 - 2 * TRIMMED) / len(pairs) ** 0.5
+    return f"{loop:10}{bare_us:9.0f}{added_us:10.0f} ±{error_us:3.0f}{added_us / bare_us:8.1%}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--loops", default="plain")
-    parser.add_argument("--pairs", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=30, help="for each loop")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:
-        child(arguments.loops.split(","), arguments.device)
+        child(arguments.loops.split(","), arguments.device, arguments.seconds)
         return
     with scratch_home():
-        pairs = [
-            (measure([], arguments), measure([*GPUTUI, "run", "--"], arguments))
-            for _ in range(arguments.pairs)
-        ]
-    print(f"{'':10}{'bare µs':>9}{'watched µs':>12}{'added µs':>10}{'share':>8}")
-    for loop in pairs[0][0]:
-        bare, watched = (statistics.median(pair[side][loop][0] for pair in pairs) for side in (0, 1))
-        added = statistics.median(pair[1][loop][1] for pair in pairs)
-        print(f"{loop:10}{bare:9.0f}{watched:12.0f}{added:10.0f}{added / (watched - added):8.1%}")
+        command = [*GPUTUI, "run", "--", sys.executable, __file__, "--child", *sys.argv[1:]]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode or "probe turned itself off" in done.stdout:
+        raise SystemExit(done.stdout[-3000:] + done.stderr[-3000:])
+    print(f"{'':10}{'bare µs':>9}{'added µs':>15}{'share':>8}")
+    for line in done.stdout.splitlines():
+        if line.startswith("RESULT"):
+            print(row(*json.loads(line.removeprefix("RESULT"))))
 
 
 if __name__ == "__main__":

@@ -14,9 +14,10 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from gputui.probe import patches
 from gputui.probe.integrations.table import BY_MODULE
-from gputui.probe.patches import call_after, loop, never_compiled, report, tries_shortcut, wrap
+from gputui.probe.patches import call_after, loop, never_compiled, report, wrap
 from gputui.probe.profiling.ownership import TorchProfiler
 from gputui.probe.steps.loop import Capture
+from gputui.probe.steps.shortcut import Shortcut
 from gputui.probe.watcher import watcher
 
 _running_pass = torch._C._current_graph_task_id
@@ -64,6 +65,8 @@ def _add_hooks() -> None:
         wrap(profiler, "__exit__", _profiler_ends)
     patches.undo_later(register_optimizer_step_pre_hook(never_compiled(_before_update)).remove)
     patches.undo_later(register_optimizer_step_post_hook(never_compiled(_after_update)).remove)
+    for method in (Shortcut.backward, Shortcut.after_update):
+        never_compiled(method, with_callees=True)
     patches.when_imported(BY_MODULE)
 
 
@@ -73,9 +76,7 @@ def _run_backward(original: Any) -> Any:
         if _running_pass() != _NO_PASS:
             return original(*arguments, **options)
         shortcut, wants_after = watcher.shortcut, False
-        if not (
-            shortcut and options.get("accumulate_grad") and tries_shortcut(shortcut.backward, arguments[0])
-        ):
+        if not (shortcut and options.get("accumulate_grad") and shortcut.backward(arguments[0])):
             wants_after = report(loop.before_backward, arguments, options)
         try:
             result = original(*arguments, **options)
@@ -106,7 +107,7 @@ def _after_update(optimizer: Any, arguments: Any, options: Any) -> None:
     if _is_traced():
         return
     shortcut = watcher.shortcut
-    if not (shortcut and tries_shortcut(shortcut.after_update, optimizer)):
+    if not (shortcut and shortcut.after_update(optimizer)):
         report(loop.after_update, optimizer)
 
 

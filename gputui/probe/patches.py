@@ -20,16 +20,16 @@ _frames = torch._C._dynamo.eval_frame
 # Looked up now: if one is missing, nothing has been installed yet.
 _set_eval_frame = _frames.set_eval_frame
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+CAN_SKIP_CALLEES = hasattr(_frames, "set_code_exec_strategy")
 _undo: list[Callable[[], object]] = []
 
 
-def never_compiled(function: Any) -> Any:
+def never_compiled(function: Any, *, with_callees: bool = False) -> Any:
     """Marks a function for torch.compile to skip. After a graph break it would pass for the user's code."""
-    if hasattr(_frames, "set_code_exec_strategy"):
+    if CAN_SKIP_CALLEES:
         actions = _frames._FrameAction
-        _frames.set_code_exec_strategy(
-            function.__code__, _frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
-        )
+        callees = actions.SKIP if with_callees else actions.DEFAULT
+        _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(actions.SKIP, callees))
     else:
         _frames.skip_code(function.__code__)  # type: ignore[attr-defined]
     return function
@@ -50,21 +50,6 @@ def report(moment: Callable[..., Any], *arguments: Any) -> Any:
     except Exception as error:
         watcher.turn_off(error)
         return None
-    finally:
-        if callback is not None:
-            _set_eval_frame(callback)
-
-
-@never_compiled
-def tries_shortcut(method: Callable[..., bool], *arguments: Any) -> bool:
-    """`report`, for a method of the shortcut. Says whether nothing is left to do."""
-    callback = _set_eval_frame(None) if loop.compiles else None
-    try:
-        with watcher.lock:
-            return method(*arguments)
-    except Exception as error:
-        watcher.turn_off(error)
-        return True
     finally:
         if callback is not None:
             _set_eval_frame(callback)

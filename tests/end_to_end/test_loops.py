@@ -8,7 +8,7 @@ from support.loops import assert_bystanders_work_as_they_do_bare, assert_recorde
 LOOPS = ["plain", "accumulating", "scaled", "two_optimizers", "gan", "by_hand", "closure", "checkpointed"]
 LOOPS += ["scaled_twice", "by_hand_beside_an_optimizer"]
 LOOPS += ["sharded_scaler", "two_loaders", "two_batches_a_step", "functional", "chunked"]
-LOOPS += ["updating_in_backward", "logging"]
+LOOPS += ["updating_in_backward", "logging", "compiled_up_to_the_update"]
 LOOPS += ["loader_and_evaluation", "compiled", "accelerated", "trainer", "lightning"]
 
 

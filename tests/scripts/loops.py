@@ -249,13 +249,29 @@ def compiled(model, optimizer):
         optimizer.zero_grad()
         return loss.detach()
 
-    for x in batches():
+    for x in batches(60):
         yield step(x).item()
     counters = torch._dynamo.utils.counters
     notes["compiled"] = [
         sum(counters["graph_break"].values()),
         counters["stats"]["unique_graphs"],
     ]
+
+
+def compiled_up_to_the_update(model, optimizer):
+    @torch.compile(backend="eager")
+    def step(x):
+        optimizer.zero_grad()
+        loss = error(model, x)
+        loss.backward()
+        return loss.detach()
+
+    for x in batches(80):
+        loss = step(x)
+        optimizer.step()
+        yield loss.item()
+    counters = torch._dynamo.utils.counters
+    notes["compiled"] = [sum(counters["graph_break"].values()), counters["frames"]["total"]]
 
 
 def captured(model, optimizer):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from gputui.probe.patches import loop, wrap
+from gputui.probe.patches import CAN_SKIP_CALLEES, loop, wrap
 
 
 def hook_compile(module: ModuleType) -> None:
@@ -18,7 +18,7 @@ def hook_tracing(module: ModuleType) -> None:
 
 def _starts(original: Any) -> Any:
     def __init__(self: Any, *arguments: Any, **options: Any) -> None:
-        loop.dynamo_starts()
+        loop.dynamo_starts(allows_shortcuts=CAN_SKIP_CALLEES)
         original(self, *arguments, **options)
 
     return __init__

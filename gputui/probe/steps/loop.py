@@ -66,6 +66,7 @@ class Loop:
         self._updater: int | None = None
         """The thread that ended the latest step."""
         self._several_threads = False
+        self._allows_shortcuts = True
 
     # Setting up
 
@@ -76,8 +77,8 @@ class Loop:
         watcher.optimizer_count, watcher.shortcut = len(self._optimizers.alive), None
         watcher.ready_at = time.perf_counter()
 
-    def dynamo_starts(self) -> None:
-        self.compiles = True
+    def dynamo_starts(self, *, allows_shortcuts: bool) -> None:
+        self.compiles, self._allows_shortcuts, watcher.shortcut = True, allows_shortcuts, None
         self.forward.retire()
 
     # Data
@@ -308,10 +309,10 @@ class Loop:
         if tracker.times_phases:
             self.forward.arm()
             tracker.clock.begin(Phase.FORWARD)
-        elif is_usual and len(watcher.passes) == 1 and watcher.account:
+        elif is_usual and len(watcher.passes) == 1 and self._allows_shortcuts:
             self.forward.disarm()
-            parts = (tracker, passes, watcher.account, self.losses, self.figures.batches)
-            watcher.shortcut = Shortcut(*parts, optimizer, watcher.device, self._overdue_after)
+            batches = self.figures.batches
+            watcher.shortcut = Shortcut(tracker, self.losses, batches, optimizer, self._overdue_after)
 
     def _change_updater(self, tracker: StepTracker, thread: int) -> None:
         """Notices threads that train side by side. Their optimizers do not take turns in one step."""

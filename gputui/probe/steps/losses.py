@@ -57,6 +57,8 @@ class LossFinder:
         """Whether a library is running passes on made-up values, only to learn their shapes."""
         self.shared_by: list[int] | None = None
         """Once a loss has been only this rank's share: the ranks whose shares add up to it."""
+        self.dtype = torch.float32
+        """That of the latest loss."""
         self.has_scaled = False
         self._scaled_count = 0
         """How many scaled losses have not been backpropagated yet."""
@@ -132,6 +134,7 @@ class LossFinder:
             factor *= weight
         elif self.shared_by:
             factor /= len(self.shared_by)  # Each of those ranks has all of this loss.
+        self.dtype = tensor.dtype
         weights = None if gradient is None else tensors.plain_values(gradient)
         return Loss(tensors.plain_values(tensor), factor, weights)
 
