@@ -1,8 +1,9 @@
-"""Where the probe attaches to torch. Every wrapper passes arguments, results and errors through untouched."""
+"""Where the probe attaches to torch. No wrapper changes the value of an argument or a result, or an error."""
 
 from __future__ import annotations
 
 import os
+import sys
 import time
 import weakref
 from threading import get_ident
@@ -52,6 +53,7 @@ def _add_hooks() -> None:
     # `backward` and `autograd.grad` both end in this function, whatever name a script has for them.
     for module in (torch.autograd, torch.autograd.graph):
         wrap(module, "_engine_run_backward", _run_backward)
+    wrap(torch.autograd, "_make_grads", _make_gradients)
     call_after(torch.optim.Optimizer, "__init__", loop.optimizer_made)
     wrap(_BaseDataLoaderIter, "__next__", _next_batch)
     call_after(torch.amp.GradScaler, "__init__", lambda scaler: _wrap_scalers(type(scaler)))
@@ -65,9 +67,22 @@ def _add_hooks() -> None:
         wrap(profiler, "__exit__", _profiler_ends)
     patches.undo_later(register_optimizer_step_pre_hook(never_compiled(_before_update)).remove)
     patches.undo_later(register_optimizer_step_post_hook(never_compiled(_after_update)).remove)
-    for method in (Shortcut.backward, Shortcut.after_update):
+    for method in (Shortcut.first_gradient, Shortcut.backward, Shortcut.after_update):
         never_compiled(method, with_callees=True)
     patches.when_imported(BY_MODULE)
+
+
+def _make_gradients(original: Any) -> Any:
+    def make_gradients(outputs: Any, given: Any, *arguments: Any, **options: Any) -> Any:
+        if not _is_traced() and watcher.gpu and (shortcut := watcher.shortcut) and len(given) == 1:
+            # Not for `autograd.grad`, which may hand that very tensor to the script.
+            is_implicit = given[0] is None and sys._getframe(1).f_code.co_name == "backward"
+            one = shortcut.first_gradient(outputs) if is_implicit else None
+            if one is not None:
+                return (one,)
+        return original(outputs, given, *arguments, **options)
+
+    return make_gradients
 
 
 def _run_backward(original: Any) -> Any:
@@ -76,7 +91,7 @@ def _run_backward(original: Any) -> Any:
         if _running_pass() != _NO_PASS:
             return original(*arguments, **options)
         shortcut, wants_after = watcher.shortcut, False
-        if not (shortcut and options.get("accumulate_grad") and shortcut.backward(arguments[0])):
+        if not (shortcut and options.get("accumulate_grad") and shortcut.backward(*arguments[:2])):
             wants_after = report(loop.before_backward, arguments, options)
         try:
             result = original(*arguments, **options)

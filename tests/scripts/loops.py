@@ -274,6 +274,17 @@ def compiled_up_to_the_update(model, optimizer):
     notes["compiled"] = [sum(counters["graph_break"].values()), counters["frames"]["total"]]
 
 
+def compiled_with_its_loss(model, optimizer):
+    options = {"deterministic": True, "triton.autotune_pointwise": False, "triton.cudagraphs": True}
+    loss_of = torch.compile(error, options=options)
+    for x in batches(80):
+        optimizer.zero_grad()
+        loss = loss_of(model, x)
+        loss.backward()
+        optimizer.step()
+        yield loss.item()
+
+
 def captured(model, optimizer):
     static, graph, side = batches(1)[0], torch.cuda.CUDAGraph(), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
@@ -318,6 +329,23 @@ def logging(model, optimizer):
         loss.data.zero_()
     notes["mine"] = torch.stack(losses).tolist()
     yield from notes["mine"]
+
+
+def using_the_first_gradient(model, optimizer):
+    """A hook changes the 1 that a pass starts from, and a second-order pass saves it for later."""
+    kept = []
+    for step, x in enumerate(batches(600)):
+        optimizer.zero_grad()
+        loss = error(model, x)
+        if step % 100 == 50:
+            point = x.sum().requires_grad_()
+            kept.append((torch.autograd.grad(point.exp(), point, create_graph=True)[0], point))
+        else:
+            loss.register_hook(lambda gradient: gradient.mul_(0.5))
+        loss.backward()
+        optimizer.step()
+        yield loss.item()
+    notes["later"] = [torch.autograd.grad(slope, point)[0].item() for slope, point in kept]
 
 
 def never_waits(model, optimizer):

@@ -218,7 +218,7 @@ class StepClock:
                 return False
             self._copies.popleft()
             numbers = iter(() if copy.values is None else copy.values.tolist())
-            slots = [] if copy.slots is None else copy.slots.tolist()
+            slots = [] if copy.slots is None else copy.slots[:, 1].tolist()
             for step in copy.steps:
                 if isinstance(step, PlainSteps):
                     self._send_plain(step, slots)

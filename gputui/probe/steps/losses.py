@@ -77,9 +77,13 @@ class LossFinder:
             for one_loss, one_result in zip(loss, result):
                 self.scaled(one_loss, one_result, scaler, factor)
 
-    def is_plainly_scaled(self, tensor: torch.Tensor) -> bool:
-        """Whether it is a scaler's very result, for a loss with no weight."""
-        return _UNSCALED in tensor.__dict__ and tensor.__dict__[_UNSCALED][1] == 1
+    def plainly_unscaled(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """`unscaled`, for a scaler's very result, where the loss has no weight. Otherwise None."""
+        found: tuple[torch.Tensor, float] | None = tensor.__dict__.get(_UNSCALED)
+        if found is None or found[1] != 1:
+            return None
+        self._scaled_count = max(self._scaled_count - 1, 0)
+        return found[0]
 
     def unscaled(self, tensor: Any) -> tuple[Any, float]:
         """The loss as it was before it was scaled against underflow, and its weight."""

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import torch
 
 SLOTS = 512
+_ROW = 16
 
 
 class Scaled(NamedTuple):
@@ -24,13 +25,19 @@ class Scaled(NamedTuple):
 
 
 class LossSlots:
-    """A ring of scalars on the device. Each holds a loss, negated, until the ring has been copied."""
+    """A ring on the device. Each slot holds a 1 and a loss, until the ring has been copied."""
 
-    def __init__(self, buffer: torch.Tensor) -> None:
-        self.buffer, self.dtype = buffer, buffer.dtype
-        self.views = buffer.unbind()
-        self.scaled = [Scaled(view, -1.0) for view in self.views]
-        """Each slot as a loss, for a step that turns out not to be plain."""
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        import torch
+
+        # Wide rows, as compiled kernels expect their inputs to be aligned.
+        self.buffer, self.dtype = torch.ones(SLOTS, _ROW, dtype=dtype, device=device), dtype
+        self.one = torch.ones((), dtype=dtype, device=device)
+        self.is_first = torch.arange(2, device=device) == 0
+        self.pairs = self.buffer[:, :2].unbind()
+        # Through `.data`, so that autograd does not take a write to another slot for a change to this one.
+        self.ones = [view.data for view in self.buffer[:, 0].unbind()]
+        self.losses = self.buffer[:, 1].unbind()
         self.written = 0
         self.copied = 0
         """How many had been written at the last copy."""
@@ -53,11 +60,11 @@ class PlainSteps:
         return [self.start, *(step[0] for step in self.steps)]
 
     def columns(self, slots: list[float]) -> dict[SeriesName, list[Any]]:
-        """The steps' values, once the device has reached their end and `slots` is the ring on the host."""
+        """The steps' values, once the device has reached their end and `slots` has the ring's losses."""
         events = self.events
         _, used_slots, rates, samples = zip(*self.steps)
         columns: dict[SeriesName, list[Any]] = {
-            StepSeries.LOSS: [0.0 - sum([slots[index] for index in used]) for used in used_slots],
+            StepSeries.LOSS: [sum([slots[index] for index in used]) for used in used_slots],
             StepSeries.STEP_MS: [round(start.elapsed_time(end), 4) for start, end in zip(events, events[1:])],
             StepSeries.LR: list(rates),
         }

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 
-from gputui.probe.steps import tensors
 from gputui.probe.steps.batches import Batches
 from gputui.probe.steps.losses import LossFinder
 from gputui.probe.steps.passes import Grade
@@ -23,7 +22,8 @@ from gputui.probe.steps.tracker import COPY_EVERY_S, LONG_STEP_S, StepTracker
 from gputui.probe.watcher import watcher
 
 _Tensor, _dispatch_modes = torch.Tensor, torch._C._len_torch_dispatch_stack
-_is_grad_enabled, _set_grad_enabled, _negate = torch.is_grad_enabled, torch._C._set_grad_enabled, torch.neg
+_is_grad_enabled, _set_grad_enabled = torch.is_grad_enabled, torch._C._set_grad_enabled
+_in_torch_func, _where = torch._C._are_functorch_transforms_active, torch.where
 _LOSS, _UNREAD = Grade.LOSS, Grade.UNREAD
 
 
@@ -38,47 +38,61 @@ class Shortcut:
         self._optimizer, self._most_passes = id(optimizer), most_passes
         self._device_index = watcher.gpu.index if watcher.gpu else -1
         if watcher.gpu and self._clock.slots is None:
-            self._clock.slots = LossSlots(torch.zeros(SLOTS, dtype=losses.dtype, device=watcher.gpu))
+            self._clock.slots = LossSlots(losses.dtype, watcher.gpu)
         self._slots = self._clock.slots
+        self._slot: int | None = None
+        """That of the pass that is about to start."""
         self._used_slots: list[int] = []
         self._copies, self._steps_at_copy = 0, self._clock.steps
         # The tracker must see the step before one whose phases it times.
         self._last_step, self._until = tracker.next_timed_step - 2, tracker.copy_due_at
 
-    def backward(self, outputs: Any) -> bool:
-        loss, passes, slots = outputs[0], self.passes, self._slots
+    def first_gradient(self, outputs: Any) -> torch.Tensor | None:
+        """On a GPU, the 1 that a backward pass starts from, or None to let torch make it.
+
+        torch would launch a kernel to write it. The one that is launched here also copies the loss.
+        """
+        slots = self._slots
+        try:
+            loss = self._plain_loss(outputs) if slots else None
+            if (
+                loss is None
+                or slots is None
+                or loss.dtype is not slots.dtype
+                or outputs[0].dtype is not slots.dtype
+                or not outputs[0].requires_grad
+                or loss.get_device() != self._device_index
+                or slots.written - slots.copied >= SLOTS // 2
+                or _in_torch_func()
+            ):
+                return None
+            self._slot, had_grad = slots.written % SLOTS, _is_grad_enabled()
+            try:
+                _set_grad_enabled(False)
+                _where(slots.is_first, slots.one, loss, out=slots.pairs[self._slot])
+            finally:
+                _set_grad_enabled(had_grad)
+            slots.written += 1
+            return slots.ones[self._slot]
+        except Exception as error:
+            watcher.turn_off(error)
+            return None
+
+    def backward(self, outputs: Any, gradients: Any) -> bool:
+        passes, slots = self.passes, self._slots
         try:
             with self._lock:
-                if (
-                    type(loss) is not _Tensor
-                    or len(outputs) > 1
-                    or passes.update_depth
-                    or passes.count >= self._most_passes
-                    or get_ident() != self.thread
-                    or loss.dim()
-                    or not (loss.is_cpu if slots is None else loss.get_device() == self._device_index)
-                    or _dispatch_modes()
-                ):
-                    return False
-                if self._losses.has_scaled:
-                    if not self._losses.is_plainly_scaled(loss):
+                if slots:
+                    slot, self._slot = self._slot, None
+                    if slot is None or gradients[0] is not slots.ones[slot]:
                         return False
-                    loss, _ = self._losses.unscaled(loss)
-                if slots is None:
-                    passes.losses.append(loss.item())
-                elif loss.dtype is slots.dtype and slots.written - slots.copied < SLOTS // 2:
-                    # Launching a negation takes the host less time than a copy does.
-                    index, had_grad = slots.written % SLOTS, _is_grad_enabled()
-                    try:
-                        _set_grad_enabled(False)
-                        _negate(loss, out=slots.views[index])
-                    finally:
-                        _set_grad_enabled(had_grad)
-                    slots.written += 1
-                    self._used_slots.append(index)
-                    passes.losses.append(slots.scaled[index])
+                    self._used_slots.append(slot)
+                    passes.losses.append(slots.losses[slot])
                 else:
-                    passes.losses.append(tensors.keep(loss, 1.0, watcher.gpu))  # The Loop will end this step.
+                    loss = self._plain_loss(outputs)
+                    if loss is None or not loss.is_cpu:
+                        return False
+                    passes.losses.append(loss.item())
                 passes.count, passes.grade = passes.count + 1, _LOSS
                 self._account.passes += 1
                 if self._batches.epochs:
@@ -86,6 +100,20 @@ class Shortcut:
         except Exception as error:
             watcher.turn_off(error)
         return True
+
+    def _plain_loss(self, outputs: Any) -> torch.Tensor | None:
+        """The unscaled loss, if the pass is of the usual kind."""
+        loss = outputs[0] if len(outputs) == 1 else None
+        if (
+            type(loss) is not _Tensor
+            or self.passes.update_depth
+            or self.passes.count >= self._most_passes
+            or get_ident() != self.thread
+            or loss.dim()
+            or _dispatch_modes()
+        ):
+            return None
+        return self._losses.plainly_unscaled(loss) if self._losses.has_scaled else loss
 
     def after_update(self, optimizer: Any) -> bool:
         passes, clock, now, on_cpu = self.passes, self._clock, time.time(), self._slots is None
@@ -99,9 +127,7 @@ class Shortcut:
                     or (now >= self._until and self._is_for_the_tracker())
                     or get_ident() != self.thread
                     or type(rate := optimizer.param_groups[0].get("lr")) is not float
-                    or not (
-                        math.isfinite(sum(passes.losses)) if on_cpu else len(self._used_slots) == passes.count
-                    )
+                    or (on_cpu and not math.isfinite(sum(passes.losses)))
                 ):
                     return False
                 samples = self._batches.take() if self._batches.epochs else 0
