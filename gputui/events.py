@@ -134,6 +134,9 @@ class Account(RankRecord, kw_only=True):
     complete: bool
     attempt: int = 0
     """How often torchrun had restarted the job."""
+    program: int | None = None
+    """A checksum of its arguments."""
+    nan_weights: bool = False
     passes: int = 0
     updates: int = 0
     unread_passes: int = 0
@@ -201,8 +204,12 @@ class Failure(RankRecord, kw_only=True):
     message: str
     step: int | None = None
     stack: str | None = None
-    in_training: bool = False
-    """Whether a script's process had trained, as opposed to a helper or a launcher."""
+    program: int | None = None
+    """For a script's process that had trained: a checksum of its arguments."""
+
+    @property
+    def in_training(self) -> bool:
+        return self.program is not None
 
 
 class Stack(RankRecord, kw_only=True):

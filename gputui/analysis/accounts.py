@@ -18,6 +18,8 @@ def what_was_missed(run: RunData) -> str | None:
         return NOT_RECORDED
     if unread := sum(account.unread_passes for account in run.accounts):
         return f"the loss could not be read in {unread:,} of its backward passes"
+    if any(account.nan_weights for account in run.accounts):
+        return "every loss that it trained on was finite, but it ended with NaN in its weights"
     # Where the probe sees no step at all, the printed losses are the evidence.
     if not run.from_log and (blind := sum(account.blind_updates for account in run.accounts)):
         return f"the weights were updated in steps whose loss was not seen, at least {plural(blind, 'time')}"

@@ -49,12 +49,16 @@ def recovered(run: RunData, failure: events.Failure) -> bool:
     return _last_step_at(run, failure) > failure.t
 
 
-def is_in_doubt(run: RunData) -> bool:
-    """Whether only printed losses follow a failure, and so closely that they may have come before it."""
-    if not run.from_log:
-        return False
-    early = (failure for failure in run.failures if failure.kind != "signal")
-    return any(0 < _last_step_at(run, failure) - failure.t < _PRINTING_LAG_S for failure in early)
+def doubt(run: RunData) -> str | None:
+    """Why a failure that training followed may still have cost the job a part of its work."""
+    for failure in run.failures:
+        later = [account for account in run.accounts if account.began > failure.t]
+        was_retried = any(account.attempt or account.program == failure.program for account in later)
+        if failure.in_training and later and not was_retried:
+            return "a process crashed as it trained, and what trained after it had other arguments"
+        if run.from_log and 0 < _last_step_at(run, failure) - failure.t < _PRINTING_LAG_S:
+            return "a process crashed as the last losses were printed"
+    return None
 
 
 def _last_step_at(run: RunData, failure: events.Failure) -> float:

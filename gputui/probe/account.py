@@ -20,6 +20,8 @@ class Ledger:
         """Backward passes whose loss could not be read."""
         self.blind_updates = 0
         """Updates of the weights for which no loss was seen."""
+        self.nan_weights = False
+        """Whether a weight was NaN at the end. No later loss may have shown that."""
         self._sender = sender
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
         attempt = int(restarts) if restarts.isdecimal() else 0
@@ -37,7 +39,9 @@ class Ledger:
             process=self._open.process,
             attempt=self._open.attempt,
             began=self._open.began_ms / 1000,
+            program=link.program_id(),
             complete=complete,
+            nan_weights=self.nan_weights,
             passes=self.passes,
             updates=self.updates,
             unread_passes=self.unread_passes,

@@ -29,22 +29,24 @@ def before_os_exit(finish: Callable[[], None]) -> None:
     os._exit = posix._exit = finish_and_leave
 
 
-def before_a_child_ends(finish: Callable[[], None], report: ErrorReport) -> None:
-    """For a process of multiprocessing's, which prints an uncaught exception and keeps it nowhere."""
+def before_a_child_ends(finish: Callable[[], None]) -> None:
+    """For a process of multiprocessing's."""
     process = sys.modules.get("multiprocessing.process")
-    if process is None or process.parent_process() is None:
-        return
-    from multiprocessing import util
+    if process and process.parent_process():
+        from multiprocessing import util
 
-    util.Finalize(None, finish, exitpriority=100)
-    print_exc, pid = traceback.print_exc, os.getpid()
+        util.Finalize(None, finish, exitpriority=100)
+
+
+def when_a_child_dies(report: ErrorReport) -> None:
+    """Reports an uncaught exception in a child of multiprocessing's, which only prints it."""
+    print_exc = traceback.print_exc
 
     @functools.wraps(print_exc)
     def print_and_report(*arguments: Any, **options: Any) -> None:
         print_exc(*arguments, **options)
-        error = sys.exc_info()[1]
-        is_uncaught = sys._getframe(1).f_code.co_name == "_bootstrap" and os.getpid() == pid
-        if is_uncaught and isinstance(error, Exception):
+        error, caller = sys.exc_info()[1], sys._getframe(1)
+        if isinstance(error, Exception) and _is_in(caller, "multiprocessing.process"):
             report(error)
 
     traceback.print_exc = print_and_report

@@ -29,7 +29,8 @@ _wrapped_scalers: weakref.WeakSet[type] = weakref.WeakSet()
 
 def install() -> None:
     attach()
-    watcher.before_settling = loop.before_settling
+    watcher.before_settling, watcher.after_settling = loop.before_settling, loop.after_settling
+    watcher.watch_children()
     os.register_at_fork(after_in_child=loop.forward.disarm)
     watcher.ready_at = time.perf_counter()
 
@@ -74,10 +75,13 @@ def _add_hooks() -> None:
 
 def _make_gradients(original: Any) -> Any:
     def make_gradients(outputs: Any, given: Any, *arguments: Any, **options: Any) -> Any:
-        if not _is_traced() and watcher.gpu and (shortcut := watcher.shortcut) and len(given) == 1:
-            # Not for `autograd.grad`, which may hand that very tensor to the script.
-            is_implicit = given[0] is None and sys._getframe(1).f_code.co_name == "backward"
-            one = shortcut.first_gradient(outputs) if is_implicit else None
+        if _is_traced() or not given:
+            return original(outputs, given, *arguments, **options)
+        if given[0] is not None:
+            loop.losses.given_gradient = id(given[0])
+        # Not for `autograd.grad`, which may hand that very tensor to the script.
+        elif watcher.gpu and (shortcut := watcher.shortcut) and sys._getframe(1).f_code.co_name == "backward":
+            one = shortcut.first_gradient(outputs)
             if one is not None:
                 return (one,)
         return original(outputs, given, *arguments, **options)

@@ -6,6 +6,7 @@ import fcntl
 import mmap
 import os
 import sys
+import zlib
 from typing import TYPE_CHECKING
 
 from gputui.protocol import scratch, variables
@@ -23,6 +24,11 @@ def rank_and_size() -> tuple[int, int]:
     if "LOCAL_RANK" in os.environ and "RANK" in os.environ:
         return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", 1))
     return 0, 1
+
+
+def program_id() -> int:
+    """A number that is the same for two processes only if their command lines are."""
+    return zlib.crc32(ascii(sys.argv).encode())
 
 
 def in_data_worker() -> bool:

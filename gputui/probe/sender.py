@@ -100,8 +100,8 @@ class Sender:
     def facts(self, facts: Facts) -> None:
         self.send("facts", **facts.known())
 
-    def failure(self, description: Description, *, in_training: bool = False) -> None:
-        self.send("failure", **description._asdict(), in_training=in_training)
+    def failure(self, description: Description, *, program: int | None = None) -> None:
+        self.send("failure", **description._asdict(), program=program)
 
     def row(self, step: int, values: StepValues) -> None:
         """Queues some values of a step. If the queue is full they are dropped, and `flush` says so."""

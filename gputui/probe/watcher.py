@@ -65,7 +65,9 @@ class Watcher:
         self.broken = False
         """Whether an error has turned the probe off. It then stays off in forked children too."""
         self.optimizer_count = 0
-        self._watches_threads = False
+        self.after_settling: Callable[[], None] = lambda: None
+        """Called once the device has caught up, when waiting for it costs nothing."""
+        self._watches_threads = self._watches_children = False
         self.reset()
 
     def reset(self) -> None:
@@ -156,6 +158,14 @@ class Watcher:
             self._watches_threads = True
             exits.when_a_thread_dies(lambda: self.passes.has_current_thread(), self.report_failure)
 
+    def watch_children(self) -> None:
+        """The same for this process and its forks, if multiprocessing runs them."""
+        if not self._watches_children:
+            self._watches_children = True
+            exits.when_a_child_dies(
+                lambda error: None if link.in_data_worker() else self.report_failure(error)
+            )
+
     def turn_off(self, error: BaseException) -> None:
         """Stops recording for good, and says why. The hooks take themselves off at the next backward pass.
 
@@ -177,7 +187,8 @@ class Watcher:
             self._send_apart(lambda sender: sender.notice(Topic.PROBE_OFF, words))
 
     def report_failure(self, error: BaseException) -> None:
-        self._send_apart(lambda one: one.failure(failure.describe(error), in_training=self._has_trained))
+        program = link.program_id() if self._has_trained else None
+        self._send_apart(lambda one: one.failure(failure.describe(error), program=program))
 
     def _send_apart(self, send: Callable[[Sender], None]) -> None:
         """Sends on a connection of its own, which leaves no thread or exit handler behind."""
@@ -207,6 +218,8 @@ class Watcher:
         if self.tracker and complete and not self.off:
             self.before_settling()
             complete = self.tracker.finish(self.passes.take_all(), patience_s)
+            if complete and self.tracker.device_catches_up(_HURRIED_PATIENCE_S):
+                self.after_settling()
         account.close(complete=complete, patience_s=_PIPE_PATIENCE_S)
         self._connected().on_sent = None
         if self._claim:
@@ -225,7 +238,8 @@ class Watcher:
             self._sender = link.connect()
             atexit.register(self.finish)
             exits.before_os_exit(lambda: self.finish(_HURRIED_PATIENCE_S))
-            exits.before_a_child_ends(self.finish, self.report_failure)
+            exits.before_a_child_ends(self.finish)
+            self.watch_children()
             exits.before_each_pool_result(self.settle)
         return self._sender
 

@@ -13,7 +13,7 @@ from psutil import Process
 from gputui import events
 from gputui.protocol.notices import Topic
 from gputui.protocol.scratch import open_accounts
-from gputui.recorder import processes
+from gputui.recorder import processes, programs
 from gputui.recorder.forwarding import Forwarder
 from gputui.recorder.processes import Workload, alive, catches, ignores, send
 from gputui.recorder.recorder import Recorder
@@ -24,11 +24,8 @@ _LEFTOVERS_GRACE_S = 5.0
 _SETTLING_S = 1.0
 """Launchers and helpers get so long to notice by themselves that the program has ended."""
 _KILL_PATIENCE_S = 30.0
-_TORCHS_HELPERS = ("torch_shm_manager", "pt_data_worker")
-
-
-def _outermost(found: list[Process]) -> list[Process]:
-    return [process for process in found if not set(processes.ancestors(process)) & set(found)]
+_LEAVES_BY_ITSELF = "torch_shm_manag"
+"""The start of the name of a daemon of torch's, which cleans up shared memory after its last user."""
 
 
 class Ending:
@@ -39,10 +36,9 @@ class Ending:
         self._spares: Callable[[Process], bool] = lambda process: False
 
     def end_preset(self) -> None:
-        stop, now = self._recorder.stop, self._recorder.now
+        now = self._recorder.now
         was_running, patience_ends = self._workload.exit_code is None, now() + _LEFTOVERS_GRACE_S
-        if now() < stop.kill_at:
-            self._terminate_the_rest(lambda: now() > patience_ends)
+        self._terminate_the_rest(lambda: now() > patience_ends)
         self.killed = was_running and self._workload.exit_code is None
         self._kill_the_rest()
 
@@ -52,11 +48,7 @@ class Ending:
             self._spares = self._outliving(well=code == 0)
         if code is not None and not (stop.asked or self._forwarder.interrupted):
             stop.give_up(DEFAULT_GRACE_S)
-        programs = self._programs()
-        if self._recorder.now() < stop.kill_at:
-            self._ask_to_leave(programs)
-            self._wait(lambda: not alive(programs))
-        self.killed = bool(alive(programs))
+        self.killed = not self._let_the_programs_leave()
         if not self.killed:
             self._settle()
             patience_ends = self._recorder.now() + _LEFTOVERS_GRACE_S
@@ -78,7 +70,7 @@ class Ending:
         trainers = self._trainers(processes.descendants())
 
         def outlives(process: Process) -> bool:
-            if processes.is_data_worker(process) and not processes.ancestors(process):
+            if all(map(processes.is_torchs_worker, [process, *processes.ancestors(process)])):
                 return False
             return well or (processes.is_detached(process) and process not in trainers)
 
@@ -91,18 +83,10 @@ class Ending:
             return trainers
         if code is not None and code >= 0:
             return []
-        candidates = [one for one in everything if not processes.is_data_worker(one)]
         if code is not None:  # A wrapper was killed. What ignores both signals is only waiting for its pipe.
             both = (signal.SIGTERM, signal.SIGINT)
-            candidates = [one for one in candidates if not all(ignores(one, number) for number in both)]
-        pythons = list(filter(processes.is_python, candidates))
-        # A shell's `tee` must go on until the program has said its last word.
-        others = [
-            one for one in candidates if not processes.is_shell(one) and processes.name_of(one) != "tee"
-        ]
-        shells = [one for one in candidates if processes.is_shell(one) and catches(one, signal.SIGTERM)]
-        ranks = [one for one in pythons if processes.torchrun_of(one)]
-        return _outermost(ranks or pythons) or [*_outermost(others), *shells] or candidates
+            everything = [one for one in everything if not all(ignores(one, number) for number in both)]
+        return programs.untrained_programs(everything)
 
     def _any_handles(self) -> bool:
         """Whether a process that is left has a handler for SIGTERM, and so may be at work on it."""
@@ -112,27 +96,26 @@ class Ending:
 
     # How
 
-    def _ask_to_leave(self, programs: list[Process]) -> None:
-        """Sends each program the signal that it can answer: SIGTERM if it has a handler, and else SIGINT."""
-        forwarder = self._forwarder
-        if forwarder.is_leaving and (forwarder.all_were_told or self._workload.exit_code is None):
-            send(self._doomed(), signal.SIGCONT)
-            return
-        # A shell would take a program that saves and exits with 0 as done, and go on to its next line.
-        shells = {
-            one for program in programs for one in processes.ancestors(program) if processes.is_shell(one)
-        }
-        shells -= set(programs)
-        send(shells, signal.SIGSTOP)
-        send(set(self._doomed()) - shells, signal.SIGCONT)
-        interrupted = set()
-        for program in programs:
-            if catches(program, signal.SIGINT) and not catches(program, signal.SIGTERM):
-                # torchrun passes it on. Otherwise it would end all ranks once the first had raised.
-                interrupted.add(processes.torchrun_of(program) or program)
-            else:
-                send([program], signal.SIGTERM)
-        send(interrupted, signal.SIGINT)
+    def _let_the_programs_leave(self) -> bool:
+        """Asks them, waits until the stop's deadline at most, and says whether they have left."""
+        plan, forwarder = programs.plan_for(self._programs()), self._forwarder
+        # Another signal could cut short a save that is under way.
+        were_told = forwarder.is_leaving and (forwarder.all_were_told or self._workload.exit_code is None)
+        if self._has_time():
+            halted = [] if were_told else plan.halted
+            send(halted, signal.SIGSTOP)
+            send(set(self._doomed()) - set(halted), signal.SIGCONT)
+            for process, number in () if were_told else plan.signals.items():
+                send([process], number)
+            self._wait(lambda: not alive(plan.awaited))
+        if self._has_time():
+            for driver in () if were_told else plan.drivers:
+                send([driver], programs.signal_for(driver), signal.SIGCONT)
+            self._wait(lambda: not alive(plan.drivers))
+        return not alive([*plan.awaited, *plan.drivers])
+
+    def _has_time(self) -> bool:
+        return self._recorder.now() < self._recorder.stop.kill_at
 
     def _settle(self) -> None:
         def is_settled() -> bool:
@@ -153,7 +136,7 @@ class Ending:
             asked.update(new)
             return not left or is_out_of_patience()
 
-        if self._recorder.now() < self._recorder.stop.kill_at:
+        if self._has_time():
             self._wait(is_over)
 
     def _kill_the_rest(self) -> None:
@@ -168,15 +151,14 @@ class Ending:
             self._recorder.tick()
 
     def _wait(self, is_over: Callable[[], bool]) -> None:
-        recorder = self._recorder
-        while self._workload.reap() and not is_over() and recorder.now() < recorder.stop.kill_at:
-            recorder.tick()
+        while self._workload.reap() and not is_over() and self._has_time():
+            self._recorder.tick()
             self._forwarder.pass_on()
 
     def _report_survivors(self) -> None:
         left = [
-            one for one in alive(processes.descendants()) if processes.name_of(one) not in _TORCHS_HELPERS
+            one for one in alive(processes.descendants()) if _LEAVES_BY_ITSELF not in processes.name_of(one)
         ]
-        if first := [f"{processes.name_of(one)} ({one.pid})" for one in _outermost(left)]:
+        if first := [f"{processes.name_of(one)} ({one.pid})" for one in processes.outermost(left)]:
             words = f"The command left processes running, and they go on: {', '.join(first[:5])}."
             self._recorder.journal.add(events.Notice(t=time.time(), topic=Topic.LEFT_RUNNING, text=words))

@@ -23,8 +23,6 @@ class Forwarder:
         self._recorder = recorder
         self._pid = pid
         self._told_at = math.inf
-        self._held: int | None = None
-        """A signal that the command is only presumed to have had."""
 
     @property
     def interrupted(self) -> bool:
@@ -44,14 +42,11 @@ class Forwarder:
             if number in (signal.SIGTSTP, signal.SIGCONT):
                 recorder.suspended = number == signal.SIGTSTP
             if number in ENDING_SIGNALS:
-                self._told_at, self._held = recorder.now(), number if had_it_already else None
+                self._told_at = recorder.now()
                 self.all_were_told = had_it_already or number in _FROM_THE_TERMINAL
                 if not recorder.stop.asked:
                     record = events.Stopping(t=time.time(), node=recorder.node, signal=signal_name(number))
                     recorder.journal.add(record)
-        if self._held and not self.is_leaving:  # So only gputui's own processes had it.
-            self._send(self._held)
-            self._held, self._told_at, self.all_were_told = None, recorder.now(), False
 
     def note_last_signals(self) -> None:
         """A scheduler's signal can end the command before the viewer's word of it has been taken in."""

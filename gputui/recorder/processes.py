@@ -75,6 +75,10 @@ def ancestors(process: Process) -> list[Process]:
     return []
 
 
+def outermost(found: list[Process]) -> list[Process]:
+    return [process for process in found if not set(ancestors(process)) & set(found)]
+
+
 def name_of(process: Process) -> str:
     try:
         return process.name()
@@ -100,6 +104,15 @@ def is_python(process: Process) -> bool:
 
 def is_data_worker(process: Process) -> bool:
     return name_of(process) == "pt_data_worker"
+
+
+def is_torchs_worker(process: Process) -> bool:
+    """Whether it loads data or compiles for another process, and so has no purpose without that one."""
+    with suppress(psutil.Error):
+        return is_data_worker(process) or any(
+            "_inductor/compile_worker" in word for word in process.cmdline()
+        )
+    return False
 
 
 def group_of(process: Process) -> int | None:

@@ -77,6 +77,7 @@ def test_a_nan_just_before_a_kill_is_not_lost():
 @pytest.mark.parametrize(
     ("source", "words"),
     [
+        (WITH_AN_OPTIMIZER + "passes(1); weight.grad.fill_(NAN); optimizer.step()", "NaN in its weights"),
         (WITH_AN_OPTIMIZER + "for _ in range(3): optimizer.step()", "not seen, at least 3 times"),
         (
             WITH_AN_OPTIMIZER + "for _ in range(20):\n    passes(1); weight.data -= 0.01",
@@ -93,7 +94,7 @@ def test_a_nan_just_before_a_kill_is_not_lost():
             "ended before it had sent all its losses",
         ),
     ],
-    ids=["no_pass", "no_update", "no_value", "killed"],
+    ids=["nan_weights", "no_pass", "no_update", "no_value", "killed"],
 )
 def test_an_account_that_does_not_balance_is_unchecked_and_says_why(source, words):
     verdict = verdict_of("run", *write(source), code=0)
@@ -121,9 +122,10 @@ def test_their_healthy_twins_pass(source, steps):
         ("work()", "python train.py | tee log"),
         ("thread = threading.Thread(target=work); thread.start()", "python train.py"),
         ("multiprocessing.Process(target=work).start()", "python train.py"),
+        ("multiprocessing.Process(target=lambda: {}['mine']).start()", "python train.py"),
         ("print('step 8 loss: 0.5'); {}['mine']", "python train.py || true"),
     ],
-    ids=["pipe", "thread", "child", "printed_steps"],
+    ids=["pipe", "thread", "child", "child_before_training", "printed_steps"],
 )
 def test_an_uncaught_exception_is_a_crash_although_the_exit_code_is_0(source, line):
     write("def work(): passes(8); {}['mine']\n" + source)
@@ -137,6 +139,12 @@ def test_a_crash_that_a_retry_recovers_from_is_a_notice():
     verdict = verdict_of("run", *shell("until python train.py; do :; done"), code=0)
     assert (verdict["status"], verdict["metrics"]["steps"]) == ("passed", 16)
     assert "The job went on after a process had crashed: KeyError: 'mine'" in verdict["notices"][0]
+
+
+def test_another_job_that_trains_after_a_crash_is_no_recovery():
+    write("passes(8)\nif sys.argv[1] == '1': {}['mine']")
+    verdict = verdict_of("run", *shell("for seed in 1 2; do python train.py $seed; done"), code=0)
+    assert (verdict["status"], "KeyError: 'mine'" in verdict["notices"][0]) == ("unchecked", True)
 
 
 def test_a_repeat_that_did_not_pass_is_not_hidden_by_a_later_one():

@@ -152,6 +152,49 @@ def test_stop_lets_every_rank_of_torchrun_save(start, style, heard):
     assert all(map(is_gone, everything))
 
 
+FORKING = """
+import gputui, multiprocessing, os, pacing, signal, sys, time
+def train():
+    while True:
+        gputui.step(1.0); open("ready", "w").write(str(os.getpid())); time.sleep(0.2)
+def save(*_):
+    print("begun", file=open("checkpoint", "a")); pacing.wait_for_file("finish")
+    print("complete", child.is_alive(), file=open("checkpoint", "a")); sys.exit()
+child = multiprocessing.Process(target=train, daemon=True); child.start()
+if sys.argv[1] == "first_rank":
+    signal.signal(signal.SIGTERM, save); gputui.step(1.0)
+open("parent", "w")
+try:
+    time.sleep(600)
+except KeyboardInterrupt:
+    child.join(); save()
+"""
+
+
+@pytest.mark.parametrize(("role", "child_lives"), [("only_saves", False), ("first_rank", True)])
+def test_stop_reaches_the_parent_that_saves_for_its_children(start, importable, role, child_lives):
+    gputui("run", "--detach", "--", sys.executable, "-c", FORKING, role)
+    ready()
+    wait_for(Path("parent").exists)
+    stopper = start("stop", "last")
+    wait_for(checkpoint)
+    let_it_finish()
+    assert "killed" not in verdict_from(stopper)["headline"]
+    assert checkpoint() == ["begun", f"complete {child_lives}"]
+
+
+def test_a_driver_is_asked_after_its_program_and_starts_no_other(start):
+    driver = f"import os, subprocess\ntry:\n    subprocess.run({shlex.split(SAVER)} + ['interrupt', 'cpu'])\n"
+    driver += "    open('next', 'w')\nexcept KeyboardInterrupt:\n    open('asked', 'w')"
+    gputui("run", "--detach", "--", sys.executable, "-c", driver)
+    ready()
+    stopper = start("stop", "last")
+    wait_for(checkpoint)
+    let_it_finish()
+    verdict_from(stopper)
+    assert (len(checkpoint()), Path("asked").exists(), Path("next").exists()) == (2, True, False)
+
+
 def test_stop_says_that_it_waits_and_the_verdict_that_it_had_to_kill():
     gputui("run", "--detach", *script("saver", "stubborn"))
     saver = ready()

@@ -175,6 +175,39 @@ def chunked(model, optimizer):
         yield sum(losses).item()
 
 
+def signed(model, optimizer):
+    """The first WGAN's way to subtract one loss from another."""
+    one = torch.tensor(1.0, device=device)
+    for x in batches(50):
+        optimizer.zero_grad()
+        real, fake = model(x).mean(), model(-x).mean()
+        real.backward(-one)
+        fake.backward(one)
+        optimizer.step()
+        yield (fake - real).item()
+
+
+def with_saliency(model, optimizer):
+    for _ in range(3):
+        yield from plain(model, optimizer)
+        for x in batches(20):
+            model.zero_grad()
+            error(model, x).backward()
+
+
+def peeking(model, optimizer):
+    train, held_out = DataLoader(torch.randn(200, 4), 4), DataLoader(torch.randn(64, 4), 64)
+    for step, x in enumerate(train):
+        yield train_on(model, optimizer, x)
+        if step % 2:
+            next(iter(held_out))
+
+
+def compiled_after_warming_up(model, optimizer):
+    yield from plain(model, optimizer)
+    yield from plain(model, optimizer, update=torch.compile(optimizer.step, backend="eager"))
+
+
 def by_hand_beside_an_optimizer(model, optimizer):
     notes["optimizer"] = str(optimizer)
     steps = list(by_hand(model, None))

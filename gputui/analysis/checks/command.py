@@ -33,8 +33,8 @@ def finite(run: RunData, metrics: Metrics) -> Check | None:
     # Whatever was not seen may have been a NaN.
     if missing := why_losses_are_missing(run) or accounts.what_was_missed(run):
         return skip("finite", missing)
-    if run.traits.has_own_exit_code and run.ended and recovery.is_in_doubt(run):
-        return skip("finite", "a process crashed as the last losses were printed")
+    if run.traits.has_own_exit_code and run.ended and (doubt := recovery.doubt(run)):
+        return skip("finite", doubt)
     return judged("finite", True, f"no NaN or inf in {plural(losses, 'loss value')}")
 
 

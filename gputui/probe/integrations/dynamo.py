@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from gputui.probe.patches import CAN_SKIP_CALLEES, loop, wrap
+from gputui.probe.watcher import guarded
 
 
 def hook_compile(module: ModuleType) -> None:
@@ -18,7 +19,8 @@ def hook_tracing(module: ModuleType) -> None:
 
 def _starts(original: Any) -> Any:
     def __init__(self: Any, *arguments: Any, **options: Any) -> None:
-        loop.dynamo_starts(allows_shortcuts=CAN_SKIP_CALLEES)
+        loop.compiles = True
+        guarded(loop.dynamo_starts)(CAN_SKIP_CALLEES)
         original(self, *arguments, **options)
 
     return __init__

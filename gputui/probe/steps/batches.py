@@ -45,8 +45,13 @@ class _Epoch:
         """Whether a pass that comes now trains on it. An evaluation's epoch lies between two passes."""
         if self.trained_on:
             return True
-        was_for_one_batch = len(self.waiting) == 1 and not self.exhausted  # As in next(iter(loader)).
-        return self.fetched_with_grad and (was_for_one_batch or not self.is_over)
+        return self.fetched_with_grad and not self.is_over
+
+    @property
+    def is_a_peek(self) -> bool:
+        """Whether it was started for one batch, as in next(iter(loader))."""
+        is_dropped = self.iterator() is None and not (self.exhausted or self.trained_on)
+        return is_dropped and self.fetched_with_grad and len(self.waiting) == 1
 
 
 class Batches:
@@ -61,6 +66,8 @@ class Batches:
         """Those that have been trained on."""
         self._awaited: dict[int, int] = {}
         """The datasets whose next epoch is due, and the steps since their last."""
+        self._peeked: list[int] = []
+        """The datasets that were peeked at before the last pass."""
         self._used: list[int] = []
 
     def fetched(self, iterator: Any, batch: Any) -> None:
@@ -84,6 +91,13 @@ class Batches:
         if not self.epochs:
             return
         feeding = [epoch for epoch in self.epochs if epoch.waiting and epoch.feeds_training()]
+        # Beside another loader, a peek is for an evaluation unless it comes with every pass.
+        peeks = [epoch for epoch in self.epochs if epoch.is_a_peek]
+        feeding += [epoch for epoch in peeks if not feeding or epoch.dataset in self._peeked]
+        self._peeked = [epoch.dataset for epoch in peeks]
+        for epoch in peeks:
+            if epoch not in feeding:
+                epoch.waiting.clear()
         latest = self.epochs[-1]
         # A framework may fetch all of a tiny dataset ahead, and a script may fetch under no_grad.
         if not feeding and latest.waiting and (latest.dataset in self._datasets or not self._datasets):
@@ -95,6 +109,9 @@ class Batches:
                 self._datasets.add(epoch.dataset)
             if len(feeding) > 1 and any(other.dataset != epoch.dataset for other in feeding):
                 epoch.ran_beside_another = True
+
+    def forget_used(self) -> None:
+        self._used = []
 
     def take(self) -> int:
         """The samples of the passes since the last call, or 0 if they are not known."""

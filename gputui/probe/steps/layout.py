@@ -21,6 +21,11 @@ class Layout:
         self.parameters: int | None = None
         """The size of the whole model, if a library knows it."""
 
+    @property
+    def keeps_gradients(self) -> bool:
+        """Whether accumulated gradients are sure to be in the weights' `grad`."""
+        return self.replicas is None and self.holds_all_weights
+
     def averages_over(self, ranks: int) -> None:
         # The experts of a mixture have a smaller group of their own.
         self.replicas = max(ranks, self.replicas or 1)

@@ -20,7 +20,7 @@ from gputui.probe.steps import tensors
 from gputui.probe.steps.figures import Figures
 from gputui.probe.steps.forward import ForwardWatch
 from gputui.probe.steps.losses import BackwardCall, Loss, LossFinder
-from gputui.probe.steps.optimizers import Optimizers, can_change_weights, updates_under_way
+from gputui.probe.steps.optimizers import Optimizers, can_change_weights, holds_nan, updates_under_way
 from gputui.probe.steps.passes import Grade, Passes
 from gputui.probe.steps.shortcut import Shortcut
 from gputui.probe.steps.silent import SilentUpdates, WeightMark
@@ -77,9 +77,12 @@ class Loop:
         watcher.optimizer_count, watcher.shortcut = len(self._optimizers.alive), None
         watcher.ready_at = time.perf_counter()
 
-    def dynamo_starts(self, *, allows_shortcuts: bool) -> None:
-        self.compiles, self._allows_shortcuts, watcher.shortcut = True, allows_shortcuts, None
+    def dynamo_starts(self, allows_shortcuts: bool) -> None:
+        self._allows_shortcuts, watcher.shortcut = allows_shortcuts, None
         self.forward.retire()
+        if self._saw_update and self._optimizers.alive:  # It may be about to compile the update.
+            self._saw_update = False
+            self._silent.after_pass(watcher.passes.get(self._thread or 0, Passes()).grade)
 
     # Data
 
@@ -199,18 +202,27 @@ class Loop:
         if passes.closure_repeats:
             # A line search calls its closure again and again. The step's loss is the first, as in torch.
             tracker.check_only(losses)
-        else:
-            if outranked := passes.add(grade, losses):
-                tracker.check_only(outranked)
-            if grade.trains:
-                self.figures.batches.used()
-            if passes.count > self._overdue_after and self._saw_update:
-                self._silent.note_overdue_pass(is_first=passes.count == self._overdue_after + 1)
+            return
+        if self._saw_update and (passes.is_overdue or passes.count >= self._overdue_after):
+            self._look_into_overdue(passes)
+        if outranked := passes.add(grade, losses):
+            tracker.check_only(outranked)
+        if grade.trains:
+            self.figures.batches.used()
+
+    def _look_into_overdue(self, passes: Passes) -> None:
+        """Passes with no update may be an evaluation's, whose gradients the script throws away."""
+        self._silent.note_overdue_pass(is_first=not passes.is_overdue)
+        passes.is_overdue = True
+        # Where a library shards or moves the gradients, their absence says nothing.
+        is_telling = self.losses.is_plain and self.figures.layout.keeps_gradients and passes.grade.trains
+        if is_telling and all(weight.grad is None for weight in self._optimizers.weights()):
+            self._abandon(passes)
 
     def _abandon(self, passes: Passes) -> None:
-        """Drops the passes of a step that an exception has cut short. The script may catch it, and go on."""
+        """Drops passes that no update will use, as after an exception that the script catches."""
         losses, watcher.shortcut = passes.take(), None
-        self.figures.batches.take()
+        self.figures.batches.forget_used()
         if watcher.tracker:
             watcher.tracker.check_only(losses)
 
@@ -251,8 +263,12 @@ class Loop:
         self.figures.say_if_uncountable()
         if watcher.tracker and not self._saw_update:
             self._end_silent_update(watcher.tracker)
+
+    def after_settling(self) -> None:
+        account = watcher.open_account()
+        account.nan_weights = holds_nan(self._optimizers.weights())
         if not watcher.manual:
-            watcher.open_account().blind_updates += self._silent.count_missed()
+            account.blind_updates += self._silent.count_missed()
 
     def _check_update_depth(self, passes: Passes, entering: int = 0) -> None:
         """Finds out whether the update that was under way still is, or has raised."""

@@ -20,13 +20,13 @@ class Loss(NamedTuple):
     """Plain, and with no graph."""
     factor: float = 1.0
     weights: torch.Tensor | None = None
-    """For several values: the gradient that the script gave for them."""
+    """The gradient that the script gave for the values, if it gave one."""
 
     def kept(self, grade: Grade, gpu: torch.device | None) -> Any:
         """One number, as a float or as a copy on the GPU."""
         if grade is Grade.ACTIVATIONS:
             return tensors.keep(tensors.worst(self.values), 1.0, gpu)
-        if self.values.numel() != 1:
+        if self.values.numel() != 1 or self.weights is not None:
             return tensors.keep(tensors.weighted_sum(self.values, self.weights), self.factor, gpu)
         return tensors.keep(self.values, self.factor, gpu)
 
@@ -59,6 +59,8 @@ class LossFinder:
         """Once a loss has been only this rank's share: the ranks whose shares add up to it."""
         self.dtype = torch.float32
         """That of the latest loss."""
+        self.given_gradient: int | None = None
+        """The id of the gradient that a script last gave to `backward`, as opposed to torch's own 1."""
         self.has_scaled = False
         self._scaled_count = 0
         """How many scaled losses have not been backpropagated yet."""
@@ -110,7 +112,9 @@ class LossFinder:
         if not call.accumulate_grad:
             return self._find_for_grad(call, [output for output, _ in pairs], scalars)
         if scalars and len(scalars) == len(pairs):
-            return Grade.LOSS, [self._loss(*self.unscaled(scalar)) for scalar in scalars]
+            given, self.given_gradient = self.given_gradient, None
+            weights = [gradient if id(pairs[0][1]) == given else None for _, gradient in pairs]
+            return Grade.LOSS, [self._loss(*self.unscaled(one), w) for one, w in zip(scalars, weights)]
         if not pairs:
             return Grade.UNREAD, []
         if any(_is_activation(output) for output, _ in pairs):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -48,6 +49,16 @@ class Optimizers:
         """The first that is trained: by the optimizer with this id, or else by any."""
         weights = _real_weights(self.alive[optimizer_id]()) if optimizer_id in self.alive else self.weights()
         return next((weight for weight in weights if weight.requires_grad), None)
+
+
+def holds_nan(weights: Iterable[torch.Tensor]) -> bool:
+    """Whether any has a NaN among its first values, as a NaN gradient leaves. It waits for the device."""
+    for weight in weights:
+        with suppress(RuntimeError, ValueError):  # Some kinds of tensor cannot be read like this.
+            # FSDP frees the storage of a weight that is not in use.
+            if tensors.local(weight).untyped_storage().size() and tensors.first_values(weight).isnan().any():
+                return True
+    return False
 
 
 def can_change_weights(optimizer: Any) -> bool:

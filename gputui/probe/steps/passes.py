@@ -48,6 +48,8 @@ class Passes:
         """The WeightMark after the latest pass inside the update under way."""
         self.closure_repeats = False
         """Whether that update has called its closure a second time."""
+        self.is_overdue = False
+        """Whether more passes have come than the script usually accumulates."""
         self.has_passed = False
         self.has_updated = False
 
@@ -100,7 +102,7 @@ class ThreadPasses(dict[int, Passes]):
                 if helper.grade == own.grade:
                     own.count += helper.count
                     own.losses += helper.take()
-        own.has_updated = True
+        own.has_updated, own.is_overdue = True, False
         return own
 
     def take_all(self) -> list[Any]:

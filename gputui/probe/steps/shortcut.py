@@ -90,7 +90,7 @@ class Shortcut:
                     passes.losses.append(slots.losses[slot])
                 else:
                     loss = self._plain_loss(outputs)
-                    if loss is None or not loss.is_cpu:
+                    if loss is None or not loss.is_cpu or id(gradients[0]) == self._losses.given_gradient:
                         return False
                     passes.losses.append(loss.item())
                 passes.count, passes.grade = passes.count + 1, _LOSS

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
@@ -38,6 +39,7 @@ class SilentUpdates:
     def __init__(self, first_weight: Callable[[], torch.Tensor | None]) -> None:
         self._first_weight = first_weight
         self._mark: WeightMark | None = None
+        self._sampled: weakref.ref[torch.Tensor] | None = None
         self._stretches: deque[list[torch.Tensor]] = deque(maxlen=16)
         """For each stretch of passes whose update was overdue: some weights at its start and at its end."""
 
@@ -56,7 +58,9 @@ class SilentUpdates:
         if (weight := self._first_weight()) is None:
             return
         sample = tensors.first_values(weight)
-        if is_first or not self._stretches:
+        is_another_weight = self._sampled is None or self._sampled() is not weight
+        self._sampled = weakref.ref(weight)
+        if is_first or is_another_weight or not self._stretches:
             self._stretches.append([sample, sample])
         else:
             self._stretches[-1][1] = sample

@@ -17,6 +17,7 @@ from __future__ import annotations
 import math
 import random
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gputui.probe.sender import Sender, StepValues
@@ -46,6 +47,13 @@ class _Turn(NamedTuple):
 class _Update(NamedTuple):
     stamp: Stamp
     unix_time: float
+
+
+def _comes_true(condition: Callable[[], bool], patience_s: float) -> bool:
+    deadline = time.monotonic() + patience_s
+    while not (holds := condition()) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return holds
 
 
 class StepTracker:
@@ -127,12 +135,15 @@ class StepTracker:
             scalars = [(StepSeries.UNFINISHED_LOSS, loss) for loss in unfinished]
             self.clock.annotate(max(self.clock.steps, 1), scalars)
         self.clock.start_copy()
-        deadline = time.monotonic() + patience_s
-        while not (arrived := self.clock.send_arrived()) and time.monotonic() < deadline:
-            time.sleep(0.005)
+        arrived = _comes_true(self.clock.send_arrived, patience_s)
         if arrived:  # A profiler would wait for a device that is stuck.
             self.clock.close()
         return arrived
+
+    def device_catches_up(self, patience_s: float) -> bool:
+        """Whether all the work that is queued gets done in time. A collective may never end."""
+        stamp = self.clock.now()
+        return isinstance(stamp, float) or _comes_true(stamp.query, patience_s)
 
     def _add_optimizer(self, optimizer: int, alone: bool) -> int:
         if alone:

@@ -94,9 +94,10 @@ def _printed_failures(recorder: Recorder, code: int, cut_off: bool) -> list[even
     """The deaths that no probe could report, from the end of the job's output."""
     heard = recorder.heard_failure
     # After an exit with 0 a traceback may be one that the script has caught, so it takes another sign.
+    text = _end_of(recorder.folder.output_path(recorder.node)) if code >= 0 else ""
+    cut_off = cut_off or "Segmentation fault" in text.rstrip().rpartition("\n")[2]
     if code < 0 or not (code or cut_off or heard):
         return []
-    text = _end_of(recorder.folder.output_path(recorder.node))
     last_words = endings.after_the_last_loss(text)
     if failures := list(torchrun.silent_deaths(text if code else last_words)):
         return failures

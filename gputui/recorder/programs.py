@@ -1,0 +1,103 @@
+"""Which of a command's processes a stop is meant for, and which signal each of them can answer."""
+
+import os
+import signal
+from contextlib import suppress
+from itertools import pairwise
+from typing import NamedTuple
+
+import psutil
+from psutil import Process
+
+from gputui.recorder import processes
+from gputui.recorder.processes import ancestors, catches, is_python, is_shell, outermost, torchrun_of
+
+
+class Plan(NamedTuple):
+    signals: dict[Process, signal.Signals]
+    """What to send at once."""
+    awaited: list[Process]
+    """The processes that may be saving from then on."""
+    halted: list[Process]
+    """Wrappers that would take a program that saves and exits with 0 as done, and go on to the next."""
+    drivers: list[Process]
+    """The Pythons that started a program. They are asked once it has left, as they might kill it."""
+
+
+def untrained_programs(candidates: list[Process]) -> list[Process]:
+    """Where no process is known to train: those that are neither a wrapper nor a helper."""
+    candidates = [one for one in candidates if not processes.is_torchs_worker(one)]
+    pythons = list(filter(is_python, candidates))
+    ranks = list(filter(torchrun_of, pythons))
+    # A shell's `tee` must go on until the program has said its last word.
+    others = [one for one in candidates if not is_shell(one) and processes.name_of(one) != "tee"]
+    shells = [one for one in candidates if is_shell(one) and _handles_sigterm(one)]
+    return outermost(ranks or pythons) or [*outermost(others), *shells] or candidates
+
+
+def plan_for(programs: list[Process]) -> Plan:
+    asked = [one for one in programs if not _is_left_to_a_handler(one, programs)]
+    # Like Ctrl+C, it also reaches the script whose multiprocessing started them, which may be what saves.
+    asked += {parent for one in programs if (parent := _forked_from(one)) and parent not in programs}
+    signals = {}
+    for program in asked:
+        number = signal_for(program)
+        # torchrun passes SIGINT on. Sent directly, it would end all ranks once the first had raised.
+        signals[(torchrun_of(program) or program) if number == signal.SIGINT else program] = number
+    launchers = set(map(torchrun_of, programs))
+    above = {one for program in programs for one in ancestors(program)} - {*programs, *asked, *launchers}
+    drivers = [one for one in above if is_python(one) and catches(one, signal.SIGINT)]
+    # A driver that reads a program's output must go on reading.
+    quiet_drivers = [] if any(map(_writes_to_a_pipe, programs)) else drivers
+    return Plan(signals, asked, [*filter(is_shell, above), *quiet_drivers], drivers)
+
+
+def signal_for(process: Process) -> signal.Signals:
+    """SIGTERM if it has a handler for that. Otherwise SIGINT, which Python raises as KeyboardInterrupt."""
+    return (
+        signal.SIGINT if catches(process, signal.SIGINT) and not _handles_sigterm(process) else signal.SIGTERM
+    )
+
+
+def _handles_sigterm(process: Process) -> bool:
+    return bool(catches(process, signal.SIGTERM))
+
+
+def _is_left_to_a_handler(program: Process, programs: list[Process]) -> bool:
+    """Whether another rank of the same job answers for it.
+
+    Lightning's first rank passes SIGTERM on to those it has started. And where only rank 0 has a handler,
+    the death of the others would cut its save short.
+    """
+    above = ancestors(program)
+    handlers = [one for one in programs if one != program and _handles_sigterm(one)]
+    if any(one in above for one in handlers):
+        return True
+    parent = next(filter(is_python, above), None)
+    has_a_sibling = parent is not None and any(parent in ancestors(one) for one in handlers)
+    return has_a_sibling and not _handles_sigterm(program)
+
+
+def _forked_from(process: Process) -> Process | None:
+    """The script that started it through multiprocessing, if one did."""
+    chain = [process, *ancestors(process)]
+    for child, parent in pairwise(chain):
+        words = _words_of(child)
+        if words != _words_of(parent) and not any("from multiprocessing." in word for word in words):
+            return None if child == process else child
+    return None if len(chain) == 1 else chain[-1]
+
+
+def _words_of(process: Process) -> list[str]:
+    with suppress(psutil.Error):
+        return process.cmdline()
+    return []
+
+
+def _writes_to_a_pipe(process: Process) -> bool:
+    try:
+        return any(
+            os.readlink(f"/proc/{process.pid}/fd/{n}").startswith(("pipe:", "/dev/pts")) for n in (1, 2)
+        )
+    except OSError:
+        return True
