@@ -20,6 +20,8 @@ class Ledger:
         """Backward passes whose loss could not be read."""
         self.blind_updates = 0
         """Updates of the weights for which no loss was seen."""
+        self.passes_at_compiling: int | None = None
+        """The count when a pass was last compiled. If it never rises again, the training went on unseen."""
         self.nan_weights = False
         """Whether a weight was NaN at the end. No later loss may have shown that."""
         self._sender = sender
@@ -34,6 +36,8 @@ class Ledger:
 
         `complete` says that every value has come back from the device.
         """
+        if self.passes_at_compiling == self.passes:
+            self.unread_passes += 1
         self._sender.send(
             "account",
             process=self._open.process,

@@ -15,11 +15,11 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from gputui.probe import patches
 from gputui.probe.integrations.table import BY_MODULE
-from gputui.probe.patches import call_after, loop, never_compiled, report, wrap
+from gputui.probe.patches import call_after, compiling, loop, never_compiled, report, wrap
 from gputui.probe.profiling.ownership import TorchProfiler
 from gputui.probe.steps.loop import Capture
 from gputui.probe.steps.shortcut import Shortcut
-from gputui.probe.watcher import watcher
+from gputui.probe.watcher import guarded, watcher
 
 _running_pass = torch._C._current_graph_task_id
 _NO_PASS = -1
@@ -97,6 +97,8 @@ def _run_backward(original: Any) -> Any:
         shortcut, wants_after = watcher.shortcut, False
         if not (shortcut and options.get("accumulate_grad") and shortcut.backward(*arguments[:2])):
             wants_after = report(loop.before_backward, arguments, options)
+            if compiling() and torch._C._are_functorch_transforms_active():
+                guarded(loop.pass_compiled)()
         try:
             result = original(*arguments, **options)
         except BaseException:

@@ -77,6 +77,11 @@ def test_a_nan_just_before_a_kill_is_not_lost():
 @pytest.mark.parametrize(
     ("source", "words"),
     [
+        (
+            "passes(3); slope = torch.func.grad(lambda values: values.sum())\n"
+            "torch.compile(slope, backend='aot_eager')(torch.ones(2))",
+            "could not be read",
+        ),
         (WITH_AN_OPTIMIZER + "passes(1); weight.grad.fill_(NAN); optimizer.step()", "NaN in its weights"),
         (WITH_AN_OPTIMIZER + "for _ in range(3): optimizer.step()", "not seen, at least 3 times"),
         (
@@ -94,7 +99,7 @@ def test_a_nan_just_before_a_kill_is_not_lost():
             "ended before it had sent all its losses",
         ),
     ],
-    ids=["nan_weights", "no_pass", "no_update", "no_value", "killed"],
+    ids=["compiled_pass", "nan_weights", "no_pass", "no_update", "no_value", "killed"],
 )
 def test_an_account_that_does_not_balance_is_unchecked_and_says_why(source, words):
     verdict = verdict_of("run", *write(source), code=0)

@@ -152,6 +152,11 @@ class Loop:
         elif tracker.times_phases:
             self.forward.arm()
 
+    def pass_compiled(self) -> None:
+        """Notes that a pass of torch.func's has gone into a compiled graph, whose runs fire no hook."""
+        if watcher.account:
+            watcher.account.passes_at_compiling = watcher.account.passes
+
     def backward_failed(self) -> None:
         self._abandon(watcher.passes.current())
 
