@@ -8,8 +8,7 @@ from gputui.analysis import findings
 from gputui.analysis.judge import warnings
 from gputui.analysis.metrics.measurer import measure
 from gputui.analysis.verdict import Verdict
-from gputui.cli import options, outlet, signals
-from gputui.recorder.launch import Lifeline
+from gputui.cli import options, outlet
 from gputui.report.text.lines import Line, fit, muted, strong, text
 from gputui.report.text.terminal import Terminal, as_ascii, is_unicode
 from gputui.report.views import status
@@ -59,14 +58,13 @@ class Progress:
         self._terminal.print([line])
 
 
-def follow(folder: RunFolder, node: int, lifeline: Lifeline, as_json: bool) -> Run:
+def follow(folder: RunFolder, node: int, as_json: bool) -> Run:
     """Relays a run's output and shows its progress until it has ended."""
-    with signals.passed_on(folder, lifeline):
-        run = Run(folder)
-        if not as_json:
-            # While the workload starts, and not once it has ended.
-            import_module("gputui.report.views.whole_run")
-        _follow(run, node, to_stderr=as_json)
+    run = Run(folder)
+    if not as_json:
+        # While the workload starts, and not once it has ended.
+        import_module("gputui.report.views.whole_run")
+    _follow(run, node, to_stderr=as_json)
     return run
 
 

@@ -4,7 +4,7 @@ import sys
 
 from msgspec.structs import replace
 
-from gputui.cli import options
+from gputui.cli import options, signals
 from gputui.cli.app import open_app, still_going
 from gputui.config.run_config import Config, Sample
 from gputui.errors import UsageError
@@ -52,12 +52,13 @@ def _repeat(config: Config, placement: launch.Placement, count: int, as_json: bo
         baseline, lifeline = None if left else config.baseline, launch.Lifeline()
         told = [] if left else unpassed
         trial = replace(config, earlier=list(earlier), earlier_unpassed=told, baseline=baseline)
-        folder = launch.start(trial, placement, lifeline=lifeline, stdin="inherited")
-        # Imported while the workload starts.
-        from gputui.analysis.settings import usable_sample
-        from gputui.cli import headless
+        with signals.passed_on(lifeline, is_command=config.traits.has_own_exit_code):
+            folder = launch.start(trial, placement, lifeline=lifeline, stdin="inherited")
+            # Imported while the workload starts.
+            from gputui.analysis.settings import usable_sample
+            from gputui.cli import headless
 
-        run = headless.follow(folder, placement.node, lifeline, as_json)
+            run = headless.follow(folder, placement.node, as_json)
         if not left or (verdict := run.verdict()).exit_code:
             break
         earlier += filter(None, [usable_sample(verdict)])

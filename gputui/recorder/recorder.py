@@ -55,7 +55,7 @@ class Recorder:
         self.stepped_at = -math.inf
         self.keyboard: Keyboard | None = None
         self.stop = Stop(folder, node, self.journal.add, self.now)
-        self.signals = Signals(lifeline, self.stop)
+        self.signals = Signals(lifeline, self.stop, for_a_command=self.config.traits.has_own_exit_code)
         self._heartbeat = heartbeat
         self._beat_at = 0.0
         self._awake_s, self._ticked_at = 0.0, time.monotonic()

@@ -54,7 +54,9 @@ class Stop:
 class Signals:
     """Takes in the signals that a headless viewer passes on, and those that the recorder itself gets."""
 
-    def __init__(self, lifeline: int | None, stop: Stop) -> None:
+    def __init__(self, lifeline: int | None, stop: Stop, *, for_a_command: bool) -> None:
+        """Only a user's command gets the viewer's signals. They stop any other run."""
+        self._for_a_command = for_a_command
         self.lifeline = lifeline
         """The pipe from the viewer, for as long as that lives."""
         self._stop = stop
@@ -75,6 +77,8 @@ class Signals:
             self.lifeline = None
         if not numbers or signal.SIGKILL in numbers:
             self._stop.request(0)
+        elif not self._for_a_command:
+            self._stop.request(DEFAULT_GRACE_S)
         else:
             self._from_viewer += [(number, time.monotonic()) for number in numbers]
 

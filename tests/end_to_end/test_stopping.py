@@ -5,6 +5,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -255,6 +256,23 @@ def test_a_viewer_that_cannot_write_stops_nothing(redirection):
     )
     verdict = verdict_of("show", "last")
     assert (verdict["status"], verdict["metrics"]["steps"]) == ("passed", 5)
+
+
+def test_a_job_that_is_suspended_with_its_recorder_has_not_stalled(start):
+    viewer = start("run", "--set", "checks.max_stall_s=6", *script("saver", "sigusr1"))
+    saver = ready()
+    recorder = recorder_of(wait_for_steps().folder)
+    recorder.suspend()
+    saver.suspend()
+    time.sleep(7)
+    recorder.resume()
+    time.sleep(0.5)
+    saver.resume()
+    wait_for_steps(wait_for_steps().lead.steps + 20)
+    let_it_finish()
+    saver.send_signal(signal.SIGUSR1)
+    verdict = verdict_from(viewer)
+    assert (verdict["status"], verdict["stalls"]) == ("passed", [])
 
 
 def test_ctrl_z_suspends_the_command_too(terminal):

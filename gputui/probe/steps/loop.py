@@ -63,8 +63,6 @@ class Loop:
         """More passes than this with no update are not the script's usual accumulation."""
         self._thread: int | None = None
         """The thread of the latest pass."""
-        self._updater: int | None = None
-        """The thread that ended the latest step."""
         self._several_threads = False
         self._allows_shortcuts = True
 
@@ -188,9 +186,7 @@ class Loop:
     def _add_pass(self, tracker: StepTracker, grade: Grade, losses: list[Any]) -> None:
         thread = get_ident()
         if thread != self._thread:
-            self._thread = thread
-            if thread != threading.main_thread().ident:
-                watcher.watch_threads()
+            self._change_thread(tracker, thread)
         passes = watcher.passes[thread]
         self._pass_count += 1
         (watcher.account or watcher.open_account()).passes += 1
@@ -296,7 +292,8 @@ class Loop:
             self._end_update(tracker, optimizer, skipped=skipped, hooked=True)
 
     def _end_silent_update(self, tracker: StepTracker) -> None:
-        if watcher.passes.current().is_mid_step and self._silent.happened():
+        # With several threads, the weight that has changed may be another's.
+        if watcher.passes.current().is_mid_step and not self._several_threads and self._silent.happened():
             watcher.open_account().updates += 1
             self._end_update(tracker, next(iter(self._optimizers.all()), None))
 
@@ -316,8 +313,6 @@ class Loop:
         if not tracker.has_stepped:
             self.figures.describe(list(self._optimizers.weights()))
             self._overdue_after = 2 * passes.count + 2
-        if (thread := get_ident()) != self._updater:
-            self._change_updater(tracker, thread)
         key = 0 if self._several_threads else id(optimizer)
         alone = optimizer is None or self._several_threads or len(self._optimizers.alive) < 2
         if not alone:
@@ -335,13 +330,15 @@ class Loop:
             batches = self.figures.batches
             watcher.shortcut = Shortcut(tracker, self.losses, batches, optimizer, self._overdue_after)
 
-    def _change_updater(self, tracker: StepTracker, thread: int) -> None:
+    def _change_thread(self, tracker: StepTracker, thread: int) -> None:
         """Notices threads that train side by side. Their optimizers do not take turns in one step."""
         tracker.end_round()
-        if self._updater in sys._current_frames() and not self._several_threads:
+        if self._thread in sys._current_frames() and not self._several_threads:
             self._several_threads = True
             watcher.notice(Topic.SEVERAL_TRAINERS, _SEVERAL_THREADS)
-        self._updater = thread
+        if thread != threading.main_thread().ident:
+            watcher.watch_threads()
+        self._thread = thread
 
     def _mark(self, phase: Phase, then: str = "") -> None:
         tracker = watcher.tracker
