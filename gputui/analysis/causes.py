@@ -118,7 +118,11 @@ def survived(run: RunData) -> list[tuple[float, str]]:
     if not run.traits.has_own_exit_code:
         return []
     said = []
-    failures = [failure for failure in run.failures if not _follows_from_a_signal(failure)]
+    failures = [
+        failure
+        for failure in run.failures
+        if not (_follows_from_a_signal(failure) or recovery.only_lost_its_parent(run, failure))
+    ]
     for failure in [one for one in failures if not recovery.only_lost_a_peer(one)] or failures:
         who = f"rank {failure.rank}" if run.world_size > 1 else "a process"
         message = masked_text(failure.message).rstrip(".")

@@ -9,7 +9,8 @@ from gputui.protocol.failures import says_a_peer_was_lost
 from gputui.protocol.series import StepSeries
 
 _LINGERING_S = 120
-"""Of several failures, only those within this time of the last can be the cause."""
+"""A helper's failure counts as the cause of an exit code only if the command ended within this time of it."""
+_CLOSED_PIPE = ("EOFError", "BrokenPipeError", "ConnectionResetError")
 _PRINTING_LAG_S = 1
 """A loss that was printed before a failure may be read so long after it."""
 
@@ -17,6 +18,12 @@ _PRINTING_LAG_S = 1
 def only_lost_a_peer(failure: events.Failure) -> bool:
     """Whether a failure only follows from another rank's death, and so is not the cause."""
     return failure.kind == "exception" and says_a_peer_was_lost(failure.message)
+
+
+def only_lost_its_parent(run: RunData, failure: events.Failure) -> bool:
+    """Whether it is a helper's, such as an environment's process, whose pipe closed as the script left."""
+    has_trained = any(account.began < failure.t for account in run.accounts)
+    return has_trained and not failure.in_training and failure.message.startswith(_CLOSED_PIPE)
 
 
 def fatal(run: RunData) -> list[events.Failure]:
@@ -30,6 +37,8 @@ def fatal(run: RunData) -> list[events.Failure]:
     if ending.code:
         # A helper that failed long before is not why the command did.
         found = [failure for failure in found if failure.in_training or failure.t > ending.t - _LINGERING_S]
+    else:
+        found = [failure for failure in found if not only_lost_its_parent(run, failure)]
     # A launcher's failure comes after its rank's, and under the same rank.
     latest = {(f.rank, f.in_training, only_lost_a_peer(f)): f for f in sorted(found, key=lambda f: f.t)}
     return list(latest.values())

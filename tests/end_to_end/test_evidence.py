@@ -113,8 +113,14 @@ def test_an_account_that_does_not_balance_is_unchecked_and_says_why(source, word
         (WITH_AN_OPTIMIZER + "passes(20)", 40),
         (WITH_AN_OPTIMIZER + "optimizer.zero_grad(); optimizer.step()", 40),
         ("passes(3)\nthread = threading.Thread(target=lambda: 1 / 0); thread.start(); thread.join()", 3),
+        (
+            "passes(3); ours, theirs = multiprocessing.Pipe()\n"
+            "if not os.fork():\n"
+            "    ours.close(); multiprocessing.Process(target=theirs.recv).start(); os.wait(); os._exit(0)",
+            3,
+        ),
     ],
-    ids=["pool", "gradients_after_training", "empty_update", "other_threads_error"],
+    ids=["pool", "gradients_after_training", "empty_update", "other_threads_error", "helper_left_waiting"],
 )
 def test_their_healthy_twins_pass(source, steps):
     verdict = verdict_of("run", *write(source), code=0)
