@@ -65,6 +65,8 @@ class Loop:
         """The thread of the latest pass."""
         self._several_threads = False
         self._allows_shortcuts = True
+        self._had_a_closure = False
+        """Whether the latest update ran its backward pass itself, as under Lightning."""
 
     # Setting up
 
@@ -101,12 +103,27 @@ class Loop:
 
     def before_backward(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
         """Says whether `after_backward` has anything to do. In most steps it has not."""
-        call, watcher.shortcut = BackwardCall(*arguments, **options), None
+        tracker, watcher.shortcut, grade = watcher.tracker, None, Grade.LOSS
+        is_usual = tracker and options.get("accumulate_grad") and not self.capture
+        loss = self.losses.plain_scalar(arguments[0], arguments[1]) if is_usual else None
+        if tracker and loss is not None and loss.device == watcher.device:
+            kept = [tensors.keep(loss, 1.0, watcher.gpu)]
+        elif (found := self._read(BackwardCall(*arguments, **options))) and watcher.tracker:
+            tracker, (grade, kept) = watcher.tracker, found
+        else:
+            return False
+        in_closure = self._add_pass(tracker, grade, kept).update_depth > 0
+        if tracker.times_phases and grade.trains:
+            self._mark(Phase.FORWARD, then=Phase.BACKWARD)
+        return (tracker.times_phases or in_closure or not self._saw_update) and grade.trains
+
+    def _read(self, call: BackwardCall) -> tuple[Grade, list[Any]] | None:
+        """The grade and the losses of any pass. None for one that is no training, or is being captured."""
         first = next((one for one in (*call.outputs, *call.inputs) if isinstance(one, torch.Tensor)), None)
         if self.losses.in_a_trial or (first is not None and not tensors.is_real(first)):
-            return False
+            return None
         if not (call.accumulate_grad or watcher.tracker or self._optimizers.alive or call.is_for_parameters):
-            return False  # A process with no weights takes a derivative.
+            return None  # A process with no weights takes a derivative.
         tracker = None if self.capture else self._tracker_on(None if first is None else first.device)
         try:
             with torch._C._DisableFuncTorch():
@@ -121,15 +138,11 @@ class Loop:
         if self.capture and (grade >= Grade.PER_SAMPLE or all(loss.values.numel() == 1 for loss in losses)):
             self.capture.passes.append((grade, losses))
         if tracker is None:
-            return False
+            return None
         if self.losses.shared_by and not (tracker.losses_are_shares or watcher.manual):
             tracker.losses_are_shares = True
             watcher.facts(Facts(loss_shared_by=self.losses.shared_by))
-        self._add_pass(tracker, grade, kept)
-        if grade.trains and tracker.times_phases:
-            self._mark(Phase.FORWARD, then=Phase.BACKWARD)
-        in_closure = watcher.passes.current().update_depth > 0
-        return grade.trains and (tracker.times_phases or in_closure or not self._saw_update)
+        return grade, kept
 
     def after_backward(self) -> None:
         tracker = watcher.tracker
@@ -183,7 +196,8 @@ class Loop:
     def _kept(self, grade: Grade, losses: list[Loss]) -> list[Any]:
         return [loss.kept(grade, watcher.gpu) for loss in losses]
 
-    def _add_pass(self, tracker: StepTracker, grade: Grade, losses: list[Any]) -> None:
+    def _add_pass(self, tracker: StepTracker, grade: Grade, losses: list[Any]) -> Passes:
+        """Returns the passes of this thread."""
         thread = get_ident()
         if thread != self._thread:
             self._change_thread(tracker, thread)
@@ -195,7 +209,7 @@ class Loop:
         if grade is Grade.ACTIVATIONS:
             tracker.check_only(losses)
             losses = []
-        if grade.trains and not (self._saw_update or passes.update_depth):
+        if not (self._saw_update or passes.update_depth) and grade.trains:
             self._end_silent_update(tracker)
         if passes.closure_mark and not passes.closure_repeats:
             weight = self._optimizers.first_weight(passes.optimizer_id)
@@ -203,13 +217,14 @@ class Loop:
         if passes.closure_repeats:
             # A line search calls its closure again and again. The step's loss is the first, as in torch.
             tracker.check_only(losses)
-            return
+            return passes
         if self._saw_update and (passes.is_overdue or passes.count >= self._overdue_after):
             self._look_into_overdue(passes)
         if outranked := passes.add(grade, losses):
             tracker.check_only(outranked)
-        if grade.trains:
+        if self.figures.batches.epochs and grade.trains:
             self.figures.batches.used()
+        return passes
 
     def _look_into_overdue(self, passes: Passes) -> None:
         """Passes with no update may be an evaluation's, whose gradients the script throws away."""
@@ -246,6 +261,7 @@ class Loop:
         passes.update_depth = 0 if passes.update_depth == 1 else updates_under_way() - 1
         if passes.update_depth:
             return
+        self._had_a_closure = passes.closure_mark is not None
         passes.leave_update()
         if self.capture:
             self._saw_update = True
@@ -325,7 +341,7 @@ class Loop:
         if tracker.times_phases:
             self.forward.arm()
             tracker.clock.begin(Phase.FORWARD)
-        elif is_usual and len(watcher.passes) == 1 and self._allows_shortcuts:
+        elif is_usual and len(watcher.passes) == 1 and self._allows_shortcuts and not self._had_a_closure:
             self.forward.disarm()
             batches = self.figures.batches
             watcher.shortcut = Shortcut(tracker, self.losses, batches, optimizer, self._overdue_after)

@@ -80,9 +80,11 @@ class LossFinder:
                 self.scaled(one_loss, one_result, scaler, factor)
 
     def plainly_unscaled(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """`unscaled`, for a scaler's very result, where the loss has no weight. Otherwise None."""
+        """`unscaled`, where that takes no work on the device and the loss has no weight. Otherwise None."""
         found: tuple[torch.Tensor, float] | None = tensor.__dict__.get(_UNSCALED)
-        if found is None or found[1] != 1:
+        if found is None:
+            return None if self._scaled_count else tensor
+        if found[1] != 1:
             return None
         self._scaled_count = max(self._scaled_count - 1, 0)
         return found[0]
@@ -97,6 +99,16 @@ class LossFinder:
         self._scaled_count = 0
         # With a scale, the script has worked on the scaled loss, as in `scaler.scale(loss) / 2`.
         return (tensor if scale is None else tensor.detach() / scale.to(tensor.device)), 1.0
+
+    def plain_scalar(self, outputs: Sequence[Any], gradients: Sequence[Any]) -> torch.Tensor | None:
+        """The loss, if `backward` starts from one plain scalar with torch's own gradient. It saves `find`."""
+        loss = outputs[0] if len(outputs) == 1 else None
+        if type(loss) is not torch.Tensor or loss.dim() or id(gradients[0]) == self.given_gradient:
+            return None
+        if self.declared or self.microbatch_weight is not None or self.shared_by or self.in_a_trial:
+            return None
+        self.dtype = loss.dtype
+        return self.plainly_unscaled(loss) if self.has_scaled else loss
 
     def find(self, call: BackwardCall) -> tuple[Grade, list[Loss]]:
         """What kind of pass it is, and the losses that it starts from. Raises if one cannot be read."""

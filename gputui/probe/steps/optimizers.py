@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -47,7 +47,11 @@ class Optimizers:
 
     def first_weight(self, optimizer_id: int | None = None) -> torch.Tensor | None:
         """The first that is trained: by the optimizer with this id, or else by any."""
-        weights = _real_weights(self.alive[optimizer_id]()) if optimizer_id in self.alive else self.weights()
+        optimizer = self.alive[optimizer_id]() if optimizer_id in self.alive else None
+        first = optimizer.param_groups[0]["params"][:1] if optimizer else ()
+        if first and first[0].requires_grad:  # Nearly always, and it saves going through them.
+            return cast("torch.Tensor", first[0])
+        weights = _real_weights(optimizer) if optimizer else self.weights()
         return next((weight for weight in weights if weight.requires_grad), None)
 
 
