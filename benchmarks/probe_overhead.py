@@ -61,7 +61,7 @@ def make_step(loop: str, device: str):
     return lambda: graph.replay()
 
 
-def child(loops: list[str], device: str, seconds: float) -> None:
+def child(loop: str, device: str, seconds: float) -> None:
     import torch
 
     torch.set_num_threads(1)
@@ -79,20 +79,16 @@ def child(loops: list[str], device: str, seconds: float) -> None:
         synchronize()
         return (time.perf_counter() - started) / count * 1e6
 
-    for loop in loops:
-        hooks.detach()
-        hooks.attach()
-        step = make_step(loop, device)
-        block_us(step, 30, watched=True)
-        count = max(round(BLOCK_S * 1e6 / block_us(step, 30, watched=True)), 1)
-        pairs, deadline = [], time.monotonic() + seconds
-        while time.monotonic() < deadline:
-            # Each side goes first in every other pair, so that drift favours neither.
-            order = (True, False) if len(pairs) % 2 else (False, True)
-            times = {watched: block_us(step, count, watched) for watched in order}
-            pairs.append((times[False], times[True]))
-        print("RESULT", json.dumps([loop, pairs]))
-        del step
+    step = make_step(loop, device)
+    block_us(step, 30, watched=True)
+    count = max(round(BLOCK_S * 1e6 / block_us(step, 30, watched=True)), 1)
+    pairs, deadline = [], time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        # Each side goes first in every other pair, so that drift favours neither.
+        order = (True, False) if len(pairs) % 2 else (False, True)
+        times = {watched: block_us(step, count, watched) for watched in order}
+        pairs.append((times[False], times[True]))
+    print("RESULT", json.dumps(pairs))
 
 
 def row(loop: str, pairs: list[list[float]]) -> str:
@@ -115,17 +111,19 @@ def main() -> None:
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:
-        child(arguments.loops.split(","), arguments.device, arguments.seconds)
+        child(arguments.loops, arguments.device, arguments.seconds)
         return
-    with scratch_home():
-        command = [*GPUTUI, "run", "--", sys.executable, __file__, "--child", *sys.argv[1:]]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode or "probe turned itself off" in done.stdout:
-        raise SystemExit(done.stdout[-3000:] + done.stderr[-3000:])
     print(f"{'':10}{'bare µs':>9}{'added µs':>15}{'share':>8}")
-    for line in done.stdout.splitlines():
-        if line.startswith("RESULT"):
-            print(row(*json.loads(line.removeprefix("RESULT"))))
+    # Each has its own process: after a long pause, as for compiling, the probe times more steps' phases.
+    for loop in arguments.loops.split(","):
+        options = [f"--loops={loop}", f"--device={arguments.device}", f"--seconds={arguments.seconds}"]
+        with scratch_home():
+            command = [*GPUTUI, "run", "--", sys.executable, __file__, "--child", *options]
+            done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode or "probe turned itself off" in done.stdout:
+            raise SystemExit(done.stdout[-3000:] + done.stderr[-3000:])
+        result = next(line for line in done.stdout.splitlines() if line.startswith("RESULT"))
+        print(row(loop, json.loads(result.removeprefix("RESULT"))))
 
 
 if __name__ == "__main__":
