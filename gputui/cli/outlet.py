@@ -5,6 +5,8 @@ import select
 import sys
 from typing import TextIO
 
+from gputui.report.text.terminal import Terminal
+
 
 def open_closed_streams() -> None:
     """Points stdin, stdout and stderr at /dev/null if they are closed. A file would take their number."""
@@ -15,6 +17,11 @@ def open_closed_streams() -> None:
                 os.dup2(null, number)
             os.set_inheritable(number, True)
             setattr(sys, name, os.fdopen(number, "w" if number else "r"))
+
+
+class LossyTerminal(Terminal):
+    def _send(self, text: str) -> None:
+        write(self._stream, text.encode(errors="replace"))
 
 
 def write(stream: TextIO, data: bytes) -> None:

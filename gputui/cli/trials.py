@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 
 from gputui.cli import options
-from gputui.cli.headless import Progress
+from gputui.cli.progress import Progress
 from gputui.config import presets
 from gputui.config.presets import Preset
 from gputui.errors import UsageError

@@ -86,6 +86,13 @@ def name_of(process: Process) -> str:
         return ""
 
 
+def words_of(process: Process) -> list[str]:
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
+
+
 def _program_of(process: Process) -> str:
     """The name of the file that runs. For a script that is its interpreter's."""
     try:
@@ -108,11 +115,7 @@ def is_data_worker(process: Process) -> bool:
 
 def is_torchs_worker(process: Process) -> bool:
     """Whether it loads data or compiles for another process, and so has no purpose without that one."""
-    with suppress(psutil.Error):
-        return is_data_worker(process) or any(
-            "_inductor/compile_worker" in word for word in process.cmdline()
-        )
-    return False
+    return is_data_worker(process) or any("_inductor/compile_worker" in word for word in words_of(process))
 
 
 def group_of(process: Process) -> int | None:
@@ -125,7 +128,7 @@ def group_of(process: Process) -> int | None:
 def is_detached(process: Process) -> bool:
     """Whether it was started so as to outlive its parent: in a session of its own, or under nohup."""
     try:
-        return os.getsid(process.pid) != os.getsid(0) or ignores(process, signal.SIGHUP) is True
+        return os.getsid(process.pid) != os.getsid(0) or ignores(process, signal.SIGHUP)
     except OSError:
         return False
 
@@ -140,18 +143,18 @@ def torchrun_of(process: Process) -> Process | None:
     return None
 
 
-def catches(process: Process, number: int) -> bool | None:
-    """Whether it has a handler for the signal. None where the system does not say."""
+def catches(process: Process, number: int) -> bool:
+    """Whether it has a handler for the signal. False where the system does not say."""
     return _is_in_mask(process, "SigCgt", number)
 
 
-def ignores(process: Process, number: int) -> bool | None:
+def ignores(process: Process, number: int) -> bool:
     return _is_in_mask(process, "SigIgn", number)
 
 
-def _is_in_mask(process: Process, mask: Literal["SigCgt", "SigIgn"], number: int) -> bool | None:
+def _is_in_mask(process: Process, mask: Literal["SigCgt", "SigIgn"], number: int) -> bool:
     with suppress(OSError):
         for line in Path(f"/proc/{process.pid}/status").read_text(errors="replace").splitlines():
             if line.startswith(mask):
                 return bool(int(line.split()[1], 16) & (1 << (number - 1)))
-    return None
+    return False

@@ -2,11 +2,9 @@
 
 import os
 import signal
-from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
 
-import psutil
 from psutil import Process
 
 from gputui.recorder import processes
@@ -60,7 +58,7 @@ def signal_for(process: Process) -> signal.Signals:
 
 
 def _handles_sigterm(process: Process) -> bool:
-    return bool(catches(process, signal.SIGTERM))
+    return catches(process, signal.SIGTERM)
 
 
 def _is_left_to_a_handler(program: Process, programs: list[Process]) -> bool:
@@ -82,16 +80,10 @@ def _forked_from(process: Process) -> Process | None:
     """The script that started it through multiprocessing, if one did."""
     chain = [process, *ancestors(process)]
     for child, parent in pairwise(chain):
-        words = _words_of(child)
-        if words != _words_of(parent) and not any("from multiprocessing." in word for word in words):
+        words = processes.words_of(child)
+        if words != processes.words_of(parent) and not any("from multiprocessing." in word for word in words):
             return None if child == process else child
     return None if len(chain) == 1 else chain[-1]
-
-
-def _words_of(process: Process) -> list[str]:
-    with suppress(psutil.Error):
-        return process.cmdline()
-    return []
 
 
 def _writes_to_a_pipe(process: Process) -> bool:

@@ -7,7 +7,7 @@ from collections import deque
 from pathlib import Path
 
 from gputui.plaintext import plain
-from gputui.runs.tail import Tail
+from gputui.runs.tail import Tail, end_of
 
 MAX_LINES = 2_000
 _MAX_LINE_CHARS = 2_000
@@ -46,9 +46,7 @@ class Output:
 
 def prompt_in(path: Path, answered_at: float) -> str | None:
     """The output's last line, if it reads like a question and nothing has been printed or typed since."""
-    tail = Tail(path)
-    tail.skip_to_last(200)
-    line = b"".join(tail.chunks()).decode(errors="replace").rpartition("\n")[2]
+    line = end_of(path, 200).decode(errors="replace").rpartition("\n")[2]
     if "\r" in line or not _PROMPT.search(plain(line)):
         return None
     try:

@@ -6,6 +6,13 @@ from pathlib import Path
 _CHUNK_BYTES = 1 << 20
 
 
+def end_of(path: Path, size_bytes: int) -> bytes:
+    """A file's last bytes, or none if it cannot be read."""
+    tail = Tail(path)
+    tail.skip_to_last(size_bytes)
+    return b"".join(tail.chunks())
+
+
 class Tail:
     def __init__(self, path: Path, offset: int = 0) -> None:
         self.path = path

@@ -25,7 +25,7 @@ _QUIET_S = 0.5
 @options.json_option
 def stop(reference: str, grace_s: float | None, as_json: bool) -> None:
     """Stop a live run, and wait until it has ended."""
-    from gputui.cli.headless import Progress
+    from gputui.cli.progress import Progress
     from gputui.plaintext import plain
     from gputui.report.text.lines import text
     from gputui.runs import store

@@ -4,7 +4,6 @@ import os
 import signal
 import time
 from importlib import import_module
-from pathlib import Path
 
 from gputui import events
 from gputui.logs import endings
@@ -17,7 +16,7 @@ from gputui.recorder.forwarding import Forwarder
 from gputui.recorder.keyboard import Keyboard
 from gputui.recorder.recorder import Recorder
 from gputui.recorder.spawn import spawn
-from gputui.runs.tail import Tail
+from gputui.runs.tail import end_of
 
 
 def record(recorder: Recorder) -> None:
@@ -92,11 +91,13 @@ def _close_open_accounts(recorder: Recorder) -> bool:
 
 def _printed_failures(recorder: Recorder, code: int, cut_off: bool) -> list[events.Failure]:
     """The deaths that no probe could report, from the end of the job's output."""
-    heard = recorder.heard_failure
-    # After an exit with 0 a traceback may be one that the script has caught, so it takes another sign.
-    text = _end_of(recorder.folder.output_path(recorder.node)) if code >= 0 else ""
+    if code < 0:
+        return []
+    heard, output = recorder.heard_failure, recorder.folder.output_path(recorder.node)
+    text = end_of(output, endings.TAIL_BYTES).decode(errors="replace")
     cut_off = cut_off or "Segmentation fault" in text.rstrip().rpartition("\n")[2]
-    if code < 0 or not (code or cut_off or heard):
+    # After an exit with 0 a traceback may be one that the script has caught, so it takes another sign.
+    if not (code or cut_off or heard):
         return []
     last_words = endings.after_the_last_loss(text)
     if failures := list(torchrun.silent_deaths(text if code else last_words)):
@@ -108,9 +109,3 @@ def _printed_failures(recorder: Recorder, code: int, cut_off: bool) -> list[even
         return [printed] if not heard and (code or cut_off) else []
     # Printed losses are read late, so only the order of the lines shows whether any followed a failure.
     return [printed] if (recorder.reads_printed_steps if heard else code) else []
-
-
-def _end_of(output: Path) -> str:
-    tail = Tail(output)
-    tail.skip_to_last(endings.TAIL_BYTES)
-    return b"".join(tail.chunks()).decode(errors="replace")

@@ -11,7 +11,7 @@ from gputui.logs import endings, files
 from gputui.recorder.journal import Journal
 from gputui.recorder.recorder import Recorder
 from gputui.runs.folder import RunFolder
-from gputui.runs.tail import Tail
+from gputui.runs.tail import end_of
 
 _KEPT_OUTPUT_BYTES = 1_000_000
 
@@ -50,9 +50,7 @@ def _file_of(folder: RunFolder) -> Path:
 
 def _conclude(folder: RunFolder, journal: Journal, *, stopped: bool) -> None:
     """Keeps the file's end as the run's output, and records how it says the job ended."""
-    tail = Tail(_file_of(folder))
-    tail.skip_to_last(_KEPT_OUTPUT_BYTES)
-    data = b"".join(tail.chunks())
+    data = end_of(_file_of(folder), _KEPT_OUTPUT_BYTES)
     text = data.decode(encoding_of(data), "replace")
     folder.output_path().write_text(text, encoding="utf-8", newline="")
     failure = endings.failure_in(endings.after_the_last_loss(text[-endings.TAIL_BYTES :]))
