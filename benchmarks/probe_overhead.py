@@ -68,9 +68,11 @@ def child(loop: str, device: str, seconds: float) -> None:
     hooks, synchronize = sys.modules["gputui.probe.hooks"], torch.get_device_module(device).synchronize
 
     def block_us(step, count: int, watched: bool) -> float:
+        # Both sides patch torch's classes, as that makes Python forget what it has cached about them.
         hooks.detach()
-        if watched:
-            hooks.attach()
+        hooks.attach()
+        if not watched:
+            hooks.detach()
         step()  # Untimed. It takes the cost of the switch, and any work that fell due with the hooks off.
         synchronize()
         started = time.perf_counter()

@@ -58,6 +58,7 @@ def _add_hooks() -> None:
     call_after(torch.optim.Optimizer, "__init__", loop.optimizer_made)
     wrap(_BaseDataLoaderIter, "__next__", _next_batch)
     call_after(torch.amp.GradScaler, "__init__", lambda scaler: _wrap_scalers(type(scaler)))
+    patches.undo_later(_wrapped_scalers.clear)
     _wrap_scalers(torch.amp.GradScaler)
     wrap(torch.cuda.CUDAGraph, "capture_begin", _capture_begin)
     wrap(torch.cuda.CUDAGraph, "capture_end", _capture_end)
@@ -155,7 +156,6 @@ def _wrap_scalers(scaler_class: type) -> None:
                 if name in vars(one):
                     wrap(one, name, make)
             _wrapped_scalers.add(one)
-    patches.undo_later(_wrapped_scalers.clear)
 
 
 def _scale(original: Any) -> Any:
@@ -171,7 +171,9 @@ def _scale(original: Any) -> Any:
 def _scaler_step(original: Any) -> Any:
     def step(self: Any, optimizer: Any, *arguments: Any, **options: Any) -> Any:
         result = original(self, optimizer, *arguments, **options)
-        report(loop.after_scaler_step, optimizer)
+        shortcut = watcher.shortcut
+        if not shortcut or shortcut.passes.count:  # Otherwise the update has run, and has ended the step.
+            report(loop.after_scaler_step, optimizer)
         return result
 
     return step

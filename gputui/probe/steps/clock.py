@@ -95,7 +95,6 @@ class StepClock:
         self._also_finite = also_finite
         self._on_non_finite = on_non_finite
         self._queue = queue_of(device)
-        self.is_copying = False
         self.now: Callable[[], Stamp] = self._queue.record_event if self._queue else time.perf_counter
         self._marks: list[tuple[Phase, Stamp]] = []
         self.slots: LossSlots | None = None
@@ -165,7 +164,7 @@ class StepClock:
         self._previous_end = self.now()
         self._plain.steps.append((self._previous_end, slots, rate, samples))
         self._sender.step_ended((self.steps, ended_at))
-        if self.is_copying:
+        if self._copies:
             self.send_arrived()
 
     def annotate(self, number: int, scalars: Scalars) -> None:
@@ -203,7 +202,6 @@ class StepClock:
         if self.slots:
             self.slots.copied = self.slots.written
         self._copies.append(_Copy(ended, values, slots, self.now()))
-        self.is_copying = True
 
     def send_arrived(self, max_ahead: int | None = None) -> bool:
         """Sends the steps whose values have reached the host, and says whether no copy is left.
@@ -226,7 +224,6 @@ class StepClock:
                     self._send(step, numbers)
                     if step.start is not None:
                         self._reuse([step.start])
-        self.is_copying = False
         return True
 
     def close(self) -> None:

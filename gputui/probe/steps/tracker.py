@@ -164,8 +164,7 @@ class StepTracker:
             values[StepSeries.WARMUP] = 1
         self.clock.end_step(values, scalars, end, ended_at)
         self._pace_the_costly_work(earlier_steps, ended_at)
-        if self.clock.is_copying:
-            self.clock.send_arrived()
+        self.clock.send_arrived()
 
     def _pace_the_costly_work(self, earlier_steps: int, now: float) -> None:
         """Decides whether to copy the ended steps' values now, and whether to time the next step's phases."""
