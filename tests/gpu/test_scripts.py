@@ -47,6 +47,11 @@ def test_a_loss_that_is_a_dtensor_is_read(way):
     assert_figures_are_the_scripts_own(1, "cuda", way)
 
 
+@pytest.mark.parametrize("way", ["tensor_sum", "first_fsdp"])
+def test_two_ranks_on_one_card_have_the_scripts_own_figures(way):
+    assert_figures_are_the_scripts_own(2, "cuda", way)
+
+
 @pytest.mark.parametrize(("style", "grace_s"), [("sigterm", 120), ("stubborn", 1)])
 def test_after_a_stop_the_vram_is_free(style, grace_s):
     def used_gb():

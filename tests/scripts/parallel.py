@@ -4,6 +4,7 @@ parallel.py DEVICE WAY
 """
 
 import json
+import os
 import sys
 
 import torch
@@ -13,7 +14,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader
 
 device, way = sys.argv[1:]
-dist.init_process_group("gloo" if device == "cpu" else "nccl")
+if device == "cuda":
+    torch.cuda.set_device(0)
+# NCCL does not let ranks share a card.
+dist.init_process_group("nccl" if device == "cuda" and os.environ["WORLD_SIZE"] == "1" else "gloo")
 rank, size = dist.get_rank(), dist.get_world_size()
 mesh = init_device_mesh(device, (size,))
 torch.manual_seed(0)
@@ -69,6 +73,10 @@ elif way == "fully_shard":
 
     fully_shard(model, mesh=mesh)
     replicas = size
+elif way == "first_fsdp":
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    model, replicas = FullyShardedDataParallel(model, device_id=torch.device(device)), size
 elif way == "by_hand":
     data, replicas = data + rank, size
 elif way == "unknown":
