@@ -10,16 +10,15 @@ On a CPU a step is sent as soon as it ends. On an accelerator it goes through fo
 
 from __future__ import annotations
 
-import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from gputui.probe.sender import Sender, StepValues
 from gputui.probe.steps.plain import LossSlots, PlainSteps, Scaled
+from gputui.probe.steps.readout import EndedStep, OnNonFinite, Readout, Scalars, Stamp, elapsed_ms
 from gputui.protocol.facts import Facts
-from gputui.protocol.logged import UNCOUNTED_LOSS, SeriesName, must_be_finite
 from gputui.protocol.series import Phase, StepSeries
 
 if TYPE_CHECKING:
@@ -27,12 +26,6 @@ if TYPE_CHECKING:
 
     from gputui.probe.profiling.session import Session
     from gputui.probe.steps.device_queue import DeviceEvent, DeviceQueue
-
-Stamp = Any
-"""A device event or, on a CPU, a reading of the host's clock."""
-
-Scalars = Sequence[tuple[SeriesName, Any]]
-"""Named floats, scalar tensors or Scaled ones. Those of one name are added up."""
 
 # Looking up an enum's member is slow.
 _LOSS, _LR, _SAMPLES = StepSeries.LOSS, StepSeries.LR, StepSeries.SAMPLES
@@ -42,19 +35,10 @@ _MAX_UNCOPIED = 1_000
 """Values that come with no step between them are copied once so many wait."""
 
 
-class _Step(NamedTuple):
-    number: int
-    values: StepValues
-    scalars: Scalars
-    start: Stamp
-    marks: Sequence[tuple[Phase, Stamp]]
-    end: Stamp
-
-
 class _Copy(NamedTuple):
     """Steps whose values are on their way to the host."""
 
-    steps: list[_Step | PlainSteps]
+    steps: list[EndedStep | PlainSteps]
     values: torch.Tensor | None
     slots: torch.Tensor | None
     done: DeviceEvent
@@ -79,31 +63,30 @@ class StepClock:
         steps: int = 0,
         planned: int | None = None,
         also_finite: Sequence[StepSeries] = (),
-        on_non_finite: Callable[[int, SeriesName, float], None] | None = None,
+        on_non_finite: OnNonFinite | None = None,
     ) -> None:
-        """`steps` have been run before, and `planned` are expected in all.
-
-        `on_non_finite` is told the step, the name and the value of a loss that is NaN or inf.
-        """
+        """`steps` have been run before, and `planned` are expected in all."""
         self.steps = steps
-        self.saw_non_finite = False
-        """Whether a loss, or one of `also_finite`, has arrived as NaN or inf."""
         self.profile_session: Session | None = None
         self._sender = sender
         self._device = device
         self._planned = planned
-        self._also_finite = also_finite
-        self._on_non_finite = on_non_finite
+        self._readout = Readout(sender, also_finite, on_non_finite)
         self._queue = queue_of(device)
         self.now: Callable[[], Stamp] = self._queue.record_event if self._queue else time.perf_counter
         self._marks: list[tuple[Phase, Stamp]] = []
         self.slots: LossSlots | None = None
-        self._ended: list[_Step | PlainSteps] = []
+        self._ended: list[EndedStep | PlainSteps] = []
         self._plain: PlainSteps | None = None
         """Those among the ended that the next plain step can join."""
         self._copies: deque[_Copy] = deque()
         self._advance_profile()
         self._previous_end: Stamp = self.now()
+
+    @property
+    def saw_non_finite(self) -> bool:
+        """Whether a loss, or one of `also_finite`, has arrived as NaN or inf."""
+        return self._readout.saw_non_finite
 
     @property
     def is_asked_to_profile(self) -> bool:
@@ -132,14 +115,14 @@ class StepClock:
         """
         end = self.now() if end is None else end
         self.steps += 1
-        step = _Step(self.steps, values, scalars, self._previous_end, self._marks, end)
+        step = EndedStep(self.steps, values, scalars, self._previous_end, self._marks, end)
         self._previous_end, self._marks, self._plain = end, [], None
         ended_at = ended_at or time.time()
         if (self.profile_session or self._sender.profile_request) and self._advance_profile():
             values[StepSeries.PROFILED] = 1
         if self._queue is None:
             values[StepSeries.TIME] = ended_at
-            self._send(step, None)
+            self._readout.send(step, None)
         else:
             # Sent at once, in case the process is killed before the rest arrives.
             self._sender.step_ended((self.steps, ended_at))
@@ -169,9 +152,9 @@ class StepClock:
 
     def annotate(self, number: int, scalars: Scalars) -> None:
         """Adds values to a step, without timing anything."""
-        step = _Step(number, {}, scalars, None, [], None)
+        step = EndedStep(number, {}, scalars, None, [], None)
         if self._queue is None:
-            self._send(step, None)
+            self._readout.send(step, None)
             return
         self._ended.append(step)
         if len(self._ended) > _MAX_UNCOPIED:
@@ -183,7 +166,7 @@ class StepClock:
         if not self._ended or self._queue is None:
             return
         ended, self._ended, self._plain = self._ended, [], None
-        steps = [step for step in ended if isinstance(step, _Step)]
+        steps = [step for step in ended if isinstance(step, EndedStep)]
         timed = [step for step in ended if isinstance(step, PlainSteps) or step.end is not None]
         if timed and reads_memory:
             timed[-1].values.update(self._queue.memory())
@@ -208,7 +191,7 @@ class StepClock:
 
         With `max_ahead`, it first waits until only so many copies are on their way.
         """
-        while self._copies:
+        while self._queue and self._copies:
             copy = self._copies[0]
             if max_ahead is not None and len(self._copies) > max_ahead:
                 copy.done.synchronize()
@@ -219,11 +202,12 @@ class StepClock:
             slots = [] if copy.slots is None else copy.slots[:, 1].tolist()
             for step in copy.steps:
                 if isinstance(step, PlainSteps):
-                    self._send_plain(step, slots)
+                    self._readout.send_plain(step, slots)
+                    self._queue.reuse(step.events[:-1])
                 else:
-                    self._send(step, numbers)
+                    self._readout.send(step, numbers)
                     if step.start is not None:
-                        self._reuse([step.start])
+                        self._queue.reuse([step.start])
         return True
 
     def close(self) -> None:
@@ -235,7 +219,7 @@ class StepClock:
         """Waits for the device to reach `end`, and returns the time since `start`."""
         if self._queue is not None:
             end.synchronize()
-        return self._elapsed_ms(start, end)
+        return elapsed_ms(start, end)
 
     def _advance_profile(self) -> bool:
         """Starts a profiler, or moves it on. Says whether it has touched the step that has ended."""
@@ -251,59 +235,3 @@ class StepClock:
         if self.profile_session and self.profile_session.over:
             self.profile_session = None
         return touched
-
-    def _send(self, step: _Step, copied: Iterator[float] | None) -> None:
-        """Sends a step. On a device, `copied` has the numbers of its tensors."""
-        number, values, scalars, start, marks, end = step
-        not_finite = None
-        for name, value in scalars:
-            if not isinstance(value, float):
-                value = _as_number(value, copied)
-            if not (math.isfinite(value) or not_finite) and (
-                must_be_finite(name) or name in self._also_finite
-            ):
-                not_finite = name, value
-            if name is not UNCOUNTED_LOSS:
-                values[name] = values.get(name, 0.0) + value
-        if end is not None:
-            self._add_time(values, StepSeries.STEP_MS, start, end)
-        for phase, stamp in marks:
-            self._add_time(values, phase.series, start, stamp)
-            start = stamp
-        if values:
-            self._sender.row(number, values)
-        if not_finite:
-            self._saw(number, *not_finite)
-
-    def _send_plain(self, plain: PlainSteps, slots: list[float]) -> None:
-        columns = plain.columns(slots)
-        self._sender.columns(plain.first, columns)
-        if plain.values:
-            self._sender.row(plain.first + len(plain.steps) - 1, plain.values)
-        self._reuse(plain.events[:-1])
-        for number, loss in enumerate(columns[_LOSS], plain.first):
-            if not math.isfinite(loss):
-                self._saw(number, _LOSS, loss)
-                break
-
-    def _saw(self, number: int, name: SeriesName, not_finite: float) -> None:
-        self.saw_non_finite = True
-        if self._on_non_finite:
-            self._on_non_finite(number, name, not_finite)
-
-    def _reuse(self, events: list[Stamp]) -> None:
-        if self._queue:
-            self._queue.reuse(events)
-
-    def _add_time(self, values: StepValues, name: StepSeries, start: Stamp, end: Stamp) -> None:
-        values[name] = round(values.get(name, 0.0) + self._elapsed_ms(start, end), 4)
-
-    def _elapsed_ms(self, start: Stamp, end: Stamp) -> float:
-        if self._queue is None:
-            return float(end - start) * 1000
-        return float(start.elapsed_time(end))
-
-
-def _as_number(value: Any, copied: Iterator[float] | None) -> float:
-    number = float(value) if copied is None else next(copied)
-    return number * value.factor if isinstance(value, Scaled) else number

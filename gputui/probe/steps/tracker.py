@@ -21,8 +21,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gputui.probe.sender import Sender, StepValues
-from gputui.probe.steps.clock import Stamp, StepClock
+from gputui.probe.steps.clock import StepClock
 from gputui.probe.steps.plain import SLOTS
+from gputui.probe.steps.readout import Stamp
 from gputui.protocol.facts import Facts
 from gputui.protocol.logged import UNCOUNTED_LOSS, SeriesName, optimizer_loss
 from gputui.protocol.series import StepSeries

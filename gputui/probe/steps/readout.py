@@ -1,0 +1,93 @@
+"""Turning ended steps into numbers once the device has got past them, and sending those."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from gputui.probe.sender import Sender, StepValues
+from gputui.probe.steps.plain import PlainSteps, Scaled
+from gputui.protocol.logged import UNCOUNTED_LOSS, SeriesName, must_be_finite
+from gputui.protocol.series import Phase, StepSeries
+
+Stamp = Any
+"""A device event or, on a CPU, a reading of the host's clock."""
+
+Scalars = Sequence[tuple[SeriesName, Any]]
+"""Named floats, scalar tensors or Scaled ones. Those of one name are added up."""
+
+OnNonFinite = Callable[[int, SeriesName, float], None]
+"""Is told the step, the name and the value of a loss that is NaN or inf."""
+
+
+class EndedStep(NamedTuple):
+    number: int
+    values: StepValues
+    scalars: Scalars
+    start: Stamp
+    marks: Sequence[tuple[Phase, Stamp]]
+    end: Stamp
+
+
+class Readout:
+    def __init__(
+        self, sender: Sender, also_finite: Sequence[StepSeries], on_non_finite: OnNonFinite | None
+    ) -> None:
+        self.saw_non_finite = False
+        self._sender = sender
+        self._also_finite = also_finite
+        self._on_non_finite = on_non_finite
+
+    def send(self, step: EndedStep, copied: Iterator[float] | None) -> None:
+        """Sends a step. On a device, `copied` has the numbers of its tensors."""
+        number, values, scalars, start, marks, end = step
+        not_finite = None
+        for name, value in scalars:
+            if not isinstance(value, float):
+                value = _as_number(value, copied)
+            if not (math.isfinite(value) or not_finite) and (
+                must_be_finite(name) or name in self._also_finite
+            ):
+                not_finite = name, value
+            if name is not UNCOUNTED_LOSS:
+                values[name] = values.get(name, 0.0) + value
+        if end is not None:
+            _add_time(values, StepSeries.STEP_MS, start, end)
+        for phase, stamp in marks:
+            _add_time(values, phase.series, start, stamp)
+            start = stamp
+        if values:
+            self._sender.row(number, values)
+        if not_finite:
+            self._saw(number, *not_finite)
+
+    def send_plain(self, plain: PlainSteps, slots: list[float]) -> None:
+        """Sends plain steps. `slots` has the losses of the ring."""
+        columns = plain.columns(slots)
+        self._sender.columns(plain.first, columns)
+        if plain.values:
+            self._sender.row(plain.first + len(plain.steps) - 1, plain.values)
+        for number, loss in enumerate(columns[StepSeries.LOSS], plain.first):
+            if not math.isfinite(loss):
+                self._saw(number, StepSeries.LOSS, loss)
+                break
+
+    def _saw(self, number: int, name: SeriesName, not_finite: float) -> None:
+        self.saw_non_finite = True
+        if self._on_non_finite:
+            self._on_non_finite(number, name, not_finite)
+
+
+def elapsed_ms(start: Stamp, end: Stamp) -> float:
+    """The time between two stamps. A device must have reached both."""
+    return float((end - start) * 1000 if isinstance(start, (float, int)) else start.elapsed_time(end))
+
+
+def _add_time(values: StepValues, name: StepSeries, start: Stamp, end: Stamp) -> None:
+    values[name] = round(values.get(name, 0.0) + elapsed_ms(start, end), 4)
+
+
+def _as_number(value: Any, copied: Iterator[float] | None) -> float:
+    number = float(value) if copied is None else next(copied)
+    return number * value.factor if isinstance(value, Scaled) else number
