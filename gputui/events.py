@@ -136,6 +136,8 @@ class Account(RankRecord, kw_only=True):
     """How often torchrun had restarted the job."""
     program: int | None = None
     """A checksum of its arguments."""
+    script: int | None = None
+    """A checksum of its script's name."""
     nan_weights: bool = False
     passes: int = 0
     updates: int = 0
@@ -205,11 +207,12 @@ class Failure(RankRecord, kw_only=True):
     step: int | None = None
     stack: str | None = None
     program: int | None = None
-    """For a script's process that had trained: a checksum of its arguments."""
-
-    @property
-    def in_training(self) -> bool:
-        return self.program is not None
+    script: int | None = None
+    """Like `program`, it is as in an account, and only a script's process has it."""
+    in_training: bool = False
+    """Whether it is that of a script's process that had trained."""
+    hidden_code: int | None = None
+    """The process's exit code, if that is all that is known, and the command's own was 0."""
 
 
 class Stack(RankRecord, kw_only=True):

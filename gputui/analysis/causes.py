@@ -147,7 +147,11 @@ def _from_failure(run: RunData, failure: events.Failure) -> Cause:
     step = failure.step or _step_under_way(run, failure.rank)
     message, many = masked_text(failure.message).rstrip("."), len(run.ranks) > 1
     who = f"rank {failure.rank}" if many else "it"
-    if failure.kind == "oom":
+    if failure.hidden_code:
+        who = f"Rank {failure.rank}" if many else "The training process"
+        hint = "although the command's own code is 0. Its output may say why"
+        message = f"{who} exited with code {failure.hidden_code} {_when(step)}, {hint}"
+    elif failure.kind == "oom":
         where = f" on {who}" if many else ""
         message = f"Out of memory{where} {_when(step)}: {message}"
     elif failure.kind == "exception":

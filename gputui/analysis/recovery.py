@@ -65,9 +65,17 @@ def doubt(run: RunData) -> str | None:
         was_retried = any(account.attempt or account.program == failure.program for account in later)
         if failure.in_training and later and not was_retried:
             return "a process crashed as it trained, and what trained after it had other arguments"
+        if not failure.in_training and _is_a_lost_job(run, failure):
+            return "one run of its script crashed before it trained, and the others had other arguments"
         if run.from_log and 0 < _last_step_at(run, failure) - failure.t < _PRINTING_LAG_S:
             return "a process crashed as the last losses were printed"
     return None
+
+
+def _is_a_lost_job(run: RunData, failure: events.Failure) -> bool:
+    """Whether it ended one job of a sweep, as opposed to a helper or a try that was made again."""
+    programs = {account.program for account in run.accounts if account.script == failure.script}
+    return failure.script is not None and bool(programs) and failure.program not in programs
 
 
 def _last_step_at(run: RunData, failure: events.Failure) -> float:

@@ -113,7 +113,7 @@ def meaning(key: str) -> Meaning:
 def _loss(own: list[str], before: list[str]) -> Meaning:
     around = {*own, *before[-1:]}
     says_train = bool({*own, *before} & {"train", "training", "trn"})
-    if around & _NOT_A_LOSS:
+    if around & _NOT_A_LOSS or (before[:1] == ["best"] and before[-1] in VALIDATION | {"train", "training"}):
         return NOTHING
     extra = [word for word in own if word not in _PLAIN | VALIDATION | _AVERAGE]
     if around & VALIDATION or (set(before) & VALIDATION and not says_train):

@@ -44,6 +44,7 @@ class Ledger:
             attempt=self._open.attempt,
             began=self._open.began_ms / 1000,
             program=link.program_id(),
+            script=link.script_id(),
             complete=complete,
             nan_weights=self.nan_weights,
             passes=self.passes,

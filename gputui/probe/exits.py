@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import posix
@@ -15,18 +16,36 @@ from typing import Any, NoReturn
 ErrorReport = Callable[[BaseException], None]
 
 
-def before_os_exit(finish: Callable[[], None]) -> None:
+def before_os_exit(finish: Callable[[int], None]) -> None:
+    """`finish` is given the exit code."""
     leave = os._exit
 
     @functools.wraps(leave)
     def finish_and_leave(status: int) -> NoReturn:
         try:
-            finish()
+            finish(status)
         finally:
             leave(status)
 
     # pickle looks the function up in posix.
     os._exit = posix._exit = finish_and_leave
+
+
+def leave_the_exit_code(path: str, code: int | None) -> None:
+    """Writes the code to a file, as one byte. None stands for the one that Python is about to exit with.
+
+    Python does not tell atexit functions that code. But glibc's `on_exit` calls a function with it and with
+    one pointer, which are just the arguments of `fputc`.
+    """
+    if code is not None:
+        with open(path, "wb") as file:
+            file.write(bytes([code % 256]))
+        return
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):
+        libc.fopen.restype = ctypes.c_void_p
+        if stream := libc.fopen(os.fsencode(path), b"we"):
+            libc.on_exit(libc.fputc, ctypes.c_void_p(stream))
 
 
 def before_a_child_ends(finish: Callable[[], None]) -> None:
@@ -52,14 +71,14 @@ def when_a_child_dies(report: ErrorReport) -> None:
     traceback.print_exc = print_and_report
 
 
-def before_each_pool_result(settle: Callable[[], None]) -> None:
-    """For a worker of a multiprocessing.Pool. The pool may kill it as soon as it has the last result."""
+def before_each_pool_result(settle: Callable[[], None]) -> bool:
+    """Says whether this is a worker of a multiprocessing.Pool, which may kill it after its last result."""
     frame: FrameType | None = sys._getframe()
     while frame and not (frame.f_code.co_name == "worker" and _is_in(frame, "multiprocessing.pool")):
         frame = frame.f_back
     writer = getattr(frame.f_locals.get("outqueue"), "_writer", None) if frame else None
     if writer is None:
-        return
+        return False
     send = writer.send_bytes
 
     def settle_and_send(*arguments: Any, **options: Any) -> None:
@@ -67,6 +86,7 @@ def before_each_pool_result(settle: Callable[[], None]) -> None:
         send(*arguments, **options)
 
     writer.send_bytes = settle_and_send
+    return True
 
 
 def when_a_thread_dies(has_trained: Callable[[], bool], report: ErrorReport) -> None:

@@ -31,6 +31,12 @@ def program_id() -> int:
     return zlib.crc32(ascii(sys.argv).encode())
 
 
+def script_id() -> int | None:
+    """The same for their scripts alone. None for code that is not in a file, as with `python -c`."""
+    script = sys.argv[0] if sys.argv else ""
+    return None if script in ("", "-", "-c") else zlib.crc32(ascii(script).encode())
+
+
 def in_data_worker() -> bool:
     data = sys.modules.get("torch.utils.data")
     return data is not None and data.get_worker_info() is not None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import ctypes
 import json
 import math
 import os
@@ -100,8 +101,8 @@ class Sender:
     def facts(self, facts: Facts) -> None:
         self.send("facts", **facts.known())
 
-    def failure(self, description: Description, *, program: int | None = None) -> None:
-        self.send("failure", **description._asdict(), program=program)
+    def failure(self, description: Description, **about_the_process: int | None) -> None:
+        self.send("failure", **description._asdict(), **about_the_process)
 
     def row(self, step: int, values: StepValues) -> None:
         """Queues some values of a step. If the queue is full they are dropped, and `flush` says so."""
@@ -167,9 +168,13 @@ class Sender:
             self._on_lost()
 
     def _answer(self, request: str) -> None:
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        main_thread = threading.main_thread().ident or 0
+        frame = sys._current_frames().get(main_thread)
         if request == requests.STACK and frame:
             self.send("stack", text="".join(traceback.format_stack(frame, limit=40)))
+        elif request == requests.interrupt(os.getpid()):
+            error = ctypes.py_object(KeyboardInterrupt)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(main_thread), error)
         elif request in requests.PROFILE_KINDS:
             self.profile_request = request
 

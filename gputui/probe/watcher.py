@@ -23,6 +23,7 @@ from gputui.probe.steps.tracker import StepTracker
 from gputui.protocol.facts import Facts
 from gputui.protocol.logged import SeriesName
 from gputui.protocol.notices import Topic
+from gputui.protocol.scratch import exit_file
 from gputui.protocol.stages import StageName
 
 if TYPE_CHECKING:
@@ -92,7 +93,7 @@ class Watcher:
         """What was logged before the first step."""
         self._sender: Sender | None = None
         self._claim: link.RankClaim | None = None
-        self._has_trained = False
+        self._has_trained = self._has_failed = self._is_in_a_pool = False
         self._sent_non_finite = False
 
     def after_fork(self) -> None:
@@ -187,8 +188,9 @@ class Watcher:
             self._send_apart(lambda sender: sender.notice(Topic.PROBE_OFF, words))
 
     def report_failure(self, error: BaseException) -> None:
-        program = link.program_id() if self._has_trained else None
-        self._send_apart(lambda one: one.failure(failure.describe(error), program=program))
+        self._has_failed = True
+        about = {"in_training": self._has_trained, "program": link.program_id(), "script": link.script_id()}
+        self._send_apart(lambda one: one.failure(failure.describe(error), **about))
 
     def _send_apart(self, send: Callable[[Sender], None]) -> None:
         """Sends on a connection of its own, which leaves no thread or exit handler behind."""
@@ -233,14 +235,22 @@ class Watcher:
         if self._sender:
             self._sender.close(timeout_s=0 if had_account else _PIPE_PATIENCE_S)
 
+    def _exit(self, code: int | None = None) -> None:
+        """Finishes, and leaves the exit code, which a shell may hide. Only os._exit gives `code`."""
+        self.finish(_DEVICE_PATIENCE_S if code is None else _HURRIED_PATIENCE_S)
+        # An exception has its own report, and the way in which a pool ends its workers says nothing.
+        if self._has_trained and not (self._has_failed or hasattr(sys, "last_value") or self._is_in_a_pool):
+            with suppress(OSError, KeyError):
+                exits.leave_the_exit_code(link.beside_the_pipe(exit_file(os.getpid())), code)
+
     def _connected(self) -> Sender:
         if self._sender is None:
             self._sender = link.connect()
-            atexit.register(self.finish)
-            exits.before_os_exit(lambda: self.finish(_HURRIED_PATIENCE_S))
+            atexit.register(self._exit)
+            exits.before_os_exit(self._exit)
             exits.before_a_child_ends(self.finish)
             self.watch_children()
-            exits.before_each_pool_result(self.settle)
+            self._is_in_a_pool = exits.before_each_pool_result(self.settle)
         return self._sender
 
 

@@ -8,10 +8,16 @@ REQUESTS_FILE = "requests"
 """The recorder adds a line to this file, beside the pipe, for each request."""
 
 STACK = "stack"
-"""Asks where the main thread is. Any other request is the name of a profiler."""
+"""Asks where the main thread is."""
 
 ProfileKind = Literal["torch", "python", "nvtx"]
 PROFILE_KINDS: tuple[ProfileKind, ...] = get_args(ProfileKind)
+"""Each of these names is the request for that profiler."""
+
+
+def interrupt(process: int) -> str:
+    """Asks one process to raise KeyboardInterrupt in its main thread, where SIGINT cannot make it."""
+    return f"interrupt:{process}"
 
 
 class ProfileOptions(TypedDict):

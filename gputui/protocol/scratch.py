@@ -29,6 +29,11 @@ class OpenAccount(NamedTuple):
         return ".".join(map(str, [_OPEN, *self]))
 
 
+def exit_file(process: int) -> str:
+    """The name of the file in which a process that has trained leaves its exit code, as one byte."""
+    return f"exit.{process}"
+
+
 def open_accounts(folder: str) -> list[OpenAccount]:
     names = (name.split(".") for name in sorted(os.listdir(folder)))
     return [OpenAccount(*map(int, numbers)) for kind, *numbers in names if kind == _OPEN]

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from psutil import Process
 
 from gputui import events
+from gputui.protocol import requests
 from gputui.protocol.notices import Topic
 from gputui.protocol.scratch import open_accounts
 from gputui.recorder import processes, programs
@@ -105,14 +106,22 @@ class Ending:
             halted = [] if were_told else plan.halted
             send(halted, signal.SIGSTOP)
             send(set(self._doomed()) - set(halted), signal.SIGCONT)
-            for process, number in () if were_told else plan.signals.items():
-                send([process], number)
+            if not were_told:
+                self._ask_to_leave(plan.signals)
             self._wait(lambda: not alive(plan.awaited))
         if self._has_time():
             for driver in () if were_told else plan.drivers:
                 send([driver], programs.signal_for(driver), signal.SIGCONT)
             self._wait(lambda: not alive(plan.drivers))
         return not alive([*plan.awaited, *plan.drivers])
+
+    def _ask_to_leave(self, signals: dict[Process, signal.Signals]) -> None:
+        with_a_probe = self._trainers(list(signals))
+        for process, number in signals.items():
+            if process in with_a_probe and programs.is_beyond_signals(process):
+                self._recorder.pipe.ask(requests.interrupt(process.pid))
+            else:
+                send([process], number)
 
     def _has_time(self) -> bool:
         return self._recorder.now() < self._recorder.stop.kill_at

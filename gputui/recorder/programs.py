@@ -10,6 +10,9 @@ from psutil import Process
 from gputui.recorder import processes
 from gputui.recorder.processes import ancestors, catches, is_python, is_shell, outermost, torchrun_of
 
+_SIGNS_OF_SPAWNING = ("from multiprocessing.", "loky.backend.popen_loky")
+"""In the command line of a worker of multiprocessing's or of joblib's."""
+
 
 class Plan(NamedTuple):
     signals: dict[Process, signal.Signals]
@@ -57,6 +60,12 @@ def signal_for(process: Process) -> signal.Signals:
     )
 
 
+def is_beyond_signals(process: Process) -> bool:
+    """Whether SIGINT would do nothing, and SIGTERM end it unsaved. A shell script's `&` leaves it so."""
+    has_chosen = _handles_sigterm(process) or processes.ignores(process, signal.SIGTERM)
+    return processes.ignores(process, signal.SIGINT) and not has_chosen
+
+
 def _handles_sigterm(process: Process) -> bool:
     return catches(process, signal.SIGTERM)
 
@@ -81,7 +90,8 @@ def _forked_from(process: Process) -> Process | None:
     chain = [process, *ancestors(process)]
     for child, parent in pairwise(chain):
         words = processes.words_of(child)
-        if words != processes.words_of(parent) and not any("from multiprocessing." in word for word in words):
+        is_spawned = any(sign in word for word in words for sign in _SIGNS_OF_SPAWNING)
+        if words != processes.words_of(parent) and not is_spawned:
             return None if child == process else child
     return None if len(chain) == 1 else chain[-1]
 

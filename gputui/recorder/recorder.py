@@ -48,6 +48,8 @@ class Recorder:
         self.pipe = Pipe(scratch / "pipe")
         self.heard_failure = False
         """Whether a training process has said why it is dying."""
+        self.closed_accounts: dict[int, events.Account] = {}
+        """The latest of each process."""
         self.last_attempt = 0
         """How often torchrun is known to have restarted the job."""
         self.suspended = False
@@ -191,6 +193,7 @@ class Recorder:
                     self.heard_failure = True
                 case events.Account(attempt=attempt):
                     self.last_attempt = max(self.last_attempt, attempt)
+                    self.closed_accounts[record.process] = record
                 case events.FactsRecord() if self._sampler:
                     for uuid in record.added_to(Facts()).other_cards or ():
                         self._sampler.follow(uuid)

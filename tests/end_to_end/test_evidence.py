@@ -111,6 +111,7 @@ def test_an_account_that_does_not_balance_is_unchecked_and_says_why(source, word
     [
         ("with multiprocessing.Pool(1) as pool: pool.map(passes, [9, 9])", 18),
         (WITH_AN_OPTIMIZER + "passes(20)", 40),
+        ("print('Resuming from epoch 0, best val loss: inf'); passes(3)", 3),
         (WITH_AN_OPTIMIZER + "optimizer.zero_grad(); optimizer.step()", 40),
         ("passes(3)\nthread = threading.Thread(target=lambda: 1 / 0); thread.start(); thread.join()", 3),
         (
@@ -120,7 +121,14 @@ def test_an_account_that_does_not_balance_is_unchecked_and_says_why(source, word
             3,
         ),
     ],
-    ids=["pool", "gradients_after_training", "empty_update", "other_threads_error", "helper_left_waiting"],
+    ids=[
+        "pool",
+        "gradients_after_training",
+        "best_so_far",
+        "empty_update",
+        "other_threads_error",
+        "helper_left_waiting",
+    ],
 )
 def test_their_healthy_twins_pass(source, steps):
     verdict = verdict_of("run", *write(source), code=0)
@@ -135,8 +143,12 @@ def test_their_healthy_twins_pass(source, steps):
         ("multiprocessing.Process(target=work).start()", "python train.py"),
         ("multiprocessing.Process(target=lambda: {}['mine']).start()", "python train.py"),
         ("print('step 8 loss: 0.5'); {}['mine']", "python train.py || true"),
+        (
+            "import traceback\ntry: work()\nexcept KeyError: traceback.print_exc(); exit(1)",
+            "python train.py; :",
+        ),
     ],
-    ids=["pipe", "thread", "child", "child_before_training", "printed_steps"],
+    ids=["pipe", "thread", "child", "child_before_training", "printed_steps", "as_hydra_does"],
 )
 def test_an_uncaught_exception_is_a_crash_although_the_exit_code_is_0(source, line):
     write("def work(): passes(8); {}['mine']\n" + source)
@@ -145,15 +157,42 @@ def test_an_uncaught_exception_is_a_crash_although_the_exit_code_is_0(source, li
     assert "KeyError: 'mine' (train.py, line" in verdict["headline"]
 
 
-def test_a_crash_that_a_retry_recovers_from_is_a_notice():
-    write("passes(8)\nif not os.path.exists('tried'): open('tried', 'w'); {}['mine']")
+@pytest.mark.parametrize(
+    ("ending", "code"), [("raise SystemExit(7)", 7), ("os._exit(2)", 2), ("exit('no')", 1)]
+)
+def test_a_training_process_that_exits_with_an_error_is_a_crash_behind_a_pipe(ending, code):
+    write(f"passes(8); {ending}")
+    verdict = verdict_of("run", *shell("python train.py | cat"), code=3)
+    assert f"The training process exited with code {code} at step 9" in verdict["headline"]
+
+
+def test_the_exit_codes_of_helpers_and_of_caught_exits_do_not_count():
+    write("""
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+        with multiprocessing.Pool(1) as pool: pool.map(passes, [3])
+        passes(3)
+        if not os.fork(): sys.exit(4)
+        os.wait()
+        try: sys.exit(2)
+        except SystemExit: raise SystemExit(0)
+    """)
+    verdict = verdict_of("run", *shell("python -c 'import torch; exit(1)'; python train.py"), code=0)
+    assert (verdict["status"], verdict["notices"]) == ("passed", [])
+
+
+@pytest.mark.parametrize(
+    ("ending", "words"), [("{}['mine']", "KeyError: 'mine'"), ("exit(9)", "exit code 9")]
+)
+def test_a_crash_that_a_retry_recovers_from_is_a_notice(ending, words):
+    write(f"passes(8)\nif not os.path.exists('tried'): open('tried', 'w'); {ending}")
     verdict = verdict_of("run", *shell("until python train.py; do :; done"), code=0)
     assert (verdict["status"], verdict["metrics"]["steps"]) == ("passed", 16)
-    assert "The job went on after a process had crashed: KeyError: 'mine'" in verdict["notices"][0]
+    assert f"The job went on after a process had crashed: {words}" in verdict["notices"][0]
 
 
-def test_another_job_that_trains_after_a_crash_is_no_recovery():
-    write("passes(8)\nif sys.argv[1] == '1': {}['mine']")
+@pytest.mark.parametrize("before_the_crash", ["passes(8)", "pass"])
+def test_another_job_that_trains_after_a_crash_is_no_recovery(before_the_crash):
+    write(f"if sys.argv[1] == '1': {before_the_crash}; {{}}['mine']\npasses(8)")
     verdict = verdict_of("run", *shell("for seed in 1 2; do python train.py $seed; done"), code=0)
     assert (verdict["status"], "KeyError: 'mine'" in verdict["notices"][0]) == ("unchecked", True)
 

@@ -137,6 +137,36 @@ def test_stop_lets_both_kinds_save_and_the_shell_does_not_go_on(start, style, he
     assert not Path("next").exists()
 
 
+def test_stop_interrupts_a_script_that_a_shell_has_made_ignore_sigint(start):
+    gputui("run", "--detach", "--", "bash", "-c", f"{SAVER} interrupt cpu & wait")
+    ready()
+    stopper = start("stop", "last")
+    wait_for(checkpoint)
+    let_it_finish()
+    assert "killed" not in verdict_from(stopper)["headline"]
+    assert checkpoint() == ["begun KeyboardInterrupt", "complete KeyboardInterrupt"]
+
+
+JOBLIB = """
+import joblib, os, time
+def train():
+    import gputui
+    while True:
+        gputui.step(1.0); open("ready", "w").write(str(os.getpid())); time.sleep(0.2)
+try:
+    joblib.Parallel(2)(joblib.delayed(train)() for _ in range(9))
+except KeyboardInterrupt:
+    print("complete", file=open("checkpoint", "a"))
+"""
+
+
+def test_stop_reaches_the_script_that_trains_through_joblib():
+    gputui("run", "--detach", "--", sys.executable, "-c", JOBLIB)
+    ready()
+    assert "killed" not in verdict_of("stop", "last")["headline"]
+    assert checkpoint() == ["complete"]
+
+
 @pytest.mark.parametrize(("style", "heard"), [("sigterm", "SIGTERM"), ("interrupt", "KeyboardInterrupt")])
 def test_stop_lets_every_rank_of_torchrun_save(start, style, heard):
     device = "cpu" if style == "sigterm" else ""

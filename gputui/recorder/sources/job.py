@@ -6,17 +6,16 @@ import time
 from importlib import import_module
 
 from gputui import events
-from gputui.logs import endings
 from gputui.protocol import variables
 from gputui.protocol.notices import Topic
 from gputui.protocol.scratch import open_accounts
-from gputui.recorder import processes, profilers, torchrun
+from gputui.recorder import processes, profilers
+from gputui.recorder.deaths import unreported_failures
 from gputui.recorder.ending import Ending
 from gputui.recorder.forwarding import Forwarder
 from gputui.recorder.keyboard import Keyboard
 from gputui.recorder.recorder import Recorder
 from gputui.recorder.spawn import spawn
-from gputui.runs.tail import end_of
 
 
 def record(recorder: Recorder) -> None:
@@ -44,7 +43,7 @@ def record(recorder: Recorder) -> None:
     cut_off = _close_open_accounts(recorder)
     code = -signal.SIGKILL if workload.exit_code is None else workload.exit_code
     if not stopped:
-        for failure in _printed_failures(recorder, code, cut_off):
+        for failure in unreported_failures(recorder, code, cut_off):
             journal.add(failure)
     journal.add(events.Exit(t=time.time(), node=node, code=code, stopped=stopped, killed=stopped and killed))
 
@@ -87,25 +86,3 @@ def _close_open_accounts(recorder: Recorder) -> bool:
             )
         )
     return any(one.attempt >= recorder.last_attempt for one in accounts)
-
-
-def _printed_failures(recorder: Recorder, code: int, cut_off: bool) -> list[events.Failure]:
-    """The deaths that no probe could report, from the end of the job's output."""
-    if code < 0:
-        return []
-    heard, output = recorder.heard_failure, recorder.folder.output_path(recorder.node)
-    text = end_of(output, endings.TAIL_BYTES).decode(errors="replace")
-    cut_off = cut_off or "Segmentation fault" in text.rstrip().rpartition("\n")[2]
-    # After an exit with 0 a traceback may be one that the script has caught, so it takes another sign.
-    if not (code or cut_off or heard):
-        return []
-    last_words = endings.after_the_last_loss(text)
-    if failures := list(torchrun.silent_deaths(text if code else last_words)):
-        return failures
-    printed = endings.failure_in(last_words)
-    if printed is None:
-        return []
-    if printed.kind == "signal":
-        return [printed] if not heard and (code or cut_off) else []
-    # Printed losses are read late, so only the order of the lines shows whether any followed a failure.
-    return [printed] if (recorder.reads_printed_steps if heard else code) else []
