@@ -17,7 +17,7 @@ from gputui.probe import patches
 from gputui.probe.integrations.table import BY_MODULE
 from gputui.probe.patches import call_after, compiling, loop, never_compiled, report, wrap
 from gputui.probe.profiling.ownership import TorchProfiler
-from gputui.probe.steps.loop import Capture
+from gputui.probe.steps.reading import Capture
 from gputui.probe.steps.shortcut import Shortcut
 from gputui.probe.watcher import guarded, watcher
 

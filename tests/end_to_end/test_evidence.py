@@ -252,6 +252,20 @@ def test_batches_that_go_on_after_their_loader_has_ended_give_no_throughput():
     assert (metrics["steps"], metrics["throughput"]) == (30, None)
 
 
+@pytest.mark.parametrize(("sizes", "samples"), [((4, 4), 4), ((4, 2), None)])
+def test_a_scripts_own_sampler_gives_a_throughput_only_if_its_batch_size_is_true(sizes, samples):
+    source = f"""
+        class Buckets(list):
+            batch_size = 4
+        buckets = Buckets([0] * size for size in {sizes} * 10)
+        for _ in torch.utils.data.DataLoader(torch.zeros(1), batch_sampler=buckets):
+            passes(1)
+    """
+    metrics = verdict_of("run", *write(source), code=0)["metrics"]
+    counted = metrics["throughput"] and metrics["throughput"] * metrics["mean_step_ms"] / 1000
+    assert counted == pytest.approx(samples)
+
+
 def test_ram_that_forked_workers_share_counts_once():
     source = """
         held = torch.ones(10**8)

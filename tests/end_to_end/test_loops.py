@@ -10,6 +10,8 @@ LOOPS += ["scaled_twice", "by_hand_beside_an_optimizer"]
 LOOPS += ["sharded_scaler", "two_loaders", "two_batches_a_step", "functional", "chunked"]
 LOOPS += ["updating_in_backward", "logging", "compiled_up_to_the_update"]
 LOOPS += ["signed", "with_saliency", "peeking", "compiled_after_warming_up"]
+LOOPS += ["attacked", "sharpness_aware", "skipping_batches", "adding_gradients_by_hand"]
+LOOPS += ["long_by_hand_beside_an_optimizer"]
 LOOPS += ["loader_and_evaluation", "compiled", "accelerated", "trainer", "lightning"]
 
 

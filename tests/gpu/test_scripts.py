@@ -23,6 +23,7 @@ def test_scripts_on_the_gpu_are_recorded_as_they_ran_without_a_sync(tmp_path):
     names += ["sharded_scaler", "two_loaders", "functional", "chunked", "checkpointed", "graphed_module"]
     names += ["updating_in_backward", "logging", "compiled_up_to_the_update"]
     names += ["using_the_first_gradient", "compiled_with_its_loss", "signed", "with_saliency"]
+    names += ["attacked", "sharpness_aware", "skipping_batches", "long_by_hand_beside_an_optimizer"]
     verdict, loops, extra_rows = watch_loops(tmp_path, "cuda", names)
     assert (verdict["status"], verdict["notices"], extra_rows) == ("passed", [], [])
     assert verdict["metrics"]["peak_mem_gb"] > 0

@@ -195,6 +195,62 @@ def with_saliency(model, optimizer):
             error(model, x).backward()
 
 
+def attacked(model, optimizer):
+    """Adversarial training. The attack's gradients reach the weights too, and are cleared."""
+    for x in batches(60):
+        shift = torch.zeros_like(x, requires_grad=True)
+        for _ in range(3):
+            model.zero_grad()
+            error(model, x + shift).backward()
+            shift.data += 0.1 * shift.grad.sign()
+        optimizer.zero_grad()
+        loss = error(model, x + shift.detach())
+        loss.backward()
+        optimizer.step()
+        yield loss.item()
+
+
+def sharpness_aware(model, optimizer):
+    def move(shifts, sign):
+        for weight, shift in zip(model.parameters(), shifts, strict=True):
+            weight.detach().add_(shift, alpha=sign)
+
+    for x in batches(60):
+        error(model, x).backward()
+        shifts = [0.05 * weight.grad for weight in model.parameters()]
+        move(shifts, 1)
+        optimizer.zero_grad()
+        loss = error(model, x)
+        loss.backward()
+        move(shifts, -1)
+        optimizer.step()
+        optimizer.zero_grad()
+        yield loss.item()
+
+
+def skipping_batches(model, optimizer):
+    for number, x in enumerate(batches(400)):
+        optimizer.zero_grad()
+        loss = error(model, x)
+        loss.backward()
+        if number % 150 != 70:
+            optimizer.step()
+            yield loss.item()
+
+
+def adding_gradients_by_hand(model, optimizer):
+    for _ in range(40):
+        losses, gradients = [error(model, x) / 3 for x in batches(3)], []
+        for loss in losses:
+            optimizer.zero_grad()
+            loss.backward()
+            gradients.append([weight.grad.clone() for weight in model.parameters()])
+        for weight, parts in zip(model.parameters(), zip(*gradients, strict=True), strict=True):
+            weight.grad = sum(parts)
+        optimizer.step()
+        yield sum(losses).item()
+
+
 def peeking(model, optimizer):
     train, held_out = DataLoader(torch.randn(200, 4), 4), DataLoader(torch.randn(64, 4), 64)
     for step, x in enumerate(train):
@@ -213,6 +269,11 @@ def by_hand_beside_an_optimizer(model, optimizer):
     steps = list(by_hand(model, None))
     model.zero_grad()
     yield from steps
+
+
+def long_by_hand_beside_an_optimizer(model, optimizer):
+    for _ in range(6):
+        yield from by_hand_beside_an_optimizer(model, optimizer)
 
 
 def by_hand(model, optimizer):

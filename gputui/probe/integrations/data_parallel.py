@@ -29,6 +29,7 @@ def _ddp_made(model: Any) -> None:
 
 
 def _fsdp_made(model: Any) -> None:
+    loop.figures.layout.is_sharded = True
     across_nodes = getattr(model, "_inter_node_pg", None)
     loop.figures.layout.averages_over(model.world_size * (across_nodes.size() if across_nodes else 1))
     if model.sharding_strategy.name != "NO_SHARD":
@@ -36,4 +37,5 @@ def _fsdp_made(model: Any) -> None:
 
 
 def _mesh_chosen(info: Any) -> None:
+    loop.figures.layout.is_sharded = True
     loop.figures.layout.averages_over(info.mesh.size())

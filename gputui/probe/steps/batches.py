@@ -30,6 +30,10 @@ class _Epoch:
         if getattr(sampler, "split_batches", False):  # Accelerate's sampler then has the size for all ranks.
             self.size //= sampler.num_processes
         self.shards: int | None = _shards(sampler)
+        cutter = type(getattr(sampler, "batch_sampler", sampler))  # Accelerate wraps the script's.
+        self.size_is_sure = cutter.__iter__ is torch.utils.data.BatchSampler.__iter__
+        """False for a script's own sampler of batches, whose `batch_size` may be only the largest."""
+        self.size_is_wrong = False
         self.waiting: deque[int] = deque(maxlen=4096)
         self.lookahead: int | None = None
         self.fetched_with_grad = torch.is_grad_enabled()
@@ -59,7 +63,7 @@ class Batches:
         self.data_shards: int | None = None
         """Into how many parts the training's sampler cuts the data for the ranks, if it does."""
         self.countable = True
-        """False once a loader has ended while its batches may go on, as under itertools.cycle."""
+        """False once a sampler's size has proved wrong, or batches may outlast their loader."""
         self.epochs: deque[_Epoch] = deque(maxlen=64)
         """Those that have fetched, and are not known to be done with."""
         self._datasets: set[int] = set()
@@ -78,8 +82,11 @@ class Batches:
         if epoch not in self.epochs:
             self.epochs.append(epoch)
         rows = _rows(batch)
-        # Only the last batch can be short. Elsewhere a short first axis is not the batch's.
-        epoch.waiting.append(rows if rows and rows < epoch.size and _is_last(iterator) else epoch.size)
+        # With torch's sampler only the last batch can be short, and a short first axis is not the batch's.
+        is_short_last = bool(rows and rows < epoch.size and _is_last(iterator))
+        epoch.waiting.append(rows if rows and is_short_last else epoch.size)
+        if not (epoch.size_is_sure or is_short_last) and rows not in (None, epoch.size):
+            epoch.size_is_wrong = True
 
     def exhausted(self, iterator: Any) -> None:
         # With persistent workers the same iterator runs the next epoch.
@@ -104,6 +111,8 @@ class Batches:
             feeding = [latest]
         for epoch in feeding:
             self._used.append(epoch.waiting.popleft())
+            if epoch.size_is_wrong:
+                self.countable = False
             if not epoch.trained_on:
                 epoch.trained_on, self.data_shards = True, epoch.shards
                 self._datasets.add(epoch.dataset)

@@ -18,13 +18,14 @@ class Layout:
         self.stages = 1
         self.holds_all_weights = True
         """Whether this rank's optimizers show the size of the whole model."""
+        self.is_sharded = False
         self.parameters: int | None = None
         """The size of the whole model, if a library knows it."""
 
     @property
     def keeps_gradients(self) -> bool:
         """Whether accumulated gradients are sure to be in the weights' `grad`."""
-        return self.replicas is None and self.holds_all_weights
+        return self.holds_all_weights and not self.is_sharded
 
     def averages_over(self, ranks: int) -> None:
         # The experts of a mixture have a smaller group of their own.

@@ -13,32 +13,22 @@ import weakref
 from threading import get_ident
 from typing import Any
 
-import torch
-
-from gputui.probe.failure import is_from_a_signal_handler
 from gputui.probe.steps import tensors
+from gputui.probe.steps.clearing import Clearing
 from gputui.probe.steps.figures import Figures
 from gputui.probe.steps.forward import ForwardWatch
-from gputui.probe.steps.losses import BackwardCall, Loss, LossFinder
+from gputui.probe.steps.losses import BackwardCall, LossFinder
 from gputui.probe.steps.optimizers import Optimizers, can_change_weights, holds_nan, updates_under_way
 from gputui.probe.steps.passes import Grade, Passes
+from gputui.probe.steps.reading import Capture, keep_losses, read_pass, tracker_on
 from gputui.probe.steps.shortcut import Shortcut
-from gputui.probe.steps.silent import SilentUpdates, WeightMark
-from gputui.probe.steps.tracker import StepTracker
+from gputui.probe.steps.silent import SilentUpdates, WeightMark, is_held_too_long
+from gputui.probe.steps.tracker import Moment, StepTracker
 from gputui.probe.watcher import guarded, watcher
-from gputui.protocol.facts import Facts
 from gputui.protocol.notices import Topic
 from gputui.protocol.series import Phase, StepSeries
 
 _SEVERAL_THREADS = "Several threads train, and their steps are recorded in the order in which they ended."
-
-
-class Capture:
-    """What a CUDA graph holds. Its replays fire no hook, and leave their losses in these tensors."""
-
-    def __init__(self) -> None:
-        self.passes: list[tuple[Grade, list[Loss]]] = []
-        self.optimizer: weakref.ref[Any] | None = None
 
 
 class Loop:
@@ -54,9 +44,12 @@ class Loop:
         self.forward = ForwardWatch(guarded(lambda: self._mark(Phase.OTHER, then=Phase.FORWARD)))
         self._optimizers = Optimizers()
         self._silent = SilentUpdates(self._optimizers.first_weight)
+        self._clearing = Clearing(self._optimizers)
         self._saw_update = False
         """Whether an optimizer's hook has fired. Until then, a changed weight shows an update."""
         self._pass_count = 0
+        self._passes_at_fetch = 0
+        """Their count at the latest fetch of a batch. A new batch shows that a step is over."""
         self._passes_at_update: dict[int, int] = {}
         """By each optimizer's id: the count of all passes when it last updated, or was made."""
         self._overdue_after = 2
@@ -82,14 +75,14 @@ class Loop:
         self.forward.retire()
         if self._saw_update and self._optimizers.alive:  # It may be about to compile the update.
             self._saw_update = False
-            self._silent.after_pass(watcher.passes.get(self._thread or 0, Passes()).grade)
+            self._look_at_gradients(watcher.passes.get(self._thread or 0, Passes()))
 
     # Data
 
     def before_fetch(self) -> None:
         tracker = watcher.tracker
         if tracker and get_ident() == self._thread and not self.capture:
-            tracker.has_loader = True
+            tracker.has_loader, self._passes_at_fetch = True, self._pass_count
             if not self._saw_update:
                 self._end_silent_update(tracker)
             if tracker.times_phases:
@@ -108,49 +101,24 @@ class Loop:
         loss = self.losses.plain_scalar(arguments[0], arguments[1]) if is_usual else None
         if tracker and loss is not None and loss.device == watcher.device:
             kept = [tensors.keep(loss, 1.0, watcher.gpu)]
-        elif (found := self._read(BackwardCall(*arguments, **options))) and watcher.tracker:
-            tracker, (grade, kept) = watcher.tracker, found
         else:
-            return False
+            call = BackwardCall(*arguments, **options)
+            found = read_pass(call, self.losses, self.capture, has_optimizer=bool(self._optimizers.alive))
+            if found is None or watcher.tracker is None:
+                return False
+            tracker, (grade, kept) = watcher.tracker, found
         in_closure = self._add_pass(tracker, grade, kept).update_depth > 0
         if tracker.times_phases and grade.trains:
             self._mark(Phase.FORWARD, then=Phase.BACKWARD)
-        return (tracker.times_phases or in_closure or not self._saw_update) and grade.trains
-
-    def _read(self, call: BackwardCall) -> tuple[Grade, list[Any]] | None:
-        """The grade and the losses of any pass. None for one that is no training, or is being captured."""
-        first = next((one for one in (*call.outputs, *call.inputs) if isinstance(one, torch.Tensor)), None)
-        if self.losses.in_a_trial or (first is not None and not tensors.is_real(first)):
-            return None
-        if not (call.accumulate_grad or watcher.tracker or self._optimizers.alive or call.is_for_parameters):
-            return None  # A process with no weights takes a derivative.
-        tracker = None if self.capture else self._tracker_on(None if first is None else first.device)
-        try:
-            with torch._C._DisableFuncTorch():
-                grade, losses = self.losses.find(call)
-                kept = self._kept(grade, losses) if tracker else []
-        except Exception as error:
-            if is_from_a_signal_handler(error):
-                raise
-            watcher.open_account().unread_passes += 1
-            grade, losses, kept = Grade.ACTIVATIONS, [], []
-        # Holding a large tensor would keep a graph from using its memory again.
-        if self.capture and (grade >= Grade.PER_SAMPLE or all(loss.values.numel() == 1 for loss in losses)):
-            self.capture.passes.append((grade, losses))
-        if tracker is None:
-            return None
-        if self.losses.shared_by and not (tracker.losses_are_shares or watcher.manual):
-            tracker.losses_are_shares = True
-            watcher.facts(Facts(loss_shared_by=self.losses.shared_by))
-        return grade, kept
+        is_watched = tracker.times_phases or self._clearing.steps_to_watch > 0 or not self._saw_update
+        return (is_watched or in_closure) and grade.trains
 
     def after_backward(self) -> None:
         tracker = watcher.tracker
         if tracker is None or self.capture:
             return
         passes = watcher.passes.current()
-        if not self._saw_update:
-            self._silent.after_pass(passes.grade)
+        self._look_at_gradients(passes)
         if passes.update_depth:
             weight = self._optimizers.first_weight(passes.optimizer_id)
             passes.closure_mark = WeightMark.of(weight, passes.grade)
@@ -174,27 +142,18 @@ class Loop:
     def after_replay(self, capture: Capture) -> None:
         watcher.shortcut = None
         device = next((loss.values.device for _, losses in capture.passes for loss in losses), None)
-        tracker = self._tracker_on(device) if device else watcher.tracker
+        tracker = tracker_on(device) if device else watcher.tracker
         if self.capture:
             return
         for grade, losses in capture.passes:
             if tracker:
-                self._add_pass(tracker, grade, self._kept(grade, losses))
+                self._add_pass(tracker, grade, keep_losses(grade, losses))
         if not self._saw_update:
-            self._silent.after_pass(watcher.passes.current().grade)
+            self._look_at_gradients(watcher.passes.current())
         if optimizer := capture.optimizer and capture.optimizer():
             self._updated(optimizer)
         elif tracker and (capture.optimizer or not self._optimizers.alive):
             self._end_update(tracker, None)
-
-    def _tracker_on(self, device: torch.device | None) -> StepTracker | None:
-        tracker = watcher.tracker or watcher.start(device)
-        if tracker and device and device.type != "cpu" and not watcher.gpu:
-            return watcher.move(tracker, device)
-        return tracker
-
-    def _kept(self, grade: Grade, losses: list[Loss]) -> list[Any]:
-        return [loss.kept(grade, watcher.gpu) for loss in losses]
 
     def _add_pass(self, tracker: StepTracker, grade: Grade, losses: list[Any]) -> Passes:
         """Returns the passes of this thread."""
@@ -220,6 +179,8 @@ class Loop:
             return passes
         if self._saw_update and (passes.is_overdue or passes.count >= self._overdue_after):
             self._look_into_overdue(passes)
+        if passes.losses and grade.trains and self._gradients_are_telling:
+            self._clearing.before_another_pass(passes)
         if outranked := passes.add(grade, losses):
             tracker.check_only(outranked)
         if self.figures.batches.epochs and grade.trains:
@@ -230,10 +191,21 @@ class Loop:
         """Passes with no update may be an evaluation's, whose gradients the script throws away."""
         self._silent.note_overdue_pass(is_first=not passes.is_overdue)
         passes.is_overdue = True
-        # Where a library shards or moves the gradients, their absence says nothing.
-        is_telling = self.losses.is_plain and self.figures.layout.keeps_gradients and passes.grade.trains
+        is_telling = self._gradients_are_telling and passes.grade.trains
         if is_telling and all(weight.grad is None for weight in self._optimizers.weights()):
             self._abandon(passes)
+
+    def _look_at_gradients(self, passes: Passes) -> None:
+        # Reading a weight's `grad` while another thread replaces it can crash the process.
+        if not self._several_threads:
+            self._clearing.after_pass(passes)
+            if not self._saw_update:
+                self._silent.after_pass(passes.grade)
+
+    @property
+    def _gradients_are_telling(self) -> bool:
+        """Whether they can be read, and their absence says something. A library may shard or move them."""
+        return self.losses.is_plain and self.figures.layout.keeps_gradients and not self._several_threads
 
     def _abandon(self, passes: Passes) -> None:
         """Drops passes that no update will use, as after an exception that the script catches."""
@@ -280,6 +252,7 @@ class Loop:
         self.figures.say_if_uncountable()
         if watcher.tracker and not self._saw_update:
             self._end_silent_update(watcher.tracker)
+            self._end_held_steps(watcher.tracker)
 
     def after_settling(self) -> None:
         account = watcher.open_account()
@@ -309,12 +282,42 @@ class Loop:
 
     def _end_silent_update(self, tracker: StepTracker) -> None:
         # With several threads, the weight that has changed may be another's.
-        if watcher.passes.current().is_mid_step and not self._several_threads and self._silent.happened():
-            watcher.open_account().updates += 1
-            self._end_update(tracker, next(iter(self._optimizers.all()), None))
+        passes = watcher.passes.current()
+        if not passes.is_mid_step or self._several_threads or not self._silent.happened():
+            return
+        hook_may_follow = self._optimizers.alive and not (self.compiles or tracker.has_stepped)
+        if hook_may_follow and passes.grade is Grade.LOSS:
+            passes.held_ends.append((len(passes.losses), Moment(tracker.clock.now(), time.time())))
+            if self._passes_at_fetch == self._pass_count or is_held_too_long(passes):
+                self._end_held_steps(tracker)
+        else:
+            self._end_held_steps(tracker)
+            self._end_unhooked(tracker)
+
+    def _end_held_steps(self, tracker: StepTracker) -> None:
+        """Takes the changes that were in doubt for updates, as no optimizer's hook has followed them."""
+        passes = watcher.passes.current()
+        if not passes.held_ends or watcher.manual:
+            return
+        ends, losses, start = passes.held_ends, passes.take(), 0
+        for count, moment in ends:
+            passes.add(Grade.LOSS, losses[start:count])
+            self._end_unhooked(tracker, moment)
+            start = count
+        if losses[start:]:
+            passes.add(Grade.LOSS, losses[start:])
+
+    def _end_unhooked(self, tracker: StepTracker, at: Moment | None = None) -> None:
+        watcher.open_account().updates += 1
+        self._end_update(tracker, next(iter(self._optimizers.all()), None), at=at)
 
     def _end_update(
-        self, tracker: StepTracker, optimizer: Any, skipped: bool = False, hooked: bool = False
+        self,
+        tracker: StepTracker,
+        optimizer: Any,
+        skipped: bool = False,
+        hooked: bool = False,
+        at: Moment | None = None,
     ) -> None:
         if watcher.manual:
             return
@@ -337,14 +340,20 @@ class Loop:
             tracker.values[StepSeries.SKIPPED] = 1
         self.figures.add_to_step(tracker, optimizer, alone=alone)
         is_usual = hooked and alone and passes.grade is Grade.LOSS and self.losses.is_plain
-        tracker.end_update(key, passes.take(), alone)
+        if hooked:
+            tracker.check_only(self._clearing.take_cleared(passes))
+        tracker.end_update(key, passes.take(), alone, at)
         if tracker.times_phases:
             self.forward.arm()
             tracker.clock.begin(Phase.FORWARD)
-        elif is_usual and len(watcher.passes) == 1 and self._allows_shortcuts and not self._had_a_closure:
+        elif is_usual and self._can_take_a_shortcut():
             self.forward.disarm()
-            batches = self.figures.batches
-            watcher.shortcut = Shortcut(tracker, self.losses, batches, optimizer, self._overdue_after)
+            most_passes = 1 if self._clearing.one_pass_is_usual else self._overdue_after
+            watcher.shortcut = Shortcut(tracker, self.losses, self.figures.batches, optimizer, most_passes)
+
+    def _can_take_a_shortcut(self) -> bool:
+        needs_watching = self._had_a_closure or self._clearing.steps_to_watch
+        return self._allows_shortcuts and len(watcher.passes) == 1 and not needs_watching
 
     def _change_thread(self, tracker: StepTracker, thread: int) -> None:
         """Notices threads that train side by side. Their optimizers do not take turns in one step."""

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from enum import IntEnum
 from threading import get_ident
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gputui.probe.steps.tracker import Moment
 
 
 class Grade(IntEnum):
@@ -40,6 +43,12 @@ class Passes:
         self.count = 0
         self.grade = Grade.UNREAD
         self.losses: list[Any] = []
+        self.cleared = 0
+        """How many of the losses, from the first on, are of passes whose gradients were cleared."""
+        self.gradient: Any = None
+        """A weak reference to a gradient that the latest pass left, if that was watched."""
+        self.held_ends: list[tuple[int, Moment]] = []
+        """Where steps may have ended with no hook: after how many of the losses, and when."""
         self.update_depth = 0
         """How many calls of `step` the thread was last known to be inside. An optimizer may wrap another."""
         self.optimizer_id: int | None = None
@@ -66,7 +75,7 @@ class Passes:
         if grade == self.grade:
             self.losses += losses
             return []
-        outranked, self.losses, self.grade = self.losses, losses, grade
+        outranked, self.losses, self.grade, self.cleared = self.losses, losses, grade, 0
         return outranked
 
     def leave_update(self) -> None:
@@ -75,6 +84,7 @@ class Passes:
     def take(self) -> list[Any]:
         losses = self.losses
         self.count, self.grade, self.losses = 0, Grade.UNREAD, []
+        self.cleared, self.gradient, self.held_ends = 0, None, []
         return losses
 
 

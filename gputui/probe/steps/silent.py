@@ -1,4 +1,8 @@
-"""Noticing updates that fire no hook: those of a compiled optimizer, and those made by hand."""
+"""Noticing updates that fire no hook: those of a compiled optimizer, and those made by hand.
+
+Within one step, SAM moves the weights too, and an attack clears the gradients. So in a script's first step
+such a change is held in doubt, for as long as an optimizer's hook may still follow it.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,10 @@ from typing import NamedTuple
 import torch
 
 from gputui.probe.steps import tensors
-from gputui.probe.steps.passes import Grade
+from gputui.probe.steps.passes import Grade, Passes
+
+_MOST_HELD = 50
+_LONGEST_HELD_S = 30
 
 
 class WeightMark(NamedTuple):
@@ -33,6 +40,12 @@ class WeightMark(NamedTuple):
 
     def differs_from(self, weight: torch.Tensor | None) -> bool:
         return self != self.of(weight, self.grade)
+
+
+def is_held_too_long(passes: Passes) -> bool:
+    """Whether the changes in doubt are too many, or too far apart, to lie within one step."""
+    (_, first), (_, last) = passes.held_ends[0], passes.held_ends[-1]
+    return len(passes.held_ends) > _MOST_HELD or last.unix_time - first.unix_time > _LONGEST_HELD_S
 
 
 class SilentUpdates:

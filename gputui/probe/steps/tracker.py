@@ -45,7 +45,7 @@ class _Turn(NamedTuple):
     alone: bool
 
 
-class _Update(NamedTuple):
+class Moment(NamedTuple):
     stamp: Stamp
     unix_time: float
 
@@ -80,7 +80,7 @@ class StepTracker:
         """The turns that optimizers have had in the step under way."""
         self._last_turn: int | None = None
         """The number of the optimizer that ends a round, once that is known."""
-        self._last_update: _Update | None = None
+        self._last_update: Moment | None = None
         self._ended_at = self._mean_step_s = 0.0
         self._paced_steps = -1
         self._random = random.Random(0)  # Its own generator, so that the script's is left alone.
@@ -104,14 +104,15 @@ class StepTracker:
             self._last_turn = self._round[-1].number
             self.end_round()
 
-    def end_update(self, optimizer: int, losses: list[Any], alone: bool) -> None:
-        """Gives an optimizer its turn. `alone` says that no other could still take one."""
+    def end_update(self, optimizer: int, losses: list[Any], alone: bool, at: Moment | None = None) -> None:
+        """Gives an optimizer its turn, now or `at` a past moment. `alone` says that no other can follow."""
+        at = at or Moment(self.clock.now(), time.time())
         turn = self._turns.get(optimizer) or self._add_optimizer(optimizer, alone)
         if alone and not self._round:
-            self._end_step(losses, self.clock.now(), time.time())
+            self._end_step(losses, *at)
             return
         self._round.append(_Turn(turn, losses, alone))
-        self._last_update = _Update(self.clock.now(), time.time())
+        self._last_update = at
         if alone or turn == self._last_turn:
             self.end_round()
         elif self._last_turn is None:
