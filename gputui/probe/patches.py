@@ -40,7 +40,7 @@ def report(moment: Callable[..., Any], *arguments: Any) -> Any:
     """Calls the probe's own code, hidden from torch's tracers. An error in it turns the probe off."""
     if compiling() or watcher.off:
         return None
-    callback = _set_eval_frame(None) if loop.compiles else None
+    callback = _set_eval_frame(None) if loop.habits.compiles else None
     try:
         with watcher.lock:
             if not _dispatch_modes():

@@ -19,7 +19,7 @@ def hook_tracing(module: ModuleType) -> None:
 
 def _starts(original: Any) -> Any:
     def __init__(self: Any, *arguments: Any, **options: Any) -> None:
-        loop.compiles = True
+        loop.habits.compiles = True
         guarded(loop.dynamo_starts)(CAN_SKIP_CALLEES)
         original(self, *arguments, **options)
 

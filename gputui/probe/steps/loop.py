@@ -14,19 +14,18 @@ from threading import get_ident
 from typing import Any
 
 from gputui.probe.steps import tensors
-from gputui.probe.steps.clearing import Clearing
 from gputui.probe.steps.figures import Figures
 from gputui.probe.steps.forward import ForwardWatch
 from gputui.probe.steps.losses import BackwardCall, LossFinder
 from gputui.probe.steps.optimizers import Optimizers, can_change_weights, holds_nan, updates_under_way
 from gputui.probe.steps.passes import Grade, Passes
 from gputui.probe.steps.reading import Capture, keep_losses, read_pass, tracker_on
-from gputui.probe.steps.shortcut import Shortcut
-from gputui.probe.steps.silent import SilentUpdates, WeightMark, is_held_too_long
-from gputui.probe.steps.tracker import Moment, StepTracker
+from gputui.probe.steps.silent import WeightMark
+from gputui.probe.steps.tracker import StepTracker
+from gputui.probe.steps.updates import Habits, Updates
 from gputui.probe.watcher import guarded, watcher
 from gputui.protocol.notices import Topic
-from gputui.protocol.series import Phase, StepSeries
+from gputui.protocol.series import Phase
 
 _SEVERAL_THREADS = "Several threads train, and their steps are recorded in the order in which they ended."
 
@@ -37,29 +36,18 @@ class Loop:
     def __init__(self) -> None:
         self.capture: Capture | None = None
         """The CUDA graph that is being captured, if any."""
-        self.compiles = False
-        """Whether the script has used Dynamo."""
+        self.habits = Habits()
         self.losses = LossFinder()
         self.figures = Figures()
         self.forward = ForwardWatch(guarded(lambda: self._mark(Phase.OTHER, then=Phase.FORWARD)))
         self._optimizers = Optimizers()
-        self._silent = SilentUpdates(self._optimizers.first_weight)
-        self._clearing = Clearing(self._optimizers)
-        self._saw_update = False
-        """Whether an optimizer's hook has fired. Until then, a changed weight shows an update."""
+        self._updates = Updates(self.habits, self._optimizers, self.losses, self.figures, self.forward)
+        self._silent, self._clearing = self._updates.silent, self._updates.clearing
         self._pass_count = 0
-        self._passes_at_fetch = 0
-        """Their count at the latest fetch of a batch. A new batch shows that a step is over."""
         self._passes_at_update: dict[int, int] = {}
         """By each optimizer's id: the count of all passes when it last updated, or was made."""
-        self._overdue_after = 2
-        """More passes than this with no update are not the script's usual accumulation."""
         self._thread: int | None = None
         """The thread of the latest pass."""
-        self._several_threads = False
-        self._allows_shortcuts = True
-        self._had_a_closure = False
-        """Whether the latest update ran its backward pass itself, as under Lightning."""
 
     # Setting up
 
@@ -71,10 +59,10 @@ class Loop:
         watcher.ready_at = time.perf_counter()
 
     def dynamo_starts(self, allows_shortcuts: bool) -> None:
-        self._allows_shortcuts, watcher.shortcut = allows_shortcuts, None
+        self.habits.allows_shortcuts, watcher.shortcut = allows_shortcuts, None
         self.forward.retire()
-        if self._saw_update and self._optimizers.alive:  # It may be about to compile the update.
-            self._saw_update = False
+        if self.habits.saw_update and self._optimizers.alive:  # It may be about to compile the update.
+            self.habits.saw_update = False
             self._look_at_gradients(watcher.passes.get(self._thread or 0, Passes()))
 
     # Data
@@ -82,9 +70,9 @@ class Loop:
     def before_fetch(self) -> None:
         tracker = watcher.tracker
         if tracker and get_ident() == self._thread and not self.capture:
-            tracker.has_loader, self._passes_at_fetch = True, self._pass_count
-            if not self._saw_update:
-                self._end_silent_update(tracker)
+            tracker.has_loader = self._updates.has_fetched = True
+            if not self.habits.saw_update:
+                self._updates.end_if_silent(tracker)
             if tracker.times_phases:
                 self._mark(Phase.OTHER, then=Phase.DATA)
 
@@ -110,7 +98,7 @@ class Loop:
         in_closure = self._add_pass(tracker, grade, kept).update_depth > 0
         if tracker.times_phases and grade.trains:
             self._mark(Phase.FORWARD, then=Phase.BACKWARD)
-        is_watched = tracker.times_phases or self._clearing.steps_to_watch > 0 or not self._saw_update
+        is_watched = tracker.times_phases or self._clearing.steps_to_watch > 0 or not self.habits.saw_update
         return (is_watched or in_closure) and grade.trains
 
     def after_backward(self) -> None:
@@ -125,9 +113,9 @@ class Loop:
         if tracker.times_phases:
             self._mark(Phase.BACKWARD)
             tracker.clock.send_arrived()
-        if not (self._optimizers.alive or passes.update_depth or self._saw_update):
+        if not (self._optimizers.alive or passes.update_depth or self.habits.saw_update):
             if passes.grade >= Grade.WEIGHT_GRADIENT:
-                self._end_update(tracker, None)
+                self._updates.end(tracker, None)
         elif tracker.times_phases:
             self.forward.arm()
 
@@ -148,12 +136,12 @@ class Loop:
         for grade, losses in capture.passes:
             if tracker:
                 self._add_pass(tracker, grade, keep_losses(grade, losses))
-        if not self._saw_update:
+        if not self.habits.saw_update:
             self._look_at_gradients(watcher.passes.current())
         if optimizer := capture.optimizer and capture.optimizer():
             self._updated(optimizer)
         elif tracker and (capture.optimizer or not self._optimizers.alive):
-            self._end_update(tracker, None)
+            self._updates.end(tracker, None)
 
     def _add_pass(self, tracker: StepTracker, grade: Grade, losses: list[Any]) -> Passes:
         """Returns the passes of this thread."""
@@ -168,8 +156,9 @@ class Loop:
         if grade is Grade.ACTIVATIONS:
             tracker.check_only(losses)
             losses = []
-        if not (self._saw_update or passes.update_depth) and grade.trains:
-            self._end_silent_update(tracker)
+        if not (self.habits.saw_update or passes.update_depth) and grade.trains:
+            self._updates.end_if_silent(tracker)
+        self._updates.has_fetched = False
         if passes.closure_mark and not passes.closure_repeats:
             weight = self._optimizers.first_weight(passes.optimizer_id)
             passes.closure_repeats = passes.closure_mark.differs_from(weight)
@@ -177,7 +166,7 @@ class Loop:
             # A line search calls its closure again and again. The step's loss is the first, as in torch.
             tracker.check_only(losses)
             return passes
-        if self._saw_update and (passes.is_overdue or passes.count >= self._overdue_after):
+        if self.habits.saw_update and (passes.is_overdue or passes.count >= self.habits.overdue_after):
             self._look_into_overdue(passes)
         if passes.losses and grade.trains and self._gradients_are_telling:
             self._clearing.before_another_pass(passes)
@@ -197,15 +186,17 @@ class Loop:
 
     def _look_at_gradients(self, passes: Passes) -> None:
         # Reading a weight's `grad` while another thread replaces it can crash the process.
-        if not self._several_threads:
+        if not self.habits.several_threads:
             self._clearing.after_pass(passes)
-            if not self._saw_update:
+            if not self.habits.saw_update:
                 self._silent.after_pass(passes.grade)
 
     @property
     def _gradients_are_telling(self) -> bool:
         """Whether they can be read, and their absence says something. A library may shard or move them."""
-        return self.losses.is_plain and self.figures.layout.keeps_gradients and not self._several_threads
+        return (
+            self.losses.is_plain and self.figures.layout.keeps_gradients and not self.habits.several_threads
+        )
 
     def _abandon(self, passes: Passes) -> None:
         """Drops passes that no update will use, as after an exception that the script catches."""
@@ -233,10 +224,10 @@ class Loop:
         passes.update_depth = 0 if passes.update_depth == 1 else updates_under_way() - 1
         if passes.update_depth:
             return
-        self._had_a_closure = passes.closure_mark is not None
+        self.habits.had_a_closure = passes.closure_mark is not None
         passes.leave_update()
         if self.capture:
-            self._saw_update = True
+            self.habits.saw_update = True
             self.capture.optimizer = self.capture.optimizer or weakref.ref(optimizer)
         else:
             if watcher.tracker and watcher.tracker.times_phases:
@@ -250,9 +241,9 @@ class Loop:
 
     def before_settling(self) -> None:
         self.figures.say_if_uncountable()
-        if watcher.tracker and not self._saw_update:
-            self._end_silent_update(watcher.tracker)
-            self._end_held_steps(watcher.tracker)
+        if watcher.tracker and not self.habits.saw_update:
+            self._updates.end_if_silent(watcher.tracker)
+            self._updates.end_held(watcher.tracker)
 
     def after_settling(self) -> None:
         account = watcher.open_account()
@@ -278,88 +269,13 @@ class Loop:
         if watcher.account:
             watcher.account.updates += 1
         if tracker:
-            self._end_update(tracker, optimizer, skipped=skipped, hooked=True)
-
-    def _end_silent_update(self, tracker: StepTracker) -> None:
-        # With several threads, the weight that has changed may be another's.
-        passes = watcher.passes.current()
-        if not passes.is_mid_step or self._several_threads or not self._silent.happened():
-            return
-        hook_may_follow = self._optimizers.alive and not (self.compiles or tracker.has_stepped)
-        if hook_may_follow and passes.grade is Grade.LOSS:
-            passes.held_ends.append((len(passes.losses), Moment(tracker.clock.now(), time.time())))
-            if self._passes_at_fetch == self._pass_count or is_held_too_long(passes):
-                self._end_held_steps(tracker)
-        else:
-            self._end_held_steps(tracker)
-            self._end_unhooked(tracker)
-
-    def _end_held_steps(self, tracker: StepTracker) -> None:
-        """Takes the changes that were in doubt for updates, as no optimizer's hook has followed them."""
-        passes = watcher.passes.current()
-        if not passes.held_ends or watcher.manual:
-            return
-        ends, losses, start = passes.held_ends, passes.take(), 0
-        for count, moment in ends:
-            passes.add(Grade.LOSS, losses[start:count])
-            self._end_unhooked(tracker, moment)
-            start = count
-        if losses[start:]:
-            passes.add(Grade.LOSS, losses[start:])
-
-    def _end_unhooked(self, tracker: StepTracker, at: Moment | None = None) -> None:
-        watcher.open_account().updates += 1
-        self._end_update(tracker, next(iter(self._optimizers.all()), None), at=at)
-
-    def _end_update(
-        self,
-        tracker: StepTracker,
-        optimizer: Any,
-        skipped: bool = False,
-        hooked: bool = False,
-        at: Moment | None = None,
-    ) -> None:
-        if watcher.manual:
-            return
-        passes = watcher.passes.for_update()
-        if not passes.count:
-            return
-        self._saw_update = self._saw_update or hooked
-        if passes.grade is Grade.UNREAD:
-            watcher.open_account().unread_passes += passes.count
-        elif passes.grade in (Grade.INPUT_GRADIENT, Grade.INNER_GRADIENT):
-            self.figures.batches.used()
-        if not tracker.has_stepped:
-            self.figures.describe(list(self._optimizers.weights()))
-            self._overdue_after = 2 * passes.count + 2
-        key = 0 if self._several_threads else id(optimizer)
-        alone = optimizer is None or self._several_threads or len(self._optimizers.alive) < 2
-        if not alone:
-            tracker.begin_update(key)
-        if skipped:
-            tracker.values[StepSeries.SKIPPED] = 1
-        self.figures.add_to_step(tracker, optimizer, alone=alone)
-        is_usual = hooked and alone and passes.grade is Grade.LOSS and self.losses.is_plain
-        if hooked:
-            tracker.check_only(self._clearing.take_cleared(passes))
-        tracker.end_update(key, passes.take(), alone, at)
-        if tracker.times_phases:
-            self.forward.arm()
-            tracker.clock.begin(Phase.FORWARD)
-        elif is_usual and self._can_take_a_shortcut():
-            self.forward.disarm()
-            most_passes = 1 if self._clearing.one_pass_is_usual else self._overdue_after
-            watcher.shortcut = Shortcut(tracker, self.losses, self.figures.batches, optimizer, most_passes)
-
-    def _can_take_a_shortcut(self) -> bool:
-        needs_watching = self._had_a_closure or self._clearing.steps_to_watch
-        return self._allows_shortcuts and len(watcher.passes) == 1 and not needs_watching
+            self._updates.end(tracker, optimizer, skipped=skipped, hooked=True)
 
     def _change_thread(self, tracker: StepTracker, thread: int) -> None:
         """Notices threads that train side by side. Their optimizers do not take turns in one step."""
         tracker.end_round()
-        if self._thread in sys._current_frames() and not self._several_threads:
-            self._several_threads = True
+        if self._thread in sys._current_frames() and not self.habits.several_threads:
+            self.habits.several_threads = True
             watcher.notice(Topic.SEVERAL_TRAINERS, _SEVERAL_THREADS)
         if thread != threading.main_thread().ident:
             watcher.watch_threads()
@@ -367,7 +283,7 @@ class Loop:
 
     def _mark(self, phase: Phase, then: str = "") -> None:
         tracker = watcher.tracker
-        if not (tracker and tracker.times_phases) or self.capture or self._several_threads:
+        if not (tracker and tracker.times_phases) or self.capture or self.habits.several_threads:
             return
         if get_ident() == self._thread:
             tracker.clock.mark(phase, then=then)
