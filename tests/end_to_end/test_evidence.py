@@ -255,10 +255,11 @@ def test_batches_that_go_on_after_their_loader_has_ended_give_no_throughput():
 @pytest.mark.parametrize(("sizes", "samples"), [((4, 4), 4), ((4, 2), None)])
 def test_a_scripts_own_sampler_gives_a_throughput_only_if_its_batch_size_is_true(sizes, samples):
     source = f"""
-        class Buckets(list):
+        class Buckets:
             batch_size = 4
-        buckets = Buckets([0] * size for size in {sizes} * 10)
-        for _ in torch.utils.data.DataLoader(torch.zeros(1), batch_sampler=buckets):
+            def __len__(self): return 20
+            def __getitem__(self, index): return [0] * ({sizes} * 10)[index]
+        for _ in torch.utils.data.DataLoader(torch.zeros(1), batch_sampler=Buckets()):
             passes(1)
     """
     metrics = verdict_of("run", *write(source), code=0)["metrics"]

@@ -31,7 +31,7 @@ class _Epoch:
             self.size //= sampler.num_processes
         self.shards: int | None = _shards(sampler)
         cutter = type(getattr(sampler, "batch_sampler", sampler))  # Accelerate wraps the script's.
-        self.size_is_sure = cutter.__iter__ is torch.utils.data.BatchSampler.__iter__
+        self.size_is_sure = getattr(cutter, "__iter__", None) is torch.utils.data.BatchSampler.__iter__
         """False for a script's own sampler of batches, whose `batch_size` may be only the largest."""
         self.size_is_wrong = False
         self.waiting: deque[int] = deque(maxlen=4096)
