@@ -1,16 +1,13 @@
 """Why a run died."""
 
-import math
-import sys
+from msgspec.structs import replace
 
 from gputui import events
-from gputui.analysis import recovery, stalls
+from gputui.analysis import advice, nans, recovery, stalls
 from gputui.analysis.verdict import Cause
 from gputui.config.secrets import masked_text
-from gputui.data.parts import Rank
 from gputui.data.run import RunData
-from gputui.protocol.logged import UNCOUNTED_LOSS, is_loss, is_record_so_far
-from gputui.protocol.series import StepSeries
+from gputui.protocol.deaths import BY_NAME, Depth, depth_of
 from gputui.protocol.stages import StageName
 from gputui.units import signal_name
 
@@ -23,14 +20,9 @@ _SIGNAL_HINTS = {
 }
 
 _MOST_SURVIVED = 3
-_SUBJECTS: dict[str, str] = {
-    StepSeries.LOSS: "The loss",
-    StepSeries.UNFINISHED_LOSS: "The loss",
-    StepSeries.LOSS_SHARE: "The loss",
-    UNCOUNTED_LOSS: "A backpropagated loss",
-    StepSeries.GRAD_NORM: "The gradient norm",
-    StepSeries.LOGIT_DRIFT: "A logit",
-}
+_ASSERTION = BY_NAME["assertion"]
+"""Its exception never says which one failed. Only the output does."""
+_REPORTED_LATE = ("assertion", "illegal_access")
 _FIRST_STEP_STAGES = (StageName.WARMING_UP, StageName.COMPILING)
 
 
@@ -39,46 +31,7 @@ def cause(run: RunData) -> Cause | None:
 
     A NaN comes first, as a crash after one is most often its consequence.
     """
-    return non_finite(run) or crash(run)
-
-
-def non_finite(run: RunData) -> Cause | None:
-    """The first NaN or inf in a series that must be finite."""
-    found = []
-    for number, rank in run.ranks.items():
-        for order, name in enumerate(_checked_columns(run, rank)):
-            series = rank.column(name)
-            first = series.first_nan_after_a_number() if is_record_so_far(name) else series.first_non_finite()
-            if first:
-                step = _step_of(int(first[0]), name, is_ours=name not in rank.logged)
-                found.append((False, step, order, number, name, first[1]))
-    for record in run.non_finite:
-        step = _step_of(record.step, record.name, is_ours=True)
-        found.append((record.aside, step, sys.maxsize, record.rank, record.name, record.value))
-    if not found:
-        return None
-    aside, step, _, number, name, value = min(found)
-    is_ours = number not in run.ranks or name not in run.ranks[number].logged
-    where = f" on rank {number}" if len(run.ranks) > 1 else ""
-    if aside:
-        where += " of a process that trained beside the recorded one"
-    elif (printed := run.lead.series[StepSeries.PRINTED_STEP].exactly_at(step)) is not None:
-        where += f" ({printed:,.0f} in the log)"
-    what = _SUBJECTS.get(name, name) if is_ours else name
-    return Cause(
-        "nan", step, f"{what} became {'NaN' if math.isnan(value) else value} at step {step:,}{where}."
-    )
-
-
-def _step_of(stored_step: int, name: str, *, is_ours: bool) -> int:
-    """An unfinished loss is stored with the last step that ended."""
-    return stored_step + 1 if is_ours and name == StepSeries.UNFINISHED_LOSS else stored_step
-
-
-def _checked_columns(run: RunData, rank: Rank) -> list[str]:
-    """The columns to look for NaN in. Of two that go wrong at one step, the earlier is named."""
-    losses = [name for name in rank.columns if is_loss(name)]
-    return [StepSeries.LOSS, *(rank.facts.channels or ()), *losses, *run.traits.also_finite]
+    return nans.non_finite(run) or crash(run)
 
 
 def stopped(run: RunData) -> bool:
@@ -105,12 +58,31 @@ def crash(run: RunData) -> Cause | None:
         return _from_failure(run, events.Failure(t=0, kind="signal", message=signal_name(-code)))
     step = _step_under_way(run, run.lead_number)
     if code > 0:
+        if explanation := _explanation(run, None):
+            return _from_failure(run, explanation)
         return Cause("exception", step, f"It exited with code {code} {_when(step)}. Its output may say why.")
     return None
 
 
-def _how_unlikely_a_cause(failure: events.Failure) -> tuple[bool, float]:
-    return recovery.only_lost_a_peer(failure), failure.t
+def _how_unlikely_a_cause(failure: events.Failure) -> tuple[bool, Depth, float]:
+    # Of a root and an ordinary error the first counts: these failures have all ended a process.
+    depth = max(depth_of(recovery.death_of(failure)), Depth.ORDINARY)
+    return recovery.only_lost_a_peer(failure), depth, failure.t
+
+
+def _explanation(run: RunData, failure: events.Failure | None) -> events.Failure | None:
+    """The root cause in the job's output, if that says more than the failure that a process has reported."""
+    death = recovery.death_of(failure) if failure else None
+    for printed in (one for one in run.failures if one.only_explains):
+        root = recovery.death_of(printed)
+        if failure is None or (failure.kind == "signal" and death is None):
+            if root and root.depth <= Depth.ORDINARY:
+                return printed
+        elif death and (depth_of(root) < death.depth > Depth.ROOT or root is death is _ASSERTION):
+            # The process's own record knows its rank, which the text may not give.
+            is_its_own = not (printed.rank_is_printed or recovery.only_lost_a_peer(failure))
+            return replace(printed, rank=failure.rank, stack=failure.stack) if is_its_own else printed
+    return None
 
 
 def survived(run: RunData) -> list[tuple[float, str]]:
@@ -120,7 +92,7 @@ def survived(run: RunData) -> list[tuple[float, str]]:
     said = []
     failures = [
         failure
-        for failure in run.failures
+        for failure in recovery.reported(run)
         if not (_follows_from_a_signal(failure) or recovery.only_lost_its_parent(run, failure))
     ]
     for failure in [one for one in failures if not recovery.only_lost_a_peer(one)] or failures:
@@ -144,8 +116,12 @@ def _follows_from_a_signal(failure: events.Failure) -> bool:
 
 
 def _from_failure(run: RunData, failure: events.Failure) -> Cause:
-    step = failure.step or _step_under_way(run, failure.rank)
-    message, many = masked_text(failure.message).rstrip("."), len(run.ranks) > 1
+    failure = _explanation(run, failure) or failure
+    step, death = failure.step or _step_under_way(run, failure.rank), recovery.death_of(failure)
+    message = masked_text(failure.message).rstrip(".")
+    many = failure.rank_is_printed or (
+        len(run.ranks) > 1 and not (failure.only_explains and failure.rank == 0)
+    )
     who = f"rank {failure.rank}" if many else "it"
     if failure.hidden_code:
         who = f"Rank {failure.rank}" if many else "The training process"
@@ -153,12 +129,18 @@ def _from_failure(run: RunData, failure: events.Failure) -> Cause:
         message = f"{who} exited with code {failure.hidden_code} {_when(step)}, {hint}"
     elif failure.kind == "oom":
         where = f" on {who}" if many else ""
-        message = f"Out of memory{where} {_when(step)}: {message}"
+        which = f", in {death.what}," if death and death.what else ""
+        message = f"Out of memory{where}{which} {_when(step)}: {message}"
+    elif death and death.what:
+        message = f"{death.what} ended {who} {_when(step)}: {message}"
+        if death.name in _REPORTED_LATE:
+            message += ". The line shown may be a later one"
     elif failure.kind == "exception":
         message = f"An exception ended {who} {_when(step)}: {message}"
     elif failure.kind == "signal":
         message = f"{message} ended {who} {_when(step)}. {_SIGNAL_HINTS.get(message, '')}".rstrip(". ")
-    return Cause(failure.kind, step, f"{message}.", failure.stack and masked_text(failure.stack))
+    stack = failure.stack and masked_text(failure.stack)
+    return Cause(failure.kind, step, f"{message}.", stack, advice.for_failure(run, failure, death))
 
 
 def _step_under_way(run: RunData, number: int) -> int | None:

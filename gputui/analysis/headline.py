@@ -13,7 +13,10 @@ from gputui.units import card_name, milliseconds, number, percent, plural, quant
 
 def headline(run: RunData, status: Status, cause: Cause | None, checked: Checked, metrics: Metrics) -> str:
     if cause:
-        return f"{cause.message[:-1]}{_caveats(run)}." if cause.kind == "nan" else cause.message
+        if cause.kind != "nan":
+            return cause.message
+        sentence, _, rest = cause.message.partition(". ")
+        return f"{sentence.removesuffix('.')}{_caveats(run)}. {rest}".rstrip()
     planned = run.config.steps
     progress = f"{metrics.steps:,} of {plural(planned, 'step')}" if planned else plural(metrics.steps, "step")
     if status == "running":
@@ -28,6 +31,8 @@ def headline(run: RunData, status: Status, cause: Cause | None, checked: Checked
         if others:
             sentence += f"; so did {', '.join(check.name for check in others)}"
     elif status == "unchecked":
+        if doubts := [one.text for one in run.notices if one.topic in (Topic.UNKNOWN_ERROR, Topic.CUT_SHORT)]:
+            return doubts[0]
         sentence = f"It ended well, but its main check was not made: {checked.why_no_pass}"
     else:
         sentence = PASS_SENTENCES[run.config.kind](run, metrics)

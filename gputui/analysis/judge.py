@@ -1,6 +1,6 @@
 """From a run to its verdict."""
 
-from gputui.analysis import accounts, causes, checks, findings, settings, stalls
+from gputui.analysis import accounts, causes, checks, findings, nans, settings, stalls
 from gputui.analysis.checks import gate
 from gputui.analysis.headline import headline
 from gputui.analysis.metrics.measurer import measure
@@ -48,6 +48,8 @@ def warnings(run: RunData) -> list[str]:
     if run.ended and (restarts := accounts.restarts(run)):
         sentences.append(f"torchrun restarted the job {plural(restarts, 'time')}. All attempts are in a row.")
     sentences += filter(None, [accounts.unwatched_ranks(run), gate.changes(run)])
+    if (origin := nans.first_origin(run)) and not nans.non_finite(run):
+        sentences.append(nans.origin_sentence(run, origin, f"The first {nans.spelt(origin.value)}"))
     if run.live and run.write_problem:
         sentences.append(run.write_problem)
     return sentences

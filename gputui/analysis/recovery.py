@@ -5,7 +5,7 @@ The exit code cannot tell: a shell may hide it, and a launcher may start the job
 
 from gputui import events
 from gputui.data.run import RunData
-from gputui.protocol.failures import says_a_peer_was_lost
+from gputui.protocol import deaths
 from gputui.protocol.series import StepSeries
 
 _LINGERING_S = 120
@@ -17,7 +17,17 @@ _PRINTING_LAG_S = 1
 
 def only_lost_a_peer(failure: events.Failure) -> bool:
     """Whether a failure only follows from another rank's death, and so is not the cause."""
-    return failure.kind == "exception" and says_a_peer_was_lost(failure.message)
+    death = death_of(failure)
+    return death is not None and death.name in ("lost_peer", "launcher")
+
+
+def death_of(failure: events.Failure) -> deaths.Death | None:
+    """Its row in the table of deaths. A failure that was stored with none is looked up by its message."""
+    if failure.death:
+        return deaths.BY_NAME.get(failure.death)
+    if failure.kind == "oom":
+        return deaths.BY_NAME["card_memory"] if failure.stack else None
+    return deaths.in_an_error(failure.message) if failure.kind == "exception" else None
 
 
 def only_lost_its_parent(run: RunData, failure: events.Failure) -> bool:
@@ -26,14 +36,19 @@ def only_lost_its_parent(run: RunData, failure: events.Failure) -> bool:
     return has_trained and not failure.in_training and failure.message.startswith(_CLOSED_PIPE)
 
 
+def reported(run: RunData) -> list[events.Failure]:
+    """The failures that are evidence of a death, without those that only explain one."""
+    return [failure for failure in run.failures if not failure.only_explains]
+
+
 def fatal(run: RunData) -> list[events.Failure]:
     """The failures that can have ended the run."""
     if not run.traits.has_own_exit_code:
-        return run.failures
+        return reported(run)
     ending = run.exit
     if ending is None or ending.stopped or not run.ended:
         return []
-    found = [failure for failure in run.failures if not recovered(run, failure)]
+    found = [failure for failure in reported(run) if not recovered(run, failure)]
     if ending.code:
         # A helper that failed long before is not why the command did.
         found = [failure for failure in found if failure.in_training or failure.t > ending.t - _LINGERING_S]
@@ -60,7 +75,7 @@ def recovered(run: RunData, failure: events.Failure) -> bool:
 
 def doubt(run: RunData) -> str | None:
     """Why a failure that training followed may still have cost the job a part of its work."""
-    for failure in run.failures:
+    for failure in reported(run):
         later = [account for account in run.accounts if account.began > failure.t]
         was_retried = any(account.attempt or account.program == failure.program for account in later)
         if failure.in_training and later and not was_retried:

@@ -8,6 +8,7 @@ from gputui.analysis.metrics.table import Metrics
 from gputui.config.run_config import Config
 from gputui.events import FORMAT
 from gputui.protocol.failures import CauseKind
+from gputui.protocol.mistakes import NanPlace
 
 Status = Literal["passed", "unchecked", "failed", "crashed", "stopped", "running", "interrupted"]
 
@@ -23,11 +24,21 @@ _EXIT_CODES: dict[Status, int] = {
 }
 
 
+class NanOrigin(Struct, frozen=True):
+    where: NanPlace
+    module: str | None
+    """Its name in the model."""
+    line: str | None
+    """As in train.py:24."""
+
+
 class Cause(Struct, frozen=True):
     kind: CauseKind
     step: int | None
     message: str
     stack: str | None = None
+    advice: str | None = None
+    origin: NanOrigin | None = None
 
 
 class Check(Struct, frozen=True):

@@ -28,8 +28,11 @@ pattern_option = click.option(
     "--pattern", metavar="REGEX", help="Reads printed metrics: named groups such as loss and step."
 )
 markdown_option = click.option("--markdown", is_flag=True, help="Print the comparison as Markdown.")
-PROFILERS = click.Choice(PROFILE_KINDS)
-profile_option = click.option("--profile", type=PROFILERS, help="Profile a few steps.")
+profile_option = click.option(
+    "--profile",
+    type=click.Choice(PROFILE_KINDS),
+    help="Profile a few steps, or trace the first NaN or the VRAM.",
+)
 name_option = click.option("--name", metavar="TEXT", help="A name for the run.")
 
 

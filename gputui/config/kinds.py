@@ -25,6 +25,8 @@ class Traits(NamedTuple):
     """Whether gputui owns a training loop, which it can capture, compile and run on several ranks."""
     also_finite: tuple[StepSeries, ...] = ()
     """The series that must stay finite, besides the losses."""
+    can_trace_nan: bool = True
+    """Whether its job has backward passes, from which `--profile nan` follows a NaN back."""
     loads_a_model: bool = False
     counts_inferences: bool = False
     reads_card_health: bool = False
@@ -47,17 +49,19 @@ TRAITS: dict[Kind, Traits] = {
         (_ALL_STEPS,),
         also_finite=(StepSeries.LOGIT_DRIFT,),
         loads_a_model=True,
+        can_trace_nan=False,
         counts_inferences=True,
     ),
     "card": Traits(
         Source.CARD,
         (_ALL_STEPS, "products repeat and match the CPU", "no ECC error, narrow link or slowdown"),
+        can_trace_nan=False,
         reads_card_health=True,
     ),
     # A script's gradient norm may be inf: under fp16 it overflows routinely, and the step is skipped.
     "command": Traits(
         Source.PROBE,
-        ("it exits with 0, and all losses are finite",),
+        ("it exits with 0, all losses are finite, and it can have learnt",),
         has_worker=False,
         has_own_exit_code=True,
         features_logged=True,

@@ -6,6 +6,7 @@ import msgspec
 
 from gputui.config.kinds import TRAITS, Kind, Traits
 from gputui.config.schema import WORKLOADS, Profiling
+from gputui.protocol.requests import ProfileKind
 
 
 class Checks(msgspec.Struct, frozen=True):
@@ -24,6 +25,8 @@ class Checks(msgspec.Struct, frozen=True):
     warn_stall_s: float | None = None
     max_slowdown_pct: float | None = None
     max_mem_growth_pct: float | None = None
+    learning: bool | None = None
+    """Only False turns this one off, as the runs from before it have None."""
 
 
 class Sample(msgspec.Struct, frozen=True):
@@ -102,6 +105,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     def without_repeats(self) -> "Config":
         """The settings for a run that stands by itself."""
         return msgspec.structs.replace(self, earlier=[], earlier_unpassed=[])
+
+    def with_profile(self, kind: ProfileKind) -> "Config":
+        """The settings for a run that looks for a fault. A profile slows it, so it is held to no baseline."""
+        return msgspec.structs.replace(self, profile=Profiling(kind=kind), baseline=None)
 
     def for_device(self, kind: str) -> "Config":
         """The variant that runs on a device of this kind."""

@@ -146,6 +146,7 @@ class CommandChecks(OwnTrainingChecks, kw_only=True, frozen=True):
     max_loss_ratio: Annotated[float | None, Meta(description="final loss over initial loss")] = None
     max_step_drift_pct: Drift = None
     max_stall_s: Annotated[float | None, Meta(description="end the run after so long with no step")] = None
+    learning: Annotated[bool, Meta(description="fail a run that cannot have trained")] = True
 
 
 class Profiling(Struct, kw_only=True, frozen=True):

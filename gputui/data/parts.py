@@ -44,6 +44,8 @@ class Rank:
     stacks: list[events.Stack] = field(default_factory=list)
     profiles: dict[ProfileKind, events.Profile] = field(default_factory=dict)
     """The latest profile of each kind."""
+    checksums: dict[int, events.Checksums] = field(default_factory=dict)
+    """By step."""
     facts: Facts = field(default_factory=Facts)
 
     @property

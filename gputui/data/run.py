@@ -30,6 +30,11 @@ class RunData:
         self.non_finite: list[events.NonFinite] = []
         self.accounts: list[events.Account] = []
         self.stalls: list[events.Stall] = []
+        self.shortages: dict[int, events.Shortage] = {}
+        """The latest of each rank."""
+        self.origins: list[events.Origin] = []
+        self.mistakes: list[events.Mistake] = []
+        self.learning: list[events.Learning] = []
         self.stopping: events.Stopping | None = None
         """The latest word on a stop that is under way."""
         self.from_log: bool | None = None
@@ -135,6 +140,16 @@ class RunData:
                 self.non_finite.append(event)
             case events.Account():
                 self.accounts.append(event)
+            case events.Shortage():
+                self.shortages[event.rank] = event
+            case events.Origin():
+                self.origins.append(event)
+            case events.Mistake():
+                self.mistakes.append(event)
+            case events.Learning():
+                self.learning.append(event)
+            case events.Checksums():
+                self.ranks[event.rank].checksums.setdefault(event.step, event)
             case events.Stopping():
                 self.stopping = event
             case events.Stack():

@@ -26,19 +26,20 @@ def check_readable(path: Path) -> None:
         raise UsageError(f"{path} cannot be read: permission denied.")
 
 
-def read(path: Path, pattern: str | None) -> Iterator[events.Record]:
-    """The steps and notices in a file. Raises UsageError at the end if it had no metrics."""
-    reader = LogReader(pattern)
+def read(path: Path, reader: LogReader) -> Iterator[events.Record]:
+    """The steps and notices in a file."""
     if not _read_as_json(path, reader):
         for chunk in _chunks(path):
             reader.feed(chunk)
             yield from reader.records(live=False)
     reader.finish()
     yield from reader.records(live=False)
-    if not reader.axis.found:
-        wanted = f"the pattern {pattern}" if pattern else LOOKED_FOR
-        hint = "" if pattern else r" For another form, give --pattern 'cost (?P<loss>\S+)'."
-        raise UsageError(f"{path} has no metrics. gputui looked for {wanted}.{hint}")
+
+
+def no_metrics(path: Path, pattern: str | None) -> UsageError:
+    wanted = f"the pattern {pattern}" if pattern else LOOKED_FOR
+    hint = "" if pattern else r" For another form, give --pattern 'cost (?P<loss>\S+)'."
+    return UsageError(f"{path} has no metrics. gputui looked for {wanted}.{hint}")
 
 
 def _chunks(path: Path) -> Iterator[bytes]:

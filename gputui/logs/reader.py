@@ -14,6 +14,7 @@ from gputui.logs.reading import Reading, from_fields
 from gputui.logs.steps import StepAxis
 from gputui.logs.tables import Table
 from gputui.logs.text import TextReader, number, unreadable_loss
+from gputui.logs.totals import Totals
 from gputui.plaintext import plain
 from gputui.protocol.logged import SeriesName
 from gputui.protocol.notices import Topic
@@ -24,6 +25,8 @@ _ROWS_IN_A_RECORD = 500
 _MAX_COMPLAINTS = 3
 _HOLD_DICTS_S = 0.5
 _BREAK = re.compile(r"\r\n|[\r\n\x08]")
+_FRAME_END = '.py", line '
+_BOXED_SOURCE = re.compile(r"│ [ ❱]{2,}\d+ (│|\w+ = )")
 _PROMISING = re.compile(r"loss|step|iter|it/s|s/it|epoch", re.IGNORECASE)
 
 
@@ -42,6 +45,9 @@ def _ends_a_step(row: dict[SeriesName, float]) -> bool:
 class LogReader:
     def __init__(self, pattern: str | None = None) -> None:
         self.axis = StepAxis()
+        self.totals = Totals()
+        self.read_a_document = False
+        """Whether it was fed one JSON document, which has no place for an error."""
         self._pattern = re.compile(pattern) if pattern else None
         self._decoder: codecs.IncrementalDecoder | None = None
         self._unfinished = ""
@@ -51,6 +57,9 @@ class LogReader:
         self._complaints: list[events.Notice] = []
         self._complained = 0
         self._fed_at = 0.0
+        self._follows_a_frame = False
+        self._counts_by_bar = False
+        """Whether the losses come in Hugging Face's dicts, beside a bar that has the total."""
 
     def feed(self, data: bytes) -> None:
         if self._decoder is None:
@@ -69,12 +78,17 @@ class LogReader:
             if isinstance(row, dict) and "train_runtime" not in row:
                 self._line += 1
                 self._add(self._read_text(ends_of(json.dumps(row))))
+        self.read_a_document = True
+        if isinstance(document, dict):
+            self.totals.note_trainer_state(document)
         return True
 
     def finish(self) -> None:
         self._read(self._unfinished)
         self._unfinished, self._fed_at = "", 0.0
         self._place_dicts()
+        if self._counts_by_bar and self._text.bar:
+            self.totals.note_exactly(*self._text.bar[:2])
         self.axis.finish()
 
     def records(self, *, live: bool) -> Iterator[events.Record]:
@@ -94,6 +108,11 @@ class LogReader:
 
     def _read(self, line: str) -> None:
         self._line += 1
+        # The source line under a traceback's frame may read like a loss.
+        is_source, self._follows_a_frame = self._follows_a_frame and "    " in line, _FRAME_END in line
+        if is_source or ("│ " in line and _BOXED_SOURCE.search(line)):
+            return
+        self.totals.note_line(line[:MAX_LINE_CHARS])
         if not (self._table or self._pattern or _PROMISING.search(line)):
             return
         line = "\t".join(map(plain, ends_of(line).split("\t")))
@@ -117,8 +136,13 @@ class LogReader:
         return self._text.read(line)
 
     def _add(self, reading: Reading | None) -> None:
-        if reading:
-            self.axis.add(reading)
+        if not reading:
+            return
+        if reading.awaits_count and self._text.bar:
+            self._counts_by_bar = True
+        elif _ends_a_step(reading.values) or reading.weak_loss is not None:
+            self.totals.note_reading(reading)
+        self.axis.add(reading)
 
     def _place_dicts(self) -> None:
         count, _, step_ms = self._text.bar or (None, None, None)

@@ -48,6 +48,8 @@ _VALIDATING = re.compile(
 _NANOGPT_ESTIMATE = re.compile(r"\bstep \d+: train loss \S+, val loss \S+$")
 _HUGGING_FACE = re.compile(r"\{['\"](?:eval_)?loss['\"]:.*['\"]epoch['\"]:")
 _EPOCH_HEADER = re.compile(r"\s*Epoch (\d{1,15})(/\d{1,15})?\s*$")
+_ROUNDED_TO_ZERO = re.compile(r"0\.0{2,5}")
+"""A learning rate that is printed so is more likely small than 0."""
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _PLAIN_ROLES: tuple[FieldRole, ...] = (
     "loss",
@@ -150,6 +152,8 @@ def _read_pairs(line: str, validation: bool) -> Reading:
             # In a validation pass the running mean, in brackets, ends as the result.
             text = pair["mean"] if validation and pair["mean"] else pair["number"]
             value = number(text, decimal_comma=decimal_comma and is_loss(means.name or ""))
+            if means.name is StepSeries.LR and _ROUNDED_TO_ZERO.fullmatch(text):
+                continue
             fields.append((means, value, (pair["unit"] or pair["key_unit"] or "").lower()))
             total = int(pair["total"]) if means.role == "counter" and pair["total"] else total
     reading = from_fields(fields, validation=validation)

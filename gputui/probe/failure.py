@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import re
 import traceback
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from gputui.protocol import frames
 from gputui.protocol.failures import (
     MAX_MESSAGE_CHARS,
     MAX_STACK_CHARS,
+    NOT_ERRORS,
     CauseKind,
-    says_out_of_memory,
     with_place,
 )
+
+if TYPE_CHECKING:
+    from gputui.protocol.deaths import Death
 
 _SIZE = r"([\d.]+) ?(bytes|[KMGT]iB)"
 _BYTES = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
@@ -23,16 +26,50 @@ class Description(NamedTuple):
     kind: CauseKind
     message: str
     stack: str | None = None
+    death: str | None = None
+    """The name of its row in gputui.protocol.deaths."""
 
 
 def describe(error: BaseException) -> Description:
-    """The kind of an error, its stack, and a message that names the user's innermost line."""
-    walked = traceback.extract_tb(error.__traceback__)
-    place = frames.innermost_users(frames.Frame(frame.filename, frame.lineno) for frame in walked)
+    """The kind of an error, its stack, and a message that names the user's innermost line.
+
+    Of a chain of exceptions, it describes the one that lies nearest to the root.
+    """
+    from gputui.protocol import deaths
+
+    first = min(_chain(error), key=lambda one: deaths.depth_of(_row_of(one)))
+    death, place = _row_of(first), _place(first) or _place(error)
     stack = "".join(traceback.format_exception(type(error), error, error.__traceback__))[-MAX_STACK_CHARS:]
-    if is_out_of_memory(error):
-        return Description("oom", with_place(_memory_message(str(error)), place), stack)
-    return Description("exception", with_place(one_line(error), place), stack)
+    if death and death.kind == "oom":
+        return Description("oom", with_place(_memory_message(str(first)), place), stack, death.name)
+    message = with_place(one_line(first), place)
+    if first is not error and deaths.depth_of(_row_of(error)) is deaths.Depth.ORDINARY:
+        message += f", which led to {with_place(one_line(error), _place(error))}"
+    return Description(death.kind if death else "exception", message, stack, death and death.name)
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    """The exceptions that Python prints for this one, in order, but for those that only steer a loop."""
+    chain = [error]
+    while earlier := chain[0].__cause__ or (None if chain[0].__suppress_context__ else chain[0].__context__):
+        if any(earlier is one for one in chain):
+            break
+        chain.insert(0, earlier)
+    return [one for one in chain if one is error or type(one).__name__ not in NOT_ERRORS]
+
+
+def _row_of(error: BaseException) -> Death | None:
+    from gputui.protocol import deaths  # Late, as compiling its patterns takes a while.
+
+    return deaths.in_an_error(f"{type(error).__name__}: {error}"[:MAX_STACK_CHARS])
+
+
+def _place(error: BaseException) -> frames.Frame | None:
+    """An error from a DataLoader's worker has its own frames in its message."""
+    walked = [
+        frames.Frame(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)
+    ]
+    return frames.innermost_users([*walked, *frames.in_text(str(error))])
 
 
 def is_from_a_signal_handler(error: BaseException) -> bool:
@@ -49,9 +86,8 @@ def is_from_a_signal_handler(error: BaseException) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and says_out_of_memory(str(error))
-    )
+    death = _row_of(error)
+    return death is not None and death.kind == "oom"
 
 
 def one_line(error: BaseException) -> str:

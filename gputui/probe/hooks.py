@@ -13,13 +13,15 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from gputui.probe import patches
+from gputui.probe import memory, patches
 from gputui.probe.integrations.table import BY_MODULE
 from gputui.probe.patches import call_after, compiling, loop, never_compiled, report, wrap
 from gputui.probe.profiling.ownership import TorchProfiler
+from gputui.probe.sender import profile_options
 from gputui.probe.steps.reading import Capture
 from gputui.probe.steps.shortcut import Shortcut
 from gputui.probe.watcher import guarded, watcher
+from gputui.protocol.requests import WHOLE_RUN_KINDS
 
 _running_pass = torch._C._current_graph_task_id
 _NO_PASS = -1
@@ -31,7 +33,12 @@ def install() -> None:
     attach()
     watcher.before_settling, watcher.after_settling = loop.before_settling, loop.after_settling
     watcher.watch_children()
-    os.register_at_fork(after_in_child=loop.forward.disarm)
+    os.register_at_fork(after_in_child=loop.after_fork)
+    memory.report_shortages(watcher.send_at_once)
+    if profile_options().get("kind") in WHOLE_RUN_KINDS:
+        from gputui.probe.profiling import whole_run
+
+        whole_run.start(watcher.send_at_once)
     watcher.ready_at = time.perf_counter()
 
 
@@ -46,7 +53,7 @@ def attach() -> None:
 
 def detach() -> None:
     """Leaves torch as it was."""
-    loop.forward.disarm()
+    loop.calls.forget_all()
     patches.undo_all()
 
 
@@ -57,6 +64,9 @@ def _add_hooks() -> None:
     wrap(torch.autograd, "_make_grads", _make_gradients)
     call_after(torch.optim.Optimizer, "__init__", loop.optimizer_made)
     wrap(_BaseDataLoaderIter, "__next__", _next_batch)
+    wrap(torch.nn.Module, "train", _set_mode)
+    for name in ("clip_grad_norm_", "clip_grad_value_"):
+        wrap(torch.nn.utils.clip_grad, name, _clip, also_in=torch.nn.utils)
     call_after(torch.amp.GradScaler, "__init__", lambda scaler: _wrap_scalers(type(scaler)))
     patches.undo_later(_wrapped_scalers.clear)
     _wrap_scalers(torch.amp.GradScaler)
@@ -148,6 +158,32 @@ def _next_batch(original: Any) -> Any:
     return __next__
 
 
+def _set_mode(original: Any) -> Any:
+    switching: set[int] = set()  # The threads that are inside the call, which goes on to every part.
+
+    def train(self: Any, mode: bool = True) -> Any:
+        if mode or _is_traced() or not self.training or get_ident() in switching:
+            return original(self, mode)
+        switching.add(get_ident())
+        try:
+            return original(self, mode)
+        finally:
+            switching.discard(get_ident())
+            report(loop.inspector.switched_to_eval, self)
+
+    return train
+
+
+def _clip(original: Any) -> Any:
+    def clip(*arguments: Any, **options: Any) -> Any:
+        if not _is_traced() and loop.inspector.is_close:
+            limit = arguments[1] if len(arguments) > 1 else options.get("max_norm", options.get("clip_value"))
+            report(loop.gradients_clipped, limit)
+        return original(*arguments, **options)
+
+    return clip
+
+
 def _wrap_scalers(scaler_class: type) -> None:
     """Wraps a GradScaler's class and its parents. FSDP's has a `scale` of its own."""
     for one in scaler_class.__mro__:
@@ -170,6 +206,8 @@ def _scale(original: Any) -> Any:
 
 def _scaler_step(original: Any) -> Any:
     def step(self: Any, optimizer: Any, *arguments: Any, **options: Any) -> Any:
+        if not _is_traced() and loop.inspector.clipping.is_suspect:
+            report(loop.inspector.clipping.scaler_stepped)
         result = original(self, optimizer, *arguments, **options)
         shortcut = watcher.shortcut
         if not shortcut or shortcut.passes.count:  # Otherwise the update has run, and has ended the step.

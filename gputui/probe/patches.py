@@ -64,16 +64,19 @@ def call_uncompiled(function: Callable[[], None]) -> None:
         _set_eval_frame(callback)
 
 
-def wrap(owner: Any, name: str, make: Callable[[Any], Any]) -> None:
-    """Replaces a function by what `make` makes of it."""
+def wrap(owner: Any, name: str, make: Callable[[Any], Any], also_in: Any = None) -> None:
+    """Replaces a function by what `make` makes of it. `also_in` is a module that has imported it."""
     original = getattr(owner, name)
     wrapper = functools.wraps(original)(never_compiled(make(original)))
-    setattr(owner, name, wrapper)
+    owners = [owner, also_in] if also_in else [owner]
+    for one in owners:
+        setattr(one, name, wrapper)
 
     def unwrap() -> None:
         # If a library has since wrapped the wrapper, its own wrapper must stay.
-        if getattr(owner, name) is wrapper:
-            setattr(owner, name, original)
+        for one in owners:
+            if getattr(one, name) is wrapper:
+                setattr(one, name, original)
 
     _undo.append(unwrap)
 

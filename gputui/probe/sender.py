@@ -38,8 +38,24 @@ Row = tuple[int, StepValues]
 ProfileRequest = Literal["planned", ProfileKind]
 """A profiler for the next steps, or "planned" for the one that the run was started with."""
 RecordType = Literal[
-    "stage", "device", "facts", "notice", "steps", "nonfinite", "account", "profile", "failure", "stack"
+    "stage",
+    "device",
+    "facts",
+    "notice",
+    "steps",
+    "nonfinite",
+    "account",
+    "profile",
+    "failure",
+    "stack",
+    "mistake",
+    "learning",
+    "checksums",
+    "origin",
+    "shortage",
 ]
+Send = Callable[..., None]
+"""Sends a record, given its type and its fields, from any thread."""
 
 
 def profile_options() -> ProfileOptions:
@@ -175,7 +191,7 @@ class Sender:
         elif request == requests.interrupt(os.getpid()):
             error = ctypes.py_object(KeyboardInterrupt)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(main_thread), error)
-        elif request in requests.PROFILE_KINDS:
+        elif request in requests.LIVE_PROFILE_KINDS:
             self.profile_request = request
 
     def _take(self) -> Iterator[dict[str, Any] | threading.Event]:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from gputui.probe import exits, failure, link
 from gputui.probe.account import Ledger
-from gputui.probe.sender import Sender, StepValues
+from gputui.probe.sender import RecordType, Sender, StepValues
 from gputui.probe.steps.clock import StepClock
 from gputui.probe.steps.passes import ThreadPasses
 from gputui.probe.steps.tracker import StepTracker
@@ -39,10 +39,14 @@ _SIDE_BY_SIDE = (
 )
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_inherited: list[StepTracker | None] = []
-"""The trackers that a forked child has inherited. Freeing their CUDA events would abort it."""
+_inherited: list[object] = []
 # An extra reference keeps them through the interpreter's shutdown too.
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_inherited))
+
+
+def keep_for_ever(inherited: object) -> None:
+    """For what a forked child has inherited. Freeing the CUDA events in it would abort the child."""
+    _inherited.append(inherited)
 
 
 def guarded(function: Function) -> Function:
@@ -66,8 +70,8 @@ class Watcher:
         self.broken = False
         """Whether an error has turned the probe off. It then stays off in forked children too."""
         self.optimizer_count = 0
-        self.after_settling: Callable[[], None] = lambda: None
-        """Called once the device has caught up, when waiting for it costs nothing."""
+        self.after_settling: Callable[[bool], None] = lambda device_is_idle: None
+        """Is told whether the device has caught up, so that waiting for it costs nothing."""
         self._watches_threads = self._watches_children = False
         self.reset()
 
@@ -97,8 +101,8 @@ class Watcher:
         self._sent_non_finite = False
 
     def after_fork(self) -> None:
-        """Starts afresh in a child. The parent's tracker is kept, as freeing CUDA events would abort it."""
-        _inherited.append(self.tracker)
+        """Starts afresh in a child."""
+        keep_for_ever(self.tracker)
         if self.tracker and self.tracker.clock.profile_session:
             self.tracker.clock.profile_session.tool.after_fork()
         self.reset()
@@ -142,6 +146,13 @@ class Watcher:
     def facts(self, facts: Facts) -> None:
         if self._connected().sends_steps:
             self._connected().facts(facts)
+
+    def send(self, record_type: RecordType, /, **fields: Any) -> None:
+        self._connected().send(record_type, **fields)
+
+    def send_at_once(self, record_type: RecordType, /, **fields: Any) -> None:
+        """Sends a record from any thread, and returns when it has left: the process may be about to die."""
+        self._send_apart(lambda sender: sender.send(record_type, **fields))
 
     def notice(self, topic: Topic, text: str) -> None:
         self._connected().notice(topic, text)
@@ -220,8 +231,7 @@ class Watcher:
         if self.tracker and complete and not self.off:
             self.before_settling()
             complete = self.tracker.finish(self.passes.take_all(), patience_s)
-            if complete and self.tracker.device_catches_up(_HURRIED_PATIENCE_S):
-                self.after_settling()
+            self.after_settling(complete and self.tracker.device_catches_up(_HURRIED_PATIENCE_S))
         account.close(complete=complete, patience_s=_PIPE_PATIENCE_S)
         self._connected().on_sent = None
         if self._claim:

@@ -46,6 +46,18 @@ class Facts(NamedTuple):
     """The UUIDs of the cards that the process uses beside its own device."""
     weights_digest: str | None = None
     """A hash of the weights after the last step, to tell whether all ranks agree."""
+    held_gb: dict[str, float] | None = None
+    """The VRAM of the weights, the gradients and the optimizers' state, just after an update."""
+    backward_line: str | None = None
+    """The line from which a script's backward pass starts."""
+    cpu_by_choice: bool | None = None
+    """Whether a script that trains on the CPU has hidden the GPUs, or uses one for something else."""
+    batch_checksums: list[int] | None = None
+    """Of the first batches that a script's DataLoader gave."""
+    input_checksums: list[int] | None = None
+    """Of the first inputs that its DDP model was given."""
+    batches_line: str | None = None
+    """The line at which those came."""
     burst_tflops: float | None = None
     memory_gb_per_s: float | None = None
     to_device_gb_per_s: float | None = None

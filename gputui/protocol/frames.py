@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Iterable
+from functools import lru_cache
+from types import FrameType
 from typing import NamedTuple
 
 _PROBE = re.compile(r"/gputui/probe/")
@@ -24,7 +27,13 @@ class Frame(NamedTuple):
     def __str__(self) -> str:
         return f"{self.file.rpartition('/')[2]}, line {self.line}"
 
+    @property
+    def short(self) -> str:
+        """As in train.py:24."""
+        return f"{self.file.rpartition('/')[2]}:{self.line}"
 
+
+@lru_cache(maxsize=4096)
 def is_users(file: str) -> bool:
     return not _NOT_THE_USERS.search(file.replace("\\", "/"))
 
@@ -37,6 +46,14 @@ def innermost_users(frames: Iterable[Frame]) -> Frame | None:
     """The last frame that is in the user's code. `frames` run from the outermost in, as in a traceback."""
     own = [frame for frame in frames if is_users(frame.file)]
     return own[-1] if own else None
+
+
+def current_users() -> Frame | None:
+    """The innermost frame of the user's code in the calling thread's stack."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return Frame(frame.f_code.co_filename, frame.f_lineno) if frame else None
 
 
 def in_text(stack: str) -> list[Frame]:

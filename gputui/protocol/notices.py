@@ -24,7 +24,12 @@ class Topic(Name):
     """A log has something that is not a number where a loss belongs."""
     PRINTED_NAN = "printed", "it trained on finite losses, but printed one that is not"
     PROBE_ABSENT = "absent", "the probe never arrived in a process that used torch"
+    UNKNOWN_ERROR = "error", "the log ends with an error"
+    """A log ends with an error that is not known to have ended its job."""
+    CUT_SHORT = "short", "the log stops short of its total"
 
+    NO_INSPECTION = "inspection", None
+    """The search for silent mistakes has met an error."""
     BAD_LOGGED_VALUE = "log", None
     SEVERAL_TRAINERS = "trainers", None
     """Threads or processes train side by side, and are not ranks."""

@@ -10,9 +10,12 @@ REQUESTS_FILE = "requests"
 STACK = "stack"
 """Asks where the main thread is."""
 
-ProfileKind = Literal["torch", "python", "nvtx"]
+ProfileKind = Literal["torch", "python", "nvtx", "nan", "memory"]
 PROFILE_KINDS: tuple[ProfileKind, ...] = get_args(ProfileKind)
+LIVE_PROFILE_KINDS: tuple[ProfileKind, ...] = ("torch", "python", "nvtx")
 """Each of these names is the request for that profiler."""
+WHOLE_RUN_KINDS: tuple[ProfileKind, ...] = ("nan", "memory")
+"""These wait for a fault that can come at any step, so they start with the process."""
 
 
 def interrupt(process: int) -> str:

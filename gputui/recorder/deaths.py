@@ -5,20 +5,26 @@ from msgspec.structs import replace
 from gputui import events
 from gputui.logs import endings
 from gputui.protocol.scratch import exit_file
-from gputui.recorder import torchrun
 from gputui.recorder.recorder import Recorder
 from gputui.runs.tail import end_of
 
 
 def unreported_failures(recorder: Recorder, code: int, cut_off: bool) -> list[events.Failure]:
     """`code` is the command's. `cut_off` says that a process never closed its account."""
-    if code < 0:
-        return []
     text = end_of(recorder.folder.output_path(recorder.node), endings.TAIL_BYTES).decode(errors="replace")
     hidden = [] if code else _hidden_exits(recorder)
+    cut_off = cut_off or "Segmentation fault" in text.rstrip().rpartition("\n")[2]
+    # After an exit with 0 a traceback may be one that the script has caught, so it takes another sign.
+    if not (code or cut_off or hidden or recorder.heard_failure):
+        return []
+    ending = endings.read(text, recorder.config.pattern)
+    printed = ending.failure
+    if printed is None:
+        return hidden
     if len(hidden) == 1 and not recorder.heard_failure:
-        return [_with_printed_error(hidden[0], text)]
-    return hidden + _printed_failures(recorder, text, code, cut_off)
+        return [_with_printed_error(hidden[0], printed)]
+    is_news = code >= 0 and _shows_a_death(recorder, printed, bool(code or (cut_off and ending.has_exited)))
+    return [*hidden, replace(printed, only_explains=not is_news)]
 
 
 def _hidden_exits(recorder: Recorder) -> list[events.Failure]:
@@ -42,27 +48,20 @@ def _hidden_exits(recorder: Recorder) -> list[events.Failure]:
     return found
 
 
-def _with_printed_error(failure: events.Failure, text: str) -> events.Failure:
+def _with_printed_error(failure: events.Failure, printed: events.Failure) -> events.Failure:
     """Hydra, and many a script, print an exception themselves and then exit with 1."""
-    printed = endings.failure_in(endings.after_the_last_loss(text))
-    if printed is None or printed.kind == "signal":
+    if printed.kind == "signal" or printed.death == "launcher":
         return failure
-    return replace(failure, kind=printed.kind, message=printed.message, stack=printed.stack, hidden_code=None)
+    words = {"kind": printed.kind, "message": printed.message, "stack": printed.stack, "death": printed.death}
+    return replace(failure, hidden_code=None, **words)
 
 
-def _printed_failures(recorder: Recorder, text: str, code: int, cut_off: bool) -> list[events.Failure]:
-    heard = recorder.heard_failure
-    cut_off = cut_off or "Segmentation fault" in text.rstrip().rpartition("\n")[2]
-    # After an exit with 0 a traceback may be one that the script has caught, so it takes another sign.
-    if not (code or cut_off or heard):
-        return []
-    last_words = endings.after_the_last_loss(text)
-    if failures := list(torchrun.silent_deaths(text if code else last_words)):
-        return failures
-    printed = endings.failure_in(last_words)
-    if printed is None:
-        return []
-    if printed.kind == "signal":
-        return [printed] if not heard and (code or cut_off) else []
-    # Printed losses are read late, so only the order of the lines shows whether any followed a failure.
-    return [printed] if (recorder.reads_printed_steps if heard else code) else []
+def _shows_a_death(recorder: Recorder, printed: events.Failure, ended_badly: bool) -> bool:
+    """Whether a printed failure is evidence in its own right, and not only the cause of a known one."""
+    # torchrun exits with 1 whatever happened, and a rank that a signal has killed reports nothing.
+    if printed.kind == "signal" and printed.rank_is_printed:
+        return True
+    if recorder.heard_failure:
+        # Printed losses are read late, so only the order of the lines shows whether any followed a failure.
+        return printed.kind != "signal" and recorder.reads_printed_steps
+    return ended_badly

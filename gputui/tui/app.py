@@ -13,6 +13,7 @@ from textual.screen import ModalScreen, Screen
 from gputui.config.run_config import Config
 from gputui.data.meta import Meta
 from gputui.errors import UsageError
+from gputui.protocol.requests import ProfileKind
 from gputui.recorder import launch
 from gputui.report.text.terminal import is_unicode
 from gputui.runs.folder import DEFAULT_GRACE_S, RunFolder
@@ -70,15 +71,22 @@ class GpuTui(App[None]):
         elif self._first_screen:
             self.push_screen(self._first_screen())
 
-    def run_again(self, meta: Meta, *, always_ask: bool = False) -> None:
+    def run_again(self, meta: Meta, *, always_ask: bool = False, profile: ProfileKind | None = None) -> None:
+        """Runs it with the same settings or, after asking, with a profile as well."""
         try:
             launch.check_repeatable(meta.config)
         except UsageError as error:
             self.complain(error)
             return
         placement = launch.Placement(meta.name, cwd=meta.cwd, variables=meta.variables)
-        start = partial(self.start_run, meta.config.without_repeats(), placement)
-        self._ask_to_start(f"Run {meta.name} again?", [meta], start, always_ask=always_ask)
+        config, question = meta.config.without_repeats(), f"Run {meta.name} again?"
+        if profile:
+            config, question = (
+                config.with_profile(profile),
+                f"Run {meta.name} again, with --profile {profile}?",
+            )
+        start = partial(self.start_run, config, placement)
+        self._ask_to_start(question, [meta], start, always_ask=always_ask or profile is not None)
 
     def run_trials(self, trials: "Trials", repeated: Sequence[Meta]) -> None:
         """Starts trials that repeat stored runs."""

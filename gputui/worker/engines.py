@@ -9,6 +9,7 @@ from gputui.probe.steps.clock import StepClock
 from gputui.probe.syncs import Syncs
 from gputui.protocol.facts import Facts
 from gputui.protocol.notices import Topic
+from gputui.protocol.requests import WHOLE_RUN_KINDS
 from gputui.protocol.series import Phase
 from gputui.protocol.stages import StageName
 from gputui.worker import graphs
@@ -30,7 +31,8 @@ class Engine:
     """Runs each step in the way that the preset asks for. Warm-up steps train too, and are only not timed."""
 
     def __init__(self, config: Config, step: TrainingStep, device: torch.device, sender: Sender) -> None:
-        name = config.params["engine"]
+        # These profilers follow each module, and cannot see into a graph.
+        name = "eager" if config.profile.kind in WHOLE_RUN_KINDS else config.params["engine"]
         self._name = name
         self._step = step
         self._sender = sender

@@ -9,12 +9,14 @@ import torch
 from gputui.config.run_config import Config
 from gputui.config.schema import schema_of
 from gputui.hardware import host
+from gputui.probe import memory
 from gputui.probe.device import describe
 from gputui.probe.failure import Description
 from gputui.probe.sender import Sender
 from gputui.probe.steps.clock import StepClock
 from gputui.protocol.facts import Facts
 from gputui.protocol.notices import Topic
+from gputui.protocol.requests import WHOLE_RUN_KINDS
 from gputui.protocol.stages import StageName
 from gputui.worker import devices, engines, training
 from gputui.worker.ranks import Ranks
@@ -41,6 +43,11 @@ def _run(config: Config, sender: Sender) -> int:
     if device.type == "cuda":
         # The default stream cannot be captured, and autograd ties each parameter to its first stream.
         torch.cuda.set_stream(torch.cuda.Stream(device))
+        memory.report_shortages(sender.send)
+    if config.profile.kind in WHOLE_RUN_KINDS:
+        from gputui.probe.profiling import whole_run
+
+        whole_run.start(sender.send)
     if ranks:
         ranks.join(config, device, sender)
     workload = _build(Context(device, sender, config))
@@ -48,6 +55,8 @@ def _run(config: Config, sender: Sender) -> int:
         healthy = training.train(workload, config, device, sender, ranks)
         # After a NaN the other ranks may be waiting for this one, and a failure makes torchrun end them.
         return 0 if healthy or not ranks else 1
+    if device.type != "cpu" and config.traits.loads_a_model:
+        sender.facts(memory.held_facts(device))
     clock = StepClock(sender, device, planned=config.steps, also_finite=config.traits.also_finite)
     _measure(workload, config.steps or 0, clock)
     return 0

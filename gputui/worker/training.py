@@ -1,11 +1,12 @@
 """The training loop of every preset."""
 
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 
 import torch
 
 from gputui.config.run_config import Config
+from gputui.probe import memory
 from gputui.probe.sender import Sender
 from gputui.probe.steps.clock import StepClock
 from gputui.protocol.facts import Facts
@@ -51,6 +52,9 @@ def train(
         sender.facts(Facts(cpu_reference=evidence.cpu_reference(training, batch)))
     initial_weights = evidence.sample_weights(training.model)
 
+    if device.type != "cpu":
+        _measure_memory_at_the_first_update(training.optimizer, device, sender)
+
     steps = config.steps or 0
     engine = Engine(config, step, device, sender)
     clock = StepClock(sender, device, planned=steps, also_finite=config.traits.also_finite)
@@ -77,3 +81,15 @@ def train(
         sender.facts(Facts(weights_digest=evidence.digest(training.model)))
         ranks.leave()
     return not clock.saw_non_finite
+
+
+def _measure_memory_at_the_first_update(
+    optimizer: torch.optim.Optimizer, device: torch.device, sender: Sender
+) -> None:
+    """Only then are the gradients and the optimizer's state both there, and in no captured graph."""
+
+    @cache
+    def measure_once() -> None:
+        sender.facts(memory.held_facts(device))
+
+    optimizer.register_step_post_hook(lambda *_: measure_once())

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gputui.analysis.checks import card, command, common, gate, inference, training
+from gputui.analysis.checks import card, command, common, gate, inference, learning, training
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Check
 from gputui.config.kinds import Kind
@@ -55,9 +55,12 @@ CHECKLISTS: dict[Kind, Checklist] = {
         ),
     ),
     "command": Checklist(
-        required=(command.finite,), shown=(command.exit_code, command.finite, command.loss, *_LIMITS)
+        required=(command.finite,),
+        shown=(command.exit_code, command.finite, learning.learning, command.loss, *_LIMITS),
     ),
-    "log": Checklist(required=(command.finite,), shown=(command.finite, command.loss, *_LIMITS)),
+    "log": Checklist(
+        required=(command.finite,), shown=(command.finite, learning.learning, command.loss, *_LIMITS)
+    ),
 }
 
 
@@ -73,6 +76,8 @@ def evaluate(run: RunData, metrics: Metrics) -> Checked:
     made = {function: check for function in functions if (check := function(run, metrics))}
     # A gate that could not compare has not passed either.
     required = [*checklist.required, *(one for one in (gate.repeats, gate.slowdown) if one in made)]
+    if learning.learning in made and made[learning.learning].detail == learning.ONLY_ZEROS:
+        required.append(learning.learning)
     reasons = (_why_not_passed(made.get(function)) for function in required)
     return Checked(list(made.values()), next(filter(None, reasons), None))
 

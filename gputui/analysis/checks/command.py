@@ -1,6 +1,6 @@
 """The checks of a user's own command, and of a log."""
 
-from gputui.analysis import accounts, causes, recovery
+from gputui.analysis import accounts, nans, recovery
 from gputui.analysis.checks import common, training
 from gputui.analysis.checks.base import judged, not_yet, skip, why_losses_are_missing
 from gputui.analysis.metrics.table import Metrics
@@ -22,7 +22,7 @@ def exit_code(run: RunData, metrics: Metrics) -> Check | None:
 
 
 def finite(run: RunData, metrics: Metrics) -> Check | None:
-    if causes.non_finite(run):
+    if nans.non_finite(run):
         return common.finite(run, metrics)
     losses = len(run.lead.series[StepSeries.LOSS])
     if not losses:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gputui.analysis import causes, throttle, timing
+from gputui.analysis import causes, nans, throttle, timing
 from gputui.analysis.checks.base import (
     ON_CPU,
     ONLY_A_LOG,
@@ -66,8 +66,9 @@ def completed(run: RunData, metrics: Metrics) -> Check | None:
 
 
 def finite(run: RunData, metrics: Metrics) -> Check | None:
-    if cause := causes.non_finite(run):
-        return judged("finite", False, cause.message[0].lower() + cause.message[1:-1])
+    if cause := nans.non_finite(run):
+        sentence = cause.message.partition(". ")[0].removesuffix(".")
+        return judged("finite", False, sentence[0].lower() + sentence[1:])
     if not metrics.steps:
         return not_yet(run, "finite")
     if missing := why_losses_are_missing(run):

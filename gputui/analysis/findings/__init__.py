@@ -1,17 +1,20 @@
-"""Findings: why a run is slower or less safe than it could be. They never change its status.
+"""Findings: why a run is slower, less safe or learns less than it could. They never change its status.
 
 A false alarm costs more trust than a finding that is missed, so each asks for a large and lasting effect.
 """
 
 from collections.abc import Callable
 
-from gputui.analysis.findings import learning, machine, memory, pace, waiting
+from gputui.analysis.findings import learning, machine, memory, mistakes, pace, replicas, waiting
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Finding
 from gputui.config.kinds import Kind
 from gputui.data.run import RunData
 
 _FINDERS = (
+    machine.gpu_unused,
+    replicas.replicas_differ,
+    replicas.duplicate_batches,
     memory.memory_growth,
     memory.near_oom,
     machine.throttled,
@@ -33,6 +36,7 @@ _BY_DESIGN: dict[Kind, tuple[Callable[[RunData, Metrics], Finding | None], ...]]
 """What a kind of run does on purpose, and is not told about. These wait for the device to time it."""
 _EXPLAINS = {
     "input_bound": ("launch_bound", "step_spikes", "host_sync"),
+    "grads_not_cleared": ("loss_spike",),
     "straggler": ("launch_bound",),
     "host_sync": ("launch_bound",),
     "shared_gpu": ("launch_bound",),
@@ -42,6 +46,7 @@ _EXPLAINS = {
 
 def find(run: RunData, metrics: Metrics) -> list[Finding]:
     finders = [finder for finder in _FINDERS if finder not in _BY_DESIGN.get(run.config.kind, ())]
-    found = [finding for finder in finders if (finding := finder(run, metrics))]
+    found = mistakes.seen_by_the_probe(run)
+    found += [finding for finder in finders if (finding := finder(run, metrics))]
     explained = {symptom for finding in found for symptom in _EXPLAINS.get(finding.kind, ())}
     return [finding for finding in found if finding.kind not in explained]

@@ -13,11 +13,12 @@ from gputui.units import number
 _CANDIDATES = 8
 _BEFORE = 60
 _LASTING = 3
+_LEAST_LOSSES = 8
 
 
 def loss_spike(run: RunData, metrics: Metrics) -> Finding | None:
     loss = run.lead.series[StepSeries.LOSS]
-    if len(loss) < 30 or loss.first_non_finite():
+    if len(loss) < _LEAST_LOSSES or loss.first_non_finite():
         return None
     with np.errstate(all="ignore"):
         what = _divergence(loss) or _largest_spike(run.lead)
@@ -31,7 +32,7 @@ def loss_spike(run: RunData, metrics: Metrics) -> Finding | None:
 
 def _divergence(loss: Series) -> str | None:
     early, late = float(np.abs(loss.y[:20]).max()), float(loss.y[-5:].min())
-    if not 0 < 100 * early < late:
+    if len(loss) < 30 or not 0 < 100 * early < late:
         return None
     steps, values = loss.outline()
     return f"The loss diverged after step {steps[values <= early][-1]:,.0f}, and is now {number(loss.last)}."
@@ -45,7 +46,7 @@ def _largest_spike(rank: Rank) -> str | None:
     fresh = [
         step for step in candidates if not len(rank.series[StepSeries.WARMUP].values_between(step - 10, step))
     ]
-    spikes = {step: sizes for step in fresh if (sizes := _spike(loss, step))}
+    spikes = {step: sizes for step in fresh if (sizes := _spike(loss, step) or _tower(loss, step))}
     gaps = np.diff(sorted(spikes))
     gaps = gaps[gaps > 10]
     # What returns at a fixed period, such as a target network's update, is part of the method.
@@ -72,6 +73,21 @@ def _spike(loss: Series, step: float) -> tuple[float, float] | None:
     return (
         (usual, peak) if peak > line and ((near > line).sum() >= _LASTING or peak >= usual + start) else None
     )
+
+
+def _tower(loss: Series, step: float) -> tuple[float, float] | None:
+    """The same for a spike that no history is needed for: to several times the usual, and above the start.
+
+    It may come in the first steps, in a log with few lines, or after a steep fall that would count as noise.
+    """
+    before, after = loss.around(step, 12, 10)
+    if len(before) < 5:
+        return None
+    usual, peak = float(np.median(before)), float(after.max())
+    noise = float(np.median(np.abs(np.diff(before))))
+    is_steady = 0 < noise < 0.15 * usual
+    is_rare = (loss.y > (usual + peak) / 2).sum() <= max(_LASTING, 0.1 * len(loss))
+    return (usual, peak) if is_steady and is_rare and peak > max(3 * usual, loss.first or 0) else None
 
 
 def vanishing_updates(run: RunData, metrics: Metrics) -> Finding | None:

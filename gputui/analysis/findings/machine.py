@@ -1,4 +1,4 @@
-"""A card that is held back, shared or badly used, and a rank that the others wait for."""
+"""A card that is unused, held back, shared or badly used, and a rank that the others wait for."""
 
 import re
 import statistics
@@ -6,14 +6,33 @@ import statistics
 import numpy as np
 
 from gputui.analysis import ranks, throttle, timing
+from gputui.analysis.findings.mistakes import at
 from gputui.analysis.findings.waiting import MIN_READINGS
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Finding
 from gputui.data.run import RunData
 from gputui.protocol.series import GpuSeries
-from gputui.units import milliseconds, percent
+from gputui.units import card_name, milliseconds, percent
 
 _FP32_PRODUCT = re.compile(r"sgemm|gemm_f32f32_f32f32")
+
+
+def gpu_unused(run: RunData, metrics: Metrics) -> Finding | None:
+    device, facts = run.lead.device, run.lead.facts
+    # Only the probe says whether the CPU was chosen, so presets and older runs have no such finding.
+    if not (run.on_cpu and device and run.cards) or facts.cpu_by_choice is not False:
+        return None
+    advice = "Move the model and each batch with .to('cuda'). If torch sees no GPU, run `gputui doctor`."
+    if device.cuda is None:
+        advice = f"torch {device.torch} is built without CUDA. Install a build that has it."
+    card = next(iter(run.cards.values()))
+    return Finding(
+        "gpu_unused",
+        f"It trains on the CPU{at(facts.backward_line)}, although the machine has a GPU "
+        f"({card_name(card.info.name)}).",
+        "Most models train many times as fast on a GPU.",
+        f"{advice} If the CPU is meant, set CUDA_VISIBLE_DEVICES to nothing.",
+    )
 
 
 def throttled(run: RunData, metrics: Metrics) -> Finding | None:

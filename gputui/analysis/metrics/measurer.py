@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from gputui.analysis import ranks, timing
-from gputui.analysis.metrics import energy, work
+from gputui.analysis.metrics import energy, memory, work
 from gputui.analysis.metrics.table import METRICS, Metrics
 from gputui.data.parts import Rank
 from gputui.data.run import RunData
@@ -38,6 +38,7 @@ class Measurer:
         self.lead: Rank = run.lead
         self.facts: Facts = run.lead.facts
         self.profile: Profile | None = run.lead.profiles.get("torch")
+        self.memory_profile: Profile | None = memory.profile(run)
         self._most_steps = timing.SAMPLE_SIZE if run.live and not run.ended else None
         self._timed_steps, self._timed_ms = run.lead.timed_ms.thinned(self._most_steps)
 
@@ -125,6 +126,9 @@ class Measurer:
         return ranks.slowest(self._run)
 
     # The run as a whole
+
+    def memory_split_gb(self) -> dict[str, float] | None:
+        return memory.split_gb(self._run)
 
     def duration_s(self) -> float | None:
         return self._run.latest_t - self._run.meta.created if self._run.traits.runs_here else None

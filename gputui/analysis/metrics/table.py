@@ -118,6 +118,13 @@ class Metrics:
         lambda run: run.largest(StepSeries.PEAK_MEM_GB),
         column=Column("VRAM", place=30, shows_change=True),
     )
+    memory_gb: dict[str, float] | None = metric("", "GB", lambda run: run.memory_split_gb())
+    memory_by_module_gb: dict[str, float] | None = metric(
+        "", "GB", lambda run: run.memory_profile.modules_gb if run.memory_profile else None
+    )
+    memory_by_line_gb: dict[str, float] | None = metric(
+        "", "GB", lambda run: run.memory_profile.lines_gb if run.memory_profile else None
+    )
     peak_ram_gb: float | None = metric(
         "peak RAM",
         "GB",

@@ -5,14 +5,14 @@ import time
 
 import click
 
-from gputui.cli import completers, options
+from gputui.cli import completers
 from gputui.errors import UsageError
-from gputui.protocol.requests import ProfileKind
+from gputui.protocol.requests import LIVE_PROFILE_KINDS, ProfileKind
 
 
 @click.command()
 @click.argument("reference", metavar="RUN", shell_complete=completers.runs)
-@click.argument("kind", type=options.PROFILERS, default="torch")
+@click.argument("kind", type=click.Choice(LIVE_PROFILE_KINDS), default="torch")
 def profile(reference: str, kind: ProfileKind) -> None:
     """Profile the next few steps of a live run, and print the result."""
     from gputui.analysis.profiling import why_not_now

@@ -5,11 +5,14 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from gputui.probe.patches import call_after, loop
+from gputui.probe.patches import call_after, compiling, loop, report, wrap
+from gputui.probe.watcher import watcher
 
 
 def hook_ddp(module: ModuleType) -> None:
     call_after(module.DistributedDataParallel, "__init__", _ddp_made)
+    if hasattr(module.DistributedDataParallel, "_pre_forward"):
+        wrap(module.DistributedDataParallel, "_pre_forward", _before_forward)
 
 
 def hook_fsdp(module: ModuleType) -> None:
@@ -26,6 +29,15 @@ def hook_fully_shard(module: ModuleType) -> None:
 
 def _ddp_made(model: Any) -> None:
     loop.figures.layout.averages_over(model.process_group.size())
+
+
+def _before_forward(original: Any) -> Any:
+    def before_forward(self: Any, /, *arguments: Any, **options: Any) -> Any:
+        if not compiling() and not (watcher.shortcut or watcher.capturing):
+            report(loop.inspector.model_called, (arguments, options))
+        return original(self, *arguments, **options)
+
+    return before_forward
 
 
 def _fsdp_made(model: Any) -> None:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import time
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gputui.probe import failure, link
 from gputui.probe.profiling.tool import SCRIPTS_OWN, Tool, Unavailable
 from gputui.probe.sender import ProfileRequest, Sender, profile_options
 from gputui.protocol.notices import Topic
-from gputui.protocol.requests import ProfileKind
+from gputui.protocol.requests import WHOLE_RUN_KINDS, ProfileKind
+
+if TYPE_CHECKING:
+    from gputui.probe.profiling.whole_run import Vigil
 
 _NEVER = 2**62
 
@@ -32,6 +35,10 @@ def start(
     kind = options["kind"] if request == "planned" else request
     if kind is None or (kind == "python" and link.rank_and_size()[0]):
         return None
+    if kind in WHOLE_RUN_KINDS:
+        from gputui.probe.profiling.whole_run import Vigil
+
+        return WholeRunSession(Vigil.running, sender) if Vigil.running else None
     planned = planned or options["steps"]
     left = planned - done if planned and planned > done else None
     wait = options["wait"] if at_start else 0
@@ -135,6 +142,22 @@ class Session:
         with suppress(Exception):
             self.tool.stop()
         _give_up(self._sender, self.tool.kind, error)
+
+
+class WholeRunSession(Session):
+    """Tells a profiler that is already running of the steps, all of which it slows."""
+
+    def __init__(self, vigil: Vigil, sender: Sender) -> None:
+        super().__init__(vigil, sender, 0, 0, _NEVER, _NEVER)
+        self._vigil = vigil
+
+    def step_ended(self, step: int) -> bool:
+        self._vigil.step = step + 1
+        return True
+
+    def close(self, step: int) -> None:
+        self._vigil.run_ends()
+        self._sender.profile_request = "planned"  # For the next clock, if the process trains again.
 
 
 def _give_up(sender: Sender, kind: ProfileKind, error: Exception) -> None:

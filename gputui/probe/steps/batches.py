@@ -19,7 +19,7 @@ _STEPS_TO_RESTART = 3
 """A loader that ran beside another has so many steps to start its next epoch."""
 
 
-class _Epoch:
+class Epoch:
     """One pass through a loader."""
 
     def __init__(self, iterator: Any) -> None:
@@ -40,6 +40,10 @@ class _Epoch:
         self.exhausted = False
         self.trained_on = False
         self.ran_beside_another = False
+        self.is_watched = True
+        """Whether the inspection still wants its batches."""
+        self.watch: Any = None
+        """What the inspection has noted of it."""
 
     @property
     def is_over(self) -> bool:
@@ -64,7 +68,7 @@ class Batches:
         """Into how many parts the training's sampler cuts the data for the ranks, if it does."""
         self.countable = True
         """False once a sampler's size has proved wrong, or batches may outlast their loader."""
-        self.epochs: deque[_Epoch] = deque(maxlen=64)
+        self.epochs: deque[Epoch] = deque(maxlen=64)
         """Those that have fetched, and are not known to be done with."""
         self._datasets: set[int] = set()
         """Those that have been trained on."""
@@ -74,10 +78,10 @@ class Batches:
         """The datasets that were peeked at before the last pass."""
         self._used: list[int] = []
 
-    def fetched(self, iterator: Any, batch: Any) -> None:
-        epoch = iterator.__dict__.get("_gputui_epoch")
+    def fetched(self, iterator: Any, batch: Any) -> Epoch:
+        epoch: Epoch | None = iterator.__dict__.get("_gputui_epoch")
         if epoch is None:
-            epoch = iterator._gputui_epoch = _Epoch(iterator)
+            epoch = iterator._gputui_epoch = Epoch(iterator)
             self._awaited.pop(epoch.dataset, None)
         if epoch not in self.epochs:
             self.epochs.append(epoch)
@@ -87,6 +91,7 @@ class Batches:
         epoch.waiting.append(rows if rows and is_short_last else epoch.size)
         if not (epoch.size_is_sure or is_short_last) and rows not in (None, epoch.size):
             epoch.size_is_wrong = True
+        return epoch
 
     def exhausted(self, iterator: Any) -> None:
         # With persistent workers the same iterator runs the next epoch.
@@ -137,13 +142,13 @@ class Batches:
             self.countable = self.countable and max(self._awaited.values()) <= _STEPS_TO_RESTART
         return 0 if _UNKNOWN_SIZE in used else sum(used)
 
-    def _take_surplus(self, epoch: _Epoch) -> None:
+    def _take_surplus(self, epoch: Epoch) -> None:
         if epoch.lookahead is None:
             epoch.lookahead = len(epoch.waiting)
         while len(epoch.waiting) > epoch.lookahead:
             self._used.append(epoch.waiting.popleft())
 
-    def _drop(self, epoch: _Epoch) -> None:
+    def _drop(self, epoch: Epoch) -> None:
         self.epochs.remove(epoch)
         epoch.waiting.clear()
         has_restarted = any(other.dataset == epoch.dataset for other in self.epochs)

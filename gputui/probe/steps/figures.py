@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import torch
@@ -30,6 +31,8 @@ class Figures:
         if (world_size := link.rank_and_size()[1]) > 1:
             replicas = layout.count_replicas(world_size, self.batches.data_shards, weights)
             facts = facts._replace(replicas=replicas, replicas_unknown=replicas is None)
+        if watcher.device is not None and watcher.device.type == "cpu":
+            facts = facts._replace(cpu_by_choice=_has_chosen_the_cpu())
         watcher.facts(facts)
 
     def add_to_step(self, tracker: StepTracker, optimizer: Any, *, alone: bool) -> None:
@@ -49,3 +52,10 @@ class Figures:
         if not (self.batches.countable or self._said_uncountable):
             self._said_uncountable = True
             watcher.facts(Facts(samples_unknown=True))
+
+
+def _has_chosen_the_cpu() -> bool:
+    """Whether a script whose loss is on the CPU has hidden the GPUs, or does other work on one."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
+        return True
+    return torch.cuda.is_initialized() and torch.cuda.max_memory_allocated() > 0

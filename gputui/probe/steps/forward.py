@@ -1,4 +1,4 @@
-"""Noticing where a forward pass starts, so that what comes before it is not counted as part of it.
+"""Noticing calls of modules, such as the one that starts a forward pass.
 
 torch's own hook for all modules will not do: torch.export and torch.compile act differently while it is set.
 """
@@ -15,30 +15,58 @@ from torch.nn import Module
 _FREE_TOOL_IDS = (3, 4)
 
 
+Listener = Callable[[Module], None]
+
+
+class ModuleCalls:
+    """Tells its listeners of each call of a module. While it has none, it costs nothing."""
+
+    def __init__(self) -> None:
+        self._trap = _Monitor(self._sprung) if hasattr(sys, "monitoring") else _Attribute(self._sprung)
+        self._listeners: tuple[Listener, ...] = ()
+        self._retired = False
+
+    def listen(self, listener: Listener) -> bool:
+        """Says whether the calls can be seen."""
+        if self._retired or not (self._listeners or self._trap.set()):
+            return False
+        if listener not in self._listeners:
+            self._listeners += (listener,)
+        return True
+
+    def forget(self, listener: Listener) -> None:
+        if listener in self._listeners:
+            self._listeners = tuple(one for one in self._listeners if one != listener)
+            if not self._listeners:
+                self._trap.clear()
+
+    def forget_all(self) -> None:
+        for listener in self._listeners:
+            self.forget(listener)
+
+    def retire(self) -> None:
+        """Stops for good, before Dynamo could trace it."""
+        self._retired = True
+        self.forget_all()
+
+    def _sprung(self, module: Module) -> None:
+        for listener in self._listeners:
+            listener(module)
+
+
 class ForwardWatch:
     """Once armed, it reports the next call of any module with gradients on, and disarms itself."""
 
-    def __init__(self, on_forward: Callable[[], None]) -> None:
-        self._on_forward = on_forward
-        self._trap = _Monitor(self._sprung) if hasattr(sys, "monitoring") else _Attribute(self._sprung)
-        self._armed = False
-        self._retired = False
+    def __init__(self, calls: ModuleCalls, on_forward: Callable[[], None]) -> None:
+        self._calls, self._on_forward = calls, on_forward
 
     def arm(self) -> None:
-        if not (self._armed or self._retired):
-            self._armed = self._trap.set()
+        self._calls.listen(self._called)
 
     def disarm(self) -> None:
-        if self._armed:
-            self._armed = False
-            self._trap.clear()
+        self._calls.forget(self._called)
 
-    def retire(self) -> None:
-        """Disarms it for good, before Dynamo could trace it."""
-        self._retired = True
-        self.disarm()
-
-    def _sprung(self) -> None:
+    def _called(self, module: Module) -> None:
         if torch.is_grad_enabled():
             self.disarm()
             self._on_forward()
@@ -47,7 +75,7 @@ class ForwardWatch:
 class _Monitor:
     """From Python 3.12 on, the interpreter itself can report that a function has been entered."""
 
-    def __init__(self, sprung: Callable[[], None]) -> None:
+    def __init__(self, sprung: Listener) -> None:
         self._sprung = sprung
         self._monitoring: Any = vars(sys)["monitoring"]
         self._code = Module._call_impl.__code__
@@ -60,23 +88,26 @@ class _Monitor:
             if self._tool is None:
                 return False
             monitoring.use_tool_id(self._tool, "gputui")
-            monitoring.register_callback(self._tool, monitoring.events.PY_START, lambda *_: self._sprung())
+            monitoring.register_callback(self._tool, monitoring.events.PY_START, self._entered)
         monitoring.set_local_events(self._tool, self._code, monitoring.events.PY_START)
         return True
 
     def clear(self) -> None:
         self._monitoring.set_local_events(self._tool, self._code, 0)
 
+    def _entered(self, *_: Any) -> None:
+        self._sprung(sys._getframe(1).f_locals["self"])
+
 
 class _Attribute:
     """Before that, it stands in for an attribute that every call of a module reads. Both give None."""
 
-    def __init__(self, sprung: Callable[[], None]) -> None:
+    def __init__(self, sprung: Listener) -> None:
         self._sprung = sprung
 
     def __get__(self, module: Module | None, owner: type | None = None) -> None:
         if module is not None:
-            self._sprung()
+            self._sprung(module)
 
     def set(self) -> bool:
         if vars(Module).get("_compiled_call_impl", self) is not None:

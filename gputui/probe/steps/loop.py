@@ -13,17 +13,18 @@ import weakref
 from threading import get_ident
 from typing import Any
 
+from gputui.probe.inspection.inspector import Inspector
 from gputui.probe.steps import tensors
 from gputui.probe.steps.figures import Figures
-from gputui.probe.steps.forward import ForwardWatch
+from gputui.probe.steps.forward import ForwardWatch, ModuleCalls
 from gputui.probe.steps.losses import BackwardCall, LossFinder
-from gputui.probe.steps.optimizers import Optimizers, can_change_weights, holds_nan, updates_under_way
+from gputui.probe.steps.optimizers import Optimizers, can_change_weights, updates_under_way
 from gputui.probe.steps.passes import Grade, Passes
 from gputui.probe.steps.reading import Capture, keep_losses, read_pass, tracker_on
 from gputui.probe.steps.silent import WeightMark
 from gputui.probe.steps.tracker import StepTracker
 from gputui.probe.steps.updates import Habits, Updates
-from gputui.probe.watcher import guarded, watcher
+from gputui.probe.watcher import guarded, keep_for_ever, watcher
 from gputui.protocol.notices import Topic
 from gputui.protocol.series import Phase
 
@@ -39,8 +40,10 @@ class Loop:
         self.habits = Habits()
         self.losses = LossFinder()
         self.figures = Figures()
-        self.forward = ForwardWatch(guarded(lambda: self._mark(Phase.OTHER, then=Phase.FORWARD)))
+        self.calls = ModuleCalls()
+        self.forward = ForwardWatch(self.calls, guarded(lambda: self._mark(Phase.OTHER, then=Phase.FORWARD)))
         self._optimizers = Optimizers()
+        self.inspector = Inspector(self._optimizers, self.calls)
         self._updates = Updates(self.habits, self._optimizers, self.losses, self.figures, self.forward)
         self._silent, self._clearing = self._updates.silent, self._updates.clearing
         self._pass_count = 0
@@ -53,6 +56,7 @@ class Loop:
 
     def optimizer_made(self, optimizer: Any) -> None:
         self._optimizers.add(optimizer)
+        self.inspector.optimizer_made(optimizer)
         # Before any training, a library may run one update only to create the optimizer's state.
         self._passes_at_update[id(optimizer)] = self._pass_count or -1
         watcher.optimizer_count, watcher.shortcut = len(self._optimizers.alive), None
@@ -60,10 +64,15 @@ class Loop:
 
     def dynamo_starts(self, allows_shortcuts: bool) -> None:
         self.habits.allows_shortcuts, watcher.shortcut = allows_shortcuts, None
-        self.forward.retire()
+        self.calls.retire()
         if self.habits.saw_update and self._optimizers.alive:  # It may be about to compile the update.
             self.habits.saw_update = False
             self._look_at_gradients(watcher.passes.get(self._thread or 0, Passes()))
+
+    def after_fork(self) -> None:
+        self.calls.forget_all()
+        keep_for_ever(self.inspector)
+        self.inspector = Inspector(self._optimizers, self.calls)
 
     # Data
 
@@ -78,7 +87,9 @@ class Loop:
 
     def after_fetch(self, iterator: Any, batch: Any) -> None:
         self._mark(Phase.DATA, then=Phase.FORWARD)
-        self.figures.batches.fetched(iterator, batch)
+        epoch = self.figures.batches.fetched(iterator, batch)
+        if epoch.is_watched:
+            self.inspector.fetched(epoch, iterator, batch)
 
     # Backward passes
 
@@ -96,6 +107,9 @@ class Loop:
                 return False
             tracker, (grade, kept) = watcher.tracker, found
         in_closure = self._add_pass(tracker, grade, kept).update_depth > 0
+        if grade.trains and not self.inspector.free_steps():
+            holds = self.figures.layout.keeps_gradients
+            self.inspector.before_pass(BackwardCall(*arguments, **options), holds_the_weights=holds)
         if tracker.times_phases and grade.trains:
             self._mark(Phase.FORWARD, then=Phase.BACKWARD)
         is_watched = tracker.times_phases or self._clearing.steps_to_watch > 0 or not self.habits.saw_update
@@ -214,6 +228,8 @@ class Loop:
         passes.update_depth += 1
         if passes.update_depth == 1:
             passes.optimizer_id = id(optimizer)
+            if not self.capture:
+                self.inspector.before_update(optimizer)
             self._mark(Phase.OTHER, then=Phase.OPTIMIZER)
 
     def after_update(self, optimizer: Any, skipped: bool = False) -> None:
@@ -239,17 +255,24 @@ class Loop:
         if watcher.passes[get_ident()].count and not (self.capture or watcher.manual):
             self._updated(getattr(optimizer, "optimizer", optimizer), skipped=True)
 
+    def gradients_clipped(self, limit: Any) -> None:
+        if self.losses.scaler is not None and watcher.passes.current().is_mid_step:
+            self.inspector.clipped(self.losses.scaler, limit)
+
     def before_settling(self) -> None:
         self.figures.say_if_uncountable()
         if watcher.tracker and not self.habits.saw_update:
             self._updates.end_if_silent(watcher.tracker)
             self._updates.end_held(watcher.tracker)
 
-    def after_settling(self) -> None:
-        account = watcher.open_account()
-        account.nan_weights = holds_nan(self._optimizers.weights())
-        if not watcher.manual:
-            account.blind_updates += self._silent.count_missed()
+    def after_settling(self, device_is_idle: bool) -> None:
+        inspector, self.inspector = self.inspector, Inspector(self._optimizers, self.calls)
+        if device_is_idle:
+            account = watcher.open_account()
+            account.nan_weights = inspector.has_bad_weights()
+            if not watcher.manual:
+                account.blind_updates += self._silent.count_missed()
+        inspector.settle(may_wait=device_is_idle)
 
     def _check_update_depth(self, passes: Passes, entering: int = 0) -> None:
         """Finds out whether the update that was under way still is, or has raised."""
@@ -262,6 +285,8 @@ class Loop:
         key, tracker, watcher.shortcut = id(optimizer), watcher.tracker, None
         saw_a_pass = self._passes_at_update.get(key) != self._pass_count or watcher.passes.current().count
         self._passes_at_update[key] = self._pass_count
+        if tracker and saw_a_pass:
+            self.inspector.after_update(optimizer, skipped=skipped)
         if watcher.manual:
             return
         if not saw_a_pass and can_change_weights(optimizer):
@@ -269,13 +294,15 @@ class Loop:
         if watcher.account:
             watcher.account.updates += 1
         if tracker:
-            self._updates.end(tracker, optimizer, skipped=skipped, hooked=True)
+            free_steps = self.inspector.free_steps() - 1
+            self._updates.end(tracker, optimizer, skipped=skipped, hooked=True, free_steps=free_steps)
 
     def _change_thread(self, tracker: StepTracker, thread: int) -> None:
         """Notices threads that train side by side. Their optimizers do not take turns in one step."""
         tracker.end_round()
         if self._thread in sys._current_frames() and not self.habits.several_threads:
             self.habits.several_threads = True
+            self.inspector.turn_off()  # It reads gradients, which another thread may be replacing.
             watcher.notice(Topic.SEVERAL_TRAINERS, _SEVERAL_THREADS)
         if thread != threading.main_thread().ident:
             watcher.watch_threads()

@@ -64,7 +64,8 @@ class LossFinder:
         self.has_scaled = False
         self._scaled_count = 0
         """How many scaled losses have not been backpropagated yet."""
-        self._scaler: Any = None
+        self.scaler: Any = None
+        """The one that scaled a loss last."""
         self.is_plain = True
         """Whether no library has ever said what the loss is, and every loss has been whole."""
 
@@ -74,7 +75,7 @@ class LossFinder:
             # A subclass's `scale` may call its parent's.
             if result is not loss and result.requires_grad and _UNSCALED not in result.__dict__:
                 result.__dict__[_UNSCALED], self.has_scaled = (loss, factor), True
-                self._scaled_count, self._scaler = self._scaled_count + 1, scaler
+                self._scaled_count, self.scaler = self._scaled_count + 1, scaler
         elif isinstance(loss, (list, tuple)) and isinstance(result, (list, tuple)):
             for one_loss, one_result in zip(loss, result):
                 self.scaled(one_loss, one_result, scaler, factor)
@@ -95,7 +96,7 @@ class LossFinder:
         if found:
             self._scaled_count = max(self._scaled_count - 1, 0)
             return found
-        scale = getattr(self._scaler, "_scale", None) if self._scaled_count else None
+        scale = getattr(self.scaler, "_scale", None) if self._scaled_count else None
         self._scaled_count = 0
         # With a scale, the script has worked on the scaled loss, as in `scaler.scale(loss) / 2`.
         return (tensor if scale is None else tensor.detach() / scale.to(tensor.device)), 1.0

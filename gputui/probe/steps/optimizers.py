@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from types import FrameType
 from typing import Any, cast
 
@@ -43,7 +42,7 @@ class Optimizers:
         ]
 
     def weights(self) -> Iterator[torch.Tensor]:
-        return (weight for optimizer in self.all() for weight in _real_weights(optimizer))
+        return (weight for optimizer in self.all() for weight in weights_of(optimizer))
 
     def first_weight(self, optimizer_id: int | None = None) -> torch.Tensor | None:
         """The first that is trained: by the optimizer with this id, or else by any."""
@@ -51,18 +50,14 @@ class Optimizers:
         first = optimizer.param_groups[0]["params"][:1] if optimizer else ()
         if first and first[0].requires_grad:  # Nearly always, and it saves going through them.
             return cast("torch.Tensor", first[0])
-        weights = _real_weights(optimizer) if optimizer else self.weights()
+        weights = weights_of(optimizer) if optimizer else self.weights()
         return next((weight for weight in weights if weight.requires_grad), None)
 
 
-def holds_nan(weights: Iterable[torch.Tensor]) -> bool:
-    """Whether any has a NaN among its first values, as a NaN gradient leaves. It waits for the device."""
-    for weight in weights:
-        with suppress(RuntimeError, ValueError):  # Some kinds of tensor cannot be read like this.
-            # FSDP frees the storage of a weight that is not in use.
-            if tensors.local(weight).untyped_storage().size() and tensors.first_values(weight).isnan().any():
-                return True
-    return False
+def trained_weights(weights: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """Those that an update can change, by id. If there is none, all of them."""
+    by_id = {id(weight): weight for weight in weights}
+    return {key: one for key, one in by_id.items() if one.requires_grad or one.grad is not None} or by_id
 
 
 def can_change_weights(optimizer: Any) -> bool:
@@ -70,9 +65,9 @@ def can_change_weights(optimizer: Any) -> bool:
     rates = [group.get("lr") for group in optimizer.param_groups]
     if all(isinstance(rate, (int, float)) and rate == 0 for rate in rates):
         return False
-    return any(weight.grad is not None for weight in _real_weights(optimizer))
+    return any(weight.grad is not None for weight in weights_of(optimizer))
 
 
-def _real_weights(optimizer: Any) -> Iterator[torch.Tensor]:
+def weights_of(optimizer: Any) -> Iterator[torch.Tensor]:
     weights = (weight for group in getattr(optimizer, "param_groups", ()) for weight in group["params"])
     return (weight for weight in weights if tensors.is_real(weight))

@@ -29,7 +29,13 @@ _LOSS, _UNREAD = Grade.LOSS, Grade.UNREAD
 
 class Shortcut:
     def __init__(
-        self, tracker: StepTracker, losses: LossFinder, batches: Batches, optimizer: Any, most_passes: int
+        self,
+        tracker: StepTracker,
+        losses: LossFinder,
+        batches: Batches,
+        optimizer: Any,
+        most_passes: int,
+        most_steps: int,
     ) -> None:
         self.passes, self.thread = watcher.passes.current(), get_ident()
         self._lock, self._account = watcher.lock, watcher.open_account()
@@ -45,7 +51,8 @@ class Shortcut:
         self._used_slots: list[int] = []
         self._copies, self._steps_at_copy = 0, self._clock.steps
         # The tracker must see the step before one whose phases it times.
-        self._last_step, self._until = tracker.next_timed_step - 2, tracker.copy_due_at
+        self._last_step = min(tracker.next_timed_step - 2, self._clock.steps + most_steps - 1)
+        self._until = tracker.copy_due_at
 
     def first_gradient(self, outputs: Any) -> torch.Tensor | None:
         """On a GPU, the 1 that a backward pass starts from, or None to let torch make it.

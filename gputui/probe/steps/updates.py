@@ -90,8 +90,9 @@ class Updates:
         skipped: bool = False,
         hooked: bool = False,
         at: Moment | None = None,
+        free_steps: int = 0,
     ) -> None:
-        """Hands the passes that wait to the tracker, as one update."""
+        """Hands the passes that wait to the tracker, as one update. `free_steps` may take the shortcut."""
         if watcher.manual:
             return
         passes = watcher.passes.for_update()
@@ -119,10 +120,11 @@ class Updates:
         if tracker.times_phases:
             self._forward.arm()
             tracker.clock.begin(Phase.FORWARD)
-        elif is_usual and self._can_take_a_shortcut():
+        elif is_usual and free_steps > 1 and self._can_take_a_shortcut():
             self._forward.disarm()
             most_passes = 1 if self.clearing.one_pass_is_usual else self._habits.overdue_after
-            watcher.shortcut = Shortcut(tracker, self._losses, self._figures.batches, optimizer, most_passes)
+            batches = self._figures.batches
+            watcher.shortcut = Shortcut(tracker, self._losses, batches, optimizer, most_passes, free_steps)
 
     def _can_take_a_shortcut(self) -> bool:
         needs_watching = self._habits.had_a_closure or self.clearing.steps_to_watch

@@ -5,9 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from gputui import events
+from gputui.config.secrets import masked_text
 from gputui.encodings import encoding_of
 from gputui.errors import UsageError
 from gputui.logs import endings, files
+from gputui.logs.reader import LogReader
+from gputui.protocol.notices import Topic
 from gputui.recorder.journal import Journal
 from gputui.recorder.recorder import Recorder
 from gputui.runs.folder import RunFolder
@@ -29,16 +32,23 @@ def record(recorder: Recorder) -> None:
     recorder.drain()
     # Removed first, as writing through the link would overwrite the user's log.
     folder.output_path().unlink(missing_ok=True)
-    _conclude(folder, recorder.journal, stopped=True)
+    _conclude(folder, recorder.journal, _read_the_end(folder), stopped=True)
 
 
 def import_into(folder: RunFolder) -> None:
-    """Reads the whole file, with no recorder. Raises UsageError if it has no metrics."""
-    journal = Journal(folder, 0)
-    for event in files.read(_file_of(folder), folder.meta.config.pattern):
+    """Reads the whole file, with no recorder. Raises UsageError if it has no metrics and no error."""
+    journal, pattern = Journal(folder, 0), folder.meta.config.pattern
+    reader = LogReader(pattern)
+    for event in files.read(_file_of(folder), reader):
         journal.add(event)
         journal.flush()
-    _conclude(folder, journal, stopped=False)
+    ending = endings.Ending() if reader.read_a_document else _read_the_end(folder)
+    if not (reader.axis.found or ending.failure or ending.unknown_error):
+        raise files.no_metrics(_file_of(folder), pattern)
+    if ending == endings.Ending() and (place := reader.totals.shortfall()):
+        words = f"The log stops at {place}, and does not say why. The job has died, or is still going."
+        journal.add(events.Notice(t=time.time(), topic=Topic.CUT_SHORT, text=words))
+    _conclude(folder, journal, ending, stopped=False)
     journal.flush()
     if journal.problem:
         raise UsageError(f"Cannot write a run in {folder.path}: {journal.problem}.")
@@ -48,12 +58,22 @@ def _file_of(folder: RunFolder) -> Path:
     return Path(folder.meta.config.file or "")
 
 
-def _conclude(folder: RunFolder, journal: Journal, *, stopped: bool) -> None:
+def _last_text(folder: RunFolder, size_bytes: int) -> str:
+    data = end_of(_file_of(folder), size_bytes)
+    return data.decode(encoding_of(data), "replace")
+
+
+def _read_the_end(folder: RunFolder) -> endings.Ending:
+    return endings.read(_last_text(folder, endings.TAIL_BYTES), folder.meta.config.pattern)
+
+
+def _conclude(folder: RunFolder, journal: Journal, ending: endings.Ending, *, stopped: bool) -> None:
     """Keeps the file's end as the run's output, and records how it says the job ended."""
-    data = end_of(_file_of(folder), _KEPT_OUTPUT_BYTES)
-    text = data.decode(encoding_of(data), "replace")
-    folder.output_path().write_text(text, encoding="utf-8", newline="")
-    failure = endings.failure_in(endings.after_the_last_loss(text[-endings.TAIL_BYTES :]))
-    if failure:
-        journal.add(failure)
-    journal.add(events.Exit(t=time.time(), code=1 if failure else 0, stopped=stopped and not failure))
+    folder.output_path().write_text(_last_text(folder, _KEPT_OUTPUT_BYTES), encoding="utf-8", newline="")
+    if ending.failure:
+        journal.add(ending.failure)
+    elif ending.unknown_error:
+        words = f"The log ends with an error that gputui does not know: {masked_text(ending.unknown_error)}"
+        journal.add(events.Notice(t=time.time(), topic=Topic.UNKNOWN_ERROR, text=words))
+    was_stopped = (stopped or ending.was_interrupted) and not ending.failure
+    journal.add(events.Exit(t=time.time(), code=1 if ending.failure else 0, stopped=was_stopped))

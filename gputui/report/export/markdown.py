@@ -7,11 +7,12 @@ from typing import TextIO
 from gputui.analysis.comparison import Comparison
 from gputui.analysis.verdict import Verdict
 from gputui.plaintext import plain
+from gputui.report.panels.panel import View
 from gputui.report.text.lines import unstyled
 from gputui.report.text.marks import STATUSES
 from gputui.report.text.terminal import DEFAULT_WIDTH, as_text
+from gputui.report.views import memory, whole_run
 from gputui.report.views import verdict as parts
-from gputui.report.views import whole_run
 from gputui.report.views.comparison import columns
 from gputui.runs.run import Run
 from gputui.units import UNKNOWN
@@ -25,6 +26,8 @@ def write_run(run: Run, verdict: Verdict, file: TextIO) -> None:
     blocks = [
         f"# {escape(verdict.name)}: {STATUSES[verdict.status][1]}",
         escape(verdict.headline),
+        escape(verdict.cause.advice or "" if verdict.cause else ""),
+        _fenced(as_text(memory.details(verdict, DEFAULT_WIDTH, View(color=False)))),
         "\n".join(f"- {escape(notice)}" for notice in verdict.notices),
         "\n".join(f"- **{f.kind}**: {escape(f'{f.what} {f.why} {f.next}')}" for f in verdict.findings),
         _fenced(verdict.cause.stack or "" if verdict.cause else ""),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gputui.analysis.metrics.memory import split_at
 from gputui.analysis.metrics.table import Metrics
 from gputui.data.parts import Card
 from gputui.data.run import RunData
@@ -15,12 +16,20 @@ from gputui.report.charts.chart import Chart, Curve
 from gputui.report.panels.panel import Panel, View
 from gputui.report.text.lines import Line, muted, strong, text
 from gputui.report.views import status
+from gputui.report.views.memory import swatches
 from gputui.units import GB, UNKNOWN, number, plural
 
 _ALLOCATOR_CURVES = (
     (StepSeries.PEAK_MEM_GB, "peak allocated", "s4"),
     (StepSeries.RESERVED_GB, "reserved", "s2"),
 )
+_SHORT_PARTS = {
+    "weights": "wts",
+    "gradients": "grad",
+    "optimizer": "opt",
+    "activations": "act",
+    "cached": "cache",
+}
 _ACTIVITY_CURVES = (
     (GpuSeries.BUSY_PCT, "busy", "s1"),
     (GpuSeries.SM_PCT, "SM", "s3"),
@@ -82,12 +91,27 @@ def memory(run: RunData, metrics: Metrics, view: View) -> Panel:
     total_gb = _gb((card.info.memory_bytes if card else None) or (device.memory_bytes if device else None))
     limit = run.config.checks.max_peak_mem_gb
     chart = timeline.chart(curves, (0,), view)
-    return Panel(
+    panel = Panel(
         name="VRAM",
         readings=[_share(legend[0][3], total_gb), muted(f"limit {limit:g}") if limit is not None else []],
         chart=chart if limit is None else replace(chart, limit=(limit, f"pass below {limit:g} GB")),
         caption=[view.key(index, ink, label, number(value)) for index, ink, label, value in legend],
         short_caption=[view.key(index, ink, label.split()[-1]) for index, ink, label, _ in legend],
+    )
+    split = split_at(run.lead, view.cursor)
+    return _with_the_split(panel, split, view) if split else panel
+
+
+def _with_the_split(panel: Panel, split_gb: dict[str, float], view: View) -> Panel:
+    """Adds the bar of what torch holds. Its legend comes first, as the title already reads off the peak."""
+    marks = swatches(view)
+    shown = {part: gb for part, gb in split_gb.items() if gb > 0}
+    return replace(
+        panel,
+        split=[(gb, marks[part]) for part, gb in shown.items()],
+        caption=[[marks[part], *muted(f" {part} "), *text(number(gb))] for part, gb in shown.items()]
+        + panel.caption,
+        short_caption=[[marks[part], *muted(_SHORT_PARTS[part])] for part in shown] + panel.short_caption,
     )
 
 

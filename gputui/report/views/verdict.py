@@ -49,7 +49,13 @@ def pairs(items: list[tuple[str, str]], cells: int) -> list[Line]:
 
 
 def notices(verdict: Verdict, cells: int) -> list[Line]:
-    return [line for notice in verdict.notices for line in hanging(strong("! ", "warn"), text(notice), cells)]
+    said = [notice for notice in verdict.notices if notice != verdict.headline]
+    return [line for notice in said for line in hanging(strong("! ", "warn"), text(notice), cells)]
+
+
+def advice(verdict: Verdict, cells: int) -> list[Line]:
+    words = verdict.cause.advice if verdict.cause else None
+    return hanging(muted("next  "), text(words), cells) if words else []
 
 
 def finding_line(finding: Finding) -> Line:

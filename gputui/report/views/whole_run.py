@@ -7,7 +7,7 @@ from gputui.report.panels.pages import main_panels
 from gputui.report.panels.panel import View
 from gputui.report.text import marks
 from gputui.report.text.lines import Line, fit_parts, gap, hanging, muted, pad, strong, wrap
-from gputui.report.views import profile, ranks, status
+from gputui.report.views import memory, profile, ranks, status
 from gputui.report.views import verdict as parts
 from gputui.runs.run import Run
 
@@ -17,6 +17,7 @@ _TWO_ACROSS_FROM = 90
 
 def report(run: Run, verdict: Verdict, cells: int, *, color: bool) -> list[Line]:
     """The whole report. The verdict comes last, where a terminal leaves it in view."""
+    held = memory.details(verdict, cells, View(color=color))
     sections = [
         [fit_parts([*status.identity(run, verdict), muted(verdict.id)], cells)],
         plots(run, verdict, cells, color=color),
@@ -24,10 +25,11 @@ def report(run: Run, verdict: Verdict, cells: int, *, color: bool) -> list[Line]
         profile.summary(run, cells, View(color=color)),
         parts.pairs(verdict.figures, cells) + parts.pairs(parts.software(verdict), cells),
         parts.stack(verdict, cells),
+        [strong(memory.title(verdict), "accent"), *held] if held else [],
         parts.checks(verdict, cells),
         parts.findings(verdict, cells),
         parts.notices(verdict, cells),
-        headline(verdict, cells),
+        headline(verdict, cells) + parts.advice(verdict, cells),
     ]
     if verdict.cause and not verdict.cause.stack and not verdict.metrics.steps:
         sections = [sections[0], *sections[-2:]]  # Nothing ran, so the cause is all there is to say.

@@ -13,7 +13,7 @@ from textual.containers import Grid, VerticalScroll
 from gputui.analysis.profiling import why_not_now
 from gputui.errors import UsageError
 from gputui.events import Notice
-from gputui.protocol.requests import PROFILE_KINDS, ProfileKind
+from gputui.protocol.requests import LIVE_PROFILE_KINDS, ProfileKind
 from gputui.report.panels.pages import MOST_PER_PAGE, PanelMaker, pages
 from gputui.report.panels.panel import Panel, View
 from gputui.report.text.lines import Line, fit, join, muted, spread, strong
@@ -227,7 +227,7 @@ class LiveScreen(Page):
         self.app.push_screen(Choice(f"{verb} {self.run.meta.name}?", answers), answered)
 
     def _ask_for_profile(self, kind: str | None) -> None:
-        if kind not in PROFILE_KINDS:  # The profile screen was left without asking for another.
+        if kind not in LIVE_PROFILE_KINDS:  # The profile screen was left without asking for another.
             return
         try:
             if problem := why_not_now(self.run):
@@ -244,7 +244,7 @@ class LiveScreen(Page):
         for answer in self.run.profile_answers[self._answers_seen :]:
             if isinstance(answer, Notice):
                 self.gputui.complain(answer.text)
-            elif answer.kind != "nvtx" and self._profile_wanted and self.is_active:
+            elif answer.kind in ("torch", "python") and self._profile_wanted and self.is_active:
                 self.app.clear_notifications()
                 self.app.push_screen(ProfileScreen(self.run, answer.kind), self._ask_for_profile)
             self._answers_seen, self._profile_wanted = self._answers_seen + 1, False

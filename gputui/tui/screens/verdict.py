@@ -11,10 +11,12 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container, VerticalScroll
 
+from gputui.analysis.profiling import would_explain
 from gputui.analysis.verdict import Verdict
 from gputui.errors import UsageError
 from gputui.interpreter import python_module
 from gputui.report.export.formats import FORMATS, Tracker
+from gputui.report.panels.panel import View
 from gputui.report.text import marks
 from gputui.report.text.banner import banner
 from gputui.report.text.lines import (
@@ -30,7 +32,8 @@ from gputui.report.text.lines import (
     width,
     wrap,
 )
-from gputui.report.views import status
+from gputui.report.text.terminal import no_color
+from gputui.report.views import memory, status
 from gputui.report.views import verdict as parts
 from gputui.runs import store
 from gputui.runs.run import Run
@@ -42,6 +45,7 @@ from gputui.tui.widgets.lines import Lines
 from gputui.tui.widgets.recap import Recap
 
 _REPEATS = 3
+_FINDS = {"nan": "where the first NaN arises", "memory": "the modules and lines that hold the VRAM"}
 
 
 class VerdictScreen(Page):
@@ -52,6 +56,7 @@ class VerdictScreen(Page):
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("a", "try_remedy", "try it", tooltip="Try a finding's remedy, as an A/B sweep"),
+        Binding("w", "explain", "why", tooltip="Run it again with the profile that finds the cause"),
         Binding("p", "profile", "profile", tooltip="See the profile"),
         Binding("r", "again", "again", tooltip="Run it again with the same settings"),
         Binding("c", "compare", "compare", tooltip="Compare with the previous run of this preset"),
@@ -65,12 +70,18 @@ class VerdictScreen(Page):
         super().__init__()
         self.run = run
         self.verdict = verdict
+        self._explaining_profile = would_explain(run, verdict)
 
     def compose(self) -> ComposeResult:
         verdict = self.verdict
         yield Lines(self._title, classes="bar")
         with VerticalScroll(id="sheet"):
             yield Lines(self._headline, id="headline")
+            if self._advice(80):
+                yield Lines(self._advice, id="advice")
+            held = partial(memory.details, verdict, view=View(color=not no_color()))
+            if held(80):
+                yield Lines(held, memory.title(verdict), classes="framed")
             if parts.stack(verdict, 80):
                 yield Lines(partial(parts.stack, verdict), "Stack", classes="framed")
             if verdict.findings:
@@ -85,6 +96,7 @@ class VerdictScreen(Page):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         applies = {
             "try_remedy": self._remedy is not None,
+            "explain": self._explaining_profile is not None,
             "profile": bool({"torch", "python"} & self.run.lead.profiles.keys()),
         }
         return applies.get(action, True)
@@ -96,6 +108,9 @@ class VerdictScreen(Page):
             self.gputui.complain(error)
         else:
             self.gputui.run_trials(Sweep(variants, _REPEATS), [self.run.meta])
+
+    def action_explain(self) -> None:
+        self.gputui.run_again(self.run.meta, profile=self._explaining_profile)
 
     def action_profile(self) -> None:
         self.app.push_screen(ProfileScreen(self.run))
@@ -145,6 +160,13 @@ class VerdictScreen(Page):
     @property
     def _remedy(self) -> dict[str, str] | None:
         return next((finding.remedy for finding in self.verdict.findings if finding.remedy), None)
+
+    def _advice(self, cells: int) -> list[Line]:
+        lines = parts.advice(self.verdict, cells)
+        if kind := self._explaining_profile:
+            offer = muted(f"runs it again with --profile {kind}, to find {_FINDS[kind]}.")
+            lines += hanging(strong("w     ", "accent"), offer, cells)
+        return lines
 
     def _findings(self, cells: int) -> list[Line]:
         lines = parts.findings(self.verdict, cells)

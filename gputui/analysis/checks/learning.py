@@ -1,0 +1,157 @@
+"""Whether a command or a log can have trained at all. A loss that only fails to fall is no failure."""
+
+import numpy as np
+
+from gputui import events
+from gputui.analysis import nans
+from gputui.analysis.checks.base import judged, not_yet, skip
+from gputui.analysis.metrics.table import Metrics
+from gputui.analysis.verdict import Check
+from gputui.data.run import RunData
+from gputui.data.series import Series
+from gputui.protocol.series import StepSeries
+from gputui.units import plural
+
+LEAST_STEPS = 20
+ONLY_ZEROS = "every loss is exactly 0, and nothing shows the gradients"
+
+_OBSTACLES = {
+    "never_stepped": "the optimizer's step() is never called",
+    "frozen": "all of the optimizer's weights are frozen, with requires_grad off",
+    "other_weights": "the optimizer holds other weights than the model's, as when the model is built again "
+    "after it",
+}
+_GRADIENTS = {
+    "none": "the weights have no gradients at the update, as when zero_grad() comes between backward() and "
+    "step()",
+    "zero": "every gradient is exactly 0, as when zero_grad() comes after backward(), or the loss is "
+    "multiplied by 0",
+    "not_finite": "the gradients are never finite, so the scaler skips each step",
+    "finite": "the updates round away, as the learning rate is too small for the weights' dtype",
+}
+_ZERO_RATE = "the learning rate stays 0, as when a warm-up's scheduler is never stepped"
+
+
+def learning(run: RunData, metrics: Metrics) -> Check | None:
+    if run.config.checks.learning is False:
+        return None
+    if nans.non_finite(run):
+        return skip("learning", "the run has a NaN")
+    for find in (_bad_weights, _all_skipped, _all_zero, _unchanged, _printed_standstill):
+        if problem := find(run):
+            return judged("learning", False, problem)
+    if any(record.changed for record in run.learning):
+        return judged("learning", True, "the weights change, and stay finite")
+    losses = run.lead.series[StepSeries.LOSS]
+    if not run.ended or not len(losses):
+        return not_yet(run, "learning")
+    if not run.from_log:
+        few = metrics.steps < LEAST_STEPS and run.learning
+        return skip(
+            "learning",
+            f"no weight changed in {plural(metrics.steps, 'step')}" if few else "no weights were seen",
+        )
+    if not losses.y.any():
+        if not run.lead.series[StepSeries.GRAD_NORM].y.any():
+            return skip("learning", ONLY_ZEROS)
+    elif losses.y.min() == losses.y.max():
+        return skip("learning", "the printed loss never changes")
+    return judged("learning", True, "nothing that is printed shows a standstill")
+
+
+def _latest(run: RunData) -> list[events.Learning]:
+    return list({(record.rank, record.process): record for record in run.learning}.values())
+
+
+def _bad_weights(run: RunData) -> str | None:
+    bad = next((record for record in _latest(run) if record.bad_by_step is not None), None)
+    if bad is None and not any(account.nan_weights for account in run.accounts):
+        return None
+    which = (
+        f"{bad.bad_weight or 'one'} held NaN or inf by step {bad.bad_by_step:,}"
+        if bad
+        else "it ended with NaN in them"
+    )
+    why = "The loss hides it, as with nan_to_num, or it came with the last update"
+    return f"the weights are not finite: {which}. {why}"
+
+
+def _all_skipped(run: RunData) -> str | None:
+    steps, skipped = run.lead.steps, len(run.lead.series[StepSeries.SKIPPED])
+    # A step's mark may arrive after its end, and a scaler skips its first few to find its scale.
+    is_settled = (run.ended and skipped == steps) or (
+        skipped >= LEAST_STEPS and skipped == len(run.lead.series[StepSeries.LOSS])
+    )
+    if not (skipped and is_settled) or any(record.changed for record in run.learning):
+        return None
+    if skipped < LEAST_STEPS:
+        why = "the gradients overflowed, and the run ended before the scaler had found its scale"
+    else:
+        why = "the gradients are NaN or inf at any loss scale"
+    return f"the scaler skipped every one of {plural(skipped, 'step')}: {why}"
+
+
+def _all_zero(run: RunData) -> str | None:
+    if not _stays_zero(run, run.lead.series[StepSeries.LOSS]):
+        return None
+    seen = {record.gradients for record in _latest(run)} - {None, "none"}
+    if seen != {"zero"} and not (not seen and _stays_zero(run, run.lead.series[StepSeries.GRAD_NORM])):
+        return None
+    why = "every label may be masked, as with -100 after a cut, or the loss multiplied by 0"
+    return f"the loss and the gradients stay exactly 0: {why}"
+
+
+def _unchanged(run: RunData) -> str | None:
+    records = _latest(run)
+    if not records or any(record.changed for record in run.learning):
+        return None
+    record = min(records, key=lambda one: one.unchanged_steps)
+    if record.unchanged_steps < LEAST_STEPS:
+        return None
+    if record.obstacle:
+        why = _OBSTACLES[record.obstacle]
+    else:
+        why = (
+            _ZERO_RATE
+            if record.zero_rate
+            else _GRADIENTS.get(record.gradients or "", "no update reaches them")
+        )
+    steps = (
+        plural(record.unchanged_steps, "step") if run.ended else f"the first {record.unchanged_steps} steps"
+    )
+    return f"no weight changed in {steps}: {why}"
+
+
+def _printed_standstill(run: RunData) -> str | None:
+    """A log may print a 0 that is rounded or never filled in, so a loss that falls overrules it."""
+    series = run.lead.series
+    if not run.from_log or _falls(series[StepSeries.LOSS]):
+        return None
+    no_rate, no_gradient = (_stays_zero(run, series[name]) for name in (StepSeries.LR, StepSeries.GRAD_NORM))
+    if no_rate and no_gradient:
+        return "the learning rate and the gradient norm stay 0, as when a scaler skips every step"
+    if no_rate or no_gradient:
+        return (
+            _ZERO_RATE
+            if no_rate
+            else "the gradient norm stays exactly 0: the loss does not depend on the weights"
+        )
+    norms = series[StepSeries.GRAD_NORM]
+    if len(norms) >= LEAST_STEPS and not np.isfinite(norms.y).any():
+        return "the gradient norm is never finite, so a scaler skips every step"
+    return None
+
+
+def _stays_zero(run: RunData, series: Series) -> bool:
+    """Where a log has no counter, a line may stand for many steps, so a few lines are enough."""
+    is_long = run.lead.steps >= LEAST_STEPS or (run.from_log and run.ended and len(series) >= 3)
+    return bool(is_long and len(series) > 1 and series.first == 0 and not series.y.any())
+
+
+def _falls(losses: Series) -> bool:
+    """Whether the last third is lower than the first, by far more than the noise between two steps."""
+    values, third = losses.y, max(len(losses) // 3, 1)
+    if len(values) < 2:
+        return False
+    noise = float(np.std(np.diff(values))) / np.sqrt(third)
+    return bool(values[:third].mean() - values[-third:].mean() > 3 * noise)

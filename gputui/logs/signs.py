@@ -1,0 +1,106 @@
+"""What a line outside a traceback says of trouble: a known death, a signal, an exit code, or an error."""
+
+import re
+import signal
+from dataclasses import dataclass
+
+from gputui.protocol import deaths
+from gputui.protocol.deaths import Death, Depth
+from gputui.protocol.failures import CauseKind
+from gputui.units import signal_name
+
+_RANK = re.compile(r"\[(?:rank ?|default)(\d{1,5})\]", re.IGNORECASE)
+_PREFIX = re.compile(r"(\s*(\[[^\]]*\]:?|\d+: |\([^)]*pid=[^)]*\)|what\(\):))*\s*")
+_KERNEL_PATH = re.compile(r"^\S*/(?=\w+\.(cuh?|py):)|block: \[[\d,]+\],? thread: \[[\d,]+\],? ")
+
+_SHELL_WORDS = {
+    "Killed": "SIGKILL",
+    "Segmentation fault": "SIGSEGV",
+    "Bus error": "SIGBUS",
+    "Aborted": "SIGABRT",
+    "Illegal instruction": "SIGILL",
+    "Floating point exception": "SIGFPE",
+    "Terminated": "SIGTERM",
+}
+_BY_A_SHELL = re.compile(
+    r"(?:^(?:\S*\d[\d:.,TZ -]*\]?:? )?|line \d+: +\d+ |\]\+ +|tasks? [\d,-]+: |Fatal Python error: )"
+    rf"({'|'.join(_SHELL_WORDS)})(?:\s*$| +\(core dumped\)| {{2,}}\S)"
+)
+_BY_A_LAUNCHER = re.compile(
+    r"(?:terminated with signal |died with <Signals\.|exited on signal \d+ \(|Caught signal \d+ \()"
+    rf"(SIG[A-Z0-9]+|{'|'.join(_SHELL_WORDS)})"
+)
+_EXIT_CODE = re.compile(
+    r"(?:exitcode +: |failed \(exitcode: |exits with return code = |Exited with exit code "
+    r"|Exit[ _][Ss]tatus ?[:=] *|ERROR: Job failed: .*exit code |^Exit code: +)(-?\d{1,3})\b"
+)
+_PEER_SIGNALS = ("SIGTERM", "SIGABRT", "SIGINT", "SIGHUP")
+"""A launcher sends these to the ranks that are left, or they abort by themselves."""
+
+_MARKED = re.compile(
+    r"\b(ERROR|FATAL|CRITICAL)\b|(^|[\s\[:])[EF]\d{3,4} \d\d:\d\d|\w(Error|Exception)(\(\w+\))?: |NCCL WARN"
+    r"|(^\W*|[:\]|>-] +|CUDA |[Ff]atal |NCCL )([Ee]rror|[Ff]atal|[Ee]xception)"
+    r"( occurred\b|:| in | while | during )"
+    r"|terminate called|what\(\):|core dumped|command not found|panicked at"
+    r"|(?i:training|job|run) (has )?(failed|crashed)"
+)
+_NOT_TROUBLE = re.compile(
+    r"(?i:(error|exception)s?\W{1,4}(rate\W+)?([-+]?\d[\d.e%+-]*\s*($|[,|;(]|\w+ ?[:=])|none|false))"
+    r"|\b(INFO|DEBUG|WARNING)\b|Warning: |wandb: |Unable to register cu"
+    r"|(?i:\b(retry|retrying|skipping|ignor(ed|ing)|falling back)\b)|(LEVEL|level|verbosity)\W+ERROR"
+    r"|\b(0|[Nn]o) (ERROR|FATAL|CRITICAL)"
+)
+
+
+@dataclass
+class Sign:
+    """A piece of evidence about how a job ended."""
+
+    position: int
+    """The number of its line."""
+    message: str
+    depth: Depth
+    kind: CauseKind = "exception"
+    death: Death | None = None
+    rank: int | None = None
+    is_fatal: bool = True
+    """False for an error that a job may well outlive."""
+    is_an_exit: bool = False
+    """Whether it is a shell's or a launcher's word that a process has ended."""
+
+
+def rank_in(line: str) -> int | None:
+    found = _RANK.search(line[:200])
+    return int(found[1]) if found else None
+
+
+def sign_in(position: int, line: str) -> Sign | None:
+    if name := _signal_in(line):
+        depth = Depth.SYMPTOM if name in _PEER_SIGNALS else Depth.ORDINARY
+        return Sign(position, name, depth, "signal", is_an_exit=True)
+    prefix = _PREFIX.match(line)
+    quoted = _KERNEL_PATH.sub("", line[prefix.end() if prefix else 0 :].strip()) or line.strip()
+    if death := deaths.proved_by(line):
+        return Sign(position, quoted, death.depth, death.kind, death, rank_in(line))
+    if code := _EXIT_CODE.search(line):
+        words, launcher = f"a process exited with code {code[1]}", deaths.BY_NAME["launcher"]
+        return (
+            Sign(position, words, Depth.MESSENGER, death=launcher, is_an_exit=True) if int(code[1]) else None
+        )
+    if not _MARKED.search(line) or _NOT_TROUBLE.search(line):
+        return None
+    death = deaths.in_an_error(line)
+    is_fatal = "what():" in line or (death is not None and death.depth <= Depth.ORDINARY)
+    kind = death.kind if death else "exception"
+    return Sign(position, quoted, deaths.depth_of(death), kind, death, rank_in(line), is_fatal)
+
+
+def _signal_in(line: str) -> str | None:
+    if found := _BY_A_SHELL.search(line) or _BY_A_LAUNCHER.search(line):
+        return _SHELL_WORDS.get(found[1], found[1])
+    if re.search(r"\]: segfault at ", line):
+        return "SIGSEGV"
+    code = int(found[1]) if (found := _EXIT_CODE.search(line)) else 0
+    # A shell gives 128 plus the signal, and PBS 256 plus it.
+    number = -code if code < 0 else code % 128 if code > 128 else 0
+    return signal_name(number) if 0 < number <= signal.SIGSYS else None

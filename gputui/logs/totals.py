@@ -1,0 +1,79 @@
+"""Whether a log stops short of the total that it states, in steps or in epochs."""
+
+import re
+from typing import Any
+
+from gputui.logs.reading import Reading
+
+_EPOCH = re.compile(r"\bepoch\W{0,3}(\d{1,9})(?: ?/ ?| of )(\d{1,9})\b", re.IGNORECASE)
+_ENDED_ON_PURPOSE = re.compile(
+    r"train_runtime|early[ _-]?stop(ped|ping)?\b(?!\W*(patience|counter|=|: *(true|false|none|\d)))"
+    r"|stop(ped|ping) early|Signaling Trainer to stop|fit. stopped"
+    r"|training (is |has )?(complete|finished|done|ended)|finished training",
+    re.IGNORECASE,
+)
+_WORTH_A_LOOK = re.compile(r"epoch|stop|train", re.IGNORECASE)
+
+
+class _Count:
+    def __init__(self, unit: str) -> None:
+        self.is_exact = False
+        self._unit = unit
+        self._at: int | None = None
+        self._total = self._stride = 0
+        self._counts_from_zero = False
+
+    def note(self, at: int, total: int) -> None:
+        self._counts_from_zero = self._counts_from_zero or at == 0
+        self._stride = max(self._stride, at - self._at) if self._at is not None else 0
+        self._at, self._total = at, total
+
+    def shortfall(self) -> str | None:
+        """A log that has a line only now and then need not have one for its last step."""
+        if self._at is None:
+            return None
+        last = self._total - 1 if self._counts_from_zero else self._total
+        stride = 1 if self.is_exact else self._stride or self._at
+        # Steps 1, 11, ... 91 of 100 are complete, and so are 10, 20, ... 90 if they count from 0.
+        may_count_from_zero = stride > 1 and self._at % stride == 0 and self._at + stride == self._total
+        is_short = stride > 0 and self._at + stride <= last and not may_count_from_zero
+        return f"{self._unit} {self._at:,} of {self._total:,}" if is_short else None
+
+
+class Totals:
+    def __init__(self) -> None:
+        self._steps, self._epochs = _Count("step"), _Count("epoch")
+        self._has_ended = False
+
+    def note_line(self, line: str) -> None:
+        if not _WORTH_A_LOOK.search(line):
+            return
+        if _ENDED_ON_PURPOSE.search(line):
+            self._has_ended = True
+        elif epoch := _EPOCH.search(line):
+            self._epochs.note(int(epoch[1]), int(epoch[2]))
+
+    def note_reading(self, reading: Reading) -> None:
+        """Takes a line that has a training loss or a step time."""
+        if reading.counter is not None and reading.total:
+            self._steps.note(reading.counter, reading.total)
+        if not reading.redrawn:
+            self._has_ended = False
+
+    def note_exactly(self, at: int, total: int) -> None:
+        """Takes a count of steps that is known to be the last."""
+        self._steps = _Count("step")
+        self._steps.note(at, total)
+        self._steps.is_exact = True
+
+    def note_trainer_state(self, state: dict[str, Any]) -> None:
+        at, total = state.get("global_step"), state.get("max_steps")
+        if isinstance(at, int) and isinstance(total, int):
+            self.note_exactly(at, total)
+        self._has_ended = any(
+            isinstance(row, dict) and "train_runtime" in row for row in state["log_history"]
+        )
+
+    def shortfall(self) -> str | None:
+        """Where the log stops, such as "step 20 of 1,000", if that is short of its end."""
+        return None if self._has_ended else self._epochs.shortfall() or self._steps.shortfall()

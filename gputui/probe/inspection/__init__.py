@@ -1,0 +1,1 @@
+"""Looking into a script's first steps for silent mistakes, and at its weights to see whether it learns."""
