@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gputui import events
-from gputui.logs.progress import Progress, last_survived, progress_in
+from gputui.logs.progress import ProgressLine, last_survived, progress_in
 from gputui.logs.reader import ends_of
 from gputui.logs.signs import Sign, rank_in, sign_in
 from gputui.logs.tracebacks import HEADER, Traceback, Tracebacks
@@ -25,7 +25,7 @@ _LSF_REPORT = "The output (if any) follows:"
 _SUMMARY_RANK = re.compile(r"rank +: (\d{1,5}) \(local_rank")
 
 
-class Ending(NamedTuple):
+class LastWords(NamedTuple):
     failure: events.Failure | None = None
     unknown_error: str | None = None
     """With no failure: an error that no training followed, and that may or may not have ended the job."""
@@ -42,7 +42,7 @@ class _Raised(Sign):
     """Whether its form shows that nothing caught it."""
 
 
-def read(text: str, pattern: str | None = None) -> Ending:
+def read(text: str, pattern: str | None = None) -> LastWords:
     """`pattern` is the user's own, for the lines that have a loss."""
     compiled = re.compile(pattern) if pattern else None
     lines = _last_lines(text, compiled)
@@ -53,13 +53,13 @@ def read(text: str, pattern: str | None = None) -> Ending:
     fatal = [sign for sign in last_words if sign.is_fatal and sign not in interrupts]
     only_symptoms = all(sign.depth >= Depth.SYMPTOM for sign in fatal)
     if interrupts and only_symptoms:
-        return Ending(was_interrupted=True)
+        return LastWords(was_interrupted=True)
     overtaken = _overtaken([sign for sign in signs if sign.position <= survived])
     if not fatal:
-        return Ending(unknown_error=_unknown_error(last_words, overtaken, lines))
+        return LastWords(unknown_error=_unknown_error(last_words, overtaken, lines))
     if only_symptoms:
         fatal = overtaken[-1:] + fatal
-    return Ending(_failure(fatal), has_exited=any(sign.is_an_exit for sign in fatal))
+    return LastWords(_failure(fatal), has_exited=any(sign.is_an_exit for sign in fatal))
 
 
 def _last_lines(text: str, pattern: re.Pattern[str] | None) -> list[str]:
@@ -78,7 +78,7 @@ def _last_lines(text: str, pattern: re.Pattern[str] | None) -> list[str]:
     return lines[::-1]
 
 
-def _evidence(lines: list[str], pattern: re.Pattern[str] | None) -> tuple[list[Sign], list[Progress]]:
+def _evidence(lines: list[str], pattern: re.Pattern[str] | None) -> tuple[list[Sign], list[ProgressLine]]:
     tracebacks, signs, progress = Tracebacks(), [], []
     summary_rank = None
     for position, line in enumerate(lines):

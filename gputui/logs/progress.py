@@ -11,7 +11,7 @@ _TABLE_ROW = re.compile(r"[\s|]*\d[\d/]*([\s,;|]+[-+]?\d[\d.:e+%G-]*)*[\s,;|]+[-
 _BAR = re.compile(r"(?P<label>.*?)\s*(?:\d+%\|[^|]*\|\s*(?P<at>\d+)/(?P<of>\d+)|(?P<count>\d+)it) \[")
 
 
-class Progress(NamedTuple):
+class ProgressLine(NamedTuple):
     position: int
     """The number of its line."""
     bar: tuple[str, str] | None
@@ -19,13 +19,13 @@ class Progress(NamedTuple):
     is_full: bool
 
 
-def progress_in(position: int, line: str, pattern: re.Pattern[str] | None) -> Progress | None:
+def progress_in(position: int, line: str, pattern: re.Pattern[str] | None) -> ProgressLine | None:
     if not (_TABLE_ROW.match(line) or (pattern.search(line) if pattern else _has_a_metric(line))):
         return None
     if bar := _BAR.match(line):
         is_full = bar["at"] is not None and bar["at"] == bar["of"]
-        return Progress(position, (bar["label"], bar["at"] or bar["count"]), is_full)
-    return Progress(position, None, False)
+        return ProgressLine(position, (bar["label"], bar["at"] or bar["count"]), is_full)
+    return ProgressLine(position, None, False)
 
 
 def _has_a_metric(line: str) -> bool:
@@ -43,7 +43,7 @@ def _has_a_metric(line: str) -> bool:
     )
 
 
-def last_survived(progress: list[Progress]) -> int:
+def last_survived(progress: list[ProgressLine]) -> int:
     """The number of the line before which every error was followed by more training, or -1.
 
     A progress bar is drawn once more as its program dies, so it has to move twice, or to fill up, to count.

@@ -152,7 +152,7 @@ def test_a_run_whose_main_check_is_absent_does_not_pass(kind, monkeypatch):
 def test_every_limit_that_is_set_on_a_log_gets_its_check(limit, expected):
     config = for_file(Path("x.log"), None, parse_assignments([f"checks.{limit}"]))
     verdict = judge(written(config, steps(from_log=True, loss=[2, 1])))
-    assert check_statuses(verdict) == {"finite": "pass"} | expected
+    assert check_statuses(verdict) == {"finite": "pass", "learning": "pass"} | expected
 
 
 @pytest.mark.parametrize("name", ["tiny-gpt", "phi2-inference", "gpu-check", "script-healthy"])
@@ -162,7 +162,8 @@ def test_a_notices_topic_decides_whether_any_kind_of_run_can_pass(name):
         run.notices = [events.Notice(t=0, topic=topic, text="Any words.")]
         if judge(run).status != "passed":
             barring.add(topic)
-    assert barring == {"probe", "dropped", "unread", "printed", "absent", "from a later version"}
+    known = {"probe", "dropped", "unread", "printed", "absent", "error", "short"}
+    assert barring == {*known, "from a later version"}
 
 
 def test_a_worker_that_dies_after_its_last_step_does_not_pass():

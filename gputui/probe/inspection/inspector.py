@@ -22,7 +22,7 @@ from gputui.probe.inspection.data import DataWatch
 from gputui.probe.inspection.eval_mode import EvalMode
 from gputui.probe.inspection.gradients import StaleGradients
 from gputui.probe.inspection.later import Later, Numbers
-from gputui.probe.inspection.learning import Learning
+from gputui.probe.inspection.learning import LearningWatch
 from gputui.probe.inspection.loss_graph import LossGraph
 from gputui.probe.inspection.mistakes import Mistakes
 from gputui.probe.inspection.replicas import Replicas
@@ -74,7 +74,7 @@ class Inspector:
         self._optimizers = optimizers
         mistakes, later = Mistakes(), Later()
         self._later = later
-        self.learning = Learning(later)
+        self.learning = LearningWatch(later)
         self.clipping = Clipping(mistakes)
         self._data = DataWatch(mistakes)
         self._eval_mode = EvalMode(mistakes, calls)

@@ -23,7 +23,7 @@ _MOST_ZERO_UPDATES = 50
 _SENT_EVERY = 10
 
 
-class Learning:
+class LearningWatch:
     def __init__(self, later: Later) -> None:
         self.has_changed = False
         self.not_finite: dict[int, tuple[str | None, int]] = {}

@@ -42,10 +42,10 @@ def import_into(folder: RunFolder) -> None:
     for event in files.read(_file_of(folder), reader):
         journal.add(event)
         journal.flush()
-    ending = endings.Ending() if reader.read_a_document else _read_the_end(folder)
+    ending = endings.LastWords() if reader.read_a_document else _read_the_end(folder)
     if not (reader.axis.found or ending.failure or ending.unknown_error):
         raise files.no_metrics(_file_of(folder), pattern)
-    if ending == endings.Ending() and (place := reader.totals.shortfall()):
+    if ending == endings.LastWords() and (place := reader.totals.shortfall()):
         words = f"The log stops at {place}, and does not say why. The job has died, or is still going."
         journal.add(events.Notice(t=time.time(), topic=Topic.CUT_SHORT, text=words))
     _conclude(folder, journal, ending, stopped=False)
@@ -63,11 +63,11 @@ def _last_text(folder: RunFolder, size_bytes: int) -> str:
     return data.decode(encoding_of(data), "replace")
 
 
-def _read_the_end(folder: RunFolder) -> endings.Ending:
+def _read_the_end(folder: RunFolder) -> endings.LastWords:
     return endings.read(_last_text(folder, endings.TAIL_BYTES), folder.meta.config.pattern)
 
 
-def _conclude(folder: RunFolder, journal: Journal, ending: endings.Ending, *, stopped: bool) -> None:
+def _conclude(folder: RunFolder, journal: Journal, ending: endings.LastWords, *, stopped: bool) -> None:
     """Keeps the file's end as the run's output, and records how it says the job ended."""
     folder.output_path().write_text(_last_text(folder, _KEPT_OUTPUT_BYTES), encoding="utf-8", newline="")
     if ending.failure:
