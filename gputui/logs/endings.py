@@ -104,10 +104,7 @@ def _signs_of(traceback: Traceback, lines: list[str]) -> list[Sign]:
         return [Sign(traceback.start, f"{HEADER}, which is cut off", Depth.MESSENGER, is_fatal=False)]
     if error.partition(":")[0].rpartition(".")[2] in NOT_ERRORS and not traceback.starts_at_the_top:
         return []
-    death = deaths.in_an_error(error)
-    if death is None and (further := deaths.in_an_error(" ".join([error, *traceback.more]))):
-        # A box wraps a message, and some name their cause on a later line.
-        death = further if not further.by_itself or further.in_an_error else None
+    death = _row_for(error, traceback.more)
     # torch.distributed puts the rank before an exception that nothing has caught.
     is_uncaught = (
         lines[traceback.start].startswith("[rank") or traceback.first_function == "_run_module_as_main"
@@ -117,6 +114,15 @@ def _signs_of(traceback: Traceback, lines: list[str]) -> list[Sign]:
     raised = _Raised(traceback.end, error, depth, kind, death, rank, is_fatal, False, traceback, is_uncaught)
     names_a_signal = sign_in(traceback.end, error) if depth is Depth.MESSENGER else None
     return [raised, *([names_a_signal] if names_a_signal and names_a_signal.is_an_exit else [])]
+
+
+def _row_for(error: str, next_lines: list[str]) -> deaths.Death | None:
+    """A box wraps a message, and some, such as NCCL's, name their cause on a later line."""
+    death = deaths.in_an_error(error)
+    if death and death.depth is not Depth.SYMPTOM:
+        return death
+    further = deaths.in_an_error(" ".join([error, *next_lines]))
+    return further if further and further.in_an_error else death
 
 
 def _overtaken(earlier: list[Sign]) -> list[Sign]:

@@ -77,7 +77,7 @@ DEATHS = (
         "the host's RAM",
         "RAM ran out, not VRAM. Ask for more of it, or lower num_workers: each worker, and each rank, may "
         "hold its own copy of the data.",
-        r"(?<!OutOf)MemoryError|DefaultCPUAllocator|can(no|')t allocate memory|std::bad_alloc"
+        r"(?<!OutOf)MemoryError|DefaultCPUAllocator|[Cc]an(no|')t allocate memory|std::bad_alloc"
         r"|running low on memory|Unable to allocate [\d.]+ \wiB for an array",
         r"oom[-_]kill(:| event)|invoked oom-killer|OOM[ -]?Killed|tasks? \S+: Out Of Memory"
         r"|State: OUT_OF_MEMORY|Out of memory: Kill|TERM_MEMLIMIT|PBS: job killed: [vp]*mem "

@@ -81,10 +81,8 @@ class GpuTui(App[None]):
         placement = launch.Placement(meta.name, cwd=meta.cwd, variables=meta.variables)
         config, question = meta.config.without_repeats(), f"Run {meta.name} again?"
         if profile:
-            config, question = (
-                config.with_profile(profile),
-                f"Run {meta.name} again, with --profile {profile}?",
-            )
+            config = config.with_profile(profile)
+            question = f"Run {meta.name} again, with --profile {profile}?"
         start = partial(self.start_run, config, placement)
         self._ask_to_start(question, [meta], start, always_ask=always_ask or profile is not None)
 

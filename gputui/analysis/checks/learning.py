@@ -46,11 +46,9 @@ def learning(run: RunData, metrics: Metrics) -> Check | None:
     if not run.ended or not len(losses):
         return not_yet(run, "learning")
     if not run.from_log:
-        few = metrics.steps < LEAST_STEPS and run.learning
-        return skip(
-            "learning",
-            f"no weight changed in {plural(metrics.steps, 'step')}" if few else "no weights were seen",
-        )
+        if run.learning and metrics.steps < LEAST_STEPS:
+            return skip("learning", f"no weight changed in {plural(metrics.steps, 'step')}")
+        return skip("learning", "no weights were seen")
     if not losses.y.any():
         if not run.lead.series[StepSeries.GRAD_NORM].y.any():
             return skip("learning", ONLY_ZEROS)
@@ -67,11 +65,9 @@ def _bad_weights(run: RunData) -> str | None:
     bad = next((record for record in _latest(run) if record.bad_by_step is not None), None)
     if bad is None and not any(account.nan_weights for account in run.accounts):
         return None
-    which = (
-        f"{bad.bad_weight or 'one'} held NaN or inf by step {bad.bad_by_step:,}"
-        if bad
-        else "it ended with NaN in them"
-    )
+    which = "it ended with NaN in them"
+    if bad:
+        which = f"{bad.bad_weight or 'one'} held NaN or inf by step {bad.bad_by_step:,}"
     why = "The loss hides it, as with nan_to_num, or it came with the last update"
     return f"the weights are not finite: {which}. {why}"
 
@@ -110,16 +106,12 @@ def _unchanged(run: RunData) -> str | None:
         return None
     if record.obstacle:
         why = _OBSTACLES[record.obstacle]
+    elif record.zero_rate:
+        why = _ZERO_RATE
     else:
-        why = (
-            _ZERO_RATE
-            if record.zero_rate
-            else _GRADIENTS.get(record.gradients or "", "no update reaches them")
-        )
-    steps = (
-        plural(record.unchanged_steps, "step") if run.ended else f"the first {record.unchanged_steps} steps"
-    )
-    return f"no weight changed in {steps}: {why}"
+        why = _GRADIENTS.get(record.gradients or "", "no update reaches them")
+    steps = plural(record.unchanged_steps, "step")
+    return f"no weight changed in {steps if run.ended else f'the first {steps}'}: {why}"
 
 
 def _printed_standstill(run: RunData) -> str | None:
@@ -130,12 +122,10 @@ def _printed_standstill(run: RunData) -> str | None:
     no_rate, no_gradient = (_stays_zero(run, series[name]) for name in (StepSeries.LR, StepSeries.GRAD_NORM))
     if no_rate and no_gradient:
         return "the learning rate and the gradient norm stay 0, as when a scaler skips every step"
-    if no_rate or no_gradient:
-        return (
-            _ZERO_RATE
-            if no_rate
-            else "the gradient norm stays exactly 0: the loss does not depend on the weights"
-        )
+    if no_rate:
+        return _ZERO_RATE
+    if no_gradient:
+        return "the gradient norm stays exactly 0: the loss does not depend on the weights"
     norms = series[StepSeries.GRAD_NORM]
     if len(norms) >= LEAST_STEPS and not np.isfinite(norms.y).any():
         return "the gradient norm is never finite, so a scaler skips every step"

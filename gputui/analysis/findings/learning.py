@@ -86,8 +86,10 @@ def _tower(loss: Series, step: float) -> tuple[float, float] | None:
     usual, peak = float(np.median(before)), float(after.max())
     noise = float(np.median(np.abs(np.diff(before))))
     is_steady = 0 < noise < 0.15 * usual
+    is_sudden = np.diff(after, prepend=before[-1]).max() > usual
     is_rare = (loss.y > (usual + peak) / 2).sum() <= max(_LASTING, 0.1 * len(loss))
-    return (usual, peak) if is_steady and is_rare and peak > max(3 * usual, loss.first or 0) else None
+    is_high = peak > max(3 * usual, loss.first or 0)
+    return (usual, peak) if is_steady and is_sudden and is_rare and is_high else None
 
 
 def vanishing_updates(run: RunData, metrics: Metrics) -> Finding | None:

@@ -121,9 +121,14 @@ class Dataflow:
             return Made(None, site, [], None, True, id(tensor))
         is_measured = Extremes.can_measure(tensor) and tensor.numel() <= _LARGEST_INPUT
         extremes, reference = Extremes(tensor) if is_measured else None, weakref.ref(tensor)
-        made = Made(None, site, [], extremes, tensor.grad_fn is not None, reference)
+        made = Made(None, site, [], extremes, has_graph(tensor), reference)
         self._made[id(tensor)] = reference, made
         return made
+
+
+def has_graph(tensor: torch.Tensor) -> bool:
+    # Asking a view for its `grad_fn` raises, if it was made under no_grad and has been changed since.
+    return tensor.requires_grad and (tensor._is_view() or tensor.grad_fn is not None)
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -151,15 +156,19 @@ def current_site() -> Site:
         elif line is None and is_model_code(code.co_filename):
             line = Frame(code.co_filename, frame.f_lineno)
         frame = frame.f_back
-    if module is None or line is None:
-        line = frames.current_users() or line or _model_line(frame)
-    return Site(module, loss_module, line)
+    if module is None:
+        return Site(None, loss_module, frames.current_users() or line)
+    return Site(module, loss_module, line or _line_that_calls_a_layer(frame))
 
 
-def _model_line(frame: FrameType | None) -> Frame | None:
+def _line_that_calls_a_layer(frame: FrameType | None) -> Frame | None:
+    """For one of torch's own layers: the line in the module around it, or else the user's."""
     while frame and not is_model_code(frame.f_code.co_filename):
         frame = frame.f_back
-    return Frame(frame.f_code.co_filename, frame.f_lineno) if frame else None
+    line = Frame(frame.f_code.co_filename, frame.f_lineno) if frame else None
+    if frame and frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals["self"], Module):
+        return line
+    return frames.current_users() or line
 
 
 def _has_layers(module: Module) -> bool:

@@ -83,7 +83,10 @@ class FirstNan(Vigil):
         self._began_bad: set[int] | None = None
         """The weights that were not finite from the start, such as a mask."""
         self._in_the_gradients: _Blame | None = None
-        self._bad_steps: set[int] = set()
+        self._bad_steps: dict[int, _Blame] = {}
+        """The latest steps whose gradients were not finite, with none between them whose were."""
+        self._step_of_the_update = 0
+        """By the end of an update, the probe has gone on to the next step."""
         self._in_a_read_value: _Blame | None = None
         """For a NaN that the script has looked at, and may never have backpropagated."""
         register_optimizer_step_pre_hook(self._before_update)
@@ -120,7 +123,7 @@ class FirstNan(Vigil):
             return self._run_pass(function, args, kwargs)
         if not self._has_begun:  # Until something has a graph, the script is only setting up.
             result = function(*args, **kwargs)
-            if getattr(result, "grad_fn", None) is not None:
+            if torch.is_grad_enabled() and isinstance(result, torch.Tensor) and dataflow.has_graph(result):
                 self._safely(self._begin, name, args, result)
             return result
         before = self._safely(self._before_call, name, (args, kwargs))
@@ -203,14 +206,14 @@ class FirstNan(Vigil):
             leaves = backward.graph.leaves
             gradients = {key: leaf.grad for key, leaf in leaves.items() if leaf.grad is not None}
             if self._in_the_gradients and not _not_finite(gradients):
-                self._in_the_gradients, self._bad_steps = None, set()
+                self._in_the_gradients, self._bad_steps = None, {}
             return
         # Under a scaler the latest step tells most: an earlier one may only have overflowed.
         if self.step not in self._bad_steps:
-            self._bad_steps.add(self.step)
-            self._in_the_gradients = self._blame_backward(*found)
-        if self._in_the_gradients and len(self._bad_steps) >= _BAD_STEPS_IN_A_ROW:
-            self._report(self._in_the_gradients._replace(step=min(self._bad_steps)))
+            self._in_the_gradients = self._bad_steps[self.step] = self._blame_backward(*found)
+        if len(self._bad_steps) >= _BAD_STEPS_IN_A_ROW:
+            line = self._bad_steps[self.step].line
+            self._report(next(blame for blame in self._bad_steps.values() if blame.line == line))
 
     def _blame_backward(self, node: Node, value: float) -> _Blame:
         made = self._flow.maker_of_node(node)
@@ -222,7 +225,7 @@ class FirstNan(Vigil):
     # The update
 
     def _before_update(self, *_: Any) -> None:
-        self._is_in_an_update = True
+        self._is_in_an_update, self._step_of_the_update = True, self.step
 
     def _after_update(self, optimizer: Any) -> None:
         self._is_in_an_update, self._has_updated = False, True
@@ -233,11 +236,9 @@ class FirstNan(Vigil):
             bad = _not_finite(trained_weights(weights_of(optimizer)))
         if key := next((key for key in bad if key not in (self._began_bad or ())), None):
             line = frames.current_users()
-            name, step = _owner(Models(), key), f"{type(optimizer).__name__}.step"
-            self._report(
-                self._in_the_gradients
-                or _Blame(self.step, "update", name, line and line.short, step, bad[key])
-            )
+            name, call = _owner(Models(), key), f"{type(optimizer).__name__}.step"
+            blame = _Blame(self._step_of_the_update, "update", name, line and line.short, call, bad[key])
+            self._report(self._in_the_gradients or blame)
 
     # The result
 

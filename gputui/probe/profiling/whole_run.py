@@ -23,6 +23,11 @@ class Vigil(Tool):
         """The step under way."""
         self._send = send
 
+    def after_fork(self) -> None:
+        """A child that is forked before any training may be the one that trains."""
+        if self.step > 1:
+            self.stop()
+
     def run_ends(self) -> None:
         """Sends what it has not sent yet. It goes on, as another model may be trained next."""
 
@@ -38,7 +43,7 @@ def start(send: Send) -> None:
         from gputui.probe.profiling.allocations import Allocations
 
         Vigil.running = Allocations(options, send)
-    os.register_at_fork(after_in_child=Vigil.running.stop)
+    os.register_at_fork(after_in_child=Vigil.running.after_fork)
 
 
 def is_model_code(file: str) -> bool:
