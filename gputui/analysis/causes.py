@@ -129,8 +129,9 @@ def _from_failure(run: RunData, failure: events.Failure) -> Cause:
         message = f"{who} exited with code {failure.hidden_code} {_when(step)}, {hint}"
     elif failure.kind == "oom":
         where = f" on {who}" if many else ""
-        which = f", in {death.what}," if death and death.what else ""
-        message = f"Out of memory{where}{which} {_when(step)}: {message}"
+        message = f"Out of memory{where} {_when(step)}: {message}"
+        if death and death.what:
+            message += f". That is {death.what}"
     elif death and death.what:
         message = f"{death.what} ended {who} {_when(step)}: {message}"
         if death.name in _REPORTED_LATE:

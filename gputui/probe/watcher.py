@@ -39,14 +39,14 @@ _SIDE_BY_SIDE = (
 )
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_inherited: list[object] = []
+_kept: list[object] = []
 # An extra reference keeps them through the interpreter's shutdown too.
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(_inherited))
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_kept))
 
 
-def keep_for_ever(inherited: object) -> None:
-    """For what a forked child has inherited. Freeing the CUDA events in it would abort the child."""
-    _inherited.append(inherited)
+def keep_for_ever(holder: object) -> None:
+    """For what holds CUDA events. To free them aborts a forked child, and warns after a CUDA error."""
+    _kept.append(holder)
 
 
 def guarded(function: Function) -> Function:
@@ -219,8 +219,11 @@ class Watcher:
             return
         try:
             self.shortcut = None
-            with suppress(Exception):  # The account then stays open, which the recorder sees.
+            try:
                 self._close(self.account, patience_s)
+            except Exception:  # Such as a CUDA error. The account stays open, which the recorder sees.
+                keep_for_ever(self.tracker)
+                self._connected().flush(_HURRIED_PATIENCE_S)
             self.tracker = self.account = self._claim = self.gpu = None
             self.ready_at = time.perf_counter()
         finally:

@@ -28,7 +28,7 @@ class Death(NamedTuple):
     kind: CauseKind
     depth: Depth
     what: str
-    """The subject of a sentence. If it is empty, the error speaks for itself."""
+    """A phrase that names it. If it is empty, the error speaks for itself."""
     advice: str
     in_an_error: str = ""
     """A pattern for the text of an exception, or of a line that is marked as an error."""
@@ -74,9 +74,9 @@ DEATHS = (
         "host_memory",
         "oom",
         Depth.ROOT,
-        "the host's RAM",
-        "RAM ran out, not VRAM. Ask for more of it, or lower num_workers: each worker, and each rank, may "
-        "hold its own copy of the data.",
+        "the host's RAM, not VRAM",
+        "Ask for more RAM, or lower num_workers: each worker, and each rank, may hold its own copy of the "
+        "data.",
         r"(?<!OutOf)MemoryError|DefaultCPUAllocator|[Cc]an(no|')t allocate memory|std::bad_alloc"
         r"|running low on memory|Unable to allocate [\d.]+ \wiB for an array",
         r"oom[-_]kill(:| event)|invoked oom-killer|OOM[ -]?Killed|tasks? \S+: Out Of Memory"

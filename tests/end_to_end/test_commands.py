@@ -271,6 +271,7 @@ def test_a_preset_saves_a_command_whose_printed_losses_are_checked():
     assert statuses(verdict_of("--preset", "saved.yaml", code=1)) == {
         "exit": "pass",
         "finite": "pass",
+        "learning": "pass",
         "loss": "fail",
     }
     verdict = verdict_of("--preset", "saved.yaml", "--set", "base=2", code=0)

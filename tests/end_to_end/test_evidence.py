@@ -102,7 +102,7 @@ def test_a_nan_just_before_a_kill_is_not_lost():
     ids=["compiled_pass", "nan_weights", "no_pass", "no_update", "no_value", "killed"],
 )
 def test_an_account_that_does_not_balance_is_unchecked_and_says_why(source, words):
-    verdict = verdict_of("run", *write(source), code=0)
+    verdict = verdict_of("run", "--set=checks.learning=off", *write(source), code=0)
     assert (verdict["status"], words in verdict["headline"]) == ("unchecked", True), verdict["headline"]
 
 

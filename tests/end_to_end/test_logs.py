@@ -11,7 +11,7 @@ from support.commands import gputui, series_of, statuses, verdict_of
 def test_a_limit_that_a_log_cannot_show_is_skipped_and_its_numbers_are_not_the_cards(tmp_path):
     (tmp_path / "x.log").write_text("step 1 loss: 0.5 tflops: 300\nstep 2 loss: 0.4 tflops: 310\n")
     verdict = verdict_of("open", "x.log", "--set", "checks.max_peak_mem_gb=1", code=0)
-    assert statuses(verdict) == {"finite": "pass", "memory": "skip"}
+    assert statuses(verdict) == {"finite": "pass", "learning": "pass", "memory": "skip"}
     assert (verdict["metrics"]["sustained_tflops"], series_of(verdict)["tflops"]) == (None, [300, 310])
 
 

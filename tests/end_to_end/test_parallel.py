@@ -106,7 +106,8 @@ def test_an_engine_like_deepspeeds_gives_the_unscaled_mean_and_marks_a_skipped_s
         "    engine.backward(engine.module.weight.sum() * 0 + part)\n"
         "    engine.step()\n"
     )
-    assert verdict_of("run", "--", sys.executable, "train.py", code=0)["status"] == "passed"
+    verdict = verdict_of("run", "--set=checks.learning=off", "--", sys.executable, "train.py", code=0)
+    assert verdict["status"] == "passed"
     columns = Run(store.find("last")).lead.columns
     assert list(columns["loss"].y) == [2 * step + 0.5 for step in range(50)]
     assert list(columns["skipped"].x) == [2]

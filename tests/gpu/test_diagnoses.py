@@ -14,13 +14,17 @@ from support.commands import gputui, script, sets, verdict_of
 pytestmark = pytest.mark.gpu
 
 BAD_LABEL = """
-import torch
+import atexit, sys, torch
+atexit.register(print, "The script's own exit handler ran.")
 model = torch.nn.Linear(4, 3).cuda()
-for step in range(9):
-    labels = torch.full((2,), 7 if step == 5 else 0, device="cuda")
+optimizer = torch.optim.SGD(model.parameters())
+for step in range(1, 999):
+    labels = torch.full((2,), 7 if step == int(sys.argv[1]) else 0, device="cuda")
     loss = torch.nn.functional.cross_entropy(model(torch.ones(2, 4, device="cuda")), labels)
+    optimizer.zero_grad()
     loss.backward()
-    print(loss.item())
+    optimizer.step()
+    loss.item()
 """
 BYTES = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 
@@ -61,10 +65,13 @@ def test_masks_and_overflows_are_not_blamed():
     diagnoses.assert_masks_and_overflows_are_not_blamed("cuda")
 
 
-def test_a_real_device_side_assert_is_quoted():
-    headline = verdict_of("run", "--", sys.executable, "-c", BAD_LABEL)["headline"]
-    assert headline.startswith("A device-side assert ended it at step 6")
-    assert "n_classes" in headline
+@pytest.mark.parametrize("step", [2, 200])
+def test_a_real_device_side_assert_is_quoted_and_the_script_exits_as_it_does_bare(step):
+    verdict = verdict_of("run", "--", sys.executable, "-c", BAD_LABEL, step, code=1)
+    # The host may have ended the step before it learns of the error.
+    assert verdict["cause"]["step"] in (step, step + 1)
+    assert "Assertion `t >= 0 && t < n_classes` failed" in verdict["headline"]
+    assert "own exit handler ran" in diagnoses.run_of(verdict).folder.output_path().read_text()
 
 
 def stated_gb(verdict, words):
@@ -96,7 +103,7 @@ def test_a_healthy_run_has_the_split_too():
     split = verdict["metrics"]["memory_gb"]
     assert_it_holds_the_scripts_own_sizes(split)
     assert sum(split.values()) - split["cached"] == pytest.approx(verdict["metrics"]["peak_mem_gb"], rel=0.02)
-    assert "optimizer" in gputui("show", "last").stdout
+    assert "opt" in gputui("show", "last").stdout.partition("VRAM")[2]
 
 
 @pytest.mark.parametrize("way", ["activations", "fits"])

@@ -67,7 +67,7 @@ def _bad_weights(run: RunData) -> str | None:
         return None
     which = "it ended with NaN in them"
     if bad:
-        which = f"{bad.bad_weight or 'one'} held NaN or inf by step {bad.bad_by_step:,}"
+        which = f"{bad.bad_weight or 'one of them'} held NaN or inf by step {bad.bad_by_step:,}"
     why = "The loss hides it, as with nan_to_num, or it came with the last update"
     return f"the weights are not finite: {which}. {why}"
 

@@ -37,7 +37,7 @@ class Later:
             if device not in self._queues:
                 self._queues[device] = queue_of(device)
             if queue := self._queues[device]:
-                values = values.to("cpu", non_blocking=True)
+                values = queue.copy_to_host(values)
                 reading.events.append(queue.record_event())
             reading.copies.append((keys, values))
         self._readings.append(reading)

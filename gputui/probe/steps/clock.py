@@ -181,7 +181,7 @@ class StepClock:
         values = self._queue.start_copy(tensors) if tensors else None
         slots = None
         if self.slots and len(steps) < len(ended):
-            slots = self.slots.buffer.to("cpu", non_blocking=True, copy=True)
+            slots = self._queue.copy_to_host(self.slots.buffer)
         if self.slots:
             self.slots.copied = self.slots.written
         self._copies.append(_Copy(ended, values, slots, self.now()))

@@ -9,6 +9,7 @@ import torch
 
 from gputui.probe.device import card_uuid, memory_readings
 from gputui.probe.sender import StepValues
+from gputui.probe.steps import pinned
 from gputui.protocol.series import StepSeries
 
 
@@ -41,7 +42,11 @@ class DeviceQueue:
 
     def start_copy(self, scalars: list[torch.Tensor]) -> torch.Tensor:
         """Queues a copy of the scalars to the host. Read it only once a later event has been reached."""
-        return torch.stack(scalars).to("cpu", non_blocking=True)
+        return self.copy_to_host(torch.stack(scalars))
+
+    def copy_to_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The same for one tensor."""
+        return pinned.copy_to_host(tensor)
 
     def memory(self) -> StepValues:
         return memory_readings(self._device)
