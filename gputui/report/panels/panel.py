@@ -95,7 +95,7 @@ class Panel:
             short = self.short_caption or self.caption
             caption = min(flow(short, columns), flow(short, columns, 1), key=len)
         caption = caption[:room]
-        if self.split and len(caption) < room:
+        if self.split and (len(caption) < room or rows >= 9):
             caption.insert(0, stacked_bar(self.split, columns))
         return chart.draw(self.chart, columns, rows - len(caption)) + caption
 
