@@ -98,6 +98,7 @@ def test_the_advice_for_a_full_card_fits_its_largest_part(largest, words):
     verdict = judge(run)
     assert (verdict.metrics.memory_gb, would_explain(run, verdict)) == (split, "memory")
     assert words in verdict.cause.advice
+    assert verdict.metrics.peak_mem_gb == sum(split.values()) - split["cached"]
 
 
 def test_a_request_larger_than_all_that_is_held_is_blamed_itself():

@@ -127,6 +127,14 @@ class Measurer:
 
     # The run as a whole
 
+    def peak_mem_gb(self) -> float | None:
+        """A step that runs out of memory never ends, so its peak is not in the series."""
+        peaks = [
+            self.largest(StepSeries.PEAK_MEM_GB),
+            *map(memory.allocated_gb, self._run.shortages.values()),
+        ]
+        return max((peak for peak in peaks if peak is not None), default=None)
+
     def memory_split_gb(self) -> dict[str, float] | None:
         return memory.split_gb(self._run)
 

@@ -2,7 +2,7 @@
 
 from gputui.data.parts import Rank
 from gputui.data.run import RunData
-from gputui.events import Profile
+from gputui.events import Profile, Shortage
 from gputui.protocol.series import StepSeries
 
 PARTS = ("weights", "gradients", "optimizer", "activations", "cached")
@@ -16,6 +16,10 @@ def split_gb(run: RunData) -> dict[str, float] | None:
         if shortage and failure.death != "host_memory":
             return {part: shortage.split_gb.get(part, 0.0) for part in PARTS}
     return None if failures else split_at(run.lead, None)
+
+
+def allocated_gb(shortage: Shortage) -> float:
+    return sum(size_gb for part, size_gb in shortage.split_gb.items() if part != "cached")
 
 
 def profile(run: RunData) -> Profile | None:

@@ -115,7 +115,7 @@ class Metrics:
     peak_mem_gb: float | None = metric(
         "peak VRAM",
         "GB",
-        lambda run: run.largest(StepSeries.PEAK_MEM_GB),
+        lambda run: run.peak_mem_gb(),
         column=Column("VRAM", place=30, shows_change=True),
     )
     memory_gb: dict[str, float] | None = metric("", "GB", lambda run: run.memory_split_gb())
