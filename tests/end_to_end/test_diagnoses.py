@@ -8,6 +8,7 @@ import pytest
 from gputui.tui.app import GpuTui
 from support import diagnoses
 from support.commands import SCRIPTED_NVML, script, series_of, sets, statuses, tiny, verdict_of
+from support.recordings import recording
 from support.screens import sees, shown
 
 DYING_WORKER = """
@@ -137,3 +138,21 @@ async def test_one_key_runs_a_nan_again_with_its_profile_after_asking():
         await pilot.press("y")
         await sees(pilot, "It arose in the forward pass, in blocks.1.1")
         assert "runs it again with" not in shown(pilot.app)
+
+
+@pytest.mark.parametrize("size", [(80, 24), (160, 45)])
+async def test_a_recorded_full_card_shows_where_the_memory_went(size):
+    async with GpuTui(recording("script-oom")).run_test(size=size) as pilot:
+        await sees(pilot, "Activations take the most, 2.89 GB")
+        await sees(pilot, "VRAM when it ran out")
+        await sees(pilot, "optimizer 1.07")
+        await sees(pilot, "2.15  ━━━━━━━━  4")
+
+
+@pytest.mark.parametrize("size", [(80, 24), (160, 45)])
+async def test_the_vram_panel_of_a_recorded_healthy_run_has_the_split(size):
+    async with GpuTui(recording("script-fits")).run_test(size=size) as pilot:
+        await sees(pilot, "PASS")
+        await pilot.press("v")
+        await sees(pilot, "grad")
+        await sees(pilot, "cache")

@@ -56,7 +56,7 @@ def test_every_stored_run_of_format_1_opens_whole_and_is_judged_as_it_was(path):
     assert (run.meta.format, run.damaged_lines) == (1, 0)
     assert (now.status, now.metrics.steps) == (stored.status, stored.metrics.steps)
     assert now.metrics.median_step_ms == stored.metrics.median_step_ms
-    assert now.metrics.final_loss == stored.metrics.final_loss
+    assert repr(now.metrics.final_loss) == repr(stored.metrics.final_loss)  # It may be NaN.
 
 
 FAULTS = [

@@ -10,7 +10,8 @@ from gputui.analysis.judge import judge
 from gputui.analysis.metrics.memory import PARTS
 from gputui.analysis.profiling import would_explain
 from gputui.config.resolve import for_file
-from support.recordings import check_statuses, command, steps, written
+from gputui.runs.run import Run
+from support.recordings import check_statuses, command, recording, steps, written
 
 FALLING = list(np.linspace(3, 1, 30))
 NOISE = np.random.default_rng(0).normal(size=200)
@@ -103,3 +104,16 @@ def test_the_advice_for_a_full_card_fits_its_largest_part(largest, words):
 
 def test_a_request_larger_than_all_that_is_held_is_blamed_itself():
     assert judge(ran_out("weights", asked_gb=400)[0]).cause.advice.startswith("One tensor of 400 GB")
+
+
+def test_a_real_full_card_is_split_as_torch_says_that_it_holds_it():
+    verdict = judge(Run(recording("script-oom")))
+    split = verdict.metrics.memory_gb
+    assert "4.19 GiB is allocated by PyTorch" in verdict.cause.stack
+    assert sum(split.values()) - split["cached"] == pytest.approx(4.19 * 2**30 / 1e9, rel=0.02)
+    assert split["weights"] == pytest.approx(4 * verdict.metrics.parameters / 1e9, rel=0.02)
+
+
+def test_a_stored_nan_keeps_its_origin():
+    origin = judge(Run(recording("script-nans"))).cause.origin
+    assert (origin.where, origin.module, origin.line) == ("input", None, "nans.py:71")
