@@ -62,6 +62,8 @@ class Learning(RankRecord, kw_only=True):
     """The best that any update has had."""
     obstacle: Obstacle | None = None
     zero_rate: bool = False
+    only_decays: bool = False
+    """Whether there have been 20 updates or more, and every gradient in each was exactly 0."""
     bad_weight: str | None = None
     bad_by_step: int | None = None
     """The step at which a weight was found to have turned NaN or inf."""

@@ -2,24 +2,25 @@
 
 import re
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from gputui import events
-from gputui.logs.progress import ProgressLine, last_survived, progress_in
+from gputui.logs.progress import ProgressLine, progress_in
+from gputui.logs.raised import Raised, signs_of
 from gputui.logs.reader import ends_of
-from gputui.logs.signs import Sign, rank_in, sign_in
-from gputui.logs.tracebacks import HEADER, Traceback, Tracebacks
+from gputui.logs.signs import Sign, sign_in
+from gputui.logs.survival import sort_out
+from gputui.logs.tracebacks import Traceback, Tracebacks
 from gputui.plaintext import plain
 from gputui.protocol import deaths, frames
 from gputui.protocol.deaths import Depth
-from gputui.protocol.failures import MAX_MESSAGE_CHARS, MAX_STACK_CHARS, NOT_ERRORS, with_place
+from gputui.protocol.failures import MAX_MESSAGE_CHARS, MAX_STACK_CHARS, with_place
 
 TAIL_BYTES = 4_000_000
 """The ranks of a large job can print megabytes after the first error."""
 _LINES_WITH_A_LOSS = 400
 """The search goes back over so many. A program's buffered output may follow its error."""
-_BUFFER_CHARS = 9_000
 _END_OF_A_BAR = re.compile(r"(\d+(?:/\d+|it) \[\d[\d:]*[<,][^\]\n]*\])(?=\S)")
 _LSF_REPORT = "The output (if any) follows:"
 _SUMMARY_RANK = re.compile(r"rank +: (\d{1,5}) \(local_rank")
@@ -28,18 +29,11 @@ _SUMMARY_RANK = re.compile(r"rank +: (\d{1,5}) \(local_rank")
 class LastWords(NamedTuple):
     failure: events.Failure | None = None
     unknown_error: str | None = None
-    """With no failure: an error that no training followed, and that may or may not have ended the job."""
+    """With no failure: an error near the end, which may or may not have ended the job."""
     was_interrupted: bool = False
     """Whether it was ended with Ctrl+C."""
     has_exited: bool = False
     """Whether a shell or a launcher has said that a process ended badly."""
-
-
-@dataclass
-class _Raised(Sign):
-    traceback: Traceback | None = None
-    is_uncaught: bool = False
-    """Whether its form shows that nothing caught it."""
 
 
 def read(text: str, pattern: str | None = None) -> LastWords:
@@ -47,18 +41,17 @@ def read(text: str, pattern: str | None = None) -> LastWords:
     compiled = re.compile(pattern) if pattern else None
     lines = _last_lines(text, compiled)
     signs, progress = _evidence(lines, compiled)
-    survived = last_survived(progress)
-    last_words = [sign for sign in signs if sign.position > survived]
+    last_words, overtaken, deadly, doubtful = sort_out(signs, progress, lines)
     interrupts = [sign for sign in last_words if sign.message.startswith(("KeyboardInterrupt", "SIGINT"))]
     fatal = [sign for sign in last_words if sign.is_fatal and sign not in interrupts]
     only_symptoms = all(sign.depth >= Depth.SYMPTOM for sign in fatal)
     if interrupts and only_symptoms:
         return LastWords(was_interrupted=True)
-    overtaken = _overtaken([sign for sign in signs if sign.position <= survived])
-    if not fatal:
-        return LastWords(unknown_error=_unknown_error(last_words, overtaken, lines))
+    if not (fatal or deadly):
+        unknown = doubtful or last_words
+        return LastWords(unknown_error=_shortened(unknown[0].message) if unknown else None)
     if only_symptoms:
-        fatal = overtaken[-1:] + fatal
+        fatal = (deadly or overtaken[-1:]) + fatal
     return LastWords(_failure(fatal), has_exited=any(sign.is_an_exit for sign in fatal))
 
 
@@ -92,74 +85,23 @@ def _evidence(lines: list[str], pattern: re.Pattern[str] | None) -> tuple[list[S
             progress.append(one)
             tracebacks.forget_dumps()
     for traceback in tracebacks.found:
-        signs += _signs_of(traceback, lines)
+        signs += signs_of(traceback, lines)
     return sorted(signs, key=lambda sign: sign.position), progress
-
-
-def _signs_of(traceback: Traceback, lines: list[str]) -> list[Sign]:
-    error, rank = traceback.error, rank_in(lines[traceback.start])
-    if traceback.is_harmless or not (error or traceback.has_header):
-        return []
-    if error is None:
-        return [Sign(traceback.start, f"{HEADER}, which is cut off", Depth.MESSENGER, is_fatal=False)]
-    if error.partition(":")[0].rpartition(".")[2] in NOT_ERRORS and not traceback.starts_at_the_top:
-        return []
-    death = _row_for(error, traceback.more)
-    # torch.distributed puts the rank before an exception that nothing has caught.
-    is_uncaught = (
-        lines[traceback.start].startswith("[rank") or traceback.first_function == "_run_module_as_main"
-    )
-    is_fatal = not traceback.is_a_threads or deaths.depth_of(death) <= Depth.ROOT
-    kind, depth = death.kind if death else "exception", deaths.depth_of(death)
-    raised = _Raised(traceback.end, error, depth, kind, death, rank, is_fatal, False, traceback, is_uncaught)
-    names_a_signal = sign_in(traceback.end, error) if depth is Depth.MESSENGER else None
-    return [raised, *([names_a_signal] if names_a_signal and names_a_signal.is_an_exit else [])]
-
-
-def _row_for(error: str, next_lines: list[str]) -> deaths.Death | None:
-    """A box wraps a message, and some, such as NCCL's, name their cause on a later line."""
-    death = deaths.in_an_error(error)
-    if death and death.depth is not Depth.SYMPTOM:
-        return death
-    further = deaths.in_an_error(" ".join([error, *next_lines]))
-    return further if further and further.in_an_error else death
-
-
-def _overtaken(earlier: list[Sign]) -> list[Sign]:
-    """The deaths that losses followed all the same, from another rank or out of a buffer, and no restart."""
-    found: list[Sign] = []
-    for sign in earlier:
-        if sign.is_an_exit:
-            found = []
-        elif isinstance(sign, _Raised) and sign.traceback and sign.depth <= Depth.ORDINARY:
-            if sign.is_fatal and (sign.is_uncaught or sign.traceback.starts_at_the_top):
-                found.append(sign)
-        elif sign.death and sign.is_fatal and deaths.proved_by(sign.message):
-            found.append(sign)
-    return found
-
-
-def _unknown_error(last_words: list[Sign], overtaken: list[Sign], lines: list[str]) -> str | None:
-    for sign in overtaken:
-        is_near_the_end = sum(map(len, lines[sign.position + 1 :])) < _BUFFER_CHARS
-        if isinstance(sign, _Raised) and sign.is_uncaught and is_near_the_end:
-            return _shortened(sign.message)
-    return _shortened(last_words[0].message) if last_words else None
 
 
 def _failure(signs: list[Sign]) -> events.Failure:
     root = min(_plausible(signs), key=lambda sign: (sign.depth, sign.position))
-    raised = [sign for sign in signs if isinstance(sign, _Raised) and sign.traceback]
+    raised = [sign for sign in signs if isinstance(sign, Raised)]
     # A line from native code has no stack of its own. The exception that it led to has.
     own = [
-        sign for sign in raised if sign is root or (root.kind != "signal" and not isinstance(root, _Raised))
+        sign for sign in raised if sign is root or (root.kind != "signal" and not isinstance(root, Raised))
     ]
     shown = next((sign for sign in own if sign.depth < Depth.MESSENGER and _is_of(root, sign)), None)
-    chain = _chain_of(shown.traceback, raised) if shown and shown.traceback else []
+    chain = _chain_of(shown.traceback, raised) if shown else []
     place = next(filter(None, (frames.innermost_users(one.frames) for one in chain)), None)
     message = with_place(_shortened(root.message), place)
     last = next((sign for sign in raised if chain and sign.traceback is chain[-1]), root)
-    if last is not root and last.depth is Depth.ORDINARY and isinstance(root, _Raised):
+    if last is not root and last.depth is Depth.ORDINARY and isinstance(root, Raised):
         message += (
             f", which led to {with_place(_shortened(last.message), frames.innermost_users(chain[-1].frames))}"
         )
@@ -185,7 +127,7 @@ def _is_of(root: Sign, raised: Sign) -> bool:
 
 def _plausible(signs: list[Sign]) -> list[Sign]:
     """Leaves out the signs that others explain, although they came first."""
-    unknown = [sign for sign in signs if isinstance(sign, _Raised) and sign.death is None]
+    unknown = [sign for sign in signs if isinstance(sign, Raised) and sign.death is None]
     explained: list[Sign] = []
     if any(sign.death and sign.kind == "signal" for sign in signs):  # A scheduler says why it sent a signal.
         explained += [sign for sign in signs if sign.is_an_exit]
@@ -196,20 +138,30 @@ def _plausible(signs: list[Sign]) -> list[Sign]:
     ended_a_program = [sign for sign in unknown if _chain_ends_at_the_top(sign, signs)]
     if ended_a_program:
         explained += [sign for sign in unknown if sign.position < ended_a_program[0].position]
+    explained += _caught_by_a_loader([sign for sign in signs if isinstance(sign, Raised)])
     gone = set(map(id, explained))
     return [sign for sign in signs if id(sign) not in gone] or signs
 
 
-def _chain_ends_at_the_top(sign: _Raised, signs: list[Sign]) -> bool:
-    raised = [one for one in signs if isinstance(one, _Raised)]
-    return sign.traceback is not None and _chain_of(sign.traceback, raised)[-1].starts_at_the_top
+def _caught_by_a_loader(raised: list[Raised]) -> list[Raised]:
+    """A DataLoader learns of its worker's death from some error on its queue, which says nothing more."""
+    links: set[Traceback] = set()
+    for sign in reversed(raised):
+        if sign.traceback.follows and (sign.traceback in links or sign.death is deaths.LOST_WORKER):
+            links.add(sign.traceback.follows)
+    return [sign for sign in raised if sign.traceback in links and deaths.is_vague(sign.death)]
 
 
-def _chain_of(first: Traceback, raised: list[_Raised]) -> list[Traceback]:
+def _chain_ends_at_the_top(sign: Raised, signs: list[Sign]) -> bool:
+    raised = [one for one in signs if isinstance(one, Raised)]
+    return _chain_of(sign.traceback, raised)[-1].starts_at_the_top
+
+
+def _chain_of(first: Traceback, raised: list[Raised]) -> list[Traceback]:
     """A traceback, and those of the exceptions that it led to."""
     chain = [first]
     for sign in raised:
-        if sign.traceback and sign.traceback.follows is chain[-1]:
+        if sign.traceback.follows is chain[-1]:
             chain.append(sign.traceback)
     return chain
 

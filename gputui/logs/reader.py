@@ -48,6 +48,8 @@ class LogReader:
         self.totals = Totals()
         self.read_a_document = False
         """Whether it was fed one JSON document, which has no place for an error."""
+        self.bytes_since_a_step = 0
+        """To within the size of what it is fed at a time."""
         self._pattern = re.compile(pattern) if pattern else None
         self._decoder: codecs.IncrementalDecoder | None = None
         self._unfinished = ""
@@ -66,6 +68,7 @@ class LogReader:
             self._decoder = codecs.getincrementaldecoder(encoding_of(data))("replace")
         *lines, unfinished = _BREAK.split(self._unfinished + self._decoder.decode(data))
         self._unfinished, self._fed_at = ends_of(unfinished), time.monotonic()
+        self.bytes_since_a_step += len(data)
         for line in lines:
             self._read(line)
 
@@ -138,8 +141,11 @@ class LogReader:
     def _add(self, reading: Reading | None) -> None:
         if not reading:
             return
+        if reading.values or reading.weak_loss is not None:
+            self.bytes_since_a_step = 0
         if reading.awaits_count and self._text.bar:
             self._counts_by_bar = True
+            self.totals.skips_at_the_end = 0
         elif _ends_a_step(reading.values) or reading.weak_loss is not None:
             self.totals.note_reading(reading)
         self.axis.add(reading)

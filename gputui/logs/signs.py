@@ -26,14 +26,30 @@ _BY_A_SHELL = re.compile(
     r"(?:^(?:\S*\d[\d:.,TZ -]*\]?:? )?|line \d+: +\d+ |\]\+ +|tasks? [\d,-]+: |Fatal Python error: )"
     rf"({'|'.join(_SHELL_WORDS)})(?:\s*$| +\(core dumped\)| {{2,}}\S)"
 )
+_BY_ZSH = re.compile(
+    rf"^(?:zsh:|\[\d+\] +[+-]? *\d+) ({'|'.join(_SHELL_WORDS).lower()})(?: \(core dumped\))?  "
+)
+_A_MONITOR = re.compile(
+    r"  +\W?(nvidia-smi|dcgmi|nvitop|gpustat|tensorboard|watch|tail|sleep|vmstat|while)\b"
+)
+"""A job's script ends these itself, and its shell reports that like any other death."""
 _BY_A_LAUNCHER = re.compile(
-    r"(?:terminated with signal |died with <Signals\.|exited on signal \d+ \(|Caught signal \d+ \()"
+    r"(?:terminated with signal |died with <Signals\.|exited on signal \d+ \(|Caught signal \d+ \("
+    r"|KILLED BY SIGNAL: \d+ \(|\[rank: \d+\] Received )"
     rf"(SIG[A-Z0-9]+|{'|'.join(_SHELL_WORDS)})"
 )
 _EXIT_CODE = re.compile(
     r"(?:exitcode +: |failed \(exitcode: |exits with return code = |Exited with exit code "
-    r"|Exit[ _][Ss]tatus ?[:=] *|ERROR: Job failed: .*exit code |^Exit code: +)(-?\d{1,3})\b"
+    r"|Exit[ _][Ss]tatus ?[:=] *|ERROR: Job failed: .*exit code |^Exit code: +"
+    r"|(?:terminated|exited|finished) with (?:exit )?code |^make(?:\[\d+\])?: \*\*\* .* Error "
+    r"|=  +EXIT CODE: |wandb: Waiting for W&B process.*\(failed )(-?\d{1,10})\b"
 )
+_LAST_WORDS = re.compile(
+    r": F (tensorflow|external)/|BAD TERMINATION OF ONE|job has been aborted|MPI_ABORT was invoked"
+    r"|Invalid loss, terminating training|^(double free or corruption|(free|malloc|munmap_chunk)\(\): \w)"
+    r"|^Could not load library libcudnn|^OMP: Error #|Kernel died|HSA_STATUS_ERROR"
+)
+"""Programs end with these, though they do not say why in a way that has a row among the deaths."""
 _PEER_SIGNALS = ("SIGTERM", "SIGABRT", "SIGINT", "SIGHUP")
 """A launcher sends these to the ranks that are left, or they abort by themselves."""
 
@@ -42,13 +58,14 @@ _MARKED = re.compile(
     r"|(^\W*|[:\]|>-] +|CUDA |[Ff]atal |NCCL )([Ee]rror|[Ff]atal|[Ee]xception)"
     r"( occurred\b|:| in | while | during )"
     r"|terminate called|what\(\):|core dumped|command not found|panicked at"
-    r"|(?i:training|job|run) (has )?(failed|crashed)"
+    r"|(?i:training|job|run) (has )?(failed|crashed)|Trial \S+ errored|HYDRA_FULL_ERROR=1"
 )
 _NOT_TROUBLE = re.compile(
     r"(?i:(error|exception)s?\W{1,4}(rate\W+)?([-+]?\d[\d.e%+-]*\s*($|[,|;(]|\w+ ?[:=])|none|false))"
     r"|\b(INFO|DEBUG|WARNING)\b|Warning: |wandb: |Unable to register cu"
     r"|(?i:\b(retry|retrying|skipping|ignor(ed|ing)|falling back)\b)|(LEVEL|level|verbosity)\W+ERROR"
-    r"|\b(0|[Nn]o) (ERROR|FATAL|CRITICAL)"
+    r"|\b(0|[Nn]o) (ERROR|FATAL|CRITICAL)|: [WI] (tensorflow|external)/|\[Service thread\] Accept failed"
+    r"|slurmstepd.*(cgroup|_is_a_lwp)|Exception in thread"
 )
 
 
@@ -75,6 +92,8 @@ def rank_in(line: str) -> int | None:
 
 
 def sign_in(position: int, line: str) -> Sign | None:
+    if "Detected KeyboardInterrupt" in line:  # Lightning catches it.
+        return Sign(position, "KeyboardInterrupt", Depth.ORDINARY)
     if name := _signal_in(line):
         depth = Depth.SYMPTOM if name in _PEER_SIGNALS else Depth.ORDINARY
         return Sign(position, name, depth, "signal", is_an_exit=True)
@@ -87,6 +106,8 @@ def sign_in(position: int, line: str) -> Sign | None:
         return (
             Sign(position, words, Depth.MESSENGER, death=launcher, is_an_exit=True) if int(code[1]) else None
         )
+    if _LAST_WORDS.search(line):
+        return Sign(position, quoted, Depth.SYMPTOM, rank=rank_in(line))
     if not _MARKED.search(line) or _NOT_TROUBLE.search(line):
         return None
     death = deaths.in_an_error(line)
@@ -96,11 +117,13 @@ def sign_in(position: int, line: str) -> Sign | None:
 
 
 def _signal_in(line: str) -> str | None:
-    if found := _BY_A_SHELL.search(line) or _BY_A_LAUNCHER.search(line):
+    if found := _BY_A_SHELL.search(line) or _BY_ZSH.search(line):
+        return None if _A_MONITOR.search(line) else _SHELL_WORDS[found[1].capitalize()]
+    if found := _BY_A_LAUNCHER.search(line):
         return _SHELL_WORDS.get(found[1], found[1])
     if re.search(r"\]: segfault at ", line):
         return "SIGSEGV"
     code = int(found[1]) if (found := _EXIT_CODE.search(line)) else 0
     # A shell gives 128 plus the signal, and PBS 256 plus it.
-    number = -code if code < 0 else code % 128 if code > 128 else 0
+    number = -code if code < 0 else code % 128 if 128 < code < 384 else 0
     return signal_name(number) if 0 < number <= signal.SIGSYS else None

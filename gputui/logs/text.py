@@ -47,6 +47,8 @@ _VALIDATING = re.compile(
 )
 _NANOGPT_ESTIMATE = re.compile(r"\bstep \d+: train loss \S+, val loss \S+$")
 _HUGGING_FACE = re.compile(r"\{['\"](?:eval_)?loss['\"]:.*['\"]epoch['\"]:")
+_WANDB_SUMMARY = re.compile(r"(^|\s)wandb: ")
+"""wandb repeats the last value of each metric as a program ends, however it ends."""
 _EPOCH_HEADER = re.compile(r"\s*Epoch (\d{1,15})(/\d{1,15})?\s*$")
 _ROUNDED_TO_ZERO = re.compile(r"0\.0{2,5}")
 """A learning rate that is printed so is more likely small than 0."""
@@ -96,6 +98,8 @@ class TextReader:
             return None
         if "'train_runtime'" in line or '"train_runtime"' in line:
             return None  # Hugging Face's closing average.
+        if _WANDB_SUMMARY.search(line):
+            return None
         if "[" in line and (bar := _BAR.match(line)):
             return self._read_bar(bar)
         line = _ODD_NON_FINITE.sub(lambda odd: odd[1].lower().replace("ind", "nan"), line)

@@ -6,13 +6,17 @@ from typing import Any
 from gputui.logs.reading import Reading
 
 _EPOCH = re.compile(r"\bepoch\W{0,3}(\d{1,9})(?: ?/ ?| of )(\d{1,9})\b", re.IGNORECASE)
-_ENDED_ON_PURPOSE = re.compile(
+ENDED_ON_PURPOSE = re.compile(
     r"train_runtime|early[ _-]?stop(ped|ping)?\b(?!\W*(patience|counter|=|: *(true|false|none|\d)))"
     r"|stop(ped|ping) early|Signaling Trainer to stop|fit. stopped"
-    r"|training (is |has )?(complete|finished|done|ended)|finished training",
+    r"|training (is |has )?(complete|finished|done|ended)|finished training"
+    r"|(no improvement|not improved?|patience|target|budget).{0,80}\bstopping"
+    r"|exiting program after|(?<!not )\bconverged\b",
     re.IGNORECASE,
 )
-_WORTH_A_LOOK = re.compile(r"epoch|stop|train", re.IGNORECASE)
+_SKIP = re.compile(r"\bskipp(ing|ed) (th(e|is) )?(batch|step|update)\b(?! ?[:=])", re.IGNORECASE)
+_WORTH_A_LOOK = re.compile(r"epoch|stop|train|exiting|converged|skip", re.IGNORECASE)
+_LEAST_BAR_CHARS = 30
 
 
 class _Count:
@@ -44,17 +48,26 @@ class Totals:
     def __init__(self) -> None:
         self._steps, self._epochs = _Count("step"), _Count("epoch")
         self._has_ended = False
+        self.skips_at_the_end = 0
+        """The lines since the last loss that say a batch or a step was skipped."""
 
     def note_line(self, line: str) -> None:
+        if (
+            len(line) > _LEAST_BAR_CHARS and line.isspace()
+        ):  # tqdm wipes a bar that is over, with leave=False.
+            self._steps = _Count("step")
         if not _WORTH_A_LOOK.search(line):
             return
-        if _ENDED_ON_PURPOSE.search(line):
+        if ENDED_ON_PURPOSE.search(line):
             self._has_ended = True
+        elif _SKIP.search(line):
+            self.skips_at_the_end += 1
         elif epoch := _EPOCH.search(line):
             self._epochs.note(int(epoch[1]), int(epoch[2]))
 
     def note_reading(self, reading: Reading) -> None:
         """Takes a line that has a training loss or a step time."""
+        self.skips_at_the_end = 0
         if reading.counter is not None and reading.total:
             self._steps.note(reading.counter, reading.total)
         if not reading.redrawn:

@@ -29,6 +29,7 @@ _ANYWHERE = re.compile(rf"(?<![\w.]){_ERROR_NAME}: ")
 _LINK = re.compile(r"was the direct cause of the following|During handling of the above exception")
 _HARMLESS = re.compile(
     r"Exception ignored|--- Logging error ---|Error in atexit|Warning: (Error detected|.*Traceback)"
+    r"|Exception in thread (NetStat|IntMsg|ChkStop)Thr"  # wandb's own, as it shuts down.
 )
 _MORE_LINES = 6
 _ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap", "spawn_main")
@@ -42,6 +43,8 @@ class Traceback:
     is_harmless: bool = False
     """Whether Python has said that it went on."""
     is_a_threads: bool = False
+    announcement: str = ""
+    """The line before it, or before its chain, where a script may say what it will do about it."""
     follows: "Traceback | None" = None
     """The one before it in a chain of exceptions."""
     lines: list[str] = field(default_factory=list)
@@ -100,11 +103,13 @@ class Tracebacks:
         self._latest = {source: one for source, one in self._latest.items() if one.has_header or one.error}
 
     def _open(self, source: str, number: int, *, has_header: bool) -> Traceback:
-        before, latest = " ".join(self._before.pop(source, [])), self._latest.get(source)
+        earlier_lines, latest = self._before.pop(source, [""]), self._latest.get(source)
+        before = " ".join(earlier_lines)
         new = Traceback(number, has_header, is_harmless=_HARMLESS.search(before) is not None)
-        new.is_a_threads = "Exception in thread" in before
+        new.is_a_threads, new.announcement = "Exception in thread" in before, earlier_lines[-1]
         if latest and _LINK.search(before):
             new.follows, new.is_harmless, new.is_a_threads = latest, latest.is_harmless, latest.is_a_threads
+            new.announcement = latest.announcement
         self._latest[source] = new
         self.found.append(new)
         return new
@@ -113,6 +118,8 @@ class Tracebacks:
 def _add_frame(traceback: Traceback, frame: re.Match[str], line: str) -> None:
     if not traceback.frames:
         traceback.first_function = frame["function"]
+        # multiprocessing prints the errors of its own tidying up, such as a busy file on NFS, and goes on.
+        traceback.is_harmless = traceback.is_harmless or frame["function"] == "_run_finalizers"
     traceback.frames.append(Frame(frame["file"], int(frame["line"])))
     prefix = line[: frame.start()].removesuffix("  ")[:200]
     # Times and counters in it change from line to line, and their padding with them.

@@ -37,7 +37,10 @@ def describe(error: BaseException) -> Description:
     """
     from gputui.protocol import deaths
 
-    first = min(_chain(error), key=lambda one: deaths.depth_of(_row_of(one)))
+    chain = _chain(error)
+    if any(_row_of(one) is deaths.LOST_WORKER for one in chain):  # The errors on its queue say nothing more.
+        chain = [one for one in chain if not deaths.is_vague(_row_of(one))]
+    first = min(chain, key=lambda one: deaths.depth_of(_row_of(one)))
     death, place = _row_of(first), _place(first) or _place(error)
     stack = "".join(traceback.format_exception(type(error), error, error.__traceback__))[-MAX_STACK_CHARS:]
     if death and death.kind == "oom":
@@ -61,7 +64,9 @@ def _chain(error: BaseException) -> list[BaseException]:
 def _row_of(error: BaseException) -> Death | None:
     from gputui.protocol import deaths  # Late, as compiling its patterns takes a while.
 
-    return deaths.in_an_error(f"{type(error).__name__}: {error}"[:MAX_STACK_CHARS])
+    death = deaths.in_an_error(f"{type(error).__name__}: {error}"[:MAX_STACK_CHARS])
+    files = " ".join(frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+    return deaths.LOST_WORKER if deaths.is_vague(death) and deaths.is_a_lost_batch(files) else death
 
 
 def _place(error: BaseException) -> frames.Frame | None:

@@ -47,7 +47,7 @@ DEATHS = (
         "An uncorrectable ECC error in the card's memory",
         "The card is at fault, not the job. Resume on another, and have this one reset and tested.",
         r"uncorrectable (ECC|NVLink)|ECC error|ECC_?UNCORRECTABLE",
-        r"Xid \([^)]*\): (48|64|94|95|140),|uncorrectable ECC error",
+        r"Xid \([^)]*\): (48|64|94|95|140),|uncorrectable ECC error(?!s?\W+(0|none)\b)",
     ),
     Death(
         "xid",
@@ -57,7 +57,7 @@ DEATHS = (
         "The machine is at fault, not the job. Resume on another, and give the Xid from `dmesg` to its "
         "owner.",
         r"GPU is lost|peer GPU memory over nvlink or a hardware error",
-        r"Xid \([^)]*\): (6[12]|74|79|119|120|154),|GPU has fallen off the bus",
+        r"Xid \([^)]*\): (6[12]|74|79|119|120|154),|GPU has fallen off the bus|reason ?: ?GPU Hang",
     ),
     Death(
         "shared_memory",
@@ -81,7 +81,8 @@ DEATHS = (
         r"|running low on memory|Unable to allocate [\d.]+ \wiB for an array",
         r"oom[-_]kill(:| event)|invoked oom-killer|OOM[ -]?Killed|tasks? \S+: Out Of Memory"
         r"|State: OUT_OF_MEMORY|Out of memory: Kill|TERM_MEMLIMIT|PBS: job killed: [vp]*mem "
-        r"|Exceeded (job|step) memory limit",
+        r"|Exceeded (job|step) memory limit|^memory allocation of \d+ bytes failed"
+        r"|node was low on resource: memory",
     ),
     Death(
         "card_memory",
@@ -93,8 +94,8 @@ DEATHS = (
         r"|CU(BLAS|DNN|FFT)_(STATUS_)?ALLOC_FAILED|RESOURCE_EXHAUSTED.*(?i:alloc|memory|OOM)"
         r"|OOM when allocating|cudaErrorMemoryAllocation|Failed to CUDA (calloc|malloc)"
         r"|CUDNN_STATUS_\w*ALLOCATION_FAILED"
-        r"|No available memory for the cache",
-        r"NCCL WARN Cuda failure.*out of memory",
+        r"|No available memory for the cache|ResourceExhaustedError",
+        r"NCCL WARN Cuda failure.*out of memory|HSA_STATUS_ERROR_OUT_OF_RESOURCES",
     ),
     Death(
         "assertion",
@@ -113,6 +114,7 @@ DEATHS = (
         "An illegal memory access on the card",
         f"A kernel is at fault, often a custom one or one on a tensor of over 2^31 values. {_BLOCKING}",
         r"illegal (memory access|instruction was)|misaligned address|ILLEGAL_ADDRESS|cudaErrorIllegalAddress",
+        r"Memory access fault by GPU|HSA_STATUS_ERROR_(MEMORY_|ILLEGAL_)",
     ),
     Death(
         "build",
@@ -133,6 +135,7 @@ DEATHS = (
         r"driver (on your system is too old|version is insufficient)|[Dd]river/library version mismatch"
         r"|Found no NVIDIA driver|No CUDA GPUs are available|no CUDA-capable device|unsupported toolchain"
         r"|unsupported display driver|forward compatibility was attempted|CUDA driver initialization failed",
+        r"^Failed to initialize NVML: Driver/library version mismatch",
     ),
     Death(
         "loss_scale",
@@ -169,7 +172,7 @@ DEATHS = (
         "The scheduler took the machine back. Save checkpoints often and on SIGTERM, and let the job be "
         "requeued.",
         by_itself=r"DUE TO (PREEMPTION|JOB REQUEUE)|TERM_PREEMPT|\bPREEMPTED\b"
-        r"|(?i:\b(job|instance|pod) (was|has been) preempted)",
+        r"|(?i:\b(job|instance|pod) (was|has been) preempted)|Reason: +Evicted",
     ),
     Death(
         "node_failure",
@@ -230,7 +233,8 @@ DEATHS = (
         "exception",
         Depth.SYMPTOM,
         "",
-        "This rank only lost another. The cause is in that one's output, which may be on another node.",
+        "This process only lost another, such as a rank or a server. The cause is in that one's output, "
+        "which may be on another node.",
         r"gloo[/:]|NCCL (error|communicator)|nccl(Remote|System|Internal|UnhandledCuda)Error"
         r"|Dist(Backend|Network|Store)Error|Connection (closed|reset) by peer|Broken pipe|Rendezvous\w+Error"
         r"|ActorDiedError",
@@ -263,6 +267,7 @@ DEATHS = (
 )
 
 BY_NAME = {death.name: death for death in DEATHS}
+LOST_WORKER = BY_NAME["lost_worker"]
 
 _IN_AN_ERROR = [(re.compile("|".join(filter(None, (one.in_an_error, one.by_itself)))), one) for one in DEATHS]
 _BY_ITSELF = [(re.compile(one.by_itself), one) for one in DEATHS if one.by_itself]
@@ -276,6 +281,16 @@ def in_an_error(text: str) -> Death | None:
 
 def proved_by(line: str) -> Death | None:
     return next((death for pattern, death in _BY_ITSELF if pattern.search(line)), None)
+
+
+def is_vague(death: Death | None) -> bool:
+    """Whether an error names no cause of its own: it is unknown, or only a lost connection."""
+    return death is None or death.name == "lost_peer"
+
+
+def is_a_lost_batch(stack: str) -> bool:
+    """Whether an error came as a DataLoader took a batch from a worker, which must have died since."""
+    return "resource_sharer.py" in stack and "dataloader.py" in stack
 
 
 def depth_of(death: Death | None) -> Depth:

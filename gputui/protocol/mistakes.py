@@ -17,7 +17,7 @@ MistakeKind = Literal[
 GradientState = Literal["none", "zero", "not_finite", "finite"]
 """The gradients that an update had. They are listed from the least use to the most."""
 
-Obstacle = Literal["never_stepped", "frozen", "other_weights"]
+Obstacle = Literal["no_backward", "detached", "never_stepped", "frozen", "other_weights"]
 """Something in a script's structure that keeps its weights from changing."""
 
 NanPlace = Literal["input", "forward", "loss", "backward", "update"]

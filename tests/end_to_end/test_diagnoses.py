@@ -12,7 +12,7 @@ from support.recordings import recording
 from support.screens import sees, shown
 
 DYING_WORKER = """
-import os, signal, torch
+import os, signal, time, torch
 
 class Rows(torch.utils.data.Dataset):
     def __len__(self):
@@ -20,12 +20,22 @@ class Rows(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         if index == 20:
-            {fault}
+            time.sleep(1); {fault}
         return torch.ones(4)
 
 model = torch.nn.Linear(4, 1)
 for batch in torch.utils.data.DataLoader(Rows(), 2, num_workers=1):
     model(batch).sum().backward()
+"""
+
+REFUSED_NAN = """import torch
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for step in range(9):
+    out = model(torch.randn(4, 4)).sigmoid()
+    out = (out - int(step == 5)).sqrt()
+    {loss}.backward()
+    optimizer.step()
 """
 
 
@@ -70,7 +80,7 @@ def test_a_run_that_cannot_have_trained_fails_and_says_why(way):
     diagnoses.assert_a_standstill_fails("cpu", way)
 
 
-@pytest.mark.parametrize("way", ["late_start", "rising"])
+@pytest.mark.parametrize("way", ["late_start", "rising", "late_gradients", "wound_forward"])
 def test_a_loss_that_only_fails_to_fall_is_no_failure(way):
     assert statuses(verdict_of("run", *script("standstills", "cpu", way), code=0))["learning"] == "pass"
 
@@ -104,6 +114,16 @@ def test_the_nan_profile_changes_no_loss():
 def test_a_nan_is_traced_inside_a_library(library, module, file):
     origin = verdict_of("run", "--profile", "nan", *script("libraries", library, "nan"))["cause"]["origin"]
     assert (origin["where"], origin["module"], origin["line"].split(":")[0]) == ("forward", module, file)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    ["torch.nn.BCELoss()(out, torch.ones(4, 1))", "torch.distributions.Normal(out, 1).log_prob(out).sum()"],
+)
+def test_a_nan_that_raises_before_any_backward_pass_is_traced(loss):
+    Path("job.py").write_text(REFUSED_NAN.format(loss=loss))
+    verdict = verdict_of("run", "--profile", "nan", "--", sys.executable, "job.py", code=1)
+    assert "as NaN from sqrt (job.py:6)" in " ".join([verdict["headline"], *verdict["notices"]])
 
 
 def test_a_presets_nan_is_traced(plant):

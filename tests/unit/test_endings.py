@@ -61,6 +61,7 @@ ENDINGS = {
     ],
     "host_memory": [
         traceback("MemoryError"),
+        "memory allocation of 68719476736 bytes failed\n",
         traceback("RuntimeError: [enforce fail at alloc_cpu.cpp:117] DefaultCPUAllocator: can't allocate memory"),
         traceback("numpy._core._exceptions._ArrayMemoryError: Unable to allocate 74.5 GiB for an array"),
         traceback("OSError: [Errno 12] Cannot allocate memory"),
@@ -71,6 +72,7 @@ ENDINGS = {
     ],
     "card_memory": [
         traceback(OOM),
+        traceback("tensorflow.python.framework.errors_impl.ResourceExhaustedError: Graph execution error:"),
         traceback("torch.AcceleratorError: CUDA error: out of memory"),
         traceback("RuntimeError: HIP out of memory. Tried to allocate 2.00 GiB"),
         traceback("RuntimeError: MPS backend out of memory (MPS allocated: 9.0 GB)"),
@@ -80,6 +82,7 @@ ENDINGS = {
     ],
     "assertion": [traceback("RuntimeError: CUDA error: device-side assert triggered")],
     "illegal_access": [
+        "Memory access fault by GPU node-2 (Agent handle: 0x55) on address 0x7f00. Reason: Page not present.\n",
         "terminate called after throwing an instance of 'c10::Error'\n  what():  CUDA error: an illegal memory access was encountered\nAborted (core dumped)\n"
     ],
     "build": [traceback("RuntimeError: CUDA error: no kernel image is available for execution on the device")],
@@ -107,7 +110,15 @@ ENDINGS = {
         + torchrun_summary(2, -6)
     ],
     "cannot_start": ["/env/bin/python3: can't open file '/job/fit.py': [Errno 2] No such file or directory\n"],
-    "lost_worker": [traceback("RuntimeError: DataLoader worker (pid(s) 88) exited unexpectedly")],
+    "lost_worker": [
+        traceback("ConnectionResetError: [Errno 104] Connection reset by peer")
+        .replace("/job/fit.py", "/env/torch/utils/data/dataloader.py")
+        .replace("torch/nn/modules/module.py", "multiprocessing/resource_sharer.py"),
+        traceback("RuntimeError: DataLoader worker (pid(s) 88) exited unexpectedly"),
+        traceback("ConnectionResetError: [Errno 104] Connection reset by peer")
+        + "\nThe above exception was the direct cause of the following exception:\n\n"
+        + traceback("RuntimeError: DataLoader worker (pid(s) 88) exited unexpectedly"),
+    ],
     "lost_peer": [traceback(LOST_PEER)],
     "cuda_error": [traceback("RuntimeError: cuDNN error: CUDNN_STATUS_EXECUTION_FAILED")],
     "launcher": [torchrun_summary(0, 1)],

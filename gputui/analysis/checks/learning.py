@@ -10,12 +10,14 @@ from gputui.analysis.verdict import Check
 from gputui.data.run import RunData
 from gputui.data.series import Series
 from gputui.protocol.series import StepSeries
-from gputui.units import plural
+from gputui.units import number, plural
 
 LEAST_STEPS = 20
 ONLY_ZEROS = "every loss is exactly 0, and nothing shows the gradients"
 
 _OBSTACLES = {
+    "no_backward": "backward() is never called",
+    "detached": "the loss is cut off from the weights, as by detach() or a new tensor made from its value",
     "never_stepped": "the optimizer's step() is never called",
     "frozen": "all of the optimizer's weights are frozen, with requires_grad off",
     "other_weights": "the optimizer holds other weights than the model's, as when the model is built again "
@@ -37,7 +39,15 @@ def learning(run: RunData, metrics: Metrics) -> Check | None:
         return None
     if nans.non_finite(run):
         return skip("learning", "the run has a NaN")
-    for find in (_bad_weights, _all_skipped, _all_zero, _unchanged, _printed_standstill):
+    for find in (
+        _bad_weights,
+        _all_skipped,
+        _all_zero,
+        _unchanged,
+        _only_decay,
+        _printed_standstill,
+        _printed_collapse,
+    ):
         if problem := find(run):
             return judged("learning", False, problem)
     if any(record.changed for record in run.learning):
@@ -111,7 +121,15 @@ def _unchanged(run: RunData) -> str | None:
     else:
         why = _GRADIENTS.get(record.gradients or "", "no update reaches them")
     steps = plural(record.unchanged_steps, "step")
-    return f"no weight changed in {steps if run.ended else f'the first {steps}'}: {why}"
+    is_all = run.ended and record.obstacle != "no_backward"
+    return f"no weight changed in {steps if is_all else f'the first {steps}'}: {why}"
+
+
+def _only_decay(run: RunData) -> str | None:
+    records = _latest(run)
+    if not records or not all(record.only_decays for record in records):
+        return None
+    return f"only weight decay moves the weights: {_GRADIENTS['zero']}"
 
 
 def _printed_standstill(run: RunData) -> str | None:
@@ -130,6 +148,23 @@ def _printed_standstill(run: RunData) -> str | None:
     if len(norms) >= LEAST_STEPS and not np.isfinite(norms.y).any():
         return "the gradient norm is never finite, so a scaler skips every step"
     return None
+
+
+def _printed_collapse(run: RunData) -> str | None:
+    """A loss that was learnt gets to 0 by degrees. One that drops there at a stroke is a hidden NaN."""
+    losses = run.lead.series[StepSeries.LOSS]
+    if not run.from_log or losses.last != 0 or not losses.first:
+        return None
+    last = int(np.flatnonzero(losses.y)[-1])
+    zeros, steps = len(losses) - 1 - last, losses.x[-1] - losses.x[last]
+    if zeros < 3 or (steps < LEAST_STEPS and steps > zeros) or losses.y[last] < 0.3 * abs(losses.first):
+        return None
+    norms = run.lead.series[StepSeries.GRAD_NORM]
+    if len(set(norms.y[norms.x > losses.x[last + 1]].tolist())) > 1:
+        return None
+    why = "Trainer logs a NaN loss as 0, and so does a batch whose labels are all masked"
+    drop = f"from {number(losses.y[last])} to exactly 0 at step {losses.x[last + 1]:,.0f}"
+    return f"the loss drops {drop}, and stays there: {why}"
 
 
 def _stays_zero(run: RunData, series: Series) -> bool:

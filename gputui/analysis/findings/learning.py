@@ -42,11 +42,8 @@ def _largest_spike(rank: Rank) -> str | None:
     loss = rank.series[StepSeries.LOSS]
     steps, values = loss.outline()
     candidates = steps[np.argsort(-np.diff(values))[:_CANDIDATES] + 1]
-    # A new model, as in the next fold, begins with a warm-up step.
-    fresh = [
-        step for step in candidates if not len(rank.series[StepSeries.WARMUP].values_between(step - 10, step))
-    ]
-    spikes = {step: sizes for step in fresh if (sizes := _spike(loss, step) or _tower(loss, step))}
+    within_a_model = [step for step in candidates if not _is_a_new_model(rank, step)]
+    spikes = {step: sizes for step in within_a_model if (sizes := _spike(loss, step) or _tower(loss, step))}
     gaps = np.diff(sorted(spikes))
     gaps = gaps[gaps > 10]
     # What returns at a fixed period, such as a target network's update, is part of the method.
@@ -55,6 +52,19 @@ def _largest_spike(rank: Rank) -> str | None:
         return None
     step, (usual, peak) = next(iter(spikes.items()))
     return f"The loss jumped from about {number(usual)} to {number(peak)} near step {step:,.0f}."
+
+
+def _is_a_new_model(rank: Rank, step: float) -> bool:
+    """As in the next fold: it has a warm-up step, or a log's counter and loss go back to their start."""
+    if len(rank.series[StepSeries.WARMUP].values_between(step - 10, step)):
+        return True
+    loss, printed = rank.series[StepSeries.LOSS], rank.series[StepSeries.PRINTED_STEP]
+    counter, earlier = printed.exactly_at(step), loss.between(-np.inf, step - 1)[0]
+    if counter is None or not len(earlier):
+        return False
+    counter_before = printed.exactly_at(earlier[-1])
+    goes_back = counter <= (earlier[-1] if counter_before is None else counter_before)
+    return bool(goes_back and (loss.at(step) or 0) < 1.5 * abs(loss.first or 0))
 
 
 def _spike(loss: Series, step: float) -> tuple[float, float] | None:
@@ -76,7 +86,7 @@ def _spike(loss: Series, step: float) -> tuple[float, float] | None:
 
 
 def _tower(loss: Series, step: float) -> tuple[float, float] | None:
-    """The same for a spike that no history is needed for: to several times the usual, and above the start.
+    """The same for a spike that no history is needed for: to several times the usual, from a steady loss.
 
     It may come in the first steps, in a log with few lines, or after a steep fall that would count as noise.
     """
@@ -88,7 +98,7 @@ def _tower(loss: Series, step: float) -> tuple[float, float] | None:
     is_steady = 0 < noise < 0.15 * usual
     is_sudden = np.diff(after, prepend=before[-1]).max() > usual
     is_rare = (loss.y > (usual + peak) / 2).sum() <= max(_LASTING, 0.1 * len(loss))
-    is_high = peak > max(3 * usual, loss.first or 0)
+    is_high = peak > 3 * usual and (peak > (loss.first or 0) or noise < 0.03 * usual)
     return (usual, peak) if is_steady and is_sudden and is_rare and is_high else None
 
 

@@ -44,6 +44,8 @@ _MOST_MODELS = 10
 """A script that keeps making optimizers is looked into so many times."""
 _CHECK_EVERY_S = 10.0
 _MOST_MEMORY_SCANS = 4
+_LEAST_IDLE_UPDATES, _MOST_IDLE_UPDATES = 20, 30
+"""Updates with no pass before them are looked at only between these counts. A library may well make a few."""
 
 Method = TypeVar("Method", bound=Callable[..., None])
 
@@ -93,7 +95,7 @@ class Inspector:
         """How often each optimizer has updated, by its id."""
         self._begun: set[int] = set()
         """The optimizers whose weights have been seen before their first update."""
-        self._step_of_the_last_pass = self._passes_in_the_step = 0
+        self._step_of_the_last_pass = self._passes_in_the_step = self._idle_updates = 0
         self._check_step, self._checked_at = 2, time.monotonic()
 
     def free_steps(self) -> int:
@@ -142,6 +144,7 @@ class Inspector:
         self._step_of_the_last_pass = step
         self._passes_in_the_step = 1 if is_first else self._passes_in_the_step + 1
         self.clipping.is_suspect = False
+        self.learning.note_pass()
         self._eval_mode.before_pass()
         self._begin_or_end_the_close_look(step)
         if not holds_the_weights:
@@ -177,6 +180,15 @@ class Inspector:
         if watcher.gpu and not skipped:
             self._measure_memory(optimizer)
         self._deliver()
+
+    @_optional
+    def update_without_a_pass(self, optimizer: Any) -> None:
+        """For an update before the process's first backward pass."""
+        self._idle_updates += 1
+        if _LEAST_IDLE_UPDATES <= self._idle_updates <= _MOST_IDLE_UPDATES and self.learning.wants_weights:
+            self.learning.update_without_a_pass(trained_weights(weights_of(optimizer)), self._idle_updates)
+        if self._idle_updates >= _LEAST_IDLE_UPDATES:
+            self._deliver()
 
     @_optional
     def settle(self, *, may_wait: bool) -> None:

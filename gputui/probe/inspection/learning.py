@@ -19,7 +19,8 @@ from gputui.protocol.mistakes import GradientState, Obstacle
 
 _STATES: tuple[GradientState, ...] = get_args(GradientState)
 _MOST_ZERO_UPDATES = 50
-"""Gradients that are 0 while the weights change, as by decay, are followed for so many updates."""
+"""Gradients that are 0 after another library's update, which may have cleared them, are followed so long."""
+_LEAST_ZERO_UPDATES = 20
 _SENT_EVERY = 10
 
 
@@ -36,7 +37,10 @@ class LearningWatch:
         self._gradients: GradientState | None = None
         self._began_not_finite: set[int] = set()
         self._trains_its_own = self._has_trainable = self._has_stepped = self._has_a_rate = False
-        self._saw_a_graph = self._has_optimizer = False
+        self._saw_a_graph = self._has_optimizer = self._reaches_a_weight = False
+        self._optimizers_are_torchs = True
+        """Those leave the gradients as they found them."""
+        self._had_no_pass = False
         self._sent: dict[str, Any] = {}
 
     @property
@@ -45,8 +49,8 @@ class LearningWatch:
 
     @property
     def wants_gradients(self) -> bool:
-        stay_zero = self._gradients == "zero" and self._updates < _MOST_ZERO_UPDATES
-        return self.wants_weights or stay_zero
+        is_worth_following = self._optimizers_are_torchs or self._updates < _MOST_ZERO_UPDATES
+        return self.wants_weights or (self._gradients == "zero" and is_worth_following)
 
     def begin(self, weights: dict[int, Any], step: int) -> None:
         """Takes weights as they are before their first update. A mask among them may hold -inf."""
@@ -56,11 +60,26 @@ class LearningWatch:
 
     def note_structure(self, graph: Graph, weights: dict[int, Any]) -> None:
         self._saw_a_graph = True
+        # A reentrant checkpoint, or a compiled graph, may hide its weights in an autograd function.
+        has_functions = any(hasattr(node, "_forward_cls") for node in graph.inputs)
+        self._reaches_a_weight = self._reaches_a_weight or has_functions or bool(graph.parameters)
         self._has_optimizer = self._has_optimizer or bool(weights)
         self._has_trainable = self._has_trainable or any(one.requires_grad for one in weights.values())
         self._trains_its_own = self._trains_its_own or any(key in weights for key in graph.leaves)
 
+    def update_without_a_pass(self, weights: dict[int, Any], count: int) -> None:
+        """Takes an update that comes before any backward pass, and how many such there have been."""
+        self._had_no_pass = self._has_stepped = True
+        self.compare(weights, count)
+
+    def note_pass(self) -> None:
+        """The updates before the first pass were not training. They may have wound a scheduler forward."""
+        if self._had_no_pass:
+            self._had_no_pass = self._has_stepped = False
+            self._later.read({}, self._start_afresh)  # After the checksums that are still on their way.
+
     def note_update(self, optimizer: Any) -> None:
+        self._optimizers_are_torchs &= type(optimizer).__module__.startswith("torch.optim.")
         rates = [group.get("lr") for group in optimizer.param_groups]
         self._has_a_rate = self._has_a_rate or any(
             not isinstance(rate, (int, float)) or rate for rate in rates
@@ -98,6 +117,7 @@ class LearningWatch:
             "gradients": self._gradients,
             "obstacle": None if self.has_changed else self._obstacle(),
             "zero_rate": self._has_stepped and not (self._has_a_rate or self.has_changed),
+            "only_decays": self._only_decays(),
             "bad_weight": name,
             "bad_by_step": step,
         }
@@ -105,18 +125,29 @@ class LearningWatch:
             self._sent = fields
             watcher.send("learning", process=os.getpid(), **fields)
 
+    def _only_decays(self) -> bool:
+        is_sure = self._optimizers_are_torchs and self._updates >= _LEAST_ZERO_UPDATES and not self._is_blind
+        return is_sure and self.has_changed and self._gradients == "zero"
+
     def _would_see_a_change(self) -> bool:
         """With no optimizer at work, a script may keep its weights in new tensors at each step."""
         return not self._is_blind and (self._has_stepped or self._trains_its_own)
 
     def _obstacle(self) -> Obstacle | None:
+        if self._had_no_pass:
+            return "no_backward"
         if not (self._saw_a_graph and self._has_optimizer):
             return None
         if not self._has_stepped:
             return "never_stepped"
         if not self._has_trainable:
             return "frozen"
-        return "other_weights" if self._gradients == "none" and not self._trains_its_own else None
+        if self._gradients != "none" or self._trains_its_own:
+            return None
+        return "other_weights" if self._reaches_a_weight else "detached"
+
+    def _start_afresh(self, _: Numbers) -> None:
+        self.has_changed, self._checksums, self._unchanged_steps = False, {}, 0
 
     def _compared(self, steps: int, sums: Numbers) -> None:
         if any(self._checksums.setdefault(key, checksum) != checksum for key, checksum in sums.items()):

@@ -38,6 +38,8 @@ _BAD_STEPS_IN_A_ROW = 20
 """By then a scaler has gone from 65,536 to below 1."""
 _PASSES = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _READS = {"item", "isnan", "isfinite", "__float__", "__format__", "tolist"}
+_REFUSALS = {"binary_cross_entropy", "multinomial", "bernoulli", "__format__", "__repr__"}
+"""These raise on a NaN before any backward pass, or show it in the message of an error."""
 _UNTRACED = {
     "size",
     "dim",
@@ -148,9 +150,9 @@ class FirstNan(Vigil):
     def _before_call(self, name: str, arguments: Any) -> tuple[dataflow.Site, list[Made]]:
         site = dataflow.current_site()
         sources = self._flow.sources(arguments, site)
-        if name in _READS and sources and self._in_a_read_value is None:
-            read = next(dataflow.tensors_in(arguments))
-            if read.numel() == 1 and sources[0].operation and math.isnan(sources[0].worst):
+        if (name in _READS or name in _REFUSALS) and sources and self._in_a_read_value is None:
+            matters = name in _REFUSALS or next(dataflow.tensors_in(arguments)).numel() == 1
+            if matters and sources[0].operation and math.isnan(sources[0].worst):
                 self._in_a_read_value = self._blame_forward(sources[0])
         return site, sources
 

@@ -289,6 +289,8 @@ class Loop:
             self.inspector.after_update(optimizer, skipped=skipped)
         if watcher.manual:
             return
+        if not self._pass_count:
+            self.inspector.update_without_a_pass(optimizer)
         if not saw_a_pass and can_change_weights(optimizer):
             watcher.open_account().blind_updates += 1
         if watcher.account:

@@ -17,6 +17,7 @@ from gputui.runs.folder import RunFolder
 from gputui.runs.tail import end_of
 
 _KEPT_OUTPUT_BYTES = 1_000_000
+_MANY_SKIPS = 20
 
 
 def record(recorder: Recorder) -> None:
@@ -45,13 +46,24 @@ def import_into(folder: RunFolder) -> None:
     ending = endings.LastWords() if reader.read_a_document else _read_the_end(folder)
     if not (reader.axis.found or ending.failure or ending.unknown_error):
         raise files.no_metrics(_file_of(folder), pattern)
-    if ending == endings.LastWords() and (place := reader.totals.shortfall()):
-        words = f"The log stops at {place}, and does not say why. The job has died, or is still going."
+    if ending == endings.LastWords() and (words := _why_cut_short(reader)):
         journal.add(events.Notice(t=time.time(), topic=Topic.CUT_SHORT, text=words))
     _conclude(folder, journal, ending, stopped=False)
     journal.flush()
     if journal.problem:
         raise UsageError(f"Cannot write a run in {folder.path}: {journal.problem}.")
+
+
+def _why_cut_short(reader: LogReader) -> str | None:
+    if place := reader.totals.shortfall():
+        return f"The log stops at {place}, and does not say why. The job has died, or is still going."
+    if (skips := reader.totals.skips_at_the_end) >= _MANY_SKIPS:
+        return f"After its last loss, the log has {skips:,} lines that say a batch or a step was skipped."
+    if reader.bytes_since_a_step > endings.TAIL_BYTES and not reader.read_a_document:
+        return (
+            "The log goes on for megabytes after its last loss, and gputui reads only their end for errors."
+        )
+    return None
 
 
 def _file_of(folder: RunFolder) -> Path:
@@ -73,7 +85,8 @@ def _conclude(folder: RunFolder, journal: Journal, ending: endings.LastWords, *,
     if ending.failure:
         journal.add(ending.failure)
     elif ending.unknown_error:
-        words = f"The log ends with an error that gputui does not know: {masked_text(ending.unknown_error)}"
+        quoted = masked_text(ending.unknown_error)
+        words = f"The log has an error near its end, which may have ended the job: {quoted}"
         journal.add(events.Notice(t=time.time(), topic=Topic.UNKNOWN_ERROR, text=words))
     was_stopped = (stopped or ending.was_interrupted) and not ending.failure
     journal.add(events.Exit(t=time.time(), code=1 if ending.failure else 0, stopped=was_stopped))

@@ -1,0 +1,80 @@
+"""Which of a log's errors its job outlived.
+
+A loss after an error is no proof that it did. The loss may come from a handler that saves a last checkpoint,
+from another rank, or out of a buffer.
+"""
+
+import re
+from typing import NamedTuple
+
+from gputui.logs.progress import ProgressLine, last_survived, routine_steps
+from gputui.logs.raised import Raised
+from gputui.logs.signs import Sign
+from gputui.logs.totals import ENDED_ON_PURPOSE
+from gputui.protocol import deaths
+from gputui.protocol.deaths import Depth
+
+_BUFFER_CHARS = 9_000
+_STEPS_OF_GRACE = 10
+"""A job may print about so many between a scheduler's notice and its end."""
+_RESTART = re.compile(r"\b(resum|restart|restor|retry)|load(ed|ing)\b.{0,40}(checkpoint|ckpt)", re.IGNORECASE)
+
+
+class Survival(NamedTuple):
+    last_words: list[Sign]
+    """The signs that no training followed."""
+    overtaken: list[Sign]
+    """The deaths that training followed, with no word of an exit between."""
+    deadly: list[Sign]
+    """Those of them that the job cannot have outlived."""
+    doubtful: list[Sign]
+    """The errors that it may or may not have outlived."""
+
+
+def sort_out(signs: list[Sign], progress: list[ProgressLine], lines: list[str]) -> Survival:
+    steps = routine_steps(progress)
+    last_loss, last_step = last_survived(progress), last_survived(steps)
+    found = Survival([], _overtaken([sign for sign in signs if sign.position <= last_step]), [], [])
+    for sign in signs:
+        if sign.position > last_loss:
+            found.last_words.append(sign)
+        elif sign.position > last_step and sign.is_fatal:
+            is_minor = isinstance(sign, Raised) and not (sign.death or _may_end_a_program(sign))
+            (found.doubtful if is_minor else found.last_words).append(sign)
+    # Only the last few can be near the end, however many ranks have printed one.
+    for sign in found.overtaken[-64:]:
+        is_a_schedulers = sign.kind == "signal"
+        is_final = is_a_schedulers or (isinstance(sign, Raised) and sign.is_uncaught)
+        rest, later = lines[sign.position + 1 :], [one for one in steps if one.position > sign.position]
+        if not is_final or sum(map(len, rest)) >= _BUFFER_CHARS or _starts_again(rest, steps, later):
+            continue
+        has_finished = later[-1].is_last or any(map(ENDED_ON_PURPOSE.search, rest))
+        if is_a_schedulers and has_finished:
+            continue
+        is_sure = len(later) <= _STEPS_OF_GRACE if is_a_schedulers else sign.death and not has_finished
+        (found.deadly if is_sure else found.doubtful).append(sign)
+    return found
+
+
+def _may_end_a_program(sign: Raised) -> bool:
+    return sign.is_uncaught or sign.traceback.starts_at_the_top
+
+
+def _overtaken(earlier: list[Sign]) -> list[Sign]:
+    found: list[Sign] = []
+    for sign in earlier:
+        if sign.is_an_exit:
+            found = []
+        elif isinstance(sign, Raised) and sign.depth <= Depth.ORDINARY:
+            if sign.is_fatal and _may_end_a_program(sign):
+                found.append(sign)
+        elif sign.death and sign.is_fatal and deaths.proved_by(sign.message):
+            found.append(sign)
+    return found
+
+
+def _starts_again(rest: list[str], steps: list[ProgressLine], later: list[ProgressLine]) -> bool:
+    """Whether the lines after an error say so, or their counter goes back."""
+    before, after = steps[-len(later) - 1].counter if len(steps) > len(later) else None, later[0].counter
+    goes_back = before is not None and after is not None and after < before
+    return goes_back or any(map(_RESTART.search, rest))
