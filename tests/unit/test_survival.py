@@ -138,6 +138,7 @@ def test_a_loss_that_drops_to_zero_at_a_stroke_fails_and_one_that_gets_there_by_
     assert (verdict.status, "to exactly 0 at step 11" in verdict.headline) == ("failed", True)
     falling = "".join(f"step {step} loss {0.4**step:.4f}\n" for step in range(1, 11))
     assert opened(falling + zeros).status == "passed"
+    assert opened("step 1 loss 0.69\n" + zeros).status == "passed"
 
 
 def spikes_in(losses, counters):

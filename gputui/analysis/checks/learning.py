@@ -160,7 +160,10 @@ def _printed_collapse(run: RunData) -> str | None:
     if zeros < 3 or (steps < LEAST_STEPS and steps > zeros) or losses.y[last] < 0.3 * abs(losses.first):
         return None
     norms = run.lead.series[StepSeries.GRAD_NORM]
-    if len(set(norms.y[norms.x > losses.x[last + 1]].tolist())) > 1:
+    later_norms = set(norms.y[norms.x > losses.x[last + 1]].tolist())
+    # A hinge loss is 0 now and then, and a log with few lines may hide the degrees.
+    was_steady = last >= 4 and losses.y[:last].all()
+    if len(later_norms) > 1 or not (later_norms or was_steady):
         return None
     why = "Trainer logs a NaN loss as 0, and so does a batch whose labels are all masked"
     drop = f"from {number(losses.y[last])} to exactly 0 at step {losses.x[last + 1]:,.0f}"
