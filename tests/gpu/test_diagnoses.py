@@ -47,7 +47,7 @@ def test_a_plain_job_is_silent(library):
     diagnoses.assert_a_plain_job_is_silent(library)
 
 
-@pytest.mark.parametrize("way", ["no_rate", "all_skipped", "hidden_nan"])
+@pytest.mark.parametrize("way", ["no_rate", "all_skipped", "hidden_nan", "no_backward", "only_decay"])
 def test_a_run_that_cannot_have_trained_fails_and_says_why(way):
     diagnoses.assert_a_standstill_fails("cuda", way)
 
