@@ -35,7 +35,7 @@ _A_MONITOR = re.compile(
 """A job's script ends these itself, and its shell reports that like any other death."""
 _BY_A_LAUNCHER = re.compile(
     r"(?:terminated with signal |died with <Signals\.|exited on signal \d+ \(|Caught signal \d+ \("
-    r"|KILLED BY SIGNAL: \d+ \(|\[rank: \d+\] Received )"
+    r"|KILLED BY SIGNAL: \d+ \()"
     rf"(SIG[A-Z0-9]+|{'|'.join(_SHELL_WORDS)})"
 )
 _EXIT_CODE = re.compile(
@@ -50,6 +50,10 @@ _LAST_WORDS = re.compile(
     r"|^Could not load library libcudnn|^OMP: Error #|Kernel died|HSA_STATUS_ERROR"
 )
 """Programs end with these, though they do not say why in a way that has a row among the deaths."""
+_OF_NO_ACCOUNT = re.compile(r"\bignor(ed|ing)\b|\b(tensorboard|nvidia-smi|rsync) (exited|terminated)")
+"""Marks an exit code that does not bear on the job."""
+LIGHTNINGS_SIGTERM = re.compile(r"\[rank: (\d{1,5})\] Received SIGTERM")
+"""It then ends its step, and exits with 0."""
 _PEER_SIGNALS = ("SIGTERM", "SIGABRT", "SIGINT", "SIGHUP")
 """A launcher sends these to the ranks that are left, or they abort by themselves."""
 
@@ -94,6 +98,10 @@ def rank_in(line: str) -> int | None:
 def sign_in(position: int, line: str) -> Sign | None:
     if "Detected KeyboardInterrupt" in line:  # Lightning catches it.
         return Sign(position, "KeyboardInterrupt", Depth.ORDINARY)
+    if notice := LIGHTNINGS_SIGTERM.search(line):
+        return Sign(position, "SIGTERM", Depth.SYMPTOM, "signal", rank=int(notice[1]))
+    if _OF_NO_ACCOUNT.search(line) and _EXIT_CODE.search(line):
+        return None
     if name := _signal_in(line):
         depth = Depth.SYMPTOM if name in _PEER_SIGNALS else Depth.ORDINARY
         return Sign(position, name, depth, "signal", is_an_exit=True)

@@ -5,7 +5,7 @@ from another rank, or out of a buffer.
 """
 
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gputui.logs.progress import ProgressLine, last_survived, routine_steps
 from gputui.logs.raised import Raised
@@ -18,6 +18,13 @@ _BUFFER_CHARS = 9_000
 _STEPS_OF_GRACE = 10
 """A job may print about so many between a scheduler's notice and its end."""
 _RESTART = re.compile(r"\b(resum|restart|restor|retry)|load(ed|ing)\b.{0,40}(checkpoint|ckpt)", re.IGNORECASE)
+_NEARBY_LINES = 30
+_CAUGHT = re.compile(r"\b(could not|couldn't|failed to|unable to)\b", re.IGNORECASE)
+_RETRY = re.compile(r"\b(retrying|will retry|falling back)\b", re.IGNORECASE)
+_GOES_ON = re.compile(r"\b(retrying|falling back|skipping|ignoring|continuing|non-?fatal)\b", re.IGNORECASE)
+_DONE = re.compile(r"\b(done|finished|completed?|succeeded|successfully|saved)\b", re.IGNORECASE)
+
+_Fate = Literal["died", "in doubt", "outlived"]
 
 
 class Survival(NamedTuple):
@@ -36,11 +43,15 @@ def sort_out(signs: list[Sign], progress: list[ProgressLine], lines: list[str]) 
     last_loss, last_step = last_survived(progress), last_survived(steps)
     found = Survival([], _overtaken([sign for sign in signs if sign.position <= last_step]), [], [])
     for sign in signs:
-        if sign.position > last_loss:
+        if sign.position <= last_step:
+            continue
+        loss_follows = sign.position <= last_loss
+        if isinstance(sign, Raised) and sign.is_fatal and not sign.is_uncaught:
+            fate = _fate(sign, lines, steps, loss_follows)
+            if fate != "outlived":
+                (found.last_words if fate == "died" else found.doubtful).append(sign)
+        elif sign.is_fatal or not loss_follows:
             found.last_words.append(sign)
-        elif sign.position > last_step and sign.is_fatal:
-            is_minor = isinstance(sign, Raised) and not (sign.death or _may_end_a_program(sign))
-            (found.doubtful if is_minor else found.last_words).append(sign)
     # Only the last few can be near the end, however many ranks have printed one.
     for sign in found.overtaken[-64:]:
         is_a_schedulers = sign.kind == "signal"
@@ -49,11 +60,37 @@ def sort_out(signs: list[Sign], progress: list[ProgressLine], lines: list[str]) 
         if not is_final or sum(map(len, rest)) >= _BUFFER_CHARS or _starts_again(rest, steps, later):
             continue
         has_finished = later[-1].is_last or any(map(ENDED_ON_PURPOSE.search, rest))
-        if is_a_schedulers and has_finished:
-            continue
-        is_sure = len(later) <= _STEPS_OF_GRACE if is_a_schedulers else sign.death and not has_finished
-        (found.deadly if is_sure else found.doubtful).append(sign)
+        if not is_a_schedulers:
+            (found.deadly if sign.death and not has_finished else found.doubtful).append(sign)
+        elif len(later) <= _STEPS_OF_GRACE and not later[-1].is_last:
+            found.deadly.append(sign)
+        elif not has_finished:
+            found.doubtful.append(sign)
     return found
+
+
+def _fate(sign: Raised, lines: list[str], steps: list[ProgressLine], loss_follows: bool) -> _Fate:
+    """For an exception that no step follows, and that the script may have caught and printed.
+
+    What comes after it may be the shell's, which says "skipping" and "done" whatever has happened.
+    """
+    traceback = sign.traceback
+    earlier = lines[max(traceback.start - _NEARBY_LINES, 0) : traceback.start]
+    later = lines[sign.position + 1 : sign.position + _NEARBY_LINES]
+    was_caught = not traceback.starts_at_the_top or _CAUGHT.search(traceback.announcement) is not None
+    last = steps[-1] if steps else None
+    says_it_is_over = any(map(ENDED_ON_PURPOSE.search, earlier))
+    if last and (says_it_is_over or (last.is_last and last.bar is None)):
+        if was_caught and (loss_follows or any(map(_DONE.search, later))):
+            return "outlived" if sign.depth > Depth.ROOT else "in doubt"
+        if loss_follows:
+            return "in doubt"
+    if _RETRY.search(" ".join(traceback.more[:2])) or (
+        was_caught and any(map(ENDED_ON_PURPOSE.search, later))
+    ):
+        return "in doubt"
+    goes_on = loss_follows or _GOES_ON.search(" ".join([traceback.announcement, *traceback.more[:2]]))
+    return "in doubt" if goes_on and not (sign.death or traceback.starts_at_the_top) else "died"
 
 
 def _may_end_a_program(sign: Raised) -> bool:
@@ -68,7 +105,7 @@ def _overtaken(earlier: list[Sign]) -> list[Sign]:
         elif isinstance(sign, Raised) and sign.depth <= Depth.ORDINARY:
             if sign.is_fatal and _may_end_a_program(sign):
                 found.append(sign)
-        elif sign.death and sign.is_fatal and deaths.proved_by(sign.message):
+        elif sign.is_fatal and (sign.kind == "signal" or deaths.proved_by(sign.message)):
             found.append(sign)
     return found
 

@@ -1,17 +1,13 @@
 """The deaths that no probe could report, from the end of a job's output and from exit codes left behind."""
 
-import re
-
 from msgspec.structs import replace
 
 from gputui import events
 from gputui.logs import endings
+from gputui.logs.signs import LIGHTNINGS_SIGTERM
 from gputui.protocol.scratch import exit_file
 from gputui.recorder.recorder import Recorder
 from gputui.runs.tail import end_of
-
-_LIGHTNING_WAS_TERMINATED = re.compile(r"\[rank: \d+\] Received SIGTERM")
-"""It then exits with 0, in the middle of its work."""
 
 
 def unreported_failures(recorder: Recorder, code: int, cut_off: bool) -> list[events.Failure]:
@@ -19,7 +15,7 @@ def unreported_failures(recorder: Recorder, code: int, cut_off: bool) -> list[ev
     text = end_of(recorder.folder.output_path(recorder.node), endings.TAIL_BYTES).decode(errors="replace")
     hidden = [] if code else _hidden_exits(recorder)
     cut_off = cut_off or "Segmentation fault" in text.rstrip().rpartition("\n")[2]
-    cut_off = cut_off or _LIGHTNING_WAS_TERMINATED.search(text[-2_000:]) is not None
+    cut_off = cut_off or LIGHTNINGS_SIGTERM.search(text[-10_000:]) is not None
     # After an exit with 0 a traceback may be one that the script has caught, so it takes another sign.
     if not (code or cut_off or hidden or recorder.heard_failure):
         return []

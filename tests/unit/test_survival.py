@@ -51,11 +51,11 @@ def test_steps_out_of_a_buffer_or_from_a_peer_do_not_undo_a_death(announced):
 @pytest.mark.parametrize(
     ("after", "status"),
     [
-        (steps(6, 8), "crashed"),
+        (steps(6, 8) + "Training complete\n", "crashed"),
         (steps(6, 40), "unchecked"),
         ("Resuming from last.pt\n" + steps(6, 8), "passed"),
         (steps(4, 8), "passed"),
-        (steps(6, 8) + "Training complete\n", "passed"),
+        (steps(6, 40) + "Training complete\n", "passed"),
     ],
     ids=["grace", "long", "resumed", "went back", "finished"],
 )
@@ -88,8 +88,10 @@ def test_other_programs_words_for_a_death(line):
 @pytest.mark.parametrize(
     "text",
     [
-        traceback("ConnectionError: no route") + "Upload failed, retrying in 5 s\nUpload done.\n",
-        "WARNING: could not plot, skipping\n" + caught("ImportError: no matplotlib") + "Model saved.\n",
+        "Training complete\n" + caught("ConnectionError: no route") + "Retrying in 5 s\nUpload done.\n",
+        "Training complete\nCould not plot\n" + traceback("ImportError: no matplotlib") + "val_loss: 2.4\n",
+        "WARNING rsync exited with code 24, ignoring\n",
+        "make: *** [Makefile:4: tidy] Error 1 (ignored)\n",
         caught("OSError: [Errno 16] Device or resource busy: '.nfs0001'", "_run_finalizers"),
         "Exception in thread NetStatThr:\n" + caught("BrokenPipeError: [Errno 32] Broken pipe", "run"),
         "job.sh: line 12:  4411 Terminated              nvidia-smi -l 5 > gpu.log\n",
@@ -104,8 +106,22 @@ def test_an_error_that_a_healthy_job_prints_at_its_end(text):
 
 
 @pytest.mark.parametrize("before", ["", "WARNING: skipping a bad sample\n"])
-def test_a_shells_last_word_does_not_pardon_a_traceback(before):
-    assert opened(TRAINING + before + traceback("KeyError: 3") + "Done\n").status == "crashed"
+@pytest.mark.parametrize("after", ["", "No checkpoint, skipping evaluation\n", "Training finished\n"])
+def test_a_shells_last_words_do_not_pardon_a_traceback(before, after):
+    assert opened(TRAINING + before + traceback("KeyError: 3") + after + "Done\n").status == "crashed"
+
+
+def test_a_handler_that_warns_and_saves_has_not_outlived_its_error():
+    assert opened(TRAINING + "WARNING step failed\n" + caught(OOM) + "Checkpoint saved\n").status == "crashed"
+
+
+@pytest.mark.parametrize("after", ["Retrying in 5 s\n", "Training complete\n"])
+def test_a_caught_error_after_the_last_printed_step_is_in_doubt(after):
+    assert opened(TRAINING + caught(OOM) + after).status == "unchecked"
+
+
+def test_the_step_that_lightning_ends_after_a_sigterm_does_not_undo_it():
+    assert opened(TRAINING + "[rank: 0] Received SIGTERM: 15\n" + steps(6, 6)).cause.kind == "signal"
 
 
 def test_an_interrupt_that_lightning_caught_is_a_stop():
@@ -138,6 +154,7 @@ def test_a_loss_that_drops_to_zero_at_a_stroke_fails_and_one_that_gets_there_by_
     assert (verdict.status, "to exactly 0 at step 11" in verdict.headline) == ("failed", True)
     falling = "".join(f"step {step} loss {0.4**step:.4f}\n" for step in range(1, 11))
     assert opened(falling + zeros).status == "passed"
+    assert opened("".join(f"step {step} loss 0.0001\n" for step in range(1, 11)) + zeros).status == "passed"
     assert opened("step 1 loss 0.69\n" + zeros).status == "passed"
 
 

@@ -13,6 +13,7 @@ from gputui.protocol.series import StepSeries
 from gputui.units import number, plural
 
 LEAST_STEPS = 20
+_MAY_BE_ROUNDED_AWAY = 0.1
 ONLY_ZEROS = "every loss is exactly 0, and nothing shows the gradients"
 
 _OBSTACLES = {
@@ -157,7 +158,8 @@ def _printed_collapse(run: RunData) -> str | None:
         return None
     last = int(np.flatnonzero(losses.y)[-1])
     zeros, steps = len(losses) - 1 - last, losses.x[-1] - losses.x[last]
-    if zeros < 3 or (steps < LEAST_STEPS and steps > zeros) or losses.y[last] < 0.3 * abs(losses.first):
+    is_a_drop = losses.y[last] > max(0.3 * abs(losses.first), _MAY_BE_ROUNDED_AWAY)
+    if zeros < 3 or (steps < LEAST_STEPS and steps > zeros) or not is_a_drop:
         return None
     norms = run.lead.series[StepSeries.GRAD_NORM]
     later_norms = set(norms.y[norms.x > losses.x[last + 1]].tolist())

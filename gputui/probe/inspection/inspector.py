@@ -30,7 +30,7 @@ from gputui.probe.inspection.strays import StrayWeights
 from gputui.probe.steps.batches import Epoch
 from gputui.probe.steps.forward import ModuleCalls
 from gputui.probe.steps.losses import BackwardCall
-from gputui.probe.steps.optimizers import Optimizers, trained_weights, weights_of
+from gputui.probe.steps.optimizers import Optimizers, can_change_weights, trained_weights, weights_of
 from gputui.probe.watcher import watcher
 from gputui.protocol import frames
 from gputui.protocol.facts import Facts
@@ -44,8 +44,8 @@ _MOST_MODELS = 10
 """A script that keeps making optimizers is looked into so many times."""
 _CHECK_EVERY_S = 10.0
 _MOST_MEMORY_SCANS = 4
-_LEAST_IDLE_UPDATES, _MOST_IDLE_UPDATES = 20, 30
-"""Updates with no pass before them are looked at only between these counts. A library may well make a few."""
+_LEAST_IDLE_UPDATES = 20
+"""Updates with no pass before them are looked at only from this count on. A library may well make a few."""
 
 Method = TypeVar("Method", bound=Callable[..., None])
 
@@ -95,7 +95,8 @@ class Inspector:
         """How often each optimizer has updated, by its id."""
         self._begun: set[int] = set()
         """The optimizers whose weights have been seen before their first update."""
-        self._step_of_the_last_pass = self._passes_in_the_step = self._idle_updates = 0
+        self._step_of_the_last_pass = self._passes_in_the_step = 0
+        self._idle_updates, self._idle_check = 0, _LEAST_IDLE_UPDATES
         self._check_step, self._checked_at = 2, time.monotonic()
 
     def free_steps(self) -> int:
@@ -185,10 +186,13 @@ class Inspector:
     def update_without_a_pass(self, optimizer: Any) -> None:
         """For an update before the process's first backward pass."""
         self._idle_updates += 1
-        if _LEAST_IDLE_UPDATES <= self._idle_updates <= _MOST_IDLE_UPDATES and self.learning.wants_weights:
+        if self._idle_updates < _LEAST_IDLE_UPDATES:
+            return
+        is_due = self._idle_updates >= self._idle_check
+        if self.learning.wants_weights and (is_due or can_change_weights(optimizer)):
+            self._idle_check = self._idle_updates * 5 // 4
             self.learning.update_without_a_pass(trained_weights(weights_of(optimizer)), self._idle_updates)
-        if self._idle_updates >= _LEAST_IDLE_UPDATES:
-            self._deliver()
+        self._deliver()
 
     @_optional
     def settle(self, *, may_wait: bool) -> None:

@@ -39,7 +39,7 @@ class LearningWatch:
         self._trains_its_own = self._has_trainable = self._has_stepped = self._has_a_rate = False
         self._saw_a_graph = self._has_optimizer = self._reaches_a_weight = False
         self._optimizers_are_torchs = True
-        """Those leave the gradients as they found them."""
+        """Those leave the gradients as they found them, unless the script has given them a hook."""
         self._had_no_pass = False
         self._sent: dict[str, Any] = {}
 
@@ -79,7 +79,10 @@ class LearningWatch:
             self._later.read({}, self._start_afresh)  # After the checksums that are still on their way.
 
     def note_update(self, optimizer: Any) -> None:
-        self._optimizers_are_torchs &= type(optimizer).__module__.startswith("torch.optim.")
+        is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+        self._optimizers_are_torchs &= is_torchs and not getattr(
+            optimizer, "_optimizer_step_post_hooks", None
+        )
         rates = [group.get("lr") for group in optimizer.param_groups]
         self._has_a_rate = self._has_a_rate or any(
             not isinstance(rate, (int, float)) or rate for rate in rates
