@@ -9,8 +9,8 @@ from gputui import events
 from gputui.hardware import host
 from gputui.hardware.gpus import find_gpus
 from gputui.recorder.absence import AbsenceWatch
+from gputui.recorder.census import Census
 from gputui.recorder.journal import Journal
-from gputui.recorder.processes import descendants
 from gputui.recorder.usage import Usage
 
 _FASTEST_S = 0.105
@@ -80,8 +80,10 @@ class Sampler:
             self._repeat(sample, _FASTEST_S)
 
     def _sample_host(self) -> None:
+        census = Census()
+
         def sample() -> None:
-            processes = descendants()
+            processes = census.take()
             if reading := self._usage.read(processes):
                 self._add(reading)
             if self._absence and (notice := self._absence.look(processes)) and not self._closed:
