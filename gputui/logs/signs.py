@@ -100,20 +100,20 @@ def sign_in(position: int, line: str) -> Sign | None:
         return Sign(position, "KeyboardInterrupt", Depth.ORDINARY)
     if notice := LIGHTNINGS_SIGTERM.search(line):
         return Sign(position, "SIGTERM", Depth.SYMPTOM, "signal", rank=int(notice[1]))
-    if _OF_NO_ACCOUNT.search(line) and _EXIT_CODE.search(line):
+    exit_code = _EXIT_CODE.search(line)
+    if exit_code and _OF_NO_ACCOUNT.search(line):
         return None
-    if name := _signal_in(line):
+    code = int(exit_code[1]) if exit_code else 0
+    if name := _signal_in(line, code):
         depth = Depth.SYMPTOM if name in _PEER_SIGNALS else Depth.ORDINARY
         return Sign(position, name, depth, "signal", is_an_exit=True)
     prefix = _PREFIX.match(line)
     quoted = _KERNEL_PATH.sub("", line[prefix.end() if prefix else 0 :].strip()) or line.strip()
     if death := deaths.proved_by(line):
         return Sign(position, quoted, death.depth, death.kind, death, rank_in(line))
-    if code := _EXIT_CODE.search(line):
-        words, launcher = f"a process exited with code {code[1]}", deaths.BY_NAME["launcher"]
-        return (
-            Sign(position, words, Depth.MESSENGER, death=launcher, is_an_exit=True) if int(code[1]) else None
-        )
+    if exit_code:
+        words, launcher = f"a process exited with code {exit_code[1]}", deaths.BY_NAME["launcher"]
+        return Sign(position, words, Depth.MESSENGER, death=launcher, is_an_exit=True) if code else None
     if _LAST_WORDS.search(line):
         return Sign(position, quoted, Depth.SYMPTOM, rank=rank_in(line))
     if not _MARKED.search(line) or _NOT_TROUBLE.search(line):
@@ -124,14 +124,14 @@ def sign_in(position: int, line: str) -> Sign | None:
     return Sign(position, quoted, deaths.depth_of(death), kind, death, rank_in(line), is_fatal)
 
 
-def _signal_in(line: str) -> str | None:
+def _signal_in(line: str, code: int) -> str | None:
+    """`code` is the exit code that the line gives, or 0."""
     if found := _BY_A_SHELL.search(line) or _BY_ZSH.search(line):
         return None if _A_MONITOR.search(line) else _SHELL_WORDS[found[1].capitalize()]
     if found := _BY_A_LAUNCHER.search(line):
         return _SHELL_WORDS.get(found[1], found[1])
     if re.search(r"\]: segfault at ", line):
         return "SIGSEGV"
-    code = int(found[1]) if (found := _EXIT_CODE.search(line)) else 0
     # A shell gives 128 plus the signal, and PBS 256 plus it.
     number = -code if code < 0 else code % 128 if 128 < code < 384 else 0
     return signal_name(number) if 0 < number <= signal.SIGSYS else None
