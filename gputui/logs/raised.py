@@ -1,4 +1,4 @@
-"""What a traceback says of trouble, and whether its form and the lines around it show it was caught."""
+"""What a traceback says of trouble, and whether it shows that nothing caught it."""
 
 import re
 from dataclasses import dataclass, field

@@ -75,22 +75,30 @@ def _fate(sign: Raised, lines: list[str], steps: list[ProgressLine], loss_follow
     What comes after it may be the shell's, which says "skipping" and "done" whatever has happened.
     """
     traceback = sign.traceback
-    earlier = lines[max(traceback.start - _NEARBY_LINES, 0) : traceback.start]
     later = lines[sign.position + 1 : sign.position + _NEARBY_LINES]
     was_caught = not traceback.starts_at_the_top or _CAUGHT.search(traceback.announcement) is not None
-    last = steps[-1] if steps else None
-    says_it_is_over = any(map(ENDED_ON_PURPOSE.search, earlier))
-    if last and (says_it_is_over or (last.is_last and last.bar is None)):
+    if _came_after_training(sign, lines, steps):
         if was_caught and (loss_follows or any(map(_DONE.search, later))):
             return "outlived" if sign.depth > Depth.ROOT else "in doubt"
         if loss_follows:
             return "in doubt"
-    if _RETRY.search(" ".join(traceback.more[:2])) or (
-        was_caught and any(map(ENDED_ON_PURPOSE.search, later))
-    ):
+    next_words = " ".join(traceback.more[:2])
+    if _RETRY.search(next_words):
         return "in doubt"
-    goes_on = loss_follows or _GOES_ON.search(" ".join([traceback.announcement, *traceback.more[:2]]))
-    return "in doubt" if goes_on and not (sign.death or traceback.starts_at_the_top) else "died"
+    if was_caught and any(map(ENDED_ON_PURPOSE.search, later)):
+        return "in doubt"
+    if sign.death or traceback.starts_at_the_top:
+        return "died"
+    goes_on = loss_follows or _GOES_ON.search(f"{traceback.announcement} {next_words}")
+    return "in doubt" if goes_on else "died"
+
+
+def _came_after_training(sign: Raised, lines: list[str], steps: list[ProgressLine]) -> bool:
+    if not steps:
+        return False
+    start = sign.traceback.start
+    says_it_is_over = any(map(ENDED_ON_PURPOSE.search, lines[max(start - _NEARBY_LINES, 0) : start]))
+    return says_it_is_over or (steps[-1].is_last and steps[-1].bar is None)
 
 
 def _may_end_a_program(sign: Raised) -> bool:
