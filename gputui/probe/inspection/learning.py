@@ -38,8 +38,8 @@ class LearningWatch:
         self._began_not_finite: set[int] = set()
         self._trains_its_own = self._has_trainable = self._has_stepped = self._has_a_rate = False
         self._saw_a_graph = self._has_optimizer = self._reaches_a_weight = False
-        self._optimizers_are_torchs = True
-        """Those leave the gradients as they found them, unless the script has given them a hook."""
+        self._updates_keep_grads = True
+        """Torch's optimizers leave the gradients as they found them, unless the script has added a hook."""
         self._had_no_pass = False
         self._sent: dict[str, Any] = {}
 
@@ -49,7 +49,7 @@ class LearningWatch:
 
     @property
     def wants_gradients(self) -> bool:
-        is_worth_following = self._optimizers_are_torchs or self._updates < _MOST_ZERO_UPDATES
+        is_worth_following = self._updates_keep_grads or self._updates < _MOST_ZERO_UPDATES
         return self.wants_weights or (self._gradients == "zero" and is_worth_following)
 
     def begin(self, weights: dict[int, Any], step: int) -> None:
@@ -80,9 +80,8 @@ class LearningWatch:
 
     def note_update(self, optimizer: Any) -> None:
         is_torchs = type(optimizer).__module__.startswith("torch.optim.")
-        self._optimizers_are_torchs &= is_torchs and not getattr(
-            optimizer, "_optimizer_step_post_hooks", None
-        )
+        has_hooks = bool(getattr(optimizer, "_optimizer_step_post_hooks", None))
+        self._updates_keep_grads &= is_torchs and not has_hooks
         rates = [group.get("lr") for group in optimizer.param_groups]
         self._has_a_rate = self._has_a_rate or any(
             not isinstance(rate, (int, float)) or rate for rate in rates
@@ -129,7 +128,7 @@ class LearningWatch:
             watcher.send("learning", process=os.getpid(), **fields)
 
     def _only_decays(self) -> bool:
-        is_sure = self._optimizers_are_torchs and self._updates >= _LEAST_ZERO_UPDATES and not self._is_blind
+        is_sure = self._updates_keep_grads and self._updates >= _LEAST_ZERO_UPDATES and not self._is_blind
         return is_sure and self.has_changed and self._gradients == "zero"
 
     def _would_see_a_change(self) -> bool:
