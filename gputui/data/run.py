@@ -35,6 +35,8 @@ class RunData:
         self.origins: list[events.Origin] = []
         self.mistakes: list[events.Mistake] = []
         self.learning: list[events.Learning] = []
+        self.progress: dict[str, events.Progress] = {}
+        """The latest word from each source."""
         self.stopping: events.Stopping | None = None
         """The latest word on a stop that is under way."""
         self.from_log: bool | None = None
@@ -150,6 +152,8 @@ class RunData:
                 self.learning.append(event)
             case events.Checksums():
                 self.ranks[event.rank].checksums.setdefault(event.step, event)
+            case events.Progress():
+                self.progress[event.by] = event
             case events.Stopping():
                 self.stopping = event
             case events.Stack():

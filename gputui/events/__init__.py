@@ -9,6 +9,7 @@ from gputui.events.base import NodeRecord, RankRecord, Record
 from gputui.events.diagnoses import Checksums, Failure, Learning, Mistake, Origin, Shortage
 from gputui.events.nodes import Exit, Gpu, GpuSample, Host, HostSample, Stall, Stopping
 from gputui.events.profiles import Call, Operator, Profile
+from gputui.events.progress import Progress
 from gputui.events.ranks import Account, Device, FactsRecord, NonFinite, Notice, Stack, Stage, Steps
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "Operator",
     "Origin",
     "Profile",
+    "Progress",
     "RankRecord",
     "Record",
     "Routine",
@@ -52,7 +54,7 @@ Routine = Steps | GpuSample | HostSample
 """The records that keep coming."""
 _FromRank = Stage | Device | FactsRecord | Notice | Steps | NonFinite | Account | Profile | Failure | Stack
 _Diagnosis = Shortage | Origin | Mistake | Learning | Checksums
-Event = _FromRank | _Diagnosis | Stall | Host | HostSample | Gpu | GpuSample | Stopping | Exit
+Event = _FromRank | _Diagnosis | Progress | Stall | Host | HostSample | Gpu | GpuSample | Stopping | Exit
 
 # Lax, so that the strings "nan", "inf" and "-inf" are read as floats.
 _decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event, strict=False)

@@ -18,6 +18,9 @@ class Facts(NamedTuple):
     missing_weights: list[str] | None = None
     transformers: str | None = None
     parameters: int | None = None
+    """Those that are trained."""
+    total_parameters: int | None = None
+    """Frozen ones too."""
     model_load_s: float | None = None
     items_per_step: float | None = None
     """How many items this rank works on in a step."""

@@ -56,6 +56,8 @@ class StepSeries(Name):
     GRAD_NORM = "grad_norm", "", Role.CHARTED, Source.TRAINING | Source.LOG | Source.SCRIPT
     FINITE_GRADS = "finite_grads", "", Role.DETAIL, Source.TRAINING
     SAMPLES = "samples", "", Role.DETAIL, Source.PROBE
+    TOKENS = "tokens_in_step", "", Role.DETAIL, Source.PROBE
+    FLOPS = "flops_in_step", "", Role.DETAIL, Source.PROBE
     SKIPPED = "skipped", "", Role.DETAIL, Source.PROBE
     PRINTED_STEP = "printed_step", "", Role.DETAIL, Source.LOG
 

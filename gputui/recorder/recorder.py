@@ -6,6 +6,7 @@ import select
 import signal
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -56,6 +57,7 @@ class Recorder:
         """Whether the user has suspended the job, with Ctrl+Z."""
         self.stepped_at = -math.inf
         self.keyboard: Keyboard | None = None
+        self.on_stall: Callable[[events.Stall], None] = lambda stall: None
         self.stop = Stop(folder, node, self.journal.add, self.now)
         self.signals = Signals(lifeline, self.stop, for_a_command=self.config.traits.has_own_exit_code)
         self._heartbeat = heartbeat
@@ -122,6 +124,7 @@ class Recorder:
         stall = self._stalls.poll()
         if stall:
             self.journal.add(stall)
+            self.on_stall(stall)
         doomed = stall.fatal if stall else self.config.nnodes > 1 and self.folder.death_reported()
         if stall or doomed:
             self.pipe.ask(STACK)

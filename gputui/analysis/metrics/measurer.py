@@ -6,13 +6,12 @@ from functools import cached_property
 import numpy as np
 
 from gputui.analysis import ranks, timing
-from gputui.analysis.metrics import energy, memory, work
+from gputui.analysis.metrics import energy, logged, memory, work
 from gputui.analysis.metrics.table import METRICS, Metrics
 from gputui.data.parts import Rank
 from gputui.data.run import RunData
 from gputui.data.series import Floats, Series
 from gputui.events import Profile
-from gputui.hardware import ratings
 from gputui.protocol.facts import Facts
 from gputui.protocol.series import GpuSeries, HostSeries, Phase, StepSeries
 from gputui.units import GB
@@ -98,34 +97,20 @@ class Measurer:
         return {str(phase): ms for phase, ms in medians.items() if ms is not None}
 
     @cached_property
-    def throughput(self) -> float | None:
-        """All ranks' work over all the time, so that slow steps count."""
-        items = work.items_per_step(self._run, self._timed_steps)
-        if not (items and self.mean_step_ms and self.mean_step_ms > 0):
-            return None
-        return items * 1000 / self.mean_step_ms
-
-    def throughput_unit(self) -> str | None:
-        return None if self.throughput is None else f"{self.facts.item or 'samples'}/s"
-
-    def inferences_per_s(self) -> float | None:
-        if not (self.throughput and self._run.traits.counts_inferences):
-            return None
-        return self.throughput / int(self._run.config.params["seq_len"])
-
-    def mfu_pct(self) -> float | None:
-        """The share of the card's rated bf16 speed that the model's own operations use."""
-        run, flops, step_ms = self._run, self.facts.flops_per_step, self.mean_step_ms
-        rating = ratings.rating(self.lead.device.name) if self.lead.device else None
-        if not (rating and flops and self.facts.dtype == "bf16" and step_ms and step_ms > 0):
-            return None
-        cards = len({rank.device.uuid for rank in run.ranks.values() if rank.device})
-        return 100 * flops * (run.world_size / cards) / (step_ms / 1000) / (rating.tflops * 1e12)
+    def work(self) -> work.Work:
+        return work.Work(self._run, self._timed_steps, self.mean_step_ms)
 
     def slowest_rank(self) -> int | None:
         return ranks.slowest(self._run)
 
     # The run as a whole
+
+    def total_steps(self) -> int | None:
+        return next((one.total_steps for one in self._run.progress.values()), None)
+
+    @cached_property
+    def logged(self) -> dict[str, logged.Summary]:
+        return logged.summaries(self._run)
 
     def peak_mem_gb(self) -> float | None:
         """A step that runs out of memory never ends, so its peak is not in the series."""

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass, fields
 
 from gputui.analysis.metrics.declaration import Column, Metric, metric
+from gputui.analysis.metrics.logged import Summary
 from gputui.config.kinds import Kind
 from gputui.protocol.series import GpuSeries, HostSeries, StepSeries
 from gputui.units import UNKNOWN, clock, count, number, percent, quantity
@@ -15,6 +16,28 @@ from gputui.units import UNKNOWN, clock, count, number, percent, quantity
 
 def throughput_text(metrics: "Metrics") -> str:
     return UNKNOWN if metrics.throughput is None else f"{count(metrics.throughput)} {metrics.throughput_unit}"
+
+
+def _tokens_text(metrics: "Metrics") -> str | None:
+    return None if metrics.throughput_unit == "tokens/s" else f"{count(metrics.tokens_per_s)} tokens/s"
+
+
+def _flops_text(metrics: "Metrics") -> str:
+    flops = metrics.flops_per_step or 0
+    prefixes = ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
+    size, prefix = next((one for one in prefixes if flops >= one[0] * 0.9995), (1, ""))
+    return f"{number(flops / size)} {prefix}FLOPs a step"
+
+
+def _parameters_text(metrics: "Metrics") -> str:
+    trained, total = metrics.parameters, metrics.total_parameters
+    if total is None:
+        return f"{count(trained)} trainable"
+    return (
+        f"{count(total)}, all trainable"
+        if total == trained
+        else f"{count(trained)} trainable of {count(total)}"
+    )
 
 
 def _activity_text(metrics: "Metrics") -> str:
@@ -32,6 +55,7 @@ def _energy_text(metrics: "Metrics") -> str:
 @dataclass(frozen=True, kw_only=True)
 class Metrics:
     steps: int = metric("", "", lambda run: run.lead.steps, default=int)
+    total_steps: int | None = metric("", "", lambda run: run.total_steps())
     timed_steps: int = metric("", "", lambda run: len(run.lead.timed_ms), default=int)
 
     # Speed. A step of the card check lasts a set time, so its length says nothing.
@@ -50,12 +74,18 @@ class Metrics:
     throughput: float | None = metric(
         "throughput",
         "items/s",
-        lambda run: run.throughput,
+        lambda run: run.work.throughput,
         text=throughput_text,
         column=Column("{throughput_unit}", place=10, spell=count),
     )
-    throughput_unit: str | None = metric("", "", lambda run: run.throughput_unit())
-    mfu_pct: float | None = metric("MFU", "%", lambda run: run.mfu_pct())
+    throughput_unit: str | None = metric("", "", lambda run: run.work.throughput_unit())
+    tokens_per_s: float | None = metric(
+        "tokens", "tokens/s", lambda run: run.work.tokens_per_s, text=_tokens_text
+    )
+    flops_per_step: float | None = metric(
+        "work", "FLOPs", lambda run: run.work.flops_per_step, text=_flops_text
+    )
+    mfu_pct: float | None = metric("MFU", "%", lambda run: run.work.mfu_pct())
     computation_pct: float | None = metric(
         "computing",
         "%",
@@ -71,7 +101,7 @@ class Metrics:
     inferences_per_s: float | None = metric(
         "inferences",
         "/s",
-        lambda run: run.inferences_per_s(),
+        lambda run: run.work.inferences_per_s(),
         text=lambda m: f"{number(m.inferences_per_s)}/s",
     )
     ttft_ms: float | None = metric("first token", "ms", lambda run: run.timed_median(StepSeries.TTFT_MS))
@@ -108,6 +138,7 @@ class Metrics:
         column=Column("loss", place=60),
     )
     loss_decrease_pct: float | None = metric("", "%", lambda run: run.decrease_pct(StepSeries.LOSS))
+    logged: dict[str, Summary] = metric("", "", lambda run: run.logged, default=dict)
     all_grads_finite: bool | None = metric("", "", lambda run: run.always_true(StepSeries.FINITE_GRADS))
     weights_changed_pct: float | None = metric("", "%", lambda run: run.facts.weights_changed_pct)
 
@@ -149,9 +180,8 @@ class Metrics:
     energy_estimated: bool | None = metric("", "", lambda run: run.energy.estimated if run.energy else None)
 
     # The run as a whole
-    parameters: int | None = metric(
-        "parameters", "", lambda run: run.facts.parameters, text=lambda m: count(m.parameters)
-    )
+    parameters: int | None = metric("parameters", "", lambda run: run.facts.parameters, text=_parameters_text)
+    total_parameters: int | None = metric("", "", lambda run: run.facts.total_parameters)
     model_load_s: float | None = metric("model load", "s", lambda run: run.facts.model_load_s)
     duration_s: float | None = metric(
         "whole run", "s", lambda run: run.duration_s(), text=lambda m: clock(m.duration_s or 0)
