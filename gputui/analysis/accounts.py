@@ -34,14 +34,16 @@ def what_was_missed(run: RunData) -> str | None:
         if not account.complete and account.attempt == last_attempt:
             who = f"rank {account.rank}" if run.world_size > 1 else f"process {account.process}"
             return f"{who} ended before it had sent all its losses"
-    if not (run.from_log or last_attempt) and (lost := max(map(_lost_steps, run.ranks.values()))):
+    if not (run.from_log or last_attempt) and (
+        lost := max(_lost_steps(run, rank) for rank in run.ranks.values())
+    ):
         return f"the records lack {plural(lost, 'step')}"
     return None
 
 
-def _lost_steps(rank: Rank) -> int:
+def _lost_steps(run: RunData, rank: Rank) -> int:
     times = rank.series[StepSeries.STEP_MS]
-    return int(times.span[1]) - len(times) if len(times) else 0
+    return int(times.span[1]) - run.steps_before - len(times) if len(times) else 0
 
 
 def unwatched_ranks(run: RunData) -> str | None:

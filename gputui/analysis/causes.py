@@ -149,7 +149,8 @@ def _step_under_way(run: RunData, number: int) -> int | None:
     stepping = rank.steps or (rank.stage and rank.stage.name in _FIRST_STEP_STAGES)
     if not stepping:
         return None
-    return min(rank.steps + 1, run.exact_steps) if run.exact_steps else rank.steps + 1
+    step = (rank.steps or run.steps_before) + 1
+    return min(step, run.exact_steps) if run.exact_steps else step
 
 
 def _when(step: int | None) -> str:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
 from gputui import events
+from gputui.data.resuming import shifted
 from gputui.data.series import Series
 from gputui.protocol.facts import Facts
 from gputui.protocol.logged import declared
@@ -73,6 +74,14 @@ class Rank:
         if StepSeries.LOSS not in self.columns:
             self.adopt(StepSeries.LOSS, Series(), StepSeries.LOSS)
         self.columns[StepSeries.LOSS].extend(steps, losses)
+
+    def shift(self, steps: int) -> None:
+        """Moves all its steps on."""
+        for series in (*self.columns.values(), self.timed_ms):
+            series.shift(steps)
+        if self.steps:
+            self.steps += steps
+        self.profiles = {kind: shifted(profile, steps) for kind, profile in self.profiles.items()}
 
     def adopt(self, stored_name: str, series: Series, declared_as: StepSeries | None) -> None:
         """Takes a series as one of gputui's own or, with None, as a logged one."""

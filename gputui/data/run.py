@@ -7,8 +7,10 @@ import numpy as np
 from gputui import events
 from gputui.config.kinds import Traits
 from gputui.config.run_config import Config
+from gputui.data import resuming
 from gputui.data.meta import Meta
 from gputui.data.parts import Card, Node, Rank
+from gputui.data.reported import Reported
 from gputui.protocol.notices import Topic
 from gputui.protocol.series import Source, StepSeries
 
@@ -36,7 +38,10 @@ class RunData:
         self.mistakes: list[events.Mistake] = []
         self.learning: list[events.Learning] = []
         self.progress: dict[str, events.Progress] = {}
-        """The latest word from each source."""
+        """The latest word of each Witness."""
+        self.steps_before = 0
+        """The steps that a resumed job had made. All steps here, but those in `progress`, count them in."""
+        self.reported = Reported()
         self.stopping: events.Stopping | None = None
         """The latest word on a stop that is under way."""
         self.from_log: bool | None = None
@@ -54,6 +59,11 @@ class RunData:
     def lead(self) -> Rank:
         """The rank whose figures stand for the run: the first that has a loss, or else any steps."""
         return self.ranks[self.lead_number]
+
+    @property
+    def steps_made(self) -> int:
+        """The lead's steps in this run, without those before a resume."""
+        return max(self.lead.steps - self.steps_before, 0)
 
     @property
     def traits(self) -> Traits:
@@ -115,6 +125,8 @@ class RunData:
     def apply(self, event: events.Event) -> None:
         """Takes in the next record."""
         self.latest_t = max(self.latest_t, event.t)
+        if self.steps_before:
+            event = resuming.shifted(event, self.steps_before)
         match event:
             case events.Steps():
                 self._add_steps(event)
@@ -153,7 +165,9 @@ class RunData:
             case events.Checksums():
                 self.ranks[event.rank].checksums.setdefault(event.step, event)
             case events.Progress():
-                self.progress[event.by] = event
+                self._add_progress(event)
+            case events.Logged():
+                self.reported.add(event)
             case events.Stopping():
                 self.stopping = event
             case events.Stack():
@@ -216,6 +230,20 @@ class RunData:
         if len(steps):
             for rank in ranks:
                 rank.add_losses(steps.tolist(), sums.tolist())
+
+    def _add_progress(self, record: events.Progress) -> None:
+        self.progress[record.by] = record
+        by = resuming.steps_before(self.progress) - self.steps_before
+        if not by:
+            return
+        self.steps_before += by
+        for part in (*self.ranks.values(), *self.reported.values()):
+            part.shift(by)
+        self.failures = [resuming.shifted(one, by) for one in self.failures]
+        self.non_finite = [resuming.shifted(one, by) for one in self.non_finite]
+        self.origins = [resuming.shifted(one, by) for one in self.origins]
+        self.stalls = [resuming.shifted(one, by) for one in self.stalls]
+        self.learning = [resuming.shifted(one, by) for one in self.learning]
 
     def _add_notice(self, notice: events.Notice) -> None:
         if notice.topic == Topic.NO_PROFILE:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
+Mask = NDArray[np.bool_]
 
 _MAX_BLOCKS = 1024
 _MAX_WAITING = 4_000
@@ -50,6 +51,13 @@ class Series:
         self._waiting_y += ys
         if len(self._waiting_x) > _MAX_WAITING:
             self._take_in_waiting()
+
+    def shift(self, by: float) -> None:
+        """Adds to every x."""
+        self._take_in_waiting()
+        self._start += by
+        if self._x is not None:
+            self._x = self._x[: self._size] + by
 
     def __len__(self) -> int:
         self._take_in_waiting()
@@ -111,7 +119,7 @@ class Series:
         indices = np.linspace(0, len(self) - 1, most).astype(np.intp)
         return self._x_at(indices), self.y[indices]
 
-    def lookup(self, xs: Floats) -> tuple[NDArray[np.bool_], Floats]:
+    def lookup(self, xs: Floats) -> tuple[Mask, Floats]:
         """Which of these x the series has, and its values at those."""
         size = len(self)
         if not size:

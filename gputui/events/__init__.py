@@ -7,6 +7,7 @@ import msgspec
 
 from gputui.events.base import NodeRecord, RankRecord, Record
 from gputui.events.diagnoses import Checksums, Failure, Learning, Mistake, Origin, Shortage
+from gputui.events.logged import Logged, Printed
 from gputui.events.nodes import Exit, Gpu, GpuSample, Host, HostSample, Stall, Stopping
 from gputui.events.profiles import Call, Operator, Profile
 from gputui.events.progress import Progress
@@ -27,12 +28,14 @@ __all__ = [
     "Host",
     "HostSample",
     "Learning",
+    "Logged",
     "Mistake",
     "NodeRecord",
     "NonFinite",
     "Notice",
     "Operator",
     "Origin",
+    "Printed",
     "Profile",
     "Progress",
     "RankRecord",
@@ -50,11 +53,12 @@ __all__ = [
 
 FORMAT = 1
 
-Routine = Steps | GpuSample | HostSample
+Routine = Steps | Logged | GpuSample | HostSample
 """The records that keep coming."""
 _FromRank = Stage | Device | FactsRecord | Notice | Steps | NonFinite | Account | Profile | Failure | Stack
 _Diagnosis = Shortage | Origin | Mistake | Learning | Checksums
-Event = _FromRank | _Diagnosis | Progress | Stall | Host | HostSample | Gpu | GpuSample | Stopping | Exit
+_Own = Logged | Printed | Progress
+Event = _FromRank | _Diagnosis | _Own | Stall | Host | HostSample | Gpu | GpuSample | Stopping | Exit
 
 # Lax, so that the strings "nan", "inf" and "-inf" are read as floats.
 _decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event, strict=False)

@@ -67,6 +67,12 @@ class StepSeries(Name):
     FORWARD_MS = "forward_ms", "ms", Role.DETAIL, Source.TRAINERS
     BACKWARD_MS = "backward_ms", "ms", Role.DETAIL, Source.TRAINERS
     OPTIMIZER_MS = "optimizer_ms", "ms", Role.DETAIL, Source.TRAINERS
+    EVALUATION_MS = "evaluation_in_step_ms", "ms", Role.DETAIL, Source.PROBE
+    CHECKPOINT_MS = "checkpoint_in_step_ms", "ms", Role.DETAIL, Source.PROBE
+    LAST_EVALUATION_MS = "evaluation_after_step_ms", "ms", Role.DETAIL, Source.PROBE
+    LAST_CHECKPOINT_MS = "checkpoint_after_step_ms", "ms", Role.DETAIL, Source.PROBE
+    HAS_PAUSE = "step_has_pause", "", Role.DETAIL, Source.PROBE
+    MODULE_CALLS = "module_calls_in_step", "", Role.DETAIL, Source.PROBE
     OTHER_MS = "other_ms", "ms", Role.DETAIL, Source.PROBE | Source.LOG
     WARMUP = "warmup", "", Role.UNTIMED, Source.CLOCKS
     PROFILED = "profiled", "", Role.UNTIMED, Source.CLOCKS
@@ -106,7 +112,13 @@ class Phase(Name):
     FORWARD = "forward", StepSeries.FORWARD_MS
     BACKWARD = "backward", StepSeries.BACKWARD_MS
     OPTIMIZER = "optimizer", StepSeries.OPTIMIZER_MS
+    EVALUATION = "evaluation", StepSeries.EVALUATION_MS
+    CHECKPOINT = "checkpoint", StepSeries.CHECKPOINT_MS
     OTHER = "other", StepSeries.OTHER_MS
+
+
+PAUSES = {Phase.EVALUATION: StepSeries.LAST_EVALUATION_MS, Phase.CHECKPOINT: StepSeries.LAST_CHECKPOINT_MS}
+"""The phases that only some steps have, each with the series for one that follows the last step."""
 
 
 class SampledSeries(Name):

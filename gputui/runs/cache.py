@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from gputui import __version__, events
+from gputui.data import reported
 from gputui.data.run import RunData
 from gputui.data.series import Series
 from gputui.protocol.series import GpuSeries, HostSeries, StepSeries
@@ -39,11 +40,12 @@ class Contents(msgspec.Struct):
 class _Key(NamedTuple):
     """Where a column belongs in a run."""
 
-    owner: Literal["rank", "logged", "timed", "node", "card"]
+    owner: Literal["rank", "logged", "timed", "reported", "node", "card"]
     number: int
     """The rank or the node."""
     name: str = ""
     card: int = 0
+    by: str = ""
 
 
 class _Header(msgspec.Struct):
@@ -93,6 +95,8 @@ def _columns(run: RunData) -> Iterator[tuple[_Key, Series]]:
         yield _Key("timed", number), rank.timed_ms
         for name, series in rank.columns.items():
             yield _Key("logged" if name in rank.logged else "rank", number, name), series
+    for key, series in run.reported.items():
+        yield _Key("reported", key.rank, key.name, by=key.by), series
     for number, node in run.nodes.items():
         for name, series in node.series.items():
             yield _Key("node", number, str(name)), series
@@ -109,6 +113,8 @@ def _put(run: RunData, key: _Key, series: Series) -> None:
             run.ranks[key.number].adopt(key.name, series, StepSeries.named(key.name))
         case "logged":
             run.ranks[key.number].adopt(key.name, series, None)
+        case "reported":
+            run.reported[reported.Key(key.number, key.by, key.name)] = series
         case "node":
             run.nodes[key.number].series[HostSeries.named(key.name)] = series
         case "card":

@@ -57,8 +57,8 @@ def learning(run: RunData, metrics: Metrics) -> Check | None:
     if not run.ended or not len(losses):
         return not_yet(run, "learning")
     if not run.from_log:
-        if run.learning and metrics.steps < LEAST_STEPS:
-            return skip("learning", f"no weight changed in {plural(metrics.steps, 'step')}")
+        if run.learning and run.steps_made < LEAST_STEPS:
+            return skip("learning", f"no weight changed in {plural(run.steps_made, 'step')}")
         return skip("learning", "no weights were seen")
     if not losses.y.any():
         if not run.lead.series[StepSeries.GRAD_NORM].y.any():
@@ -84,7 +84,7 @@ def _bad_weights(run: RunData) -> str | None:
 
 
 def _all_skipped(run: RunData) -> str | None:
-    steps, skipped = run.lead.steps, len(run.lead.series[StepSeries.SKIPPED])
+    steps, skipped = run.steps_made, len(run.lead.series[StepSeries.SKIPPED])
     # A step's mark may arrive after its end, and a scaler skips its first few to find its scale.
     is_settled = (run.ended and skipped == steps) or (
         skipped >= LEAST_STEPS and skipped == len(run.lead.series[StepSeries.LOSS])
@@ -174,7 +174,7 @@ def _printed_collapse(run: RunData) -> str | None:
 
 def _stays_zero(run: RunData, series: Series) -> bool:
     """Where a log has no counter, a line may stand for many steps, so a few lines are enough."""
-    is_long = run.lead.steps >= LEAST_STEPS or (run.from_log and run.ended and len(series) >= 3)
+    is_long = run.steps_made >= LEAST_STEPS or (run.from_log and run.ended and len(series) >= 3)
     return bool(is_long and len(series) > 1 and series.first == 0 and not series.y.any())
 
 

@@ -50,11 +50,12 @@ def replicas_differ(run: RunData, metrics: Metrics) -> Finding | None:
     for number, other in sorted(run.ranks.items()):
         if number and (drift := _drift(first, other)):
             step, indices = drift
+            last = run.steps_before + step - 1
             names = [name for index, name in enumerate(first.checksums[1].names) if index in indices]
             which = f", in {names[0]}{' and others' if len(names) > 1 else ''}" if names else ""
             return Finding(
                 "replicas_differ",
-                f"After step {step - 1:,}, ranks 0 and {number} hold different weights{which}.",
+                f"After step {last:,}, ranks 0 and {number} hold different weights{which}.",
                 f"Their gradients{at(first.facts.backward_line)} are not averaged, so each trains a model of "
                 "its own.",
                 "Wrap the whole model in DistributedDataParallel, call the wrapper and not its .module, and "

@@ -1,14 +1,23 @@
 """The job's own metrics: each once, under the name that a person sees."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from gputui.data.run import RunData
-from gputui.data.series import Series
-from gputui.protocol.series import StepSeries
+from gputui.data.series import Floats, Series
+from gputui.protocol.logged import stored_name
+from gputui.protocol.metric_names import is_plain_loss, is_some_loss, meaning_of
+from gputui.protocol.reporters import Reporter
+from gputui.protocol.series import Source, StepSeries
 
 VAL_LOSS = str(StepSeries.VAL_LOSS)
+_COMPARED_VALUES = 20
+_BATCHES = 3
+"""So many validation losses in one step are those of batches."""
+_ORDER = {str(reporter): place for place, reporter in enumerate(Reporter)}
 
 
 @dataclass(frozen=True)
@@ -22,10 +31,26 @@ class Summary:
     max_step: int | None
 
 
+class _Metric(NamedTuple):
+    name: str
+    by: str
+    """Empty for gputui.log, a workload or a log, which are stored with the steps."""
+    series: Series
+
+
+_chosen: WeakKeyDictionary[RunData, tuple[object, dict[str, Series]]] = WeakKeyDictionary()
+
+
 def curves(run: RunData) -> dict[str, Series]:
-    """By name. A value belongs to step floor(x): several in one step have fractions, and 0 is before step 1."""
-    own = {str(name): run.lead.series[name] for name in (StepSeries.VAL_LOSS, StepSeries.GRAD_NORM)}
-    return {name: series for name, series in (own | run.lead.logged).items() if len(series)}
+    """By name. A value belongs to step floor(x). Several in one step have fractions, and 0 is the start."""
+    metrics = _all_metrics(run)
+    state = (
+        run.steps_before,
+        [(one.name, one.by, len(one.series), one.series.y[-1:].tobytes()) for one in metrics],
+    )
+    if run not in _chosen or _chosen[run][0] != state:
+        _chosen[run] = state, _choose(metrics)
+    return _chosen[run][1]
 
 
 def summaries(run: RunData) -> dict[str, Summary]:
@@ -40,3 +65,86 @@ def summary(series: Series) -> Summary:
     steps, values = steps[finite], values[finite]
     low, high = values.argmin(), values.argmax()
     return Summary(last, float(values[low]), int(steps[low]), float(values[high]), int(steps[high]))
+
+
+def _all_metrics(run: RunData) -> list[_Metric]:
+    """The most trusted first."""
+    declared = {str(name): run.lead.series[name] for name in (StepSeries.VAL_LOSS, StepSeries.GRAD_NORM)}
+    metrics = [_Metric(name, "", series) for name, series in (declared | run.lead.logged).items()]
+    keys = sorted(
+        run.reported, key=lambda key: (_ORDER.get(key.by, 99), key.rank != run.lead_number, key.rank)
+    )
+    metrics += [_Metric(key.name, key.by, run.reported[key]) for key in keys]
+    return [one for one in metrics if len(one.series)]
+
+
+def _choose(metrics: list[_Metric]) -> dict[str, Series]:
+    kept: dict[str, _Metric] = {}
+    for one in metrics:
+        name = str(stored_name(one.name, Source.PROBE)) if one.by else one.name
+        if name not in kept and not (one.by and any(_repeats(one, other) for other in kept.values())):
+            kept[name] = one
+    chosen = {name: one.series for name, one in kept.items()}
+    if name := _validation_loss(kept):
+        validation = _by_evaluation(chosen.pop(name))
+        return {VAL_LOSS: validation} | {name: one for name, one in chosen.items() if name != VAL_LOSS}
+    return chosen
+
+
+def _repeats(one: _Metric, other: _Metric) -> bool:
+    """Whether a script has given one metric to two reporters, or two ranks have."""
+    if one.by == other.by:
+        return one.name == other.name
+    return meaning_of(one.name) == meaning_of(other.name) or _is_rounded_from(one, other)
+
+
+def _is_rounded_from(one: _Metric, other: _Metric) -> bool:
+    """Whether two names have the same values at the same steps, as far as one of them is rounded."""
+    steps, values = one.series.latest(_COMPARED_VALUES)
+    if len(values) < 3 or not np.isfinite(values).all() or values.min() == values.max():
+        return False
+    rounding = _rounding(values)
+
+    def has(step: float, value: float, scale: float) -> bool:
+        near = other.series.values_between(step // 1 - 1.5, step // 1 + 1.5)
+        return bool((np.abs(near * scale - value) <= rounding).any())
+
+    # One of them may be a percentage.
+    return any(
+        all(has(step, value, scale) for step, value in zip(steps, values, strict=True)) for scale in (1, 100)
+    )
+
+
+def _rounding(values: Floats) -> float:
+    """Half of the last digit that the values have. Whole numbers, such as counts, are taken as exact."""
+    decimals = next((n for n in range(7) if np.array_equal(values.round(n), values)), None)
+    return 0.501 * 10.0**-decimals if decimals else 1e-6 * float(np.abs(values).max())
+
+
+def _validation_loss(metrics: dict[str, _Metric]) -> str | None:
+    """A test loss stands in where a script follows it during training, and has no other."""
+    for split in ("val", "test"):
+        names = [name for name, one in metrics.items() if split == "val" or _has_several_steps(one.series)]
+        if plain := [name for name in names if is_plain_loss(name, split)]:
+            # Of a mean and its batches, the mean has fewer values.
+            followed = [name for name in plain if _has_several_steps(metrics[name].series)] or plain
+            first = [name for name in followed if metrics[name].by == metrics[followed[0]].by]
+            return VAL_LOSS if VAL_LOSS in first else min(first, key=lambda name: len(metrics[name].series))
+        if len(some := [name for name in names if is_some_loss(name, split)]) == 1:
+            return some[0]
+    return None
+
+
+def _has_several_steps(series: Series) -> bool:
+    return int(series.span[0]) != int(series.span[1])
+
+
+def _by_evaluation(series: Series) -> Series:
+    """The series, with the mean in place of each evaluation's batches."""
+    steps, starts, counts = np.unique(series.x // 1, return_index=True, return_counts=True)
+    if len(steps) < 2 or np.median(counts) < _BATCHES:
+        return series
+    means = Series()
+    with np.errstate(all="ignore"):
+        means.extend(steps.tolist(), (np.add.reduceat(series.y, starts) / counts).tolist())
+    return means

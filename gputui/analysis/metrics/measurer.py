@@ -1,19 +1,18 @@
 """The calculations that the metrics table refers to."""
 
-import math
 from functools import cached_property
 
 import numpy as np
 
 from gputui.analysis import ranks, timing
-from gputui.analysis.metrics import energy, logged, memory, work
+from gputui.analysis.metrics import energy, logged, loss, memory, progress, time_split, work
 from gputui.analysis.metrics.table import METRICS, Metrics
 from gputui.data.parts import Rank
 from gputui.data.run import RunData
 from gputui.data.series import Floats, Series
 from gputui.events import Profile
 from gputui.protocol.facts import Facts
-from gputui.protocol.series import GpuSeries, HostSeries, Phase, StepSeries
+from gputui.protocol.series import PAUSES, GpuSeries, HostSeries, Phase, StepSeries
 from gputui.units import GB
 
 
@@ -21,12 +20,6 @@ def measure(run: RunData) -> Metrics:
     """Computes every metric of the table."""
     measurer = Measurer(run)
     return Metrics(**{key: declared.compute(measurer) for key, declared in METRICS.items()})
-
-
-def decrease_pct(initial: float | None, final: float | None) -> float | None:
-    if not initial or final is None or not (math.isfinite(initial) and math.isfinite(final)):
-        return None
-    return 100 * (initial - final) / abs(initial)
 
 
 class Measurer:
@@ -50,7 +43,7 @@ class Measurer:
         return self.lead.series[name].last
 
     def decrease_pct(self, name: StepSeries) -> float | None:
-        return decrease_pct(self.first(name), self.last(name))
+        return loss.decrease_pct(self.first(name), self.last(name))
 
     def timed_median(self, name: StepSeries) -> float | None:
         """The median over the steps that count for the statistics."""
@@ -91,7 +84,7 @@ class Measurer:
 
     def phase_ms(self) -> dict[str, float]:
         """The median time of each phase of a step. Without a forward pass there is no split to speak of."""
-        medians = {phase: self.timed_median(phase.series) for phase in Phase}
+        medians = {phase: self.timed_median(phase.series) for phase in Phase if phase not in PAUSES}
         if medians[Phase.FORWARD] is None:
             return {}
         return {str(phase): ms for phase, ms in medians.items() if ms is not None}
@@ -105,8 +98,25 @@ class Measurer:
 
     # The run as a whole
 
-    def total_steps(self) -> int | None:
-        return next((one.total_steps for one in self._run.progress.values()), None)
+    @cached_property
+    def total(self) -> progress.Total | None:
+        return progress.total(self._run)
+
+    @cached_property
+    def epoch(self) -> progress.Epoch | None:
+        return progress.epoch(self._run)
+
+    def steps_before(self) -> int:
+        return self._run.steps_before
+
+    def time_pct(self) -> dict[str, float] | None:
+        return time_split.shares_pct(self._run)
+
+    def early_loss(self) -> float | None:
+        return loss.early(self._run)
+
+    def late_loss(self) -> float | None:
+        return loss.late(self._run)
 
     @cached_property
     def logged(self) -> dict[str, logged.Summary]:

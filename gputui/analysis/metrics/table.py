@@ -55,7 +55,13 @@ def _energy_text(metrics: "Metrics") -> str:
 @dataclass(frozen=True, kw_only=True)
 class Metrics:
     steps: int = metric("", "", lambda run: run.lead.steps, default=int)
-    total_steps: int | None = metric("", "", lambda run: run.total_steps())
+    total_steps: int | None = metric("", "", lambda run: run.total.steps if run.total else None)
+    total_steps_estimated: bool | None = metric(
+        "", "", lambda run: run.total.is_estimate if run.total else None
+    )
+    steps_before: int = metric("", "", lambda run: run.steps_before(), default=int)
+    epoch: int | None = metric("", "", lambda run: run.epoch.number if run.epoch else None)
+    total_epochs: int | None = metric("", "", lambda run: run.epoch.total if run.epoch else None)
     timed_steps: int = metric("", "", lambda run: len(run.lead.timed_ms), default=int)
 
     # Speed. A step of the card check lasts a set time, so its length says nothing.
@@ -71,6 +77,7 @@ class Metrics:
         "p95", "ms", lambda run: run.step_percentile(95), labels_by_kind={"card": ""}
     )
     phase_ms: dict[str, float] = metric("", "ms", lambda run: run.phase_ms(), default=dict)
+    time_pct: dict[str, float] | None = metric("", "%", lambda run: run.time_pct())
     throughput: float | None = metric(
         "throughput",
         "items/s",
@@ -134,9 +141,11 @@ class Metrics:
         "loss",
         "",
         lambda run: run.last(StepSeries.LOSS),
-        text=lambda m: f"{number(m.initial_loss)} to {number(m.final_loss)}",
+        text=lambda m: " to ".join(map(number, m.loss_ends)),
         column=Column("loss", place=60),
     )
+    early_loss: float | None = metric("", "", lambda run: run.early_loss())
+    late_loss: float | None = metric("", "", lambda run: run.late_loss())
     loss_decrease_pct: float | None = metric("", "%", lambda run: run.decrease_pct(StepSeries.LOSS))
     logged: dict[str, Summary] = metric("", "", lambda run: run.logged, default=dict)
     all_grads_finite: bool | None = metric("", "", lambda run: run.always_true(StepSeries.FINITE_GRADS))
@@ -186,6 +195,13 @@ class Metrics:
     duration_s: float | None = metric(
         "whole run", "s", lambda run: run.duration_s(), text=lambda m: clock(m.duration_s or 0)
     )
+
+    @property
+    def loss_ends(self) -> tuple[float | None, float | None]:
+        """The first and the last loss as a person reads them. An older verdict has only single batches'."""
+        if self.early_loss is None:
+            return self.initial_loss, self.final_loss
+        return self.early_loss, self.late_loss
 
     def figures(self, kind: Kind) -> list[tuple[str, str]]:
         """The label and the text of each figure that a verdict shows."""

@@ -3,7 +3,7 @@
 import math
 
 from gputui.analysis.checks.training import loss_target
-from gputui.analysis.metrics.measurer import decrease_pct
+from gputui.analysis.metrics.loss import decrease_pct
 from gputui.analysis.metrics.table import Metrics, throughput_text
 from gputui.data.parts import UNTIMED
 from gputui.data.run import RunData

@@ -1,0 +1,81 @@
+"""The training loss as a person reads it: the mean over the ranks, with ends that no single batch decides."""
+
+import math
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from gputui.data.run import RunData
+from gputui.data.series import Floats, Series
+from gputui.protocol.series import StepSeries
+
+_MOST_AT_THE_START = 20
+_MOST_AT_THE_END = 50
+
+
+class _Mean(NamedTuple):
+    made_from: tuple[int, ...]
+    """The steps before a resume, and the ranks."""
+    series: Series
+
+
+_means: WeakKeyDictionary[RunData, _Mean] = WeakKeyDictionary()
+
+
+def curve(run: RunData) -> Series:
+    """The mean over the ranks. Those that share their samples have equal losses, or none."""
+    losses = {number: rank.series[StepSeries.LOSS] for number, rank in sorted(run.ranks.items())}
+    losses = {number: series for number, series in losses.items() if len(series)}
+    if len(losses) < 2:
+        return run.lead.series[StepSeries.LOSS]
+    made_from = (run.steps_before, *losses)
+    if run not in _means or _means[run].made_from != made_from:
+        _means[run] = _Mean(made_from, Series())
+    ends = [series.span[1] for series in losses.values()]
+    mean = _means[run].series
+    _extend(mean, list(losses.values()), max(ends) if run.ended else min(ends))
+    return mean
+
+
+def early(run: RunData) -> float | None:
+    losses = curve(run)
+    return _mean_of(losses.y[: min(_window(run, len(losses)), _MOST_AT_THE_START)])
+
+
+def late(run: RunData, step: float | None = None) -> float | None:
+    """The mean of the last losses up to a step, or of the latest."""
+    losses = curve(run).values_between(-1, 2**53 if step is None else step)
+    return _mean_of(losses[-_window(run, len(losses)) :])
+
+
+def _window(run: RunData, count: int) -> int:
+    """A preset's ends are what its check compares, and a log's lines are often means already."""
+    if run.traits.has_worker:
+        return 1
+    return min(max(count // (50 if run.from_log else 10), 1), _MOST_AT_THE_END)
+
+
+def _mean_of(values: Floats) -> float | None:
+    if not len(values):
+        return None
+    with np.errstate(all="ignore"):
+        return float(values.mean())
+
+
+def _extend(mean: Series, losses: list[Series], to_step: float) -> None:
+    after = mean.span[1] if len(mean) else -1
+    steps = np.unique(np.concatenate([series.between(after, to_step)[0] for series in losses]))
+    sums, counts = np.zeros(len(steps)), np.zeros(len(steps))
+    for series in losses:
+        found, values = series.lookup(steps)
+        with np.errstate(all="ignore"):
+            sums[found] += values
+        counts[found] += 1
+    mean.extend(steps.tolist(), (sums / counts).tolist())
+
+
+def decrease_pct(initial: float | None, final: float | None) -> float | None:
+    if not initial or final is None or not (math.isfinite(initial) and math.isfinite(final)):
+        return None
+    return 100 * (initial - final) / abs(initial)

@@ -1,0 +1,92 @@
+"""How far a job is, and how long it has to go."""
+
+from typing import NamedTuple
+
+from gputui import events
+from gputui.data.run import RunData
+from gputui.protocol.reporters import SURE_WITNESSES, Witness
+
+_LEAST_RECENT_STEPS = 200
+_MOST_RECENT_STEPS = 50_000
+
+
+class Total(NamedTuple):
+    steps: int
+    is_estimate: bool
+
+
+class Epoch(NamedTuple):
+    number: int
+    """Counted from 1."""
+    total: int | None
+    last_step: int | None
+    """The step with which it ends."""
+    steps: int | None
+
+
+def total(run: RunData) -> Total | None:
+    """The step at which the job is to end. One that the run itself has disproved is left out."""
+    if run.config.steps and (run.traits.has_worker or run.config.steps >= run.lead.steps):
+        return Total(run.config.steps, is_estimate=False)
+    for record in _by_trust(run):
+        steps, is_sure = _total_by(run, record), record.by in SURE_WITNESSES
+        if steps and (steps >= run.lead.steps if is_sure else _is_believable(run, steps)):
+            return Total(steps, is_estimate=not (is_sure or (run.ended and steps == run.lead.steps)))
+    return None
+
+
+def epoch(run: RunData) -> Epoch | None:
+    records, steps = _by_trust(run), run.lead.steps
+    length = _steps_per_epoch(run)
+    planned = next((one for one in records if one.total_epochs), None)
+    counted = next((one for one in records if one.epoch), None)
+    last = _total_by(run, planned) if planned else None
+    if planned and planned.total_epochs and length and last and last >= steps and not planned.epoch:
+        to_come = (last - steps) // length
+        if to_come < planned.total_epochs:
+            return Epoch(
+                planned.total_epochs - to_come, planned.total_epochs, last - to_come * length, length
+            )
+    if not (counted and counted.epoch):
+        return None
+    number, first = counted.epoch, (counted.epoch_step or 1) + run.steps_before
+    if counted.by == Witness.LOADER and run.steps_before:
+        if not length or run.steps_before % length:
+            return None  # Its loader has started afresh, so its passes are not the job's epochs.
+        number += run.steps_before // length
+    ends_at = first + length - 1 if length and counted.epoch_step and first + length > steps else None
+    return Epoch(number, counted.total_epochs, ends_at, length)
+
+
+def seconds_to(run: RunData, step: int) -> float | None:
+    """At the mean pace of enough recent steps to take in the evaluations and checkpoints between them."""
+    timed_ms = run.lead.timed_ms.y
+    count = max(_LEAST_RECENT_STEPS, 2 * (_steps_per_epoch(run) or 0), len(timed_ms) // 2)
+    recent_ms = timed_ms[-min(count, _MOST_RECENT_STEPS) :]
+    return (step - run.lead.steps) * float(recent_ms.mean()) / 1000 if len(recent_ms) else None
+
+
+def _by_trust(run: RunData) -> list[events.Progress]:
+    return [run.progress[by] for by in Witness if by in run.progress]
+
+
+def _steps_per_epoch(run: RunData) -> int | None:
+    return next((one.steps_per_epoch for one in _by_trust(run) if one.steps_per_epoch), None)
+
+
+def _total_by(run: RunData, record: events.Progress) -> int | None:
+    if record.total_steps:
+        has_its_own_count = run.steps_before and record.steps_before
+        return record.total_steps + (record.steps_before or 0 if has_its_own_count else run.steps_before)
+    length = _steps_per_epoch(run)
+    is_inferred = record.by not in SURE_WITNESSES
+    return record.total_epochs * length if record.total_epochs and length and is_inferred else None
+
+
+def _is_believable(run: RunData, steps: int) -> bool:
+    if run.ended and run.exit and not (run.exit.stopped or run.exit.code):
+        return steps == run.lead.steps
+    # A bar over a loader ends with its epoch, and says nothing of those to come.
+    loader = run.progress.get(Witness.LOADER)
+    is_one_epoch = loader and steps - run.steps_before == loader.steps_per_epoch
+    return steps >= run.lead.steps and not is_one_epoch

@@ -1,0 +1,27 @@
+"""The metrics that a script gave to libraries or printed, as they came."""
+
+import math
+from typing import NamedTuple
+
+from gputui import events
+from gputui.data.series import Series
+
+_BETWEEN_VALUES = 2.0**-20
+"""Several values in one step, such as the rewards of a rollout's episodes, lie this far apart."""
+
+
+class Key(NamedTuple):
+    rank: int
+    by: str
+    name: str
+
+
+class Reported(dict[Key, Series]):
+    def add(self, record: events.Logged) -> None:
+        for name, points in record.values.items():
+            key = Key(record.rank, record.by, name)
+            series = self[key] if key in self else self.setdefault(key, Series())
+            x = series.span[1] if len(series) else -1.0
+            for step, value in points:
+                x = x + _BETWEEN_VALUES if math.floor(x) == step else float(step)
+                series.append(x, value)

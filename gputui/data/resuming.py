@@ -1,0 +1,43 @@
+"""Giving a resumed job its own step numbers. The probe counts from 1, and often learns of a resume later."""
+
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from gputui import events
+from gputui.protocol.reporters import Witness
+
+Record = TypeVar("Record", bound=events.Record)
+
+
+def steps_before(progress: dict[str, events.Progress]) -> int:
+    """How many steps the job had made before this run."""
+    said = {by: one.steps_before for by, one in progress.items() if one.steps_before is not None}
+    for library in (Witness.TRAINER, Witness.LIGHTNING):
+        if library in said:
+            return said[library]
+    # A counter may be ahead for other reasons, as when it counts an environment's steps.
+    if Witness.CHECKPOINT not in progress:
+        return 0
+    printed, restored = said.get(Witness.PRINTED), said.get(Witness.SCHEDULER) or said.get(Witness.CHECKPOINT)
+    # A script may count from 0 or from 1, and its optimizer settles which.
+    if printed is None or (restored and abs(printed - restored) <= 1):
+        return restored or 0
+    return printed
+
+
+def shifted(record: Record, steps: int) -> Record:
+    """A record with its steps moved on. Checksums keep their count, as only their order matters."""
+    match record:
+        case events.Steps():
+            return replace(record, step=[step + steps for step in record.step])
+        case events.Logged():
+            moved = {name: [(at + steps, y) for at, y in points] for name, points in record.values.items()}
+            return replace(record, values=moved)
+        case events.Failure() | events.NonFinite() | events.Origin() | events.Stall() if record.step:
+            return replace(record, step=record.step + steps)
+        case events.Learning() if record.bad_by_step:
+            return replace(record, bad_by_step=record.bad_by_step + steps)
+        case events.Profile():
+            return replace(record, first_step=record.first_step + steps)
+    return record

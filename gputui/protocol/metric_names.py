@@ -1,0 +1,55 @@
+"""What the name of a script's own metric says, however it is spelt."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+
+from gputui.protocol.logged import is_loss, words_of
+
+_SAME_AS = {
+    **dict.fromkeys(("valid", "validation", "validate", "validating", "eval", "evaluation", "dev"), "val"),
+    **dict.fromkeys(("evaluating", "heldout", "holdout"), "val"),
+    **dict.fromkeys(("training", "trn", "tr"), "train"),
+    "testing": "test",
+    "losses": "loss",
+    "accuracy": "acc",
+    "perplexity": "ppl",
+    "average": "avg",
+    "mean": "avg",
+}
+_FILLERS = frozenset(("metrics", "charts", "scalars", "logged", "set", "value"))
+_PLAIN = frozenset(("loss", "avg", "epoch", "total", "step", "batch", "iter", "running", "all", "overall"))
+_RECORDS = frozenset(("best", "min", "max", "lowest", "std", "prev", "previous", "last"))
+_RUN_TOGETHER = re.compile(r"\b(v|val|valid|validation|eval|test|dev|train)(loss|acc|accuracy)\b")
+SPLITS = ("train", "val", "test")
+
+
+@lru_cache(maxsize=4096)
+def meaning_of(name: str) -> frozenset[str]:
+    """Its words in one spelling and in no order, so that Accuracy/valid and val_acc are equal."""
+    phrase = " ".join(words_of(name)).replace("learning rate", "lr")
+    phrase = _RUN_TOGETHER.sub(lambda both: f"{'val' if both[1] == 'v' else both[1]} {both[2]}", phrase)
+    words = frozenset(_SAME_AS.get(word, word) for word in phrase.split())
+    return words - _FILLERS or frozenset([name])
+
+
+def is_held_out(name: str) -> bool:
+    """Whether it is measured on validation or test data."""
+    return not meaning_of(name).isdisjoint(("val", "test"))
+
+
+def is_plain_loss(name: str, split: str) -> bool:
+    """Whether it is the whole loss on one of SPLITS. A loss that names none is the training's."""
+    words = meaning_of(name)
+    return "loss" in words and words - _PLAIN in ({split}, set() if split == "train" else {split})
+
+
+def is_some_loss(name: str, split: str) -> bool:
+    """The same for any loss there, such as val_box_loss, but for no record of one, such as best_val_loss."""
+    words = meaning_of(name)
+    return split in words and "loss" in words and is_loss(name) and words.isdisjoint(_RECORDS)
+
+
+def is_learning_rate(name: str) -> bool:
+    return "lr" in meaning_of(name)
