@@ -4,7 +4,7 @@ from gputui.analysis import accounts, causes, checks, findings, nans, settings, 
 from gputui.analysis.checks import gate
 from gputui.analysis.headline import headline
 from gputui.analysis.metrics.measurer import measure
-from gputui.analysis.verdict import Cause, Status, Verdict
+from gputui.analysis.verdict import Cause, Provenance, Status, Verdict
 from gputui.data.run import RunData
 from gputui.units import plural
 
@@ -30,6 +30,7 @@ def judge(run: RunData) -> Verdict:
         metrics=metrics,
         config=run.config,
         environment=settings.environment_of(run),
+        source=Provenance.of(run.meta),
         command_exit_code=_command_exit_code(run),
     )
 

@@ -2,10 +2,11 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from gputui.analysis.metrics.table import Metrics
 from gputui.config.run_config import Config
+from gputui.data.meta import Code, Meta
 from gputui.events import FORMAT
 from gputui.protocol.failures import CauseKind
 from gputui.protocol.mistakes import NanPlace
@@ -86,6 +87,18 @@ class Environment(Struct, frozen=True, kw_only=True):
     backend: str | None = None
 
 
+class Provenance(Code, frozen=True, kw_only=True):
+    """What was run, where, and with which code."""
+
+    command: list[str] | None = None
+    """With its secrets masked. None for a workload or a log."""
+    cwd: str | None = None
+
+    @classmethod
+    def of(cls, meta: Meta) -> "Provenance":
+        return cls(command=meta.config.command, cwd=meta.cwd, **structs.asdict(meta.code))
+
+
 class Verdict(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     id: str
@@ -103,6 +116,7 @@ class Verdict(Struct, frozen=True, kw_only=True):
     metrics: Metrics = Metrics()
     config: Config = Config()
     environment: Environment = Environment()
+    source: Provenance = Provenance()
     command_exit_code: int | None = None
     """The exit code of a user's command that ended by itself. Signal N gives 128 + N."""
 

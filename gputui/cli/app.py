@@ -32,6 +32,10 @@ def open_app(
         terminal.print(hanging(status_mark(verdict.status) + gap(2), text(words), terminal.width))
         if started and watched is folder:
             code = code or verdict.exit_code
+    if folder and started:
+        from gputui.cli import notifying
+
+        notifying.wait_for_runs([folder])
     return code
 
 

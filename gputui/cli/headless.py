@@ -12,7 +12,7 @@ from gputui.cli import options, outlet
 from gputui.cli.progress import LOGGED_EVERY_S, Progress
 from gputui.report.text.lines import muted, strong, text
 from gputui.report.text.terminal import Terminal
-from gputui.report.views import status
+from gputui.report.views import source, status
 from gputui.report.views.verdict import finding_line
 from gputui.runs.folder import RunFolder
 from gputui.runs.run import Run
@@ -40,7 +40,8 @@ def print_verdict(run: Run, *, as_json: bool, run_was_followed: bool = False) ->
         from gputui.report.views.whole_run import report
 
         terminal = outlet.LossyTerminal(sys.stdout) if run_was_followed else Terminal(sys.stdout)
-        terminal.print(report(run, verdict, terminal.width, color=terminal.color))
+        lines = report(run, verdict, terminal.width, color=terminal.color)
+        terminal.print(source.added_to(lines, verdict, terminal.width))
     return verdict
 
 

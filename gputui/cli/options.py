@@ -34,6 +34,11 @@ profile_option = click.option(
     help="Profile a few steps, or trace the first NaN or the VRAM.",
 )
 name_option = click.option("--name", metavar="TEXT", help="A name for the run.")
+notify_option = click.option(
+    "--notify",
+    metavar="COMMAND",
+    help="A shell command to run when the run ends or stalls, with the verdict's JSON on its stdin.",
+)
 
 
 def preset_options(command: Command) -> Command:

@@ -1,10 +1,11 @@
 """Starting a run and watching it, in the app or headless."""
 
+import dataclasses
 import sys
 
 from msgspec.structs import replace
 
-from gputui.cli import options, signals
+from gputui.cli import notifying, options, signals
 from gputui.cli.app import open_app, still_going
 from gputui.config.run_config import Config, Sample
 from gputui.errors import UsageError
@@ -23,6 +24,8 @@ def start_and_watch(
     repeat: int = 1,
 ) -> int:
     """Starts a run and watches it. Returns gputui's exit code."""
+    if config.notify is not None:
+        notifying.check(config.notify)
     if baseline is not None:
         from gputui.runs.references import baseline_of
 
@@ -48,12 +51,15 @@ def _repeat(config: Config, placement: launch.Placement, count: int, as_json: bo
     """Runs it `count` times, headless. The last run is told about the others, and its verdict covers all."""
     earlier: list[Sample] = []
     unpassed: list[str] = []
+    folders = []
     for left in reversed(range(count)):
         baseline, lifeline = None if left else config.baseline, launch.Lifeline()
         told = [] if left else unpassed
         trial = replace(config, earlier=list(earlier), earlier_unpassed=told, baseline=baseline)
+        place = dataclasses.replace(placement, notify_of_end="on_failure") if left else placement
         with signals.passed_on(lifeline, is_command=config.traits.has_own_exit_code):
-            folder = launch.start(trial, placement, lifeline=lifeline, stdin="inherited")
+            folder = launch.start(trial, place, lifeline=lifeline, stdin="inherited")
+            folders.append(folder)
             # Imported while the workload starts.
             from gputui.analysis.settings import usable_sample
             from gputui.cli import headless
@@ -64,4 +70,6 @@ def _repeat(config: Config, placement: launch.Placement, count: int, as_json: bo
         earlier += filter(None, [usable_sample(verdict)])
         if not verdict.passed:
             unpassed.append(verdict.id)
-    return headless.print_verdict(run, as_json=as_json, run_was_followed=True).exit_code
+    code = headless.print_verdict(run, as_json=as_json, run_was_followed=True).exit_code
+    notifying.wait_for_runs(folders)
+    return code

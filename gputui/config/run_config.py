@@ -81,6 +81,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     """Under --repeat, the runs before this one."""
     earlier_unpassed: list[str] = []
     """Under --repeat, the ids of the runs before this one that did not pass."""
+    notify: str | None = None
+    """A shell's line to run when the run ends or stalls. A stored run has only its program's name."""
 
     @property
     def traits(self) -> Traits:
@@ -103,8 +105,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         return self.preset or script.rpartition("/")[2]
 
     def without_repeats(self) -> "Config":
-        """The settings for a run that stands by itself."""
-        return msgspec.structs.replace(self, earlier=[], earlier_unpassed=[])
+        """The settings for a run that stands by itself. The line for --notify was not stored."""
+        return msgspec.structs.replace(self, earlier=[], earlier_unpassed=[], notify=None)
 
     def with_profile(self, kind: ProfileKind) -> "Config":
         """The settings for a run that looks for a fault. A profile slows it, so it is held to no baseline."""

@@ -27,3 +27,11 @@ def masked(command: list[str]) -> list[str]:
 def masked_text(text: str) -> str:
     text = _ASSIGNED.sub(lambda m: m[0] if _HARMLESS.search(m[1]) else f"{m[1]}{m[2]}{MASK}", text)
     return _IN_URL.sub(rf"\1{MASK}@", _BY_SHAPE.sub(MASK, text))
+
+
+def program_only(line: str) -> str:
+    """A shell's line without its arguments. A webhook's address is a secret that has no shape to tell by."""
+    program, *rest = line.split() or [""]
+    if not re.fullmatch(r"[\w./~+-]+", program):
+        return MASK
+    return f"{program} {MASK}" if rest else program

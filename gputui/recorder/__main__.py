@@ -1,9 +1,14 @@
 """The recorder's process. Its arguments: the run's folder, the node, and one or two inherited descriptors."""
 
+import os
 import sys
 import tempfile
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+from gputui import events
+from gputui.protocol import variables
 from gputui.recorder.recorder import Recorder
 from gputui.recorder.sources import job, log
 from gputui.runs.folder import RunFolder
@@ -16,6 +21,8 @@ def main() -> None:
     # A process that the command has left running may still write there.
     with tempfile.TemporaryDirectory(prefix="gputui-", ignore_cleanup_errors=True) as scratch:
         recorder = Recorder(folder, node, heartbeat, next(iter(lifeline), None), Path(scratch))
+        if notifier := os.environ.pop(variables.NOTIFIER, None):
+            recorder.on_stall = partial(_tell_of_stall, int(notifier))
         source.record(recorder)
         recorder.journal.close()
         if folder.meta_path.exists():
@@ -24,6 +31,13 @@ def main() -> None:
             if node == 0 or not folder.is_live(apart_from=node):
                 _write_verdict(folder)
     folder.heartbeat_path(node).unlink(missing_ok=True)
+
+
+def _tell_of_stall(notifier: int, stall: events.Stall) -> None:
+    """The pipe never blocks. A fatal stall ends the run, which the notifier learns when the pipe closes."""
+    if not stall.fatal:
+        with suppress(OSError):
+            os.write(notifier, f"{stall.step}\n".encode())
 
 
 def _write_verdict(folder: RunFolder) -> None:

@@ -9,6 +9,7 @@ import sys
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from gputui.config import environment
@@ -18,6 +19,7 @@ from gputui.errors import UsageError
 from gputui.interpreter import python_module
 from gputui.protocol import variables
 from gputui.runs import store
+from gputui.runs.code import code_of
 from gputui.runs.folder import RunFolder
 
 
@@ -32,9 +34,12 @@ class Placement:
     sweep: str | None = None
     variables: dict[str, str] | None = None
     """The stored variables of a run that is being run again."""
+    notify_of_end: Literal["always", "on_failure", "never"] = "always"
+    """A repeat or a trial that has others after it is no news."""
 
 
 HERE = Placement()
+_notifiers: "dict[Path, subprocess.Popen[bytes]]" = {}
 
 Stdin = Literal["empty", "inherited", "typed"]
 """What a command reads: nothing, this process's stdin, or the lines that are typed in the app."""
@@ -77,6 +82,7 @@ def start(
         placement.sweep,
         environment.to_store(inherited),
         takes_typing=stdin == "typed",
+        code=code_of(config, Path(placement.cwd or os.getcwd())) if config.traits.runs_here else None,
     )
     node = placement.node
     if folder.events_path(node).exists() or folder.heartbeat_path(node).exists():
@@ -87,16 +93,20 @@ def start(
         if lifeline:
             descriptors.append(lifeline.theirs)
         folder.drop_verdict()  # The other nodes may have given up waiting for this one.
+        arguments, handed = [str(folder.path), *map(str, [node, *descriptors])], _handed_over(config)
+        if config.notify:
+            descriptors.append(_start_notifier(folder, config.notify, placement))
+            handed[variables.NOTIFIER] = str(descriptors[-1])
         with folder.recorder_log.open("ab") as log:
             process = subprocess.Popen(
-                [*python_module("gputui.recorder"), str(folder.path), *map(str, [node, *descriptors])],
+                [*python_module("gputui.recorder"), *arguments],
                 stdin=None if stdin == "inherited" else subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 pass_fds=descriptors,
                 start_new_session=True,
                 cwd=placement.cwd,
-                env=inherited | _handed_over(config),
+                env=inherited | handed,
             )
     except OSError as error:
         raise UsageError(f"Cannot start the recorder in {folder.path}: {error.strerror}.") from None
@@ -112,9 +122,33 @@ def start(
     return folder
 
 
+def is_notifying(folder: RunFolder) -> bool:
+    """Whether the notifier that this process started for a run is still at work."""
+    return folder.path in _notifiers and _notifiers[folder.path].poll() is None
+
+
+def _start_notifier(folder: RunFolder, command: str, placement: Placement) -> int:
+    """Returns the writing end of its pipe, for the recorder."""
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    with folder.recorder_log.open("ab") as log:
+        _notifiers[folder.path] = subprocess.Popen(
+            [*python_module("gputui.recorder.notifier"), str(folder.path), placement.notify_of_end],
+            stdin=reading,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+            cwd=placement.cwd,
+            env=os.environ | {variables.NOTIFY: command},
+        )
+    os.close(reading)
+    return writing
+
+
 def _handed_over(config: Config) -> dict[str, str]:
     """The variables for the recorder. They carry the command with its secrets, which are never stored."""
-    handed = {variables.INVOCATION: shlex.join(["gputui", *masked(sys.argv[1:])])[:2000]}
+    words = [word.replace(config.notify, MASK) if config.notify else word for word in sys.argv[1:]]
+    handed = {variables.INVOCATION: shlex.join(["gputui", *masked(words)])[:2000]}
     if config.command:
         handed[variables.COMMAND] = json.dumps(config.command)
     return handed

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from gputui.analysis.verdict import Verdict
+from gputui.analysis.verdict import Provenance, Verdict
 from gputui.data.meta import Meta
 from gputui.errors import UsageError
 from gputui.events import FORMAT, to_json
@@ -97,7 +97,8 @@ class RunFolder:
             verdict = msgspec.json.decode(data, type=Verdict, strict=False)
         except (OSError, ValueError, msgspec.DecodeError):
             return None
-        return msgspec.structs.replace(verdict, name=self.meta.name, path=str(self.path))
+        source = Provenance.of(self.meta)  # An older verdict has none.
+        return msgspec.structs.replace(verdict, name=self.meta.name, path=str(self.path), source=source)
 
     def drop_verdict(self) -> None:
         (self.path / "verdict.json").unlink(missing_ok=True)
@@ -159,6 +160,25 @@ class RunFolder:
             return os.readlink(self.path / "problem")
         except OSError:
             return None
+
+    def claim_notification(self, about: str) -> bool:
+        """Whether this node is the first that would send it. If that cannot be told, twice beats never."""
+        try:
+            (self.path / f"notified.{about}").touch(exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
+
+    def report_notify_failure(self, words: str) -> None:
+        with suppress(OSError), (self.path / "notify.log").open("a", encoding="utf-8") as file:
+            file.write(" ".join(words.split()) + "\n")
+
+    def notify_failures(self) -> list[str]:
+        try:
+            lines = (self.path / "notify.log").read_text("utf-8", "replace").splitlines()
+        except OSError:
+            return []
+        return list(dict.fromkeys(lines))
 
     def heartbeat_path(self, node: int) -> Path:
         return self.path / f"heartbeat.{node}"

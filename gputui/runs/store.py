@@ -10,8 +10,8 @@ import msgspec
 from gputui import __version__
 from gputui.config import paths
 from gputui.config.run_config import Config
-from gputui.config.secrets import masked
-from gputui.data.meta import Meta
+from gputui.config.secrets import masked, program_only
+from gputui.data.meta import Code, Meta
 from gputui.errors import UsageError, suggest
 from gputui.events import FORMAT
 from gputui.runs.folder import RunFolder
@@ -29,6 +29,7 @@ def create(
     sweep: str | None = None,
     variables: dict[str, str] | None = None,
     takes_typing: bool = False,
+    code: Code | None = None,
 ) -> RunFolder:
     """Makes a run's folder.
 
@@ -37,6 +38,8 @@ def create(
     if config.command:
         params = {key: masked([f"--{key}", value])[1] for key, value in config.params.items()}
         config = msgspec.structs.replace(config, command=masked(config.command), params=params)
+    if config.notify:
+        config = msgspec.structs.replace(config, notify=program_only(config.notify))
     folder = RunFolder(root() / (run_id or os.urandom(4).hex()))
     meta = Meta(
         format=FORMAT,
@@ -49,6 +52,7 @@ def create(
         sweep=sweep,
         variables=variables,
         takes_typing=takes_typing,
+        code=code or Code(),
     )
     try:
         folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -65,7 +69,7 @@ def create(
     if config.nnodes > 1 and config.command and folder.meta.config.command:
         # Each node's command may differ, as in its own --node-rank.
         config = msgspec.structs.replace(config, command=folder.meta.config.command)
-    if folder.meta.config != config:
+    if folder.meta.config != msgspec.structs.replace(config, notify=folder.meta.config.notify):
         raise UsageError(f"Run {run_id} exists, with other settings. Give every node the same, or a new id.")
     return folder
 

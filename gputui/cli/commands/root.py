@@ -14,6 +14,7 @@ from gputui.errors import UsageError
 @options.preset_options
 @options.gate_options
 @options.name_option
+@options.notify_option
 @options.headless_option
 @options.detach_option
 @options.json_option
@@ -32,6 +33,7 @@ def gputui(
     baseline: str | None,
     repeat: int,
     name: str | None,
+    notify: str | None,
     headless: bool,
     detach: bool,
     as_json: bool,
@@ -64,6 +66,8 @@ def gputui(
 
         context.exit(open_app(device=check_device(device)))
 
+    from msgspec.structs import replace
+
     from gputui.cli.watch import start_and_watch
     from gputui.config import cluster, presets, resolve
     from gputui.recorder.launch import Placement
@@ -71,7 +75,7 @@ def gputui(
     changes = options.changes(assignments, steps=steps, nproc=nproc, profile=profile)
     config = resolve.resolve(presets.load(preset), changes, device)
     passed = {key.replace("_", "-"): value for key, value in rendezvous.items() if value is not None}
-    config = cluster.on_nodes(config, nnodes, node_rank, run_id, passed)
+    config = cluster.on_nodes(replace(config, notify=notify), nnodes, node_rank, run_id, passed)
     placement = Placement(name, run_id, node_rank)
     context.exit(
         start_and_watch(

@@ -13,6 +13,7 @@ from gputui.cli import options
 @options.profile_option
 @options.gate_options
 @options.name_option
+@options.notify_option
 @options.headless_option
 @options.detach_option
 @options.json_option
@@ -26,6 +27,7 @@ def run(
     baseline: str | None,
     repeat: int,
     name: str | None,
+    notify: str | None,
     headless: bool,
     detach: bool,
     as_json: bool,
@@ -34,6 +36,8 @@ def run(
     node_rank: int,
 ) -> int:
     """Watch any training command, with no change to it."""
+    from msgspec.structs import replace
+
     from gputui.cli.watch import start_and_watch
     from gputui.config import cluster, presets, resolve
     from gputui.recorder.launch import Placement
@@ -42,7 +46,7 @@ def run(
         presets.of_command(command, pattern), options.changes(assignments, steps=steps, profile=profile)
     )
     return start_and_watch(
-        cluster.on_nodes(config, nnodes, node_rank, run_id, {}),
+        cluster.on_nodes(replace(config, notify=notify), nnodes, node_rank, run_id, {}),
         Placement(name, run_id, node_rank),
         baseline=baseline,
         repeat=repeat,

@@ -6,7 +6,7 @@ from typing import NamedTuple, TextIO
 from gputui.analysis.verdict import Verdict
 from gputui.report.export import markdown, table, trackers
 from gputui.report.text.terminal import DEFAULT_WIDTH, as_text
-from gputui.report.views import whole_run
+from gputui.report.views import source, whole_run
 from gputui.runs.run import Run
 
 
@@ -23,7 +23,8 @@ class Tracker(NamedTuple):
 
 
 def _write_text(run: Run, verdict: Verdict, file: TextIO) -> None:
-    file.write(as_text(whole_run.report(run, verdict, DEFAULT_WIDTH, color=False)))
+    lines = whole_run.report(run, verdict, DEFAULT_WIDTH, color=False)
+    file.write(as_text(source.added_to(lines, verdict, DEFAULT_WIDTH)))
 
 
 FORMATS: dict[str, FileFormat | Tracker] = {

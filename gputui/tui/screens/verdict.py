@@ -33,7 +33,7 @@ from gputui.report.text.lines import (
     wrap,
 )
 from gputui.report.text.terminal import no_color
-from gputui.report.views import memory, status
+from gputui.report.views import memory, source, status
 from gputui.report.views import verdict as parts
 from gputui.runs import store
 from gputui.runs.run import Run
@@ -89,7 +89,9 @@ class VerdictScreen(Page):
             with Container(id="facts"):
                 yield Lines(partial(parts.checks, verdict), "Checks", id="made", classes="framed")
                 yield Lines(self._figures, "Figures", id="figures", classes="framed")
-            yield Lines(partial(parts.notices, verdict), id="notices")
+            yield Lines(self._notices, id="notices")
+            if source.summary(verdict, 80):
+                yield Lines(partial(source.summary, verdict, whole_command=False), id="source")
             yield Recap(4, self.run)
         yield footer()
 
@@ -167,6 +169,9 @@ class VerdictScreen(Page):
             offer = muted(f"runs it again with --profile {kind}, to find {_FINDS[kind]}.")
             lines += hanging(strong("w     ", "accent"), offer, cells)
         return lines
+
+    def _notices(self, cells: int) -> list[Line]:
+        return parts.notices(self.verdict, cells) + source.notify_failures(self.run.folder, cells)
 
     def _findings(self, cells: int) -> list[Line]:
         lines = parts.findings(self.verdict, cells)

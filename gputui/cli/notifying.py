@@ -1,0 +1,52 @@
+"""What the command line says about --notify."""
+
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable
+
+from gputui.cli.outlet import LossyTerminal
+from gputui.errors import UsageError
+from gputui.recorder import launch
+from gputui.report.text.lines import hanging, strong, text
+from gputui.runs.folder import RunFolder
+
+_PATIENCE_S = 10.0
+
+
+def check(command: str) -> None:
+    """Warns of a misspelt program now, while somebody is awake. The run starts all the same."""
+    if not command.strip():
+        raise UsageError("--notify takes a shell command, such as 'mail -s gputui me@example.com'.")
+    program = command.split()[0]
+    if re.fullmatch(r"[\w./+-]+", program):
+        asked = subprocess.run(f"command -v -- {program}", shell=True, capture_output=True, check=False)
+        if asked.returncode:
+            warn([f"The shell does not find '{program}', so --notify will probably fail."])
+
+
+def wait(is_at_work: Callable[[], bool]) -> None:
+    """Gives the command a moment to finish, as a scheduler or a container ends all that outlives gputui."""
+    deadline = time.monotonic() + _PATIENCE_S
+    try:
+        while is_at_work():
+            if time.monotonic() > deadline:
+                warn(["The --notify command has not finished, and goes on in the background."])
+                return
+            time.sleep(0.02)
+    except KeyboardInterrupt:
+        return
+
+
+def wait_for_runs(folders: list[RunFolder]) -> None:
+    """Waits for the notifiers of those that have ended, and tells of any failure."""
+    ended = [folder for folder in folders if not folder.is_live()]
+    wait(lambda: any(map(launch.is_notifying, ended)))
+    warn(dict.fromkeys(words for folder in folders for words in folder.notify_failures()))
+
+
+def warn(sentences: Iterable[str]) -> None:
+    terminal = LossyTerminal(sys.stderr)
+    for words in sentences:
+        terminal.print(hanging(strong("! ", "warn"), text(words), terminal.width))
