@@ -9,16 +9,19 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from gputui.analysis import settings
+from gputui.analysis import goals, same_code, settings
 from gputui.analysis import statistics as stats
+from gputui.analysis.flags import differing_flags
+from gputui.analysis.goals import Goal
+from gputui.analysis.metrics import loss
 from gputui.analysis.metrics.table import COMPARED
-from gputui.analysis.same_work import why_other_work
+from gputui.analysis.ranking import Ranking, rank, standing
+from gputui.analysis.same_work import variants_of_one_command, why_other_work
 from gputui.analysis.verdict import Verdict
 from gputui.config.run_config import Sample
 from gputui.data.run import RunData
 from gputui.data.series import Series
 from gputui.events import FORMAT
-from gputui.protocol.series import StepSeries
 
 _PARTING_SHARE = 0.05
 _PARTING_FLOOR = 0.01
@@ -53,6 +56,8 @@ class GroupResult(Struct, frozen=True, kw_only=True):
     """How many runs its speed comes from."""
     figures: dict[str, float | None]
     """By key, the median of each metric that the table marks as compared."""
+    val_loss: float | None
+    """The median of its runs' lowest."""
     throughput_unit: str | None
     speedup: float | None
     interval: tuple[float, float] | None
@@ -67,7 +72,21 @@ class Comparison(Struct, frozen=True, kw_only=True):
     judged_on: str
     groups: list[GroupResult]
     differences: dict[str, list[str | None]]
+    flags: dict[str, list[str | None]] = {}
+    """The flags that differ, where the runs are commands that are not the variants of one sweep."""
     notes: list[str]
+    ranking: Ranking | None = None
+    shown_by_flags: list[str] = []
+    """The keys of `differences` that say at length what `flags` says."""
+
+    @property
+    def shown_differences(self) -> dict[str, list[str | None]]:
+        rest = {key: values for key, values in self.differences.items() if key not in self.shown_by_flags}
+        return self.flags | rest
+
+    @property
+    def all_notes(self) -> list[str]:
+        return [*(self.ranking.notes if self.ranking else []), *self.notes]
 
     @property
     def baseline(self) -> int:
@@ -78,6 +97,12 @@ class Comparison(Struct, frozen=True, kw_only=True):
         document: dict[str, Any] = msgspec.to_builtins(self)
         for group in document["groups"]:
             group.update(group.pop("figures"))
+        del document["ranking"], document["shown_by_flags"]
+        if (ranking := self.ranking) and ranking.was_asked_for:
+            best = None if ranking.best is None else self.groups[ranking.best].label
+            document |= {"by": str(ranking.goal), "best": best, "notes": self.all_notes}
+            for group, one in zip(document["groups"], ranking.standings, strict=True):
+                group["by_value"] = one.value
         return document
 
 
@@ -87,8 +112,18 @@ def labelled(groups: Sequence[Group]) -> list[Group]:
     return [g._replace(label=f"{g.label} {g.verdicts[0].id[:4]}") if uses[g.label] > 1 else g for g in groups]
 
 
-def compare(groups: Sequence[Group], baseline: int | None = None, runs: Sequence[RunData] = ()) -> Comparison:
+def verdicts_of(groups: Sequence[Group]) -> list[Verdict]:
+    return [verdict for group in groups for verdict in group.verdicts]
+
+
+def compare(
+    groups: Sequence[Group], baseline: int | None = None, runs: Sequence[RunData] = (), by: Goal | None = None
+) -> Comparison:
     """Compares groups with the baseline. `runs` are their typical runs, to tell where their losses part."""
+    if not groups:
+        return Comparison(
+            judged_on="step time", groups=[], differences={}, notes=[], ranking=by and rank([], by)
+        )
     if baseline is None:
         baseline = next((index for index, group in enumerate(groups) if group.usable), 0)
     samples = [group.samples for group in groups]
@@ -110,6 +145,7 @@ def compare(groups: Sequence[Group], baseline: int | None = None, runs: Sequence
                 runs=[verdict.id for verdict in group.verdicts],
                 repeats=len(samples[index]),
                 figures={key: _median(getattr(one, key) for one in metrics) for key in COMPARED},
+                val_loss=standing(group.label, group.verdicts, Goal(goals.VAL_LOSS)).value,
                 throughput_unit=metrics[0].throughput_unit,
                 speedup=ratio.value if ratio else None,
                 interval=ratio.interval if ratio else None,
@@ -118,14 +154,49 @@ def compare(groups: Sequence[Group], baseline: int | None = None, runs: Sequence
                 failures={verdict.id: verdict.headline for verdict in group.verdicts if verdict.cause},
             )
         )
+    typical = [group.typical for group in groups]
+    differences = settings.differing([settings.settings_of(v.config, v.environment) for v in typical])
+    flags = _flags(typical)
     return Comparison(
         judged_on="throughput" if throughput else "step time",
         groups=rows,
-        differences=settings.differing(
-            [settings.settings_of(g.typical.config, g.typical.environment) for g in groups]
-        ),
-        notes=_notes(groups, rows, baseline, runs),
+        differences=differences | same_code.differences(typical),
+        flags=flags,
+        notes=_code_notes(groups) + _notes(groups, rows, baseline, runs),
+        ranking=_ranking(groups, by),
+        shown_by_flags=["command", *(key for v in typical for key in v.config.params)] if flags else [],
     )
+
+
+def _flags(verdicts: list[Verdict]) -> dict[str, list[str | None]]:
+    configs = [verdict.config for verdict in verdicts]
+    commands = [config.command for config in configs if config.command]
+    if len(commands) < len(configs) or all(variants_of_one_command(configs[0], other) for other in configs):
+        return {}
+    return differing_flags(commands)
+
+
+def _ranking(groups: Sequence[Group], by: Goal | None) -> Ranking | None:
+    goal = by or goals.default(verdicts_of(groups))
+    if goal is None:
+        return None
+    ranking = rank([standing(g.label, g.verdicts, goal) for g in groups], goal, was_asked_for=bool(by))
+    first = groups[0].typical.config
+    alike = not any(why_other_work(first, group.typical.config) for group in groups)
+    if by or (alike and sum(bool(one.values) for one in ranking.standings) > 1):
+        return ranking
+    # Unasked, it names no winner among the losses of different jobs, or among one.
+    return msgspec.structs.replace(ranking, best=None, notes=[])
+
+
+def _code_notes(groups: Sequence[Group]) -> list[str]:
+    notes = []
+    if parts := same_code.what_differs([group.typical for group in groups]):
+        notes.append(f"The code differs between these runs, in {parts}.")
+    for group in groups:
+        if parts := same_code.what_differs(group.verdicts):
+            notes.append(f"The code differs between the repeats of {group.label}, in {parts}.")
+    return notes
 
 
 def _notes(
@@ -145,7 +216,7 @@ def _notes(
         elif sizes := _other_size(group.typical, groups[baseline].typical):
             notes.append(f"{row.label} has a model of another size, so it does other work: {sizes}.")
         elif runs and index != baseline:
-            step = parting(*(runs[which].lead.series[StepSeries.LOSS] for which in (baseline, index)))
+            step = parting(loss.curve(runs[baseline]), loss.curve(runs[index]))
             if step is not None:
                 notes.append(f"The loss of {row.label} parts from the baseline's at step {step:,}.")
     return notes

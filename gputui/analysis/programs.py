@@ -50,6 +50,15 @@ def programs(command: list[str]) -> list[str]:
     return _positional_words(command)
 
 
+def is_script(word: str) -> bool:
+    return _SCRIPT.fullmatch(word) is not None
+
+
+def shell_line_of(command: list[str]) -> str | None:
+    """The line that a command such as `bash -c LINE` runs."""
+    return _shell_line(command[1:]) if PurePosixPath(command[0]).name in _SHELLS else None
+
+
 def same_program(one: str, other: str) -> bool:
     """Whether one path ends with the other. Absolute ones need only one name, as in two checkouts."""
     left, right = PurePosixPath(one), PurePosixPath(other)

@@ -36,13 +36,13 @@ def _same_workload(one: Config, other: Config) -> bool:
 
 
 def _same_command(one: Config, other: Config) -> bool:
-    if _variants_of_one_command(one, other):
+    if variants_of_one_command(one, other):
         return True
     left, right = programs(one.command or []), programs(other.command or [])
     return len(left) == len(right) and all(map(same_program, left, right))
 
 
-def _variants_of_one_command(one: Config, other: Config) -> bool:
+def variants_of_one_command(one: Config, other: Config) -> bool:
     """Whether the commands differ only where their parameters do, as those of one sweep or preset."""
     if not one.params or one.params.keys() != other.params.keys():
         return False

@@ -3,14 +3,20 @@
 import re
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gputui.cli.outlet import LossyTerminal
 from gputui.errors import UsageError
 from gputui.recorder import launch
 from gputui.report.text.lines import hanging, strong, text
 from gputui.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from gputui.trials.sweep import Sweep
 
 _PATIENCE_S = 10.0
 
@@ -44,6 +50,33 @@ def wait_for_runs(folders: list[RunFolder]) -> None:
     ended = [folder for folder in folders if not folder.is_live()]
     wait(lambda: any(map(launch.is_notifying, ended)))
     warn(dict.fromkeys(words for folder in folders for words in folder.notify_failures()))
+
+
+class SweepMessenger:
+    """Runs the command as soon as a sweep has ended, while the app may still be open."""
+
+    def __init__(self, sweep: "Sweep", command: str) -> None:
+        check(command)
+        self._sweep, self._command = sweep, command
+        self._problem: str | None = None
+        self._thread = threading.Thread(target=self._send, daemon=True)
+        sweep.notify, sweep.on_done = command, self._thread.start
+
+    def wait(self) -> None:
+        wait(self._thread.is_alive)
+        wait_for_runs([RunFolder(Path(verdict.path)) for verdict in self._sweep.finished])
+        warn(filter(None, [self._problem]))
+
+    def _send(self) -> None:
+        from gputui.analysis.comparison import compare
+        from gputui.events import to_json
+        from gputui.recorder.notify import News, deliver
+        from gputui.report.views.trials import sweep_sentence
+
+        comparison = compare(self._sweep.groups(), by=self._sweep.goal)
+        message = sweep_sentence(self._sweep, comparison)
+        news = News("sweep", message, to_json(comparison.as_document(), pretty=True))
+        self._problem = deliver(self._command, news)
 
 
 def warn(sentences: Iterable[str]) -> None:

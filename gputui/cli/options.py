@@ -34,6 +34,9 @@ profile_option = click.option(
     help="Profile a few steps, or trace the first NaN or the VRAM.",
 )
 name_option = click.option("--name", metavar="TEXT", help="A name for the run.")
+by_option = click.option(
+    "--by", metavar="NAME[:max]", help="Rank by a metric's best value: the lowest, or with :max the highest."
+)
 notify_option = click.option(
     "--notify",
     metavar="COMMAND",

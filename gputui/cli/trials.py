@@ -9,7 +9,7 @@ from gputui.cli.progress import Progress
 from gputui.config import presets
 from gputui.config.presets import Preset
 from gputui.errors import UsageError
-from gputui.report.text.lines import join
+from gputui.report.text.lines import join, strong, text
 from gputui.report.views import trials as report
 from gputui.trials.runner import Trials
 
@@ -39,11 +39,14 @@ def watch(trials: Trials, *, headless: bool, as_json: bool) -> None:
     signal.signal(signal.SIGTERM, lambda *_: trials.stop())
     signal.signal(signal.SIGINT, lambda *_: trials.kill() if trials.stopped else trials.stop())
     progress, said = Progress(), len(trials.finished)
+    warned = None
     while not trials.done:
         trials.poll()
         for verdict in trials.finished[said:]:
-            progress.say(join(report.trial_cells(verdict)))
+            progress.say(join(report.trial_cells(verdict, trials.goal)))
             said += 1
+            if not (warned or trials.done) and (warned := report.warning(trials)):
+                progress.say(strong("! ", "warn") + text(warned))
         if trials.current:
             progress.show(report.progress(trials), trials.current.meta.id)
             time.sleep(0.1)

@@ -100,6 +100,13 @@ class RunFolder:
         source = Provenance.of(self.meta)  # An older verdict has none.
         return msgspec.structs.replace(verdict, name=self.meta.name, path=str(self.path), source=source)
 
+    def verdict_lacks(self, key: str) -> bool:
+        """Whether the stored verdict was written before verdicts had this key."""
+        try:
+            return f'"{key}":'.encode() not in (self.path / "verdict.json").read_bytes()
+        except OSError:
+            return False
+
     def drop_verdict(self) -> None:
         (self.path / "verdict.json").unlink(missing_ok=True)
 

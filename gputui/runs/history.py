@@ -1,8 +1,11 @@
 """The verdicts of stored runs. A finished run costs one small file, and no import of numpy."""
 
+import dataclasses
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from gputui.analysis.verdict import Verdict
 from gputui.errors import UsageError
@@ -17,12 +20,24 @@ def verdict_in(folder: RunFolder) -> Verdict:
     return RunList().verdict(folder)
 
 
+def with_logged(folder: RunFolder, verdict: Verdict) -> Verdict:
+    """Adds the job's own metrics to a verdict that was stored without them, which takes reading the run."""
+    if verdict.metrics.logged or not folder.verdict_lacks("logged"):
+        return verdict
+    from gputui.analysis.metrics.logged import summaries
+    from gputui.runs.run import Run
+
+    metrics = dataclasses.replace(verdict.metrics, logged=summaries(Run(folder)))
+    return msgspec.structs.replace(verdict, metrics=metrics)
+
+
 class RunList:
     """All runs, newest first, kept up to date by reading only what is new or still going."""
 
     def __init__(self) -> None:
         self.runs: list[tuple[RunFolder, Verdict]] = []
         self._finished: dict[str, tuple[RunFolder, Verdict]] = {}
+        self._completed: set[str] = set()
         self._unfinished: dict[Path, tuple[Run, Verdict]] = {}
 
     def refresh(self) -> bool:
@@ -35,8 +50,17 @@ class RunList:
         self.runs = sorted(runs, key=lambda pair: -pair[1].created)
         return [id(verdict) for _, verdict in before] != [id(verdict) for _, verdict in self.runs]
 
+    def add_logged(self) -> None:
+        """Makes the older runs fit to be ranked."""
+        for name, (folder, verdict) in self._finished.items():
+            if name not in self._completed:
+                self._completed.add(name)
+                self._finished[name] = folder, with_logged(folder, verdict)
+        self.refresh()
+
     def forget(self, folder: RunFolder) -> None:
         self._finished.pop(folder.path.name, None)
+        self._completed.discard(folder.path.name)
         self._unfinished.pop(folder.path, None)
 
     def release(self) -> None:

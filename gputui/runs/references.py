@@ -17,7 +17,7 @@ from gputui.errors import UsageError
 from gputui.events import FORMAT
 from gputui.runs import store
 from gputui.runs.folder import RunFolder
-from gputui.runs.history import verdict_in
+from gputui.runs.history import verdict_in, with_logged
 from gputui.runs.run import Run
 
 _MAX_VERDICT_BYTES = 10_000_000
@@ -37,14 +37,14 @@ def groups_of(reference: str) -> list[Group]:
         if "," not in reference:
             raise
         folders = list({(found := store.find(part)).path: found for part in reference.split(",")}.values())
-    return [Group(folders[0].meta.name, [verdict_in(folder) for folder in folders])]
+    return [Group(folders[0].meta.name, [with_logged(folder, verdict_in(folder)) for folder in folders])]
 
 
 def grouped(folders: list[RunFolder], *, singly: bool = False) -> list[Group]:
     """Makes groups of runs. The repeats of one sweep's variant form one, and any other run stands alone."""
     groups: dict[object, Group] = {}
     for folder in folders:
-        meta, verdict = folder.meta, verdict_in(folder)
+        meta, verdict = folder.meta, with_logged(folder, verdict_in(folder))
         key = (meta.sweep, meta.name) if meta.sweep and not singly else meta.id
         if (
             meta.sweep

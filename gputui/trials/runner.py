@@ -1,11 +1,17 @@
 """Running trials one after another. Whoever shows them calls `poll`, so nothing here blocks."""
 
 import os
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from contextlib import suppress
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
+from gputui.analysis import goals
+from gputui.analysis.goals import Goal
 from gputui.analysis.verdict import Verdict
 from gputui.config.run_config import Config
+from gputui.errors import UsageError
 from gputui.recorder import launch
 from gputui.runs.folder import DEFAULT_GRACE_S
 from gputui.runs.run import Run
@@ -31,6 +37,10 @@ class Trials:
     total: int | None = None
     grace_s = DEFAULT_GRACE_S
     """How long the trial under way may take to save, when the user stops the trials."""
+    by: Goal | None = None
+    """What the user has asked to rank them by."""
+    notify: str | None = None
+    """The line for --notify. It hears of each trial's stalls, but not of their ends."""
 
     def __init__(self) -> None:
         self.id = os.urandom(4).hex()
@@ -38,12 +48,30 @@ class Trials:
         self.current: Run | None = None
         self.stopped = False
         self.done = False
+        self.on_done: Callable[[], None] = lambda: None
         self._plan = self.plan()
         self._trial: Trial | None = None
         self._cut_short = False
 
     def plan(self) -> Plan:
         raise NotImplementedError
+
+    @property
+    def goal(self) -> Goal | None:
+        """What to rank by, under the name that the finished trials have for it, if they have one."""
+        with suppress(UsageError):
+            return self.by and goals.resolve(self.by, self.finished)
+        return self.by
+
+    @property
+    def goal_problem(self) -> str | None:
+        """Why the finished trials cannot be ranked as asked. They go on all the same."""
+        try:
+            if self.by and any(not verdict.cause for verdict in self.finished):
+                goals.resolve(self.by, self.finished)
+        except UsageError as error:
+            return str(error)
+        return None
 
     def stop(self) -> None:
         """Makes the next `poll` end the trial under way. The finished ones are kept."""
@@ -75,9 +103,15 @@ class Trials:
         trial = self._next_trial(verdict)
         self._trial, self._cut_short, self.done = trial, False, True
         if trial:
-            placement = launch.Placement(trial.label, cwd=trial.cwd, sweep=self.id, variables=trial.variables)
-            folder = launch.start(trial.config, placement, lifeline=launch.Lifeline())
+            placement = launch.Placement(
+                trial.label, cwd=trial.cwd, sweep=self.id, variables=trial.variables, notify_of_end="never"
+            )
+            folder = launch.start(
+                replace(trial.config, notify=self.notify), placement, lifeline=launch.Lifeline()
+            )
             self.current, self.done = Run(folder), False
+        else:
+            self.on_done()
 
     def _next_trial(self, verdict: Verdict | None) -> Trial | None:
         """Tells the plan how the last trial went, and takes its next one."""

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from gputui.analysis.comparison import Group
+from gputui.analysis.goals import Goal
 from gputui.config.presets import Preset
 from gputui.config.resolve import resolve
 from gputui.config.run_config import Config
@@ -26,7 +27,8 @@ MAX_VARIANTS = 64
 class Sweep(Trials):
     title = "Sweep"
 
-    def __init__(self, variants: Sequence[Trial], repeat: int) -> None:
+    def __init__(self, variants: Sequence[Trial], repeat: int, by: Goal | None = None) -> None:
+        self.by = by
         self.variants = list(variants)
         self.total = len(variants) * repeat
         self._repeat = repeat

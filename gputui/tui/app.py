@@ -24,6 +24,7 @@ from gputui.tui.screens.home import HomeScreen
 from gputui.units import plural
 
 if TYPE_CHECKING:
+    from gputui.analysis.goals import Goal
     from gputui.trials.runner import Trials
 
 _ASCII = theme.AsciiOnly()
@@ -111,7 +112,7 @@ class GpuTui(App[None]):
         details = partial(again.commands, commands) if commands else None
         self.push_screen(Choice(question, {"y": "start, with the same settings"}, details), answered)
 
-    def compare(self, folders: list[RunFolder], *, singly: bool = False) -> None:
+    def compare(self, folders: list[RunFolder], *, singly: bool = False, by: "Goal | None" = None) -> None:
         """Opens the Compare screen.
 
         The repeats of a sweep's variant count as one, unless that would leave nothing to compare.
@@ -128,7 +129,7 @@ class GpuTui(App[None]):
             self.complain(error)
             return
         if 2 <= len(groups) <= MAX_CURVES:
-            self.push_screen(CompareScreen(groups))
+            self.push_screen(CompareScreen(groups, by))
         else:
             self.notify(f"Mark from 2 to {MAX_CURVES} runs with Space.")
 

@@ -10,35 +10,41 @@ from gputui.errors import UsageError
 
 if TYPE_CHECKING:
     from gputui.analysis.comparison import Group
+    from gputui.analysis.goals import Goal
 
 
 @click.command()
 @click.argument("references", metavar="RUN RUN...", shell_complete=completers.runs, nargs=-1, required=True)
+@options.by_option
 @options.markdown_option
 @options.headless_option
 @options.json_option
-def compare(references: tuple[str, ...], markdown: bool, headless: bool, as_json: bool) -> int:
+def compare(
+    references: tuple[str, ...], by: str | None, markdown: bool, headless: bool, as_json: bool
+) -> int:
     """Compare runs. The first is the baseline.
 
     A RUN here can also be repeats joined by commas, a sweep's id, or a saved verdict.json.
     """
-    from gputui.analysis.comparison import labelled
+    from gputui.analysis import goals
+    from gputui.analysis.comparison import labelled, verdicts_of
     from gputui.runs.references import groups_of
 
     groups = labelled([group for reference in references for group in groups_of(reference)])
     if len(groups) < 2:
         raise UsageError("A comparison needs two runs or more.")
+    goal = None if by is None else goals.resolve(goals.parse(by), verdicts_of(groups))
     if options.wants_app(headless or markdown, as_json):
         from gputui.cli.app import open_app
         from gputui.tui.screens.compare import CompareScreen
 
-        return open_app(screen=lambda: CompareScreen(groups))
-    print_comparison(groups, markdown=markdown, as_json=as_json)
+        return open_app(screen=lambda: CompareScreen(groups, goal))
+    print_comparison(groups, goal, markdown=markdown, as_json=as_json)
     return 0
 
 
-def print_comparison(groups: "list[Group]", *, markdown: bool, as_json: bool) -> None:
-    from gputui.analysis.comparison import Comparison, compare
+def print_comparison(groups: "list[Group]", by: "Goal | None", *, markdown: bool, as_json: bool) -> None:
+    from gputui.analysis.comparison import compare
     from gputui.report.export.markdown import comparison_text
     from gputui.report.panels.panel import View
     from gputui.report.text.terminal import Terminal
@@ -47,14 +53,10 @@ def print_comparison(groups: "list[Group]", *, markdown: bool, as_json: bool) ->
     from gputui.runs.references import typical_runs
 
     terminal = Terminal(sys.stdout)
-    if not groups:
-        if as_json:
-            options.print_json(
-                Comparison(judged_on="step time", groups=[], differences={}, notes=[]).as_document()
-            )
+    if not (groups or as_json):
         return
     runs = typical_runs(groups)
-    comparison = compare(groups, runs=runs)
+    comparison = compare(groups, runs=runs, by=by)
     if as_json:
         options.print_json(comparison.as_document())
     elif markdown:

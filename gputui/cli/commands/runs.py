@@ -1,29 +1,67 @@
 """`gputui runs`."""
 
 import sys
+from typing import TYPE_CHECKING
 
 import click
 
 from gputui.cli import options
 
+if TYPE_CHECKING:
+    from gputui.analysis.goals import Goal
+    from gputui.analysis.verdict import Verdict
+
 
 @click.command()
+@click.argument("words", metavar="[WORD...]", nargs=-1)
+@click.option("--filter", "filters", multiple=True, metavar="WORDS", help="The same as giving the words.")
+@click.option("-n", "--limit", type=click.IntRange(1, 10**9), metavar="N", help="List only the first N.")
+@options.by_option
 @options.json_option
-def runs(as_json: bool) -> None:
-    """List the runs, newest first."""
+def runs(
+    words: tuple[str, ...], filters: tuple[str, ...], limit: int | None, by: str | None, as_json: bool
+) -> None:
+    """List the runs, newest first.
+
+    With words, only those that have them all in their id, name, status, device, command or commit.
+    """
+    from itertools import islice
+
+    from gputui.analysis import goals, ranking
+    from gputui.cli.notifying import warn
     from gputui.report.text.terminal import Terminal
     from gputui.report.views import listings
     from gputui.runs import store
-    from gputui.runs.history import verdict_in
+    from gputui.runs.history import verdict_in, with_logged
 
+    goal, wanted = None if by is None else goals.parse(by), " ".join([*words, *filters])
     folders, problems = store.scan()
     for problem in problems:
         click.echo(f"gputui: {problem}", err=True)
-    verdicts = [verdict_in(folder) for folder in folders]
+    found = ((folder, v) for folder in folders if listings.matches(v := verdict_in(folder), wanted))
+    if goal and (verdicts := [with_logged(folder, verdict) for folder, verdict in found]):
+        goal = goals.resolve(goal, verdicts)
+        verdicts = [verdicts[index] for index in listings.best_first(verdicts, goal)[:limit]]
+        warn(filter(None, [ranking.direction_hint(goal)]))
+    else:
+        verdicts = [verdict for _, verdict in islice(found, limit)]
     if as_json:
-        options.print_json(verdicts)
+        options.print_json(_with_values(verdicts, goal) if goal else verdicts)
     elif verdicts:
         terminal = Terminal(sys.stdout)
-        terminal.print(listings.runs(verdicts, terminal.width))
+        terminal.print(listings.runs(verdicts, terminal.width, by=goal))
+    elif folders:
+        click.echo(f"No run matches {wanted!r}.", err=True)
     else:
         click.echo("There are no runs yet. Start one with `gputui --preset tiny-gpt`.", err=True)
+
+
+def _with_values(verdicts: "list[Verdict]", goal: "Goal") -> list[dict[str, object]]:
+    import msgspec
+
+    from gputui.analysis import goals
+
+    return [
+        msgspec.to_builtins(verdict) | {"by": str(goal), "by_value": goals.value(verdict, goal)}
+        for verdict in verdicts
+    ]

@@ -3,6 +3,7 @@
 import click
 
 from gputui.cli import completers, options
+from gputui.errors import UsageError
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -26,6 +27,8 @@ from gputui.cli import completers, options
     "--repeat", type=click.IntRange(1, 1000), default=3, metavar="N", help="Runs of each variant; 3."
 )
 @options.preset_options
+@options.by_option
+@options.notify_option
 @options.markdown_option
 @options.headless_option
 @options.json_option
@@ -36,13 +39,16 @@ def sweep(
     repeat: int,
     assignments: tuple[str, ...],
     device: str,
+    by: str | None,
+    notify: str | None,
     markdown: bool,
     headless: bool,
     as_json: bool,
     **shorthands: str | None,
 ) -> int:
     """Run variants in turns, each in a fresh process, and compare them."""
-    from gputui.cli import trials
+    from gputui.analysis import goals
+    from gputui.cli import notifying, trials
     from gputui.cli.commands.compare import print_comparison
     from gputui.trials.sweep import Sweep, parse_vary, variants
 
@@ -50,12 +56,21 @@ def sweep(
     presets = trials.chosen_presets(
         names, command, [*varied, *(key for key in changes if key not in shorthands)]
     )
-    series = Sweep(variants(presets, varied, changes, device), repeat)
+    series = Sweep(
+        variants(presets, varied, changes, device), repeat, None if by is None else goals.parse(by)
+    )
+    messenger = None if notify is None else notifying.SweepMessenger(series, notify)
     trials.watch(series, headless=headless or markdown, as_json=as_json)
     groups = series.groups()
-    print_comparison(groups, markdown=markdown, as_json=as_json)
+    print_comparison(groups, series.goal, markdown=markdown, as_json=as_json)
     if len(groups) > 1:
         click.echo(f"See it again with `gputui compare {series.id}`.", err=True)
+    if messenger:
+        messenger.wait()
     if series.stopped:
         return 130
+    if problem := series.goal_problem:
+        raise UsageError(
+            f"{problem} The runs are kept: rank them with `gputui compare {series.id} --by NAME`."
+        )
     return 3 if all(verdict.status == "crashed" for verdict in series.finished) else 0

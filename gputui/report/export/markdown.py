@@ -11,9 +11,9 @@ from gputui.report.panels.panel import View
 from gputui.report.text.lines import unstyled
 from gputui.report.text.marks import STATUSES
 from gputui.report.text.terminal import DEFAULT_WIDTH, as_text
-from gputui.report.views import memory, whole_run
+from gputui.report.views import memory, source, whole_run
 from gputui.report.views import verdict as parts
-from gputui.report.views.comparison import columns
+from gputui.report.views.comparison import columns, method, row_order
 from gputui.runs.run import Run
 from gputui.units import UNKNOWN
 
@@ -23,16 +23,18 @@ def write_run(run: Run, verdict: Verdict, file: TextIO) -> None:
         (check.name, check.status, parts.value_text(check), parts.limit_text(check).strip("()"), check.detail)
         for check in verdict.checks
     ]
+    facts = dict(source.facts(verdict, in_full=True))
     blocks = [
         f"# {escape(verdict.name)}: {STATUSES[verdict.status][1]}",
         escape(verdict.headline),
         escape(verdict.cause.advice or "" if verdict.cause else ""),
+        _fenced(facts.pop("command", "")),
         _fenced(as_text(memory.details(verdict, DEFAULT_WIDTH, View(color=False)))),
         "\n".join(f"- {escape(notice)}" for notice in verdict.notices),
         "\n".join(f"- **{f.kind}**: {escape(f'{f.what} {f.why} {f.next}')}" for f in verdict.findings),
         _fenced(verdict.cause.stack or "" if verdict.cause else ""),
         markdown_table(("Check", "Result", "Value", "Limit", "Detail"), checks),
-        markdown_table(("Figure", "Value"), [*verdict.figures, *parts.software(verdict)]),
+        markdown_table(("Figure", "Value"), [*verdict.figures, *parts.software(verdict), *facts.items()]),
         _fenced(as_text(whole_run.plots(run, verdict, DEFAULT_WIDTH, color=False))),
     ]
     file.write("\n\n".join(filter(None, blocks)) + "\n")
@@ -42,14 +44,13 @@ def comparison_text(comparison: Comparison) -> str:
     heads, cells = zip(*columns(comparison), strict=True)
     labels = [row.label for row in comparison.groups]
     body = [[label, *map(unstyled, row)] for label, row in zip(labels, zip(*cells, strict=True), strict=True)]
-    changed = [
-        [key, *(value or UNKNOWN for value in values)] for key, values in comparison.differences.items()
-    ]
+    differences = comparison.shown_differences
+    changed = [[key, *(value or UNKNOWN for value in values)] for key, values in differences.items()]
     blocks = [
-        markdown_table(["", *heads], body),
-        f"Speed is by {comparison.judged_on}, with its 95% interval.",
+        markdown_table(["", *heads], [body[index] for index in row_order(comparison)]),
+        escape(method(comparison)),
         markdown_table(["Differs", *labels], changed) if changed else "",
-        "\n".join(f"- {escape(note)}" for note in comparison.notes),
+        "\n".join(f"- {escape(note)}" for note in comparison.all_notes),
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
 

@@ -5,6 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from gputui.analysis import goals
+from gputui.analysis.goals import Goal
+from gputui.analysis.metrics import logged, loss
 from gputui.data.run import RunData
 from gputui.data.series import Series
 from gputui.protocol.series import GpuSeries, HostSeries, StepSeries
@@ -16,7 +19,8 @@ from gputui.units import GB
 MAX_CURVES = 8
 
 
-def overlays(runs: Sequence[RunData], view: View, *, by_time: bool) -> list[Panel]:
+def overlays(runs: Sequence[RunData], view: View, *, by_time: bool, goal: Goal | None = None) -> list[Panel]:
+    """Four panels. The metric that the runs are ranked by comes first, and the last one makes room."""
     runs = runs[:MAX_CURVES]
     on_gpu = any(len(run.lead.series[StepSeries.PEAK_MEM_GB]) or run.used_cards for run in runs)
 
@@ -30,7 +34,7 @@ def overlays(runs: Sequence[RunData], view: View, *, by_time: bool) -> list[Pane
         if not any(len(curve.x) for curve in curves):
             return Panel(name=name, why_empty="None of these runs has it.")
         end = max(float(curve.x.max(initial=0)) for curve in curves)
-        include = () if name == "Loss" else (0, 100) if unit == "%" else (0,)
+        include = () if not unit else (0, 100) if unit == "%" else (0,)
         chart = Chart(
             curves=curves, x_range=(0, end), seconds=by_time, include=include, log=view.log and not sampled
         )
@@ -40,16 +44,25 @@ def overlays(runs: Sequence[RunData], view: View, *, by_time: bool) -> list[Pane
         return run.used_cards[0].series[GpuSeries.BUSY_PCT] if run.used_cards else Series()
 
     first = [
-        panel("Loss", "", lambda run: run.lead.series[StepSeries.LOSS]),
+        panel("Loss", "", loss.curve),
         panel("Step time", "ms", lambda run: run.lead.timed_ms),
     ]
+    if goal and any(len(_logged(run, goal)) for run in runs):
+        first.insert(0, panel(goal.name, "", lambda run: _logged(run, goal)))
     if on_gpu:
         vram = panel("VRAM", "GB at peak", lambda run: run.lead.series[StepSeries.PEAK_MEM_GB])
-        return [*first, vram, panel("GPU busy", "%", busy, sampled=True)]
+        return [*first, vram, panel("GPU busy", "%", busy, sampled=True)][:4]
     ram = panel(
         "RAM", "GB", lambda run: run.nodes[0].series[HostSeries.RAM_BYTES], sampled=True, scale=1 / GB
     )
-    return [*first, ram, panel("CPU", "%", lambda run: run.nodes[0].series[HostSeries.CPU_PCT], sampled=True)]
+    cpu = panel("CPU", "%", lambda run: run.nodes[0].series[HostSeries.CPU_PCT], sampled=True)
+    return [*first, ram, cpu][:4]
+
+
+def _logged(run: RunData, goal: Goal) -> Series:
+    curves = logged.curves(run)
+    name = goals.logged_name(goal.name, curves) if goal.name != goals.LOSS else None
+    return curves[name] if name else Series()
 
 
 def _placed(curve: Curve, run: RunData, sampled: bool, by_time: bool) -> Curve:

@@ -1,13 +1,16 @@
 """A comparison as lines."""
 
+from gputui.analysis import goals
 from gputui.analysis.comparison import Comparison, GroupResult
 from gputui.analysis.metrics.table import COMPARED, METRICS
+from gputui.analysis.ranking import Ranking
 from gputui.report.panels.panel import View, series_ink
-from gputui.report.text.lines import Line, fit, hanging, muted, strong, table, text, width
+from gputui.report.text.lines import Line, fit, hanging, muted, strong, table, text, unstyled, width, wrap
 from gputui.units import UNKNOWN, percent
 
 _SCALING_PLACE = 40
 """Among the places that the metrics table gives to the other columns."""
+_LONGEST_HEADING = 24
 _OUTCOMES = {"faster": ("▲ faster", "good"), "slower": ("▼ slower", "bad"), "unclear": ("unclear", "muted")}
 
 
@@ -35,10 +38,40 @@ def columns(comparison: Comparison) -> list[tuple[str, list[Line]]]:
     if any(shares):
         placed.append((_SCALING_PLACE, "scaling", [text(percent(100 * s) if s else UNKNOWN) for s in shares]))
     return [
+        *([_ranked_column(comparison.ranking)] if comparison.ranking else []),
         ("speed", [_speed(row) for row in rows]),
         *((heading, cells) for _, heading, cells in sorted(placed, key=lambda entry: entry[0])),
         ("runs", [text(str(row.repeats)) for row in rows]),
     ]
+
+
+def _ranked_column(ranking: Ranking) -> tuple[str, list[Line]]:
+    cells = []
+    for index, one in enumerate(ranking.standings):
+        value = ranking.goal.spell(one.value)
+        if index == ranking.best:
+            cells.append(strong(f"{value} best", "good"))
+        else:
+            cells.append(muted(f"({value})") if one.flaw and one.values else text(value))
+    return unstyled(fit(text(ranking.goal.name), _LONGEST_HEADING)), cells
+
+
+def row_order(comparison: Comparison) -> list[int]:
+    """The groups' indices: the best first if a ranking was asked for, and else as they were given."""
+    ranking = comparison.ranking
+    return ranking.order if ranking and ranking.was_asked_for else list(range(len(comparison.groups)))
+
+
+def method(comparison: Comparison) -> str:
+    speed, ranking = f"Speed is by {comparison.judged_on}, with its 95% interval.", comparison.ranking
+    if ranking is None:
+        return speed
+    goal = ranking.goal
+    is_curve = goal.name != goals.LOSS and goal.name not in METRICS
+    what = f"each run's {goal.direction} {goal.name}" if is_curve else f"the {goal.direction} {goal.name}"
+    if ranking.best is None:
+        return f"The first column has {what}. {speed}" if is_curve else speed
+    return f"{comparison.groups[ranking.best].label} is best, by {what}. {speed}"
 
 
 def _metric_cells(comparison: Comparison, key: str) -> list[Line]:
@@ -75,16 +108,20 @@ def figures(comparison: Comparison, cells: int, view: View) -> list[Line]:
             row.append(cell)
         used += needed
     lines: list[Line] = []
-    for index, rows in enumerate(tables):
-        # The labels are on the left, and so is the speed, which only the first table has.
-        align = ("ll" if index == 0 else "l").ljust(len(rows[0]), "r")
-        lines += [[], *table(rows, cells, align, wrap_last=False)]
+    for index, (heads, *rows) in enumerate(tables):
+        # The labels are on the left, and so are the ranking and the speed, which come first.
+        left = 1 if index else 3 if comparison.ranking else 2
+        align = ("l" * left).ljust(len(heads), "r")[: len(heads)]
+        lines += [
+            [],
+            *table([heads, *(rows[i] for i in row_order(comparison))], cells, align, wrap_last=False),
+        ]
     return lines[1:]
 
 
 def differences(comparison: Comparison, cells: int) -> list[Line]:
     rows = []
-    for key, values in comparison.differences.items():
+    for key, values in comparison.shown_differences.items():
         line: Line = []
         for index, value in enumerate(values):
             if line:
@@ -95,14 +132,14 @@ def differences(comparison: Comparison, cells: int) -> list[Line]:
 
 
 def notes(comparison: Comparison, cells: int) -> list[Line]:
-    return [line for note in comparison.notes for line in hanging(strong("! ", "warn"), text(note), cells)]
+    said = comparison.all_notes
+    return [line for note in said for line in hanging(strong("! ", "warn"), text(note), cells)]
 
 
 def as_lines(comparison: Comparison, cells: int, view: View) -> list[Line]:
-    method = muted(f"Speed is by {comparison.judged_on}, with its 95% interval.")
     return [
         *figures(comparison, cells, view),
-        method,
+        *wrap(muted(method(comparison)), cells),
         [],
         *differences(comparison, cells),
         *notes(comparison, cells),

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from gputui.analysis import goals, ranking
+from gputui.analysis.goals import Goal
 from gputui.analysis.verdict import Verdict
 from gputui.config.run_config import Config
 from gputui.config.secrets import masked
@@ -15,7 +17,9 @@ from gputui.runs.folder import RunFolder
 from gputui.units import age, count, milliseconds, number, quantity
 
 RUN_COLUMNS = ("id", "name", "status", "steps", "step", "loss", "VRAM", "age")
-RUN_ALIGNMENT = "lllrrrrr"
+_GOAL_COLUMN = RUN_COLUMNS.index("loss") + 1
+_LONGEST_HEADING = 16
+_SHORT_COMMIT = 7
 ORDERS: dict[str, Callable[[Verdict], Any]] = {
     "started": lambda verdict: -verdict.created,
     "name": lambda verdict: verdict.name,
@@ -40,26 +44,53 @@ def run_cells(verdict: Verdict) -> list[Line]:
     ]
 
 
-def runs(verdicts: list[Verdict], cells: int, *, heads: bool = True) -> list[Line]:
+def runs(verdicts: list[Verdict], cells: int, *, heads: bool = True, by: Goal | None = None) -> list[Line]:
     """A table of runs. The names get the room that the other columns leave."""
-    rows = [[*map(muted, RUN_COLUMNS)]] if heads else []
-    rows += [run_cells(verdict) for verdict in verdicts]
+    rows = [[*map(muted, RUN_COLUMNS)], *(run_cells(verdict) for verdict in verdicts)]
+    if goal := by or (goals.default(verdicts) if heads else None):
+        column = [fit(muted(goal.name), _LONGEST_HEADING), *(_goal_cell(v, goal) for v in verdicts)]
+        for row, cell in zip(rows, column, strict=True):
+            # The loss that ranks is not that of the last batch, and takes its place.
+            row[_GOAL_COLUMN - (goal.name == goals.LOSS) : _GOAL_COLUMN] = [cell]
+        if not any(verdict.metrics.peak_mem_gb for verdict in verdicts):
+            rows = [[*row[:-2], row[-1]] for row in rows]  # Makes room, by leaving out an empty VRAM.
+    rows = rows if heads else rows[1:]
     others = sum(max(map(width, column)) + 2 for i, column in enumerate(zip(*rows, strict=True)) if i != 1)
     for row in rows:
         row[1] = fit(row[1], max(cells - others, 8))
-    return table(rows, cells, RUN_ALIGNMENT, wrap_last=False)
+    return table(rows, cells, "lll".ljust(len(rows[0]) if rows else 0, "r"), wrap_last=False)
+
+
+def _goal_cell(verdict: Verdict, goal: Goal) -> Line:
+    value = goals.value(verdict, goal)
+    is_discounted = value is not None and ranking.flaw_of(verdict)
+    return muted(f"({goal.spell(value)})") if is_discounted else text(goal.spell(value))
+
+
+def matches(verdict: Verdict, words: str) -> bool:
+    """Whether each word is in the run's id, name, status, device or command, or starts its commit."""
+    # Of a path only the last part counts: the folders above it would match too much.
+    command = [word.rpartition("/")[2] for word in verdict.config.command or ()]
+    parts = [verdict.id, verdict.name, verdict.config.title, verdict.status, verdict.environment.device]
+    about, commit = " ".join(filter(None, [*parts, *command])).lower(), verdict.source.commit or ""
+    return all(
+        word in about or (len(word) >= _SHORT_COMMIT and commit.startswith(word))
+        for word in words.lower().split()
+    )
+
+
+def best_first(verdicts: list[Verdict], goal: Goal) -> list[int]:
+    return ranking.best_first([ranking.standing(v.name, [v], goal) for v in verdicts], goal)
 
 
 def selected(
-    runs: list[tuple[RunFolder, Verdict]], words: str, order: str, reverse: bool
+    runs: list[tuple[RunFolder, Verdict]], words: str, order: str | Goal, reverse: bool
 ) -> list[tuple[RunFolder, Verdict]]:
     """The runs that match all the words, sorted. Those that lack the value to sort by come last."""
-
-    def matches(v: Verdict) -> bool:
-        about = f"{v.id} {v.name} {v.config.preset or ''} {v.status} {v.environment.device or ''}".lower()
-        return all(word in about for word in words.lower().split())
-
-    keyed = [(ORDERS[order](pair[1]), pair) for pair in runs if matches(pair[1])]
+    runs = [pair for pair in runs if matches(pair[1], words)]
+    if isinstance(order, Goal):
+        return [runs[index] for index in best_first([verdict for _, verdict in runs], order)]
+    keyed = [(ORDERS[order](pair[1]), pair) for pair in runs]
     known = sorted(
         (item for item in keyed if item[0] is not None and item[0] == item[0]),
         key=lambda item: item[0],

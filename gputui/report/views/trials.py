@@ -1,5 +1,8 @@
 """A sweep's or a fit's progress, and a fit's result."""
 
+from gputui.analysis import goals
+from gputui.analysis.comparison import Comparison
+from gputui.analysis.goals import Goal
 from gputui.analysis.metrics.table import throughput_text
 from gputui.analysis.verdict import Verdict
 from gputui.report.text import marks
@@ -7,7 +10,7 @@ from gputui.report.text.lines import Line, hanging, join, meter, muted, strong, 
 from gputui.report.views import status
 from gputui.trials.fit import FitResult
 from gputui.trials.runner import Trials
-from gputui.units import milliseconds, quantity
+from gputui.units import milliseconds, plural, quantity
 
 
 def progress(trials: Trials) -> Line:
@@ -24,11 +27,18 @@ def progress(trials: Trials) -> Line:
     )
 
 
-def trial_cells(verdict: Verdict) -> list[Line]:
+def warning(trials: Trials) -> str | None:
+    problem = trials.goal_problem
+    return problem and f"{problem} The sweep goes on, and can be ranked afterwards."
+
+
+def trial_cells(verdict: Verdict, by: Goal | None = None) -> list[Line]:
     if verdict.cause:
         return [text(verdict.name), marks.status_mark(verdict.status), text(verdict.headline)]
-    m = verdict.metrics
+    m, goal = verdict.metrics, by or goals.default([verdict])
+    value = goals.value(verdict, goal) if goal else None
     figures = [
+        f"{goal.name} {goal.spell(value)}" if goal and value is not None else None,
         milliseconds(m.median_step_ms),
         m.throughput and throughput_text(m),
         m.peak_mem_gb and quantity(m.peak_mem_gb, "GB"),
@@ -42,7 +52,19 @@ def trial_cells(verdict: Verdict) -> list[Line]:
 
 
 def finished(trials: Trials, cells: int) -> list[Line]:
-    return table([trial_cells(verdict) for verdict in trials.finished], cells, wrap_last=False)
+    goal = trials.goal
+    return table([trial_cells(verdict, goal) for verdict in trials.finished], cells, wrap_last=False)
+
+
+def sweep_sentence(trials: Trials, comparison: Comparison) -> str:
+    """How a sweep went, for someone who was not there."""
+    died = sum(verdict.cause is not None for verdict in trials.finished)
+    words = f"Sweep {trials.id} {'was stopped' if trials.stopped else 'has ended'}"
+    words += f" after {plural(len(trials.finished), 'run')}" + (f", of which {died:,} died." if died else ".")
+    if (ranking := comparison.ranking) and ranking.best is not None:
+        best = ranking.standings[ranking.best]
+        words += f" {best.label} is best, with {ranking.goal.name} {ranking.goal.spell(best.value)}."
+    return words
 
 
 def fit_result(result: FitResult, cells: int) -> list[Line]:

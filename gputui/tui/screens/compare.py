@@ -9,7 +9,8 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Grid, VerticalScroll
 
-from gputui.analysis.comparison import Group, compare
+from gputui.analysis.comparison import Group, compare, verdicts_of
+from gputui.analysis.goals import Goal
 from gputui.errors import UsageError
 from gputui.report.panels.overlays import overlays
 from gputui.report.panels.panel import Panel, View
@@ -21,6 +22,7 @@ from gputui.runs.references import typical_runs
 from gputui.trials.sweep import Sweep, meta_of, repeats_of
 from gputui.tui.screens.base import Page, footer
 from gputui.tui.screens.dialogs import Sheet
+from gputui.tui.screens.goal import NO_GOAL, RANK, GoalDialog
 from gputui.tui.widgets.lines import Lines
 from gputui.tui.widgets.panel import PanelView
 
@@ -29,6 +31,7 @@ REPEATS = 5
 
 class CompareScreen(Page):
     BINDINGS: ClassVar[list[BindingType]] = [
+        RANK,
         Binding("b", "baseline", "baseline", tooltip="Make the next one the baseline"),
         Binding("r", "repeat", "repeat", tooltip=f"Run each {REPEATS} times in turns, for error bars"),
         Binding("x", "axis", "step/time", tooltip="Chart by step or by time"),
@@ -41,11 +44,13 @@ class CompareScreen(Page):
         Binding("escape", "back", show=False, tooltip="Drop the zoom, then go back"),
     ]
 
-    def __init__(self, groups: list[Group]) -> None:
+    def __init__(self, groups: list[Group], by: Goal | None = None) -> None:
         super().__init__()
         self._groups = groups
         self._runs = typical_runs(groups)
-        self.comparison = compare(groups, runs=self._runs)
+        self._by = by
+        self.comparison = compare(groups, runs=self._runs, by=by)
+        self._charted = self.comparison.ranking.goal if self.comparison.ranking else None
         self._view = View(color=not no_color())
         self._by_time = False
         self._pair = 0
@@ -72,7 +77,7 @@ class CompareScreen(Page):
         return applies.get(action, True)
 
     def redraw(self) -> None:
-        self._charts = overlays(self._runs, self._view, by_time=self._by_time)
+        self._charts = overlays(self._runs, self._view, by_time=self._by_time, goal=self._charted)
         for slot, panel in enumerate(self._panels):
             in_view = self.has_class("-tall") or slot // 2 == self._pair
             panel.display = in_view if self._zoomed is None else slot == self._zoomed
@@ -82,13 +87,16 @@ class CompareScreen(Page):
 
     def action_baseline(self) -> None:
         following = (self.comparison.baseline + 1) % len(self._groups)
-        self.comparison = compare(self._groups, following, self._runs)
+        self.comparison = compare(self._groups, following, self._runs, self._by)
         self.redraw()
+
+    def action_rank(self) -> None:
+        self.app.push_screen(GoalDialog(verdicts_of(self._groups), self._charted), self._rank)
 
     def action_repeat(self) -> None:
         try:
             metas = [meta_of(group) for group in self._groups]
-            self.gputui.run_trials(Sweep(repeats_of(self._groups), REPEATS), metas)
+            self.gputui.run_trials(Sweep(repeats_of(self._groups), REPEATS, self._by), metas)
         except UsageError as error:
             self.gputui.complain(error)
 
@@ -120,6 +128,13 @@ class CompareScreen(Page):
             self.action_leave()
         else:
             self.action_zoom(self._zoomed)
+
+    def _rank(self, goal: Goal | None) -> None:
+        if goal:
+            self._by = self._charted = None if goal == NO_GOAL else goal
+            self.comparison = compare(self._groups, self.comparison.baseline, self._runs, self._by)
+            self._pair, self._zoomed = 0, None
+            self.redraw()
 
     def _panel(self, slot: int) -> Panel | None:
         return self._charts[slot] if self._charts else None

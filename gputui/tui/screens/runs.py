@@ -8,6 +8,7 @@ from typing import ClassVar
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
+from gputui.analysis.goals import Goal
 from gputui.analysis.verdict import Verdict
 from gputui.errors import UsageError
 from gputui.report.text.lines import Line, join, muted, strong, text
@@ -19,6 +20,7 @@ from gputui.tui.screens.ask import Ask
 from gputui.tui.screens.base import footer
 from gputui.tui.screens.dialogs import Choice
 from gputui.tui.screens.filtered import FILTER, FilteredPage
+from gputui.tui.screens.goal import NO_GOAL, RANK, GoalDialog
 from gputui.tui.widgets.lines import Lines
 from gputui.units import plural
 
@@ -32,6 +34,7 @@ class RunsScreen(FilteredPage):
         Binding("c", "compare", "compare", tooltip="Compare the marked runs"),
         FILTER,
         Binding("s", "sort", "sort", tooltip="Sort by the next column"),
+        RANK,
         Binding("S", "reverse", show=False, tooltip="Reverse the order"),
         Binding("n", "rename", "name", tooltip="Rename the run"),
         Binding("r", "again", show=False, tooltip="Run it again with the same settings"),
@@ -46,6 +49,7 @@ class RunsScreen(FilteredPage):
         self._marked: dict[Path, RunFolder] = {}
         self._drawn_at = 0.0
         self._order, self._reverse = "started", False
+        self._goal: Goal | None = None
 
     def compose(self) -> ComposeResult:
         yield Lines(self._title, classes="bar")
@@ -59,7 +63,8 @@ class RunsScreen(FilteredPage):
 
     def redraw(self) -> None:
         chosen, self._drawn_at = self._chosen, time.monotonic()
-        self._shown = listings.selected(self._latest.runs, self.filter.value, self._order, self._reverse)
+        order = self._goal or self._order
+        self._shown = listings.selected(self._latest.runs, self.filter.value, order, self._reverse)
         paths = [folder.path for folder, _ in self._shown]
         if chosen and chosen.path in paths:
             self.rows.cursor = paths.index(chosen.path)
@@ -77,16 +82,24 @@ class RunsScreen(FilteredPage):
             self.redraw()
 
     def action_compare(self) -> None:
-        self.gputui.compare(list(self._marked.values()))
+        self.gputui.compare(list(self._marked.values()), by=self._goal)
 
     def action_sort(self) -> None:
         orders = list(listings.ORDERS)
-        self._order = orders[(orders.index(self._order) + 1) % len(orders)]
+        self._order, self._goal = orders[(orders.index(self._order) + 1) % len(orders)], None
         self.redraw()
 
     def action_reverse(self) -> None:
-        self._reverse = not self._reverse
+        if self._goal:
+            self._goal = self._goal._replace(highest=not self._goal.highest)
+        else:
+            self._reverse = not self._reverse
         self.redraw()
+
+    def action_rank(self) -> None:
+        self._latest.add_logged()
+        self.redraw()
+        self.app.push_screen(GoalDialog([verdict for _, verdict in self._shown], self._goal), self._rank)
 
     def action_rename(self) -> None:
         if folder := self._chosen:
@@ -119,6 +132,12 @@ class RunsScreen(FilteredPage):
         if self.is_active and (self._latest.refresh() or time.monotonic() - self._drawn_at > _AGES_CHANGE_S):
             self.redraw()
 
+    def _rank(self, goal: Goal | None) -> None:
+        if goal:
+            self._goal = None if goal == NO_GOAL else goal
+            self.redraw()
+            self.rows.action_move(-len(self._shown))
+
     def _rename(self, folder: RunFolder, name: str | None) -> None:
         try:
             if name:
@@ -141,10 +160,12 @@ class RunsScreen(FilteredPage):
         total, shown = len(self._latest.runs), len(self._shown)
         counted = plural(total, "run") if shown == total else f"{shown:,} of {plural(total, 'run')}"
         order = muted(f"by {self._order}, reversed" if self._reverse else f"by {self._order}")
+        if self._goal:
+            order = muted(f"by {self._goal.name}, {self._goal.direction} first")
         marked = text(f"{len(self._marked)} marked", "warn") if self._marked else []
         return [join([strong("Runs", "accent"), text(counted), order, marked])]
 
     def lines(self, cells: int) -> list[Line]:
-        heads, *rows = listings.runs([verdict for _, verdict in self._shown], cells - 2)
+        heads, *rows = listings.runs([verdict for _, verdict in self._shown], cells - 2, by=self._goal)
         marks = [strong("● " if folder.path in self._marked else "  ", "warn") for folder, _ in self._shown]
         return [text("  ") + heads, *(mark + row for mark, row in zip(marks, rows, strict=True))]
