@@ -14,7 +14,7 @@ from gputui.errors import UsageError
     "--to",
     "kind",
     required=True,
-    type=click.Choice(["csv", "markdown", "text", "tensorboard", "mlflow", "wandb"]),
+    type=click.Choice(["csv", "markdown", "text", "html", "tensorboard", "mlflow", "wandb"]),
 )
 @click.option(
     "-o", "--output", type=click.Path(), help="A file, by default stdout; or a tracker's folder or URI."

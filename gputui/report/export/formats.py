@@ -5,6 +5,7 @@ from typing import NamedTuple, TextIO
 
 from gputui.analysis.verdict import Verdict
 from gputui.report.export import markdown, table, trackers
+from gputui.report.export.page import document
 from gputui.report.text.terminal import DEFAULT_WIDTH, as_text
 from gputui.report.views import source, whole_run
 from gputui.runs.run import Run
@@ -31,6 +32,7 @@ FORMATS: dict[str, FileFormat | Tracker] = {
     "csv": FileFormat("c", ".csv", table.write_csv),
     "markdown": FileFormat("m", ".md", markdown.write_run),
     "text": FileFormat("t", ".txt", _write_text),
+    "html": FileFormat("h", ".html", document.write_run),
     "tensorboard": Tracker("b", trackers.to_tensorboard),
     "mlflow": Tracker("f", trackers.to_mlflow),
     "wandb": Tracker("w", trackers.to_wandb),

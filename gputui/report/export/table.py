@@ -7,6 +7,7 @@ from typing import TextIO
 
 import numpy as np
 
+from gputui.analysis.metrics import logged
 from gputui.analysis.verdict import Verdict
 from gputui.data.series import Series
 from gputui.plaintext import plain
@@ -43,4 +44,16 @@ def write_csv(run: Run, verdict: Verdict, file: TextIO) -> None:
 
 
 def _recorded(run: Run) -> dict[str, Series]:
-    return {name: column for name, column in run.lead.columns.items() if len(column)}
+    """The lead's columns, and then each of the job's own metrics that is not among them."""
+    columns = {name: column for name, column in run.lead.columns.items() if len(column)}
+    for name, curve in logged.curves(run).items():
+        if name not in columns and not any(curve is column for column in columns.values()):
+            columns[name] = _by_step(curve)
+    return columns
+
+
+def _by_step(curve: Series) -> Series:
+    """One value for each step: of several, the last, unless one is not finite."""
+    series = Series()
+    series.extend(np.floor(curve.x).tolist(), curve.y.tolist())
+    return series

@@ -15,6 +15,7 @@ from gputui.analysis.verdict import Verdict
 from gputui.errors import UsageError
 from gputui.protocol.series import GpuSeries, StepSeries
 from gputui.report.export.table import step_table
+from gputui.report.views import source
 from gputui.runs.run import Run
 
 _PROJECT = "gputui"
@@ -48,6 +49,9 @@ def to_tensorboard(run: Run, verdict: Verdict, target: str | None) -> str:
     for earlier in [path for path in folder.glob("events.out.tfevents.*") if path.name.endswith(suffix)]:
         earlier.unlink()
     writer = writers.EventFileWriter(str(folder), max_queue_size=10_000, filename_suffix=suffix)
+    if facts := source.facts(verdict, in_full=True):
+        text = _tensorboard_text("".join(f"    {label}: {' '.join(value.splitlines())}\n" for label, value in facts))
+        writer.add_event(Event(wall_time=verdict.created, summary=Summary(value=[text])))
     for row in _rows(run):
         values = [Summary.Value(tag=name, simple_value=value) for name, value in row.values.items()]
         writer.add_event(Event(wall_time=row.time, step=row.step, summary=Summary(value=values)))
@@ -136,6 +140,16 @@ def _library(extra: str, module: str) -> Any:
         raise UsageError(f"That needs the {extra} extra: `pip install {extra}`.") from None
 
 
+def _tensorboard_text(markdown: str) -> Any:
+    """A value for TensorBoard's Text tab."""
+    from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
+    from tensorboard.compat.proto.tensor_pb2 import TensorProto
+
+    metadata = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
+    tensor = TensorProto(dtype="DT_STRING", string_val=[markdown.encode()])
+    return Summary.Value(tag="gputui/source", metadata=metadata, tensor=tensor)
+
+
 def _rows(run: Run) -> Iterator[_Row]:
     """Rank 0's steps. A reading of its GPU goes with the first step that ended after it."""
     card, ends = run.card_of(run.lead), run.lead.series[StepSeries.TIME]
@@ -146,13 +160,16 @@ def _rows(run: Run) -> Iterator[_Row]:
             steps = ends.x[np.searchsorted(ends.y, times).clip(max=len(ends) - 1)]
             for step, value in zip(steps.tolist(), values.tolist(), strict=True):
                 readings.setdefault(int(step), {})[f"gpu/{name}"] = value
+    moment = run.meta.created
     for step, row in step_table(run):
-        moment = row.pop(StepSeries.TIME, run.meta.created)
+        moment = row.pop(StepSeries.TIME, moment)
         yield _Row(step, moment, row | readings.get(step, {}))
 
 
 def _settings(verdict: Verdict) -> dict[str, str]:
-    return {"preset": verdict.config.title} | settings.settings_of(verdict.config, verdict.environment)
+    asked = {"preset": verdict.config.title} | settings.settings_of(verdict.config, verdict.environment)
+    # A parameter may have one of the source's names, and keeps it.
+    return asked | {label: value for label, value in source.facts(verdict, in_full=True) if label not in asked}
 
 
 def _mlflow_experiment(client: Any, artifacts: str | None) -> tuple[str, str]:

@@ -1,0 +1,142 @@
+"""The page, from the verdict at its top to the source at its foot."""
+
+import time
+from pathlib import Path
+from typing import TextIO
+from xml.etree.ElementTree import Element, tostring
+
+from gputui import __version__
+from gputui.analysis import goals
+from gputui.analysis.metrics.table import throughput_text
+from gputui.analysis.verdict import Verdict
+from gputui.config.values import spell
+from gputui.data.run import RunData
+from gputui.report.export.page import charts
+from gputui.report.export.page.elements import definitions, group, prose, section, tag
+from gputui.report.text.marks import STATUSES
+from gputui.report.views import source
+from gputui.report.views import verdict as parts
+from gputui.units import card_name, clock, milliseconds, number, quantity
+
+_STYLES = Path(__file__).with_name("page.css")
+_NOTHING_FROM_OUTSIDE = "default-src 'none'; style-src 'unsafe-inline'"
+_CHECKS = {"pass": ("✓", "good"), "fail": ("✗", "bad"), "skip": ("–", "plain")}
+_MOST_TILES = 6
+
+
+def write_run(run: RunData, verdict: Verdict, file: TextIO) -> None:
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_NOTHING_FROM_OUTSIDE),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"{verdict.name}: {STATUSES[verdict.status][1]}"),
+        tag("style", _STYLES.read_text(encoding="utf-8")),
+    )
+    stack = verdict.cause.stack if verdict.cause else None
+    figures = definitions(verdict.figures)
+    main = tag(
+        "main",
+        _header(verdict),
+        _tiles(verdict),
+        section("Findings", *_findings(verdict), _notices(verdict)),
+        section("Stack", tag("pre.card", stack) if stack else None),
+        section("Learning", charts.loss_chart(run), *charts.own_metrics(run)),
+        section(
+            "Time and memory",
+            charts.time_bar(verdict),
+            charts.profile_bar(verdict),
+            charts.memory_bar(verdict),
+            charts.machine_charts(run, verdict),
+        ),
+        group("div.grid", [section("Checks", _checks(verdict)), section("Figures", group("div.card", [figures]))]),
+        section("Source", _source(verdict)),
+        tag("footer", f"Run {verdict.id}, exported by gputui {__version__}."),
+    )
+    page = tag("html", head, tag("body", main), lang="en")
+    file.write(f"<!doctype html>\n{tostring(page, encoding='unicode', method='html')}\n")
+
+
+def _header(verdict: Verdict) -> Element:
+    sign, word, ink = STATUSES[verdict.status]
+    where = verdict.environment
+    about = [
+        time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(verdict.created)),
+        where.device and card_name(where.device),
+        f"{where.world_size} ranks" if (where.world_size or 1) > 1 else None,
+        where.host,
+    ]
+    skipped = [check.name for check in verdict.checks if check.status == "skip"]
+    advice = verdict.cause.advice if verdict.cause else None
+    return tag(
+        "header",
+        tag("div.title", tag(f"span.status.{ink}", f"{sign} {word}"), tag("h1", verdict.name)),
+        prose("p.headline", verdict.headline),
+        prose("p.advice", advice) if advice else None,
+        tag("p.about", f"Not checked: {', '.join(skipped)}.") if skipped else None,
+        tag("p.about", " · ".join(filter(None, about))),
+    )
+
+
+def _tiles(verdict: Verdict) -> Element | None:
+    """The few figures that are looked for first: a label, a value and a remark for each."""
+    m, tiles = verdict.metrics, []
+    first, last = m.loss_ends
+    if last is not None:
+        tiles.append(("Loss", number(last), f"from {number(first)}"))
+    if (val := m.logged.get(goals.VAL_LOSS)) and val.min is not None:
+        tiles.append(("Best validation loss", number(val.min, 4), f"last {number(val.last, 4)}"))
+    if m.steps:
+        tiles.append(("Steps", f"{m.steps:,}", f"in {clock(m.duration_s)}" if m.duration_s else ""))
+    figures = dict(verdict.figures)
+    if label := next((label for label in ("step", "latency") if label in figures), None):
+        tiles.append((label.capitalize(), figures[label], f"p95 {milliseconds(m.p95_step_ms)}"))
+    if m.throughput:
+        value, _, unit = throughput_text(m).partition(" ")
+        tiles.append(("Throughput", value, unit))
+    if m.peak_mem_gb:
+        tiles.append(("Peak VRAM", quantity(m.peak_mem_gb, "GB"), ""))
+    if m.mfu_pct:
+        tiles.append(("MFU", quantity(m.mfu_pct, "%"), "of the card's rated speed"))
+    shown = tiles[:_MOST_TILES]
+    return group("div.tiles", (tag("div.card", tag("span", a), tag("b", b), tag("span", c)) for a, b, c in shown))
+
+
+def _findings(verdict: Verdict) -> list[Element]:
+    return [
+        tag(
+            "article.card.finding",
+            tag("span.kind", f"▲ {finding.kind}"),
+            prose("h3", finding.what),
+            tag("dl", tag("div", tag("dt", "why"), prose("dd", finding.why))),
+            tag("dl", tag("div", tag("dt", "next"), prose("dd", finding.next))),
+        )
+        for finding in verdict.findings
+    ]
+
+
+def _notices(verdict: Verdict) -> Element | None:
+    said = [notice for notice in verdict.notices if notice != verdict.headline]
+    return group("ul.card.notices", (prose("li", notice) for notice in said))
+
+
+def _checks(verdict: Verdict) -> Element | None:
+    rows = []
+    for check in verdict.checks:
+        sign, ink = _CHECKS[check.status]
+        measured = f"{parts.value_text(check)} {parts.limit_text(check)} " if check.value is not None else ""
+        name = tag("dt", tag(f"b.{ink}", sign, title=check.status), f" {check.name}")
+        rows.append(tag("div", name, tag("dd", tag("b", measured), prose("span", check.detail))))
+    return group("div.card.checks", [group("dl", rows)])
+
+
+def _source(verdict: Verdict) -> Element | None:
+    facts, config = dict(source.facts(verdict, in_full=True)), verdict.config
+    command = facts.pop("command", None)
+    settings = " ".join(f"{key}={spell(value)}" for key, value in config.params.items())
+    asked = {"preset": config.preset, "workload": config.workload, "settings": settings}
+    pairs = [*facts.items(), *((label, value) for label, value in asked.items() if value)]
+    return group(
+        "div.card.source",
+        [tag("pre.command", command) if command else None, definitions([*pairs, *parts.software(verdict)])],
+    )
