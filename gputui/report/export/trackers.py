@@ -50,7 +50,9 @@ def to_tensorboard(run: Run, verdict: Verdict, target: str | None) -> str:
         earlier.unlink()
     writer = writers.EventFileWriter(str(folder), max_queue_size=10_000, filename_suffix=suffix)
     if facts := source.facts(verdict, in_full=True):
-        text = _tensorboard_text("".join(f"    {label}: {' '.join(value.splitlines())}\n" for label, value in facts))
+        text = _tensorboard_text(
+            "".join(f"    {label}: {' '.join(value.splitlines())}\n" for label, value in facts)
+        )
         writer.add_event(Event(wall_time=verdict.created, summary=Summary(value=[text])))
     for row in _rows(run):
         values = [Summary.Value(tag=name, simple_value=value) for name, value in row.values.items()]
@@ -169,7 +171,9 @@ def _rows(run: Run) -> Iterator[_Row]:
 def _settings(verdict: Verdict) -> dict[str, str]:
     asked = {"preset": verdict.config.title} | settings.settings_of(verdict.config, verdict.environment)
     # A parameter may have one of the source's names, and keeps it.
-    return asked | {label: value for label, value in source.facts(verdict, in_full=True) if label not in asked}
+    return asked | {
+        label: value for label, value in source.facts(verdict, in_full=True) if label not in asked
+    }
 
 
 def _mlflow_experiment(client: Any, artifacts: str | None) -> tuple[str, str]:

@@ -49,15 +49,15 @@ def own_metrics(run: RunData) -> list[Element | None]:
             continue
         one = logged.summary(series)
         if one.min == one.max and series.first_non_finite() is None:
-            constants.append(tag("span", f"{name} ", tag("b", number(one.last, 4))))
+            constants.append(tag("span", f"{name} ", tag("b", f"{one.last:g}")))
             continue
         note = f"last {number(one.last, 4)}"
         if one.min is not None:
-            high = goals.high_seems_good(name)
-            note += f" · highest {number(one.max, 4)}" if high else f" · lowest {number(one.min, 4)}"
+            note += f" · lowest {number(one.min, 4)} · highest {number(one.max, 4)}"
         traces = _traces("value", series, "s2")
         charts.append(_figure(Plot(name=name, traces=traces, x_range=_steps(run, traces)), note))
-    return [group("div.grid", charts), group("p.card.legend.constants", constants)]
+    heading = [tag("b", "Constant")] if constants else []
+    return [group("div.grid", charts), group("p.card.legend", [*heading, *constants])]
 
 
 def machine_charts(run: RunData, verdict: Verdict) -> Element | None:
@@ -67,9 +67,14 @@ def machine_charts(run: RunData, verdict: Verdict) -> Element | None:
         # One long pause would flatten all the rest.
         ceiling, longest = 4 * (metrics.p95_step_ms or np.inf), float(lead.timed_ms.y.max())
         note += f" · up to {milliseconds(longest)}" if longest > ceiling else ""
-        plot = Plot(name="Step time, ms", traces=traces, x_range=_steps(run, traces), include=(0,), ceiling=ceiling)
+        plot = Plot(
+            name="Step time, ms", traces=traces, x_range=_steps(run, traces), include=(0,), ceiling=ceiling
+        )
         figures.append(_figure(plot, note))
-    by_step = {"Peak VRAM, GB": lead.series[StepSeries.PEAK_MEM_GB]}
+    by_step = {
+        "TFLOP/s": lead.series[StepSeries.TFLOPS],
+        "Peak VRAM, GB": lead.series[StepSeries.PEAK_MEM_GB],
+    }
     for declared in with_role(Role.CHARTED):
         if declared not in logged.curves(run) and len(set(lead.series[declared].outline()[1])) > 1:
             by_step[", ".join(filter(None, [str(declared), declared.unit]))] = lead.series[declared]
@@ -82,7 +87,9 @@ def machine_charts(run: RunData, verdict: Verdict) -> Element | None:
 
 def time_bar(verdict: Verdict) -> Element | None:
     shares = verdict.metrics.time_pct or {}
-    return _bar("Wall time", {part: (pct, percent(pct) if pct >= 1 else "<1%") for part, pct in shares.items()})
+    return _bar(
+        "Wall time", {part: (pct, percent(pct) if pct >= 1 else "<1%") for part, pct in shares.items()}
+    )
 
 
 def memory_bar(verdict: Verdict) -> Element | None:
@@ -99,15 +106,21 @@ def _sampled(run: RunData) -> list[Element]:
     """The readings of the first card or, with none, of the host, since the run began."""
     if run.used_cards:
         card = run.used_cards[0].series
-        readings = [("GPU busy", "%", card[GpuSeries.BUSY_PCT], 1.0), ("Power", "W", card[GpuSeries.POWER_W], 1)]
+        readings = [
+            ("GPU busy", "%", card[GpuSeries.BUSY_PCT], 1.0),
+            ("Power", "W", card[GpuSeries.POWER_W], 1),
+        ]
     else:
         host = run.nodes[0].series
-        readings = [("RAM", "GB", host[HostSeries.RAM_BYTES], 1 / GB), ("CPU", "%", host[HostSeries.CPU_PCT], 1)]
+        readings = [
+            ("RAM", "GB", host[HostSeries.RAM_BYTES], 1 / GB),
+            ("CPU", "%", host[HostSeries.CPU_PCT], 1),
+        ]
     figures = []
     for name, unit, series, scale in readings:
         if len(series) > 1:
             times, values = series.outline()
-            trace = Trace(unit, times - run.meta.created, values * scale, "s5")
+            trace = Trace(unit, times - run.meta.created, values * scale, "s1")
             plot = Plot(
                 name=f"{name}, {unit}",
                 traces=[trace],

@@ -9,6 +9,7 @@ from gputui import __version__
 from gputui.analysis import goals
 from gputui.analysis.metrics.table import throughput_text
 from gputui.analysis.verdict import Verdict
+from gputui.config.secrets import masked_text
 from gputui.config.values import spell
 from gputui.data.run import RunData
 from gputui.report.export.page import charts
@@ -33,14 +34,13 @@ def write_run(run: RunData, verdict: Verdict, file: TextIO) -> None:
         tag("title", f"{verdict.name}: {STATUSES[verdict.status][1]}"),
         tag("style", _STYLES.read_text(encoding="utf-8")),
     )
-    stack = verdict.cause.stack if verdict.cause else None
     figures = definitions(verdict.figures)
     main = tag(
         "main",
         _header(verdict),
         _tiles(verdict),
         section("Findings", *_findings(verdict), _notices(verdict)),
-        section("Stack", tag("pre.card", stack) if stack else None),
+        section("Stack", _stack(verdict)),
         section("Learning", charts.loss_chart(run), *charts.own_metrics(run)),
         section(
             "Time and memory",
@@ -49,7 +49,10 @@ def write_run(run: RunData, verdict: Verdict, file: TextIO) -> None:
             charts.memory_bar(verdict),
             charts.machine_charts(run, verdict),
         ),
-        group("div.grid", [section("Checks", _checks(verdict)), section("Figures", group("div.card", [figures]))]),
+        group(
+            "div.grid",
+            [section("Checks", _checks(verdict)), section("Figures", group("div.card", [figures]))],
+        ),
         section("Source", _source(verdict)),
         tag("footer", f"Run {verdict.id}, exported by gputui {__version__}."),
     )
@@ -89,8 +92,9 @@ def _tiles(verdict: Verdict) -> Element | None:
     if m.steps:
         tiles.append(("Steps", f"{m.steps:,}", f"in {clock(m.duration_s)}" if m.duration_s else ""))
     figures = dict(verdict.figures)
-    if label := next((label for label in ("step", "latency") if label in figures), None):
-        tiles.append((label.capitalize(), figures[label], f"p95 {milliseconds(m.p95_step_ms)}"))
+    for label, heading in (("step", "Step time"), ("latency", "Latency")):
+        if label in figures:
+            tiles.append((heading, figures[label], f"p95 {milliseconds(m.p95_step_ms)}"))
     if m.throughput:
         value, _, unit = throughput_text(m).partition(" ")
         tiles.append(("Throughput", value, unit))
@@ -99,7 +103,9 @@ def _tiles(verdict: Verdict) -> Element | None:
     if m.mfu_pct:
         tiles.append(("MFU", quantity(m.mfu_pct, "%"), "of the card's rated speed"))
     shown = tiles[:_MOST_TILES]
-    return group("div.tiles", (tag("div.card", tag("span", a), tag("b", b), tag("span", c)) for a, b, c in shown))
+    return group(
+        "div.tiles", (tag("div.card", tag("span", a), tag("b", b), tag("span", c)) for a, b, c in shown)
+    )
 
 
 def _findings(verdict: Verdict) -> list[Element]:
@@ -118,6 +124,13 @@ def _findings(verdict: Verdict) -> list[Element]:
 def _notices(verdict: Verdict) -> Element | None:
     said = [notice for notice in verdict.notices if notice != verdict.headline]
     return group("ul.card.notices", (prose("li", notice) for notice in said))
+
+
+def _stack(verdict: Verdict) -> Element | None:
+    """The cause's stack, without the lines that only underline."""
+    whole = verdict.cause.stack if verdict.cause else None
+    rows = [row for row in masked_text(whole or "").splitlines() if row.strip(" ^~")]
+    return tag("pre.card", "\n".join(rows)) if rows else None
 
 
 def _checks(verdict: Verdict) -> Element | None:

@@ -89,7 +89,9 @@ def draw(plot: Plot) -> Element:
 
 def _y_axis(plot: Plot) -> axes.Axis:
     values = np.concatenate([*(trace.y for trace in plot.traces), () if plot.log else plot.include])
-    values = np.clip(values[np.isfinite(values) & ((values > 0) | (not plot.log))], -axes.LARGEST, plot.ceiling)
+    values = np.clip(
+        values[np.isfinite(values) & ((values > 0) | (not plot.log))], -axes.LARGEST, plot.ceiling
+    )
     if not len(values):
         return axes.vertical(0, 1, _ROWS)
     return (axes.logarithmic if plot.log else axes.vertical)(float(values.min()), float(values.max()), _ROWS)
