@@ -237,8 +237,10 @@ class RunData:
         if not by:
             return
         self.steps_before += by
-        for part in (*self.ranks.values(), *self.reported.values()):
-            part.shift(by)
+        for rank in self.ranks.values():
+            rank.shift(by)
+        for series in self.reported.values():
+            series.shift(by)
         self.failures = [resuming.shifted(one, by) for one in self.failures]
         self.non_finite = [resuming.shifted(one, by) for one in self.non_finite]
         self.origins = [resuming.shifted(one, by) for one in self.origins]

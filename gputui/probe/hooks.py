@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
-from gputui.probe import memory, patches
+from gputui.probe import logged, memory, patches
 from gputui.probe.integrations.table import BY_MODULE
 from gputui.probe.patches import call_after, compiling, loop, never_compiled, report, wrap
 from gputui.probe.profiling.ownership import TorchProfiler
@@ -32,6 +32,7 @@ _wrapped_scalers: weakref.WeakSet[type] = weakref.WeakSet()
 def install() -> None:
     attach()
     watcher.before_settling, watcher.after_settling = loop.before_settling, loop.after_settling
+    watcher.before_starting = logged.watch_output  # The script may have opened the streams anew.
     watcher.watch_children()
     os.register_at_fork(after_in_child=loop.after_fork)
     memory.report_shortages(watcher.send_at_once)
@@ -63,6 +64,7 @@ def _add_hooks() -> None:
         wrap(module, "_engine_run_backward", _run_backward)
     wrap(torch.autograd, "_make_grads", _make_gradients)
     call_after(torch.optim.Optimizer, "__init__", loop.optimizer_made)
+    wrap(DataLoader, "__iter__", _start_loader)
     wrap(_BaseDataLoaderIter, "__next__", _next_batch)
     wrap(torch.nn.Module, "train", _set_mode)
     for name in ("clip_grad_norm_", "clip_grad_value_"):
@@ -81,6 +83,7 @@ def _add_hooks() -> None:
     patches.undo_later(register_optimizer_step_post_hook(never_compiled(_after_update)).remove)
     for method in (Shortcut.first_gradient, Shortcut.backward, Shortcut.after_update):
         never_compiled(method, with_callees=True)
+    logged.watch_output()
     patches.when_imported(BY_MODULE)
 
 
@@ -143,6 +146,16 @@ def _after_update(optimizer: Any, arguments: Any, options: Any) -> None:
         report(loop.after_update, optimizer)
 
 
+def _start_loader(original: Any) -> Any:
+    def __iter__(self: Any) -> Any:
+        report(loop.loader_starts)
+        iterator = original(self)
+        report(loop.loader_started)
+        return iterator
+
+    return __iter__
+
+
 def _next_batch(original: Any) -> Any:
     def __next__(self: Any) -> Any:
         if not watcher.shortcut:
@@ -150,7 +163,7 @@ def _next_batch(original: Any) -> Any:
         try:
             batch = original(self)
         except StopIteration:
-            report(loop.figures.batches.exhausted, self)
+            report(loop.loader_ended, self)
             raise
         report(loop.after_fetch, self, batch)
         return batch
@@ -162,14 +175,18 @@ def _set_mode(original: Any) -> Any:
     switching: set[int] = set()  # The threads that are inside the call, which goes on to every part.
 
     def train(self: Any, mode: bool = True) -> Any:
-        if mode or _is_traced() or not self.training or get_ident() in switching:
+        if _is_traced():
+            return original(self, mode)
+        if mode and loop.pauses.evaluation:
+            report(loop.pauses.switched_to_train)
+        if mode or not self.training or get_ident() in switching:
             return original(self, mode)
         switching.add(get_ident())
         try:
             return original(self, mode)
         finally:
             switching.discard(get_ident())
-            report(loop.inspector.switched_to_eval, self)
+            report(loop.switched_to_eval, self)
 
     return train
 

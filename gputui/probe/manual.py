@@ -32,7 +32,7 @@ def log(values: dict[str, Any]) -> None:
                 words = f"gputui.log was given something that is not one number for '{name}'."
                 watcher.notice(Topic.BAD_LOGGED_VALUE, words)
     if tracker := watcher.tracker:
-        tracker.clock.annotate(tracker.logging_step(mid_step=watcher.passes.current().is_mid_step), scalars)
+        tracker.clock.annotate(max(watcher.logging_step(), 1), scalars)
         return
     overwrite(watcher.logged_early, dict(scalars))
     for column, number in scalars:

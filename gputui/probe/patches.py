@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 
+from gputui.probe import failure
 from gputui.probe.boot import AfterImport
 from gputui.probe.steps.loop import Loop
 from gputui.probe.watcher import guarded, watcher
+from gputui.protocol.series import Phase
 
 loop = Loop()
 compiling = torch.compiler.is_compiling
@@ -56,6 +58,30 @@ def report(moment: Callable[..., Any], *arguments: Any) -> Any:
 
 
 @never_compiled
+def attempt(moment: Callable[..., Any], *arguments: Any) -> Any:
+    """`report`, for what no verdict rests on. An error in it gives only a notice."""
+    return report(_optionally, moment, *arguments)
+
+
+def _optionally(moment: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return moment(*arguments)
+    except Exception as error:
+        if failure.is_from_a_signal_handler(error):
+            raise
+        words = (
+            f"Some of the script's own metrics or its progress could not be read: {failure.one_line(error)}."
+        )
+        watcher.outbox.complain(words)
+        return None
+
+
+def optional(hook: Callable[[ModuleType], None]) -> Callable[[ModuleType], None]:
+    """Marks an integration that the probe can do without."""
+    return functools.partial(_optionally, hook)
+
+
+@never_compiled
 def call_uncompiled(function: Callable[[], None]) -> None:
     callback = _set_eval_frame(None)
     try:
@@ -81,18 +107,37 @@ def wrap(owner: Any, name: str, make: Callable[[Any], Any], also_in: Any = None)
     _undo.append(unwrap)
 
 
-def call_after(owner: Any, name: str, moment: Callable[[Any], None]) -> None:
+def call_after(owner: Any, name: str, moment: Callable[[Any], None], *, needed: bool = True) -> None:
     """Reports an object each time that its method of this name has returned."""
 
     def make(original: Any) -> Any:
         def method(self: Any, *arguments: Any, **options: Any) -> Any:
             result = original(self, *arguments, **options)
-            report(moment, self)
+            (report if needed else attempt)(moment, self)
             return result
 
         return method
 
     wrap(owner, name, make)
+
+
+def timed(phase: Phase, original: Any) -> Any:
+    """A function that gives the time of each of its calls to a phase."""
+
+    @never_compiled
+    def call(*arguments: Any, **options: Any) -> Any:
+        stretch = report(loop.pauses.begin)
+        try:
+            return original(*arguments, **options)
+        finally:
+            report(loop.pauses.end, stretch, phase)
+
+    return call
+
+
+def time_as(phase: Phase, owner: Any, *names: str) -> None:
+    for name in names:
+        wrap(owner, name, functools.partial(timed, phase))
 
 
 def when_imported(callbacks: dict[str, Callable[[ModuleType], None]]) -> None:

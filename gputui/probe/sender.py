@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal
 
+from gputui.probe.outbox import Outbox
 from gputui.protocol import requests, variables
 from gputui.protocol.facts import Facts
 from gputui.protocol.logged import SeriesName
@@ -53,6 +54,9 @@ RecordType = Literal[
     "checksums",
     "origin",
     "shortage",
+    "logged",
+    "printed",
+    "progress",
 ]
 Send = Callable[..., None]
 """Sends a record, given its type and its fields, from any thread."""
@@ -90,6 +94,7 @@ class Sender:
         self.lost = False
         self.sends_steps = True
         """False in a process whose losses are only checked, as another sends steps under its rank."""
+        self.outbox: Outbox | None = None
         self.on_sent: Callable[[int], object] | None = None
         """Called with the number of the last step that has ended, each time that steps are sent."""
         self.profile_request: ProfileRequest | None = "planned" if profile_options().get("kind") else None
@@ -202,8 +207,12 @@ class Sender:
             steps, times = zip(*ends)
             self._note_sent(steps[-1])
             yield self._record("steps", {"step": steps, "series": {StepSeries.TIME: times}})
-        for _ in range(count):
-            item = self._queue.popleft()
+        items = [self._queue.popleft() for _ in range(count)]
+        if self.outbox and self.sends_steps:
+            is_flushing = any(isinstance(item, threading.Event) for item in items)
+            for record_type, fields in self.outbox.collect(everything=is_flushing):
+                yield self._record(record_type, fields)
+        for item in items:
             if rows and (not isinstance(item, tuple) or len(rows) == _MAX_ROWS):
                 yield self._columns(rows)
                 rows = []

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from gputui.probe import exits, failure, link
 from gputui.probe.account import Ledger
+from gputui.probe.outbox import Outbox
 from gputui.probe.sender import RecordType, Sender, StepValues
 from gputui.probe.steps.clock import StepClock
 from gputui.probe.steps.passes import ThreadPasses
@@ -66,6 +67,7 @@ def guarded(function: Function) -> Function:
 
 class Watcher:
     def __init__(self) -> None:
+        self.before_starting: Callable[[], None] = lambda: None
         self.before_settling: Callable[[], None] = lambda: None
         self.broken = False
         """Whether an error has turned the probe off. It then stays off in forked children too."""
@@ -95,6 +97,11 @@ class Watcher:
         """The time of the latest sign of setting up. Step 1 is timed from it."""
         self.logged_early: StepValues = {}
         """What was logged before the first step."""
+        self.outbox = Outbox()
+        self.unread_early: list[tuple[Any, Callable[[float], None]]] = []
+        """Values on a GPU that came before it was known, each with what is to be done with its number."""
+        self._resting_step = 0
+        """The last step of a tracker that has finished."""
         self._sender: Sender | None = None
         self._claim: link.RankClaim | None = None
         self._has_trained = self._has_failed = self._is_in_a_pool = False
@@ -106,6 +113,18 @@ class Watcher:
         if self.tracker and self.tracker.clock.profile_session:
             self.tracker.clock.profile_session.tool.after_fork()
         self.reset()
+
+    @property
+    def steps_made(self) -> int:
+        """The steps since this process began to train."""
+        return self.tracker.clock.steps - self.outbox.began_after if self.tracker else 0
+
+    def logging_step(self) -> int:
+        """The step of what is logged now: the one under way after a backward pass, or else the last."""
+        tracker, passes = self.tracker, self.passes.get(threading.get_ident())
+        if tracker is None:
+            return self._resting_step
+        return tracker.clock.steps + 1 if passes and passes.is_mid_step else tracker.clock.steps
 
     def open_account(self) -> Ledger:
         if self.account is None:
@@ -124,7 +143,13 @@ class Watcher:
         sender.sends_steps, sender.on_sent = claim is not None, claim.note_sent if claim else None
         if claim is None:
             sender.notice(Topic.SEVERAL_TRAINERS, _SIDE_BY_SIDE)
-        return self._start_on(device, claim.earlier_steps if claim else 0, lead_in_ms)
+        self.outbox.began_after = claim.earlier_steps if claim else 0
+        # Ranks print alike. In a pipeline it is the last that has something to say.
+        is_first_here = os.environ.get("LOCAL_RANK") == "0"
+        self.outbox.sends_lines = is_first_here or sender.rank in (0, link.rank_and_size()[1] - 1)
+        self.before_starting()
+        sender.outbox = self.outbox
+        return self._start_on(device, self.outbox.began_after, lead_in_ms)
 
     def move(self, tracker: StepTracker, device: Any) -> StepTracker:
         """Moves to a GPU after a trial on the CPU, whose clock would wait for the GPU to read each loss."""
@@ -141,6 +166,10 @@ class Watcher:
         self.tracker = StepTracker(sender, clock, lead_in_ms)
         self.tracker.values.update(self.logged_early)
         self.logged_early = {}
+        while self.gpu and self.unread_early:
+            value, deliver = self.unread_early.pop(0)
+            if value.tensor.device == self.gpu:
+                clock.read_later(value, deliver)
         return self.tracker
 
     def facts(self, facts: Facts) -> None:
@@ -224,6 +253,7 @@ class Watcher:
             except Exception:  # Such as a CUDA error. The account stays open, which the recorder sees.
                 keep_for_ever(self.tracker)
                 self._connected().flush(_HURRIED_PATIENCE_S)
+            self._resting_step = self.tracker.clock.steps if self.tracker else self._resting_step
             self.tracker = self.account = self._claim = self.gpu = None
             self.ready_at = time.perf_counter()
         finally:

@@ -18,6 +18,7 @@ from gputui.recorder.follower import Follower
 from gputui.recorder.journal import Journal
 from gputui.recorder.keyboard import Keyboard
 from gputui.recorder.pipe import Pipe
+from gputui.recorder.printed import PrintedLines
 from gputui.recorder.sampler import Sampler
 from gputui.recorder.stalls import StallWatch
 from gputui.recorder.stops import Signals, Stop
@@ -67,6 +68,7 @@ class Recorder:
         self._stalls = StallWatch(self.config.checks, node, self.now)
         self._sampler: Sampler | None = None
         self._follower: Follower | None = None
+        self._printed = PrintedLines(self.config.pattern, folder.output_path(node), self.journal.add)
         self._cached_bytes = 0
         self._caching: threading.Thread | None = None
         self._requests = Tail(folder.requests_path)
@@ -141,6 +143,7 @@ class Recorder:
             self._relay()
         if self._follower:
             self._follower.finish(meanwhile=self.tick)
+        self._printed.finish(meanwhile=self.tick)
 
     def wait_for_other_nodes(self) -> None:
         """Waits for those that have yet to join. Node 0 then waits for all to end."""
@@ -183,12 +186,16 @@ class Recorder:
         for line in self.pipe.records():
             # Even a line that does not decode is kept: readers count it as damage, and no check hides it.
             record = events.decode(line)
+            if isinstance(record, events.Printed):
+                self._printed.put(record)
+                continue
             self.journal.add_line(line, routine=isinstance(record, events.Routine))
             match record:
                 case events.Steps(step=steps, come_from_the_probe=True):
                     if self._follower and self._follower.wants_steps:
                         self._follower.wants_steps = False
                         self._stalls = StallWatch(self._stalls.checks, self.node, self.now)
+                    self._printed.stepped(max(steps, default=0))
                     self._stepped(max(steps, default=0))
                 case events.Stage(name=StageName.WARMING_UP):
                     self._stepped(0)

@@ -85,8 +85,8 @@ def _choose(metrics: list[_Metric]) -> dict[str, Series]:
         if name not in kept and not (one.by and any(_repeats(one, other) for other in kept.values())):
             kept[name] = one
     chosen = {name: one.series for name, one in kept.items()}
-    if name := _validation_loss(kept):
-        validation = _by_evaluation(chosen.pop(name))
+    if its_name := _validation_loss(kept):
+        validation = _by_evaluation(chosen.pop(its_name), kept[its_name].by)
         return {VAL_LOSS: validation} | {name: one for name, one in chosen.items() if name != VAL_LOSS}
     return chosen
 
@@ -139,12 +139,14 @@ def _has_several_steps(series: Series) -> bool:
     return int(series.span[0]) != int(series.span[1])
 
 
-def _by_evaluation(series: Series) -> Series:
-    """The series, with the mean in place of each evaluation's batches."""
+def _by_evaluation(series: Series, by: str) -> Series:
+    """The series, with one value for each evaluation's batches: their mean, or the last that is printed."""
     steps, starts, counts = np.unique(series.x // 1, return_index=True, return_counts=True)
     if len(steps) < 2 or np.median(counts) < _BATCHES:
         return series
-    means = Series()
     with np.errstate(all="ignore"):
-        means.extend(steps.tolist(), (np.add.reduceat(series.y, starts) / counts).tolist())
-    return means
+        means = np.add.reduceat(series.y, starts) / counts
+    values = series.y[starts + counts - 1] if by == Reporter.PRINTED else means
+    results = Series()
+    results.extend(steps.tolist(), np.where(np.isfinite(means), values, means).tolist())
+    return results

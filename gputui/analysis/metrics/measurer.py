@@ -103,7 +103,7 @@ class Measurer:
         return progress.total(self._run)
 
     @cached_property
-    def epoch(self) -> progress.Epoch | None:
+    def epoch(self) -> progress.CurrentEpoch | None:
         return progress.epoch(self._run)
 
     def steps_before(self) -> int:

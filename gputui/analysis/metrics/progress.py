@@ -15,7 +15,7 @@ class Total(NamedTuple):
     is_estimate: bool
 
 
-class Epoch(NamedTuple):
+class CurrentEpoch(NamedTuple):
     number: int
     """Counted from 1."""
     total: int | None
@@ -29,13 +29,13 @@ def total(run: RunData) -> Total | None:
     if run.config.steps and (run.traits.has_worker or run.config.steps >= run.lead.steps):
         return Total(run.config.steps, is_estimate=False)
     for record in _by_trust(run):
-        steps, is_sure = _total_by(run, record), record.by in SURE_WITNESSES
+        steps, is_sure = _total_by(run, record), bool(record.by in SURE_WITNESSES and record.total_steps)
         if steps and (steps >= run.lead.steps if is_sure else _is_believable(run, steps)):
             return Total(steps, is_estimate=not (is_sure or (run.ended and steps == run.lead.steps)))
     return None
 
 
-def epoch(run: RunData) -> Epoch | None:
+def epoch(run: RunData) -> CurrentEpoch | None:
     records, steps = _by_trust(run), run.lead.steps
     length = _steps_per_epoch(run)
     planned = next((one for one in records if one.total_epochs), None)
@@ -44,7 +44,7 @@ def epoch(run: RunData) -> Epoch | None:
     if planned and planned.total_epochs and length and last and last >= steps and not planned.epoch:
         to_come = (last - steps) // length
         if to_come < planned.total_epochs:
-            return Epoch(
+            return CurrentEpoch(
                 planned.total_epochs - to_come, planned.total_epochs, last - to_come * length, length
             )
     if not (counted and counted.epoch):
@@ -55,7 +55,7 @@ def epoch(run: RunData) -> Epoch | None:
             return None  # Its loader has started afresh, so its passes are not the job's epochs.
         number += run.steps_before // length
     ends_at = first + length - 1 if length and counted.epoch_step and first + length > steps else None
-    return Epoch(number, counted.total_epochs, ends_at, length)
+    return CurrentEpoch(number, counted.total_epochs, ends_at, length)
 
 
 def seconds_to(run: RunData, step: int) -> float | None:
@@ -79,8 +79,7 @@ def _total_by(run: RunData, record: events.Progress) -> int | None:
         has_its_own_count = run.steps_before and record.steps_before
         return record.total_steps + (record.steps_before or 0 if has_its_own_count else run.steps_before)
     length = _steps_per_epoch(run)
-    is_inferred = record.by not in SURE_WITNESSES
-    return record.total_epochs * length if record.total_epochs and length and is_inferred else None
+    return record.total_epochs * length if record.total_epochs and length else None
 
 
 def _is_believable(run: RunData, steps: int) -> bool:

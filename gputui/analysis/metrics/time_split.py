@@ -101,7 +101,8 @@ def _like(models_ms: Floats, step_ms: Floats) -> Floats:
 
 
 def _class_of(step_ms: Floats) -> Floats:
-    return np.floor(_CLASSES_PER_DOUBLING * np.log2(np.maximum(step_ms, 1e-3)))
+    classes: Floats = np.floor(_CLASSES_PER_DOUBLING * np.log2(np.maximum(step_ms, 1e-3)))
+    return classes
 
 
 def _name_unseen_evaluations(run: RunData, steps: Floats, parts_ms: Floats) -> None:
@@ -126,4 +127,5 @@ def _name_unseen_evaluations(run: RunData, steps: Floats, parts_ms: Floats) -> N
 def _changes(series: Series, low: float, high: float) -> Floats:
     """The steps at which it has a new value. A progress bar repeats the last."""
     steps, values = series.between(low, high)
-    return np.floor(steps[np.diff(values, prepend=np.nan) != 0])
+    changed: Floats = np.floor(steps[np.diff(values, prepend=np.nan) != 0])
+    return changed

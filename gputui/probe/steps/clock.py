@@ -19,7 +19,7 @@ from gputui.probe.sender import Sender, StepValues
 from gputui.probe.steps.plain import LossSlots, PlainSteps, Scaled
 from gputui.probe.steps.readout import EndedStep, OnNonFinite, Readout, Scalars, Stamp, elapsed_ms
 from gputui.protocol.facts import Facts
-from gputui.protocol.series import Phase, StepSeries
+from gputui.protocol.series import PAUSES, Phase, StepSeries
 
 if TYPE_CHECKING:
     import torch
@@ -35,6 +35,13 @@ _MAX_UNCOPIED = 1_000
 """Values that come with no step between them are copied once so many wait."""
 
 
+class _Wanted(NamedTuple):
+    """A value on the device that is no part of a step, and what is to be done with its number."""
+
+    value: Scaled
+    deliver: Callable[[float], None]
+
+
 class _Copy(NamedTuple):
     """Steps whose values are on their way to the host."""
 
@@ -42,6 +49,7 @@ class _Copy(NamedTuple):
     values: torch.Tensor | None
     slots: torch.Tensor | None
     done: DeviceEvent
+    wanted: list[_Wanted]
 
 
 def queue_of(device: torch.device | None) -> DeviceQueue | None:
@@ -79,6 +87,7 @@ class StepClock:
         self._ended: list[EndedStep | PlainSteps] = []
         self._plain: PlainSteps | None = None
         """Those among the ended that the next plain step can join."""
+        self._wanted: list[_Wanted] = []
         self._copies: deque[_Copy] = deque()
         self._advance_profile()
         self._previous_end: Stamp = self.now()
@@ -100,6 +109,23 @@ class StepClock:
         """Gives the time since the last mark to a phase. `then` names what comes next, if that is known."""
         self._marks.append((phase, self.now() if stamp is None else stamp))
         self.begin(then)
+
+    @property
+    def mark_count(self) -> int:
+        """The marks in the open step."""
+        return len(self._marks)
+
+    def rename_marks(self, first: int, stop: int | None, phase: Phase) -> None:
+        """Gives some of those to another phase. A checkpoint stays one."""
+        self._marks[first:stop] = [
+            (old if old is Phase.CHECKPOINT else phase, stamp) for old, stamp in self._marks[first:stop]
+        ]
+
+    def end_marks(self) -> None:
+        """Adds the evaluations and checkpoints since the last step to it, as no other follows."""
+        marks, self._marks = self._marks, []
+        if any(phase in PAUSES for phase, _ in marks):
+            self._add(EndedStep(self.steps, {}, [], self._previous_end, marks, None))
 
     def begin(self, label: str) -> None:
         """Tells a profiler what starts now."""
@@ -152,7 +178,19 @@ class StepClock:
 
     def annotate(self, number: int, scalars: Scalars) -> None:
         """Adds values to a step, without timing anything."""
-        step = EndedStep(number, {}, scalars, None, [], None)
+        self._add(EndedStep(number, {}, scalars, None, [], None))
+
+    def read_later(self, value: float | Scaled, deliver: Callable[[float], None]) -> None:
+        """Calls `deliver` with a value's number, once that has come with the steps' own."""
+        if not isinstance(value, Scaled):
+            deliver(value)
+            return
+        self._wanted.append(_Wanted(value, deliver))
+        if len(self._wanted) > _MAX_UNCOPIED:
+            self.start_copy()
+            self.send_arrived()
+
+    def _add(self, step: EndedStep) -> None:
         if self._queue is None:
             self._readout.send(step, None)
             return
@@ -163,9 +201,10 @@ class StepClock:
 
     def start_copy(self, *, reads_memory: bool = True) -> None:
         """Starts to copy the values of the ended steps to the host, behind the work already queued."""
-        if not self._ended or self._queue is None:
+        if not (self._ended or self._wanted) or self._queue is None:
             return
         ended, self._ended, self._plain = self._ended, [], None
+        wanted, self._wanted = self._wanted, []
         steps = [step for step in ended if isinstance(step, EndedStep)]
         timed = [step for step in ended if isinstance(step, PlainSteps) or step.end is not None]
         if timed and reads_memory:
@@ -178,13 +217,14 @@ class StepClock:
             for _, value in step.scalars
             if not isinstance(value, float)
         ]
+        tensors += [one.value.tensor for one in wanted]
         values = self._queue.start_copy(tensors) if tensors else None
         slots = None
         if self.slots and len(steps) < len(ended):
             slots = self._queue.copy_to_host(self.slots.buffer)
         if self.slots:
             self.slots.copied = self.slots.written
-        self._copies.append(_Copy(ended, values, slots, self.now()))
+        self._copies.append(_Copy(ended, values, slots, self.now(), wanted))
 
     def send_arrived(self, max_ahead: int | None = None) -> bool:
         """Sends the steps whose values have reached the host, and says whether no copy is left.
@@ -208,6 +248,8 @@ class StepClock:
                     self._readout.send(step, numbers)
                     if step.start is not None:
                         self._queue.reuse([step.start])
+            for value, deliver in copy.wanted:
+                deliver(next(numbers) * value.factor)
         return True
 
     def close(self) -> None:

@@ -15,11 +15,14 @@ from typing import Any
 
 from gputui.probe.inspection.inspector import Inspector
 from gputui.probe.steps import tensors
+from gputui.probe.steps.call_count import CallCount
 from gputui.probe.steps.figures import Figures
 from gputui.probe.steps.forward import ForwardWatch, ModuleCalls
+from gputui.probe.steps.lengths import Lengths
 from gputui.probe.steps.losses import BackwardCall, LossFinder
 from gputui.probe.steps.optimizers import Optimizers, can_change_weights, updates_under_way
 from gputui.probe.steps.passes import Grade, Passes
+from gputui.probe.steps.pauses import Pauses
 from gputui.probe.steps.reading import Capture, keep_losses, read_pass, tracker_on
 from gputui.probe.steps.silent import WeightMark
 from gputui.probe.steps.tracker import StepTracker
@@ -46,6 +49,9 @@ class Loop:
         self.inspector = Inspector(self._optimizers, self.calls)
         self._updates = Updates(self.habits, self._optimizers, self.losses, self.figures, self.forward)
         self._silent, self._clearing = self._updates.silent, self._updates.clearing
+        self.pauses = Pauses(self._timeable, self.forward)
+        self.lengths = Lengths()
+        self._call_count = CallCount(self.calls)
         self._pass_count = 0
         self._passes_at_update: dict[int, int] = {}
         """By each optimizer's id: the count of all passes when it last updated, or was made."""
@@ -76,6 +82,26 @@ class Loop:
 
     # Data
 
+    def loader_starts(self) -> None:
+        self._end_a_silent_step()
+        self.pauses.loader_starts()
+
+    def loader_started(self) -> None:
+        self._mark(Phase.DATA)
+
+    def loader_ended(self, iterator: Any) -> None:
+        self.figures.batches.exhausted(iterator)
+        self.pauses.loader_ended()
+
+    def switched_to_eval(self, model: Any) -> None:
+        self.inspector.switched_to_eval(model)
+        self._end_a_silent_step()
+        self.pauses.switched_to_eval()
+
+    def _end_a_silent_step(self) -> None:
+        if not self.habits.saw_update and (tracker := self._timeable()) and tracker.has_stepped:
+            self._updates.end_if_silent(tracker)
+
     def before_fetch(self) -> None:
         tracker = watcher.tracker
         if tracker and get_ident() == self._thread and not self.capture:
@@ -84,6 +110,7 @@ class Loop:
                 self._updates.end_if_silent(tracker)
             if tracker.times_phases:
                 self._mark(Phase.OTHER, then=Phase.DATA)
+                self.pauses.fetches()
 
     def after_fetch(self, iterator: Any, batch: Any) -> None:
         self._mark(Phase.DATA, then=Phase.FORWARD)
@@ -111,6 +138,7 @@ class Loop:
             holds = self.figures.layout.keeps_gradients
             self.inspector.before_pass(BackwardCall(*arguments, **options), holds_the_weights=holds)
         if tracker.times_phases and grade.trains:
+            self.pauses.training_goes_on()
             self._mark(Phase.FORWARD, then=Phase.BACKWARD)
         is_watched = tracker.times_phases or self._clearing.steps_to_watch > 0 or not self.habits.saw_update
         return (is_watched or in_closure) and grade.trains
@@ -188,6 +216,8 @@ class Loop:
             tracker.check_only(outranked)
         if self.figures.batches.epochs and grade.trains:
             self.figures.batches.used()
+        if passes.count == 1 and grade.trains and not tracker.is_mid_round:
+            self.lengths.look(self.figures.batches.epochs)
         return passes
 
     def _look_into_overdue(self, passes: Passes) -> None:
@@ -264,6 +294,7 @@ class Loop:
         if watcher.tracker and not self.habits.saw_update:
             self._updates.end_if_silent(watcher.tracker)
             self._updates.end_held(watcher.tracker)
+        self.pauses.training_has_ended()
 
     def after_settling(self, device_is_idle: bool) -> None:
         inspector, self.inspector = self.inspector, Inspector(self._optimizers, self.calls)
@@ -297,7 +328,9 @@ class Loop:
             watcher.account.updates += 1
         if tracker:
             free_steps = self.inspector.free_steps() - 1
+            self._call_count.before_a_step_ends(tracker)
             self._updates.end(tracker, optimizer, skipped=skipped, hooked=True, free_steps=free_steps)
+            self._call_count.after_an_update(tracker, watcher.steps_made)
 
     def _change_thread(self, tracker: StepTracker, thread: int) -> None:
         """Notices threads that train side by side. Their optimizers do not take turns in one step."""
@@ -311,8 +344,10 @@ class Loop:
         self._thread = thread
 
     def _mark(self, phase: Phase, then: str = "") -> None:
-        tracker = watcher.tracker
-        if not (tracker and tracker.times_phases) or self.capture or self.habits.several_threads:
-            return
-        if get_ident() == self._thread:
+        if watcher.tracker and watcher.tracker.times_phases and (tracker := self._timeable()):
             tracker.clock.mark(phase, then=then)
+
+    def _timeable(self) -> StepTracker | None:
+        """The tracker, if the calling thread may mark phases now."""
+        may_mark = get_ident() == self._thread and not (self.capture or self.habits.several_threads)
+        return watcher.tracker if may_mark else None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from gputui.probe.sender import Sender, StepValues
 from gputui.probe.steps.plain import PlainSteps, Scaled
 from gputui.protocol.logged import UNCOUNTED_LOSS, SeriesName, must_be_finite
-from gputui.protocol.series import Phase, StepSeries
+from gputui.protocol.series import PAUSES, Phase, StepSeries
 
 Stamp = Any
 """A device event or, on a CPU, a reading of the host's clock."""
@@ -55,7 +55,8 @@ class Readout:
         if end is not None:
             _add_time(values, StepSeries.STEP_MS, start, end)
         for phase, stamp in marks:
-            _add_time(values, phase.series, start, stamp)
+            if series := phase.series if end is not None else PAUSES.get(phase):
+                _add_time(values, series, start, stamp)
             start = stamp
         if values:
             self._sender.row(number, values)

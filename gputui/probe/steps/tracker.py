@@ -85,9 +85,9 @@ class StepTracker:
         self._paced_steps = -1
         self._random = random.Random(0)  # Its own generator, so that the script's is left alone.
 
-    def logging_step(self, *, mid_step: bool) -> int:
-        """The step that a logged value goes to: the one under way after a backward pass, or else the last."""
-        return self.clock.steps + 1 if mid_step else max(self.clock.steps, 1)
+    @property
+    def is_mid_round(self) -> bool:
+        return self._last_update is not None
 
     def check_only(self, losses: list[Any]) -> None:
         """Checks losses for NaN that are no part of any step's."""
@@ -132,6 +132,7 @@ class StepTracker:
     def finish(self, unfinished: list[Any], patience_s: float) -> bool:
         """Sends all that is left, and waits so long for the device. Says whether everything has arrived."""
         self.end_round()
+        self.clock.end_marks()
         if unfinished:
             # Their update never came, so they are no step, but they may hold the NaN that ended the script.
             scalars = [(StepSeries.UNFINISHED_LOSS, loss) for loss in unfinished]

@@ -1,0 +1,108 @@
+"""A job's length, from a progress bar or a printed counter that moves with its steps."""
+
+import math
+from fractions import Fraction
+from typing import NamedTuple
+
+from gputui.logs.pairs import Count
+
+_MOST_COUNTERS = 32
+_MOST_TO_AGREE = 10
+_STEP_UNITS = ("step", "steps", "iter", "iteration", "it", "itr", "update", "bar")
+
+
+class Length(NamedTuple):
+    """Fields of a `progress` record."""
+
+    total_steps: int | None = None
+    total_epochs: int | None = None
+    steps_per_epoch: int | None = None
+    steps_before: int | None = None
+
+
+class _Sighting(NamedTuple):
+    step: int
+    at: int
+
+
+class _Counter:
+    def __init__(self, count: Count, step: int, *, is_inner: bool) -> None:
+        self.unit, self.total = count.unit, count.total
+        self.is_inner = is_inner
+        """Whether it starts again, as with each epoch. Its total is then not the job's."""
+        self.first = self.last = self._anchor = _Sighting(step, count.at)
+        self._pace: Fraction | None = None
+        self._agreed = self._needed = 0
+
+    @property
+    def pace(self) -> Fraction | None:
+        """The steps for each of its counts, while that is steady."""
+        return self._pace if self._agreed >= self._needed else None
+
+    def see(self, step: int, at: int) -> None:
+        if at < self.last.at:
+            self.is_inner = True
+        if at <= self.last.at:
+            return
+        if step == self._anchor.step:  # It moves before training has begun, or within a step.
+            self._anchor = self.last = _Sighting(step, at)
+            return
+        pace = _pace(step - self._anchor.step, at - self._anchor.at)
+        if pace and self._pace in (None, pace):
+            self._agreed += 1
+        else:
+            self._anchor = _Sighting(step, at)
+            pace, self._agreed, self._needed = None, 0, min(self._needed + 3, _MOST_TO_AGREE)
+        self._pace, self.last = pace, _Sighting(step, at)
+
+    def total_steps(self) -> int | None:
+        pace, (step, at) = self.pace, self.last
+        if not (pace and self.total):
+            return None
+        # It may count from 0 or from 1, and be printed before its work or after.
+        began_with_the_job = abs(step - at * pace) <= max(pace, 1) + (pace > 1)
+        return math.ceil(self.total * pace if began_with_the_job else step + (self.total - at) * pace)
+
+
+def _pace(steps: int, counts: int) -> Fraction | None:
+    """A whole number of steps for each count, or of counts for each step, to within one step."""
+    if steps <= 0:
+        return None
+    pace = Fraction(round(steps / counts)) if steps >= counts else Fraction(1, round(counts / steps))
+    return pace if abs(steps - counts * pace) <= (1 if counts > 10 else 0) else None
+
+
+class Counters:
+    def __init__(self) -> None:
+        self._counters: dict[tuple[str, str, int | None], _Counter] = {}
+
+    def see(self, counts: list[Count], step: int, form: str) -> None:
+        """Takes the counts of a line. `form` tells the lines of one print statement from others."""
+        has_an_epoch = any(count.unit == "epoch" for count in counts)
+        for count in counts:
+            key = (form, count.unit, count.total)
+            if key in self._counters:
+                self._counters[key].see(step, count.at)
+            elif len(self._counters) < _MOST_COUNTERS:
+                is_inner = count.unit != "epoch" and has_an_epoch and count.unit in ("bar", "batch", "")
+                self._counters[key] = _Counter(count, step, is_inner=is_inner)
+
+    def length(self) -> Length:
+        outer = [one for one in self._counters.values() if not one.is_inner]
+        epochs = next((one for one in outer if one.unit == "epoch" and one.total), None)
+        totals = [(steps, one) for one in outer if (steps := one.total_steps())]
+        total, longest = max(totals, key=lambda pair: pair[0], default=(None, None))
+        per_epoch = math.ceil(epochs.pace) if epochs and epochs.pace else None
+        if epochs and not per_epoch:
+            total = None  # Until the second epoch, a count of steps may be the first epoch's.
+        is_placed = epochs is not None and (per_epoch is not None or epochs.first.at <= 1)
+        counts_steps = [one for one in outer if one.pace == 1 and one.unit in _STEP_UNITS]
+        ahead = [
+            one.last.at - one.last.step
+            for one in ([longest] if longest in counts_steps else counts_steps)
+            if one
+        ]
+        before = max(ahead, default=None)
+        if before is not None and before < 2:
+            before = None if any(unit == "epoch" for _, unit, _ in self._counters) else 0
+        return Length(total, epochs.total if epochs and is_placed else None, per_epoch, before)

@@ -1,0 +1,204 @@
+"""The named numbers in a line that a script prints beside its hooks.
+
+The hooks have the training loss and the step, so this reader looks for everything else. It has to tell a
+metric from the numbers in prose, and whose "loss" or "acc" it is: the training's, or the validation's.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gputui.protocol.metric_names import SPLITS, meaning_of
+
+_NUMBER = re.compile(
+    r"(?<![\w@.])(?<!\w[-/])(?P<number>[-+]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?"
+    r"|[-+]?(?:nan|inf)\b)"
+    r"(?:\s*(?:/|of)\s*(?P<total>\d[\d,]*\d|\d)(?![\d.]\d))?"
+    r"(?P<unit> ?%|[a-z]+(?:/\w+)?|(?:[.:-]\d+)+| (?:ms|s|sec|secs|seconds|min|minutes|[KMG]i?B)\b)?"
+    r"(?: ?\( *(?P<mean>-?\d+\.\d+(?:e[-+]?\d+)?)%?\))?",
+    re.IGNORECASE | re.ASCII,
+)
+_WRAPPED = re.compile(r"\b(?:tensor|array|np\.\w+)\(\[?|,? device='[\w:]+'|,? (?:grad_fn=<\w+>|dtype=[\w.]+)")
+_LOG_PREFIX = re.compile(
+    r"^\W*(?:\d[\d/-]+[ T_]\d\d:[\d:,.]+\W*)?(?:[\w.]+ [-|] )?"
+    r"(?:(?:INFO|DEBUG|WARNING)\b\W*(?:(?<=:)[\w.]+:)?)"
+)
+_ENDING = re.compile(r"(?: ?\([^()]{0,12}\))?[\"']?\s*(?P<sign>[:=|]|\bis|\bof)?\s*[\"'\[(#]*\s*$")
+_CLAUSE_BREAK = re.compile(r"[,;|\t{}()\[\]<>!]|\s{2,}|\s[-*–]+\s|\.\s|\.\.+")
+_WORD = re.compile(r"[^\W\d][\w/@.-]*")
+_QUALITY = re.compile(
+    r"loss|\bacc|\bppl\b|\bf1\b|\bauc|\bauroc|\b(r?mse|mae|r2|bleu|rouge\w*|wer|cer|m?iou|dice|m?ap\d*|psnr|ssim|bpb|bpc|nll)\b"
+    r"|precision|recall|\berr|score|reward|return|\btop\d?\b|entropy|\bkl\b|elbo|success|\bfid\b|epsilon"
+)
+_PROSE = re.compile(
+    r"an?|and|are|as|at|by|for|from|in|into|is|it|of|on|over|than|that|the|to|was|were|with|after|before"
+    r"|using|took|sav(ed|ing)|load(ed|ing)|found|got|has|have|will|line|version|(de|in)creased|improved|dropped"
+)
+_RECORD = re.compile(r"\b(best|final)\b", re.IGNORECASE)
+_TUTORIAL = re.compile(
+    r"(?i)\b(accuracy|loss)\b[^:=,|]{0,50}?\b(?:on|of|for)\b[^:=,|]{0,30}?\b(test|val\w*|train\w*)\b[^:=,|]{0,20}[:=]"
+)
+_COUNTERS = re.compile(
+    r"(\w+ )*(epoch|ep|step|iter|iteration|it|itr|batch|update|episode|round|fold|frame|timestep)s?"
+    r"( idx| num)?"
+)
+_BOOKKEEPING = re.compile(
+    r"\b(time|eta|elapsed|runtime|duration|dt|remaining|seed|pid|rank|port|timestamp|size|v num)\b"
+)
+_WHOLE = re.compile(r"\b(length|len|sps|fps|s|sec)$")
+"""The names of metrics that are often whole numbers."""
+_MOST_WORDS = 4
+
+
+class Pair(NamedTuple):
+    name: str
+    value: float
+
+
+class Count(NamedTuple):
+    """A place in the job, as in "epoch 3/10"."""
+
+    unit: str
+    at: int
+    total: int | None
+
+
+class PairsFound(NamedTuple):
+    pairs: list[Pair]
+    counts: list[Count]
+    heading: str | None
+    """The split that the line names, if it has no metric and ends with a colon."""
+
+
+class _Key(NamedTuple):
+    words: list[str]
+    label: str
+    """The text since the number before, apart from the words."""
+    is_assigned: bool
+    """Whether a sign such as = stands between it and the number."""
+
+
+def read(line: str, heading: str | None = None) -> PairsFound:
+    """`heading` is that of the line before."""
+    line = _TUTORIAL.sub(r"\2 \1:", _WRAPPED.sub("", _LOG_PREFIX.sub("", line)))
+    names, values, counts = _Names(heading), {}, []
+    for key, found in _keyed_numbers(line):
+        names.note_label(key.label)
+        phrase = " ".join(re.findall(r"[a-z0-9@]+", " ".join(key.words).lower()))
+        if _is_a_counter(phrase) or _is_a_bare_count(key, phrase, found):
+            names.note_label(" ".join(key.words))
+            if count := _count(phrase, found):
+                counts.append(count)
+        elif _is_a_metric(key, phrase, found):
+            name = names.name_of(key.words, values, starts_the_line=not (counts or values))
+            values[name] = _value(found, is_held_out=names.split in ("val", "test"))
+    is_a_heading = not values and line.rstrip().endswith(":")
+    return PairsFound(
+        [Pair(*pair) for pair in values.items()], counts, _split_in(line) if is_a_heading else None
+    )
+
+
+def _keyed_numbers(line: str) -> Iterator[tuple[_Key, re.Match[str]]]:
+    start = 0
+    for found in _NUMBER.finditer(line):
+        before, start = line[start : found.start()][-200:], found.end()
+        ending = _ENDING.search(before[-40:])
+        head = before[: len(before) - len(ending[0])] if ending else before
+        clause = re.split(r"[:=]", _CLAUSE_BREAK.split(head.rstrip())[-1])[-1]
+        label = head.rstrip()[: len(head.rstrip()) - len(clause)]
+        sign = ending["sign"] if ending else None
+        # A bar closes a cell of a table with one row, but elsewhere it lies between two fields.
+        if sign == "|" and line.count("|") != 3:
+            yield _Key([], before, False), found
+        else:
+            yield _Key(_WORD.findall(clause), label, sign in (":", "=", "|")), found
+
+
+def _is_a_counter(phrase: str) -> bool:
+    return _COUNTERS.fullmatch(phrase) is not None and not (_QUALITY.search(phrase) or " per " in phrase)
+
+
+def _is_a_bare_count(key: _Key, phrase: str, found: re.Match[str]) -> bool:
+    """As in "[3/25]", "Test: [10/196]" or "eval @ 200"."""
+    if not key.words:
+        return bool(found["total"])
+    return len(meaning_of(phrase)) == 1 and _split_in(phrase) is not None and found["number"].isdigit()
+
+
+def _count(phrase: str, found: re.Match[str]) -> Count | None:
+    at, total = (text.replace(",", "") if text else "" for text in (found["number"], found["total"]))
+    if not at.isdigit() or len(at) > 15 or len(total) > 15:
+        return None
+    unit = "epoch" if "epoch" in phrase else phrase.rpartition(" ")[2]
+    return Count(unit, int(at), int(total) if total else None)
+
+
+def _is_a_metric(key: _Key, phrase: str, found: re.Match[str]) -> bool:
+    unit, is_quality = (
+        (found["unit"] or "").strip(),
+        _is_a_quality(meaning_of(phrase)),
+    )
+    if not key.words or len(key.words) > _MOST_WORDS or unit not in ("", "%") or _BOOKKEEPING.search(phrase):
+        return False
+    if any(
+        _PROSE.fullmatch(word.lower()) for word in key.words[-1 if key.is_assigned and is_quality else 0 :]
+    ):
+        return False
+    if re.search(r"\.[a-z]", key.words[-1]) and not is_quality:  # A file, or a module.
+        return False
+    is_a_whole_number = found["number"].lstrip("-").replace(",", "").isdigit()
+    if found["total"] and not (is_quality or "correct" in phrase):
+        return False
+    is_short = len(key.words) <= 2 and (not is_a_whole_number or bool(_WHOLE.search(phrase)))
+    return key.is_assigned or is_quality or is_short
+
+
+def _value(found: re.Match[str], *, is_held_out: bool) -> float:
+    """In an evaluation the running mean, in brackets, ends as the result."""
+    value = float((found["mean"] if is_held_out and found["mean"] else found["number"]).replace(",", ""))
+    total = float(found["total"].replace(",", "")) if found["total"] else 0
+    return 100 * value / total if total else value
+
+
+def _split_in(text: str) -> str | None:
+    """The last of SPLITS that stands in a text as a word of its own."""
+    words = [meaning_of(word) for word in re.findall(r"(?<![\w/.-])[A-Za-z]+(?![\w/-])", text)]
+    return next((split for word in reversed(words) for split in SPLITS if word == {split}), None)
+
+
+class _Names:
+    """Names a line's metrics. In "Validation: loss 0.4, acc 0.9" the label holds for both."""
+
+    def __init__(self, heading: str | None) -> None:
+        self.split = heading
+        self._covers_a_loss = True
+        """After "val acc 0.9" in the middle of a line, a bare "loss" may as well be the training's."""
+        self._record = ""
+        self._quantity: list[str] = []
+        """What the last name measured, if it named a split: "loss" for "train loss"."""
+
+    def note_label(self, label: str) -> None:
+        if split := _split_in(label):
+            self.split, self._covers_a_loss = split, True
+        if record := _RECORD.search(label):
+            self._record = record[1].lower()
+
+    def name_of(self, key: list[str], taken: dict[str, float], *, starts_the_line: bool) -> str:
+        words = [word.strip(".-/").lower() for word in key]
+        meaning, own_split = meaning_of(" ".join(words)), _split_in(" ".join(words))
+        if own_split and meaning == {own_split}:  # As in "train loss 0.5, valid 0.6".
+            words += self._quantity
+        elif not meaning.isdisjoint(SPLITS):
+            # After a training loss, a bare "acc" may as well be the validation's.
+            self.split, self._covers_a_loss = None if own_split == "train" else own_split, starts_the_line
+        elif self.split and _is_a_quality(meaning) and (self._covers_a_loss or "loss" not in meaning):
+            if meaning | {self.split} not in map(meaning_of, taken):
+                words.insert(0, self.split)
+        self._quantity = [word for word in words if not _split_in(word)] if own_split else []
+        if self._record and self._record not in meaning:
+            words.insert(0, self._record)
+        return "_".join(words)
+
+
+def _is_a_quality(meaning: frozenset[str]) -> bool:
+    return _QUALITY.search(" ".join(meaning)) is not None

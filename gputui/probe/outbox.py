@@ -1,0 +1,117 @@
+"""What a script has logged and printed, and how far it is, until the sender's thread collects that.
+
+The training thread only appends. Everything here is bounded, as no sender comes until the first step.
+"""
+
+from __future__ import annotations
+
+import re
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from gputui.protocol.notices import Topic
+from gputui.protocol.reporters import Reporter, Witness
+
+_MOST_VALUES = 100_000
+_MOST_WRITES = 20_000
+_MOST_LINES = 1_000
+"""At a time. Of a flood, the lines about validation go first."""
+_MOST_CHARS = 4_000
+_MOST_COMPLAINTS = 3
+_BREAK = re.compile(r"[\r\n]")
+_A_NUMBER = re.compile(r"\d|nan|inf|: *$", re.IGNORECASE)
+_HELD_OUT = re.compile(r"val|test", re.IGNORECASE)
+_COUNTED_FROM_THE_START = ("total_steps", "epoch_step")
+
+Collected = tuple[Literal["logged", "printed", "progress", "notice"], dict[str, Any]]
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self.values: deque[tuple[Reporter, str, int, float]] = deque(maxlen=_MOST_VALUES)
+        """Each with its name and its step."""
+        self.writes: deque[tuple[int, int, str]] = deque(maxlen=_MOST_WRITES)
+        """The descriptor, the step and the text of each write to stdout or stderr."""
+        self.began_after = 0
+        """The last step of the processes that trained before this one."""
+        self.sends_lines = True
+        self._complaints: list[str] = []
+        self._complained = 0
+        self._unfinished: dict[int, tuple[int, str]] = {}
+        self._said: dict[Witness, dict[str, int | None]] = {}
+        self._sent: dict[Witness, dict[str, int | None]] = {}
+        self._made_at = self._next_progress_at = time.monotonic()
+
+    def say(self, witness: Witness, **progress: int | None) -> None:
+        """Sets some fields of a `progress` record. Its steps count from this process's first."""
+        self._said[witness] = {**self._said.get(witness, {}), **progress}
+
+    def complain(self, words: str) -> None:
+        """Leaves a notice, for the first few problems."""
+        if words not in self._complaints and len(self._complaints) < _MOST_COMPLAINTS:
+            self._complaints.append(words)
+
+    def collect(self, *, everything: bool) -> Iterator[Collected]:
+        """The records that are due. With `everything`, nothing is held back."""
+        for words in self._complaints[self._complained :]:
+            self._complained += 1
+            yield "notice", {"topic": Topic.BAD_LOGGED_VALUE, "text": words}
+        yield from self._progress(everything)
+        by_reporter: dict[Reporter, dict[str, list[list[float]]]] = {}
+        for _ in range(len(self.values)):
+            reporter, name, step, value = self.values.popleft()
+            by_reporter.setdefault(reporter, {}).setdefault(name, []).append(
+                [max(step, self.began_after), value]
+            )
+        for reporter, values in by_reporter.items():
+            yield "logged", {"by": reporter, "values": values}
+        lines = [
+            (max(step, self.began_after), line)
+            for step, line in self._lines(everything)
+            if _A_NUMBER.search(line)
+        ]
+        if lines and self.sends_lines:
+            yield "printed", {"lines": _thinned(lines), "began_after": self.began_after}
+
+    def _progress(self, everything: bool) -> Iterator[Collected]:
+        """Epochs may be as short as a step, so news of them comes ever less often."""
+        now = time.monotonic()
+        for witness, said in list(self._said.items()):
+            if said != self._sent.get(witness) and (
+                everything or now >= self._next_progress_at or witness not in self._sent
+            ):
+                self._sent[witness], fields = said, dict(said)
+                for name in _COUNTED_FROM_THE_START:
+                    if (steps := fields.get(name)) is not None:
+                        fields[name] = steps + self.began_after
+                if self.began_after:
+                    fields["steps_before"] = None
+                yield "progress", {"by": witness, **fields}
+        if now >= self._next_progress_at:
+            self._next_progress_at = now + (now - self._made_at) / 500
+
+    def _lines(self, everything: bool) -> Iterator[tuple[int, str]]:
+        """Each with the step of its last text. A progress bar ends its line only when it draws the next."""
+        for _ in range(len(self.writes)):
+            stream, step, text = self.writes.popleft()
+            line_step, line = self._unfinished.get(stream, (step, ""))
+            for index, piece in enumerate(_BREAK.split(text)):
+                if index:
+                    yield line_step, line
+                    line = ""
+                if piece:
+                    line_step, line = step, (line + piece)[:_MOST_CHARS]
+            self._unfinished[stream] = line_step, line
+        for stream, (_, line) in list(self._unfinished.items()):
+            if everything or line.rstrip().endswith("]"):
+                yield self._unfinished.pop(stream)
+
+
+def _thinned(lines: list[tuple[int, str]]) -> list[tuple[int, str]]:
+    if len(lines) <= _MOST_LINES:
+        return lines
+    held_out = [index for index, (_, line) in enumerate(lines) if _HELD_OUT.search(line)][-_MOST_LINES:]
+    others = range(len(lines) - 1, -1, -(len(lines) // _MOST_LINES + 1))
+    return [lines[index] for index in sorted({*held_out, *others})]

@@ -1,0 +1,172 @@
+"""Timing what comes between steps: evaluations, checkpoints, and the start of an epoch.
+
+A sample of the steps would miss these, so each turns the timing of phases on for its step. Where a script
+does not say that it evaluates, that is inferred, and the marks get their name afterwards:
+
+1. An evaluation opens at `eval()`, or with a loader that starts without gradients.
+2. A batch that is fetched with gradients may be the training's next, so the evaluation may have ended there.
+   If that loader then runs out, it was the evaluation's own.
+3. It closes at `train()`, or at the next backward pass. That pass drops it if nothing shows where it ended:
+   the script may simply train with a frozen part.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from types import CodeType, FrameType
+
+import torch
+
+from gputui.probe.steps.forward import ForwardWatch
+from gputui.probe.steps.tracker import StepTracker
+from gputui.probe.watcher import watcher
+from gputui.protocol.frames import is_probes
+from gputui.protocol.logged import words_of
+from gputui.protocol.series import Phase, StepSeries
+
+_MOST_IN_A_ROW = 8
+"""What comes at more steps in a row is part of every step, and is left to the sample."""
+_CALLERS = 4
+_EVALUATES = re.compile(r"eval\w*|val|valid\w*|test\w*")
+_ACTS = frozenset(("env", "envs", "reward", "rewards", "action", "actions", "rollout", "rollouts", "act"))
+
+
+@dataclass
+class Stretch:
+    step: int
+    first_mark: int
+    is_named: bool = False
+    """Whether a function with a name such as `evaluate` has opened it."""
+    loader_ended: int | None = None
+    training_fetched: int | None = None
+    """Both are counts of marks."""
+
+
+class Pauses:
+    def __init__(self, timeable: Callable[[], StepTracker | None], forward: ForwardWatch) -> None:
+        """`timeable` gives the tracker, if the calling thread may set marks now."""
+        self.evaluation: Stretch | None = None
+        self._timeable, self._forward = timeable, forward
+        self._declared = 0
+        """How many declared pauses are under way."""
+        self._last_step, self._in_a_row = -1, 0
+
+    # Pauses that a library declares
+
+    def begin(self) -> Stretch | None:
+        stretch = self._open()
+        if stretch:
+            self._declared += 1
+        return stretch
+
+    def end(self, stretch: Stretch | None, phase: Phase) -> None:
+        if stretch:
+            self._declared -= 1
+            self._close(stretch, phase, None)
+
+    # Signs of an evaluation
+
+    def switched_to_eval(self) -> None:
+        if self._current() or self._declared:
+            return
+        evaluates, acts = _callers(sys._getframe())
+        # An agent is in eval mode while it plays, and that is no evaluation.
+        if evaluates or not acts:
+            self.evaluation = self._open(is_named=evaluates)
+
+    def switched_to_train(self) -> None:
+        if stretch := self._current():
+            self._close(stretch, Phase.EVALUATION, stretch.training_fetched)
+        self.evaluation = None
+
+    def loader_starts(self) -> None:
+        if not (torch.is_grad_enabled() or self._current() or self._declared):
+            self.evaluation = self._open()
+        elif tracker := self._timed():
+            tracker.clock.mark(Phase.OTHER, then=Phase.DATA)
+            self.fetches()
+
+    def fetches(self) -> None:
+        stretch = self._current()
+        if stretch and watcher.tracker and stretch.training_fetched is None and torch.is_grad_enabled():
+            stretch.training_fetched = watcher.tracker.clock.mark_count
+
+    def loader_ended(self) -> None:
+        """The last fetch is the one that ends the workers."""
+        if tracker := self._timed():
+            tracker.clock.mark(Phase.DATA)
+            if stretch := self._current():
+                stretch.loader_ended, stretch.training_fetched = tracker.clock.mark_count, None
+
+    def training_goes_on(self) -> None:
+        stretch, self.evaluation = self._current(), None
+        if stretch and (stretch.loader_ended or (stretch.is_named and stretch.training_fetched)):
+            self._close(stretch, Phase.EVALUATION, stretch.training_fetched or stretch.loader_ended)
+
+    def training_has_ended(self) -> None:
+        stretch, self.evaluation = self._current(), None
+        if stretch:
+            self._close(stretch, Phase.EVALUATION, stretch.loader_ended)
+
+    def _current(self) -> Stretch | None:
+        stretch, tracker = self.evaluation, self._timeable()
+        return stretch if stretch and tracker and stretch.step == tracker.clock.steps else None
+
+    def _open(self, *, is_named: bool = False) -> Stretch | None:
+        tracker = self._timed()
+        if tracker is None:
+            return None
+        tracker.clock.mark(Phase.OTHER)
+        return Stretch(tracker.clock.steps, tracker.clock.mark_count, is_named)
+
+    def _close(self, stretch: Stretch, phase: Phase, last_mark: int | None) -> None:
+        """None for `last_mark` means now."""
+        tracker = self._timeable()
+        if tracker and tracker.clock.steps == stretch.step:
+            if last_mark is None:
+                tracker.clock.mark(phase)
+            tracker.clock.rename_marks(stretch.first_mark, last_mark, phase)
+
+    def _timed(self) -> StepTracker | None:
+        """The tracker, if the phases of this step are being timed, which they are from now on if need be."""
+        tracker = self._timeable()
+        if tracker is None or not tracker.has_stepped or tracker.is_mid_round:
+            return None
+        step = tracker.clock.steps
+        if step != self._last_step:
+            self._in_a_row = self._in_a_row + 1 if step == self._last_step + 1 else 1
+            self._last_step = step
+        if self._in_a_row <= _MOST_IN_A_ROW:
+            tracker.values[StepSeries.HAS_PAUSE] = 1
+            if not tracker.times_phases:
+                tracker.times_phases, watcher.shortcut = True, None
+                self._forward.arm()
+        return tracker if tracker.times_phases else None
+
+
+def _callers(frame: FrameType | None) -> tuple[bool, bool]:
+    """Whether the functions that have called `eval()` evaluate, and whether they act in an environment."""
+    codes: list[CodeType] = []
+    while frame and len(codes) < _CALLERS:
+        code, frame = frame.f_code, frame.f_back
+        if not (is_probes(code.co_filename) or "/torch/" in code.co_filename):
+            codes.append(code)
+    return any(map(_evaluates, codes)), any(map(_acts, codes))
+
+
+@lru_cache(maxsize=256)
+def _evaluates(code: CodeType) -> bool:
+    words = words_of(code.co_name)
+    return words[:2] == ["estimate", "loss"] or (
+        "train" not in words and any(map(_EVALUATES.fullmatch, words))
+    )
+
+
+@lru_cache(maxsize=256)
+def _acts(code: CodeType) -> bool:
+    names = (*code.co_names, *code.co_varnames)
+    return not _ACTS.isdisjoint(words_of(code.co_name)) or len(_ACTS.intersection(names) - {"act"}) > 1
