@@ -26,6 +26,16 @@ def instances_of(*bases: type) -> list[Any]:
     return list(compress(everything, map(classes.__contains__, map(type, everything))))
 
 
+def all_modules() -> list[Module]:
+    """All in the process that have been built."""
+    return [one for one in instances_of(Module) if "_modules" in vars(one)]
+
+
+def parts_of(module: Module) -> list[Module]:
+    """A module and all those inside it. It calls nothing that a subclass could have overridden."""
+    return [part for _, part in _walk(module, "", set())]
+
+
 def children(module: Module) -> dict[str, Module]:
     return {name: child for name, child in module._modules.items() if child is not None}
 
@@ -47,7 +57,7 @@ class Models:
     """The process's modules as they are now. It keeps them alive, so do not keep it."""
 
     def __init__(self) -> None:
-        self.modules: list[Module] = [one for one in instances_of(Module) if "_modules" in vars(one)]
+        self.modules: list[Module] = all_modules()
         self._names: dict[int, str] = {}
         self._owners: dict[int, Module] = {}
         inner = [module for module in self.modules if not is_wrapper(module)]

@@ -36,6 +36,8 @@ class Facts(NamedTuple):
     """The share of the weights that step 1's update changed."""
     flops_per_step: float | None = None
     """The floating-point operations of one step on this rank."""
+    flops_unknown: str | None = None
+    """What keeps a script's FLOPs from being counted, such as the name of a custom kernel."""
     backend: str | None = None
     replicas: int | None = None
     """How many groups of ranks work on samples of their own. Without it, every rank is taken to."""
@@ -43,6 +45,8 @@ class Facts(NamedTuple):
     """Whether nothing in a script shows how its ranks divide the samples."""
     samples_unknown: bool | None = None
     """Whether some of a script's batches could not be counted."""
+    samples_from_inputs: bool | None = None
+    """Whether a script's samples are counted from its model's inputs, and so only in some of the steps."""
     loss_shared_by: list[int] | None = None
     """The ranks whose shares add up to this rank's loss."""
     other_cards: list[str] | None = None

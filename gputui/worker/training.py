@@ -36,10 +36,11 @@ def train(
         torch.manual_seed(config.params["seed"] + ranks.rank)  # The same weights, but other data.
     else:
         step = TrainingStep(training)
-    batch = next_batch()
+    batch, weights = next_batch(), list(training.model.parameters())
     sender.facts(
         Facts(
-            parameters=sum(weight.numel() for weight in training.model.parameters()),
+            parameters=sum(weight.numel() for weight in weights if weight.requires_grad),
+            total_parameters=sum(weight.numel() for weight in weights),
             channels={column_for(name): weight for name, weight in training.channels.items()},
             items_per_step=training.items_per_step or (len(batch[0]) if batch and batch[0].dim() else None),
             flops_per_step=training.flops_per_step,

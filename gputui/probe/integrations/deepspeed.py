@@ -25,10 +25,12 @@ def _engine_made(engine: Any) -> None:
     loop.figures.layout.averages_over(engine.dp_world_size)
     loop.figures.layout.holds_all_weights = False
     if engine.mpu is None:
-        trained = (weight for weight in engine.module.parameters() if weight.requires_grad)
-        loop.figures.layout.parameters = sum(
-            getattr(weight, "ds_numel", None) or weight.numel() for weight in trained
-        )
+        sizes = [
+            (getattr(weight, "ds_numel", None) or weight.numel(), weight.requires_grad)
+            for weight in engine.module.parameters()
+        ]
+        loop.figures.layout.parameters = sum(size for size, is_trained in sizes if is_trained)
+        loop.figures.layout.total_parameters = sum(size for size, _ in sizes)
 
 
 def _backward(original: Any) -> Any:

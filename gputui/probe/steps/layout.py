@@ -20,12 +20,17 @@ class Layout:
         """Whether this rank's optimizers show the size of the whole model."""
         self.is_sharded = False
         self.parameters: int | None = None
-        """The size of the whole model, if a library knows it."""
+        self.total_parameters: int | None = None
+        """The sizes of the whole model, trained and with its frozen weights, if a library knows them."""
 
     @property
     def keeps_gradients(self) -> bool:
         """Whether accumulated gradients are sure to be in the weights' `grad`."""
         return self.holds_all_weights and not self.is_sharded
+
+    def splits_the_model(self, weights: Sequence[Any]) -> bool:
+        """Whether several ranks share the work on one batch."""
+        return self.stages > 1 or any(_ranks_that_split(weight) > 1 for weight in weights)
 
     def averages_over(self, ranks: int) -> None:
         # The experts of a mixture have a smaller group of their own.

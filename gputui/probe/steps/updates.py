@@ -108,6 +108,7 @@ class Updates:
             self._habits.overdue_after = 2 * passes.count + 2
         key = 0 if self._habits.several_threads else id(optimizer)
         alone = optimizer is None or self._habits.several_threads or len(self._optimizers.alive) < 2
+        counter, steps_before = self._figures.counter, tracker.clock.steps
         if not alone:
             tracker.begin_update(key)
         if skipped:
@@ -116,11 +117,14 @@ class Updates:
         is_usual = hooked and alone and passes.grade is Grade.LOSS and self._losses.is_plain
         if hooked:
             tracker.check_only(self.clearing.take_cleared(passes))
+        steps = tracker.clock.steps
         tracker.end_update(key, passes.take(), alone, at)
+        ended_steps, is_between_steps = tracker.clock.steps - steps_before, tracker.clock.steps > steps
+        counter.updated(tracker, ended_steps, is_between_steps=is_between_steps, is_late=not hooked)
         if tracker.times_phases:
             self._forward.arm()
             tracker.clock.begin(Phase.FORWARD)
-        elif is_usual and free_steps > 1 and self._can_take_a_shortcut():
+        elif is_usual and free_steps > 1 and not counter.is_listening and self._can_take_a_shortcut():
             self._forward.disarm()
             most_passes = 1 if self.clearing.one_pass_is_usual else self._habits.overdue_after
             batches = self._figures.batches

@@ -1,0 +1,307 @@
+"""Decides which steps are counted, and gives them their tokens, samples and FLOPs.
+
+In a step that is listened to, the calls of models are noted with the shapes of their inputs. That is cheap.
+The first pass of each kind also has its graph read, which is not, so that step is left out of the timing.
+Later passes of the kind are scaled from it. No step that takes the shortcut is listened to.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from threading import get_ident
+from typing import Any, TypeVar, cast
+
+import torch
+
+from gputui.probe import failure, modules
+from gputui.probe.counting.calls import CallLog, Model, ModelCall, caller_of_the_listener, next_node
+from gputui.probe.counting.compiled import CompiledGraph
+from gputui.probe.counting.formulas import Uncountable
+from gputui.probe.counting.nodes import Pass
+from gputui.probe.counting.plans import PassCount, Size, Span, samples_of, span_of
+from gputui.probe.counting.tally import SeenPass, Tally, calls_beside, without_evaluations
+from gputui.probe.steps.forward import ModuleCalls
+from gputui.probe.steps.losses import BackwardCall
+from gputui.probe.steps.tracker import WARMUP_STEPS, StepTracker
+from gputui.probe.watcher import watcher
+from gputui.protocol.facts import Facts
+from gputui.protocol.series import StepSeries
+
+_MOST_READINGS = 12
+"""How many graphs are read after the warm-up. Each costs the statistics a step."""
+_MOST_OBSERVED_STEPS = 6
+_MOST_PASSES = 4_096
+_MANY_CALLS = 16
+_VARYING_STEPS = 1_000
+"""Where the steps differ in size, so many are all listened to before sampling takes over."""
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _optional(method: Method) -> Method:
+    """An error in it ends the counting, and leaves the rest of the probe at work."""
+
+    @functools.wraps(method)
+    def call(self: WorkCounter, *arguments: Any, **options: Any) -> Any:
+        try:
+            return method(self, *arguments, **options)
+        except Exception as error:
+            self.give_up(error)
+            return None
+
+    return cast(Method, call)
+
+
+class WorkCounter:
+    def __init__(self, calls: ModuleCalls) -> None:
+        self.is_listening = True
+        self.reading: PassCount | None = None
+        """The plan of the pass under way, if its graph has just been read."""
+        self._calls, self._log, self._tally = calls, CallLog(), Tally()
+        self._is_off = self._sees_modules = self._has_read = False
+        self._plans: dict[Hashable, PassCount] = {}
+        self._latest_plans: dict[Hashable, PassCount] = {}
+        """By the models alone, for when no more graphs are read."""
+        self._readings = self._observed_steps = self._steps = 0
+        self._listen_until = 0
+        self._passes: list[SeenPass | None] = []
+        """Those since the last update. None is one that could not be counted."""
+        self._counted: list[Span] = []
+        self._size = Size()
+        self._node_at_last_pass = 0
+        self._trained: set[int] = set()
+        self._compiled_weights: set[int] = set()
+        self._last_shapes: dict[Model, list[tuple[int, ...]]] = {}
+        self._step: tuple[object, dict[StepSeries, float | None]] = None, {}
+        """The values of the step under way, and its sums so far."""
+        self._has_no_flops = self._has_missed_calls = self._varies_unseen = False
+        self._has_looked_for_hidden_models = False
+
+    def optimizer_made(self) -> None:
+        if not self._steps:
+            self._listen()
+
+    def dynamo_starts(self) -> None:
+        self._sees_modules = False
+        self.give_way()
+
+    def give_way(self) -> None:
+        """Stops the observer, as for another profiler."""
+        self._log.stop_observing()
+
+    def after_fork(self) -> None:
+        self.stop_listening()
+        self._steps = 0
+
+    def turn_off(self) -> None:
+        self._is_off = True
+        self.stop_listening()
+
+    def give_up(self, error: Exception) -> None:
+        if failure.is_from_a_signal_handler(error):
+            raise error
+        self.turn_off()
+        if watcher.tracker:
+            self._say_uncountable(failure.one_line(error))
+
+    @_optional
+    def graph_traced(self, module: Any) -> CompiledGraph:
+        return CompiledGraph(module)
+
+    @_optional
+    def graph_called(self, graph: CompiledGraph, arguments: Sequence[Any]) -> ModelCall | None:
+        call = self._log.graph_called(graph, arguments)
+        if call and not self._has_looked_for_hidden_models:
+            self._compiled_weights.update(id(arguments[place]) for place in graph.weights)
+        return call
+
+    @_optional
+    def before_pass(self, call: BackwardCall, *, trains: bool) -> None:
+        if (
+            self._log.thread is None and not watcher.manual
+        ):  # A script with no optimizer shows itself only now.
+            self._listen()
+            self._passes.append(None)
+            return
+        if watcher.manual or get_ident() != self._log.thread or len(self._passes) > _MOST_PASSES:
+            self.stop_listening()
+            return
+        if call.create_graph and not call.accumulate_grad:  # Its products become nodes of the next pass.
+            return
+        self.reading, calls = None, self._log.take()
+        if calls is None or self._has_missed_calls:
+            self._passes.append(None)
+        else:
+            self._passes.append(self._see(call, without_evaluations(calls), trains))
+        self._node_at_last_pass = next_node()
+
+    @_optional
+    def nested_pass(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        call = BackwardCall(*arguments, **options)
+        if self.reading and not self.reading.uncountable and not call.inputs:
+            self.reading.add_nested(Pass(call.outputs))
+
+    def forget_passes(self) -> None:
+        self._passes, self._counted, self.reading = [], [], None
+
+    @_optional
+    def add_to_step(self, tracker: StepTracker, *, alone: bool, wants_samples: bool) -> None:
+        """Adds the passes of an update to the step under way, which gets a figure only if all have one."""
+        values, passes, self._passes, self.reading = tracker.values, self._passes, [], None
+        if self._step[0] is not values:
+            self._step = values, {}
+        sums = self._step[1]
+        seen = [one for one in passes if one] if self.is_listening and all(passes) else []
+        trained_on = [one for one in seen if one.trains]
+        counts = {StepSeries.FLOPS: self._flops(seen), StepSeries.TOKENS: self._tokens(trained_on)}
+        if wants_samples:
+            counts[StepSeries.SAMPLES] = self._samples(trained_on, alone=alone)
+        for name, count in counts.items():
+            if name not in sums:
+                sums[name] = count
+            elif name is StepSeries.FLOPS:
+                earlier = sums[name]
+                sums[name] = None if earlier is None or count is None else earlier + count
+            elif sums[name] != count and any(one.used for one in trained_on):
+                sums[name] = None  # Optimizers that take turns have to work on the same batch.
+            if total := sums[name]:
+                values[name] = round(total)
+            else:
+                values.pop(name, None)
+        self._note_sizes(trained_on, has_loader=not wants_samples)
+        if self._has_read or self._log.has_observed:
+            values[StepSeries.WARMUP] = 1
+            self._observed_steps += self._log.has_observed
+            self._has_read = self._log.has_observed = False
+
+    @_optional
+    def updated(
+        self, tracker: StepTracker, ended_steps: int, *, is_between_steps: bool, is_late: bool
+    ) -> None:
+        """`is_late` says that no hook has told of the update, so the next forward pass may have run."""
+        self._steps += ended_steps
+        if ended_steps:
+            # A call that does not come again in the next step is an evaluation's, and is never observed.
+            wanted, self._tally.wanted = self._tally.wanted, set()
+            may_observe = self._observed_steps < _MOST_OBSERVED_STEPS and not self._has_no_flops
+            self._log.to_observe = wanted if may_observe else set()
+        elif not self._steps:  # With several optimizers, step 1 is known to have ended only during step 2.
+            self._log.to_observe |= self._tally.wanted
+        if not is_between_steps:
+            return
+        self._counted = []
+        is_due = tracker.times_phases or self._log.to_observe or self._steps < self._listen_until
+        if is_due or self._has_missed_calls:
+            self._has_missed_calls = is_late and not self.is_listening
+            if not (is_late and self.is_listening):
+                self._listen()
+        elif self.is_listening:
+            self.stop_listening()
+
+    def _listen(self) -> None:
+        if self._is_off:
+            return
+        self._log.take()
+        self._log.thread, self._node_at_last_pass = get_ident(), next_node()
+        self.is_listening, self._sees_modules = True, self._calls.listen(self._module_called)
+
+    def stop_listening(self) -> None:
+        self.is_listening = False
+        self._calls.forget(self._module_called)
+        self._log.stop_observing()
+        self._log.take()
+        self.forget_passes()
+
+    def _module_called(self, module: torch.nn.Module) -> None:
+        try:
+            self._log.module_called(module, caller_of_the_listener())
+        except Exception as error:
+            self.give_up(error)
+
+    def _see(self, backward: BackwardCall, calls: list[ModelCall], trains: bool) -> SeenPass | None:
+        with_grad = [call for call in calls if call.has_grad]
+        plan = self._plan(backward, with_grad)
+        if plan is None:
+            return None
+        used = plan.used(with_grad)
+        beside = calls_beside(calls, used, self._trained)
+        self._tally.note(calls)
+        self._counted += map(span_of, (*used, *(beside or ())))
+        if used:  # A pass with no calls of its own works on the inputs of the one before.
+            self._size = Size.of(used, plan.table)
+        if plan is self.reading:
+            plan.size = self._size
+        return SeenPass(plan, with_grad, used, beside, self._size, trains)
+
+    def _plan(self, backward: BackwardCall, calls: list[ModelCall]) -> PassCount | None:
+        """The plan for passes like this one. How many nodes the calls have made shows a change in a model."""
+        models: Hashable = tuple((call.model, call.continues_a_graph) for call in calls), len(backward.inputs)
+        nodes: Hashable = tuple(span_of(call)[1] - call.first_node for call in calls)
+        if len(calls) > _MANY_CALLS:  # As in an episode, whose length varies.
+            models, nodes = frozenset(call.model for call in calls), None
+        elif not (calls and self._sees_modules):
+            nodes = next_node() - self._node_at_last_pass, not calls and len(self._passes)
+        plan, is_warm = self._plans.get((models, nodes)), self._steps >= WARMUP_STEPS
+        if plan and (is_warm or calls):
+            return plan
+        if is_warm and self._readings >= _MOST_READINGS:
+            return self._latest_plans.get(models)
+        self._readings += is_warm
+        self._has_read = True
+        self.reading = PassCount(Pass(backward.outputs, backward.inputs), calls, self._counted)
+        if plan and plan.backward != self.reading.backward and not plan.size.values:
+            self._varies_unseen = True
+            self._say_uncountable("steps that differ, with no input that shows their size")
+        self._plans[models, nodes] = self._latest_plans[models] = self.reading
+        self._trained |= self.reading.leaves
+        return self.reading
+
+    def _flops(self, passes: list[SeenPass]) -> float | None:
+        if self._has_no_flops or not passes:
+            return None
+        try:
+            if not self._sees_modules and self._steps == WARMUP_STEPS - 1:
+                self._look_for_hidden_models(passes)
+            counts = [self._tally.flops(one) for one in passes]
+        except Uncountable as error:
+            self._say_uncountable(str(error))
+            return None
+        return None if None in counts else sum(filter(None, counts))
+
+    def _look_for_hidden_models(self, passes: list[SeenPass]) -> None:
+        """Once Dynamo is at work, a frozen layer that runs outside its graphs cannot be seen."""
+        self._has_looked_for_hidden_models = self._has_read = True
+        seen = self._trained.union(self._compiled_weights, *(one.plan.leaves for one in passes))
+        for layer in modules.all_modules():
+            for weight in modules.own_weights(layer).values():
+                if id(weight) not in seen and _could_be_run(weight):
+                    raise Uncountable("a layer that may run without gradients beside compiled code")
+
+    def _tokens(self, passes: list[SeenPass]) -> float | None:
+        return None if self._varies_unseen else sum(one.plan.tokens(one.calls) or 0 for one in passes) or None
+
+    def _samples(self, passes: list[SeenPass], *, alone: bool) -> float | None:
+        """A GAN shows its discriminator real and made-up samples, in one pass or in two."""
+        counts = [samples_of(one.used, most_repeats=1 if alone else 3) for one in passes if one.used]
+        if not counts or None in counts or (len(counts) > 1 and not alone):
+            return None
+        return sum(filter(None, counts))
+
+    def _note_sizes(self, passes: list[SeenPass], *, has_loader: bool) -> None:
+        if self._listen_until or not (passes and passes[0].used):
+            return
+        # A loader's last batch is short, and the loader tells of that by itself.
+        first_axis, used = 1 if has_loader else 0, passes[0].used
+        shapes = [call.shape[first_axis:] for call in used]
+        if self._last_shapes.setdefault(used[-1].model, shapes) != shapes:
+            self._listen_until = self._steps + _VARYING_STEPS
+
+    def _say_uncountable(self, reason: str) -> None:
+        if not self._has_no_flops:
+            self._has_no_flops = True
+            watcher.facts(Facts(flops_unknown=reason))
+
+
+def _could_be_run(weight: Any) -> bool:
+    return not torch.nn.parameter.is_lazy(weight) and weight.dim() > 1 and weight.device == watcher.device

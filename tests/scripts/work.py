@@ -1,0 +1,306 @@
+"""Loops whose tokens, samples, FLOPs and parameters are known.
+
+work.py DEVICE NAME          trains, and prints a hash of the losses and of the RNG's state
+work.py DEVICE --bare NAME…  prints the same for each, with the true figures
+
+A loop yields each step's loss, samples and tokens. The true FLOPs come from torch's FlopCounterMode, in a
+second run with `plain` set: with no compiling, checkpoints, fused attention or evaluation.
+"""
+
+import copy
+import hashlib
+import itertools
+import json
+import random
+import sys
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+DEVICE, STEPS, VOCABULARY, WIDTH = sys.argv[1], 45, 50, 32
+LOOPS, SIZES, plain = {}, {}, False
+
+
+def loop(function):
+    LOOPS[function.__name__] = function
+    return function
+
+
+def adam(model, *others):
+    weights = [weight for one in (model, *others) for weight in one.parameters()]
+    SIZES["parameters"] = sum(weight.numel() for weight in weights if weight.requires_grad)
+    SIZES["total_parameters"] = sum(weight.numel() for weight in weights)
+    return torch.optim.Adam(weights, 3e-3)
+
+
+def update(optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+
+
+def ids(*shape):
+    return torch.randint(VOCABULARY, shape).to(DEVICE)
+
+
+def noise(*shape):
+    return torch.randn(shape).to(DEVICE)
+
+
+def mlp(*widths):
+    layers = [one for a, b in itertools.pairwise(widths) for one in (nn.Linear(a, b), nn.Tanh())]
+    return nn.Sequential(*layers[:-1]).to(DEVICE)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.qkv = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH)
+        self.mlp, self.drop = mlp(WIDTH, 4 * WIDTH, WIDTH), nn.Dropout(0.1)
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        x = x + functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+        return x + self.drop(self.mlp(x))
+
+
+class Gpt(nn.Module):
+    def __init__(self, reentrant=None):
+        super().__init__()
+        self.positions, self.words = nn.Embedding(128, WIDTH), nn.Embedding(VOCABULARY, WIDTH)
+        self.blocks, self.head = nn.ModuleList([Block(), Block()]), nn.Linear(WIDTH, VOCABULARY, bias=False)
+        self.head.weight, self.reentrant = self.words.weight, None if plain else reentrant
+        self.to(DEVICE)
+
+    def forward(self, tokens):
+        x = self.positions(torch.arange(tokens.shape[1], device=DEVICE)) + self.words(tokens)
+        for block in self.blocks:
+            x = block(x) if self.reentrant is None else checkpoint(block, x, use_reentrant=self.reentrant)
+        return functional.cross_entropy(self.head(x).flatten(0, 1), tokens.flatten())
+
+
+def train_gpt(model, lengths=(48,), passes=1, wrap=None, amp=False):
+    optimizer, draw = adam(model), random.Random(0)
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=8, enabled=amp)
+    run = wrap(model) if wrap and not plain else model
+    for step in range(STEPS):
+        if step % 10 == 1 and not plain:
+            model.eval()
+            with torch.no_grad():
+                for _ in range(5):
+                    run(ids(4, 48))
+            model.train()
+        tokens = 0
+        for _ in range(passes):
+            batch = ids(4, draw.choice(lengths))
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=amp):
+                loss = run(batch) / passes
+            scaler.scale(loss).backward()
+            tokens += batch.numel()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        yield loss.item(), 4 * passes, tokens
+
+
+def frozen(model, *names):
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(not name.startswith(names))
+    return model
+
+
+def compile_blocks(model):
+    for block in model.blocks:
+        block.compile(backend="aot_eager")
+    return model
+
+
+def compiler(**options):
+    return lambda model: torch.compile(model, **options)
+
+
+LENGTHS, LOWER_LAYERS = range(8, 120), ("positions", "words", "blocks.0")
+LOOPS |= {
+    "gpt": lambda: train_gpt(Gpt()),
+    "lengths": lambda: train_gpt(Gpt(), LENGTHS, passes=3, amp=True),
+    "checkpointed": lambda: train_gpt(Gpt(reentrant=False)),
+    "reentrant": lambda: train_gpt(Gpt(reentrant=True), passes=2),
+    "partly_frozen": lambda: train_gpt(frozen(Gpt(), *LOWER_LAYERS), LENGTHS),
+    "compiled": lambda: train_gpt(
+        Gpt(reentrant=False), LENGTHS, passes=2, wrap=compiler(backend="aot_eager")
+    ),
+    "compiled_frozen": lambda: train_gpt(frozen(Gpt(), *LOWER_LAYERS), wrap=compiler(backend="eager")),
+    "compiled_blocks": lambda: train_gpt(Gpt(), wrap=compile_blocks),
+    "inductor": lambda: train_gpt(Gpt(), wrap=compiler(), amp=True),
+    "graphed": lambda: train_gpt(Gpt(), wrap=compiler(mode="reduce-overhead")),
+}
+
+
+def convolutions():
+    layers = [nn.Conv2d(3, 8, 5, 2, 2), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 16, 3, padding="same")]
+    return nn.Sequential(*layers, nn.ConvTranspose2d(16, 4, 2, 2), nn.AdaptiveAvgPool2d(2), nn.Flatten()).to(
+        DEVICE
+    )
+
+
+@loop
+def images():
+    model = nn.Sequential(convolutions(), mlp(16, 4))
+    optimizer = adam(model)
+    for _ in range(STEPS):
+        yield update(optimizer, model(noise(6, 3, 16, 16)).square().mean()), 6, None
+
+
+@loop
+def backbone():
+    body, head = convolutions().eval(), mlp(16, 4)
+    optimizer = adam(head)
+    for _ in range(STEPS):
+        with torch.no_grad():
+            features = body(noise(6, 3, 16, 16))
+        yield update(optimizer, head(features).square().mean()), 6, None
+
+
+@loop
+def unfreezing():
+    model = frozen(mlp(64, 64, 64, 2), "0", "2")
+    optimizer = adam(model)
+    for step in range(STEPS):
+        model.requires_grad_(True) if step == 4 else None
+        yield update(optimizer, model(noise(6, 64)).square().mean()), 6, None
+
+
+@loop
+def by_hand():
+    model = mlp(8, 32, 1)
+    for _ in range(STEPS):
+        loss = model(noise(12, 8)).square().mean()
+        model.zero_grad()
+        loss.backward()
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight -= 0.1 * weight.grad
+        yield loss.item(), 12, None
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.lstm = nn.Embedding(VOCABULARY, 16), nn.LSTM(16, 24, num_layers=2)
+        self.head = nn.Linear(24, 3)
+
+    def forward(self, tokens):
+        return self.head(self.lstm(self.words(tokens))[0][-1])
+
+
+@loop
+def sequence_first():
+    model = Recurrent().to(DEVICE)
+    optimizer = adam(model)
+    SIZES["flops_per_step"] = 6 * (35 * 5 * 4 * 24 * (16 + 3 * 24) + 5 * 24 * 3)
+    for _ in range(STEPS):
+        yield update(optimizer, model(ids(35, 5)).square().mean()), 5, 35 * 5
+
+
+@loop
+def recommender():
+    model = nn.Sequential(nn.Embedding(VOCABULARY, 8), nn.Flatten(), mlp(6 * 8, 16, 1)).to(DEVICE)
+    optimizer = adam(model)
+    for _ in range(STEPS):
+        yield update(optimizer, model(ids(20, 6)).square().mean()), 20, None
+
+
+@loop
+def gan():
+    maker, judge, labels = mlp(8, 64, 16), mlp(16, 32, 1), nn.Embedding(VOCABULARY, 8).to(DEVICE)
+    for_maker, for_judge = adam(maker, labels), adam(judge)
+    adam(maker, labels, judge)
+    for _ in range(STEPS):
+        made = maker(labels(ids(10)) + noise(10, 8))
+        loss = functional.softplus(-judge(noise(10, 16))) + functional.softplus(judge(made.detach()))
+        update(for_judge, loss.mean())
+        yield update(for_maker, functional.softplus(-judge(made)).mean()), 10, None
+
+
+@loop
+def q_learning():
+    agent = nn.Module()
+    agent.net = mlp(4, 32, 2)
+    optimizer = adam(agent)
+    agent.old_net = copy.deepcopy(agent.net)
+    for step in range(STEPS):
+        for _ in range(0 if plain else step % 3):
+            agent.net(noise(1, 4)).argmax()  # It acts with gradients on, as many scripts do.
+        with torch.no_grad():
+            goal = agent.old_net(noise(16, 4))
+        yield update(optimizer, (agent.net(noise(16, 4)) - goal).square().mean()), 16, None
+
+
+@loop
+def episodes():
+    policy = mlp(4, 32, 2)
+    optimizer = adam(policy)
+    for step in range(STEPS):
+        chances = [policy(noise(1, 4)).log_softmax(-1)[0, 0] for _ in range(20 + step)]
+        yield update(optimizer, -torch.stack(chances).sum()), None, None
+
+
+class OwnProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(context, gradient):
+        x, weight = context.saved_tensors
+        return gradient @ weight.T, x.T @ gradient
+
+
+@loop
+def own_kernel():
+    model = mlp(8, 8, 8)
+    optimizer = adam(model)
+    SIZES["flops_per_step"] = None
+    for _ in range(STEPS):
+        yield (
+            update(optimizer, OwnProduct.apply(model(noise(6, 8)), model[0].weight).square().mean()),
+            6,
+            None,
+        )
+
+
+def run(name):
+    torch.manual_seed(0)
+    SIZES.clear()
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    losses = [loss.hex() for loss, _, _ in LOOPS[name]()]
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if DEVICE == "cuda" else [])]
+    digest = hashlib.sha256(repr([losses, [state.tolist() for state in states]]).encode()).hexdigest()
+    return {"digest": digest, "graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"]}
+
+
+def truth(name):
+    """The FLOPs, samples and tokens of each step."""
+    global plain
+    plain, steps, before = True, [], 0
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+        counter.mod_tracker.__exit__()  # Its hooks would keep the graph from being used twice.
+        for _, samples, tokens in LOOPS[name]():
+            steps.append((counter.get_total_flops() - before, samples, tokens))
+            before += steps[-1][0]
+    plain = False
+    return steps
+
+
+torch.backends.cudnn.deterministic = True
+if sys.argv[2] == "--bare":
+    print(json.dumps({name: {"result": run(name), "steps": truth(name), **SIZES} for name in sys.argv[3:]}))
+else:
+    print(">>", json.dumps(run(sys.argv[2])))

@@ -1,0 +1,49 @@
+"""Running the loops of scripts/work.py bare and watched, and comparing the figures."""
+
+import csv
+import json
+import os
+import statistics
+import subprocess
+import sys
+
+import pytest
+
+from support.commands import SCRIPTS, gputui, script, strict_json
+
+TRANSFORMERS = ["gpt", "lengths", "checkpointed", "reentrant", "partly_frozen"]
+COMPILED = ["compiled", "compiled_frozen", "compiled_blocks"]
+OTHERS = ["images", "backbone", "unfreezing", "by_hand", "sequence_first", "recommender", "gan", "q_learning"]
+LOOPS = [*TRANSFORMERS, *COMPILED, *OTHERS, "episodes", "own_kernel"]
+
+
+def run_bare(device, names):
+    command = [sys.executable, SCRIPTS / "work.py", device, "--bare", *names]
+    env = os.environ | {"OMP_NUM_THREADS": "1"}
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, env=env).stdout)
+
+
+def per_step(metrics, rate):
+    return metrics[rate] and metrics[rate] * metrics["mean_step_ms"] / 1000
+
+
+def assert_counted_right(device, name, bare):
+    """Returns the metrics."""
+    done = gputui("run", "--json", *script("work", device, name))
+    verdict = strict_json(done.stdout)
+    assert (verdict["status"], verdict["notices"]) == ("passed", []), done.stderr[-3000:]
+    assert f">> {json.dumps(bare['result'])}" in done.stderr
+    rows = csv.DictReader(gputui("export", verdict["path"], "--to", "csv").stdout.splitlines())
+    timed = [step for step, row in zip(bare["steps"], rows, strict=True) if not row["warmup"]]
+    assert len(timed) >= len(bare["steps"]) - (6 if name in ("unfreezing", "q_learning") else 2)
+    flops, samples, tokens = (
+        None if None in one else statistics.mean(one) for one in zip(*timed, strict=True)
+    )
+    metrics = verdict["metrics"]
+    flops = bare.get("flops_per_step", flops)
+    assert metrics["flops_per_step"] == (flops and pytest.approx(flops, rel=0.01))
+    assert per_step(metrics, "throughput") == pytest.approx(samples)
+    assert per_step(metrics, "tokens_per_s") == pytest.approx(tokens)
+    for key in ("parameters", "total_parameters"):
+        assert metrics[key] == bare.get(key)
+    return metrics
