@@ -55,6 +55,7 @@ def attach() -> None:
 def detach() -> None:
     """Leaves torch as it was."""
     loop.calls.forget_all()
+    loop.figures.counter.stop_listening()
     patches.undo_all()
 
 
@@ -107,6 +108,8 @@ def _run_backward(original: Any) -> Any:
     def run_backward(*arguments: Any, **options: Any) -> Any:
         # Activation checkpointing runs backward passes inside the real one.
         if _running_pass() != _NO_PASS:
+            if loop.figures.counter.reading:
+                report(loop.figures.counter.nested_pass, arguments, options)
             return original(*arguments, **options)
         shortcut, wants_after = watcher.shortcut, False
         if not (shortcut and options.get("accumulate_grad") and shortcut.backward(*arguments[:2])):
@@ -274,6 +277,7 @@ def _profiler_starts(original: Any) -> Any:
 
 
 def _give_way_to_the_scripts_profiler() -> None:
+    loop.figures.counter.give_way()
     if not TorchProfiler.ours_is_starting:
         TorchProfiler.held_by_script = True
         if watcher.tracker and watcher.tracker.clock.profile_session:

@@ -42,8 +42,8 @@ class Loop:
         """The CUDA graph that is being captured, if any."""
         self.habits = Habits()
         self.losses = LossFinder()
-        self.figures = Figures()
         self.calls = ModuleCalls()
+        self.figures = Figures(self.calls)
         self.forward = ForwardWatch(self.calls, guarded(lambda: self._mark(Phase.OTHER, then=Phase.FORWARD)))
         self._optimizers = Optimizers()
         self.inspector = Inspector(self._optimizers, self.calls)
@@ -63,6 +63,7 @@ class Loop:
     def optimizer_made(self, optimizer: Any) -> None:
         self._optimizers.add(optimizer)
         self.inspector.optimizer_made(optimizer)
+        self.figures.counter.optimizer_made()
         # Before any training, a library may run one update only to create the optimizer's state.
         self._passes_at_update[id(optimizer)] = self._pass_count or -1
         watcher.optimizer_count, watcher.shortcut = len(self._optimizers.alive), None
@@ -77,6 +78,7 @@ class Loop:
 
     def after_fork(self) -> None:
         self.calls.forget_all()
+        self.figures.counter.after_fork()
         keep_for_ever(self.inspector)
         self.inspector = Inspector(self._optimizers, self.calls)
 
@@ -134,6 +136,8 @@ class Loop:
                 return False
             tracker, (grade, kept) = watcher.tracker, found
         in_closure = self._add_pass(tracker, grade, kept).update_depth > 0
+        if self.figures.counter.is_listening:
+            self.figures.counter.before_pass(BackwardCall(*arguments, **options), trains=grade.trains)
         if grade.trains and not self.inspector.free_steps():
             holds = self.figures.layout.keeps_gradients
             self.inspector.before_pass(BackwardCall(*arguments, **options), holds_the_weights=holds)
@@ -246,6 +250,7 @@ class Loop:
         """Drops passes that no update will use, as after an exception that the script catches."""
         losses, watcher.shortcut = passes.take(), None
         self.figures.batches.forget_used()
+        self.figures.counter.forget_passes()
         if watcher.tracker:
             watcher.tracker.check_only(losses)
 
@@ -291,6 +296,7 @@ class Loop:
 
     def before_settling(self) -> None:
         self.figures.say_if_uncountable()
+        self.figures.counter.give_way()
         if watcher.tracker and not self.habits.saw_update:
             self._updates.end_if_silent(watcher.tracker)
             self._updates.end_held(watcher.tracker)
