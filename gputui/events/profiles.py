@@ -17,6 +17,21 @@ class Operator(msgspec.Struct):
     cpu_ms: float
     self_device_ms: float
     device_ms: float
+    kind: str | None = None
+    """The kind of work that most of its time went to."""
+
+
+class ModuleTime(msgspec.Struct):
+    """A module's time in one step, without that of its parts."""
+
+    name: str
+    type: str
+    forward_ms: float
+    backward_ms: float
+
+    @property
+    def ms(self) -> float:
+        return self.forward_ms + self.backward_ms
 
 
 class Call(msgspec.Struct):
@@ -37,6 +52,9 @@ class Profile(RankRecord, kw_only=True):
     split_ms: dict[str, float] = field(default_factory=dict)
     """A step's computation, communication, copies and idle time."""
     operators: list[Operator] = field(default_factory=list)
+    kinds_ms: dict[str, float] = field(default_factory=dict)
+    """The time of a step's kernels, or on a CPU of its operators, by kind. Older profiles have none."""
+    modules: list[ModuleTime] = field(default_factory=list)
     syncs: dict[str, float] = field(default_factory=dict)
     """How often in a step each source line waited for the device."""
     strategy: str | None = None

@@ -62,7 +62,8 @@ class Models:
         self._owners: dict[int, Module] = {}
         inner = [module for module in self.modules if not is_wrapper(module)]
         held = {id(child) for module in inner for child in children(module).values()}
-        trees = [list(_walk(module, "", set())) for module in inner if id(module) not in held]
+        self.roots = [module for module in inner if id(module) not in held]
+        trees = [list(_walk(module, "", set())) for module in self.roots]
         # The largest model comes last, so a layer that two of them share gets its name from that one.
         for tree in sorted(trees, key=len):
             for path, module in tree:

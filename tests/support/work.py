@@ -6,15 +6,24 @@ import os
 import statistics
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from support.commands import SCRIPTS, gputui, script, strict_json
+from gputui.runs.folder import RunFolder
+from gputui.runs.run import Run
+from support.commands import SCRIPTS, gputui, script, strict_json, verdict_of
 
 TRANSFORMERS = ["gpt", "lengths", "checkpointed", "reentrant", "partly_frozen"]
 COMPILED = ["compiled", "compiled_frozen", "compiled_blocks"]
 OTHERS = ["images", "backbone", "unfreezing", "by_hand", "sequence_first", "recommender", "gan", "q_learning"]
 LOOPS = [*TRANSFORMERS, *COMPILED, *OTHERS, "episodes", "own_kernel"]
+PROFILED = {
+    "checkpointed": ({"products", "attention", "normalization", "elementwise"}, "blocks.1.mlp.0"),
+    "images": ({"products", "convolutions", "normalization", "elementwise"}, "0.3"),
+    "compiled_blocks": ({"products", "attention"}, None),
+}
+"""For a loop: kinds of work that it has, and a module with time in both passes."""
 
 
 def run_bare(device, names):
@@ -47,3 +56,19 @@ def assert_counted_right(device, name, bare):
     for key in ("parameters", "total_parameters"):
         assert metrics[key] == bare.get(key)
     return metrics
+
+
+def assert_profile_is_grouped(device, name):
+    """Returns the profile."""
+    verdict = verdict_of("run", "--profile", "torch", *script("work", device, name), code=0)
+    profile, (kinds, module) = Run(RunFolder(Path(verdict["path"]))).lead.profiles["torch"], PROFILED[name]
+    assert set(profile.kinds_ms) - {"copies", "other", "normalization", "elementwise"} <= {
+        *kinds,
+        "optimizer",
+    }
+    assert all(profile.kinds_ms[kind] > 0 for kind in (*kinds, "optimizer"))
+    timed = {one.name for one in profile.modules if one.forward_ms and one.backward_ms}
+    assert module in timed if module else not profile.modules
+    assert sum(one.ms for one in profile.modules) < sum(profile.kinds_ms.values())
+    assert not any(row.name.startswith("module") for row in profile.operators)
+    return profile

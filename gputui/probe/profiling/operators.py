@@ -13,6 +13,8 @@ from torch.profiler import ProfilerActivity
 
 from gputui.probe import link
 from gputui.probe.profiling import timeline
+from gputui.probe.profiling.attribution import Attribution
+from gputui.probe.profiling.module_ranges import PREFIX, ModuleRanges
 from gputui.probe.profiling.tool import Tool, Unavailable
 from gputui.probe.syncs import Syncs
 from gputui.protocol.requests import ProfileOptions
@@ -21,6 +23,7 @@ from gputui.protocol.spreadsheets import not_a_formula
 _MOST_ROWS = 200
 """How many operators, and how many kernels, the record holds. The CSV has them all."""
 _MOST_NAME_CHARS = 200
+_MOST_MODULES = 2_000
 
 
 class Operators(Tool):
@@ -35,27 +38,35 @@ class Operators(Tool):
         self._synchronize = torch.get_device_module(device).synchronize
         self._profile = torch.profiler.profile(activities={ProfilerActivity.CPU, activity})
         self._syncs = Syncs()
+        self._modules = ModuleRanges()
         self._started_at: float | None = None
 
     def prepare(self) -> None:
         with self._taking_torchs_profiler(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             self._profile.prepare_trace()
+        self._modules.prepare()
 
     def record(self, step: int) -> None:
         self._synchronize()
         self._profile.start_trace()
+        self._modules.start()
         if self._on_cuda:
             self._syncs.start()
         self._started_at = time.perf_counter()
 
     def stop(self) -> None:
         self._syncs.stop()
+        self._modules.stop()
         if self.holds_torchs_profiler:
             self.holds_torchs_profiler = False
             if self._started_at is None:
                 self._profile.start_trace()
             self._profile.stop_trace()
+
+    def after_fork(self) -> None:
+        self._modules.stop()
+        super().after_fork()
 
     def finish(self, first_step: int, steps: int) -> dict[str, Any]:
         self._synchronize()
@@ -64,7 +75,8 @@ class Operators(Tool):
         rank, world_size = link.rank_and_size()
         stem = f"torch-step{first_step}-rank{rank}"
         self._profile.export_chrome_trace(self._path(f"{stem}.json"))
-        rows = [_row(average, steps) for average in self._profile.key_averages() if not _mirrors(average)]
+        averages = [one for one in self._profile.key_averages() if not one.key.startswith(PREFIX)]
+        rows = [_row(average, steps) for average in averages if not _mirrors(average)]
         rows.sort(key=lambda row: (-row["self_device_ms"], -row["self_cpu_ms"]))
         strategy = _strategy(rows, world_size)
         with open(self._path(f"{stem}.csv"), "w", newline="", encoding="utf-8") as file:
@@ -75,13 +87,34 @@ class Operators(Tool):
         kept = [row for row in rows if row["kernel"]][:_MOST_ROWS]
         kept += sorted((row for row in rows if not row["kernel"]), key=_weight)[-_MOST_ROWS:]
         split_us = timeline.split(self._profile.events(), wall_us, on_cpu=self._on_cpu)
+        shares = Attribution(self._profile.events(), on_cpu=self._on_cpu)
         return {
-            "split_ms": {part: round(us / 1000 / steps, 4) for part, us in split_us.items()},
-            "operators": [{**row, "name": row["name"][:_MOST_NAME_CHARS]} for row in kept],
+            "split_ms": {part: _ms(us, steps) for part, us in split_us.items()},
+            "operators": [
+                {**row, "name": row["name"][:_MOST_NAME_CHARS], "kind": shares.main_kind(row["name"])}
+                for row in kept
+            ],
+            "kinds_ms": {kind.value: _ms(us, steps) for kind, us in shares.kinds_us().items()},
+            "modules": self._module_rows(shares, steps),
             "syncs": {line: count / steps for line, count in self._syncs.lines.most_common(20)},
             "strategy": strategy,
             "files": [f"{stem}.csv", f"{stem}.json"],
         }
+
+    def _module_rows(self, shares: Attribution, steps: int) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": name,
+                "type": self._modules.classes.get(name, ""),
+                "forward_ms": _ms(shares.forward_us[name], steps),
+                "backward_ms": _ms(shares.backward_us[name], steps),
+            }
+            for name, _ in (shares.forward_us + shares.backward_us).most_common(_MOST_MODULES)
+        ]
+
+
+def _ms(us: float, steps: int) -> float:
+    return round(us / 1000 / steps, 4)
 
 
 def _mirrors(average: Any) -> bool:

@@ -1,12 +1,12 @@
 """Profiles as lines: the split of a step, operators and kernels, and the Python call tree."""
 
-import re
 from collections.abc import Callable, Collection, Sequence
 
 from gputui.analysis.metrics.measurer import measure
 from gputui.events import Call, Operator, Profile
 from gputui.report.panels.panel import View, series_ink, stacked_bar
 from gputui.report.text.lines import Line, fit, flow, gap, join, meter, muted, strong, table, text, wrap
+from gputui.report.views import profile_groups as groups
 from gputui.runs.run import Run
 from gputui.units import UNKNOWN, milliseconds, number, percent
 
@@ -54,12 +54,16 @@ def split(profile: Profile, usual_ms: float | None, cells: int, view: View) -> l
 
 
 def _short(name: str) -> Line:
-    return text(re.sub(r"^void |at::native::|\(anonymous namespace\)::|c10::", "", name))
+    return text(groups.short_name(name))
 
 
-def operators(profile: Profile, cells: int, order: str, words: str = "", *, kernels: bool) -> list[Line]:
+def operators(
+    profile: Profile, cells: int, order: str, words: str = "", *, kernels: bool, kind: str | None = None
+) -> list[Line]:
     """A table of the operators or kernels whose names have all the words. Times are ms a step."""
     rows = sorted((row for row in profile.operators if row.kernel == kernels), key=ORDERS[order])
+    if kind:
+        rows = [row for row in rows if groups.kind_of_row(row) == kind]
     shown = [name for name in orders(profile, kernels=kernels) if name != "name"]
     main = ORDERS[order if order in shown else shown[0]]
     largest = max((-float(main(row)) for row in rows), default=0) or 1
@@ -159,7 +163,11 @@ def summary(run: Run, cells: int, view: View) -> list[Line]:
         kernels = profile.has_kernels
         top = operators(profile, cells, orders(profile, kernels=kernels)[0], kernels=kernels)
         lines += [strong("Profile", "accent") + muted(f"  {steps_of(profile)}, in ms a step")]
-        lines += [*split(profile, measure(run).median_step_ms, cells, view), *top[: _LISTED_IN_TEXT + 1], []]
+        lines += [*split(profile, measure(run).median_step_ms, cells, view), []]
+        lines += [*groups.kinds_table(profile, cells), []]
+        if profile.modules:
+            lines += [*groups.modules_table(profile, cells)[: _LISTED_IN_TEXT + 1], []]
+        lines += [*top[: _LISTED_IN_TEXT + 1], []]
     if (profile := run.lead.profiles.get("python")) and profile.calls:
         large = [call for call in profile.calls if call.ms >= 0.1 * profile.calls[0].ms]
         lines += [strong("Python", "accent") + muted(f"  {steps_of(profile)}"), *tree(large, (), cells), []]
