@@ -79,8 +79,8 @@ def check_pattern(pattern: str | None) -> str | None:
         groups = re.compile(pattern).groupindex if pattern is not None else {"loss": 1}
     except (re.error, RecursionError, OverflowError) as error:
         raise UsageError(f"The pattern is not a regular expression: {error}.") from None
-    if not {"loss", "step_ms"} & set(groups):
-        raise UsageError(r"The pattern needs a group named loss or step_ms, as in 'cost (?P<loss>\S+)'.")
+    if not set(groups) - {"step", "epoch"}:
+        raise UsageError(r"The pattern needs a named group for a metric, as in 'cost (?P<loss>\S+)'.")
     return pattern
 
 

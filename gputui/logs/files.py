@@ -1,77 +1,177 @@
-"""Reading a whole log or metrics file."""
+"""Reading a whole file as one run: text, a table, JSON, or TensorBoard's scalars."""
 
 import json
-import os
 import re
-from collections.abc import Iterator
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from gputui import events
 from gputui.encodings import encoding_of
 from gputui.errors import UsageError
+from gputui.logs import choice, endings
+from gputui.logs.boards import Board
+from gputui.logs.content import MAX_DOCUMENT_BYTES, Content, megabytes
 from gputui.logs.fields import LOOKED_FOR
-from gputui.logs.reader import LogReader
+from gputui.logs.reader import LogReader, steps_records
+from gputui.logs.scalars import Scalars
+from gputui.logs.steps import Values
+from gputui.protocol.notices import Topic
+from gputui.protocol.series import StepSeries
 
-MAX_JSON_BYTES = 100_000_000
-_CHUNK_BYTES = 1 << 20
 _WRAPPING = re.compile(r"^(```|//|#).*", re.MULTILINE)
+_MANY_SKIPS = 20
 
 
-def check_readable(path: Path) -> None:
-    if path.is_dir():
-        raise UsageError(f"{path} is not a plain file. `gputui show` opens a run's folder.")
-    if not path.is_file():
-        raise UsageError(f"{path} {'is not a plain file' if path.exists() else 'does not exist'}.")
-    if not os.access(path, os.R_OK):
-        raise UsageError(f"{path} cannot be read: permission denied.")
+class NoMetrics(UsageError):
+    def __init__(self, path: Path, pattern: str | None) -> None:
+        wanted = f"the pattern {pattern}" if pattern else LOOKED_FOR
+        hint = "" if pattern else r" For another form, give --pattern 'cost (?P<loss>\S+)'."
+        super().__init__(f"{path} has no metrics. gputui looked for {wanted}.{hint}")
 
 
-def read(path: Path, reader: LogReader) -> Iterator[events.Record]:
-    """The steps and notices in a file."""
-    if not _read_as_json(path, reader):
-        for chunk in _chunks(path):
-            reader.feed(chunk)
-            yield from reader.records(live=False)
-    reader.finish()
-    yield from reader.records(live=False)
+@dataclass
+class Request:
+    """How to read a log, and where its records go."""
+
+    add: Callable[[events.Record], None]
+    start_again: Callable[[], object]
+    """Throws away the records that were added."""
+    pattern: str | None = None
+    loss: str | None = None
+    """The name that the user has given as the loss."""
 
 
-def no_metrics(path: Path, pattern: str | None) -> UsageError:
-    wanted = f"the pattern {pattern}" if pattern else LOOKED_FOR
-    hint = "" if pattern else r" For another form, give --pattern 'cost (?P<loss>\S+)'."
-    return UsageError(f"{path} has no metrics. gputui looked for {wanted}.{hint}")
+@dataclass
+class Outcome:
+    has_metrics: bool
+    last_text: str = ""
+    """The end of the log, which may say how the job ended."""
+    may_hold_errors: bool = False
+    cut_short: str | None = None
+    """Why it seems to stop before its end, as a sentence."""
 
 
-def _chunks(path: Path) -> Iterator[bytes]:
-    """What the file holds now, so that a job that is still writing it cannot keep this going."""
-    left = path.stat().st_size
-    with path.open("rb") as file:
-        while left > 0 and (chunk := file.read(min(_CHUNK_BYTES, left))):
-            left -= len(chunk)
-            yield chunk
+def notice(topic: Topic, text: str) -> events.Notice:
+    return events.Notice(t=time.time(), topic=topic, text=text)
 
 
-def _read_as_json(path: Path, reader: LogReader) -> bool:
-    """Feeds the file to the reader if it is one JSON document of rows, and says whether it was."""
-    with path.open("rb") as file:
-        head = file.read(4096)
-        encoding = encoding_of(head)
-        if not _WRAPPING.sub("", head.decode(encoding, "ignore")).lstrip().startswith(("{", "[")):
-            return False
-        whole_file = path.suffix.lower() == ".json"
-        if path.stat().st_size > MAX_JSON_BYTES:
-            if whole_file:
-                raise UsageError(
-                    f"{path}: a JSON file can be {MAX_JSON_BYTES // 10**6} MB at most. Use JSON Lines."
-                )
-            return False
-        text = (head + file.read()).decode(encoding, "replace")
+@dataclass
+class TextLog:
+    name: str
+    content: Content
+    table: bytes | None = None
+    """One run's share of a table of several."""
+
+    @property
+    def path(self) -> Path:
+        return self.content.path
+
+    def read(self, request: Request) -> Outcome:
+        reader = self._read_once(request, None)
+        chosen = reader.axis.candidates.best() if reader.axis.chose_too_early else None
+        if request.loss is not None and reader.axis.found:
+            names = {str(name): name for name in reader.axis.names}
+            if (name := choice.named(request.loss, names)) is None:
+                raise choice.no_such_loss(request.loss, names)
+            chosen = chosen if name == StepSeries.LOSS else choice.Choice(names[name])
+        if chosen:
+            request.start_again()
+            reader = self._read_once(request, chosen)
+        for record in reader.remarks("--loss NAME"):
+            request.add(record)
+        if self.content.damage:
+            request.add(notice(Topic.UNREAD_LOSS, self.content.damage))
+        text = self.table.decode() if self.table else self.content.last_text(endings.TAIL_BYTES)
+        may_hold_errors = not (reader.read_a_document or self.table)
+        return Outcome(reader.axis.found, text, may_hold_errors, _why_cut_short(reader))
+
+    def _read_once(self, request: Request, loss: choice.Choice | None) -> LogReader:
+        reader = LogReader(request.pattern, loss)
+        if self.table or not reader.feed_json(document_in(self.content)):
+            for chunk in [self.table] if self.table else self.content.chunks():
+                reader.feed(chunk)
+                for record in reader.records(live=False):
+                    request.add(record)
+        reader.finish()
+        for record in reader.records(live=False):
+            request.add(record)
+        return reader
+
+
+@dataclass
+class EventLog:
+    name: str
+    path: Path
+    board: Board
+    total_steps: int | None = field(default=None, kw_only=True)
+    """As a trainer_state.json of the same run states it."""
+
+    def read(self, request: Request) -> Outcome:
+        if request.pattern:
+            raise UsageError(f"--pattern reads text, and {self.path} is TensorBoard's. Try --loss NAME.")
+        damage = next((file.damage for file in self.board.files if file.damage), None)
+        if not self.board.tags:
+            raise NoMetrics(self.path, None) if damage is None else UsageError(damage)
+        scalars = Scalars(self.board, request.loss)
+        for record in self._records(scalars, damage):
+            request.add(record)
+        cut_short = None
+        if any(file.is_cut_off for file in self.board.files[-1:]):
+            cut_short = "The event file ends in the middle of a record. The job has died, or is still going."
+        return Outcome(True, "".join(f"Read {file.path}\n" for file in self.board.files), cut_short=cut_short)
+
+    def _records(self, scalars: Scalars, damage: str | None) -> Iterator[events.Record]:
+        rows: defaultdict[int, Values] = defaultdict(dict)
+        for name, column in scalars.columns.items():
+            for step, value in column.items():
+                rows[step][name] = value
+        yield from steps_records(rows)
+        yield from scalars.notices()
+        if self.total_steps:
+            yield events.Progress(t=time.time(), by="log", total_steps=self.total_steps)
+        if damage:
+            yield notice(Topic.UNREAD_LOSS, damage)
+        if self.board.redone:
+            words = "The job went back to an earlier step, as after a resume. Its later values are shown."
+            yield notice(Topic.ABOUT_THE_FILE, words)
+
+
+Log = TextLog | EventLog
+
+
+def _why_cut_short(reader: LogReader) -> str | None:
+    if place := reader.totals.shortfall():
+        return f"The log stops at {place}, and does not say why. The job has died, or is still going."
+    if (skips := reader.totals.skips_at_the_end) >= _MANY_SKIPS:
+        return f"After its last loss, the log has {skips:,} lines that say a batch or a step was skipped."
+    if reader.bytes_since_a_step > endings.TAIL_BYTES and not reader.read_a_document:
+        return (
+            "The log goes on for megabytes after its last loss, and gputui reads only their end for errors."
+        )
+    return None
+
+
+def document_in(content: Content) -> Any:
+    """The file's JSON, if it is one document, and else None."""
+    path, head = content.path, content.head[:4096].decode(encoding_of(content.head), "ignore")
+    if not _WRAPPING.sub("", head).lstrip().startswith(("{", "[")):
+        return None
+    whole_file = content.suffix == ".json"
+    if content.size > MAX_DOCUMENT_BYTES:
+        if whole_file:
+            limit = megabytes(MAX_DOCUMENT_BYTES)
+            raise UsageError(f"{path}: a JSON file can be {limit} at most. Use JSON Lines.")
+        return None
     try:
-        return reader.feed_json(json.loads(_WRAPPING.sub("", text)))
+        return json.loads(_WRAPPING.sub("", content.text()))
     except RecursionError:
         raise UsageError(f"{path}: the JSON is nested too deeply.") from None
     except ValueError as error:
         # JSON Lines, and logs whose lines start with a bracket, are not one document and are read as text.
-        if '"log_history"' in text[:4096] or (whole_file and "Extra data" not in str(error)):
-            raise UsageError(f"{path} is not valid JSON: {error}.") from None
-        return False
+        if '"log_history"' in head or (whole_file and "Extra data" not in str(error)):
+            raise UsageError(content.damage or f"{path} is not valid JSON: {error}.") from None
+        return None

@@ -12,6 +12,7 @@ _PROMISING = re.compile(r"loss|step|iter", re.IGNORECASE)
 _TABLE_ROW = re.compile(r"[\s|]*\d[\d/]*([\s,;|]+[-+]?\d[\d.:e+%G-]*)*[\s,;|]+[-+]?\d+\.\d+")
 _BAR = re.compile(r"(?P<label>.*?)\s*(?:\d+%\|[^|]*\|\s*(?P<at>\d+)/(?P<of>\d+)|(?P<count>\d+)it) \[")
 _WORD = re.compile(r"[A-Za-z_]{3,}")
+_A_DICTS_LOSS = re.compile(r"['\"]loss['\"]:")
 _TRAINERS_END = ("train_runtime",)
 
 
@@ -30,7 +31,7 @@ class ProgressLine(NamedTuple):
 
 
 def progress_in(position: int, line: str, pattern: re.Pattern[str] | None) -> ProgressLine | None:
-    if "train_runtime" in line:
+    if "train_runtime" in line and not _A_DICTS_LOSS.search(line):
         return ProgressLine(position, _TRAINERS_END, True, None, True)
     reading = TextReader().read(line) if _PROMISING.search(line) else None
     is_own = bool(_TABLE_ROW.match(line) or (pattern and pattern.search(line)))

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 
-from gputui.logs.fields import FieldRole, Meaning, meaning
+from gputui.logs.fields import NOTHING, FieldRole, Meaning, meaning
 from gputui.logs.reading import Reading, from_fields
 
 _NUMBER = re.compile(r"[-+]?((\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII)
@@ -13,46 +13,58 @@ _A_VALUE = re.compile(r"([:=] *[\"']?|loss +(is +)?)[-+]?(\.?(\d|nan|inf)|\*\*)"
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,]\d{3})+")
 _EMPTY = frozenset(("", "-", "–", "—", "n/a", "na", "#n/a", "none", "null", "no log"))
 _LOSSES: tuple[FieldRole, ...] = ("loss", "average", "part", "val_loss")
+_COUNTS: tuple[FieldRole, ...] = ("counter", "epoch", "episode")
+_MAY_BE_A_HEADER = re.compile(r"loss|step|iter|epoch|episode", re.IGNORECASE)
+_ENDS_IN_A_NUMBER = re.compile(r"[ :=]\[?[-+]?\d[\d./e%-]*\]?$")
+_IS_COUNTED = re.compile(r"^\[?\d+ ?/ ?\d+\]?$")
 _SPACES = "  "
 
 
 class Table:
     def __init__(self, delimiter: str, names: list[str], complain: Callable[[str], None]) -> None:
-        self._delimiter = delimiter
-        self._names = names
-        self._meanings = [_column(name) for name in names]
+        self.delimiter = delimiter
+        self.names = names
+        # Columns of several runs are never mixed. gputui.logs.exports gives each run a table of its own.
+        run = next(filter(None, map(run_of, names)), "")
+        self._meanings = [column(name) if run_of(name) in ("", run) else NOTHING for name in names]
         self._complain = complain
         self._decimal_comma: bool | None = True if delimiter == ";" else None
         self._saw_comma = False
 
     @classmethod
     def starting_at(cls, line: str, complain: Callable[[str], None]) -> "Table | None":
-        """A table, if the line is a header: short names, no numbers, and a loss among them."""
-        if "loss" not in line.lower() or _A_VALUE.search(line):
+        """A table, if the line is a header: short names, no numbers, and a loss or a metric among them."""
+        if not _MAY_BE_A_HEADER.search(line) or _A_VALUE.search(line):
             return None
-        splits = [(_cells(line, delimiter), delimiter) for delimiter in (",", ";", "\t", "|", _SPACES)]
+        splits = [(cells_of(line, delimiter), delimiter) for delimiter in (",", ";", "\t", "|", _SPACES)]
         names, delimiter = max(splits, key=lambda split: len(split[0]))
-        wordy = any(len(name.split()) > 4 or _NUMBER.fullmatch(name) for name in names)
-        if wordy or not any(_column(name).role in _LOSSES for name in names):
+        if any(len(name.rpartition(" - ")[2].split()) > 4 or _NUMBER.fullmatch(name) for name in names):
             return None
-        return cls(delimiter, names, complain)
+        roles = {column(name).role for name in names}
+        is_counted = not roles.isdisjoint(_COUNTS) and not any(map(_ENDS_IN_A_NUMBER.search, names))
+        has_metrics = is_counted and ("metric" in roles or ("other" in roles and delimiter in ",;\t"))
+        return cls(delimiter, names, complain) if has_metrics or roles.intersection(_LOSSES) else None
+
+    @property
+    def has_a_loss(self) -> bool:
+        return any(means.role in _LOSSES for means in self._meanings)
 
     def read(self, line: str) -> Reading | None:
         """What a row says, or None if the line is not one of the table's rows."""
-        cells = _cells(line, self._delimiter)
-        if any(cells[len(self._names) :]) or (
-            len(cells) < len(self._names) and self._delimiter in ("|", _SPACES)
+        cells = cells_of(line, self.delimiter)
+        if any(cells[len(self.names) :]) or (
+            len(cells) < len(self.names) and self.delimiter in ("|", _SPACES)
         ):
             return None
         if self._decimal_comma is None or not self._saw_comma:
             self._learn_separator(cells)
         fields: list[tuple[Meaning, float, str]] = []
         unread = []
-        for name, means, cell in zip(self._names, self._meanings, cells, strict=False):
-            value = self._number(cell, whole=means.role == "counter")
+        for name, means, cell in zip(self.names, self._meanings, cells, strict=False):
+            value = self._number(cell, whole=means.role == "counter" or "/" in cell)
             if value is not None:
                 fields.append((means, value, ""))
-            elif means.role == "counter" and cell.lower() not in _EMPTY:
+            elif means.role in _COUNTS and not _IS_COUNTED.search(cell) and cell.lower() not in _EMPTY:
                 return None  # It has no step, so it is something like a row of totals.
             elif means.role in _LOSSES and cell.lower() not in _EMPTY:
                 unread.append(f"'{cell[:30]}' under '{name}' is not a number")
@@ -61,7 +73,7 @@ class Table:
         for problem in unread:
             self._complain(problem)
         reading = from_fields(fields)
-        reading.from_table = True
+        reading.from_table = reading.has_metric = True
         counted = any(means.role == "counter" for means in self._meanings)
         return None if counted and reading.counter is None else reading
 
@@ -92,14 +104,21 @@ class Table:
             return None
 
 
-def _column(name: str) -> Meaning:
+def run_of(name: str) -> str:
+    """The run that a column is of, where it is named "RUN - METRIC" as by wandb, or else nothing."""
+    return name.rpartition(" - ")[0]
+
+
+def column(name: str) -> Meaning:
     # A tracker's export puts the run's name first, and adds columns for the minimum and the maximum.
+    if name.endswith(("__MIN", "__MAX")):
+        return NOTHING
     name = re.sub(r"[()\[\]*]", " ", name.rpartition(" - ")[2])
     means = meaning(name)
     return meaning("_".join(name.split())) if means.role in ("other", "nothing") else means
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
+def cells_of(line: str, delimiter: str) -> list[str]:
     if delimiter == _SPACES:
         return re.split(r"\s{2,}", line.strip())
     try:

@@ -1,8 +1,9 @@
 """Reading a line of text: one general reader, and a few rules for the formats that would mislead it."""
 
 import re
+from typing import NamedTuple
 
-from gputui.logs.fields import FieldRole, Meaning, meaning
+from gputui.logs.fields import FieldRole, Meaning, in_validation, meaning
 from gputui.logs.reading import Reading, from_fields
 from gputui.protocol.logged import is_loss
 from gputui.protocol.series import StepSeries
@@ -45,8 +46,22 @@ _VALIDATING = re.compile(
     r"( set| epoch| step| results?| checking| dataloader| loss at| ?[:)\]|]| \[| \(EMA\))",
     re.IGNORECASE,
 )
+_A_RESULT = re.compile(r"loss|acc\w*[:= ]+\d", re.IGNORECASE)
 _NANOGPT_ESTIMATE = re.compile(r"\bstep \d+: train loss \S+, val loss \S+$")
-_HUGGING_FACE = re.compile(r"\{['\"](?:eval_)?loss['\"]:.*['\"]epoch['\"]:")
+_HUGGING_FACE = re.compile(
+    r"\{(?:['\"][^{}]*)?['\"](?:eval_)?loss['\"]:.*['\"]epoch['\"]:|\{['\"]eval_.*epoch"
+)
+_CLOSING_AVERAGE = re.compile(r"^(?!.*['\"](?:eval_)?loss['\"]).*['\"]train_runtime['\"]")
+_RUNTIME = re.compile(r"['\"]train_runtime['\"]: ['\"]?(\d{1,9}\.?\d*)['\",}]")
+_ELAPSED = re.compile(r"['\"]elapsed_time['\"]: ['\"]([^'\"]{1,40})['\"].*remaining_time")
+_JOBS_TOTAL = re.compile(
+    r"current_steps\W+\d+\W+total_steps\W+(\d{1,15})|global_step/max_steps\W+\d+/(\d{1,15})"
+)
+_LLM_C = re.compile(r"s:\d+ (trl|tel|eval):")
+_LLM_C_NAMES = {"s": "step", "trl": "loss", "tel": "val_loss", "eval": "eval_accuracy"}
+_RICH_BAR = re.compile(
+    rf"Epoch ({_COUNT})(?:/(-?{_COUNT}))?\s+[━╸╺-]*\s*({_COUNT})/({_COUNT}|--|\?)\s+[\d:]+ • \S+"
+)
 _WANDB_SUMMARY = re.compile(r"(^|\s)wandb: ")
 """wandb repeats the last value of each metric as a program ends, however it ends."""
 _EPOCH_HEADER = re.compile(r"\s*Epoch (\d{1,15})(/\d{1,15})?\s*$")
@@ -64,12 +79,32 @@ _PLAIN_ROLES: tuple[FieldRole, ...] = (
     "time",
     "known",
     "data_time",
+    "episode",
+    "metric",
 )
+
+
+class Bar(NamedTuple):
+    """One drawing of a progress bar."""
+
+    at: int
+    total: int
+    """0 if it has none."""
+    step_ms: float | None
 
 
 def number(text: str, *, decimal_comma: bool = False) -> float:
     grouped = _THOUSANDS.fullmatch(text) and not (decimal_comma and text.count(",") == 1 and "." not in text)
     return float(text.replace(",", "" if grouped else "."))
+
+
+def is_closing_average(line: str) -> bool:
+    """Whether a line is Trainer's last. If Trainer counts tokens, every line has a train_runtime."""
+    return "train_runtime" in line and _CLOSING_AVERAGE.match(line) is not None
+
+
+def is_rich_bar(line: str) -> bool:
+    return "•" in line and _RICH_BAR.search(line) is not None
 
 
 def unreadable_loss(line: str) -> str | None:
@@ -87,28 +122,34 @@ def unreadable_loss(line: str) -> str | None:
 
 class TextReader:
     def __init__(self) -> None:
-        self.bar: tuple[int, int, float | None] | None = None
-        """The count, total and ms a step of the longest bar with no label, such as Hugging Face's."""
+        self.bar: Bar | None = None
+        """The bar on the last line, if it has no label, as Trainer's has none."""
         self._epoch: int | None = None
         self._keras_total: str | None = None
 
     def read(self, line: str) -> Reading | None:
+        self.bar = None
+        return self._read(line)
+
+    def _read(self, line: str) -> Reading | None:
         if header := _EPOCH_HEADER.match(line):
             self._epoch, self._keras_total = int(header[1]), None
             return None
-        if "'train_runtime'" in line or '"train_runtime"' in line:
-            return None  # Hugging Face's closing average.
-        if _WANDB_SUMMARY.search(line):
-            return None
         if "[" in line and (bar := _BAR.match(line)):
             return self._read_bar(bar)
+        if is_closing_average(line) or _WANDB_SUMMARY.search(line):
+            return None
+        if "•" in line and (bar := _RICH_BAR.search(line)):
+            return _read_rich_bar(bar)
+        if _LLM_C.match(line):
+            line = re.sub(r"\w+(?=:)", lambda key: _LLM_C_NAMES.get(key[0], key[0]), line)
         line = _ODD_NON_FINITE.sub(lambda odd: odd[1].lower().replace("ind", "nan"), line)
         keras = _KERAS.match(line)
         # A bar of another length with no header before it is model.evaluate().
         evaluating = bool(keras and self._keras_total not in (None, "Unknown", keras[2]))
         reading = _read_pairs(line, evaluating)
         if keras and not evaluating:
-            self._keras_total, reading.redrawn = keras[2], True
+            self._keras_total, reading.redrawn, reading.is_running_mean = keras[2], True, True
             reading.counter, reading.total = int(keras[1]), int(keras[2]) if keras[2].isdigit() else None
         elif reading.counter is None and "[" in line and (brackets := _BRACKETS.search(line)):
             _count_from(brackets, line, reading)
@@ -117,7 +158,9 @@ class TextReader:
                 pace[2], 1
             )
         if _NANOGPT_ESTIMATE.search(line):
-            reading.weak_loss = reading.values.pop(StepSeries.LOSS, None)
+            reading.take_as_average(reading.values.pop(StepSeries.LOSS, None))
+        if "{" in line:
+            _read_trainers_progress(line, reading)
         reading.awaits_count = reading.counter is None and _HUGGING_FACE.search(line) is not None
         if reading.epoch is None:
             reading.epoch = self._epoch
@@ -129,23 +172,55 @@ class TextReader:
         step_ms = None
         if rate and rate[1].count(".") < 2 and rate[1] != "." and (value := float(rate[1])):
             step_ms = value * 1000 if rate[2].startswith("s/") else 1000 / value
-        if not label and total >= (self.bar[1] if self.bar else 0):
-            self.bar = count, total, step_ms
+        if not label:
+            self.bar = Bar(count, total, step_ms)
         if "loss" in after.lower():
-            return self.read(after.replace("[", " "))
+            return self._read(after.replace("[", " "))
         reading = _read_pairs(f"{label} {inside}", _VALIDATING.search(f"{label}:") is not None)
         reading.counter, reading.total, reading.redrawn = count, total or None, True
         if StepSeries.LOSS not in reading.values and reading.weak_loss is None:
-            return None
+            is_training = reading.has_metric and not _VALIDATING.search(f"{label}:")
+            return reading if is_training else None
         # Lightning's count may include validation batches, so its rate is not a step's.
         if step_ms and "v_num" not in inside:
             reading.values[StepSeries.STEP_MS] = step_ms
         return reading
 
 
+def _read_rich_bar(bar: re.Match[str]) -> Reading:
+    """Lightning's other bar. In a file only its last drawing is left, so it counts the epochs before too."""
+    epoch, last_epoch, at = int(bar[1]), int(bar[2] or -1), int(bar[3])
+    reading = _read_pairs(bar.string[bar.end() :], False)
+    reading.counter, reading.redrawn = at, True
+    if not bar[4].isdigit() or (max(epoch, last_epoch) + 1) * int(bar[4]) >= 2**53:
+        reading.epoch = epoch
+        return reading
+    reading.counter += epoch * int(bar[4])
+    if last_epoch >= 0:
+        reading.total, reading.is_the_jobs_total = (last_epoch + 1) * int(bar[4]), True
+    return reading
+
+
+def _read_trainers_progress(line: str, reading: Reading) -> None:
+    """Takes the total and the time so far, as Trainer, LLaMA-Factory and ms-swift put them in a dict."""
+    if total := _JOBS_TOTAL.search(line):
+        reading.total, reading.is_the_jobs_total = int(total[1] or total[2]), True
+    if elapsed := _ELAPSED.search(line):
+        reading.elapsed_s = _seconds(elapsed[1])
+    elif runtime := _RUNTIME.search(line):
+        reading.elapsed_s = float(runtime[1])
+
+
+def _seconds(duration: str) -> float:
+    """Of "1 day, 2:03:04" or "1d 2h 3m 4s"."""
+    duration = re.sub(r"(\d+):(\d+):(\d+)", r"\1h \2m \3s", duration)
+    units = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
+    return sum(float(count) * units[unit] for count, unit in re.findall(r"(\d+\.?\d*) ?([dhms])", duration))
+
+
 def _read_pairs(line: str, validation: bool) -> Reading:
     label = _VALIDATING.search(line)
-    if label and "loss" not in line[: label.start()].lower():
+    if label and not _A_RESULT.search(line, 0, label.start()):
         validation = True
     fields: list[tuple[Meaning, float, str]] = []
     total, decimal_comma = None, "," in line and not re.search(r"\d\.\d", line)
@@ -158,6 +233,12 @@ def _read_pairs(line: str, validation: bool) -> Reading:
             value = number(text, decimal_comma=decimal_comma and is_loss(means.name or ""))
             if means.name is StepSeries.LR and _ROUNDED_TO_ZERO.fullmatch(text):
                 continue
+            if means.role == "metric" and pair["total"] and (out_of := int(pair["total"])):
+                value *= (100 if "%" in line[pair.end() : pair.end() + 12] else 1) / out_of
+            if validation or (label and pair.start("number") > label.start()):
+                means = in_validation(means, label[1] if label else "val")
+            elif means.role == "metric":
+                means = _beside_a_loss(means, [earlier for earlier, _, _ in fields])
             fields.append((means, value, (pair["unit"] or pair["key_unit"] or "").lower()))
             total = int(pair["total"]) if means.role == "counter" and pair["total"] else total
     reading = from_fields(fields, validation=validation)
@@ -165,6 +246,16 @@ def _read_pairs(line: str, validation: bool) -> Reading:
     if validation and StepSeries.LOSS not in reading.values and " at " not in line:
         reading.counter = None  # It counts validation batches.
     return reading
+
+
+def _beside_a_loss(metric: Meaning, earlier: list[Meaning]) -> Meaning:
+    """In "val loss 0.6, acc 0.7", the accuracy is the validation's too."""
+    losses = [means for means in earlier if means.role in ("loss", "average", "val_loss")]
+    if not losses or losses[-1].role != "val_loss":
+        return metric
+    if len(losses) > 1 and all(means.name != metric.name for means in earlier):
+        return metric
+    return in_validation(metric, "test" if losses[-1].is_test else "val")
 
 
 def _count_from(brackets: re.Match[str], line: str, reading: Reading) -> None:

@@ -1,13 +1,16 @@
-"""Whether a log stops short of the total that it states, in steps or in epochs."""
+"""The total that a log states, in steps or in epochs, and whether it stops short of that."""
 
 import re
 from typing import Any
 
+from gputui.logs.length import Length
 from gputui.logs.reading import Reading
+from gputui.logs.text import is_closing_average, is_rich_bar
 
 _EPOCH = re.compile(r"\bepoch\W{0,3}(\d{1,9})(?: ?/ ?| of )(\d{1,9})\b", re.IGNORECASE)
 ENDED_ON_PURPOSE = re.compile(
-    r"train_runtime|early[ _-]?stop(ped|ping)?\b(?!\W*(patience|counter|=|: *(true|false|none|\d)))"
+    r"train_runtime(?!.*train_tokens_per_second)|train_steps_per_second"
+    r"|early[ _-]?stop(ped|ping)?\b(?!\W*(patience|counter|=|: *(true|false|none|\d)))"
     r"|stop(ped|ping) early|Signaling Trainer to stop|fit. stopped"
     r"|training (is |has )?(complete|finished|done|ended)|finished training"
     r"|(no improvement|not improved?|patience|target|budget).{0,80}\bstopping"
@@ -15,8 +18,9 @@ ENDED_ON_PURPOSE = re.compile(
     re.IGNORECASE,
 )
 _SKIP = re.compile(r"\bskipp(ing|ed) (th(e|is) )?(batch|step|update)\b(?! ?[:=])", re.IGNORECASE)
-_WORTH_A_LOOK = re.compile(r"epoch|stop|train|exiting|converged|skip", re.IGNORECASE)
+_WORTH_A_LOOK = re.compile(r"epoch|stop|train|exiting|converged|skip|Total optim", re.IGNORECASE)
 _LEAST_BAR_CHARS = 30
+_ANNOUNCED = re.compile(r"Total optimization steps = (\d[\d,]{0,15})")
 
 
 class _Count:
@@ -47,6 +51,7 @@ class _Count:
 class Totals:
     def __init__(self) -> None:
         self._steps, self._epochs = _Count("step"), _Count("epoch")
+        self.length = Length()
         self._has_ended = False
         self.skips_at_the_end = 0
         """The lines since the last loss that say a batch or a step was skipped."""
@@ -62,12 +67,19 @@ class Totals:
             self._has_ended = True
         elif _SKIP.search(line):
             self.skips_at_the_end += 1
-        elif epoch := _EPOCH.search(line):
-            self._epochs.note(int(epoch[1]), int(epoch[2]))
+        elif (epoch := _EPOCH.search(line)) and not is_rich_bar(line):
+            self.note_epoch(int(epoch[1]), int(epoch[2]))
+        elif announced := _ANNOUNCED.search(line):
+            self.length.stated_steps = int(announced[1].replace(",", ""))
+
+    def note_epoch(self, at: int, total: int) -> None:
+        self._epochs.note(at, total)
+        self.length.note_epoch(at, total)
 
     def note_reading(self, reading: Reading) -> None:
         """Takes a line that has a training loss or a step time."""
         self.skips_at_the_end = 0
+        self.length.note(reading)
         if reading.counter is not None and reading.total:
             self._steps.note(reading.counter, reading.total)
         if not reading.redrawn:
@@ -83,9 +95,8 @@ class Totals:
         at, total = state.get("global_step"), state.get("max_steps")
         if isinstance(at, int) and isinstance(total, int):
             self.note_exactly(at, total)
-        self._has_ended = any(
-            isinstance(row, dict) and "train_runtime" in row for row in state["log_history"]
-        )
+            self.length.stated_steps = total
+        self._has_ended = any(is_closing_average(repr(row)) for row in state["log_history"][-20:])
 
     def shortfall(self) -> str | None:
         """Where the log stops, such as "step 20 of 1,000", if that is short of its end."""

@@ -27,7 +27,13 @@ class Topic(Name):
     UNKNOWN_ERROR = "error", "the log ends with an error"
     """A log ends with an error that is not known to have ended its job."""
     CUT_SHORT = "short", "the log stops short of its total"
+    DOUBTFUL_LOSS = "doubtful_loss", "it is not known which number is the loss"
+    """A growing log has shown a second named loss, after the first was taken as the loss."""
 
+    UNKNOWN_LOSS = "unknown_loss", None
+    """No number of a log is taken as the loss. With no loss, the run cannot pass anyway."""
+    ABOUT_THE_FILE = "file", None
+    """How a log was read: which of several runs it is, or that it was resumed or overwritten."""
     NO_INSPECTION = "inspection", None
     """The search for silent mistakes has met an error."""
     BAD_LOGGED_VALUE = "log", None

@@ -4,7 +4,8 @@ import math
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from pathlib import Path
 
 from gputui import events
@@ -14,9 +15,12 @@ from gputui.logs.text import TextReader
 from gputui.plaintext import plain
 from gputui.protocol.logged import must_be_finite
 from gputui.protocol.notices import Topic
+from gputui.runs.rotation import RotatingTail
 from gputui.runs.tail import Tail
 
 _INTERVAL_S = 0.2
+_PROBES_HEAD_START_S = 3
+"""Remarks on printed steps wait so long, as the probe's steps may yet replace those."""
 _NON_FINITE = re.compile(rb"nan\b|inf\b")
 
 
@@ -28,6 +32,7 @@ class Follower:
         self._path = path
         self._reader = LogReader(pattern)
         self._add = add
+        self._first_step_at = math.inf
         self._ending = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -48,20 +53,24 @@ class Follower:
             self._add(events.Notice(t=0, topic=Topic.PROBE_OFF, text=f"The log reader gave up: {error!r}."))
 
     def _read_steps(self) -> None:
-        tail, ending = Tail(self._path), False
-        while self.wants_steps and not ending:
-            ending = self._ending.wait(_INTERVAL_S)
-            for chunk in tail.chunks():
-                if not self.wants_steps:
-                    return
-                self._reader.feed(chunk)
-                self._pass_on()
-            if ending:
-                self._reader.finish()
-            self._pass_on()
+        ending = False
+        with closing(RotatingTail(self._path)) as tail:
+            while self.wants_steps and not ending:
+                for chunk in tail.chunks(is_last=(ending := self._ending.is_set())):
+                    if not self.wants_steps:
+                        return
+                    self._reader.feed(chunk)
+                    self._pass_on(self._reader.records(live=True))
+                if ending:
+                    self._reader.finish()
+                self._pass_on(self._reader.records(live=True))
+                if ending or time.monotonic() > self._first_step_at + _PROBES_HEAD_START_S:
+                    self._pass_on(self._reader.remarks("--pattern"))
+                self._ending.wait(_INTERVAL_S)
 
-    def _pass_on(self) -> None:
-        for record in self._reader.records(live=True):
+    def _pass_on(self, records: Iterable[events.Record]) -> None:
+        for record in records:
+            self._first_step_at = min(self._first_step_at, time.monotonic())
             if self.wants_steps:
                 self._add(record)
 

@@ -141,7 +141,7 @@ CASES = {
     "C's minus NaN": ("step 1, loss 0.5\nstep 2, loss -nan\n", {"loss": {1: 0.5, 2: NAN}}),
     "two losses": (
         "step 1 D loss: 0.7 G loss: 1.5\nstep 2 D loss: 0.6 G loss: nan\n",
-        {"loss": {1: 0.7, 2: 0.6}, "g_loss": {1: 1.5, 2: NAN}},
+        {"loss": None, "d_loss": {1: 0.7, 2: 0.6}, "g_loss": {1: 1.5, 2: NAN}},
     ),
     "odd spellings": (
         "step 1 loss   = tf.Tensor(0.5, shape=())\nstep 2 loss: .nan\nstep 3 loss is NaN\nstep 4 loss=-1.#IND00\n",

@@ -11,6 +11,8 @@ from gputui.errors import UsageError
 @click.command("open")
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--follow", is_flag=True, help="Go on reading as the file grows, until stopped.")
+@click.option("--run", "only", metavar="NAME", help="Of several runs in it, read only this one.")
+@click.option("--loss", metavar="NAME", help="The series to take as the training loss.")
 @options.pattern_option
 @options.set_option
 @options.name_option
@@ -19,38 +21,29 @@ from gputui.errors import UsageError
 def open_file(
     file: Path,
     follow: bool,
+    only: str | None,
+    loss: str | None,
     pattern: str | None,
     assignments: tuple[str, ...],
     name: str | None,
     headless: bool,
     as_json: bool,
 ) -> int:
-    """Read a training log or a metrics file as a run."""
-    from gputui.analysis.judge import judge
-    from gputui.cli import watch
-    from gputui.cli.app import open_app
-    from gputui.cli.headless import print_verdict
-    from gputui.config.resolve import for_file
-    from gputui.logs import files
-    from gputui.recorder.launch import Placement
-    from gputui.recorder.sources import log
-    from gputui.runs import store
-    from gputui.runs.run import Run
+    """Read a training log, a metrics file or an output folder as a run.
 
-    files.check_readable(file)
+    It reads text, tables, JSON and TensorBoard's event files, also packed with gzip. Several runs in one file
+    or folder are stored one by one, and compared.
+    """
+    from gputui.cli import importing, watch
+    from gputui.config.resolve import for_file
+    from gputui.logs import search
+    from gputui.recorder.launch import Placement
+
     config = for_file(file, pattern, options.changes(assignments))
-    if follow:
-        return watch.start_and_watch(
-            config, Placement(name), headless=headless, detach=False, as_json=as_json
-        )
-    folder = store.create(config, name)
-    try:
-        log.import_into(folder)
-    except (UsageError, OSError, KeyboardInterrupt):
-        store.remove(folder)
-        raise
-    run = Run(folder)
-    folder.write_verdict(judge(run))
-    if options.wants_app(headless, as_json):
-        return open_app(folder, started=True)
-    return print_verdict(run, as_json=as_json).exit_code
+    if not follow:
+        folders = importing.store_runs(config, name, only, loss)
+        return importing.show(folders, headless=headless, as_json=as_json)
+    search.check_followable(file)
+    if only is not None or loss is not None:
+        raise UsageError("--run and --loss cannot go with --follow. There, --pattern chooses the loss.")
+    return watch.start_and_watch(config, Placement(name), headless=headless, detach=False, as_json=as_json)

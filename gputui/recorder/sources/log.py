@@ -1,7 +1,8 @@
 """Recording a log or a metrics file: all at once, or as it grows."""
 
+import codecs
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from gputui import events
@@ -9,84 +10,88 @@ from gputui.config.secrets import masked_text
 from gputui.encodings import encoding_of
 from gputui.errors import UsageError
 from gputui.logs import endings, files
-from gputui.logs.reader import LogReader
 from gputui.protocol.notices import Topic
 from gputui.recorder.journal import Journal
 from gputui.recorder.recorder import Recorder
 from gputui.runs.folder import RunFolder
+from gputui.runs.rotation import RotatingTail
 from gputui.runs.tail import end_of
 
-_KEPT_OUTPUT_BYTES = 1_000_000
-_MANY_SKIPS = 20
+_KEPT_OUTPUT_CHARS = 1_000_000
+_OVERWRITTEN = "The file was truncated or overwritten. What it has held since follows the earlier steps."
+
+
+class _Copy:
+    """Copies what a log gains to the run's output, which so keeps the lines that a rotation takes away."""
+
+    def __init__(self, path: Path, folder: RunFolder) -> None:
+        self.tail = RotatingTail(path, backlog_bytes=endings.TAIL_BYTES)
+        self._output_path = folder.output_path()
+        self._decoder: codecs.IncrementalDecoder | None = None
+
+    def catch_up(self, *, is_last: bool = False) -> None:
+        for chunk in self.tail.chunks(is_last=is_last):
+            self._decoder = self._decoder or codecs.getincrementaldecoder(encoding_of(chunk))("replace")
+            # The journal reports a full disk.
+            with suppress(OSError), self._output_path.open("ab") as output:
+                output.write(self._decoder.decode(chunk).encode())
 
 
 def record(recorder: Recorder) -> None:
     """Follows the file until the run is stopped or removed."""
-    folder = recorder.folder
-    with suppress(OSError):
-        folder.output_path().symlink_to(_file_of(folder))
-    recorder.start_reading(_file_of(folder))
-    while not recorder.stop.asked and folder.meta_path.exists():
-        recorder.tick()
-        recorder.signals.take()  # There is no job to pass any to, but the recorder's own can stop it.
-        recorder.watch_for_trouble()
-    recorder.drain()
-    # Removed first, as writing through the link would overwrite the user's log.
-    folder.output_path().unlink(missing_ok=True)
-    _conclude(folder, recorder.journal, _read_the_end(folder), stopped=True)
+    folder, config = recorder.folder, recorder.folder.meta.config
+    copy, has_warned = _Copy(Path(config.file or ""), folder), False
+    recorder.start_reading(Path(config.file or ""))
+    with closing(copy.tail):
+        while not recorder.stop.asked and folder.meta_path.exists():
+            copy.catch_up()
+            if copy.tail.overwrites and not has_warned:
+                has_warned = True
+                recorder.journal.add(files.notice(Topic.ABOUT_THE_FILE, _OVERWRITTEN))
+            recorder.tick()
+            recorder.signals.take()  # There is no job to pass any to, but the recorder's own can stop it.
+            recorder.watch_for_trouble()
+        recorder.drain()
+        copy.catch_up(is_last=True)
+    text = end_of(folder.output_path(), endings.TAIL_BYTES).decode(errors="replace")
+    _conclude(recorder.journal, endings.read(text, config.pattern), stopped=True)
 
 
-def import_into(folder: RunFolder) -> None:
-    """Reads the whole file, with no recorder. Raises UsageError if it has no metrics and no error."""
+def import_into(folder: RunFolder, log: files.Log, loss: str | None = None) -> None:
+    """Reads a whole log, with no recorder. Raises NoMetrics if it has no metrics and no error."""
     journal, pattern = Journal(folder, 0), folder.meta.config.pattern
-    reader = LogReader(pattern)
-    for event in files.read(_file_of(folder), reader):
-        journal.add(event)
+
+    def add(record: events.Record) -> None:
+        journal.add(record)
         journal.flush()
-    ending = endings.LastWords() if reader.read_a_document else _read_the_end(folder)
-    if not (reader.axis.found or ending.failure or ending.unknown_error):
-        raise files.no_metrics(_file_of(folder), pattern)
-    if ending == endings.LastWords() and (words := _why_cut_short(reader)):
-        journal.add(events.Notice(t=time.time(), topic=Topic.CUT_SHORT, text=words))
-    _conclude(folder, journal, ending, stopped=False)
+
+    outcome = log.read(files.Request(add, lambda: folder.events_path(0).write_bytes(b""), pattern, loss))
+    ending = endings.read(outcome.last_text, pattern) if outcome.may_hold_errors else endings.LastWords()
+    if not (outcome.has_metrics or ending.failure or ending.unknown_error):
+        raise files.NoMetrics(log.path, pattern)
+    if ending == endings.LastWords() and outcome.cut_short:
+        journal.add(files.notice(Topic.CUT_SHORT, outcome.cut_short))
+    folder.output_path().write_text(outcome.last_text[-_KEPT_OUTPUT_CHARS:], encoding="utf-8", newline="")
+    _conclude(journal, ending, stopped=False)
     journal.flush()
     if journal.problem:
         raise UsageError(f"Cannot write a run in {folder.path}: {journal.problem}.")
 
 
-def _why_cut_short(reader: LogReader) -> str | None:
-    if place := reader.totals.shortfall():
-        return f"The log stops at {place}, and does not say why. The job has died, or is still going."
-    if (skips := reader.totals.skips_at_the_end) >= _MANY_SKIPS:
-        return f"After its last loss, the log has {skips:,} lines that say a batch or a step was skipped."
-    if reader.bytes_since_a_step > endings.TAIL_BYTES and not reader.read_a_document:
-        return (
-            "The log goes on for megabytes after its last loss, and gputui reads only their end for errors."
-        )
-    return None
+def add_notice(folder: RunFolder, text: str) -> None:
+    """Adds a remark on the file to a run that has been imported."""
+    journal = Journal(folder, 0)
+    journal.add(files.notice(Topic.ABOUT_THE_FILE, text))
+    journal.flush()
 
 
-def _file_of(folder: RunFolder) -> Path:
-    return Path(folder.meta.config.file or "")
-
-
-def _last_text(folder: RunFolder, size_bytes: int) -> str:
-    data = end_of(_file_of(folder), size_bytes)
-    return data.decode(encoding_of(data), "replace")
-
-
-def _read_the_end(folder: RunFolder) -> endings.LastWords:
-    return endings.read(_last_text(folder, endings.TAIL_BYTES), folder.meta.config.pattern)
-
-
-def _conclude(folder: RunFolder, journal: Journal, ending: endings.LastWords, *, stopped: bool) -> None:
-    """Keeps the file's end as the run's output, and records how it says the job ended."""
-    folder.output_path().write_text(_last_text(folder, _KEPT_OUTPUT_BYTES), encoding="utf-8", newline="")
+def _conclude(journal: Journal, ending: endings.LastWords, *, stopped: bool) -> None:
+    """Records how the log says that the job ended."""
     if ending.failure:
         journal.add(ending.failure)
     elif ending.unknown_error:
         quoted = masked_text(ending.unknown_error)
         words = f"The log has an error near its end, which may have ended the job: {quoted}"
-        journal.add(events.Notice(t=time.time(), topic=Topic.UNKNOWN_ERROR, text=words))
+        journal.add(files.notice(Topic.UNKNOWN_ERROR, words))
     was_stopped = (stopped or ending.was_interrupted) and not ending.failure
     journal.add(events.Exit(t=time.time(), code=1 if ending.failure else 0, stopped=was_stopped))

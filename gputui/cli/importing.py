@@ -1,0 +1,103 @@
+"""Storing the runs of a file or a folder, and showing them."""
+
+import os
+import sys
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gputui.analysis.judge import judge
+from gputui.cli import options
+from gputui.cli.app import open_app
+from gputui.cli.headless import print_verdict
+from gputui.config.run_config import Config
+from gputui.errors import UsageError, suggest
+from gputui.logs import choice, search
+from gputui.logs.files import Log, NoMetrics
+from gputui.plaintext import plain
+from gputui.recorder.sources import log as log_source
+from gputui.report.text.lines import gap, hanging, muted, strong, text
+from gputui.report.text.marks import status_mark
+from gputui.report.text.terminal import Terminal
+from gputui.runs import store
+from gputui.runs.folder import RunFolder
+from gputui.runs.history import verdict_in
+from gputui.runs.references import grouped
+from gputui.runs.run import Run
+
+MOST_RUNS = 200
+
+
+def store_runs(config: Config, name: str | None, only: str | None, loss: str | None) -> list[RunFolder]:
+    """Makes a run of each log that has metrics, or none at all if one cannot be read."""
+    path = Path(config.file or "")
+    try:
+        logs = _selected(search.logs_in(path, config.pattern), only, path)
+    except OSError as error:
+        raise UsageError(f"{error.filename or path} cannot be read: {error.strerror}.") from None
+    set_id = os.urandom(4).hex() if len(logs) > 1 else None
+    folders: list[RunFolder] = []
+    try:
+        for log in logs:
+            own_name = f"{name} {log.name}" if name and set_id else name or log.name
+            folders.append(store.create(replace(config, file=str(log.path)), plain(own_name), sweep=set_id))
+            try:
+                log_source.import_into(folders[-1], log, loss)
+            except NoMetrics:
+                if len(logs) == 1:
+                    raise
+                store.remove(folders.pop())
+        if not folders:
+            raise NoMetrics(path, config.pattern)
+    except (UsageError, OSError, KeyboardInterrupt):
+        for folder in folders:
+            store.remove(folder)
+        raise
+    for folder in folders:
+        if len(folders) > 1:
+            words = f"{folder.meta.name} is one of {len(folders)} runs in {path.name}, each stored by itself."
+            log_source.add_notice(folder, f"{words} `gputui compare {set_id}` shows them together.")
+        folder.write_verdict(judge(Run(folder)))
+    return folders
+
+
+def _selected(logs: list[Log], only: str | None, path: Path) -> list[Log]:
+    names = [log.name for log in logs]
+    if only is not None:
+        if only not in names:
+            raise UsageError(f"{path} has no run '{only}'. {suggest(only, names)}")
+        return [logs[names.index(only)]]
+    if len(logs) > MOST_RUNS:
+        raise UsageError(
+            f"{path} has {len(logs):,} runs, and {MOST_RUNS} is the limit. "
+            f"Choose one with --run NAME: {choice.listed(names)}."
+        )
+    return logs
+
+
+def show(folders: list[RunFolder], *, headless: bool, as_json: bool) -> int:
+    """Shows the runs, and returns the exit code. Of several, the first that went wrong stands for all."""
+    verdicts = [verdict_in(folder) for folder in folders]
+    lead = next((index for index, verdict in enumerate(verdicts) if verdict.exit_code), 0)
+    wants_app = options.wants_app(headless, as_json)
+    if len(folders) == 1 and wants_app:
+        return open_app(folders[0], started=True)
+    if len(folders) == 1 or as_json:
+        return print_verdict(Run(folders[lead]), as_json=as_json).exit_code
+    groups = grouped(folders)
+    if wants_app:
+        from gputui.tui.screens.compare import CompareScreen
+
+        open_app(screen=lambda: CompareScreen(groups))
+    else:
+        from gputui.cli.commands.compare import print_comparison
+
+        print_comparison(groups, markdown=False, as_json=False)
+        print()
+    terminal = Terminal(sys.stdout)
+    for verdict in verdicts:
+        words = strong(verdict.name) + muted(f" {verdict.id}  ") + text(verdict.headline)
+        terminal.print(hanging(status_mark(verdict.status) + gap(2), words, terminal.width))
+    hint = f"`gputui compare {folders[0].meta.sweep}` shows them again, and `gputui show ID` shows one."
+    terminal.print([[], *hanging([], muted(hint), terminal.width)])
+    return verdicts[lead].exit_code

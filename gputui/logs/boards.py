@@ -1,0 +1,124 @@
+"""Which event files make one run.
+
+The files of a folder are taken in the order in which they began. One that logs a tag from its first step
+again is another run. Any other goes on with the run before it, as after a resume or for a test.
+"""
+
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from gputui.logs.fields import VALIDATION, is_of_validation, meaning
+from gputui.logs.tfevents import EventFile, Points
+
+_SPLITS = VALIDATION | {"train", "training"}
+_BOOKKEEPING = ("hp_metric", "epoch", "train/epoch")
+
+
+@dataclass
+class Board:
+    """The scalars of one run."""
+
+    folder: Path
+    files: list[EventFile] = field(default_factory=list)
+    tags: dict[str, Points] = field(default_factory=dict)
+    pauses: set[float] = field(default_factory=set)
+    """The times of the values that follow a pause: each tag's first in a file, and those of a resume."""
+    redone: int = 0
+    """How many values a resumed job has logged anew. The earlier ones are left out, unless they are NaN."""
+    lost_nans: dict[str, Points] = field(default_factory=dict)
+
+    def goes_on_in(self, file: EventFile) -> bool:
+        shared = [tag for tag in file.tags if tag in self.tags and tag not in _BOOKKEEPING]
+        if not shared:
+            return True
+        tag = max(shared, key=lambda tag: (meaning(tag).role == "loss", len(file.tags[tag])))
+        old, new = self.tags[tag], file.tags[tag]
+        is_one_more_result = len(new) == 1 and meaning(tag).role != "loss"
+        return is_one_more_result or (new.steps[0] > old.steps[0] and new.times[0] >= old.times[-1])
+
+    def add(self, file: EventFile) -> None:
+        self.files.append(file)
+        for tag, new in file.tags.items():
+            if tag in _BOOKKEEPING:
+                continue
+            points = self.tags.setdefault(tag, Points())
+            self.pauses.add(new.times[0])
+            for index, (time, step, value) in enumerate(zip(new.times, new.steps, new.values, strict=True)):
+                goes_back = len(points) > 0 and step < points.steps[-1] + (index == 0 and len(new) > 1)
+                if goes_back and step > points.steps[0] and not _has_restarted(points):
+                    self._drop_from(tag, step)
+                    self.pauses.add(time)
+                points.add(time, step, value)
+
+    def _drop_from(self, tag: str, step: int) -> None:
+        points = self.tags[tag]
+        kept = bisect_left(points.steps, step)
+        self.redone += len(points) - kept
+        for index in range(kept, len(points)):
+            if not math.isfinite(points.values[index]):
+                lost = self.lost_nans.setdefault(tag, Points())
+                lost.add(points.times[index], points.steps[index], points.values[index])
+        del points.times[kept:], points.steps[kept:], points.values[kept:]
+
+
+def _has_restarted(points: Points) -> bool:
+    """Whether its steps go down somewhere, as a count of each epoch's batches does."""
+    return bool((np.diff(points.steps) < 0).any())
+
+
+def boards_of(files: list[EventFile], *, may_merge_up_to: Path) -> list[Board]:
+    """The runs in some files. A subfolder that holds only a part of a run joins its parent."""
+    by_folder: defaultdict[Path, list[EventFile]] = defaultdict(list)
+    with_files = {file.path.parent for file in files}
+    for file in files:
+        by_folder[_home_of(file, with_files, may_merge_up_to)].append(file)
+    boards: list[Board] = []
+    for folder, members in by_folder.items():
+        boards.append(Board(folder))
+        for file in sorted(members, key=lambda file: (file.began, file.path.name)):
+            if not boards[-1].goes_on_in(file):
+                boards.append(Board(folder))
+            boards[-1].add(file)
+    return sorted(boards, key=lambda board: board.files[0].began)
+
+
+def _home_of(file: EventFile, with_files: set[Path], top: Path) -> Path:
+    """The folder of a file's run. Its tags are renamed to say which subfolder they were in."""
+    folder = file.path.parent
+    above = [parent for parent in folder.parents if parent == top or top in parent.parents]
+    if len(file.tags) == 1:
+        # add_scalars("loss", {"train": ...}) writes the tag "loss" in a folder named loss_train.
+        ((tag, points),) = file.tags.items()
+        start = f"{tag.replace('/', '_')}_"
+        for parent in filter(with_files.__contains__, above):
+            if (below := folder.relative_to(parent).as_posix()).replace("/", "_").startswith(start):
+                file.tags = {f"{tag}/{below[len(start) :]}": points}
+                return parent
+    split = folder.name.lower()
+    if split in _SPLITS and above:
+        if split in VALIDATION:
+            file.tags = {
+                tag if is_of_validation(tag) and "/" in tag else f"{split}/{tag}": points
+                for tag, points in file.tags.items()
+                if not tag.endswith("_vs_iterations")  # Keras logs each result twice.
+            }
+        return folder.parent
+    return folder
+
+
+def join_resumed(boards: list[Board]) -> list[Board]:
+    """Joins the boards of a Trainer's output folder, which has one folder for each start of the job."""
+    joined: list[Board] = []
+    for board in boards:
+        first = next((file for file in board.files if file.tags), None)
+        if joined and first and joined[-1].goes_on_in(first):
+            for file in board.files:
+                joined[-1].add(file)
+        else:
+            joined.append(board)
+    return joined

@@ -1,0 +1,120 @@
+"""Splitting a table of several runs, as wandb exports them, into a table for each run.
+
+A chart's export has columns named "RUN - METRIC". A table that is put together from several runs' histories
+has a column that names the run.
+"""
+
+import csv
+import io
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gputui.encodings import encoding_of
+from gputui.errors import UsageError
+from gputui.logs.content import MAX_DOCUMENT_BYTES, Content, megabytes
+from gputui.logs.tables import Table, cells_of, column, run_of
+from gputui.protocol.logged import words_of
+
+_MOST_TITLE_ROWS = 20
+_RUN_COLUMNS = (
+    "run id",
+    "run",
+    "run name",
+    "name",
+    "experiment",
+    "trial",
+    "trial id",
+    "model",
+    "fold",
+    "seed",
+)
+
+
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+
+    @property
+    def runs(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, map(run_of, self.names))))
+
+    @property
+    def run_columns(self) -> list[int]:
+        return [index for index, name in enumerate(self.names) if " ".join(words_of(name)) in _RUN_COLUMNS]
+
+
+def may_hold_several_runs(content: Content) -> bool:
+    header = _header(content)
+    return header is not None and len(header.runs) > 1
+
+
+def split(content: Content) -> dict[str, bytes]:
+    """The table of each run, by the run's name. It is empty for any other file."""
+    header = _header(content)
+    if header is None or not (len(header.runs) > 1 or header.run_columns):
+        return {}
+    if content.size > MAX_DOCUMENT_BYTES:
+        limit = megabytes(MAX_DOCUMENT_BYTES)
+        raise UsageError(f"{content.path}: a table that names its runs can be {limit} at most.")
+    lines = content.text().splitlines()[header.line + 1 :]
+    rows = [
+        cells for line in lines if any(cells := cells_of(line, header.delimiter)) and cells != header.names
+    ]
+    tables = dict(_by_columns(header, rows)) if len(header.runs) > 1 else _by_rows(content, header, rows)
+    return {name: _as_text(table, header.delimiter) for name, table in tables.items()}
+
+
+def _header(content: Content) -> _Header | None:
+    lines = content.head.decode(encoding_of(content.head), "replace").splitlines()[:_MOST_TITLE_ROWS]
+    for index, line in enumerate(lines):
+        table = Table.starting_at(line, lambda problem: None)
+        if table and table.delimiter in ",;\t" and len(table.names) > 1:
+            return _Header(index, table.delimiter, table.names)
+    return None
+
+
+def _by_columns(header: _Header, rows: list[list[str]]) -> Iterator[tuple[str, list[list[str]]]]:
+    names = header.names
+    shared = [index for index, name in enumerate(names) if not run_of(name)]
+    has_a_counter = any(column(names[index]).role == "counter" for index in shared)
+    for run in header.runs:
+        own = [index for index, name in enumerate(names) if run_of(name) == run]
+        # The chart's own axis is the step. Beside it wandb adds each run's count of log calls.
+        own = [index for index in own if not (has_a_counter and column(names[index]).role == "counter")]
+        if len({names[index] for index in own}) == len(own):
+            yield run, _picked([names, *rows], shared, own)
+            continue
+        copies: defaultdict[int, list[int]] = defaultdict(list)  # Runs may share a name.
+        for index in own:
+            copies[names[:index].count(names[index])].append(index)
+        for copy, indices in copies.items():
+            yield f"{run} ({copy + 1})", _picked([names, *rows], shared, indices)
+
+
+def _picked(rows: list[list[str]], shared: list[int], own: list[int]) -> list[list[str]]:
+    def cells(row: list[str], indices: list[int]) -> list[str]:
+        return [row[index] if index < len(row) else "" for index in indices]
+
+    return [cells(row, shared + own) for row in rows if any(cells(row, own))]
+
+
+def _by_rows(content: Content, header: _Header, rows: list[list[str]]) -> dict[str, list[list[str]]]:
+    tables: defaultdict[str, list[list[str]]] = defaultdict(lambda: [header.names])
+    columns = header.run_columns
+    for row in rows:
+        if len(row) > max(columns):
+            words = [f"{header.names[i]} {row[i]}" if row[i].isdigit() else row[i] for i in columns]
+            tables[" ".join(words).strip() or "unnamed"].append(row)
+    if len(tables) > 1 and all(len(table) == 2 for table in tables.values()):
+        if header.names[columns[0]].lower() == "seed":  # It is drawn anew for each step.
+            return {}
+        raise UsageError(f"{content.path} has one row for each run, and no curves. Export a chart's data.")
+    return dict(tables) if len(tables) > 1 else {}
+
+
+def _as_text(table: list[list[str]], delimiter: str) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows(table)
+    return text.getvalue().encode()

@@ -1,0 +1,213 @@
+"""The runs in a file or a folder. Each is read by itself, so that two are never mixed.
+
+In a folder, a run is the first of these that it has: event files; a Trainer's latest trainer_state.json, or a
+framework's own table; and, if there is none of those anywhere, each text log.
+"""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from gputui.errors import UsageError
+from gputui.logs import boards, exports, tfevents
+from gputui.logs.boards import Board
+from gputui.logs.content import Content
+from gputui.logs.fields import meaning
+from gputui.logs.files import EventLog, Log, TextLog, document_in
+from gputui.protocol.logged import is_loss
+
+MOST_FILES = 100_000
+_STATE = "trainer_state.json"
+_TABLES = (
+    "trainer_log.jsonl",
+    "logging.jsonl",
+    "metrics.csv",
+    "results.csv",
+    "progress.csv",
+    "metrics.jsonl",
+)
+_TEXT = re.compile(r".*\.(log|out|txt|csv|tsv|jsonl)|metrics\.json|scalars\.json|history\.json")
+_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+_SKIPPED = ("__pycache__", "node_modules", "site-packages")
+
+
+def logs_in(path: Path, pattern: str | None = None) -> list[Log]:
+    """They have different names. The one that a person most likely means comes first."""
+    if not path.is_dir():
+        logs = _in_file(path, path.name, pattern)
+    elif (path / "meta.json").is_file() and any(path.glob("events*.jsonl")):
+        raise UsageError(f"{path} is a run's folder. `gputui show` opens it.")
+    elif not (logs := _in_folder(path.resolve(), pattern)):
+        raise UsageError(
+            f"{path} has no log. gputui looked for TensorBoard's event files, {_STATE}, metrics.csv, and "
+            "files that end in .log, .out, .txt, .csv or .jsonl."
+        )
+    left = Counter(log.name for log in logs)
+    shared = {name for name, count in left.items() if count > 1}
+    for log in logs:
+        if log.name in shared:
+            left[log.name] -= 1
+            log.name = f"{log.name} ({left[log.name] + 1})"
+    return logs
+
+
+def check_followable(path: Path) -> None:
+    if path.is_dir():
+        kind = "a folder"
+    elif (content := Content(path)).is_packed:
+        kind = "packed with gzip"
+    elif tfevents.is_event_file(content):
+        kind = "a TensorBoard event file"
+    elif exports.may_hold_several_runs(content):
+        kind = "a table of several runs"
+    elif b'"log_history"' in content.head:
+        kind = "one JSON document"
+    else:
+        return
+    raise UsageError(
+        f"--follow reads a text log as it grows, and {path} is {kind}. Open it without --follow."
+    )
+
+
+def _checked(path: Path) -> Content:
+    content = Content(path)
+    content.check()
+    return content
+
+
+def _in_file(path: Path, name: str, pattern: str | None) -> list[Log]:
+    content = _checked(path)
+    if tfevents.is_event_file(content) or (".tfevents." in path.name and b"\0" in content.head):
+        board = Board(path.parent)
+        board.add(tfevents.read(content))
+        return [EventLog(name, path, board)]
+    tables = {} if pattern else exports.split(content)
+    return [TextLog(run, content, table) for run, table in tables.items()] or [TextLog(name, content)]
+
+
+def _in_folder(top: Path, pattern: str | None) -> list[Log]:
+    paths = list(_files_under(top))
+    logs = [] if pattern else _of_frameworks(top, paths)
+    if not logs:
+        texts = sorted((path for path in paths if _TEXT.fullmatch(_unpacked_name(path))), key=_age)
+        logs = [log for path in texts for log in _in_file(path, _name(path, top), pattern)]
+    return logs
+
+
+def _of_frameworks(top: Path, paths: list[Path]) -> list[Log]:
+    event_paths = [path for path in paths if "tfevents" in path.name and ".profile-empty" not in path.name]
+    found = boards.boards_of([tfevents.read(_checked(path)) for path in event_paths], may_merge_up_to=top)
+    found = [board for board in found if board.tags or any(file.damage for file in board.files)]
+    logs: list[Log] = []
+    taken = set()
+    for folder, state in _trainer_states(paths, top).items():
+        own = [
+            board
+            for board in found
+            if board.folder in (folder, folder / "logs") or board.folder.parent == folder / "runs"
+        ]
+        found = [board for board in found if all(board is not one for one in own)]
+        logs += _of_a_trainer(_name(folder, top), folder, state, boards.join_resumed(own))
+        taken.add(folder)
+    # Lightning's logger for tables and that for TensorBoard may share a folder.
+    taken |= {board.folder for board in found if any(map(is_loss, board.tags))}
+    for path in sorted((one for one in paths if _unpacked_name(one) in _TABLES), key=_preference):
+        if path.parent not in taken:
+            taken.add(path.parent)
+            found = [board for board in found if board.folder != path.parent]
+            logs += _in_file(path, _name(path.parent, top), None)
+    logs += [EventLog(_name(board.folder, top), board.folder, board) for board in found]
+    return sorted(logs, key=_newest_first)
+
+
+def _of_a_trainer(name: str, folder: Path, state: Content, its_boards: list[Board]) -> list[Log]:
+    """Its state has the whole run up to a checkpoint. Its events have the step times, and may go further."""
+    logs: list[Log] = [EventLog(name, folder, board) for board in its_boards]
+    document = document_in(state)
+    history = document.get("log_history") if isinstance(document, dict) else None
+    rows = [row for row in history if isinstance(row, dict)] if isinstance(history, list) else []
+    losses = [
+        (row["step"], row["loss"]) for row in rows if "loss" in row and isinstance(row.get("step"), int)
+    ]
+    same = [log for log in logs if isinstance(log, EventLog) and _shares_a_loss(log.board, losses)]
+    if same and isinstance(total := document.get("max_steps"), int) and 0 < total < 2**53:
+        same[-1].total_steps = total
+    if same:
+        steps = _losses_of(same[-1].board)
+        if min(steps) <= losses[0][0] and max(steps) >= losses[-1][0]:
+            return logs
+        if max(steps) <= losses[-1][0]:
+            logs = [log for log in logs if log is not same[-1]]
+    elif not losses and logs:
+        return logs
+    # LLaMA-Factory's own table goes on past the last checkpoint.
+    table = folder / _TABLES[0]
+    return [
+        *logs,
+        TextLog(name, _checked(table) if table.is_file() and state.path.parent != folder else state),
+    ]
+
+
+def _losses_of(board: Board) -> dict[int, float]:
+    tags = [tag for tag in board.tags if meaning(tag).role == "loss"]
+    points = max((board.tags[tag] for tag in tags), key=len, default=None)
+    return dict(zip(points.steps, points.values, strict=True)) if points else {}
+
+
+def _shares_a_loss(board: Board, losses: list[tuple[int, object]]) -> bool:
+    """Whether the last step that both have has the same loss in both."""
+    logged = _losses_of(board)
+    step, loss = next(((step, loss) for step, loss in reversed(losses) if step in logged), (0, None))
+    return isinstance(loss, int | float) and not abs(logged[step] - loss) > 1e-4 * (1 + abs(loss))
+
+
+def _trainer_states(paths: list[Path], top: Path) -> dict[Path, Content]:
+    """The latest state of each output folder: its last checkpoint's, or the one saved at the end."""
+    latest: dict[Path, tuple[int, Path]] = {}
+    for path in (path for path in paths if _unpacked_name(path) == _STATE):
+        checkpoint = _CHECKPOINT.fullmatch(path.parent.name) if path.parent != top else None
+        if checkpoint:
+            folder, step = path.parent.parent, int(checkpoint[1])
+        else:
+            found = re.search(rb'"global_step": *(\d{1,15})', Content(path).head)
+            folder, step = path.parent, int(found[1]) + 1 if found else 0
+        latest[folder] = max(latest.get(folder, (-1, path)), (step, path))
+    return {folder: _checked(path) for folder, (_, path) in latest.items()}
+
+
+def _files_under(top: Path) -> Iterator[Path]:
+    seen = 0
+    for folder, subfolders, names in os.walk(top):
+        subfolders[:] = sorted(
+            name for name in subfolders if not name.startswith(".") and name not in _SKIPPED
+        )
+        seen += len(names) + len(subfolders)
+        if seen > MOST_FILES:
+            raise UsageError(f"{top} has over {MOST_FILES:,} files. Open the folder of one run, or its log.")
+        paths = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+        # A packed copy beside its original is the same log.
+        yield from (p for p in paths if p.is_file() and not (p.suffix == ".gz" and p.stem in names))
+
+
+def _unpacked_name(path: Path) -> str:
+    return path.name.removesuffix(".gz")
+
+
+def _preference(path: Path) -> int:
+    return _TABLES.index(_unpacked_name(path))
+
+
+def _name(path: Path, top: Path) -> str:
+    return top.name if path == top else path.relative_to(top).as_posix()
+
+
+def _age(path: Path) -> float:
+    return -path.stat().st_mtime
+
+
+def _newest_first(log: Log) -> float:
+    if isinstance(log, TextLog):
+        return _age(log.path)
+    return -max((points.times[-1] for points in log.board.tags.values()), default=0)
