@@ -92,7 +92,7 @@ def show(folders: list[RunFolder], *, headless: bool, as_json: bool) -> int:
     else:
         from gputui.cli.commands.compare import print_comparison
 
-        print_comparison(groups, markdown=False, as_json=False)
+        print_comparison(groups, None, markdown=False, as_json=False)
         print()
     terminal = Terminal(sys.stdout)
     for verdict in verdicts:

@@ -49,7 +49,7 @@ class _Axis:
         at, after = before.clip(0), (before + 1).clip(max=last)
         is_between = (before < 0) | (self._logged[at] <= logged)
         is_between &= (before == last) | (logged <= self._logged[after] + 1) | (logged == self._logged[at])
-        by_time = self.steps[at]
+        by_time: Steps = self.steps[at]
         # Values that were all written after the training have times that say nothing.
         has_telling_times = len(np.unique(by_time)) >= _LEAST_SHARE * len(points) and (
             len(points) > 1 or logged[0] <= 1
@@ -62,7 +62,8 @@ class _Axis:
         shift = self.steps[at] - self._logged[at]
         if last and self.steps[1] == self._logged[1]:  # Only a step 0 has moved.
             shift = np.where(at == 0, 0, shift)
-        return np.maximum(logged + shift, 1)
+        steps: Steps = np.maximum(logged + shift, 1)
+        return steps
 
 
 class Scalars:

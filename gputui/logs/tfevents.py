@@ -158,12 +158,11 @@ def _scalars_in(event: bytes) -> tuple[float, int, list[tuple[str, float]]]:
     step, scalars = _signed(fields.get(_STEP, b"\0")), []
     for _, data in _fields(fields.get(_SUMMARY, b"")):
         value = dict(_fields(data))
+        number = None
         if _SIMPLE_VALUE in value:
             number = _shortest(struct.unpack("<f", value[_SIMPLE_VALUE])[0])
         elif _TENSOR in value and b"hparams" not in value.get(_METADATA, b""):
             number = _only_number_in(value[_TENSOR])
-        else:
-            continue
         if number is not None:
             scalars.append((value.get(_TAG, b"").decode(errors="replace"), number))
     return time if math.isfinite(time) else 0.0, min(max(step, 0), 2**52), scalars

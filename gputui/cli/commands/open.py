@@ -14,6 +14,7 @@ from gputui.errors import UsageError
 @click.option("--run", "only", metavar="NAME", help="Of several runs in it, read only this one.")
 @click.option("--loss", metavar="NAME", help="The series to take as the training loss.")
 @options.pattern_option
+@options.notify_option
 @options.set_option
 @options.name_option
 @options.headless_option
@@ -24,6 +25,7 @@ def open_file(
     only: str | None,
     loss: str | None,
     pattern: str | None,
+    notify: str | None,
     assignments: tuple[str, ...],
     name: str | None,
     headless: bool,
@@ -34,6 +36,8 @@ def open_file(
     It reads text, tables, JSON and TensorBoard's event files, also packed with gzip. Several runs in one file
     or folder are stored one by one, and compared.
     """
+    from msgspec.structs import replace
+
     from gputui.cli import importing, watch
     from gputui.config.resolve import for_file
     from gputui.logs import search
@@ -41,9 +45,12 @@ def open_file(
 
     config = for_file(file, pattern, options.changes(assignments))
     if not follow:
+        if notify is not None:
+            raise UsageError("--notify needs --follow. Without it the verdict comes at once.")
         folders = importing.store_runs(config, name, only, loss)
         return importing.show(folders, headless=headless, as_json=as_json)
     search.check_followable(file)
     if only is not None or loss is not None:
         raise UsageError("--run and --loss cannot go with --follow. There, --pattern chooses the loss.")
+    config = replace(config, notify=notify)
     return watch.start_and_watch(config, Placement(name), headless=headless, detach=False, as_json=as_json)
