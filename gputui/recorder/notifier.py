@@ -6,6 +6,7 @@ for the command, signal it and count its memory. So, too, it outlives a recorder
 
 import hashlib
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -22,6 +23,9 @@ def main() -> None:
     """The arguments are the run's folder, and which ends to tell of: always, on_failure or never."""
     folder, ends = RunFolder(Path(sys.argv[1])), sys.argv[2]
     command = os.environ.pop(variables.NOTIFY)
+    # A scheduler signals every process of a job whose time is up, and that is news. This ends with the run.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
     for step in sys.stdin:
         time.sleep(_WAIT_FOR_STACKS_S)
         _tell(folder, command, f"stall.{step.strip()}", _stall(folder))

@@ -103,7 +103,7 @@ def _script(config: Config, cwd: Path) -> tuple[str | None, Path | None]:
     if any(word.startswith("cd ") or " cd " in word for word in config.command or ()):
         return None, None  # A file of that name here would not be the one that runs.
     names = programs(config.command) if config.command else [(config.workload or "").rpartition(":")[0]]
-    for name in reversed(names):
+    for name in filter(None, reversed(names)):
         for candidate in (name, name.removesuffix(".py") + "/__main__.py"):
             path = Path(os.path.realpath(cwd / candidate))
             content = _content(path)

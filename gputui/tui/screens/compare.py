@@ -9,6 +9,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Grid, VerticalScroll
 
+from gputui.analysis import same_code
 from gputui.analysis.comparison import Group, compare, verdicts_of
 from gputui.analysis.goals import Goal
 from gputui.errors import UsageError
@@ -140,10 +141,13 @@ class CompareScreen(Page):
         return self._charts[slot] if self._charts else None
 
     def _title(self, cells: int) -> list[Line]:
+        ranking = self.comparison.ranking
         parts = [
             strong("Compare", "accent"),
             muted("against ") + text(self._groups[self.comparison.baseline].label),
             muted(f"by {'time' if self._by_time else 'step'}"),
+            text("the code differs", "warn") if same_code.differences(verdicts_of(self._groups)) else [],
+            muted(f"{ranking.goal.direction} {ranking.goal.name} is best") if ranking else [],
             muted(f"speed is by {self.comparison.judged_on}, with its 95% interval"),
         ]
         return [fit_parts(parts, cells)]

@@ -64,7 +64,8 @@ class GoalDialog(Dialog[Goal]):
     @property
     def _shown(self) -> list[Goal]:
         words = self._entry.value.lower().split()
-        return [goal for name, goal in self._goals.items() if all(word in name.lower() for word in words)]
+        found = [goal for name, goal in self._goals.items() if all(word in name.lower() for word in words)]
+        return sorted(found, key=lambda goal: [goal.name.lower()] != words)  # An exact match comes first.
 
     @property
     def _chosen(self) -> Goal | None:

@@ -36,7 +36,7 @@ class RunsScreen(FilteredPage):
         Binding("s", "sort", "sort", tooltip="Sort by the next column"),
         RANK,
         Binding("S", "reverse", show=False, tooltip="Reverse the order"),
-        Binding("n", "rename", "name", tooltip="Rename the run"),
+        Binding("n", "rename", show=False, tooltip="Rename the run"),
         Binding("r", "again", show=False, tooltip="Run it again with the same settings"),
         Binding("d,delete", "delete", "delete", tooltip="Delete the marked runs, or this one"),
         Binding("escape", "back", show=False, tooltip="Drop the filter, then go back"),
