@@ -3,6 +3,8 @@
 from collections.abc import Callable
 
 from gputui.analysis.checks import Checked
+from gputui.analysis.metrics.logged import VAL_LOSS
+from gputui.analysis.metrics.loss import decrease_pct
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Cause, Status
 from gputui.config.kinds import Kind
@@ -17,8 +19,7 @@ def headline(run: RunData, status: Status, cause: Cause | None, checked: Checked
             return cause.message
         sentence, _, rest = cause.message.partition(". ")
         return f"{sentence.removesuffix('.')}{_caveats(run)}. {rest}".rstrip()
-    planned = run.config.steps
-    progress = f"{metrics.steps:,} of {plural(planned, 'step')}" if planned else plural(metrics.steps, "step")
+    progress = _progress(metrics)
     if status == "running":
         return f"Still going, after {progress}."
     if status == "stopped":
@@ -36,7 +37,14 @@ def headline(run: RunData, status: Status, cause: Cause | None, checked: Checked
         sentence = f"It ended well, but its main check was not made: {checked.why_no_pass}"
     else:
         sentence = PASS_SENTENCES[run.config.kind](run, metrics)
-    return f"{sentence}{_caveats(run)}."
+    return f"{sentence}{_caveats(run)}.{_validation(metrics) if status == 'passed' else ''}"
+
+
+def _progress(metrics: Metrics) -> str:
+    if not metrics.total_steps:
+        return plural(metrics.steps, "step")
+    about = "about " if metrics.total_steps_estimated else ""
+    return f"{metrics.steps:,} of {about}{plural(metrics.total_steps, 'step')}"
 
 
 def _why_killed(run: RunData) -> str:
@@ -49,7 +57,7 @@ def _why_killed(run: RunData) -> str:
 
 
 def _training_works(run: RunData, metrics: Metrics) -> str:
-    drop_pct = metrics.loss_decrease_pct or 0
+    drop_pct = decrease_pct(*metrics.loss_ends) or 0
     change = f"{'fell' if drop_pct >= 0 else 'rose'} {percent(abs(drop_pct))}"
     ranks = f" with {run.world_size} ranks" if run.world_size > 1 else ""
     return f"Training works on the {_device(run)}{ranks}: the loss {change} in {_steps(metrics)}"
@@ -69,8 +77,16 @@ def _card_works(run: RunData, metrics: Metrics) -> str:
 
 
 def _finite_losses(metrics: Metrics) -> str:
-    losses = f"from {number(metrics.initial_loss)} to {number(metrics.final_loss)}"
-    return f"finite losses {losses} in {_steps(metrics)}"
+    first, last = map(number, metrics.loss_ends)
+    return f"finite losses from {first} to {last} in {_steps(metrics)}"
+
+
+def _validation(metrics: Metrics) -> str:
+    """A sentence, for a run whose training loss would give too good a picture."""
+    found = metrics.logged.get(VAL_LOSS)
+    if found is None or found.min is None or not found.last > found.min + 0.1 * abs(found.min):
+        return ""
+    return f" Its validation loss ended at {number(found.last)}, and was {number(found.min)} at its best."
 
 
 PASS_SENTENCES: dict[Kind, Callable[[RunData, Metrics], str]] = {
@@ -89,6 +105,8 @@ def _device(run: RunData) -> str:
 
 
 def _steps(metrics: Metrics) -> str:
+    if metrics.steps_before:
+        return f"steps {metrics.steps_before + 1:,} to {metrics.steps:,}{_pace(metrics)}"
     return plural(metrics.steps, "step") + _pace(metrics)
 
 

@@ -11,8 +11,9 @@ from gputui.analysis import advice
 from gputui.analysis.verdict import Cause, NanOrigin
 from gputui.data.parts import Rank
 from gputui.data.run import RunData
-from gputui.protocol.logged import UNCOUNTED_LOSS, is_loss, is_record_so_far
+from gputui.protocol.logged import UNCOUNTED_LOSS, is_loss, is_record_so_far, must_be_finite
 from gputui.protocol.mistakes import NanPlace
+from gputui.protocol.reporters import Reporter
 from gputui.protocol.series import StepSeries
 
 _SUBJECTS: dict[str, str] = {
@@ -68,6 +69,23 @@ def non_finite(run: RunData) -> Cause | None:
     message += f" {origin_sentence(run, origin, 'It', step)}"
     place = NanOrigin(origin.where, origin.module, origin.line)
     return Cause("nan", step, message, advice=advice.for_nan(run, origin), origin=place)
+
+
+def logged_non_finite(run: RunData) -> str | None:
+    """Words for a loss that the script gave to a library, and did not train on, if it is NaN or inf.
+
+    One that comes before any number may stand for "none yet". The recorder looks for printed ones.
+    """
+    for key, series in run.reported.items():
+        if key.by != Reporter.PRINTED and must_be_finite(key.name) and series.first_non_finite():
+            is_finite = np.isfinite(series.y)
+            counts = (
+                np.logical_or.accumulate(is_finite) if is_finite.any() else series.x >= run.steps_before + 1
+            )
+            if len(bad := np.flatnonzero(counts & ~is_finite)):
+                what = f"{key.name} as {spelt(series.y[bad[0]])} at step {int(series.x[bad[0]]):,}"
+                return f"it trained on finite losses, but logged {what}"
+    return None
 
 
 def _step_of(stored_step: int, name: str, *, is_ours: bool) -> int:

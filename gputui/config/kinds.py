@@ -30,8 +30,6 @@ class Traits(NamedTuple):
     loads_a_model: bool = False
     counts_inferences: bool = False
     reads_card_health: bool = False
-    features_logged: bool = False
-    """Whether the series that the script logs go on the first page of charts."""
 
 
 _ALL_STEPS = "all steps run, all numbers finite"
@@ -64,7 +62,6 @@ TRAITS: dict[Kind, Traits] = {
         ("it exits with 0, all losses are finite, and it can have learnt",),
         has_worker=False,
         has_own_exit_code=True,
-        features_logged=True,
     ),
     "log": Traits(Source.LOG, ("all losses are finite",), has_worker=False, runs_here=False),
 }

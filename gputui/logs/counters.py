@@ -60,7 +60,7 @@ class _Counter:
         if not (pace and self.total):
             return None
         # It may count from 0 or from 1, and be printed before its work or after.
-        began_with_the_job = abs(step - at * pace) <= max(pace, 1) + (pace > 1)
+        began_with_the_job = abs(step - at * pace) <= (pace + 1 if pace > 1 else 1)
         return math.ceil(self.total * pace if began_with_the_job else step + (self.total - at) * pace)
 
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gputui.protocol.metric_names import SPLITS, meaning_of
+from gputui.protocol.metric_names import SPLITS, is_quality, meaning_of
 
 _NUMBER = re.compile(
     r"(?<![\w@.])(?<!\w[-/])(?P<number>[-+]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?"
@@ -26,10 +26,6 @@ _LOG_PREFIX = re.compile(
 _ENDING = re.compile(r"(?: ?\([^()]{0,12}\))?[\"']?\s*(?P<sign>[:=|]|\bis|\bof)?\s*[\"'\[(#]*\s*$")
 _CLAUSE_BREAK = re.compile(r"[,;|\t{}()\[\]<>!]|\s{2,}|\s[-*–]+\s|\.\s|\.\.+")
 _WORD = re.compile(r"[^\W\d][\w/@.-]*")
-_QUALITY = re.compile(
-    r"loss|\bacc|\bppl\b|\bf1\b|\bauc|\bauroc|\b(r?mse|mae|r2|bleu|rouge\w*|wer|cer|m?iou|dice|m?ap\d*|psnr|ssim|bpb|bpc|nll)\b"
-    r"|precision|recall|\berr|score|reward|return|\btop\d?\b|entropy|\bkl\b|elbo|success|\bfid\b|epsilon"
-)
 _PROSE = re.compile(
     r"an?|and|are|as|at|by|for|from|in|into|is|it|of|on|over|than|that|the|to|was|were|with|after|before"
     r"|using|took|sav(ed|ing)|load(ed|ing)|found|got|has|have|will|line|version|(de|in)creased|improved|dropped"
@@ -81,7 +77,9 @@ class _Key(NamedTuple):
 def read(line: str, heading: str | None = None) -> PairsFound:
     """`heading` is that of the line before."""
     line = _TUTORIAL.sub(r"\2 \1:", _WRAPPED.sub("", _LOG_PREFIX.sub("", line)))
-    names, values, counts = _Names(heading), {}, []
+    names = _Names(heading)
+    values: dict[str, float] = {}
+    counts: list[Count] = []
     for key, found in _keyed_numbers(line):
         names.note_label(key.label)
         phrase = " ".join(re.findall(r"[a-z0-9@]+", " ".join(key.words).lower()))
@@ -115,7 +113,7 @@ def _keyed_numbers(line: str) -> Iterator[tuple[_Key, re.Match[str]]]:
 
 
 def _is_a_counter(phrase: str) -> bool:
-    return _COUNTERS.fullmatch(phrase) is not None and not (_QUALITY.search(phrase) or " per " in phrase)
+    return _COUNTERS.fullmatch(phrase) is not None and not (is_quality(phrase) or " per " in phrase)
 
 
 def _is_a_bare_count(key: _Key, phrase: str, found: re.Match[str]) -> bool:
@@ -134,23 +132,18 @@ def _count(phrase: str, found: re.Match[str]) -> Count | None:
 
 
 def _is_a_metric(key: _Key, phrase: str, found: re.Match[str]) -> bool:
-    unit, is_quality = (
-        (found["unit"] or "").strip(),
-        _is_a_quality(meaning_of(phrase)),
-    )
+    unit, is_usual = (found["unit"] or "").strip(), is_quality(phrase)
     if not key.words or len(key.words) > _MOST_WORDS or unit not in ("", "%") or _BOOKKEEPING.search(phrase):
         return False
-    if any(
-        _PROSE.fullmatch(word.lower()) for word in key.words[-1 if key.is_assigned and is_quality else 0 :]
-    ):
+    if any(_PROSE.fullmatch(word.lower()) for word in key.words[-1 if key.is_assigned and is_usual else 0 :]):
         return False
-    if re.search(r"\.[a-z]", key.words[-1]) and not is_quality:  # A file, or a module.
+    if re.search(r"\.[a-z]", key.words[-1]) and not is_usual:  # A file, or a module.
         return False
     is_a_whole_number = found["number"].lstrip("-").replace(",", "").isdigit()
-    if found["total"] and not (is_quality or "correct" in phrase):
+    if found["total"] and not (is_usual or "correct" in phrase):
         return False
     is_short = len(key.words) <= 2 and (not is_a_whole_number or bool(_WHOLE.search(phrase)))
-    return key.is_assigned or is_quality or is_short
+    return key.is_assigned or is_usual or is_short
 
 
 def _value(found: re.Match[str], *, is_held_out: bool) -> float:
@@ -191,14 +184,12 @@ class _Names:
         elif not meaning.isdisjoint(SPLITS):
             # After a training loss, a bare "acc" may as well be the validation's.
             self.split, self._covers_a_loss = None if own_split == "train" else own_split, starts_the_line
-        elif self.split and _is_a_quality(meaning) and (self._covers_a_loss or "loss" not in meaning):
-            if meaning | {self.split} not in map(meaning_of, taken):
-                words.insert(0, self.split)
+        elif self.split and self._covers(meaning) and meaning | {self.split} not in map(meaning_of, taken):
+            words.insert(0, self.split)
         self._quantity = [word for word in words if not _split_in(word)] if own_split else []
         if self._record and self._record not in meaning:
             words.insert(0, self._record)
         return "_".join(words)
 
-
-def _is_a_quality(meaning: frozenset[str]) -> bool:
-    return _QUALITY.search(" ".join(meaning)) is not None
+    def _covers(self, meaning: frozenset[str]) -> bool:
+        return is_quality(" ".join(meaning)) and (self._covers_a_loss or "loss" not in meaning)

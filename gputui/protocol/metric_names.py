@@ -22,6 +22,10 @@ _FILLERS = frozenset(("metrics", "charts", "scalars", "logged", "set", "value"))
 _PLAIN = frozenset(("loss", "avg", "epoch", "total", "step", "batch", "iter", "running", "all", "overall"))
 _RECORDS = frozenset(("best", "min", "max", "lowest", "std", "prev", "previous", "last"))
 _RUN_TOGETHER = re.compile(r"\b(v|val|valid|validation|eval|test|dev|train)(loss|acc|accuracy)\b")
+_QUALITY = re.compile(
+    r"loss|\bacc|\bauc|\bauroc|precision|recall|\berr|score|reward|return|entropy|elbo|success|epsilon|rouge"
+    r"|\b(ppl|f1|r?mse|mae|r2|bleu|wer|cer|m?iou|dice|m?ap\d*|psnr|ssim|bpb|bpc|nll|top\d?|kl|fid|rew)\b"
+)
 SPLITS = ("train", "val", "test")
 
 
@@ -49,6 +53,17 @@ def is_some_loss(name: str, split: str) -> bool:
     """The same for any loss there, such as val_box_loss, but for no record of one, such as best_val_loss."""
     words = meaning_of(name)
     return split in words and "loss" in words and is_loss(name) and words.isdisjoint(_RECORDS)
+
+
+def is_quality(name: str) -> bool:
+    """Whether it is one of the usual measures of a model, such as a loss, an accuracy or a reward."""
+    return _QUALITY.search(" ".join(meaning_of(name))) is not None
+
+
+def is_a_result(name: str) -> bool:
+    """The same, without the losses and other terms of the training itself."""
+    words = meaning_of(name)
+    return is_quality(name) and (is_held_out(name) or words.isdisjoint(("loss", "kl", "entropy", "epsilon")))
 
 
 def is_learning_rate(name: str) -> bool:

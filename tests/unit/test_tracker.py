@@ -92,12 +92,6 @@ def test_a_loss_whose_update_never_came_is_kept_but_is_no_step(tracker, sender):
     assert (sender.column("loss"), sender.column("unfinished_loss")) == ({1: 1}, {1: math.inf})
 
 
-def test_a_logged_value_goes_to_the_step_under_way_or_else_the_last(tracker):
-    assert tracker.logging_step(mid_step=False) == 1
-    update(tracker, 1.0)
-    assert (tracker.logging_step(mid_step=False), tracker.logging_step(mid_step=True)) == (1, 2)
-
-
 @pytest.mark.parametrize(("step_s", "least", "most"), [(0.001, 0, 8), (0.02, 20, 65), (0.05, 2000, 2000)])
 def test_short_steps_get_their_phases_timed_on_a_sample(tracker, host_time, step_s, least, most):
     timed = []

@@ -33,6 +33,8 @@ def finite(run: RunData, metrics: Metrics) -> Check | None:
     # Whatever was not seen may have been a NaN.
     if missing := why_losses_are_missing(run) or accounts.what_was_missed(run):
         return skip("finite", missing)
+    if logged_nan := nans.logged_non_finite(run):
+        return skip("finite", logged_nan)
     if run.traits.has_own_exit_code and run.ended and (doubt := recovery.doubt(run)):
         return skip("finite", doubt)
     return judged("finite", True, f"no NaN or inf in {plural(losses, 'loss value')}")

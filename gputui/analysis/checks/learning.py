@@ -14,6 +14,7 @@ from gputui.units import number, plural
 
 LEAST_STEPS = 20
 _MAY_BE_ROUNDED_AWAY = 0.1
+WEIGHTS_CHANGE = "the weights change, and stay finite"
 ONLY_ZEROS = "every loss is exactly 0, and nothing shows the gradients"
 
 _OBSTACLES = {
@@ -52,7 +53,7 @@ def learning(run: RunData, metrics: Metrics) -> Check | None:
         if problem := find(run):
             return judged("learning", False, problem)
     if any(record.changed for record in run.learning):
-        return judged("learning", True, "the weights change, and stay finite")
+        return judged("learning", True, WEIGHTS_CHANGE)
     losses = run.lead.series[StepSeries.LOSS]
     if not run.ended or not len(losses):
         return not_yet(run, "learning")

@@ -5,16 +5,18 @@ A false alarm costs more trust than a finding that is missed, so each asks for a
 
 from collections.abc import Callable
 
-from gputui.analysis.findings import learning, machine, memory, mistakes, pace, replicas, waiting
+from gputui.analysis.findings import learning, machine, memory, mistakes, overfitting, pace, replicas, waiting
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Finding
 from gputui.config.kinds import Kind
 from gputui.data.run import RunData
+from gputui.protocol.series import PAUSES
 
 _FINDERS = (
     machine.gpu_unused,
     replicas.replicas_differ,
     replicas.duplicate_batches,
+    overfitting.overfitting,
     memory.memory_growth,
     memory.near_oom,
     machine.throttled,
@@ -35,7 +37,7 @@ _BY_DESIGN: dict[Kind, tuple[Callable[[RunData, Metrics], Finding | None], ...]]
 }
 """What a kind of run does on purpose, and is not told about. These wait for the device to time it."""
 _EXPLAINS = {
-    "input_bound": ("launch_bound", "step_spikes", "host_sync"),
+    "input_bound": ("launch_bound", "host_sync"),
     "grads_not_cleared": ("loss_spike",),
     "straggler": ("launch_bound",),
     "host_sync": ("launch_bound",),
@@ -49,4 +51,10 @@ def find(run: RunData, metrics: Metrics) -> list[Finding]:
     found = mistakes.seen_by_the_probe(run)
     found += [finding for finder in finders if (finding := finder(run, metrics))]
     explained = {symptom for finding in found for symptom in _EXPLAINS.get(finding.kind, ())}
+    if any(finding.kind == "input_bound" for finding in found) and not _has_long_pauses(metrics):
+        explained.add("step_spikes")
     return [finding for finding in found if finding.kind not in explained]
+
+
+def _has_long_pauses(metrics: Metrics) -> bool:
+    return metrics.time_pct is not None and sum(metrics.time_pct[phase] for phase in PAUSES) >= 15

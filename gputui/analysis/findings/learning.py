@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gputui.analysis.findings.episodes import plays_episodes
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Finding
 from gputui.data.parts import Rank
@@ -22,7 +23,8 @@ def loss_spike(run: RunData, metrics: Metrics) -> Finding | None:
         return None
     with np.errstate(all="ignore"):
         what = _divergence(loss) or _largest_spike(run.lead)
-    if what is None:
+    # A policy's loss is a sum over an episode, and grows as the agent gets better.
+    if what is None or plays_episodes(run):
         return None
     why = "That can undo much of the training, and a spike often comes before divergence."
     return Finding(

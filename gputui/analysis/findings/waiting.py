@@ -3,11 +3,12 @@
 import numpy as np
 
 from gputui.analysis import timing
+from gputui.analysis.metrics import progress, time_split
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Finding
 from gputui.data.run import RunData
 from gputui.protocol.notices import Topic
-from gputui.protocol.series import GpuSeries, StepSeries
+from gputui.protocol.series import GpuSeries, Phase, StepSeries
 from gputui.units import milliseconds, percent
 
 MIN_READINGS = 5
@@ -16,23 +17,38 @@ _MANY_SYNCS = 10
 
 
 def input_bound(run: RunData, metrics: Metrics) -> Finding | None:
-    steps, data_ms = run.lead.series[StepSeries.DATA_MS].thinned(timing.SAMPLE_SIZE)
-    timed, step_ms = run.lead.timed_ms.lookup(steps)
-    if len(step_ms) < _MIN_STEPS:
+    waits = run.lead.series[StepSeries.DATA_MS]
+    if min(len(waits), len(run.lead.timed_ms)) < _MIN_STEPS:
         return None
-    # Use means, since workers deliver in bursts. A sampled step stands for those since the last sample.
-    weights = np.diff(steps, prepend=0)[timed]
-    weights[data_ms[timed].argmax()] = 0  # The longest wait may be the workers' start.
-    wait_ms, whole_ms = (float(np.average(values, weights=weights)) for values in (data_ms[timed], step_ms))
-    if wait_ms < max(2, 0.3 * whole_ms):
+    split = time_split.recent(run, timing.SAMPLE_SIZE)
+    wait_ms, share_pct = split.mean_ms(Phase.DATA), split.share_pct(Phase.DATA)
+    # A cache that is cold at first, or one long wait, is not what the job will be like.
+    half = len(split.steps) // 2
+    lasting_pct = min(split.of(part).share_pct(Phase.DATA) for part in (slice(half), slice(half, None)))
+    if not ((share_pct >= 30 and wait_ms >= 2) or (share_pct >= 15 and wait_ms >= 5)) or lasting_pct < 10:
         return None
     return Finding(
         "input_bound",
-        f"A step waits {milliseconds(wait_ms)} for data, {percent(100 * wait_ms / whole_ms)} of its time.",
+        f"A step waits {milliseconds(wait_ms)} for data, {percent(share_pct)} of its time"
+        f"{_when(run, split)}.",
         "Nothing trains while it waits, so a faster card would not help.",
         "Give the DataLoader more num_workers, with pin_memory and persistent_workers, or prepare the data "
         "ahead of time. Data that is already in memory is quickest with no workers.",
     )
+
+
+def _when(run: RunData, split: time_split.Split) -> str:
+    waits_ms = split.parts_ms[:, time_split.PARTS.index(Phase.DATA)]
+    starts_an_epoch = run.lead.series[StepSeries.HAS_PAUSE].lookup(split.steps)[0]
+    epoch = progress.epoch(run)
+    if (
+        epoch
+        and epoch.steps
+        and starts_an_epoch.mean() < 0.3
+        and waits_ms[starts_an_epoch].sum() > 0.6 * waits_ms.sum()
+    ):
+        return f", mostly as the loader starts again every {epoch.steps:,} steps"
+    return ", in bursts" if np.median(waits_ms) < 0.3 * waits_ms.mean() else ""
 
 
 def host_sync(run: RunData, metrics: Metrics) -> Finding | None:
@@ -79,15 +95,20 @@ def launch_bound(run: RunData, metrics: Metrics) -> Finding | None:
 
 def _idleness(run: RunData, metrics: Metrics) -> str | None:
     busy_pct, sm_pct, working_pct = metrics.gpu_busy_pct, metrics.gpu_sm_pct, _working_pct(run, metrics)
+    # No kernel is due while the script loads, saves or plays in an environment.
+    idle_phases = (Phase.DATA, Phase.CHECKPOINT, Phase.OTHER)
+    launching = 1 - sum(metrics.time_pct[phase] for phase in idle_phases) / 100 if metrics.time_pct else 1
+    if launching < 0.4:
+        return None
     if working_pct is not None and working_pct < 50:
         return f"The GPU works for {percent(working_pct)} of a step, and waits for Python for the rest."
     if busy_pct is None or len(timing.gpu_readings(run, GpuSeries.BUSY_PCT)) < MIN_READINGS:
         return None
     activity = "" if sm_pct is None else f", and its SMs are {percent(sm_pct)} active"
     # On WSL utilization can stick at 0.
-    if 0 < busy_pct < 50:
+    if 0 < busy_pct < 50 * launching:
         return f"The GPU waits for Python: it is busy {percent(busy_pct)} of the time{activity}."
-    if sm_pct is not None and 0 < sm_pct < 15:
+    if sm_pct is not None and 0 < sm_pct < 15 * launching:
         return f"The GPU reads {percent(busy_pct)} busy, but its SMs are only {percent(sm_pct)} active."
     return None
 

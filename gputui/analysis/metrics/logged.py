@@ -1,5 +1,6 @@
 """The job's own metrics: each once, under the name that a person sees."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -9,7 +10,7 @@ import numpy as np
 from gputui.data.run import RunData
 from gputui.data.series import Floats, Series
 from gputui.protocol.logged import stored_name
-from gputui.protocol.metric_names import is_plain_loss, is_some_loss, meaning_of
+from gputui.protocol.metric_names import is_a_result, is_held_out, is_plain_loss, is_some_loss, meaning_of
 from gputui.protocol.reporters import Reporter
 from gputui.protocol.series import Source, StepSeries
 
@@ -65,6 +66,12 @@ def summary(series: Series) -> Summary:
     steps, values = steps[finite], values[finite]
     low, high = values.argmin(), values.argmax()
     return Summary(last, float(values[low]), int(steps[low]), float(values[high]), int(steps[high]))
+
+
+def leading(names: Iterable[str]) -> list[str]:
+    """Those that measure how good the model is: the validation loss, other held-out ones, then the rest."""
+    results = [name for name in names if name == VAL_LOSS or is_a_result(name)]
+    return sorted(results, key=lambda name: (name != VAL_LOSS, not is_held_out(name)))
 
 
 def _all_metrics(run: RunData) -> list[_Metric]:

@@ -8,10 +8,12 @@ import math
 from dataclasses import dataclass, fields
 
 from gputui.analysis.metrics.declaration import Column, Metric, metric
-from gputui.analysis.metrics.logged import Summary
+from gputui.analysis.metrics.logged import VAL_LOSS, Summary, leading
 from gputui.config.kinds import Kind
 from gputui.protocol.series import GpuSeries, HostSeries, StepSeries
 from gputui.units import UNKNOWN, clock, count, number, percent, quantity
+
+_MOST_OWN_FIGURES = 3
 
 
 def throughput_text(metrics: "Metrics") -> str:
@@ -38,6 +40,17 @@ def _parameters_text(metrics: "Metrics") -> str:
         if total == trained
         else f"{count(trained)} trainable of {count(total)}"
     )
+
+
+def _own_figures(logged: dict[str, Summary]) -> list[tuple[str, str]]:
+    """The few of a job's own metrics that say most about its result."""
+    figures = []
+    for name in leading(logged)[:_MOST_OWN_FIGURES]:
+        one, words = logged[name], number(logged[name].last)
+        if name == VAL_LOSS and one.min is not None and one.min != one.last:
+            words += f", best {number(one.min)} at step {one.min_step:,}"
+        figures.append((name[:24], words))
+    return figures
 
 
 def _activity_text(metrics: "Metrics") -> str:
@@ -210,6 +223,8 @@ class Metrics:
             label, value = declared.labels_by_kind.get(kind, declared.label), getattr(self, key)
             if label and value is not None:
                 shown.append((label, declared.text(self) if declared.text else declared.spell(value)))
+            if key == "logged":
+                shown += _own_figures(self.logged)
         return [(label, text) for label, text in shown if text]
 
     def numbers(self) -> dict[str, float]:

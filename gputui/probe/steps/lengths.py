@@ -15,7 +15,7 @@ from gputui.protocol.reporters import Witness
 
 class _Place(NamedTuple):
     step: int
-    count: int
+    at: int
     epoch: int = 0
 
 
@@ -40,7 +40,8 @@ class Lengths:
             watcher.outbox.say(Witness.CHECKPOINT)
 
     def optimizer_restored(self, optimizer: Any) -> None:
-        count = next(iter(optimizer.state.values()), {}).get("step")
+        state: dict[str, Any] = next(iter(optimizer.state.values()), {})
+        count = state.get("step")
         # On a GPU, reading it would make the host wait.
         if not watcher.steps_made and count is not None and getattr(count, "is_cpu", True):
             watcher.outbox.say(Witness.CHECKPOINT, steps_before=max(int(count), 0))
@@ -62,11 +63,9 @@ class Lengths:
         if self._pass is None or self._pass() is not current:
             self._begin(current, _Place(step, fetched), _length_of(iterator))
         elif (
-            not self._has_length
-            and self._start.count < fetched < self._batches
-            and step >= self._start.step + 2
+            not self._has_length and self._start.at < fetched < self._batches and step >= self._start.step + 2
         ):
-            per_step = (fetched - self._start.count) / (step - self._start.step)
+            per_step = (fetched - self._start.at) / (step - self._start.step)
             self._say_length(math.ceil(self._batches / per_step))
 
     def _begin(self, current: Epoch, start: _Place, batches: int) -> None:
@@ -94,16 +93,16 @@ class Lengths:
         if not isinstance(count, int):
             return
         start = self._scheduler_start = self._scheduler_start or _Place(step, count, self._epoch)
-        steps, moved, length = step - start.step, count - start.count, _planned(scheduler)
+        steps, moved, length = step - start.step, count - start.at, _planned(scheduler)
         if steps < 2:
             return
         total = epochs = before = None
         if moved > 0 and moved % steps == 0:
             # It may be stepped before the update, or once for each rank.
-            done = start.count // (moved // steps) if start.count > moved // steps else 0
+            done = start.at // (moved // steps) if start.at > moved // steps else 0
             total = start.step - 1 + math.ceil(length / (moved // steps)) - done if length else None
             before = done if start.step == 1 else None
-        elif self._epoch and moved == self._epoch - start.epoch and start.count <= 1 and start.step == 1:
+        elif self._epoch and moved == self._epoch - start.epoch and start.at <= 1 and start.step == 1:
             epochs = length
         watcher.outbox.say(
             Witness.SCHEDULER,

@@ -34,6 +34,8 @@ class Chart:
     fill: bool = False
     limit: tuple[float, str] | None = None
     cursor: float | None = None
+    point: tuple[float, float, str] | None = None
+    """The x, the y and the ink of a point to mark, such as the best."""
 
 
 def points(series: Series, *, smooth: bool) -> tuple[Floats, Floats]:
@@ -71,6 +73,11 @@ def draw(chart: Chart, columns: int, rows: int) -> list[Line]:
             row[column] = Span(row[column].text.strip() or "┊", bold=True)
     if chart.fill and strokes:
         _fill_under(grid, strokes[0])
+    if chart.point:
+        x, y, ink = chart.point
+        column, level = x_axis.cell(x, width), y_axis.cell(y, height)
+        if column is not None and level is not None:
+            grid[level][column] = Span("●", ink, True)
     for curve in curves[:1]:
         for share in x_axis.scale(curve.x[~np.isfinite(curve.y)]):
             grid[-1][int(share * width)] = Span("×", "bad", True)

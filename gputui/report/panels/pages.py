@@ -2,17 +2,22 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
+import numpy as np
+
+from gputui.analysis.metrics import logged
 from gputui.analysis.metrics.table import Metrics
 from gputui.config.kinds import Kind
 from gputui.data.run import RunData
+from gputui.data.series import Series
+from gputui.protocol.metric_names import is_learning_rate, is_plain_loss, meaning_of
 from gputui.protocol.series import Role, StepSeries, with_role
 from gputui.report.panels import machine, steps, workloads
 from gputui.report.panels.panel import Panel, View
 
-MOST_PER_PAGE = 6
+MOST_PER_PAGE = 5
 _USUAL_PER_PAGE = 4
-
 PanelMaker = Callable[[RunData, Metrics, View], Panel]
 
 _MACHINE = (machine.memory, machine.utilization)
@@ -25,24 +30,74 @@ MAIN_PANELS: dict[Kind, tuple[PanelMaker, ...]] = {
 }
 
 
+class Listed(NamedTuple):
+    """A series that is not one of the main panels' own."""
+
+    name: str
+    series: Series
+    place: tuple[int, int] | None
+    """The page and the slot of its chart. One that never changes has none."""
+
+
 def main_panels(run: RunData) -> list[PanelMaker]:
     return list(MAIN_PANELS[run.config.kind])
 
 
 def pages(run: RunData) -> list[list[PanelMaker]]:
-    """The panels of each page. The tiers, and what a script logs, join the main panels on the first."""
-    lead = run.lead
-    tiers: list[PanelMaker] = [workloads.tiers] if len(lead.series[StepSeries.HOST_TIER_GB]) else []
-    logged: list[PanelMaker] = [
-        partial(steps.single, name, "")
-        for name, series in lead.logged.items()
-        if len(series) and name not in (lead.facts.channels or ())
-    ]
-    ours: list[PanelMaker] = [
-        partial(steps.single, name, name.unit) for name in with_role(Role.CHARTED) if len(lead.series[name])
-    ]
-    panels = [*main_panels(run), *tiers, *logged, *ours]
-    featured = len(tiers) + (len(logged) if run.traits.features_logged else 0)
-    first = min(_USUAL_PER_PAGE + featured, MOST_PER_PAGE)
-    later = range(first, len(panels), _USUAL_PER_PAGE)
-    return [panels[:first], *(panels[start : start + _USUAL_PER_PAGE] for start in later)]
+    """The panels of each page. The first has the main ones, and the others have a chart for each metric."""
+    result = [_first_page(run)]
+    units = {str(name): name.unit for name in with_role(Role.CHARTED)}
+    for name, series, place in listing(run):
+        if place and not _is_on_the_loss_chart(run, name):
+            if place[0] == len(result):
+                result.append([])
+            result[place[0]].append(partial(steps.single, name, series, units.get(name, "")))
+    return result
+
+
+def listing(run: RunData) -> list[Listed]:
+    """Every further series, in the order of the pages."""
+    taken, found = len(_first_page(run)), []
+    first = max(taken, _USUAL_PER_PAGE)
+    for name, series in _further_series(run).items():
+        if _is_on_the_loss_chart(run, name):
+            found.append(Listed(name, series, (0, 0)))
+        elif _is_constant(series):
+            found.append(Listed(name, series, None))
+        else:
+            page, slot = divmod(taken - first, _USUAL_PER_PAGE)
+            found.append(Listed(name, series, (0, taken) if taken < first else (page + 1, slot)))
+            taken += 1
+    return found
+
+
+def _first_page(run: RunData) -> list[PanelMaker]:
+    tiers: list[PanelMaker] = [workloads.tiers] if len(run.lead.series[StepSeries.HOST_TIER_GB]) else []
+    return [*main_panels(run), *tiers]
+
+
+def _further_series(run: RunData) -> dict[str, Series]:
+    """The results come first, and last the script's own copies of what gputui measures."""
+    own = logged.curves(run)
+    ours = {
+        str(name): run.lead.series[name] for name in with_role(Role.CHARTED) if len(run.lead.series[name])
+    }
+    if StepSeries.LR in ours:
+        own = {name: one for name, one in own.items() if not _is_the_rate(name)}
+    copies = [name for name in own if is_plain_loss(name, "train")]
+    order = [*logged.leading(own), *(name for name in own if name not in copies), *ours, *copies]
+    return {name: ours[name] if name in ours else own[name] for name in order}
+
+
+def _is_the_rate(name: str) -> bool:
+    return is_learning_rate(name) and meaning_of(name) <= {"lr", "train"}
+
+
+def _is_on_the_loss_chart(run: RunData, name: str) -> bool:
+    has_the_chart = steps.loss in MAIN_PANELS[run.config.kind]
+    return has_the_chart and (name == logged.VAL_LOSS or name in (run.lead.facts.channels or ()))
+
+
+def _is_constant(series: Series) -> bool:
+    values = series.outline()[1]
+    return bool((values == values[0]).all() or np.isnan(values).all())

@@ -21,7 +21,7 @@ from gputui.report.text.lines import (
 )
 from gputui.units import number
 
-_SHADES = "█▓▒░▚"
+_SHADES = "█▓▒░▚▞▖"
 
 
 @dataclass(frozen=True)

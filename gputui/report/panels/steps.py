@@ -3,7 +3,9 @@
 import math
 
 from gputui.analysis.checks.training import loss_target
-from gputui.analysis.metrics.loss import decrease_pct
+from gputui.analysis.metrics import logged, progress, time_split
+from gputui.analysis.metrics import loss as training_loss
+from gputui.analysis.metrics.logged import VAL_LOSS
 from gputui.analysis.metrics.table import Metrics, throughput_text
 from gputui.data.parts import UNTIMED
 from gputui.data.run import RunData
@@ -12,38 +14,38 @@ from gputui.protocol.series import Phase, StepSeries
 from gputui.report.charts.chart import Chart
 from gputui.report.panels.panel import Panel, View, series_ink
 from gputui.report.text.lines import Line, muted, strong, text
-from gputui.report.views import status
-from gputui.units import milliseconds, number, percent
-
-_PHASE_INKS = {
-    Phase.DATA: "s3",
-    Phase.FORWARD: "s1",
-    Phase.BACKWARD: "s2",
-    Phase.OPTIMIZER: "s4",
-    Phase.OTHER: "muted",
-}
-_SHORT_PHASES = {Phase.FORWARD: "fwd", Phase.BACKWARD: "bwd", Phase.OPTIMIZER: "opt"}
+from gputui.report.views import status, time_bar
+from gputui.units import count, milliseconds, number, percent
 
 
 def step_range(run: RunData) -> tuple[float, float]:
     """The x axis. It runs to the planned end, unless that would leave the curve a sliver."""
-    steps = run.lead.steps
-    return 0, max(steps, min(run.config.steps or 0, max(4 * steps, 50)) if run.live else 0)
+    first, total = run.steps_before, progress.total(run) if run.live else None
+    planned = min(total.steps, first + max(4 * run.steps_made, 50)) if total else 0
+    return first, max(run.lead.steps, planned)
 
 
 def loss(run: RunData, metrics: Metrics, view: View) -> Panel:
-    series = run.lead.series
-    if not (len(series[StepSeries.LOSS]) or len(series[StepSeries.VAL_LOSS])):
-        return Panel(name="Loss", why_empty=status.waiting_for(run, "loss", with_stage=True))
-    initial, value = series[StepSeries.LOSS].first, series[StepSeries.LOSS].at(view.cursor)
-    readings = [_reading(value)]
-    if (drop_pct := decrease_pct(initial, value)) is not None and drop_pct != 0:
-        arrow, ink = ("▼", "good") if drop_pct > 0 else ("▲", "warn")
-        readings.append(text(f"{arrow} {percent(abs(drop_pct))}", ink))
     curves = _loss_curves(run, view)
+    if not any(len(series) for _, series in curves):
+        return Panel(name="Loss", why_empty=status.waiting_for(run, "loss", with_stage=True))
     labels = [label for label, _ in curves]
     legend = list(enumerate(curves)) if len(curves) > 1 else []
-    limit = loss_target(run)
+    value = _loss_at(run, view.cursor)
+    values = [value, *(_at(series, view) for _, series in curves[1:])]
+    caption = [view.key(i, series_ink(i), label, number(values[i])) for i, (label, _) in legend]
+    short_caption = [view.key(i, series_ink(i), _abbreviated(label, labels)) for i, (label, _) in legend]
+    readings, point, limit = [_reading(value), _change(run, value)], None, loss_target(run)
+    if labels[-1] == VAL_LOSS:
+        ink, best = series_ink(len(curves) - 1), logged.summary(curves[-1][1])
+        readings = [readings[0], text("val ", ink) + _reading(values[-1]), *readings[1:]]
+        if best.min is not None and best.min_step is not None:
+            point = best.min_step, best.min, ink
+            key = [*text("● ", ink), *muted("best "), *text(number(best.min))]
+            caption.append(key + muted(f" at {best.min_step:,}"))
+            short_caption.append(key)
+            if values[-1] is not None and values[-1] > best.min + 0.1 * abs(best.min) and not view.cursor:
+                readings[-1] = text(f"▲ from {number(best.min)}", "warn")
     return Panel(
         name="Loss",
         readings=readings + _mode(view),
@@ -53,22 +55,39 @@ def loss(run: RunData, metrics: Metrics, view: View) -> Panel:
             log=view.log,
             limit=(limit, f"pass below {number(limit)}") if limit is not None else None,
             cursor=view.cursor,
+            point=point,
         ),
-        caption=[
-            view.key(i, series_ink(i), label, number(one.at(view.cursor))) for i, (label, one) in legend
-        ],
-        short_caption=[view.key(i, series_ink(i), _abbreviated(label, labels)) for i, (label, _) in legend],
+        caption=caption,
+        short_caption=short_caption,
     )
+
+
+def _loss_at(run: RunData, cursor: int | None) -> float | None:
+    """The cursor reads off one step. Without it, the reading is the mean of the latest."""
+    return training_loss.curve(run).at(cursor) if cursor else training_loss.late(run)
+
+
+def _change(run: RunData, value: float | None) -> Line:
+    drop_pct = training_loss.decrease_pct(training_loss.early(run), value)
+    if not drop_pct:
+        return []
+    arrow, ink = ("▼", "good") if drop_pct > 0 else ("▲", "warn")
+    return text(f"{arrow} {percent(abs(drop_pct))}", ink)
+
+
+def _at(series: Series, view: View) -> float | None:
+    """The last value of the cursor's step, which may have several."""
+    return series.at(view.cursor and view.cursor + 0.999999)
 
 
 def _loss_curves(run: RunData, view: View) -> list[tuple[str, Series]]:
     """The label and the series of each curve: the loss, its channels, and the validation loss."""
     lead, channels = run.lead, run.lead.facts.channels or {}
-    curves = [("total" if channels else "train", lead.series[StepSeries.LOSS])]
+    curves = [("total" if channels else "train", training_loss.curve(run))]
     if view.channels:
         curves += [(name, lead.column(name)) for name in channels]
-    if len(validation := lead.series[StepSeries.VAL_LOSS]):
-        curves.append((str(StepSeries.VAL_LOSS), validation))
+    if validation := logged.curves(run).get(VAL_LOSS):
+        curves.append((VAL_LOSS, validation))
     return curves
 
 
@@ -84,16 +103,13 @@ def step_time(run: RunData, metrics: Metrics, view: View, name: str = "Step time
     readings += [
         muted("median ") + text(number(metrics.median_step_ms)),
         muted("p95 ") + text(number(metrics.p95_step_ms)),
-        text(throughput_text(metrics)) if metrics.throughput else [],
+        text(_rate(metrics)) if metrics.throughput or metrics.tokens_per_s else [],
     ]
     if metrics.median_step_ms and metrics.median_step_ms >= 999.5:
         readings[-3:-1] = [muted("median ") + text(milliseconds(metrics.median_step_ms))]
     if metrics.mfu_pct:
         readings.append(muted("MFU ") + text(percent(metrics.mfu_pct)))
-    phases = {phase: metrics.phase_ms[phase] for phase in Phase if phase in metrics.phase_ms}
-    if view.cursor:
-        phases = {phase: lead.series[phase.series].at(view.cursor) or 0 for phase in phases}
-    swatches = {phase: view.swatch(index, _PHASE_INKS[phase]) for index, phase in enumerate(phases)}
+    bar = _time_bar(run, metrics, view)
     return Panel(
         name=name,
         readings=readings,
@@ -105,22 +121,35 @@ def step_time(run: RunData, metrics: Metrics, view: View, name: str = "Step time
             fill=view.color,
             cursor=view.cursor,
         ),
-        split=[(ms, swatches[phase]) for phase, ms in phases.items()],
-        caption=[[swatches[phase], *muted(f" {phase} "), *text(_brief(ms))] for phase, ms in phases.items()],
-        short_caption=[
-            text(_SHORT_PHASES.get(phase, phase), _PHASE_INKS[phase]) + text(f" {_brief(ms)}")
-            for phase, ms in phases.items()
-        ],
+        split=bar.parts,
+        caption=bar.legend,
+        short_caption=bar.short_legend,
     )
 
 
-def single(name: str, unit: str, run: RunData, metrics: Metrics, view: View) -> Panel:
+def _rate(metrics: Metrics) -> str:
+    return f"{count(metrics.tokens_per_s)} tokens/s" if metrics.tokens_per_s else throughput_text(metrics)
+
+
+def _time_bar(run: RunData, metrics: Metrics, view: View) -> time_bar.TimeBar:
+    """The shares of the wall time or, at the cursor, the parts of the latest step that has them."""
+    timed_steps = run.lead.series[StepSeries.FORWARD_MS].between(-1, view.cursor or -1)[0]
+    if not len(timed_steps):
+        return time_bar.of_shares(metrics.time_pct or time_split.shares_pct(run) or {}, view)
+    parts_ms = {phase: run.lead.series[phase.series].exactly_at(timed_steps[-1]) for phase in Phase}
+    return time_bar.of_a_step({phase: ms for phase, ms in parts_ms.items() if ms is not None}, view)
+
+
+def single(name: str, series: Series, unit: str, run: RunData, metrics: Metrics, view: View) -> Panel:
     """The chart of one series that has no place in the main panels."""
-    series = run.lead.column(name)
-    reading = _reading(series.at(view.cursor))
+    reading, extremes = _reading(_at(series, view)), logged.summary(series)
+    spread = [
+        muted(f"{label} ") + text(number(value))
+        for label, value in (("min", extremes.min), ("max", extremes.max))
+    ]
     return Panel(
         name=name,
-        readings=[reading + muted(f" {unit}") if unit else reading, *_mode(view)],
+        readings=[reading + muted(f" {unit}") if unit else reading, *_mode(view), *spread],
         chart=Chart(
             curves=[view.curve(series, 0, "s2")], x_range=step_range(run), log=view.log, cursor=view.cursor
         ),
@@ -140,7 +169,3 @@ def _reading(value: float | None) -> Line:
 
 def _mode(view: View) -> list[Line]:
     return [muted(word) for word, on in (("log", view.log), ("smoothed", view.smooth)) if on]
-
-
-def _brief(value_ms: float) -> str:
-    return f"{value_ms:.{0 if value_ms >= 99.5 else 1 if value_ms >= 0.995 else 2}f}"

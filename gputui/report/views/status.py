@@ -1,8 +1,11 @@
 """Where a run stands, in one line."""
 
 import time
+from typing import NamedTuple
 
 from gputui.analysis import stalls
+from gputui.analysis.metrics import logged, loss
+from gputui.analysis.metrics import progress as progress_of
 from gputui.analysis.verdict import Check, Verdict
 from gputui.data.run import RunData
 from gputui.protocol.notices import Topic
@@ -10,7 +13,7 @@ from gputui.protocol.series import StepSeries
 from gputui.protocol.stages import StageName
 from gputui.report.text import marks
 from gputui.report.text.lines import Line, fit_parts, gap, join, meter, muted, spread, strong, text, width
-from gputui.units import card_name, clock, number
+from gputui.units import card_name, clock, number, percent
 
 
 def stage(run: RunData) -> str:
@@ -52,9 +55,30 @@ def waiting_for(run: RunData, what: str, *, with_stage: bool = False) -> str:
     return f"{words[0].upper()}{words[1:]}…" if with_stage else f"No {what} yet."
 
 
-def eta_s(run: RunData) -> float | None:
-    planned, recent = run.config.steps, run.lead.timed_ms.y[-200:]
-    return (planned - run.lead.steps) * float(recent.mean()) / 1000 if planned and len(recent) else None
+class Standing(NamedTuple):
+    """How far a run is. A total that is only inferred has a ~, and so has its time."""
+
+    share: float | None
+    epoch: str
+    steps: str
+    eta: str
+
+
+def standing(run: RunData) -> Standing:
+    steps, total, epoch = run.lead.steps, progress_of.total(run), progress_of.epoch(run)
+    about = "~" if total and total.is_estimate else ""
+    epoch_words = f"epoch {epoch.number:,}" if epoch else ""
+    if epoch and epoch.total and epoch.total >= epoch.number:
+        epoch_words += f"/{epoch.total:,}"
+    if total:
+        left_s = progress_of.seconds_to(run, total.steps)
+        eta = "" if left_s is None else f"eta {about}{clock(left_s)}"
+        return Standing(steps / total.steps, epoch_words, f"{steps:,}/{about}{total.steps:,}", eta)
+    left_s = progress_of.seconds_to(run, epoch.last_step) if epoch and epoch.last_step else None
+    if epoch and epoch.last_step and epoch.steps and left_s is not None and run.live:
+        epoch_words += f" at {percent(100 - 100 * (epoch.last_step - steps) / epoch.steps)}"
+        return Standing(None, epoch_words, f"step {steps:,}", f"epoch ends in ~{clock(left_s)}")
+    return Standing(None, epoch_words, f"step {steps:,}", "")
 
 
 def identity(run: RunData, verdict: Verdict) -> list[Line]:
@@ -74,13 +98,13 @@ def identity(run: RunData, verdict: Verdict) -> list[Line]:
 
 
 def header(run: RunData, verdict: Verdict, cells: int) -> Line:
-    steps, planned, current = run.lead.steps, run.config.steps, run.lead.stage
-    share, remaining_s = steps / planned if planned else None, eta_s(run)
+    current, now = run.lead.stage, standing(run)
+    share = now.share
     state = marks.status_mark(verdict.status)
     if verdict.status != "running":
         timing = "" if verdict.metrics.duration_s is None else clock(verdict.metrics.duration_s)
     else:
-        timing = clock(time.time() - run.meta.created) if remaining_s is None else f"eta {clock(remaining_s)}"
+        timing = now.eta or clock(time.time() - run.meta.created)
         if run.is_stopping:
             state = strong("● stopping", "warn")
         elif stalls.ongoing(run):
@@ -89,8 +113,8 @@ def header(run: RunData, verdict: Verdict, cells: int) -> Line:
             state = strong(f"● {current.name}", "accent")
             if current.done_bytes is not None and current.total_bytes:
                 share = current.done_bytes / current.total_bytes
-    counted = f"{steps:,}/{planned:,}" if planned and (steps or run.lead.device) else f"step {steps:,}"
-    right = join([text(counted) if steps else [], muted(timing), state])
+    counted = [muted(now.epoch) if now.epoch else [], text(now.steps)] if run.lead.steps else []
+    right = join([*counted, muted(timing), state])
     left = fit_parts(identity(run, verdict), cells - width(right) - 2)
     room = min(cells - width(left) - width(right) - 4, 40)
     if share is not None and room >= 4:
@@ -100,18 +124,21 @@ def header(run: RunData, verdict: Verdict, cells: int) -> Line:
 
 def progress(run: RunData) -> Line:
     """The progress line of a headless run."""
-    lead, planned, remaining_s = run.lead, run.config.steps, eta_s(run)
+    lead, now = run.lead, standing(run)
     if not lead.steps or run.is_stopping:
         return join([strong(run.meta.name, "accent"), muted(stage(run))])
-    value, step_ms = lead.series[StepSeries.LOSS].last, lead.series[StepSeries.STEP_MS].last
+    value, step_ms = loss.late(run), lead.series[StepSeries.STEP_MS].last
+    validation = logged.curves(run).get(logged.VAL_LOSS)
     return join(
         [
             strong(run.meta.name, "accent"),
-            meter(lead.steps / planned, 16) if planned else [],
-            text(f"step {lead.steps:,}" + (f"/{planned:,}" if planned else "")),
+            meter(now.share, 16) if now.share is not None else [],
+            text(f"step {now.steps.removeprefix('step ')}"),
+            muted(now.epoch) if now.epoch else [],
             text(f"loss {number(value)}") if value is not None else [],
+            text(f"val {number(validation.last)}") if validation else [],
             text(f"{number(step_ms)} ms") if step_ms is not None else [],
-            muted(f"eta {clock(remaining_s)}") if remaining_s is not None else [],
+            muted(now.eta) if now.eta else [],
         ]
     )
 

@@ -1,5 +1,6 @@
 """The parts of a verdict, for the verdict screen and for text."""
 
+from gputui.analysis.checks.learning import WEIGHTS_CHANGE
 from gputui.analysis.verdict import Check, Finding, Verdict
 from gputui.report.text import marks
 from gputui.report.text.lines import Line, flow, hanging, join, muted, strong, table, text, wrap
@@ -51,6 +52,21 @@ def pairs(items: list[tuple[str, str]], cells: int) -> list[Line]:
 def notices(verdict: Verdict, cells: int) -> list[Line]:
     said = [notice for notice in verdict.notices if notice != verdict.headline]
     return [line for notice in said for line in hanging(strong("! ", "warn"), text(notice), cells)]
+
+
+def coverage(verdict: Verdict) -> str | None:
+    """What a PASS on a command or a log does and does not say."""
+    if not verdict.passed or verdict.config.traits.has_worker:
+        return None
+    covers = {"exit": "its exit code", "finite": "finite losses", "learning": "no sign of a standstill"}
+    passed = [check for check in verdict.checks if check.status == "pass"]
+    if any(check.detail == WEIGHTS_CHANGE for check in passed):
+        covers["learning"] = "weights that change"
+    parts = [covers[check.name] for check in passed if check.name in covers]
+    if any(check.name not in covers for check in passed):
+        parts.append("the limits that were set")
+    covered = " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+    return f"PASS covers {covered}, not how good the model is."
 
 
 def advice(verdict: Verdict, cells: int) -> list[Line]:

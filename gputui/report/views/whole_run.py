@@ -18,6 +18,7 @@ _TWO_ACROSS_FROM = 90
 def report(run: Run, verdict: Verdict, cells: int, *, color: bool) -> list[Line]:
     """The whole report. The verdict comes last, where a terminal leaves it in view."""
     held = memory.details(verdict, cells, View(color=color))
+    covered = parts.coverage(verdict)
     sections = [
         [fit_parts([*status.identity(run, verdict), muted(verdict.id)], cells)],
         plots(run, verdict, cells, color=color),
@@ -26,7 +27,7 @@ def report(run: Run, verdict: Verdict, cells: int, *, color: bool) -> list[Line]
         parts.pairs(verdict.figures, cells) + parts.pairs(parts.software(verdict), cells),
         parts.stack(verdict, cells),
         [strong(memory.title(verdict), "accent"), *held] if held else [],
-        parts.checks(verdict, cells),
+        parts.checks(verdict, cells) + (wrap(muted(covered), cells) if covered else []),
         parts.findings(verdict, cells),
         parts.notices(verdict, cells),
         headline(verdict, cells) + parts.advice(verdict, cells),

@@ -8,15 +8,15 @@ from typing import Any, ClassVar
 from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Grid, VerticalScroll
+from textual.containers import VerticalScroll
 
 from gputui.analysis.profiling import why_not_now
 from gputui.errors import UsageError
 from gputui.events import Notice
 from gputui.protocol.requests import LIVE_PROFILE_KINDS, ProfileKind
-from gputui.report.panels.pages import MOST_PER_PAGE, PanelMaker, pages
-from gputui.report.panels.panel import Panel, View
-from gputui.report.text.lines import Line, fit, join, muted, spread, strong
+from gputui.report.panels.pages import MOST_PER_PAGE, listing
+from gputui.report.panels.panel import View
+from gputui.report.text.lines import Line, fit, join, muted, spread, strong, width
 from gputui.report.text.terminal import no_color
 from gputui.report.views import ranks, status
 from gputui.report.views import verdict as parts
@@ -25,11 +25,12 @@ from gputui.runs.run import Run
 from gputui.tui.screens.base import Page, footer
 from gputui.tui.screens.dialogs import KILL, Choice, Sheet
 from gputui.tui.screens.profile import ProfileScreen
+from gputui.tui.screens.search import MetricSearch
 from gputui.tui.screens.verdict import VerdictScreen
+from gputui.tui.widgets.charts import Charts
 from gputui.tui.widgets.keyboard import TypedLine
 from gputui.tui.widgets.lines import Lines
 from gputui.tui.widgets.output import OutputPane
-from gputui.tui.widgets.panel import PanelView
 
 _FASTEST_S = 0.25
 _CPU_SHARE = 0.04
@@ -53,7 +54,10 @@ class LiveScreen(Page):
         Binding("l", "toggle_view('log')", "log", tooltip="Log scale"),
         Binding("m", "toggle_view('smooth')", show=False, tooltip="Smooth the curves"),
         Binding("h", "toggle_view('channels')", show=False, tooltip="Hide or show the loss channels"),
-        Binding("n", "next_page", "more", tooltip="Next page of charts"),
+        Binding("n", "turn_page(1)", "more", tooltip="Next page of charts"),
+        Binding("N", "turn_page(-1)", show=False, tooltip="Previous page of charts"),
+        # With priority, as for typing below.
+        Binding("slash", "search", show=False, key_display="/", priority=True, tooltip="Find a metric"),
         Binding("o", "output", "output", tooltip="Show or hide the workload's output"),
         # With priority, so that keys which arrive in the same burst are typed and not taken as commands.
         Binding("i", "type", show=False, priority=True, tooltip="Type a line to the command"),
@@ -73,12 +77,9 @@ class LiveScreen(Page):
         self.run = run
         self.verdict = run.verdict()
         self.view = View(color=not no_color())
-        self._page = 0
-        self._zoomed: int | None = None
         self._verdict_due = True
         self._cpu_s = time.process_time()
-        self._panels = [PanelView(partial(self._panel, slot), str(slot + 1)) for slot in range(MOST_PER_PAGE)]
-        self._grid = Grid(*self._panels, id="panels")
+        self._charts = Charts(run, lambda make: make(self.run, self.verdict.metrics, self.view))
         self._output = OutputPane(run.folder.output_path())
         self._typed = TypedLine(run.folder, self._output.echo)
         self._ranks = VerticalScroll(
@@ -90,7 +91,7 @@ class LiveScreen(Page):
 
     def compose(self) -> ComposeResult:
         yield Lines(lambda cells: [status.header(self.run, self.verdict, cells)], classes="bar")
-        yield self._grid
+        yield self._charts
         yield self._ranks
         self._output.display = False
         yield self._output
@@ -119,6 +120,7 @@ class LiveScreen(Page):
             "stop": self.run.live,
             "kill": self.run.live and self.run.is_stopping,
             "type": self.run.live and self.run.traits.has_own_exit_code and not self._typed.display,
+            "search": not self._typed.display,
             "detach": self.run.live,
             "verdict": not self.run.live,
             "scroll_output": self._output.display or self._ranks.display,
@@ -163,20 +165,27 @@ class LiveScreen(Page):
         self.app.push_screen(Sheet("Findings", partial(parts.findings, self.verdict)))
 
     def action_zoom(self, slot: int) -> None:
-        self._zoomed = None if slot == self._zoomed or self._panel(slot) is None else slot
+        self._charts.zoom(slot)
         self.redraw()
 
-    def action_next_page(self) -> None:
-        self._page = (self._page + 1) % len(pages(self.run))
-        self._zoomed = None
+    def action_turn_page(self, by: int) -> None:
+        self._charts.turn(by)
         self.redraw()
+
+    def action_search(self) -> None:
+        def show(metric: str | None) -> None:
+            if metric:
+                self._charts.show(metric)
+                self.redraw()
+
+        self.app.push_screen(MetricSearch(listing(self.run)), show)
 
     def action_cursor(self, moves: int) -> None:
         """Moves the cursor. One move is a step, or a column of the chart once that holds several."""
         if steps := self.run.lead.steps:
-            stride = max(1, steps // max(1, *(panel.size.width for panel in self._panels)))
+            stride = max(1, self.run.steps_made // self._charts.widest)
             step = steps if self.view.cursor is None else self.view.cursor + moves * stride
-            self._look(cursor=min(max(step, 1), steps))
+            self._look(cursor=min(max(step, self.run.steps_before + 1), steps))
 
     def action_toggle_view(self, name: str) -> None:
         self._look(**{name: not getattr(self.view, name)})
@@ -197,8 +206,8 @@ class LiveScreen(Page):
     def action_back(self) -> None:
         if self.view.cursor is not None:
             self._look(cursor=None)
-        elif self._zoomed is not None:
-            self.action_zoom(self._zoomed)
+        elif self._charts.zoomed is not None:
+            self.action_zoom(self._charts.zoomed)
         else:
             self.action_leave()
 
@@ -266,11 +275,9 @@ class LiveScreen(Page):
 
     def _arrange(self) -> None:
         """Shows as many panels as the page has and the screen holds."""
-        run, count = self.run, len(self._page_panels())
-        if self._zoomed is not None and self._zoomed >= count:
-            self._zoomed = None
+        run = self.run
         rows, title = ranks.count_rows(run), ranks.title(run, self.verdict.metrics.slowest_rank)
-        self._ranks.display = rows > 0 and self._ranks_wanted and self._zoomed is None
+        self._ranks.display = rows > 0 and self._ranks_wanted and self._charts.zoomed is None
         if self._ranks.border_title != title:
             self._ranks.border_title = title
         hint = "i type a line" if run.live and run.meta.takes_typing and not self._typed.display else None
@@ -280,27 +287,7 @@ class LiveScreen(Page):
         if self._output.display:
             below += self.size.height // 3
         # Two rows of charts need some height. The table of ranks has the GPUs' readings too.
-        if self.size.height - below < 17 and below:
-            count = min(count, 2)
-        for slot, panel in enumerate(self._panels):
-            panel.display = slot < count if self._zoomed is None else slot == self._zoomed
-            # An odd one out takes a whole row.
-            panel.set_class(slot == count - 1 and count % 2 == 1, "-alone")
-        self._grid.set_class(self._zoomed is not None, "-zoomed")
-
-    def _page_panels(self) -> list[PanelMaker]:
-        """The panels of the page in view.
-
-        A page can go away, as when the probe's steps replace printed ones.
-        """
-        available = pages(self.run)
-        if self._page >= len(available):
-            self._page, self._zoomed = 0, None
-        return available[self._page]
-
-    def _panel(self, slot: int) -> Panel | None:
-        makers = self._page_panels()
-        return makers[slot](self.run, self.verdict.metrics, self.view) if slot < len(makers) else None
+        self._charts.lay_out(2 if self.size.height - below < 17 and below else MOST_PER_PAGE)
 
     def _notices(self, cells: int) -> list[Line]:
         """The findings and notices. On a short screen, notices give way to the charts once steps come."""
@@ -317,6 +304,15 @@ class LiveScreen(Page):
         if self.run.live and (prompt := self._typed.unanswered_prompt()):
             return [status.prompt_line(prompt, cells)]
         if self.view.cursor is None:
-            return [status.check_strip(self.verdict.checks, cells)]
+            return [self._checks_and_page(cells)]
         where = strong(f"┊ step {self.view.cursor:,}", "accent")
         return [fit(join([where, muted("← → move   shift moves far   esc back to the latest")]), cells)]
+
+    def _checks_and_page(self, cells: int) -> Line:
+        charts = self._charts
+        place = (
+            muted(f"page {charts.page + 1}/{charts.page_count}  ") + strong("/", "accent") + muted(" find")
+        )
+        if not charts.page:
+            return status.check_strip(self.verdict.checks, cells)
+        return spread(status.check_strip(self.verdict.checks, cells - width(place) - 1), place, cells)

@@ -33,7 +33,7 @@ from gputui.report.text.lines import (
     wrap,
 )
 from gputui.report.text.terminal import no_color
-from gputui.report.views import memory, source, status
+from gputui.report.views import memory, source, status, time_bar
 from gputui.report.views import verdict as parts
 from gputui.runs import store
 from gputui.runs.run import Run
@@ -190,6 +190,8 @@ class VerdictScreen(Page):
         letters = banner(self.verdict.status)
         indent = width(letters[0]) + 3
         words = wrap(strong(self.verdict.headline), cells - indent)
+        if covered := parts.coverage(self.verdict):
+            words += wrap(muted(covered), cells - indent)
         if skipped := [check.name for check in self.verdict.checks if check.status == "skip"]:
             words += wrap(muted(f"Not checked: {', '.join(skipped)}."), cells - indent)
         if len(words) == 1:
@@ -199,7 +201,10 @@ class VerdictScreen(Page):
     def _figures(self, cells: int) -> list[Line]:
         figures, software = self.verdict.figures, parts.software(self.verdict)
         if not self.has_class("-wide"):
-            return parts.pairs(figures, cells) + parts.pairs(software, cells)
+            # A tall screen has this bar under its chart of the step time.
+            time_pct = None if self.has_class("-tall") else self.verdict.metrics.time_pct
+            bar = time_bar.lines(time_pct, cells, View(color=not no_color()))
+            return parts.pairs(figures, cells) + bar + parts.pairs(software, cells)
         left = table([[muted(label), strong(value)] for label, value in figures], cells)
         indent = max(map(width, left), default=0) + 4
         if cells - indent < 34:

@@ -1,0 +1,39 @@
+"""Steps that differ in how much they do. A longer step is then no slower one."""
+
+import re
+
+import numpy as np
+
+from gputui.analysis.metrics import logged
+from gputui.data.run import RunData
+from gputui.data.series import Series
+from gputui.protocol.series import StepSeries
+
+_REWARD = re.compile(r"reward|return|_rew_|episod", re.IGNORECASE)
+_LENGTH = re.compile(r"length|(^|[_/])len\b|duration|score", re.IGNORECASE)
+
+
+def work_varies(run: RunData) -> bool:
+    series = run.lead.series
+    steps, calls = series[StepSeries.MODULE_CALLS].x, series[StepSeries.MODULE_CALLS].y
+    calls = calls[~series[StepSeries.HAS_PAUSE].lookup(steps)[0]]
+    if len(set(calls.tolist())) >= 4 and calls.max() >= 1.3 * calls.min():
+        return True
+    amounts = [
+        one for name, one in logged.curves(run).items() if _REWARD.search(name) or _LENGTH.search(name)
+    ]
+    amounts += [series[StepSeries.TOKENS], series[StepSeries.SAMPLES]]
+    return any(_follows_step_time(run, one) for one in amounts)
+
+
+def plays_episodes(run: RunData) -> bool:
+    return any(map(_REWARD.search, logged.curves(run))) and work_varies(run)
+
+
+def _follows_step_time(run: RunData, amounts: Series) -> bool:
+    steps, values = amounts.thinned(1000)
+    found, step_ms = run.lead.timed_ms.lookup(np.floor(steps))
+    values = values[found]
+    if len(values) < 5 or not np.isfinite(values).all() or not (np.ptp(values) and np.ptp(step_ms)):
+        return False
+    return bool(np.ptp(values) > 0.3 * np.abs(values).max() and np.corrcoef(values, step_ms)[0, 1] > 0.7)
