@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from gputui.analysis.judge import judge
@@ -26,6 +27,7 @@ from gputui.runs.references import grouped
 from gputui.runs.run import Run
 
 MOST_RUNS = 200
+_CHART_ROWS = 14
 
 
 def store_runs(config: Config, name: str | None, only: str | None, loss: str | None) -> list[RunFolder]:
@@ -82,22 +84,35 @@ def show(folders: list[RunFolder], *, headless: bool, as_json: bool) -> int:
     wants_app = options.wants_app(headless, as_json)
     if len(folders) == 1 and wants_app:
         return open_app(folders[0], started=True)
-    if len(folders) == 1 or as_json:
-        return print_verdict(Run(folders[lead]), as_json=as_json).exit_code
-    groups = grouped(folders)
+    if len(folders) == 1:
+        return print_verdict(Run(folders[0]), as_json=as_json).exit_code
+    if as_json:
+        runs = [{"id": one.id, "name": one.name, "status": one.status, "path": one.path} for one in verdicts]
+        options.print_json(msgspec.to_builtins(verdicts[lead]) | {"runs": runs})
+        return verdicts[lead].exit_code
+    terminal = Terminal(sys.stdout)
     if wants_app:
         from gputui.tui.screens.compare import CompareScreen
 
-        open_app(screen=lambda: CompareScreen(groups))
+        open_app(screen=lambda: CompareScreen(grouped(folders)))
     else:
-        from gputui.cli.commands.compare import print_comparison
-
-        print_comparison(groups, None, markdown=False, as_json=False)
-        print()
-    terminal = Terminal(sys.stdout)
+        _print_curves(folders, terminal)
     for verdict in verdicts:
         words = strong(verdict.name) + muted(f" {verdict.id}  ") + text(verdict.headline)
         terminal.print(hanging(status_mark(verdict.status) + gap(2), words, terminal.width))
     hint = f"`gputui compare {folders[0].meta.sweep}` shows them again, and `gputui show ID` shows one."
     terminal.print([[], *hanging([], muted(hint), terminal.width)])
     return verdicts[lead].exit_code
+
+
+def _print_curves(folders: list[RunFolder], terminal: Terminal) -> None:
+    """Prints the losses in one chart, and under it the table that says which curve is which."""
+    from gputui.cli.commands.compare import print_comparison
+    from gputui.report.panels.overlays import overlays
+    from gputui.report.panels.panel import View
+
+    panel = overlays([Run(folder) for folder in folders], View(color=terminal.color), by_time=False)[0]
+    if panel.chart:
+        terminal.print([panel.title(terminal.width), *panel.body(terminal.width, _CHART_ROWS), []])
+    print_comparison(grouped(folders), None, markdown=False, as_json=False)
+    terminal.print([[]])

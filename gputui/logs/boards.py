@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gputui.logs.fields import VALIDATION, is_of_validation, meaning
+from gputui.logs.fields import VALIDATION, is_of_validation, meaning_of_name
 from gputui.logs.tfevents import EventFile, Points
 
 _SPLITS = VALIDATION | {"train", "training"}
@@ -36,9 +36,9 @@ class Board:
         shared = [tag for tag in file.tags if tag in self.tags and tag not in _BOOKKEEPING]
         if not shared:
             return True
-        tag = max(shared, key=lambda tag: (meaning(tag).role == "loss", len(file.tags[tag])))
+        tag = max(shared, key=lambda tag: (meaning_of_name(tag).role == "loss", len(file.tags[tag])))
         old, new = self.tags[tag], file.tags[tag]
-        is_one_more_result = len(new) == 1 and meaning(tag).role != "loss"
+        is_one_more_result = len(new) == 1 and meaning_of_name(tag).role != "loss"
         return is_one_more_result or (new.steps[0] > old.steps[0] and new.times[0] >= old.times[-1])
 
     def add(self, file: EventFile) -> None:

@@ -4,6 +4,7 @@ In this order: a plain loss; an average or an estimate of it; the only named los
 with no total, such as a generator's and a discriminator's, none is.
 """
 
+import math
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -29,13 +30,14 @@ class Choice(NamedTuple):
 
 
 class Candidates:
-    """Counts what could be the loss. A setting is printed once and has no step, so it does not count."""
+    """Counts what could be the loss. A setting has no step and never changes, so it does not count."""
 
     def __init__(self) -> None:
         self.is_enough = False
         """Whether some name has come often enough to choose."""
         self._weights: Counter[SeriesName] = Counter()
         self._times: Counter[SeriesName] = Counter()
+        self._latest: dict[SeriesName, float] = {}
         self._counted_losses = self._early_losses = 0
 
     def note(self, reading: Reading) -> None:
@@ -47,11 +49,20 @@ class Candidates:
             return
         if len(self._times) > _MOST_NAMES:
             return
-        for name in reading.stand_ins:
-            self._weights[name] += 2 if reading.has_a_place else 1
-        for name in {*reading.stand_ins, *reading.values}:
+        for name, value in (reading.values | reading.stand_ins).items():
+            if value == self._latest.get(name) and not reading.has_a_place:
+                continue
+            self._latest[name] = value
             self._times[name] += 1
+            if name in reading.stand_ins:
+                self._weights[name] += 2 if reading.has_a_place else 1
             self.is_enough = self.is_enough or self._times[name] >= _ENOUGH_TO_CHOOSE
+
+    def is_a_setting(self, reading: Reading) -> bool:
+        values = reading.values | reading.stand_ins
+        return not (reading.has_a_place or StepSeries.VAL_LOSS in values) and all(
+            self._times[name] < 2 and math.isfinite(value) for name, value in values.items()
+        )
 
     @property
     def stand_ins(self) -> list[SeriesName]:

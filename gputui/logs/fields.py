@@ -174,6 +174,16 @@ def meaning(key: str) -> Meaning:
     return _metric(own, words_of(" ".join(before[-2:])))
 
 
+@lru_cache(maxsize=4096)
+def meaning_of_name(name: str) -> Meaning:
+    """For a column or a tag, where all the words are the name's own."""
+    name = re.sub(r"[()\[\]*]", " ", name)
+    means = meaning(name)
+    if means.role in ("other", "nothing", "metric") or (means.role == "loss" and not is_plain_loss(means)):
+        return meaning("_".join(name.split()))
+    return means
+
+
 def _metric(own: list[str], before: list[str]) -> Meaning:
     """Takes the words that tell two metrics apart into the name: val acc, best acc, average reward."""
     labels = [_prefix_for(word) for word in before if word in VALIDATION][:1]
@@ -192,7 +202,9 @@ def _loss(own: list[str], before: list[str]) -> Meaning:
         return NOTHING
     extra = [word for word in own if word not in _PLAIN | VALIDATION | _AVERAGE]
     extra += [word for word in own[:at] if word == "value"]
-    if around & VALIDATION or (set(before) & VALIDATION and not says_train):
+    # add_scalars("Training vs. Validation Loss", ...) ends each name with its own word.
+    is_validation = around & VALIDATION or (set(before) & VALIDATION and not says_train)
+    if is_validation and own[-1] not in ("train", "training"):
         if extra:
             labels = [] if VALIDATION.intersection(own) else ["val"]
             return Meaning("part", _column([*labels, *own]))

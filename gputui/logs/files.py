@@ -24,6 +24,7 @@ from gputui.protocol.series import StepSeries
 
 _WRAPPING = re.compile(r"^(```|//|#).*", re.MULTILINE)
 _MANY_SKIPS = 20
+_DEAD_OR_GOING = "The job has died, or is still going."
 
 
 class NoMetrics(UsageError):
@@ -119,10 +120,17 @@ class EventLog:
         scalars = Scalars(self.board, request.loss)
         for record in self._records(scalars, damage):
             request.add(record)
-        cut_short = None
-        if any(file.is_cut_off for file in self.board.files[-1:]):
-            cut_short = "The event file ends in the middle of a record. The job has died, or is still going."
-        return Outcome(True, "".join(f"Read {file.path}\n" for file in self.board.files), cut_short=cut_short)
+        sources = "".join(f"Read {file.path}\n" for file in self.board.files)
+        return Outcome(True, sources, cut_short=self._why_cut_short(scalars))
+
+    def _why_cut_short(self, scalars: Scalars) -> str | None:
+        if self.board.files[-1].is_cut_off:
+            return f"The event file ends in the middle of a record. {_DEAD_OR_GOING}"
+        last = max(max(column, default=0) for column in scalars.columns.values())
+        # Trainer logs its train_loss only as it ends, early or not.
+        if self.total_steps and last < self.total_steps and "train/train_loss" not in self.board.tags:
+            return _stops_at(f"step {last:,} of {self.total_steps:,}")
+        return None
 
     def _records(self, scalars: Scalars, damage: str | None) -> Iterator[events.Record]:
         rows: defaultdict[int, Values] = defaultdict(dict)
@@ -143,9 +151,13 @@ class EventLog:
 Log = TextLog | EventLog
 
 
+def _stops_at(place: str) -> str:
+    return f"The log stops at {place}, and does not say why. {_DEAD_OR_GOING}"
+
+
 def _why_cut_short(reader: LogReader) -> str | None:
     if place := reader.totals.shortfall():
-        return f"The log stops at {place}, and does not say why. The job has died, or is still going."
+        return _stops_at(place)
     if (skips := reader.totals.skips_at_the_end) >= _MANY_SKIPS:
         return f"After its last loss, the log has {skips:,} lines that say a batch or a step was skipped."
     if reader.bytes_since_a_step > endings.TAIL_BYTES and not reader.read_a_document:

@@ -34,7 +34,9 @@ _BREAK = re.compile(r"\r\n|[\r\n\x08]")
 _FRAME_END = '.py", line '
 _CURSOR_UP = "\x1b[A"
 _BOXED_SOURCE = re.compile(r"│ [ ❱]{2,}\d+ (│|\w+ = )")
-_PROMISING = re.compile(rf"loss|step|iter|it/s|s/it|epoch|episode|trl:|tel:|{MAY_NAME_A_METRIC}")
+_PROMISING = re.compile(
+    rf"loss|step|iter|it/s|s/it|epoch|episode|trl:|tel:|^(test|val|eval).*: *$|{MAY_NAME_A_METRIC}"
+)
 
 
 def ends_of(line: str, most_chars: int = MAX_LINE_CHARS) -> str:
@@ -120,7 +122,7 @@ class LogReader:
             self.axis.reach(furthest)
         if bar := self._trainer.bar:
             self.totals.note_exactly(bar.at, bar.total)
-        self.axis.finish(keep_all=self._pattern is not None)
+        self.axis.finish()
 
     def records(self, *, live: bool) -> Iterator[events.Record]:
         """The steps and the complaints that are new."""
@@ -266,7 +268,7 @@ class LogReader:
             except ValueError:
                 self._complain(f"'{text[:30]}' for the pattern's '{name}' is not a number")
         reading = from_fields(fields)
-        reading.has_metric = True
+        reading.has_metric = reading.by_pattern = True
         return reading
 
     def _complain(self, problem: str) -> None:

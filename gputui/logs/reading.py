@@ -40,6 +40,7 @@ class Reading:
     """Whether it is one of Hugging Face's dicts, whose step only the progress bar knows."""
     from_table: bool = False
     """A table's rows need not be in order."""
+    by_pattern: bool = False
 
     @property
     def weak_loss(self) -> float | None:
@@ -48,7 +49,8 @@ class Reading:
 
     @property
     def has_a_place(self) -> bool:
-        return self.counter is not None or self.epoch is not None or self.from_table
+        """Whether something shows that it is a result, and no setting."""
+        return self.counter is not None or self.epoch is not None or self.from_table or self.by_pattern
 
     @property
     def whole_epoch(self) -> int | None:

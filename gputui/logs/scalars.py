@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from gputui import events
 from gputui.logs import choice, ultralytics
 from gputui.logs.boards import Board
-from gputui.logs.fields import is_of_validation, is_plain_loss, meaning
+from gputui.logs.fields import is_of_validation, is_plain_loss, meaning_of_name
 from gputui.logs.steps import MAX_SERIES
 from gputui.logs.tfevents import Points
 from gputui.protocol.logged import SeriesName, is_loss, prefixed, stored_name
@@ -70,7 +70,9 @@ class Scalars:
     def __init__(self, board: Board, wanted_loss: str | None = None) -> None:
         self._board = board
         tags = board.tags
-        self._parts = [tag for tag in tags if meaning(tag).role == "part" and not is_of_validation(tag)]
+        self._parts = [
+            tag for tag in tags if meaning_of_name(tag).role == "part" and not is_of_validation(tag)
+        ]
         self._loss = _the_loss(tags, self._parts) if wanted_loss is None else choice.named(wanted_loss, tags)
         if wanted_loss is not None and self._loss is None:
             raise choice.no_such_loss(wanted_loss, tags)
@@ -89,7 +91,8 @@ class Scalars:
         tags, by_tag = self._board.tags, {}
         # Where there are too many, the losses and the well-known metrics are kept.
         ranked = sorted(
-            tags, key=lambda tag: (tag != self._leader, not is_loss(tag), meaning(tag).role == "other")
+            tags,
+            key=lambda tag: (tag != self._leader, not is_loss(tag), meaning_of_name(tag).role == "other"),
         )
         for index, tag in enumerate(ranked):
             if index < MAX_SERIES or (is_loss(tag) and not np.isfinite(tags[tag].values).all()):
@@ -97,10 +100,14 @@ class Scalars:
         declared = self._declared_names()
         for tag, column in by_tag.items():
             self.columns[declared.get(tag) or stored_name(tag, Source.LOG)] = column
-            if tag == self._loss and meaning(tag).role not in ("loss", "average"):
+            if tag == self._loss and meaning_of_name(tag).role not in ("loss", "average"):
                 self.columns[stored_name(tag, Source.LOG)] = column
         for total, is_validation in ((StepSeries.LOSS, False), (StepSeries.VAL_LOSS, True)):
-            parts = [t for t in by_tag if meaning(t).role == "part" and is_of_validation(t) == is_validation]
+            parts = [
+                t
+                for t in by_tag
+                if meaning_of_name(t).role == "part" and is_of_validation(t) == is_validation
+            ]
             if total not in self.columns and ultralytics.are_its_parts(parts):
                 self.columns[total] = reduce(_added, (by_tag[tag] for tag in parts))
         self._add_steps_own_columns()
@@ -117,8 +124,8 @@ class Scalars:
         """The tags that are gputui's own series. Of several that could be one, the longest is."""
         tags = self._board.tags
         names: dict[str, SeriesName] = {self._loss: StepSeries.LOSS} if self._loss else {}
-        for tag in sorted(tags, key=lambda tag: (meaning(tag).is_test, -len(tags[tag]))):
-            means = meaning(tag)
+        for tag in sorted(tags, key=lambda tag: (meaning_of_name(tag).is_test, -len(tags[tag]))):
+            means = meaning_of_name(tag)
             if means.role in ("val_loss", "known") and means.name and means.name not in names.values():
                 names.setdefault(tag, means.name)
         # A tag that is spelt as one of them must not land in another tag's column.
@@ -138,12 +145,17 @@ class Scalars:
 
 def _the_loss(tags: dict[str, Points], parts: list[str]) -> str | None:
     """The longest plain loss, an average if that is longer, or the only named loss. See choice.py."""
-    plain = [tag for tag in tags if meaning(tag).role in ("loss", "average") and is_plain_loss(meaning(tag))]
+    plain = [
+        tag
+        for tag in tags
+        if meaning_of_name(tag).role in ("loss", "average") and is_plain_loss(meaning_of_name(tag))
+    ]
     # One value beside longer curves is a closing average, such as Trainer's train/train_loss.
     curves = [tag for tag in plain if len(tags[tag]) > 1 or all(len(tags[part]) == 1 for part in parts)]
     if curves:
         return max(
-            curves, key=lambda tag: (len(tags[tag]), meaning(tag).role == "loss", "total" in tag.lower())
+            curves,
+            key=lambda tag: (len(tags[tag]), meaning_of_name(tag).role == "loss", "total" in tag.lower()),
         )
     return parts[0] if len(parts) == 1 else None
 

@@ -14,7 +14,7 @@ from gputui.errors import UsageError
 from gputui.logs import boards, exports, tfevents
 from gputui.logs.boards import Board
 from gputui.logs.content import Content
-from gputui.logs.fields import meaning
+from gputui.logs.fields import meaning_of_name
 from gputui.logs.files import EventLog, Log, TextLog, document_in
 from gputui.protocol.logged import is_loss
 
@@ -151,7 +151,7 @@ def _of_a_trainer(name: str, folder: Path, state: Content, its_boards: list[Boar
 
 
 def _losses_of(board: Board) -> dict[int, float]:
-    tags = [tag for tag in board.tags if meaning(tag).role == "loss"]
+    tags = [tag for tag in board.tags if meaning_of_name(tag).role == "loss"]
     points = max((board.tags[tag] for tag in tags), key=len, default=None)
     return dict(zip(points.steps, points.values, strict=True)) if points else {}
 

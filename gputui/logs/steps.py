@@ -25,7 +25,7 @@ import math
 
 from gputui.logs.choice import Candidates, Choice
 from gputui.logs.reading import AVERAGE_LOSS, TEST_LOSS, Reading
-from gputui.protocol.logged import SeriesName, is_loss, prefixed
+from gputui.protocol.logged import SeriesName, is_loss, must_be_finite, prefixed
 from gputui.protocol.series import StepSeries
 
 MAX_SERIES = 200
@@ -79,20 +79,20 @@ class StepAxis:
         if not (is_timed or reading.stand_ins or reading.has_metric or any(map(is_loss, values))):
             return
         self.candidates.note(reading)
-        if StepSeries.LOSS in values or self.candidates.is_enough:
+        if StepSeries.LOSS in values or self.candidates.is_enough or len(self._held_back) > _MOST_HELD_BACK:
             self._choose()
         if self.choice is not None:
             self._place(reading)
-        elif len(self._held_back) < _MOST_HELD_BACK:
+        else:
             self._held_back.append(reading)
 
     def reach(self, counter: int) -> None:
         """Notes that the job has got so far, although it has logged nothing there."""
         self._reached = counter + self._offset
 
-    def finish(self, *, keep_all: bool = False) -> None:
+    def finish(self) -> None:
         """Uses what is still held back, if it has a step or an epoch, or is a validation loss."""
-        if keep_all or any(map(_is_no_setting, self._held_back)):
+        if any(map(_is_no_setting, self._held_back)):
             self._choose()
         if self.found and self.step < self._reached < 2**53:
             self._store(self._reached, {StepSeries.PRINTED_STEP: float(self._reached - self._offset)})
@@ -118,7 +118,8 @@ class StepAxis:
                 self.step, self._offset, self._first_counter, self._previous = 0, 0, None, Reading()
         readings, self._held_back = self._held_back, []
         for reading in readings:
-            self._place(reading)
+            if not self.candidates.is_a_setting(reading):
+                self._place(reading)
 
     def _place(self, reading: Reading) -> None:
         values = self._with_the_loss(reading)
@@ -139,7 +140,7 @@ class StepAxis:
         is_a_step = StepSeries.LOSS in values or (StepSeries.STEP_MS in values and counted)
         if is_a_step or (has_no_loss and is_a_result and values and self._is_a_new_step(reading, values)):
             self._place_as_a_step(reading, values)
-        elif is_a_result and (self.step or _is_no_setting(reading) or has_no_loss):
+        elif is_a_result and (self.step or _is_no_setting(reading) or _has_a_nan(values)):
             self._place_between_steps(reading, values)
         if reading.redrawn and reading.counter and reading.whole_epoch == self._previous.whole_epoch:
             self.reach(reading.counter)
@@ -191,9 +192,12 @@ class StepAxis:
             values.setdefault(StepSeries.STEP_MS, step_ms)
         if not reading.redrawn:
             # Of several ranks that print one step, the first is kept, unless another has a NaN.
-            values = {n: v for n, v in values.items() if n not in self._at_this_step or not math.isfinite(v)}
+            values = self._new_at_this_step(values)
         self._at_this_step |= values
         self._store(self.step, values)
+
+    def _new_at_this_step(self, values: Values) -> Values:
+        return {n: v for n, v in values.items() if n not in self._at_this_step or not math.isfinite(v)}
 
     def _step_ms_by(self, elapsed_s: float) -> float | None:
         """The mean time of the steps since the clock was last read."""
@@ -211,6 +215,9 @@ class StepAxis:
         if counter is not None and not reading.redrawn and counter > (self._previous.counter or 0):
             self._store(counter + self._offset, values)
             return
+        if not (reading.redrawn or reading.from_table):
+            # A summary of the epoch must not replace the last step's own accuracy.
+            values = self._new_at_this_step(values)
         self._store(self.step or 1, values)
         if self.choice and self.choice.loss is None:
             self._at_this_step |= values
@@ -247,6 +254,10 @@ class StepAxis:
             row = self._rows.setdefault(step, {})
             if math.isfinite(row.get(name, 0)):
                 row[name] = value
+
+
+def _has_a_nan(values: Values) -> bool:
+    return any(must_be_finite(name) and not math.isfinite(value) for name, value in values.items())
 
 
 def _is_no_setting(reading: Reading) -> bool:

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 
-from gputui.logs.fields import NOTHING, FieldRole, Meaning, meaning
+from gputui.logs.fields import NOTHING, FieldRole, Meaning, meaning_of_name
 from gputui.logs.reading import Reading, from_fields
 
 _NUMBER = re.compile(r"[-+]?((\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII)
@@ -113,9 +113,7 @@ def column(name: str) -> Meaning:
     # A tracker's export puts the run's name first, and adds columns for the minimum and the maximum.
     if name.endswith(("__MIN", "__MAX")):
         return NOTHING
-    name = re.sub(r"[()\[\]*]", " ", name.rpartition(" - ")[2])
-    means = meaning(name)
-    return meaning("_".join(name.split())) if means.role in ("other", "nothing") else means
+    return meaning_of_name(name.rpartition(" - ")[2])
 
 
 def cells_of(line: str, delimiter: str) -> list[str]:

@@ -46,6 +46,8 @@ _VALIDATING = re.compile(
     r"( set| epoch| step| results?| checking| dataloader| loss at| ?[:)\]|]| \[| \(EMA\))",
     re.IGNORECASE,
 )
+_VALIDATION_HEADING = re.compile(r"\s*(test|val|validation|eval|evaluation)( [a-z]+)?:\s*", re.IGNORECASE)
+_HAS_A_PLACE = re.compile(r"step|iter|epoch|batch|\d/\d+\]", re.IGNORECASE)
 _A_RESULT = re.compile(r"loss|acc\w*[:= ]+\d", re.IGNORECASE)
 _NANOGPT_ESTIMATE = re.compile(r"\bstep \d+: train loss \S+, val loss \S+$")
 _HUGGING_FACE = re.compile(
@@ -125,11 +127,16 @@ class TextReader:
         self.bar: Bar | None = None
         """The bar on the last line, if it has no label, as Trainer's has none."""
         self._epoch: int | None = None
+        self._heading = ""
+        """The line before, if it only announces a validation's results."""
         self._keras_total: str | None = None
 
     def read(self, line: str) -> Reading | None:
         self.bar = None
-        return self._read(line)
+        heading, self._heading = self._heading, line if _VALIDATION_HEADING.fullmatch(line) else ""
+        if heading and "train" not in line.lower() and not _HAS_A_PLACE.search(line):
+            line = f"{heading.split()[0].strip(':')}: {line}"
+        return self._read(line.replace(" * Acc@1 ", "Test: Acc@1 ", 1))  # The ImageNet example's result.
 
     def _read(self, line: str) -> Reading | None:
         if header := _EPOCH_HEADER.match(line):
@@ -176,7 +183,7 @@ class TextReader:
             self.bar = Bar(count, total, step_ms)
         if "loss" in after.lower():
             return self._read(after.replace("[", " "))
-        reading = _read_pairs(f"{label} {inside}", _VALIDATING.search(f"{label}:") is not None)
+        reading = _read_pairs(f"{label} | {inside}", _VALIDATING.search(f"{label}:") is not None)
         reading.counter, reading.total, reading.redrawn = count, total or None, True
         if StepSeries.LOSS not in reading.values and reading.weak_loss is None:
             is_training = reading.has_metric and not _VALIDATING.search(f"{label}:")

@@ -33,6 +33,8 @@ class _OpenFile:
         self.mark = b""
         """The bytes just before the offset. A file that has others there is not the one that was read."""
         self.unfinished = b""
+        self.changed_ns = 0
+        """When it had last been written to, as of the last look."""
 
     def skip_to_last(self, size_bytes: int) -> None:
         self.offset = max(os.fstat(self._descriptor).st_size - size_bytes, 0) // 2 * 2
@@ -45,7 +47,8 @@ class _OpenFile:
 
     def chunks(self) -> Iterator[bytes]:
         """What it had gained when this was called, so that a fast writer cannot keep it going."""
-        size = os.fstat(self._descriptor).st_size
+        status = os.fstat(self._descriptor)
+        size = status.st_size
         while self.offset < size:
             # Read together with the mark, as the file may be truncated at any moment.
             start = self.offset - len(self.mark)
@@ -55,6 +58,7 @@ class _OpenFile:
             # A writer that keeps its place in a truncated file leaves a hole before it.
             chunk = data[len(self.mark) :] if self.mark.strip(b"\0") else data.lstrip(b"\0")
             self.offset, self.mark = start + len(data), data[-_MARK_BYTES:]
+            self.changed_ns = status.st_mtime_ns
             yield chunk
 
     def whole_lines(self) -> Iterator[bytes]:
@@ -124,7 +128,9 @@ class RotatingTail:
     def _rest_of_the_copy(self, file: _OpenFile) -> list[bytes] | None:
         stem = self._path.name.partition(".")[0]
         beside = self._list(re.compile(f"{re.escape(stem)}.*"))
-        for path in sorted(beside, key=lambda path: -beside[path][1])[:_MOST_COPIES]:
+        # An older copy may start with the same lines.
+        recent = [path for path, (_, changed_ns) in beside.items() if changed_ns >= file.changed_ns]
+        for path in sorted(recent, key=lambda path: -beside[path][1])[:_MOST_COPIES]:
             opener = gzip.open if path.suffix == ".gz" else open
             with suppress(OSError, EOFError, zlib.error), opener(path, "rb") as copy:
                 copy.seek(file.offset - len(file.mark))

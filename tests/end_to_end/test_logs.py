@@ -1,11 +1,16 @@
 """`gputui open`."""
 
 import json
+import os
+import re
+import signal
+import subprocess
+import sys
 
 import pytest
 
 from gputui.runs import store
-from support.commands import gputui, series_of, statuses, verdict_of
+from support.commands import GPUTUI, gputui, series_of, statuses, verdict_of
 
 
 def test_a_limit_that_a_log_cannot_show_is_skipped_and_its_numbers_are_not_the_cards(tmp_path):
@@ -49,3 +54,51 @@ def test_a_file_with_no_metrics_says_so_and_makes_no_run(tmp_path, name, content
     done = gputui("open", name)
     assert (done.returncode, store.scan()[0]) == (2, [])
     assert words in done.stderr
+
+
+def test_of_several_runs_the_one_that_failed_stands_for_all_and_each_can_be_compared(tmp_path):
+    (tmp_path / "export.csv").write_text("Step,calm - loss,wild - loss\n1,2,3\n2,1,NaN\n")
+    verdict = verdict_of("open", "export.csv", code=1)
+    assert [(run["name"], run["status"]) for run in verdict["runs"]] == [
+        ("calm", "passed"),
+        ("wild", "failed"),
+    ]
+    assert (verdict["name"], series_of(verdict["runs"][0])["loss"]) == ("wild", [2, 1])
+    together = re.search(r"gputui compare (\w+)", verdict["notices"][0])[1]
+    groups = json.loads(gputui("compare", together, "--json").stdout)["groups"]
+    assert [group["label"] for group in groups] == ["calm", "wild"]
+    done = gputui("open", "export.csv")
+    assert done.returncode == 1
+    assert re.search(r"PASS +calm.*\n(.*\n)?.*FAIL +wild", done.stdout)
+
+
+def test_a_folder_that_torch_has_written_is_read_without_tensorboard(tmp_path):
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(tmp_path / "runs" / "first") as writer:
+        for step in range(3):
+            writer.add_scalars("Loss", {"train": 4 - step, "val": 5 - step}, step)
+            writer.add_scalar("reward", step / 2, step, new_style=True)
+            writer.add_text("note", "hello", step)
+    (tmp_path / "blocked" / "tensorboard").mkdir(parents=True)
+    (tmp_path / "blocked" / "tensorboard" / "__init__.py").write_text("raise ImportError")
+    path = os.pathsep.join([str(tmp_path / "blocked"), *sys.path])
+    series = series_of(
+        json.loads(gputui("open", "runs", "--json", env=os.environ | {"PYTHONPATH": path}).stdout)
+    )
+    assert (series["loss"], series["val_loss"], series["reward"]) == ([4, 3, 2], [5, 4, 3], [0, 0.5, 1])
+
+
+def test_follow_reads_the_last_lines_of_a_log_that_is_renamed(tmp_path):
+    (log := tmp_path / "train.log").write_text("step 1 loss 0.5\n")
+    with subprocess.Popen([*GPUTUI, "open", log, "--follow"], stdout=subprocess.PIPE, text=True) as viewer:
+        assert viewer.stdout.readline() == "step 1 loss 0.5\n"
+        with log.open("a") as file:
+            file.write("step 2 loss nan\n")
+        log.rename(tmp_path / "train.log.1")
+        log.write_text("step 3 loss 0.25\n")
+        assert any(line == "step 3 loss 0.25\n" for line in viewer.stdout)
+        viewer.send_signal(signal.SIGINT)
+        viewer.communicate()
+    verdict = verdict_of("show", "last")
+    assert (verdict["cause"]["step"], verdict["metrics"]["steps"]) == (2, 3)

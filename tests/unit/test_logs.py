@@ -10,6 +10,7 @@ from gputui.logs.reader import LogReader
 
 NAN = math.nan
 BAR = "{}: {:3}%|██▌   | {}/4 [00:01<00:02,  {}]"
+WIPE = f"\r{' ' * 40}\r"
 
 
 def read(data, pattern=None, chunk=None):
@@ -150,6 +151,86 @@ CASES = {
     "a loss with a long name": ("step 1 worst_group_loss 0.5\n", {"loss": {1: 0.5}}),
     "decimal commas": ("step 1 loss: 1,911\nstep 2 loss: 0,75\n", {"loss": {1: 1.911, 2: 0.75}}),
     "a long line": ("step 1 loss: nan ids " + "17 " * 3000 + "\n", {"loss": {1: NAN}}),
+    "hugging face, a stale bar and other bars": (
+        "100%|██| 900/900 [00:01<00:00, 900it/s]\n\r 0%|  | 0/20 [00:00<?, ?it/s]\r 30%|▌ | 6/20 [00:00<00:00, 50.0it/s]"
+        f"{WIPE}{{'loss': 3.5, 'epoch': 0.5}}\n\r 50%|▌ | 10/20 [00:00<00:00, 50.0it/s]\n"
+        f"\r 90%|▌ | 90/99 [00:00<00:00, 900it/s]\x1b[A{WIPE}{{'eval_loss': 3.0, 'eval_accuracy': 0.5, 'epoch': 0.5}}\n"
+        f"\r 65%|▌ | 13/20 [00:00<00:00, 50.0it/s]{WIPE}{{'loss': 2.5, 'epoch': 1.0, 'train_runtime': 0.4}}\n"
+        "\r100%|██| 20/20 [00:00<00:00, 50.0it/s]",
+        {"loss": {10: 3.5, 20: 2.5}, "val_loss": {10: 3}, "eval_accuracy": {10: 0.5}},
+    ),
+    "hugging face, all at the end": (
+        "100%|██| 25/25 [00:01<00:00, 25.0it/s]\n{'loss': 3.5, 'epoch': 0.4}\n{'loss': 2.5, 'epoch': 0.8}\n"
+        "{'train_runtime': 1.0, 'train_loss': 3.0, 'epoch': 1.0}\n",
+        {"loss": {10: 3.5, 20: 2.5}},
+    ),
+    "hugging face with deepspeed": (
+        "{'loss': 3.0, 'epoch': 0.1}\n[INFO] [Rank 0] step=8, skipped=0, lr=[0.1]\n{'loss': 2.0, 'epoch': 0.2}\n"
+        "{'loss': 1.0, 'epoch': 0.3}\n",
+        {"loss": {4: 3, 8: 2, 12: 1}},
+    ),
+    "ms-swift": (
+        "{'loss': 2.0, 'epoch': 0.1, 'global_step/max_steps': '5/50', 'elapsed_time': '50s', 'remaining_time': '9m'}\n"
+        "{'loss': 1.0, 'epoch': 0.2, 'global_step/max_steps': '10/50', 'elapsed_time': '1m 30s', 'remaining_time': '8m'}\n",
+        {"loss": {5: 2, 10: 1}, "step_ms": {10: 8000}},
+    ),
+    "lightning's rich bar": (
+        f"Epoch 2/4  ━━━━━━ 7/10 0:00:01 • 0:00:01 9.00it/s v_num: 0.000\r\n{' ' * 50}train_loss:\r\n"
+        f"{' ' * 50}0.25 val_loss: 0.5\r\n│   test_loss   │   0.75   │\n",
+        {"loss": {27: 0.25}, "val_loss": {27: 0.5}, "test_loss": {27: 0.75}},
+    ),
+    "keras, with a loss that repeats": (
+        "Epoch 1/2\n7/8 ━━━━━━ 0s 5ms/step - loss: 0.5\n8/8 ━━━━━━ 0s 5ms/step - loss: 0.5 - val_loss: 0.6\n"
+        "Epoch 2/2\n6/8 ━━━━━━ 0s 5ms/step - loss: 0.5\n8/8 ━━━━━━ 0s 5ms/step - loss: 0.5 - val_loss: 0.6\n",
+        {"loss": {8: 0.5, 16: 0.5}, "val_loss": {8: 0.6, 16: 0.6}},
+    ),
+    "ultralytics": (
+        "  Epoch  GPU_mem  box_loss  cls_loss  dfl_loss  Instances  Size\n"
+        "    1/9    1.5G       1.5       2.5         1         30   640: 100%|██| 12/12 [00:06<00:00,  2.00it/s]\n"
+        "      all     77     90    0.1    0.2    0.3    0.4\n",
+        {"loss": {12: 5}, "cls_loss": {12: 2.5}, "val_map50": {12: 0.3}, "step_ms": {12: 500}},
+    ),
+    "llm.c's own log": (
+        "s:0 tel:9.5\ns:0 trl:9.0 lr:0.001 norm:3.0\ns:1 trl:8.0 lr:0.002 norm:2.0\n",
+        {"loss": {1: 9, 2: 8}, "val_loss": {1: 9.5}},
+    ),
+    "nemo": (
+        "iteration 3/9 | reduced_train_loss: 1.5 | train_step_timing in s: 0.25\n",
+        {"loss": {3: 1.5}, "step_ms": {3: 250}},
+    ),
+    "verl": (
+        "step:4 - actor/kl_loss:0.1 - actor/pg_loss:0.2 - critic/rewards/mean:0.5 - timing_s/step:9.5\n",
+        {"loss": None, "critic_rewards_mean": {4: 0.5}, "step_ms": {4: 9500}},
+    ),
+    "stable-baselines3": (
+        "| rollout/           |     |\n|    ep_rew_mean     | 21  |\n| time/              |     |\n"
+        "|    total_timesteps | 512 |\n| train/             |     |\n|    loss            | 7.5 |\n"
+        "|    value_loss      | 50  |\n----------\n",
+        {"loss": {512: 7.5}, "rollout_ep_rew_mean": {512: 21}},
+    ),
+    "rewards alone": (
+        "Episode 10\tLast reward: 20.0\tAverage reward: 15.0\nEpisode 20\tLast reward: 40.0\tAverage reward: 25.0\n",
+        {"loss": None, "reward": {10: 20, 20: 40}, "average_reward": {10: 15, 20: 25}},
+    ),
+    "settings that every rank prints": (
+        "  DICE_LOSS_GAMMA: 2.0\n  aux_loss: 0.1\n  precision: 16\n" * 4
+        + "Map: 100%|██| 9/9 [00:00<00:00, 9.0it/s]\niter: 9 total_loss: 0.5\n",
+        {"loss": {9: 0.5}, "aux_loss": None, "precision": None, "map": None},
+    ),
+    "a total after its parts": (
+        "step 1 mask loss: 0.5 edge loss: 0.25 total loss: 0.75\n",
+        {"loss": {1: 0.75}, "mask_loss": {1: 0.5}},
+    ),
+    "accuracies": (
+        "epoch 1 Train: loss 0.5 acc 0.8 | Val: loss 0.6 acc 0.7\nTest Error:\n Accuracy: 13/20 (65%)\n"
+        "epoch 2 train loss 0.4 acc 0.9\nval Loss: 0.5 Acc: 0.75\n",
+        {
+            "acc": {1: 0.8, 2: 0.9},
+            "val_acc": {1: 0.7, 2: 0.75},
+            "val_loss": {1: 0.6, 2: 0.5},
+            "test_accuracy": {1: 65},
+        },
+    ),
     "printed table": (
         "step    loss    lr\n  10    0.50    1e-3\n  20    0.25    1e-3\n",
         {"loss": {10: 0.5, 20: 0.25}},

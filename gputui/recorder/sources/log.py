@@ -9,7 +9,7 @@ from gputui import events
 from gputui.config.secrets import masked_text
 from gputui.encodings import encoding_of
 from gputui.errors import UsageError
-from gputui.logs import endings, files
+from gputui.logs import endings, files, search
 from gputui.protocol.notices import Topic
 from gputui.recorder.journal import Journal
 from gputui.recorder.recorder import Recorder
@@ -57,9 +57,14 @@ def record(recorder: Recorder) -> None:
     _conclude(recorder.journal, endings.read(text, config.pattern), stopped=True)
 
 
-def import_into(folder: RunFolder, log: files.Log, loss: str | None = None) -> None:
-    """Reads a whole log, with no recorder. Raises NoMetrics if it has no metrics and no error."""
+def import_into(folder: RunFolder, log: files.Log | None = None, loss: str | None = None) -> None:
+    """Reads a whole log, with no recorder. By default it is the first in the run's file.
+
+    Raises NoMetrics if it has no metrics and no error.
+    """
     journal, pattern = Journal(folder, 0), folder.meta.config.pattern
+
+    log = log or search.logs_in(Path(folder.meta.config.file or ""), pattern)[0]
 
     def add(record: events.Record) -> None:
         journal.add(record)

@@ -1,0 +1,192 @@
+"""Opening whole files and folders: gzip, tables of several runs, totals, and the choice of the loss."""
+
+import csv
+import gzip
+import json
+import zipfile
+from itertools import pairwise
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from gputui.errors import UsageError
+from gputui.logs import content, search
+from gputui.runs import store
+from support.event_files import curve, write_events
+from support.opening import only_run, opened, values
+
+seeded = settings(derandomize=True, max_examples=60, deadline=None, suppress_health_check=list(HealthCheck))
+LOG = "".join(f"step {step} loss {1 / step}\n" for step in range(1, 200)).encode()
+
+
+def written(path, data):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data if isinstance(data, bytes) else data.encode())
+    return path
+
+
+def state(losses, total):
+    history = [{"step": step, "loss": loss} for step, loss in enumerate(losses, 1)]
+    return json.dumps({"global_step": len(losses), "log_history": history, "max_steps": total})
+
+
+@seeded
+@given(st.lists(st.integers(0, len(LOG)), max_size=4))
+def test_gzip_in_any_number_of_members_reads_as_the_plain_file(tmp_path, cuts):
+    edges = [0, *sorted(cuts), len(LOG)]
+    members = [gzip.compress(LOG[start:end]) for start, end in pairwise(edges)]
+    run = only_run(written(tmp_path / "log", b"".join(members)))
+    assert values(run, "loss") == {step: 1 / step for step in range(1, 200)}
+    assert run.verdict().passed
+
+
+@seeded
+@given(st.data(), st.booleans())
+def test_gzip_that_is_cut_or_damaged_never_passes(tmp_path, data, is_cut):
+    packed = bytearray(gzip.compress(LOG))
+    at = data.draw(st.integers(10, len(packed) - 1))
+    packed[at:] = b"" if is_cut else bytes([packed[at] ^ 0xFF]) + packed[at + 1 :]
+    try:
+        verdict = only_run(written(tmp_path / "log.gz", bytes(packed))).verdict()
+    except UsageError:
+        return
+    assert not verdict.passed
+    assert any("gzip" in notice for notice in verdict.notices)
+
+
+def test_the_end_of_a_packed_log_says_how_the_job_died(tmp_path):
+    ending = b'Traceback (most recent call last):\n  File "t.py", line 3, in f\n    g()\nValueError: bad\n'
+    assert only_run(written(tmp_path / "log.gz", gzip.compress(LOG + ending))).verdict().status == "crashed"
+
+
+@pytest.mark.parametrize("members", [1, 50])
+def test_gzip_past_the_limit_is_refused_whatever_size_it_states(tmp_path, monkeypatch, members):
+    monkeypatch.setattr(content, "MAX_UNPACKED_BYTES", 2_000_000)
+    bomb = gzip.compress(bytes(3_000_000 // members)) * members + gzip.compress(LOG)
+    with pytest.raises(UsageError, match="unpacks to more than 2 MB"):
+        opened(written(tmp_path / "bomb.gz", bomb))
+    assert store.scan()[0] == []
+
+
+def test_a_huge_file_and_an_archive_are_refused(tmp_path):
+    with (tmp_path / "huge.log").open("wb") as file:
+        file.truncate(content.MAX_FILE_BYTES + 1)
+    with pytest.raises(UsageError, match="is over 2,000 MB"):
+        opened(tmp_path / "huge.log")
+    with zipfile.ZipFile(tmp_path / "logs.zip", "w") as archive:
+        archive.writestr("train.log", LOG)
+    with pytest.raises(UsageError, match="zip archive"):
+        opened(tmp_path / "logs.zip")
+
+
+CURVES = st.dictionaries(
+    st.from_regex(r'[a-z]([a-z0-9 ,"_-]{0,8}[a-z])?', fullmatch=True),
+    st.dictionaries(st.integers(1, 12), st.floats(0.01, 99), min_size=2),
+    min_size=2,
+    max_size=5,
+)
+
+
+@seeded
+@given(CURVES, st.sampled_from(",;\t"), st.booleans())
+def test_each_run_of_a_table_gets_its_own_values_and_no_others(tmp_path, curves, delimiter, by_columns):
+    ends = ("", "__MIN", "__MAX")
+    if by_columns:
+        rows = [["Step", *(f"{run} - train/loss{end}" for run in curves for end in ends)]]
+        rows += [[step, *(one.get(step) for one in curves.values() for _ in ends)] for step in range(1, 13)]
+    else:
+        rows = [["run", "_step", "loss"]]
+        rows += [[run, step, one[step]] for step in range(13) for run, one in curves.items() if step in one]
+    with (tmp_path / "export.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_ALL).writerows(rows)
+    assert {name: values(run, "loss") for name, run in opened(tmp_path / "export.csv").items()} == curves
+
+
+def test_a_wide_export_is_read_whole_and_one_run_can_be_chosen(tmp_path):
+    header = ",".join(
+        f"{'long-name-' * 20}{run} - _step,{'long-name-' * 20}{run} - loss" for run in range(20)
+    )
+    row = ",".join(f"900,{run}.5" for run in range(20))
+    path = written(tmp_path / "export.csv", f"train/global_step,{header}\n7,{row}\n")
+    assert values(only_run(path, only=f"{'long-name-' * 20}19"), "loss") == {7: 19.5}
+    with pytest.raises(UsageError, match="has no run 'other'"):
+        opened(path, only="other")
+
+
+def test_a_table_of_runs_results_is_no_curve(tmp_path):
+    with pytest.raises(UsageError, match="one row for each run"):
+        opened(written(tmp_path / "runs.csv", "Name,lr,loss\nred-fox,0.1,0.5\nblue-owl,0.2,0.4\n"))
+
+
+def test_a_trainers_folder_gives_whichever_log_goes_furthest(tmp_path):
+    written(tmp_path / "out/checkpoint-9/trainer_state.json", state([9] * 9, 12))
+    written(tmp_path / "out/checkpoint-10/trainer_state.json", state([9] * 9 + [8], 12))
+    assert only_run(tmp_path / "out").lead.steps == 10
+    write_events(tmp_path / "out/runs/monday", curve("train/loss", [9] * 9 + [8, 7]))
+    verdict = only_run(tmp_path / "out").verdict()
+    assert (verdict.status, verdict.metrics.steps, verdict.metrics.total_steps) == ("unchecked", 11, 12)
+    write_events(tmp_path / "out/runs/tuesday", curve("train/loss", [7, 6], first_step=11, start_s=99))
+    assert only_run(tmp_path / "out").verdict().passed
+
+
+def test_lightnings_versions_are_runs_and_text_is_read_only_where_there_is_nothing_else(tmp_path):
+    written(tmp_path / "job/notes.txt", "hello\n")
+    with pytest.raises(UsageError, match="has no metrics"):
+        opened(tmp_path / "job")
+    written(tmp_path / "job/train.log", LOG)
+    assert list(opened(tmp_path / "job")) == ["train.log"]
+    written(tmp_path / "job/version_0/metrics.csv", "step,train_loss\n1,2\n")
+    written(tmp_path / "job/version_1/metrics.csv", "step,train_loss\n1,3\n")
+    write_events(tmp_path / "job/version_1", curve("train_loss", [3]))
+    losses = {name: values(run, "loss") for name, run in opened(tmp_path / "job").items()}
+    assert losses == {"version_0": {1: 2}, "version_1": {1: 3}}
+
+
+def test_follow_refuses_what_is_no_growing_text(tmp_path):
+    for path in (
+        tmp_path,
+        written(tmp_path / "log.gz", gzip.compress(LOG)),
+        written(tmp_path / "export.csv", "Step,a - loss,b - loss\n"),
+        written(tmp_path / "state.json", state([1], 1)),
+        write_events(tmp_path / "run", []),
+    ):
+        with pytest.raises(UsageError, match="without --follow"):
+            search.check_followable(path)
+
+
+def test_the_loss_is_chosen_by_the_whole_file(tmp_path):
+    critic = "".join(f"step {step} d_loss {step}\n" for step in range(1, 6))
+    assert len(values(only_run(written(tmp_path / "one.log", critic)), "loss")) == 5
+
+    path = written(tmp_path / "two.log", critic + "step 5 g_loss 9\n")
+    verdict = only_run(path).verdict()
+    assert (verdict.status, verdict.metrics.final_loss) == ("unchecked", None)
+    assert "d_loss, g_loss" in verdict.notices[0]
+    assert values(only_run(path, loss="g_loss"), "loss") == {5: 9}
+
+    path = written(tmp_path / "settings.log", "loss: 7.0\nstep 5 loss 2\nstep 10 loss 1\n")
+    assert values(only_run(path), "loss") == {5: 2, 10: 1}
+
+
+def test_a_pattern_needs_no_loss(tmp_path):
+    run = only_run(written(tmp_path / "rl.log", "won 3\nwon 3\nwon 5\n"), pattern=r"won (?P<reward>\d+)")
+    assert (values(run, "reward"), run.verdict().status) == ({1: 3, 2: 3, 3: 5}, "unchecked")
+
+
+@pytest.mark.parametrize(
+    ("text", "total"),
+    [
+        ("step 1/90 loss 2\nstep 2/90 loss 1\n", 90),
+        ("epoch 1 step 1/90 loss 2\nepoch 1 step 2/90 loss 1\n", None),
+        ("epoch 1 step 1/90 loss 2\nepoch 2 step 31/90 loss 1\n", 90),
+        ("epoch 1 step 90/90 loss 2\nepoch 2 step 1/90 loss 1\n", None),
+        ("epoch 1/3 step 90/90 loss 2\nepoch 2/3 step 1/90 loss 1\n", 270),
+        ("epoch 0/3 step 90/90 loss 2\nepoch 1/3 step 1/90 loss 1\n", None),
+        ("Epoch 1/5\n8/8 - 0s - loss: 1.5\n", 40),
+        ('{"current_steps": 10, "total_steps": 70, "loss": 1.0, "epoch": 0.1}\n', 70),
+        ("step 1 total_steps: 200 loss 2\n", None),
+    ],
+)
+def test_only_a_total_that_is_the_whole_jobs_is_one(tmp_path, text, total):
+    assert only_run(written(tmp_path / "train.log", text)).verdict().metrics.total_steps == total
