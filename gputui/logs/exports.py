@@ -58,7 +58,8 @@ def split(content: Content) -> dict[str, bytes]:
     if content.size > MAX_DOCUMENT_BYTES:
         limit = megabytes(MAX_DOCUMENT_BYTES)
         raise UsageError(f"{content.path}: a table that names its runs can be {limit} at most.")
-    lines = content.text().splitlines()[header.line + 1 :]
+    first, *lines = content.text().splitlines()[header.line :]
+    header = header._replace(names=cells_of(first, header.delimiter))  # It may be longer than the head.
     rows = [
         cells for line in lines if any(cells := cells_of(line, header.delimiter)) and cells != header.names
     ]

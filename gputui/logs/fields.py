@@ -26,6 +26,7 @@ _SETTINGS = frozenset(
 _KINDS_OF_LOSS = frozenset(
     ("d", "g", "gen", "generator", "disc", "discriminator", "actor", "critic", "policy", "value", "q")
     + ("entropy", "kl", "recon", "reconstruction", "cls", "reg", "box", "aux", "style", "content")
+    + ("teacher", "student", "mask", "seg", "bbox", "distill", "contrastive", "perceptual", "adversarial")
 )
 """Before "loss" and a space, these words are part of its name."""
 _METRIC = re.compile(
@@ -144,7 +145,7 @@ def meaning(key: str) -> Meaning:
     if "loss" in own or "losses" in own:
         word_before = words_of(" ".join(before[-1:]))
         found, alias = _loss(own, words_of(" ".join(before[-2:]))), _column([*word_before, *own])
-        if found.role == "loss" and word_before and word_before[-1] in _KINDS_OF_LOSS:
+        if found.role in ("loss", "average") and word_before and word_before[-1] in _KINDS_OF_LOSS:
             return Meaning("part", alias, found.says_train)
         return found._replace(alias=alias)
     if "loss" in words:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from gputui import events
 from gputui.logs import choice, ultralytics
 from gputui.logs.boards import Board
-from gputui.logs.fields import is_of_validation, is_plain_loss, meaning_of_name
+from gputui.logs.fields import is_of_validation, meaning_of_name
 from gputui.logs.steps import MAX_SERIES
 from gputui.logs.tfevents import Points
 from gputui.protocol.logged import SeriesName, is_loss, prefixed, stored_name
@@ -145,11 +145,7 @@ class Scalars:
 
 def _the_loss(tags: dict[str, Points], parts: list[str]) -> str | None:
     """The longest plain loss, an average if that is longer, or the only named loss. See choice.py."""
-    plain = [
-        tag
-        for tag in tags
-        if meaning_of_name(tag).role in ("loss", "average") and is_plain_loss(meaning_of_name(tag))
-    ]
+    plain = [tag for tag in tags if meaning_of_name(tag).role in ("loss", "average")]
     # One value beside longer curves is a closing average, such as Trainer's train/train_loss.
     curves = [tag for tag in plain if len(tags[tag]) > 1 or all(len(tags[part]) == 1 for part in parts)]
     if curves:

@@ -15,6 +15,7 @@ _EMPTY = frozenset(("", "-", "–", "—", "n/a", "na", "#n/a", "none", "null", 
 _LOSSES: tuple[FieldRole, ...] = ("loss", "average", "part", "val_loss")
 _COUNTS: tuple[FieldRole, ...] = ("counter", "epoch", "episode")
 _MAY_BE_A_HEADER = re.compile(r"loss|step|iter|epoch|episode", re.IGNORECASE)
+_NAMES_RUNS = re.compile(r'"?[a-z_][a-z_/ ()]*"?[,;\t].* - ', re.IGNORECASE)
 _ENDS_IN_A_NUMBER = re.compile(r"[ :=]\[?[-+]?\d[\d./e%-]*\]?$")
 _IS_COUNTED = re.compile(r"^\[?\d+ ?/ ?\d+\]?$")
 _SPACES = "  "
@@ -34,10 +35,13 @@ class Table:
     @classmethod
     def starting_at(cls, line: str, complain: Callable[[str], None]) -> "Table | None":
         """A table, if the line is a header: short names, no numbers, and a loss or a metric among them."""
-        if not _MAY_BE_A_HEADER.search(line) or _A_VALUE.search(line):
+        if not _MAY_BE_A_HEADER.search(line) or (_A_VALUE.search(line) and not _NAMES_RUNS.match(line)):
             return None
         splits = [(cells_of(line, delimiter), delimiter) for delimiter in (",", ";", "\t", "|", _SPACES)]
-        names, delimiter = max(splits, key=lambda split: len(split[0]))
+        names, delimiter = max(splits, key=lambda split: (_known_among(split[0]), len(split[0])))
+        # A run's name may be anything, such as lr=0.1.
+        if any(_A_VALUE.search(name.rpartition(" - ")[2]) for name in names):
+            return None
         if any(len(name.rpartition(" - ")[2].split()) > 4 or _NUMBER.fullmatch(name) for name in names):
             return None
         roles = {column(name).role for name in names}
@@ -102,6 +106,10 @@ class Table:
             return float(cell.replace(",", ""))
         except ValueError:
             return None
+
+
+def _known_among(names: list[str]) -> int:
+    return sum(column(name).role in _COUNTS + _LOSSES and not re.search("[;\t]", name) for name in names)
 
 
 def run_of(name: str) -> str:

@@ -136,7 +136,7 @@ class TextReader:
         heading, self._heading = self._heading, line if _VALIDATION_HEADING.fullmatch(line) else ""
         if heading and "train" not in line.lower() and not _HAS_A_PLACE.search(line):
             line = f"{heading.split()[0].strip(':')}: {line}"
-        return self._read(line.replace(" * Acc@1 ", "Test: Acc@1 ", 1))  # The ImageNet example's result.
+        return self._read(line.replace("* Acc@1 ", "Test: Acc@1 ", 1))  # The ImageNet example's result.
 
     def _read(self, line: str) -> Reading | None:
         if header := _EPOCH_HEADER.match(line):

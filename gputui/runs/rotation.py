@@ -118,7 +118,7 @@ class RotatingTail:
 
     def _after_truncation(self, file: _OpenFile) -> Iterator[bytes]:
         rest = self._rest_of_the_copy(file)
-        file.offset, file.mark = 0, b""
+        file.offset, file.mark, self._backups = 0, b"", self._list_backups()
         if rest is None:
             self.overwrites += 1
             yield from self._on_a_new_line(b"")

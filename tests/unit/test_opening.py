@@ -81,7 +81,7 @@ def test_a_huge_file_and_an_archive_are_refused(tmp_path):
 
 
 CURVES = st.dictionaries(
-    st.from_regex(r'[a-z]([a-z0-9 ,"_-]{0,8}[a-z])?', fullmatch=True),
+    st.from_regex(r'[a-z]([a-z0-9 ,"=_-]{0,8}[a-z0-9])?', fullmatch=True),
     st.dictionaries(st.integers(1, 12), st.floats(0.01, 99), min_size=2),
     min_size=2,
     max_size=5,
