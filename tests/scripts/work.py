@@ -11,6 +11,7 @@ import copy
 import hashlib
 import itertools
 import json
+import os
 import random
 import sys
 
@@ -299,7 +300,8 @@ def truth(name):
     return steps
 
 
-torch.backends.cudnn.deterministic = True
+os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+torch.use_deterministic_algorithms(True, warn_only=True)
 if sys.argv[2] == "--bare":
     print(json.dumps({name: {"result": run(name), "steps": truth(name), **SIZES} for name in sys.argv[3:]}))
 else:

@@ -8,7 +8,7 @@ from gputui.data.series import Floats
 from gputui.hardware import ratings
 from gputui.protocol.series import StepSeries
 
-_NEAR_SAMPLES = 25
+_NEAR_SAMPLES = 10
 
 
 class Work:

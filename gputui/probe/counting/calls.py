@@ -30,6 +30,7 @@ _NOTED = (nn.Embedding, _ConvNd, *_OVER_SEQUENCES)
 _MAIN_INPUTS = ("input_ids", "inputs_embeds", "pixel_values", "input_values", "input_features")
 _MOST_CALLS = 5_000
 _MOST_OBSERVED_CALLS = 32
+_MOST_NOTED_ACTIONS = 16
 _MOST_MODELS = 1_000
 
 
@@ -40,6 +41,7 @@ class Model:
         self.key = id(holder)
         # A weak reference to a weight would make `torch.utils.swap_tensors` raise.
         self.module = weakref.ref(holder) if layers else None
+        self.is_trained = False
         self.weights = set(map(id, weights))
         self.matrices = {id(weight) for weight in weights if weight.dim() > 1}
         self.mixes_positions = any(
@@ -96,14 +98,15 @@ class CallLog:
         self._calls: list[ModelCall] = []
         self._open: ModelCall | None = None
         self._is_complete = True
-        self._observed_calls = 0
+        self._observed_calls = self._calls_without_grad = 0
         self._models: dict[int, Model] = {}
 
     def take(self) -> list[ModelCall] | None:
         """The calls since the last time, or None if there were too many to keep."""
         self._close()
         calls, is_complete = self._calls, self._is_complete
-        self._calls, self._is_complete, self._observed_calls = [], True, 0
+        self._calls, self._is_complete = [], True
+        self._observed_calls = self._calls_without_grad = 0
         return calls if is_complete else None
 
     def stop_observing(self) -> None:
@@ -120,6 +123,9 @@ class CallLog:
         if outer and not (self._open and isinstance(module, _NOTED)):
             return
         if torch._C._current_graph_task_id() != -1:  # A checkpoint is running its block again.
+            return
+        if not outer and self._is_acting(module):
+            self._close()
             return
         variables = frame.f_locals
         tensor = _main_input(variables["args"], variables["kwargs"])
@@ -140,6 +146,13 @@ class CallLog:
         call.compiled = sized = graph.at(arguments)
         call.lookups, call.batch, call.uncountable = sized.lookups, sized.batch, graph.uncountable
         return call
+
+    def _is_acting(self, module: nn.Module) -> bool:
+        """Whether it is one more of many calls in a rollout, which would cost too much to note."""
+        if self._calls_without_grad < _MOST_NOTED_ACTIONS or torch.is_grad_enabled():
+            return False
+        model = self._known(module)
+        return bool(model and model.is_trained and module.training)
 
     def _begin(self, module: nn.Module, tensor: torch.Tensor | None) -> None:
         model = self._known(module)
@@ -164,6 +177,7 @@ class CallLog:
             dropped, self._calls = self._calls[: _MOST_CALLS // 2], self._calls[_MOST_CALLS // 2 :]
             self._is_complete &= not any(one.has_grad for one in dropped)
         self._calls.append(call)
+        self._calls_without_grad = 0 if call.has_grad else self._calls_without_grad + 1
         return call
 
     def _note_layer(self, call: ModelCall, layer: nn.Module, shape: tuple[int, ...]) -> None:

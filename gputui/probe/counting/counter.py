@@ -31,6 +31,8 @@ from gputui.protocol.series import StepSeries
 _MOST_READINGS = 12
 """How many graphs are read after the warm-up. Each costs the statistics a step."""
 _MOST_OBSERVED_STEPS = 6
+_MOST_TRIES = 100
+"""The observer cannot run while the script has a profiler of its own."""
 _MOST_PASSES = 4_096
 _MANY_CALLS = 16
 _VARYING_STEPS = 1_000
@@ -63,7 +65,7 @@ class WorkCounter:
         self._plans: dict[Hashable, PassCount] = {}
         self._latest_plans: dict[Hashable, PassCount] = {}
         """By the models alone, for when no more graphs are read."""
-        self._readings = self._observed_steps = self._steps = 0
+        self._readings = self._observed_steps = self._tries = self._steps = 0
         self._listen_until = 0
         self._passes: list[SeenPass | None] = []
         """Those since the last update. None is one that could not be counted."""
@@ -129,6 +131,7 @@ class WorkCounter:
             return
         if call.create_graph and not call.accumulate_grad:  # Its products become nodes of the next pass.
             return
+        trains = trains and not watcher.passes.current().closure_repeats  # A line search has one batch.
         self.reading, calls = None, self._log.take()
         if calls is None or self._has_missed_calls:
             self._passes.append(None)
@@ -185,7 +188,8 @@ class WorkCounter:
             # A call that does not come again in the next step is an evaluation's, and is never observed.
             wanted, self._tally.wanted = self._tally.wanted, set()
             may_observe = self._observed_steps < _MOST_OBSERVED_STEPS and not self._has_no_flops
-            self._log.to_observe = wanted if may_observe else set()
+            self._tries += bool(wanted)
+            self._log.to_observe = wanted if may_observe and self._tries < _MOST_TRIES else set()
         elif not self._steps:  # With several optimizers, step 1 is known to have ended only during step 2.
             self._log.to_observe |= self._tally.wanted
         if not is_between_steps:
@@ -227,6 +231,8 @@ class WorkCounter:
         used = plan.used(with_grad)
         beside = calls_beside(calls, used, self._trained)
         self._tally.note(calls)
+        for call in used:
+            call.model.is_trained = True
         self._counted += map(span_of, (*used, *(beside or ())))
         if used:  # A pass with no calls of its own works on the inputs of the one before.
             self._size = Size.of(used, plan.table)

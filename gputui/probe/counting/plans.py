@@ -119,5 +119,8 @@ def samples_of(used: list[ModelCall], most_repeats: int) -> int | None:
     rows = {call.rows for call in used}
     if used and used[0].compiled:  # After a graph break, the inputs are activations of any shape.
         rows = {used[0].rows}
+    elif batch := next((call.rows for call in used if call.batch), None):
+        # The layers around a sequence-first one, if they are called one by one, take sequences first too.
+        rows = {batch if batch in call.shape[:2] else call.rows for call in used}
     repeats = Counter(call.model for call in used if call.model.weights)
     return rows.pop() if len(rows) == 1 and max(repeats.values(), default=1) <= most_repeats else None

@@ -46,7 +46,8 @@ def calls_beside(calls: list[ModelCall], used: list[ModelCall], trained: set[int
     own, rows = {call.model for call in used}, {call.rows for call in used}
     beside = []
     for call in calls:
-        if call.model in own or (call.compiled and not call.compiled.forward):
+        # A compiled graph with no weights, such as the Muon optimizer's, is no model.
+        if call.model in own or not call.model.weights or (call.compiled and not call.compiled.forward):
             continue
         is_frozen = call.model.weights.isdisjoint(trained)
         if is_frozen or (call.is_training and call.rows in rows):

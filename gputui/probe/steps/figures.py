@@ -60,9 +60,10 @@ class Figures:
         if samples := self.batches.take():
             values[StepSeries.SAMPLES] = values.get(StepSeries.SAMPLES, 0) + samples
             self._has_counted_batches = True
-        self._add_work(tracker, alone=alone)
         if not alone and id(optimizer) not in self._sized_optimizers:
             self._count_another_optimizer(tracker, optimizer)
+        # Optimizers that all update after the same passes take no turns, and only the first comes here.
+        self._add_work(tracker, alone=alone or len(self._sized_optimizers) < 2)
         self.say_if_uncountable()
         if optimizer is not None and StepSeries.LR not in values:
             rate = optimizer.param_groups[0].get("lr")
