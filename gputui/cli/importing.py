@@ -13,9 +13,10 @@ from gputui.cli.app import open_app
 from gputui.cli.headless import print_verdict
 from gputui.config.run_config import Config
 from gputui.errors import UsageError, suggest
-from gputui.logs import choice, search
+from gputui.logs import beside, choice, search
 from gputui.logs.files import Log, NoMetrics
 from gputui.plaintext import plain
+from gputui.protocol.notices import Topic
 from gputui.recorder.sources import log as log_source
 from gputui.report.text.lines import gap, hanging, muted, strong, text
 from gputui.report.text.marks import status_mark
@@ -49,6 +50,12 @@ def store_runs(config: Config, name: str | None, only: str | None, loss: str | N
                 if len(logs) == 1:
                     raise
                 store.remove(folders.pop())
+                continue
+            # A log above the run's own folder is most likely the newest run's.
+            own_folder = log.path if log.path.is_dir() else log.path.parent
+            top = path.resolve() if log is logs[0] else own_folder
+            if path.is_dir() and (words := beside.error_beside(log, top)):
+                log_source.add_notice(folders[-1], Topic.UNKNOWN_ERROR, words)
         if not folders:
             raise NoMetrics(path, config.pattern)
     except (UsageError, OSError, KeyboardInterrupt):
@@ -58,7 +65,9 @@ def store_runs(config: Config, name: str | None, only: str | None, loss: str | N
     for folder in folders:
         if len(folders) > 1:
             words = f"{folder.meta.name} is one of {len(folders)} runs in {path.name}, each stored by itself."
-            log_source.add_notice(folder, f"{words} `gputui compare {set_id}` shows them together.")
+            log_source.add_notice(
+                folder, Topic.ABOUT_THE_FILE, f"{words} `gputui compare {set_id}` shows them together."
+            )
         folder.write_verdict(judge(Run(folder)))
     return folders
 

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import os
 import zipfile
 from itertools import pairwise
 
@@ -141,6 +142,16 @@ def test_lightnings_versions_are_runs_and_text_is_read_only_where_there_is_nothi
     write_events(tmp_path / "job/version_1", curve("train_loss", [3]))
     losses = {name: values(run, "loss") for name, run in opened(tmp_path / "job").items()}
     assert losses == {"version_0": {1: 2}, "version_1": {1: 3}}
+
+
+def test_a_folder_does_not_pass_while_its_text_log_shows_a_crash(tmp_path):
+    write_events(tmp_path / "job/tensorboard", curve("loss", [2, 1]))
+    crash = 'Traceback (most recent call last):\n  File "t.py", line 3, in f\n    g()\nValueError: bad\n'
+    text = written(tmp_path / "job/slurm.out", crash)
+    verdict = only_run(tmp_path / "job").verdict()
+    assert (verdict.status, "ValueError: bad" in verdict.headline) == ("unchecked", True)
+    os.utime(text, (0, 0))
+    assert only_run(tmp_path / "job").verdict().passed
 
 
 def test_follow_refuses_what_is_no_growing_text(tmp_path):

@@ -83,10 +83,10 @@ def import_into(folder: RunFolder, log: files.Log | None = None, loss: str | Non
         raise UsageError(f"Cannot write a run in {folder.path}: {journal.problem}.")
 
 
-def add_notice(folder: RunFolder, text: str) -> None:
+def add_notice(folder: RunFolder, topic: Topic, text: str) -> None:
     """Adds a remark on the file to a run that has been imported."""
     journal = Journal(folder, 0)
-    journal.add(files.notice(Topic.ABOUT_THE_FILE, text))
+    journal.add(files.notice(topic, text))
     journal.flush()
 
 
