@@ -32,7 +32,7 @@ NAMED = [
 ]
 NAMED += ["home", "end", "delete", "backspace", "ctrl+p", "ctrl+r", "ctrl+u", "ctrl+q"]
 SYMBOLS = {"space": " ", "slash": "/", "question_mark": "?"}
-KEYS = [*NAMED, *SYMBOLS, *"abcdefghlmnopqrstvwxyS123456", "enter", "escape", "escape"]
+KEYS = [*NAMED, *SYMBOLS, *"abcdefghklmnopqrstvwxyS123456", "enter", "escape", "escape"]
 SIZES = [(80, 24), (160, 45), (30, 6)]
 
 MARK_TWO = ["r", "space", "space"]
@@ -44,6 +44,7 @@ SCENES = {
     "Sheet": (None, False, ["question_mark"]),
     "RunsScreen": (None, False, ["r"]),
     "Ask": (None, False, ["r", "n"]),
+    "GoalDialog": (None, False, ["r", "k"]),
     "CompareScreen": (None, False, [*MARK_TWO, "c"]),
     "TrialsScreen": ("qwen-eager", False, ["a"]),
     "LiveScreen": ("hrm-tiered-1", True, ["n"]),

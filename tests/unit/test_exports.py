@@ -92,7 +92,9 @@ def test_the_best_validation_loss_is_marked_where_it_is():
     run = written(command(), steps(loss=[4.0, 3.0, 2.0, 1.0], val_loss=[4.0, 2.5, 3.0, 3.5]))
     page = Parsed(exported("html", run))
     assert "best 2.500 at step 2" in page.text
-    (ring,) = [attributes for _, attributes in page.elements if "ring" in attributes.get("class", "").split()]
+    (ring,) = [
+        attributes for name, attributes in page.elements if name == "circle" and attributes["r"] == "6"
+    ]
     assert ring["cx"] == "50.00%"
 
 

@@ -123,10 +123,10 @@ def differences(comparison: Comparison, cells: int) -> list[Line]:
     rows = []
     for key, values in comparison.shown_differences.items():
         line: Line = []
-        for index, value in enumerate(values):
+        for index in row_order(comparison):
             if line:
                 line += muted(" | ")
-            line += text(value or UNKNOWN, series_ink(index))
+            line += text(values[index] or UNKNOWN, series_ink(index))
         rows.append([muted(key), line])
     return table(rows, cells) or [muted("The settings and versions are the same.")]
 

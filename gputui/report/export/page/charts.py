@@ -32,7 +32,8 @@ def loss_chart(run: RunData) -> Element | None:
         summary = logged.summary(validation)
         if summary.min is not None and summary.min_step is not None:
             label = f"best {number(summary.min, 4)} at step {summary.min_step:,}"
-            mark = Mark(summary.min_step, summary.min, label, "s3")
+            legend.append(tag("span", tag("i.ring.s3"), label))
+            mark = Mark(summary.min_step, summary.min, "s3")
     if not traces:
         return None
     log = all(_spans_decades(trace.y) for trace in traces if trace.label)

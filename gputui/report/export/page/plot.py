@@ -29,9 +29,10 @@ class Trace(NamedTuple):
 
 
 class Mark(NamedTuple):
+    """A ring around one point."""
+
     x: float
     y: float
-    label: str
     ink: str
 
 
@@ -80,9 +81,7 @@ def draw(plot: Plot) -> Element:
         parts.append(tag("line.broken", x1=at, x2=at, y1="0", y2="100%"))
         parts.append(tag(f"text.note.bad.{side}", "not finite", x=at, y="12", dx=_away(side, 6)))
     if mark := plot.mark:
-        x, y = across(mark.x), down(mark.y)
-        parts.append(tag(f"circle.ring.{mark.ink}", cx=x, cy=y, r="6"))
-        parts.append(tag(f"text.note.{mark.ink}.{_side(x_axis, mark.x)}", mark.label, x=x, y=y, dy="-14"))
+        parts.append(tag(f"circle.ring.{mark.ink}", cx=across(mark.x), cy=down(mark.y), r="6"))
     parts += _readouts(plot, x_axis, across)
     return tag("div.plot", tag("svg", *parts, role="img", aria_label=f"A chart of {plot.name}"))
 
