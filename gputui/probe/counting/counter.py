@@ -13,6 +13,7 @@ from threading import get_ident
 from typing import Any, TypeVar, cast
 
 import torch
+from torch._guards import TracingContext
 
 from gputui.probe import failure, modules
 from gputui.probe.counting.calls import CallLog, Model, ModelCall, caller_of_the_listener, next_node
@@ -120,6 +121,8 @@ class WorkCounter:
 
     @_optional
     def before_pass(self, call: BackwardCall, *, trains: bool) -> None:
+        if TracingContext.try_get():  # An older torch's compiler runs a pass on tensors that look real.
+            return
         if (
             self._log.thread is None and not watcher.manual
         ):  # A script with no optimizer shows itself only now.
