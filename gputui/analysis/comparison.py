@@ -15,7 +15,7 @@ from gputui.analysis.flags import differing_flags
 from gputui.analysis.goals import Goal
 from gputui.analysis.metrics import loss
 from gputui.analysis.metrics.table import COMPARED
-from gputui.analysis.ranking import Ranking, rank, standing
+from gputui.analysis.ranking import Ranking, contender, rank
 from gputui.analysis.same_work import variants_of_one_command, why_other_work
 from gputui.analysis.verdict import Verdict
 from gputui.config.run_config import Sample
@@ -101,7 +101,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
         if (ranking := self.ranking) and ranking.was_asked_for:
             best = None if ranking.best is None else self.groups[ranking.best].label
             document |= {"by": str(ranking.goal), "best": best, "notes": self.all_notes}
-            for group, one in zip(document["groups"], ranking.standings, strict=True):
+            for group, one in zip(document["groups"], ranking.contenders, strict=True):
                 group["by_value"] = one.value
         return document
 
@@ -145,7 +145,7 @@ def compare(
                 runs=[verdict.id for verdict in group.verdicts],
                 repeats=len(samples[index]),
                 figures={key: _median(getattr(one, key) for one in metrics) for key in COMPARED},
-                val_loss=standing(group.label, group.verdicts, Goal(goals.VAL_LOSS)).value,
+                val_loss=contender(group.label, group.verdicts, Goal(goals.VAL_LOSS)).value,
                 throughput_unit=metrics[0].throughput_unit,
                 speedup=ratio.value if ratio else None,
                 interval=ratio.interval if ratio else None,
@@ -180,10 +180,10 @@ def _ranking(groups: Sequence[Group], by: Goal | None) -> Ranking | None:
     goal = by or goals.default(verdicts_of(groups))
     if goal is None:
         return None
-    ranking = rank([standing(g.label, g.verdicts, goal) for g in groups], goal, was_asked_for=bool(by))
+    ranking = rank([contender(g.label, g.verdicts, goal) for g in groups], goal, was_asked_for=bool(by))
     first = groups[0].typical.config
     alike = not any(why_other_work(first, group.typical.config) for group in groups)
-    if by or (alike and sum(bool(one.values) for one in ranking.standings) > 1):
+    if by or (alike and sum(bool(one.values) for one in ranking.contenders) > 1):
         return ranking
     # Unasked, it names no winner among the losses of different jobs, or among one.
     return msgspec.structs.replace(ranking, best=None, notes=[])

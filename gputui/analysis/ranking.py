@@ -11,7 +11,7 @@ from gputui.analysis.goals import Goal
 from gputui.analysis.verdict import Verdict
 
 
-class Standing(NamedTuple):
+class Contender(NamedTuple):
     """A run, or a group of repeats, by one metric."""
 
     label: str
@@ -31,9 +31,9 @@ class Ranking(Struct, frozen=True, kw_only=True):
     goal: Goal
     was_asked_for: bool
     """False for the validation loss that is shown by default."""
-    standings: list[Standing]
+    contenders: list[Contender]
     order: list[int]
-    """Indices of the standings, from the best on."""
+    """Indices of the contenders, from the best on."""
     best: int | None
     notes: list[str]
 
@@ -49,31 +49,31 @@ def flaw_of(verdict: Verdict) -> str | None:
     return None
 
 
-def standing(label: str, verdicts: Sequence[Verdict], goal: Goal) -> Standing:
+def contender(label: str, verdicts: Sequence[Verdict], goal: Goal) -> Contender:
     sound = [verdict for verdict in verdicts if not flaw_of(verdict)]
     values = [value for verdict in sound or verdicts if (value := goals.value(verdict, goal)) is not None]
     is_partial = any(verdict.status in ("stopped", "running") for verdict in sound)
-    return Standing(label, values, None if sound else flaw_of(verdicts[0]), is_partial)
+    return Contender(label, values, None if sound else flaw_of(verdicts[0]), is_partial)
 
 
-def best_first(standings: Sequence[Standing], goal: Goal) -> list[int]:
+def best_first(contenders: Sequence[Contender], goal: Goal) -> list[int]:
     def place(index: int) -> tuple[bool, bool, float]:
-        one = standings[index]
+        one = contenders[index]
         return one.value is None, one.flaw is not None, _cost(one.value or 0, goal)
 
-    return sorted(range(len(standings)), key=place)
+    return sorted(range(len(contenders)), key=place)
 
 
-def rank(standings: list[Standing], goal: Goal, *, was_asked_for: bool = True) -> Ranking:
-    order = best_first(standings, goal)
-    contenders = [index for index in order if standings[index].values and not standings[index].flaw]
-    notes = _notes([standings[index] for index in contenders], standings, goal)
+def rank(contenders: list[Contender], goal: Goal, *, was_asked_for: bool = True) -> Ranking:
+    order = best_first(contenders, goal)
+    eligible = [index for index in order if contenders[index].values and not contenders[index].flaw]
+    notes = _notes([contenders[index] for index in eligible], contenders, goal)
     return Ranking(
         goal=goal,
         was_asked_for=was_asked_for,
-        standings=standings,
+        contenders=contenders,
         order=order,
-        best=next(iter(contenders), None),
+        best=next(iter(eligible), None),
         notes=notes,
     )
 
@@ -88,28 +88,28 @@ def _cost(value: float, goal: Goal) -> float:
     return -value if goal.highest else value
 
 
-def _notes(contenders: list[Standing], standings: list[Standing], goal: Goal) -> list[str]:
+def _notes(eligible: list[Contender], contenders: list[Contender], goal: Goal) -> list[str]:
     notes = list(filter(None, [direction_hint(goal)]))
-    best = next(iter(contenders), None)
-    for one in standings:
+    best = next(iter(eligible), None)
+    for one in contenders:
         if one.flaw and one.value is not None and (not best or _is_ahead(one, best, goal)):
             notes.append(f"{one.label} reached {goal.spell(one.value)}, but is not best: it {one.flaw}.")
     if best is None:
         return notes
-    if lacking := [one.label for one in standings if not one.values and not one.flaw]:
+    if lacking := [one.label for one in contenders if not one.values and not one.flaw]:
         notes.append(f"Not ranked, for lack of {goal.name}: {', '.join(lacking)}.")
-    if partial := [one.label for one in contenders if one.is_partial]:
+    if partial := [one.label for one in eligible if one.is_partial]:
         notes.append(f"Ranked on a part of the run, which was stopped or goes on: {', '.join(partial)}.")
-    if tied := [one.label for one in contenders[1:] if one.value == best.value]:
+    if tied := [one.label for one in eligible[1:] if one.value == best.value]:
         notes.append(f"{best.label} ties with {', '.join(tied)}.")
-    elif len(contenders) > 1 and _overlap(best, contenders[1]):
-        notes.append(f"The repeats of {best.label} and {contenders[1].label} overlap, so it may be chance.")
+    elif len(eligible) > 1 and _overlap(best, eligible[1]):
+        notes.append(f"The repeats of {best.label} and {eligible[1].label} overlap, so it may be chance.")
     return notes
 
 
-def _is_ahead(one: Standing, other: Standing, goal: Goal) -> bool:
+def _is_ahead(one: Contender, other: Contender, goal: Goal) -> bool:
     return _cost(one.value or 0, goal) <= _cost(other.value or 0, goal)
 
 
-def _overlap(one: Standing, other: Standing) -> bool:
+def _overlap(one: Contender, other: Contender) -> bool:
     return min(one.values) <= max(other.values) and min(other.values) <= max(one.values)

@@ -47,7 +47,7 @@ def columns(comparison: Comparison) -> list[tuple[str, list[Line]]]:
 
 def _ranked_column(ranking: Ranking) -> tuple[str, list[Line]]:
     cells = []
-    for index, one in enumerate(ranking.standings):
+    for index, one in enumerate(ranking.contenders):
         value = ranking.goal.spell(one.value)
         if index == ranking.best:
             cells.append(strong(f"{value} best", "good"))

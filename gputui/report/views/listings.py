@@ -80,7 +80,7 @@ def matches(verdict: Verdict, words: str) -> bool:
 
 
 def best_first(verdicts: list[Verdict], goal: Goal) -> list[int]:
-    return ranking.best_first([ranking.standing(v.name, [v], goal) for v in verdicts], goal)
+    return ranking.best_first([ranking.contender(v.name, [v], goal) for v in verdicts], goal)
 
 
 def selected(

@@ -62,7 +62,7 @@ def sweep_sentence(trials: Trials, comparison: Comparison) -> str:
     words = f"Sweep {trials.id} {'was stopped' if trials.stopped else 'has ended'}"
     words += f" after {plural(len(trials.finished), 'run')}" + (f", of which {died:,} died." if died else ".")
     if (ranking := comparison.ranking) and ranking.best is not None:
-        best = ranking.standings[ranking.best]
+        best = ranking.contenders[ranking.best]
         words += f" {best.label} is best, with {ranking.goal.name} {ranking.goal.spell(best.value)}."
     return words
 
