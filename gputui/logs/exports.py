@@ -17,6 +17,7 @@ from gputui.logs.tables import Table, cells_of, column, run_of
 from gputui.protocol.logged import words_of
 
 _MOST_TITLE_ROWS = 20
+_SUMMARY_ROWS = ("total", "sum", "mean", "average")
 _RUN_COLUMNS = (
     "run id",
     "run",
@@ -105,7 +106,7 @@ def _by_rows(content: Content, header: _Header, rows: list[list[str]]) -> dict[s
     tables: defaultdict[str, list[list[str]]] = defaultdict(lambda: [header.names])
     columns = header.run_columns
     for row in rows:
-        if len(row) > max(columns):
+        if len(row) > max(*columns, 1) and row[columns[0]].lower() not in _SUMMARY_ROWS:
             words = [f"{header.names[i]} {row[i]}" if row[i].isdigit() else row[i] for i in columns]
             tables[" ".join(words).strip() or "unnamed"].append(row)
     if len(tables) > 1 and all(len(table) == 2 for table in tables.values()):

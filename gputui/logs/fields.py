@@ -13,6 +13,8 @@ LOOKED_FOR = (
 )
 
 VALIDATION = frozenset(("val", "valid", "validation", "eval", "evaluation", "test", "dev"))
+SPLIT_KEYS = ("split", "phase", "mode", "stage")
+"""The names of a column or a key that says whether a row is from training or from validation."""
 _AVERAGE = frozenset(("avg", "average", "mean", "epoch", "smoothed", "ema"))
 _NOT_A_LOSS = frozenset(
     ("scale", "scaler", "best", "final", "min", "max", "weight", "coef", "ppl", "std", "patience")

@@ -44,6 +44,8 @@ def logs_in(path: Path, pattern: str | None = None) -> list[Log]:
             f"{path} has no log. gputui looked for TensorBoard's event files, {_STATE}, metrics.csv, and "
             "files that end in .log, .out, .txt, .csv or .jsonl."
         )
+    if path.is_dir():
+        _shorten_names(logs)
     left = Counter(log.name for log in logs)
     shared = {name for name, count in left.items() if count > 1}
     for log in logs:
@@ -51,6 +53,13 @@ def logs_in(path: Path, pattern: str | None = None) -> list[Log]:
             left[log.name] -= 1
             log.name = f"{log.name} ({left[log.name] + 1})"
     return logs
+
+
+def _shorten_names(logs: list[Log]) -> None:
+    """Leaves out the folders that all the names start with, such as lightning_logs/."""
+    start = os.path.commonprefix([log.name for log in logs]).rpartition("/")[0]
+    for log in logs if len(logs) > 1 and start else []:
+        log.name = log.name.removeprefix(f"{start}/")
 
 
 def check_followable(path: Path) -> None:

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 
-from gputui.logs.fields import NOTHING, FieldRole, Meaning, meaning_of_name
+from gputui.logs.fields import NOTHING, SPLIT_KEYS, VALIDATION, FieldRole, Meaning, meaning_of_name
 from gputui.logs.reading import Reading, from_fields
 
 _NUMBER = re.compile(r"[-+]?((\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII)
@@ -76,7 +76,8 @@ class Table:
             return None
         for problem in unread:
             self._complain(problem)
-        reading = from_fields(fields)
+        splits = (cell for name, cell in zip(self.names, cells, strict=False) if name.lower() in SPLIT_KEYS)
+        reading = from_fields(fields, validation=any(cell.lower() in VALIDATION for cell in splits))
         reading.from_table = reading.has_metric = True
         counted = any(means.role == "counter" for means in self._meanings)
         return None if counted and reading.counter is None else reading

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from gputui.logs.fields import FieldRole, Meaning, in_validation, meaning
+from gputui.logs.fields import SPLIT_KEYS, VALIDATION, FieldRole, Meaning, in_validation, meaning
 from gputui.logs.reading import Reading, from_fields
 from gputui.protocol.logged import is_loss
 from gputui.protocol.series import StepSeries
@@ -46,6 +46,7 @@ _VALIDATING = re.compile(
     r"( set| epoch| step| results?| checking| dataloader| loss at| ?[:)\]|]| \[| \(EMA\))",
     re.IGNORECASE,
 )
+_SPLIT = re.compile(rf"\b(?:{'|'.join(SPLIT_KEYS)})[\"']?[:=] ?[\"']?({'|'.join(sorted(VALIDATION))})\b")
 _VALIDATION_HEADING = re.compile(r"\s*(test|val|validation|eval|evaluation)( [a-z]+)?:\s*", re.IGNORECASE)
 _HAS_A_PLACE = re.compile(r"step|iter|epoch|batch|\d/\d+\]", re.IGNORECASE)
 _A_RESULT = re.compile(r"loss|acc\w*[:= ]+\d", re.IGNORECASE)
@@ -226,8 +227,8 @@ def _seconds(duration: str) -> float:
 
 
 def _read_pairs(line: str, validation: bool) -> Reading:
-    label = _VALIDATING.search(line)
-    if label and not _A_RESULT.search(line, 0, label.start()):
+    label = _VALIDATING.search(line) or _SPLIT.search(line)
+    if label and (label.re is _SPLIT or not _A_RESULT.search(line, 0, label.start())):
         validation = True
     fields: list[tuple[Meaning, float, str]] = []
     total, decimal_comma = None, "," in line and not re.search(r"\d\.\d", line)

@@ -231,6 +231,14 @@ CASES = {
             "test_accuracy": {1: 65},
         },
     ),
+    "a column that names the split": (
+        "epoch,phase,loss\n1,train,0.5\n1,val,0.75\n2,train,0.25\n2,val,0.5\n",
+        {"loss": {1: 0.5, 2: 0.25}, "val_loss": {1: 0.75, 2: 0.5}},
+    ),
+    "a key that names the split": (
+        '{"iter": 5, "loss": 0.5, "mode": "train"}\n{"iter": 2, "loss": 0.75, "mode": "val"}\n',
+        {"loss": {5: 0.5}, "val_loss": {5: 0.75}},
+    ),
     "printed table": (
         "step    loss    lr\n  10    0.50    1e-3\n  20    0.25    1e-3\n",
         {"loss": {10: 0.5, 20: 0.25}},
