@@ -22,7 +22,7 @@ _MOST_NAMES = 1_000
 _MOST_LISTED = 6
 
 
-class Choice(NamedTuple):
+class LossChoice(NamedTuple):
     loss: SeriesName | None
     """None if the log has no number that is known to be the loss."""
     needs_a_counter: bool = False
@@ -68,14 +68,14 @@ class Candidates:
     def stand_ins(self) -> list[SeriesName]:
         return [name for name, weight in self._weights.items() if weight > 1]
 
-    def best(self) -> Choice:
+    def best(self) -> LossChoice:
         if self._counted_losses or self._early_losses:
             is_a_preamble = 0 < self._early_losses < min(self._counted_losses, _ENOUGH_TO_CHOOSE + 1)
-            return Choice(StepSeries.LOSS, needs_a_counter=is_a_preamble)
+            return LossChoice(StepSeries.LOSS, needs_a_counter=is_a_preamble)
         names = self.stand_ins
         if AVERAGE_LOSS in names:
-            return Choice(AVERAGE_LOSS)
-        return Choice(names[0] if len(names) == 1 else None)
+            return LossChoice(AVERAGE_LOSS)
+        return LossChoice(names[0] if len(names) == 1 else None)
 
 
 def named(wanted: str, names: Iterable[str]) -> str | None:

@@ -78,7 +78,7 @@ class TextLog:
             names = {str(name): name for name in reader.axis.names}
             if (name := choice.named(request.loss, names)) is None:
                 raise choice.no_such_loss(request.loss, names)
-            chosen = chosen if name == StepSeries.LOSS else choice.Choice(names[name])
+            chosen = chosen if name == StepSeries.LOSS else choice.LossChoice(names[name])
         if chosen:
             request.start_again()
             reader = self._read_once(request, chosen)
@@ -90,7 +90,7 @@ class TextLog:
         may_hold_errors = not (reader.read_a_document or self.table)
         return Outcome(reader.axis.found, text, may_hold_errors, _why_cut_short(reader))
 
-    def _read_once(self, request: Request, loss: choice.Choice | None) -> LogReader:
+    def _read_once(self, request: Request, loss: choice.LossChoice | None) -> LogReader:
         reader = LogReader(request.pattern, loss)
         if self.table or not reader.feed_json(document_in(self.content)):
             for chunk in [self.table] if self.table else self.content.chunks():

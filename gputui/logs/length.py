@@ -3,7 +3,7 @@
 from gputui.logs.reading import Reading
 
 
-class Length:
+class StatedLength:
     def __init__(self) -> None:
         self.stated_steps: int | None = None
         """A total that is known to be the whole job's."""

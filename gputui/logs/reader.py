@@ -64,7 +64,7 @@ def _ends_a_step(row: Values) -> bool:
 
 
 class LogReader:
-    def __init__(self, pattern: str | None = None, loss: choice.Choice | None = None) -> None:
+    def __init__(self, pattern: str | None = None, loss: choice.LossChoice | None = None) -> None:
         self.axis = StepAxis(loss)
         self.totals = Totals()
         self.read_a_document = False
@@ -158,7 +158,7 @@ class LogReader:
             self._spoke_of_the_loss = True
             yield notice
 
-    def _doubt(self, chosen: choice.Choice, option: str) -> events.Notice | None:
+    def _doubt(self, chosen: choice.LossChoice, option: str) -> events.Notice | None:
         rivals = [str(name) for name in self.axis.candidates.stand_ins]
         if chosen.loss is None:
             return choice.no_loss(rivals, [] if self._pattern else self.axis.names, option)

@@ -57,9 +57,10 @@ def logs_in(path: Path, pattern: str | None = None) -> list[Log]:
 
 def _shorten_names(logs: list[Log]) -> None:
     """Leaves out the folders that all the names start with, such as lightning_logs/."""
-    start = os.path.commonprefix([log.name for log in logs]).rpartition("/")[0]
-    for log in logs if len(logs) > 1 and start else []:
-        log.name = log.name.removeprefix(f"{start}/")
+    start = logs[0].name.rpartition("/")[0]
+    if len(logs) > 1 and all(log.name.startswith(f"{start}/") for log in logs):
+        for log in logs:
+            log.name = log.name.removeprefix(f"{start}/")
 
 
 def check_followable(path: Path) -> None:

@@ -23,7 +23,7 @@ A reading with no training loss and no step time, such as a validation result, d
 
 import math
 
-from gputui.logs.choice import Candidates, Choice
+from gputui.logs.choice import Candidates, LossChoice
 from gputui.logs.reading import AVERAGE_LOSS, TEST_LOSS, Reading
 from gputui.protocol.logged import SeriesName, is_loss, must_be_finite, prefixed
 from gputui.protocol.series import StepSeries
@@ -37,7 +37,7 @@ Values = dict[SeriesName, float]
 
 
 class StepAxis:
-    def __init__(self, choice: Choice | None = None) -> None:
+    def __init__(self, choice: LossChoice | None = None) -> None:
         """`choice` fixes the loss beforehand."""
         self.step = 0
         self.found = False

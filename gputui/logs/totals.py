@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from gputui.logs.length import Length
+from gputui.logs.length import StatedLength
 from gputui.logs.reading import Reading
 from gputui.logs.text import is_closing_average, is_rich_bar
 
@@ -51,7 +51,7 @@ class _Count:
 class Totals:
     def __init__(self) -> None:
         self._steps, self._epochs = _Count("step"), _Count("epoch")
-        self.length = Length()
+        self.length = StatedLength()
         self._has_ended = False
         self.skips_at_the_end = 0
         """The lines since the last loss that say a batch or a step was skipped."""

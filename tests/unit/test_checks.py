@@ -162,7 +162,7 @@ def test_a_notices_topic_decides_whether_any_kind_of_run_can_pass(name):
         run.notices = [events.Notice(t=0, topic=topic, text="Any words.")]
         if judge(run).status != "passed":
             barring.add(topic)
-    known = {"probe", "dropped", "unread", "printed", "absent", "error", "short"}
+    known = {"probe", "dropped", "unread", "printed", "absent", "error", "short", "doubtful_loss"}
     assert barring == {*known, "from a later version"}
 
 
