@@ -89,20 +89,27 @@ class Counters:
 
     def length(self) -> Length:
         outer = [one for one in self._counters.values() if not one.is_inner]
-        epochs = next((one for one in outer if one.unit == "epoch" and one.total), None)
-        totals = [(steps, one) for one in outer if (steps := one.total_steps())]
-        total, longest = max(totals, key=lambda pair: pair[0], default=(None, None))
-        per_epoch = math.ceil(epochs.pace) if epochs and epochs.pace else None
-        if epochs and not per_epoch:
-            total = None  # Until the second epoch, a count of steps may be the first epoch's.
-        is_placed = epochs is not None and (per_epoch is not None or epochs.first.at <= 1)
-        counts_steps = [one for one in outer if one.pace == 1 and one.unit in _STEP_UNITS]
-        ahead = [
-            one.last.at - one.last.step
-            for one in ([longest] if longest in counts_steps else counts_steps)
-            if one
-        ]
-        before = max(ahead, default=None)
-        if before is not None and before < 2:
-            before = None if any(unit == "epoch" for _, unit, _ in self._counters) else 0
-        return Length(total, epochs.total if epochs and is_placed else None, per_epoch, before)
+        of_epochs = sorted((one for one in outer if one.unit == "epoch"), key=lambda one: not one.total)
+        epochs = of_epochs[0] if of_epochs else None
+        longest = max(outer, key=lambda one: one.total_steps() or 0, default=None)
+        total = longest.total_steps() if longest else None
+        if epochs and epochs.pace:
+            return Length(total, epochs.total, math.ceil(epochs.pace), self._ahead(outer, longest))
+        if epochs is None:
+            return Length(total, steps_before=self._ahead(outer, longest))
+        # Until the second epoch, a count of steps may be the first epoch's.
+        inner = [one for one in self._counters.values() if one.is_inner and one.pace == 1 and one.total]
+        is_the_first = epochs.first.at <= 1 and epochs.last.at <= epochs.first.at + 1
+        per_epoch = inner[0].total if inner and is_the_first else None
+        return Length(None, epochs.total if is_the_first else None, per_epoch, self._ahead(outer, longest))
+
+    def _ahead(self, outer: list[_Counter], longest: _Counter | None) -> int | None:
+        """How far the script's count of steps is ahead of the probe's, if it has one."""
+        of_steps = [one for one in outer if one.pace == 1 and one.unit in _STEP_UNITS]
+        if longest and longest.total and longest in of_steps:
+            of_steps = [longest]
+        ahead = max((one.last.at - one.last.step for one in of_steps), default=None)
+        if ahead is None or ahead > 1:
+            return ahead
+        # Beside epochs, a count that begins at 0 may be each epoch's own.
+        return None if any(unit == "epoch" for _, unit, _ in self._counters) else 0

@@ -112,7 +112,7 @@ def test_the_time_adds_up_with_evaluations_and_checkpoints_named(options):
     spikes = findings_of(verdict)["step_spikes"]
     assert "Every 20 steps" in spikes
     assert "evaluation takes 3" in spikes
-    assert ", saving 15%" in spikes
+    assert ", saving checkpoints 1" in spikes
 
 
 def test_the_loss_that_is_read_is_the_mean_over_the_ranks_and_the_old_keys_keep_their_meaning():

@@ -5,12 +5,21 @@ A false alarm costs more trust than a finding that is missed, so each asks for a
 
 from collections.abc import Callable
 
-from gputui.analysis.findings import learning, machine, memory, mistakes, overfitting, pace, replicas, waiting
+from gputui.analysis.findings import (
+    learning,
+    machine,
+    memory,
+    mistakes,
+    overfitting,
+    pace,
+    replicas,
+    spikes,
+    waiting,
+)
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Finding
 from gputui.config.kinds import Kind
 from gputui.data.run import RunData
-from gputui.protocol.series import PAUSES
 
 _FINDERS = (
     machine.gpu_unused,
@@ -27,13 +36,13 @@ _FINDERS = (
     waiting.launch_bound,
     machine.fp32_matmul,
     pace.slowing_down,
-    pace.step_spikes,
+    spikes.step_spikes,
     learning.loss_spike,
     learning.vanishing_updates,
 )
 _BY_DESIGN: dict[Kind, tuple[Callable[[RunData, Metrics], Finding | None], ...]] = {
     "inference": (waiting.host_sync,),
-    "card": (waiting.host_sync, waiting.launch_bound, pace.step_spikes),
+    "card": (waiting.host_sync, waiting.launch_bound, spikes.step_spikes),
 }
 """What a kind of run does on purpose, and is not told about. These wait for the device to time it."""
 _EXPLAINS = {
@@ -51,10 +60,4 @@ def find(run: RunData, metrics: Metrics) -> list[Finding]:
     found = mistakes.seen_by_the_probe(run)
     found += [finding for finder in finders if (finding := finder(run, metrics))]
     explained = {symptom for finding in found for symptom in _EXPLAINS.get(finding.kind, ())}
-    if any(finding.kind == "input_bound" for finding in found) and not _has_long_pauses(metrics):
-        explained.add("step_spikes")
     return [finding for finding in found if finding.kind not in explained]
-
-
-def _has_long_pauses(metrics: Metrics) -> bool:
-    return metrics.time_pct is not None and sum(metrics.time_pct[phase] for phase in PAUSES) >= 15

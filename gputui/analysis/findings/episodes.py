@@ -15,19 +15,25 @@ _LENGTH = re.compile(r"length|(^|[_/])len\b|duration|score", re.IGNORECASE)
 
 def work_varies(run: RunData) -> bool:
     series = run.lead.series
-    steps, calls = series[StepSeries.MODULE_CALLS].x, series[StepSeries.MODULE_CALLS].y
-    calls = calls[~series[StepSeries.HAS_PAUSE].lookup(steps)[0]]
-    if len(set(calls.tolist())) >= 4 and calls.max() >= 1.3 * calls.min():
-        return True
     amounts = [
         one for name, one in logged.curves(run).items() if _REWARD.search(name) or _LENGTH.search(name)
     ]
     amounts += [series[StepSeries.TOKENS], series[StepSeries.SAMPLES]]
-    return any(_follows_step_time(run, one) for one in amounts)
+    return _calls_vary(run) or any(_follows_step_time(run, one) for one in amounts)
+
+
+def has_rewards(run: RunData) -> bool:
+    return any(map(_REWARD.search, logged.curves(run)))
 
 
 def plays_episodes(run: RunData) -> bool:
-    return any(map(_REWARD.search, logged.curves(run))) and work_varies(run)
+    return _calls_vary(run) or (has_rewards(run) and work_varies(run))
+
+
+def _calls_vary(run: RunData) -> bool:
+    counted = run.lead.series[StepSeries.MODULE_CALLS]
+    calls = counted.y[~run.lead.series[StepSeries.HAS_PAUSE].lookup(counted.x)[0]]
+    return bool(len(set(calls.tolist())) >= 4 and calls.max() >= 1.3 * calls.min())
 
 
 def _follows_step_time(run: RunData, amounts: Series) -> bool:

@@ -22,6 +22,8 @@ def input_bound(run: RunData, metrics: Metrics) -> Finding | None:
         return None
     split = time_split.recent(run, timing.SAMPLE_SIZE)
     wait_ms, share_pct = split.mean_ms(Phase.DATA), split.share_pct(Phase.DATA)
+    if metrics.time_pct and len(run.lead.timed_ms) <= timing.SAMPLE_SIZE:
+        share_pct = metrics.time_pct[Phase.DATA]  # It has what follows the last step too.
     # A cache that is cold at first, or one long wait, is not what the job will be like.
     half = len(split.steps) // 2
     lasting_pct = min(split.of(part).share_pct(Phase.DATA) for part in (slice(half), slice(half, None)))
@@ -95,9 +97,7 @@ def launch_bound(run: RunData, metrics: Metrics) -> Finding | None:
 
 def _idleness(run: RunData, metrics: Metrics) -> str | None:
     busy_pct, sm_pct, working_pct = metrics.gpu_busy_pct, metrics.gpu_sm_pct, _working_pct(run, metrics)
-    # No kernel is due while the script loads, saves or plays in an environment.
-    idle_phases = (Phase.DATA, Phase.CHECKPOINT, Phase.OTHER)
-    launching = 1 - sum(metrics.time_pct[phase] for phase in idle_phases) / 100 if metrics.time_pct else 1
+    launching = _launching_share(metrics)
     if launching < 0.4:
         return None
     if working_pct is not None and working_pct < 50:
@@ -111,6 +111,13 @@ def _idleness(run: RunData, metrics: Metrics) -> str | None:
     if sm_pct is not None and 0 < sm_pct < 15 * launching:
         return f"The GPU reads {percent(busy_pct)} busy, but its SMs are only {percent(sm_pct)} active."
     return None
+
+
+def _launching_share(metrics: Metrics) -> float:
+    """No kernel is due while a script loads, saves or plays. Some other work, as clipping, has kernels."""
+    if not (pct := metrics.time_pct):
+        return 1
+    return 1 - (pct[Phase.DATA] + pct[Phase.CHECKPOINT] + max(pct[Phase.OTHER] - 25, 0)) / 100
 
 
 def _working_pct(run: RunData, metrics: Metrics) -> float | None:

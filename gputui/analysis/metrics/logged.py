@@ -77,7 +77,10 @@ def leading(names: Iterable[str]) -> list[str]:
 def _all_metrics(run: RunData) -> list[_Metric]:
     """The most trusted first."""
     declared = {str(name): run.lead.series[name] for name in (StepSeries.VAL_LOSS, StepSeries.GRAD_NORM)}
-    metrics = [_Metric(name, "", series) for name, series in (declared | run.lead.logged).items()]
+    # A script's channels are the probe's losses of its optimizers.
+    not_its_own = () if run.traits.has_worker else run.lead.facts.channels or ()
+    named = {name: series for name, series in run.lead.logged.items() if name not in not_its_own}
+    metrics = [_Metric(name, "", series) for name, series in (declared | named).items()]
     keys = sorted(
         run.reported, key=lambda key: (_ORDER.get(key.by, 99), key.rank != run.lead_number, key.rank)
     )

@@ -1,5 +1,6 @@
 """How far a job is, and how long it has to go."""
 
+import math
 from typing import NamedTuple
 
 from gputui import events
@@ -48,7 +49,11 @@ def epoch(run: RunData) -> CurrentEpoch | None:
                 planned.total_epochs - to_come, planned.total_epochs, last - to_come * length, length
             )
     if not (counted and counted.epoch):
-        return None
+        printed = run.progress.get(Witness.PRINTED)
+        if not (printed and length and steps) or planned:
+            return None
+        number = math.ceil(steps / length)
+        return CurrentEpoch(number, None, number * length, length)
     number, first = counted.epoch, (counted.epoch_step or 1) + run.steps_before
     if counted.by == Witness.LOADER and run.steps_before:
         if not length or run.steps_before % length:

@@ -3,6 +3,7 @@
 import math
 
 from gputui.analysis.checks.training import loss_target
+from gputui.analysis.goals import high_seems_good
 from gputui.analysis.metrics import logged, progress, time_split
 from gputui.analysis.metrics import loss as training_loss
 from gputui.analysis.metrics.logged import VAL_LOSS
@@ -143,10 +144,9 @@ def _time_bar(run: RunData, metrics: Metrics, view: View) -> time_bar.TimeBar:
 def single(name: str, series: Series, unit: str, run: RunData, metrics: Metrics, view: View) -> Panel:
     """The chart of one series that has no place in the main panels."""
     reading, extremes = _reading(_at(series, view)), logged.summary(series)
-    spread = [
-        muted(f"{label} ") + text(number(value))
-        for label, value in (("min", extremes.min), ("max", extremes.max))
-    ]
+    spread = [muted("min ") + text(number(extremes.min)), muted("max ") + text(number(extremes.max))]
+    if high_seems_good(name):
+        spread.reverse()
     return Panel(
         name=name,
         readings=[reading + muted(f" {unit}") if unit else reading, *_mode(view), *spread],

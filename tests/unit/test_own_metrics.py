@@ -1,0 +1,232 @@
+"""What a script prints beside its hooks, and what is made of all that it reports."""
+
+import math
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gputui import events
+from gputui.analysis import findings
+from gputui.analysis.metrics import logged, progress, time_split
+from gputui.analysis.metrics.measurer import measure
+from gputui.config.run_config import Config
+from gputui.data.meta import Meta
+from gputui.data.run import RunData
+from gputui.logs.own_metrics import OwnMetrics
+from gputui.probe.outbox import Outbox
+from gputui.report.panels.pages import listing, pages
+from gputui.report.views import status
+
+
+def new_run(steps=100, **series):
+    run = RunData(
+        Meta(format=1, id="a", name="a", created=0, gputui="", cwd="", config=Config(kind="command")), ""
+    )
+    run.live = True
+    columns = {"loss": lambda step: 1 / step, "step_ms": lambda step: 100.0} | series
+    numbers = list(range(1, steps + 1))
+    run.apply(
+        events.Steps(
+            t=1, step=numbers, series={name: list(map(one, numbers)) for name, one in columns.items()}
+        )
+    )
+    return run
+
+
+def printing(lines, run=None, pattern=None):
+    run = run or new_run(max(step for step, _ in lines))
+    for record in OwnMetrics(0, pattern).read(events.Printed(t=1, lines=lines)):
+        run.apply(record)
+    return run
+
+
+def logging(run, by, **values):
+    run.apply(events.Logged(t=1, by=by, values=values))
+    return run
+
+
+def latest(run):
+    return {name: one.last for name, one in logged.summaries(run).items()}
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("epoch 3 val_loss=0.5", {"val_loss": 0.5}),
+        ("step 250: train loss 1.96, val loss 2.06", {"train_loss": 1.96, "val_loss": 2.06}),
+        ("Test set: Average loss: 0.1, Accuracy: 9700/10000 (97%)", {"val_loss": 0.1, "test_accuracy": 97}),
+        (
+            "| end of epoch 1 | time: 3.01s | valid loss 5.6 | valid ppl 270.1",
+            {"val_loss": 5.6, "valid_ppl": 270.1},
+        ),
+        ("global_step=100, episodic_return=[20.]", {"episodic_return": 20}),
+        ('{"step": 10, "eval/loss": "0.3", "f1": 0.5}', {"val_loss": 0.3, "f1": 0.5}),
+        ("|    ep_rew_mean     | 22.1     |", {"ep_rew_mean": 22.1}),
+        ("Val: loss 0.3 acc 0.9 temp 0.5", {"val_loss": 0.3, "val_acc": 0.9, "temp": 0.5}),
+        ("LOSS train 0.5 valid 0.6", {"loss_train": 0.5, "val_loss": 0.6}),
+        ("Epoch: 001, Loss: 1.9, Train: 0.27, Val: 0.18", {"logged_loss": 1.9, "train": 0.27, "val": 0.18}),
+        ("epoch 1 | val acc 0.9 | loss 0.3", {"val_acc": 0.9, "logged_loss": 0.3}),
+        ("2025-01-02 03:04:05,678 - INFO - Epoch 2/5 - val_acc: 81.5%", {"val_acc": 81.5}),
+        ("\x1b[32mvalidation_loss\x1b[0m tensor(0.5123, device='cuda:0')", {"val_loss": 0.5123}),
+        ("val loss 0.3, test loss 0.4", {"val_loss": 0.3, "test_loss": 0.4}),
+        ("Best model: val loss 0.3", {"best_val_loss": 0.3}),
+        ("Validation loss decreased (0.5 --> 0.4).  Saving model ...", {}),
+        ("val_loss improved from 0.5 to 0.4", {}),
+        ("Saved checkpoint to out/step-100 after 3.5 seconds", {}),
+        ("Using 4 workers on cuda:0 with torch 2.1.0", {}),
+        ('  File "train.py", line 12, in <module>', {}),
+    ],
+)
+def test_the_metrics_of_a_printed_line(line, expected):
+    assert latest(printing([(10, line), (20, line)])) == pytest.approx(expected)
+
+
+def test_a_heading_names_the_split_of_the_next_line_only():
+    lines = ["Test Error: ", " Accuracy: 44.5%, Avg loss: 2.15", "loss: 1.5"]
+    run = printing([(step, line) for step in (10, 20) for line in lines])
+    assert latest(run) == {"val_loss": 2.15, "test_accuracy": 44.5, "logged_loss": 1.5}
+
+
+def test_a_setting_is_no_metric_and_a_first_evaluation_is_one():
+    run = printing([(0, "dropout=0.1"), (0, "val loss 4.0"), (5, "val loss 3.0")])
+    assert logged.summaries(run) == {"val_loss": logged.Summary(3, 3, 5, 4, 0)}
+
+
+def test_a_single_test_loss_is_no_validation_loss():
+    assert latest(printing([(9, "test loss 0.3")])) == {"test_loss": 0.3}
+
+
+def test_all_the_episodes_of_one_step_count():
+    run = printing([(4, f"reward {reward}.0") for reward in (3, 9, 1, 5)])
+    assert logged.summaries(run)["reward"] == logged.Summary(5, 1, 4, 9, 4)
+
+
+def test_the_batches_of_an_evaluation_count_as_their_mean():
+    points = [(step, base + spread) for step, base in ((10, 2), (20, 1)) for spread in (-0.5, 0, 0.5)]
+    assert logged.summaries(logging(new_run(), "wandb", val_loss=points))["val_loss"].min == 1
+
+
+def test_a_value_that_a_bar_repeats_counts_once():
+    bar = "Epoch 1:  {0}0%|##| {0}/10 [00:00<00:01, 9.00it/s, acc={1}]"
+    run = printing([(1, bar.format(1, 0.5)), (2, bar.format(2, 0.5)), (3, bar.format(3, 0.7))])
+    assert logged.curves(run)["acc"].x.tolist() == [1, 3]
+
+
+def test_a_pattern_names_what_the_reader_would_not():
+    run = printing([(3, "#3 >> 0.25 bleu 7.5")], pattern=r"#(?P<step>\d+) >> (?P<wer>\S+)")
+    assert latest(run) == {"wer": 0.25, "bleu": 7.5}
+
+
+def test_two_metrics_stay_apart_unless_their_names_or_their_values_agree():
+    points = [(step, 1 / (step + 2)) for step in (1, 2, 3, 4)]
+    run = logging(new_run(), "tensorboard", **{"Accuracy/valid": points, "recall": points})
+    logging(run, "printed", val_acc=[(4, 0.2)], share=[(s, round(100 * v, 1)) for s, v in points])
+    logging(run, "wandb", other=[(step, value + 0.1) for step, value in points])
+    assert set(latest(run)) == {"Accuracy/valid", "recall", "other"}
+
+
+def test_a_constant_takes_no_chart_and_results_come_first():
+    run = logging(new_run(), "wandb", width=[(1, 8), (2, 8)], size=[(1, 1), (2, 2)], val_acc=[(1, 0), (2, 1)])
+    assert [(one.name, one.place) for one in listing(run)] == [
+        ("val_acc", (1, 0)),
+        ("width", None),
+        ("size", (1, 1)),
+    ]
+    assert list(map(len, pages(run))) == [4, 2]
+
+
+@pytest.mark.parametrize(
+    ("lines", "total"),
+    [
+        ([(step + 1, f"step {step}/500") for step in (0, 10, 20)], 500),
+        ([(step, f"batch {4 * step}/2000") for step in (5, 10, 15)], 500),
+        ([(8 * update, f"update {update}/50") for update in (1, 2, 3)], 400),
+        (
+            [(0, "step 50/600"), *((step, f"step {step + 100}/600") for step in (20, 40, 60, 80, 100, 120))],
+            500,
+        ),
+        ([(steps, f"episode {n}/50") for n, steps in enumerate((7, 20, 26, 51, 60), 1)], None),
+        ([(10, "step 10/20"), (20, "step 20/20"), (25, "step 5/20")], None),
+        ([(step, f"Accuracy: {step}/500") for step in (10, 20, 30)], None),
+    ],
+)
+def test_a_printed_count_gives_a_total_only_if_it_moves_with_the_steps(lines, total):
+    assert progress.total(printing(lines)) == (total and progress.Total(total, is_estimate=True))
+
+
+def test_an_estimate_is_marked_and_a_stated_total_is_not():
+    run = printing([(step, f"step {step}/500") for step in (80, 90, 100)])
+    assert status.standing(run)[2:] == ("100/~500", "eta ~0:40")
+    run.apply(events.Progress(t=1, by="trainer", total_steps=400, epoch=1, total_epochs=4))
+    assert status.standing(run)[1:] == ("epoch 1/4", "100/400", "eta 0:30")
+
+
+def test_without_a_total_the_epoch_shows_its_own_progress():
+    run = new_run()
+    run.apply(events.Progress(t=1, by="loader", epoch=2, epoch_step=81, steps_per_epoch=80))
+    assert status.standing(run) == (None, "epoch 2 at 25%", "step 100", "epoch ends in ~0:06")
+
+
+def test_a_count_that_is_ahead_renumbers_the_steps_only_after_a_checkpoint_was_loaded():
+    run = printing([(step, f"step {step + 700}/1000 acc {step}.0") for step in (10, 20, 30)])
+    assert (run.lead.steps, progress.total(run).steps) == (30, 300)
+    run.apply(events.Progress(t=1, by="checkpoint"))
+    assert (run.lead.steps, progress.total(run).steps, logged.summaries(run)["acc"].max_step) == (
+        730,
+        1000,
+        730,
+    )
+
+
+def test_a_rare_slow_step_does_not_take_on_the_parts_of_the_sampled_ones():
+    def sampled(value):
+        return lambda step: value if step % 10 == 1 else None
+
+    run = new_run(
+        step_ms=lambda step: 1010.0 if step == 50 else 10.0, forward_ms=sampled(4), data_ms=sampled(6)
+    )
+    shares = time_split.shares_pct(run)
+    assert (shares["data"], shares["forward"], shares["other"]) == pytest.approx((30, 20, 50))
+
+
+def overfits(validation, loss=lambda step: 1 / step):
+    points = [(10 * index, value) for index, value in enumerate(validation, 1)]
+    run = logging(new_run(10 * len(points), loss=loss), "printed", val_loss=points)
+    return "overfitting" in {finding.kind for finding in findings.find(run, measure(run))}
+
+
+def test_overfitting_takes_a_lasting_rise_while_the_training_loss_falls():
+    assert overfits([1.0, 0.8, 0.7, 0.8, 0.9, 1.0])
+    assert not overfits([1.0, 0.8, 0.7, 0.8, 0.9, 1.0], loss=lambda step: 1 + step / 100)
+    assert not overfits([1.0, 0.8, 0.7, 0.6, 0.6, 0.9])
+    assert not overfits([1.0, 0.8, 0.7, 0.71, 0.72, 0.73])
+
+
+def test_a_noisy_validation_loss_that_levels_off_is_seldom_taken_for_overfitting():
+    noise = random.Random(0)
+    curves = ([0.5 + math.exp(-n / 2) + noise.gauss(0, 0.04) for n in range(20)] for _ in range(200))
+    assert sum(map(overfits, curves)) <= 4
+
+
+def test_a_line_gets_the_step_of_its_text_and_a_flood_keeps_its_validation():
+    outbox = Outbox()
+    outbox.writes.extend([(2, 1, "\racc 1"), (1, 2, "a"), (1, 2, "b 2"), (1, 2, "\n"), (2, 3, "\racc 3")])
+    assert next(outbox.collect(everything=True))[1]["lines"] == [(2, "ab 2"), (1, "acc 1"), (3, "acc 3")]
+    outbox.writes.append((1, 4, "val loss 1\n" + "noise 2\n" * 5000))
+    lines = next(outbox.collect(everything=True))[1]["lines"]
+    assert (len(lines) < 1100, lines[0]) == (True, (4, "val loss 1"))
+
+
+PIECES = ["val", "loss", "epoch", "step", " ", ":", "=", "/", "[", "]", "(", ")", "|", "%", ",", ".", "-"]
+PIECES += ["0", "12", "1e999", "9" * 40, "nan", "٣", "best", "50%|#| 1/2 [00:01<", "tensor(", "\t", "of"]
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(st.lists(st.lists(st.sampled_from(PIECES), max_size=14).map("".join), min_size=1, max_size=6))
+def test_any_text_gives_records_that_can_be_stored_and_judged(texts):
+    run = new_run(10)
+    for record in OwnMetrics(0, None).read(events.Printed(t=1, lines=list(enumerate(texts * 2, 1)))):
+        run.apply(events.decode(events.to_json(record)))
+    assert measure(run).steps == 10
