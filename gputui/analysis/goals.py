@@ -112,7 +112,7 @@ def value(verdict: Verdict, goal: Goal) -> float | None:
     """A logged metric's best finite value. For the loss, its smoothed end: its lowest is a lucky batch."""
     metrics = verdict.metrics
     if goal.name == LOSS:
-        found = metrics.final_loss if metrics.late_loss is None else metrics.late_loss
+        found = metrics.loss_ends[1]
     elif goal.name in METRICS and goal.name not in metrics.logged:
         found = metrics.numbers().get(goal.name)
     elif name := logged_name(goal.name, metrics.logged):

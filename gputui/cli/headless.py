@@ -9,10 +9,10 @@ from gputui.analysis.judge import warnings
 from gputui.analysis.metrics.measurer import measure
 from gputui.analysis.verdict import Verdict
 from gputui.cli import options, outlet
-from gputui.cli.progress import LOGGED_EVERY_S, Progress
+from gputui.cli.progress import LOGGED_EVERY_S, ProgressDisplay
 from gputui.report.text.lines import muted, strong, text
 from gputui.report.text.terminal import Terminal
-from gputui.report.views import source, status
+from gputui.report.views import status
 from gputui.report.views.verdict import finding_line
 from gputui.runs.folder import RunFolder
 from gputui.runs.run import Run
@@ -40,14 +40,13 @@ def print_verdict(run: Run, *, as_json: bool, run_was_followed: bool = False) ->
         from gputui.report.views.whole_run import report
 
         terminal = outlet.LossyTerminal(sys.stdout) if run_was_followed else Terminal(sys.stdout)
-        lines = report(run, verdict, terminal.width, color=terminal.color)
-        terminal.print(source.added_to(lines, verdict, terminal.width))
+        terminal.print(report(run, verdict, terminal.width, color=terminal.color))
     return verdict
 
 
 def _follow(run: Run, node: int, *, to_stderr: bool) -> None:
     relay = sys.stderr if to_stderr else sys.stdout
-    output, progress = Tail(run.folder.output_path(node)), Progress()
+    output, progress = Tail(run.folder.output_path(node)), ProgressDisplay()
     mid_line = False
     said: set[str] = set()
     looked_at = time.monotonic()

@@ -9,7 +9,7 @@ from gputui.report.text.lines import Line, fit
 LOGGED_EVERY_S = 5.0
 
 
-class Progress:
+class ProgressDisplay:
     """A headless run's progress, on stderr.
 
     On a terminal, one line that is redrawn. In a log, a line for each stage and then fewer and fewer.

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 
 from gputui.cli import options
-from gputui.cli.progress import Progress
+from gputui.cli.progress import ProgressDisplay
 from gputui.config import presets
 from gputui.config.presets import Preset
 from gputui.errors import UsageError
@@ -38,7 +38,7 @@ def watch(trials: Trials, *, headless: bool, as_json: bool) -> None:
             trials.stop()
     signal.signal(signal.SIGTERM, lambda *_: trials.stop())
     signal.signal(signal.SIGINT, lambda *_: trials.kill() if trials.stopped else trials.stop())
-    progress, said = Progress(), len(trials.finished)
+    progress, said = ProgressDisplay(), len(trials.finished)
     warned = None
     while not trials.done:
         trials.poll()

@@ -13,7 +13,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
-from gputui.probe import logged, memory, patches
+from gputui.probe import memory, output, patches
 from gputui.probe.integrations.table import BY_MODULE
 from gputui.probe.patches import call_after, compiling, loop, never_compiled, report, wrap
 from gputui.probe.profiling.ownership import TorchProfiler
@@ -32,7 +32,7 @@ _wrapped_scalers: weakref.WeakSet[type] = weakref.WeakSet()
 def install() -> None:
     attach()
     watcher.before_settling, watcher.after_settling = loop.before_settling, loop.after_settling
-    watcher.before_starting = logged.watch_output  # The script may have opened the streams anew.
+    watcher.before_starting = _watch_output  # The script may have opened the streams anew.
     watcher.watch_children()
     os.register_at_fork(after_in_child=loop.after_fork)
     memory.report_shortages(watcher.send_at_once)
@@ -84,8 +84,13 @@ def _add_hooks() -> None:
     patches.undo_later(register_optimizer_step_post_hook(never_compiled(_after_update)).remove)
     for method in (Shortcut.first_gradient, Shortcut.backward, Shortcut.after_update):
         never_compiled(method, with_callees=True)
-    logged.watch_output()
+    _watch_output()
     patches.when_imported(BY_MODULE)
+
+
+def _watch_output() -> None:
+    never_compiled(output.note, with_callees=True)
+    output.watch(wrap, _is_traced)
 
 
 def _make_gradients(original: Any) -> Any:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
+from gputui.probe import output
 from gputui.probe.failure import is_from_a_signal_handler
 from gputui.probe.sender import overwrite
 from gputui.probe.watcher import guarded, watcher
@@ -44,6 +46,8 @@ def log(values: dict[str, Any]) -> None:
 def step(loss: Any) -> None:
     if watcher.capturing:
         return
+    if not watcher.manual and "torch" not in sys.modules:  # Otherwise the hooks do this.
+        output.watch()
     tracker = watcher.tracker or watcher.start(loss.device if _is_tensor(loss) else None)
     is_first_call, watcher.manual, watcher.shortcut = not watcher.manual, True, None
     if tracker is None:

@@ -120,7 +120,7 @@ async def test_page_2_gives_way_when_the_probes_steps_replace_printed_ones():
 import gputui
 from pacing import wait_for_file
 for step in range(1, 4):
-    print(f"step {step} loss: 0.5 " + " ".join(f"metric{n}: {n}" for n in range(7)))
+    print(f"step {step} loss: 0.5 " + " ".join(f"metric{n}: {n + step}" for n in range(7)))
 wait_for_file("go on")
 gputui.step(0.25)
 wait_for_file("enough")

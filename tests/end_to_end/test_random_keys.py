@@ -32,7 +32,7 @@ NAMED = [
 ]
 NAMED += ["home", "end", "delete", "backspace", "ctrl+p", "ctrl+r", "ctrl+u", "ctrl+q"]
 SYMBOLS = {"space": " ", "slash": "/", "question_mark": "?"}
-KEYS = [*NAMED, *SYMBOLS, *"abcdefghklmnopqrstvwxyS123456", "enter", "escape", "escape"]
+KEYS = [*NAMED, *SYMBOLS, *"abcdefghklmnopqrstvwxyNS123456", "enter", "escape", "escape"]
 SIZES = [(80, 24), (160, 45), (30, 6)]
 
 MARK_TWO = ["r", "space", "space"]
@@ -48,6 +48,7 @@ SCENES = {
     "CompareScreen": (None, False, [*MARK_TWO, "c"]),
     "TrialsScreen": ("qwen-eager", False, ["a"]),
     "LiveScreen": ("hrm-tiered-1", True, ["n"]),
+    "MetricSearch": ("script-logged", True, ["slash"]),
     "Choice": ("script-logged", True, ["s"]),
     "VerdictScreen": ("script-syncs", False, []),
     "ProfileScreen": ("profiled", False, ["p"]),

@@ -18,7 +18,7 @@ class Column(NamedTuple):
     """How a metric appears where runs are compared. A group of repeats shows the median of its runs."""
 
     heading: str
-    """It may hold {throughput_unit}."""
+    """It may hold {throughput_unit}. With none, the metric is only in the JSON."""
     place: int = 100
     """Lower numbers come first, and are the last to move to a second table on a narrow screen."""
     spell: Callable[[float], str] | None = None

@@ -155,10 +155,10 @@ class Metrics:
         "",
         lambda run: run.last(StepSeries.LOSS),
         text=lambda m: " to ".join(map(number, m.loss_ends)),
-        column=Column("loss", place=60),
+        column=Column(""),
     )
     early_loss: float | None = metric("", "", lambda run: run.early_loss())
-    late_loss: float | None = metric("", "", lambda run: run.late_loss())
+    late_loss: float | None = metric("", "", lambda run: run.late_loss(), column=Column("loss", place=60))
     loss_decrease_pct: float | None = metric("", "%", lambda run: run.decrease_pct(StepSeries.LOSS))
     logged: dict[str, Summary] = metric("", "", lambda run: run.logged, default=dict)
     all_grads_finite: bool | None = metric("", "", lambda run: run.always_true(StepSeries.FINITE_GRADS))
@@ -209,11 +209,14 @@ class Metrics:
         "whole run", "s", lambda run: run.duration_s(), text=lambda m: clock(m.duration_s or 0)
     )
 
+    def __post_init__(self) -> None:
+        if self.early_loss is None:  # An older verdict has only the losses of single batches.
+            object.__setattr__(self, "early_loss", self.initial_loss)
+            object.__setattr__(self, "late_loss", self.final_loss)
+
     @property
     def loss_ends(self) -> tuple[float | None, float | None]:
-        """The first and the last loss as a person reads them. An older verdict has only single batches'."""
-        if self.early_loss is None:
-            return self.initial_loss, self.final_loss
+        """The first and the last loss as a person reads them."""
         return self.early_loss, self.late_loss
 
     def figures(self, kind: Kind) -> list[tuple[str, str]]:

@@ -25,7 +25,7 @@ _QUIET_S = 0.5
 @options.json_option
 def stop(reference: str, grace_s: float | None, as_json: bool) -> None:
     """Stop a live run, and wait until it has ended."""
-    from gputui.cli.progress import Progress
+    from gputui.cli.progress import ProgressDisplay
     from gputui.plaintext import plain
     from gputui.report.text.lines import text
     from gputui.runs import store
@@ -43,7 +43,7 @@ def stop(reference: str, grace_s: float | None, as_json: bool) -> None:
         )
     for folder in live:
         folder.request_stop(grace_s)
-        started, progress = time.monotonic(), Progress()
+        started, progress = time.monotonic(), ProgressDisplay()
         while folder.is_live():
             waited_s = time.monotonic() - started
             if waited_s > grace_s + _KILLING_TAKES_S:

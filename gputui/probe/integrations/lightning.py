@@ -8,7 +8,7 @@ import weakref
 from types import ModuleType
 from typing import Any
 
-from gputui.probe import logged
+from gputui.probe import logged, output
 from gputui.probe.patches import call_after, time_as, wrap
 from gputui.probe.watcher import watcher
 from gputui.protocol.reporters import Reporter, Witness
@@ -57,7 +57,7 @@ def _take(connector: Any, *, on_step: bool) -> None:
 
 def _log_metrics(original: Any) -> Any:
     def log_metrics(*arguments: Any, **options: Any) -> Any:
-        with logged.passing_on():
+        with output.passing_on():
             return original(*arguments, **options)
 
     return log_metrics

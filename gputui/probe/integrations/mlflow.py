@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from gputui.probe import logged
+from gputui.probe import logged, output
 from gputui.probe.patches import attempt, wrap
 from gputui.protocol.reporters import Reporter
 
@@ -19,7 +19,7 @@ def _log_metric(original: Any) -> Any:
     def log_metric(self: Any, *arguments: Any, **options: Any) -> Any:
         given = {**options, **dict(zip(("run_id", "key", "value"), arguments))}
         attempt(logged.take, Reporter.MLFLOW, {str(given.get("key")): given.get("value")})
-        with logged.passing_on():
+        with output.passing_on():
             return original(self, *arguments, **options)
 
     return log_metric

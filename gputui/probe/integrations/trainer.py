@@ -6,7 +6,7 @@ import re
 from types import ModuleType
 from typing import Any
 
-from gputui.probe import logged
+from gputui.probe import logged, output
 from gputui.probe.patches import attempt, time_as, wrap
 from gputui.probe.watcher import watcher
 from gputui.protocol.reporters import Reporter, Witness
@@ -25,7 +25,7 @@ def hook(module: ModuleType) -> None:
 def _on_log(original: Any) -> Any:
     def on_log(self: Any, args: Any, state: Any, control: Any, logs: Any, **options: Any) -> Any:
         attempt(_take, logs)
-        with logged.passing_on():
+        with output.passing_on():
             return original(self, args, state, control, logs, **options)
 
     return on_log

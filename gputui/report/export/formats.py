@@ -7,7 +7,7 @@ from gputui.analysis.verdict import Verdict
 from gputui.report.export import markdown, table, trackers
 from gputui.report.export.page import document
 from gputui.report.text.terminal import DEFAULT_WIDTH, as_text
-from gputui.report.views import source, whole_run
+from gputui.report.views import whole_run
 from gputui.runs.run import Run
 
 
@@ -24,8 +24,7 @@ class Tracker(NamedTuple):
 
 
 def _write_text(run: Run, verdict: Verdict, file: TextIO) -> None:
-    lines = whole_run.report(run, verdict, DEFAULT_WIDTH, color=False)
-    file.write(as_text(source.added_to(lines, verdict, DEFAULT_WIDTH)))
+    file.write(as_text(whole_run.report(run, verdict, DEFAULT_WIDTH, color=False)))
 
 
 FORMATS: dict[str, FileFormat | Tracker] = {

@@ -32,7 +32,7 @@ def columns(comparison: Comparison) -> list[tuple[str, list[Line]]]:
     placed = [
         (column.place, column.heading.format(throughput_unit=unit), _metric_cells(comparison, key))
         for key, column in COMPARED.items()
-        if any(row.figures[key] is not None for row in rows)
+        if column.heading and any(row.figures[key] is not None for row in rows)
     ]
     shares = [row.scaling_efficiency for row in rows]
     if any(shares):

@@ -25,13 +25,13 @@ ORDERS: dict[str, Callable[[Verdict], Any]] = {
     "name": lambda verdict: verdict.name,
     "status": lambda verdict: verdict.status,
     "step time": lambda verdict: verdict.metrics.median_step_ms,
-    "loss": lambda verdict: verdict.metrics.final_loss,
+    "loss": lambda verdict: verdict.metrics.loss_ends[1],
     "VRAM": lambda verdict: verdict.metrics.peak_mem_gb,
 }
 
 
 def run_cells(verdict: Verdict) -> list[Line]:
-    metrics, loss = verdict.metrics, verdict.metrics.final_loss
+    metrics, loss = verdict.metrics, verdict.metrics.loss_ends[1]
     return [
         muted(verdict.id),
         text(verdict.name),

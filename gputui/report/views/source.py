@@ -46,8 +46,3 @@ def notify_failures(folder: RunFolder, cells: int) -> list[Line]:
     """They are no part of the verdict, which is what the command was given."""
     failures = folder.notify_failures()
     return [line for words in failures for line in hanging(strong("! ", "warn"), text(words), cells)]
-
-
-def added_to(report: list[Line], verdict: Verdict, cells: int) -> list[Line]:
-    """A run's report with the summary below its first line, which names the run."""
-    return [*report[:1], *summary(verdict, cells), *report[1:]]

@@ -7,7 +7,7 @@ from gputui.report.panels.pages import main_panels
 from gputui.report.panels.panel import View
 from gputui.report.text import marks
 from gputui.report.text.lines import Line, fit_parts, gap, hanging, muted, pad, strong, wrap
-from gputui.report.views import memory, profile, ranks, status
+from gputui.report.views import memory, profile, ranks, source, status
 from gputui.report.views import verdict as parts
 from gputui.runs.run import Run
 
@@ -20,7 +20,10 @@ def report(run: Run, verdict: Verdict, cells: int, *, color: bool) -> list[Line]
     held = memory.details(verdict, cells, View(color=color))
     covered = parts.coverage(verdict)
     sections = [
-        [fit_parts([*status.identity(run, verdict), muted(verdict.id)], cells)],
+        [
+            fit_parts([*status.identity(run, verdict), muted(verdict.id)], cells),
+            *source.summary(verdict, cells),
+        ],
         plots(run, verdict, cells, color=color),
         ranks.rows(run, cells),
         profile.summary(run, cells, View(color=color)),

@@ -1,0 +1,64 @@
+"""Noting each write to stdout and stderr with its step, which the output's file cannot tell."""
+
+from __future__ import annotations
+
+import functools
+import io
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from threading import get_ident
+from typing import Any
+
+from gputui.probe.watcher import watcher
+
+_LONGEST_WRITE = 100_000
+_passing_on: set[int] = set()
+"""The threads in which a library is handing its metrics on to others, or printing them."""
+
+Wrap = Callable[[Any, str, Callable[[Any], Any]], None]
+
+
+@contextmanager
+def passing_on() -> Iterator[None]:
+    """What is logged or printed inside has been taken already."""
+    thread, is_outermost = get_ident(), not is_passed_on()
+    _passing_on.add(thread)
+    try:
+        yield
+    finally:
+        if is_outermost:
+            _passing_on.discard(thread)
+
+
+def is_passed_on() -> bool:
+    return get_ident() in _passing_on
+
+
+def _replace(owner: Any, name: str, make: Callable[[Any], Any]) -> None:
+    setattr(owner, name, make(getattr(owner, name)))
+
+
+def watch(wrap: Wrap = _replace, is_traced: Callable[[], bool] = lambda: False) -> None:
+    """The streams stay the objects that they are. The defaults are for a script that has no torch."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            if type(stream) is io.TextIOWrapper and "write" not in vars(stream) and stream.fileno() in (1, 2):
+                wrap(stream, "write", functools.partial(_write, stream.fileno(), is_traced))
+
+
+def _write(descriptor: int, is_traced: Callable[[], bool], original: Any) -> Any:
+    is_finalizing = sys.is_finalizing  # By then this module's names may be gone.
+
+    def write(text: str, /) -> Any:
+        count = original(text)
+        if not (is_finalizing() or is_traced()):
+            note(descriptor, text)
+        return count
+
+    return write
+
+
+def note(descriptor: int, text: str) -> None:
+    if not (watcher.off or get_ident() in _passing_on):
+        watcher.outbox.writes.append((descriptor, watcher.logging_step(), text[:_LONGEST_WRITE]))
