@@ -43,7 +43,11 @@ def assert_counted_right(device, name, bare):
     assert (verdict["status"], verdict["notices"]) == ("passed", []), done.stderr[-3000:]
     assert f">> {json.dumps(bare['result'])}" in done.stderr
     rows = csv.DictReader(gputui("export", verdict["path"], "--to", "csv").stdout.splitlines())
-    timed = [step for step, row in zip(bare["steps"], rows, strict=True) if not row["warmup"]]
+    timed = [
+        step
+        for step, row in zip(bare["steps"], rows, strict=True)
+        if not (row["warmup"] or row.get("profiled"))
+    ]
     assert len(timed) >= len(bare["steps"]) - (6 if name in ("unfreezing", "q_learning") else 2)
     flops, samples, tokens = (
         None if None in one else statistics.mean(one) for one in zip(*timed, strict=True)

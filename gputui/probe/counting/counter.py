@@ -177,7 +177,8 @@ class WorkCounter:
                 values.pop(name, None)
         self._note_sizes(trained_on, has_loader=not wants_samples)
         if self._has_read or self._log.has_observed:
-            values[StepSeries.WARMUP] = 1
+            # A later warm-up step would pass for the start of another model.
+            values[StepSeries.WARMUP if self._steps < WARMUP_STEPS else StepSeries.PROFILED] = 1
             self._observed_steps += self._log.has_observed
             self._has_read = self._log.has_observed = False
 
