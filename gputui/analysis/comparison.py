@@ -207,10 +207,13 @@ def _notes(
         notes.append("With one run a side there is no error bar, and identical runs can differ by 15%.")
     if len({bool(group.typical.metrics.profile_ms) for group in groups}) > 1:
         notes.append("Only some runs were profiled, and on a GPU that slows their later steps.")
+    if not any(group.usable or row.failures for group, row in zip(groups, rows, strict=True)):
+        notes.append("No run has a timed step, so their speeds are not comparable.")
     for index, (group, row) in enumerate(zip(groups, rows, strict=True)):
         notes += [f"{row.label}, run {run_id}: {headline}" for run_id, headline in row.failures.items()]
         if not group.usable and not row.failures:
-            notes.append(f"{row.label} has no timed step, so it is not comparable.")
+            if any(other.usable for other in groups):
+                notes.append(f"{row.label} has no timed step, so it is not comparable.")
         elif other_work := why_other_work(groups[baseline].typical.config, group.typical.config):
             notes.append(f"{row.label} is not comparable with the baseline: {other_work}.")
         elif sizes := _other_size(group.typical, groups[baseline].typical):

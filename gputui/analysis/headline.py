@@ -12,6 +12,9 @@ from gputui.data.run import RunData
 from gputui.protocol.notices import Topic
 from gputui.units import card_name, milliseconds, number, percent, plural, quantity
 
+_DOUBTS = (Topic.UNKNOWN_ERROR, Topic.UNKNOWN_LOSS, Topic.DOUBTFUL_LOSS, Topic.CUT_SHORT)
+"""The notices that say best why a log is unchecked."""
+
 
 def headline(run: RunData, status: Status, cause: Cause | None, checked: Checked, metrics: Metrics) -> str:
     if cause:
@@ -32,7 +35,7 @@ def headline(run: RunData, status: Status, cause: Cause | None, checked: Checked
         if others:
             sentence += f"; so did {', '.join(check.name for check in others)}"
     elif status == "unchecked":
-        if doubts := [one.text for one in run.notices if one.topic in (Topic.UNKNOWN_ERROR, Topic.CUT_SHORT)]:
+        if doubts := [one.text for topic in _DOUBTS for one in run.notices if one.topic == topic]:
             return doubts[0]
         sentence = f"It ended well, but its main check was not made: {checked.why_no_pass}"
     else:

@@ -32,6 +32,8 @@ _ALWAYS_PREFIXED = {
 
 _LOSS = re.compile(r"loss(?!y|less|ar)")
 _SETTING_OF_THE_LOSS = re.compile(r"\bloss (scale|scaler|weight|coef|coeff|patience|threshold)\b")
+_BESIDE_THE_LOSSES = re.compile(r"/(\w+_)?(variance|clip_?frac\w*|ratio|norm|values|alpha|lr)$")
+"""A tracker's group of losses may hold other figures too, as in losses/explained_variance."""
 _RECORD_WORDS = {"min", "max", "lowest", "highest", "worst", "prev", "previous", "last", "old"}
 _PLAIN_WORDS = {
     "loss",
@@ -82,6 +84,8 @@ def is_loss(name: str) -> bool:
     """Whether a series holds values of a loss. A setting such as loss_scale does not."""
     if series := _DECLARED.get(name):
         return series.role is Role.LOSS
+    if _BESIDE_THE_LOSSES.search(name) and "loss" not in name.rpartition("/")[2].lower():
+        return False
     phrase = " ".join(words_of(name))
     return _LOSS.search(phrase) is not None and not _SETTING_OF_THE_LOSS.search(phrase)
 

@@ -192,18 +192,18 @@ def test_a_working_probe_has_its_hooks_in_place(script):
 
 def test_a_scripts_names_are_charted_and_never_taken_for_gputuis(script):
     names = [str(series) for series in StepSeries if series is not StepSeries.VAL_LOSS]
-    logging = f"gputui.log(best_loss=float('inf'), **dict.fromkeys({names}, 7))"
+    logging = f"gputui.log(best_loss=float('inf'), **dict.fromkeys({names}, step))"
     loop = "import gputui, pacing, time\npacing.script_the_clock()\nfor step in range(1, 6):\n"
     loop += "    time.sleep(0.01)\n    gputui.step(1 / step)\n    "
     plain, verdict = (verdict_of("run", *script(loop + last), code=0) for last in ("pass", logging))
     assert verdict["status"] == "passed"
-    of_the_machine = {"duration_s": 0, "peak_ram_gb": 0}
+    of_the_machine = {"duration_s": 0, "peak_ram_gb": 0, "logged": {}}
     assert verdict["metrics"] | of_the_machine == plain["metrics"] | of_the_machine
     series = series_of(verdict)
-    assert series["tflops"] == series["grad_norm"] == series["logged_loss"] == [7] * 5
+    assert series["tflops"] == series["grad_norm"] == series["logged_loss"] == [1, 2, 3, 4, 5]
     run = Run(store.find("last"))
     charted = {make(run, run.verdict().metrics, View()).name for page in pages(run) for make in page}
-    assert all(name in charted or f"logged_{name}" in charted for name in names)
+    assert [name for name in names if not {name, f"logged_{name}"} & charted] == []
 
 
 def test_a_forked_child_never_frees_the_clock_whose_cuda_events_would_abort_it(script):
@@ -253,7 +253,7 @@ async def test_log_adds_a_chart_and_step_marks_steps(script):
     assert verdict["metrics"]["steps"] == 5
     assert "'note'" in verdict["notices"][0]
     async with GpuTui(store.find("last")).run_test(size=(120, 40)) as pilot:
-        await pilot.press("v")
+        await pilot.press("v", "n")
         await sees(pilot, "accuracy  0.500")
 
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gputui import events
-from gputui.analysis import findings
+from gputui.analysis import findings, nans
 from gputui.analysis.metrics import logged, progress, time_split
 from gputui.analysis.metrics.measurer import measure
 from gputui.config.run_config import Config
@@ -230,3 +230,17 @@ def test_any_text_gives_records_that_can_be_stored_and_judged(texts):
     for record in OwnMetrics(0, None).read(events.Printed(t=1, lines=list(enumerate(texts * 2, 1)))):
         run.apply(events.decode(events.to_json(record)))
     assert measure(run).steps == 10
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "bars_a_pass"),
+    [
+        ("losses/value_loss", [1, math.nan], True),
+        ("losses/value_loss", [math.nan, 1], False),
+        ("losses/explained_variance", [1, math.nan], False),
+        ("best_loss", [math.inf, math.inf], False),
+    ],
+)
+def test_only_a_logged_loss_that_has_turned_nan_bars_a_pass(name, values, bars_a_pass):
+    run = logging(new_run(), "tensorboard", **{name: list(enumerate(values, 1))})
+    assert (nans.logged_non_finite(run) is not None) == bars_a_pass

@@ -41,7 +41,10 @@ def columns(comparison: Comparison) -> list[tuple[str, list[Line]]]:
         *([_ranked_column(comparison.ranking)] if comparison.ranking else []),
         ("speed", [_speed(row) for row in rows]),
         *((heading, cells) for _, heading, cells in sorted(placed, key=lambda entry: entry[0])),
-        ("runs", [text(str(row.repeats)) for row in rows]),
+        (
+            "runs",
+            [text(str(row.repeats if any(one.repeats for one in rows) else len(row.runs))) for row in rows],
+        ),
     ]
 
 
