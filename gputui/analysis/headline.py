@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from gputui.analysis.checks import Checked
-from gputui.analysis.metrics.logged import VAL_LOSS
+from gputui.analysis.metrics.logged import last_models_validation
 from gputui.analysis.metrics.loss import decrease_pct
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Cause, Status
@@ -40,7 +40,7 @@ def headline(run: RunData, status: Status, cause: Cause | None, checked: Checked
         sentence = f"It ended well, but its main check was not made: {checked.why_no_pass}"
     else:
         sentence = PASS_SENTENCES[run.config.kind](run, metrics)
-    return f"{sentence}{_caveats(run)}.{_validation(metrics) if status == 'passed' else ''}"
+    return f"{sentence}{_caveats(run)}.{_validation(run) if status == 'passed' else ''}"
 
 
 def _progress(metrics: Metrics) -> str:
@@ -84,12 +84,12 @@ def _finite_losses(metrics: Metrics) -> str:
     return f"finite losses from {first} to {last} in {_steps(metrics)}"
 
 
-def _validation(metrics: Metrics) -> str:
+def _validation(run: RunData) -> str:
     """A sentence, for a run whose training loss would give too good a picture."""
-    found = metrics.logged.get(VAL_LOSS)
-    if found is None or found.min is None or not found.last > found.min + 0.1 * abs(found.min):
+    values = last_models_validation(run)[1]
+    if not len(values) or not values[-1] > values.min() + 0.1 * abs(values.min()):
         return ""
-    return f" Its validation loss ended at {number(found.last)}, and was {number(found.min)} at its best."
+    return f" Its validation loss ended at {number(values[-1])}, and was {number(values.min())} at its best."
 
 
 PASS_SENTENCES: dict[Kind, Callable[[RunData, Metrics], str]] = {

@@ -13,7 +13,6 @@ from gputui.data.parts import Rank
 from gputui.data.run import RunData
 from gputui.protocol.logged import UNCOUNTED_LOSS, is_loss, is_record_so_far, must_be_finite
 from gputui.protocol.mistakes import NanPlace
-from gputui.protocol.reporters import Reporter
 from gputui.protocol.series import StepSeries
 
 _SUBJECTS: dict[str, str] = {
@@ -72,12 +71,12 @@ def non_finite(run: RunData) -> Cause | None:
 
 
 def logged_non_finite(run: RunData) -> str | None:
-    """Words for a loss that the script gave to a library, and did not train on, if it is NaN or inf.
+    """Words for a loss that the script logged or printed, and did not train on, if it is NaN or inf.
 
-    One that comes before any number may stand for "none yet". The recorder looks for printed ones.
+    One that comes before any number may stand for "none yet".
     """
     for key, series in run.reported.items():
-        if key.by != Reporter.PRINTED and must_be_finite(key.name) and series.first_non_finite():
+        if must_be_finite(key.name) and series.first_non_finite():
             is_finite = np.isfinite(series.y)
             counts = (
                 np.logical_or.accumulate(is_finite) if is_finite.any() else series.x >= run.steps_before + 1

@@ -21,7 +21,8 @@ def steps_before(progress: dict[str, events.Progress]) -> int:
         return 0
     printed, restored = said.get(Witness.PRINTED), said.get(Witness.SCHEDULER) or said.get(Witness.CHECKPOINT)
     # A script may count from 0 or from 1, and its optimizer settles which.
-    if printed is None or (restored and abs(printed - restored) <= 1):
+    unit = progress[Witness.PRINTED].steps_per_epoch or 1 if Witness.PRINTED in progress else 1
+    if printed is None or (restored and abs(printed - restored) <= unit):
         return restored or 0
     return printed
 

@@ -55,10 +55,21 @@ class _Counter:
             pace, self._agreed, self._needed = None, 0, min(self._needed + 3, _MOST_TO_AGREE)
         self._pace, self.last = pace, _Sighting(step, at)
 
+    @property
+    def first_epoch(self) -> int:
+        """Its number for this run's first epoch. It may be printed before, during or after each."""
+        pace, (step, at) = int(self.pace or 1), self.first
+        has_just_ended = step > 0 and step % pace == 0
+        return max(at - step // pace + has_just_ended, 0)
+
     def total_steps(self) -> int | None:
         pace, (step, at) = self.pace, self.last
         if not (pace and self.total):
             return None
+        if self.unit == "epoch" and pace > 1:
+            # One that counts from 0 may state its last epoch, which shows when it gets there.
+            first = self.first_epoch
+            return int(pace) * (self.total - first + 1 if first or at == self.total else self.total)
         # It may count from 0 or from 1, and be printed before its work or after.
         began_with_the_job = abs(step - at * pace) <= (pace + 1 if pace > 1 else 1)
         return math.ceil(self.total * pace if began_with_the_job else step + (self.total - at) * pace)
@@ -94,14 +105,17 @@ class Counters:
         longest = max(outer, key=lambda one: one.total_steps() or 0, default=None)
         total = longest.total_steps() if longest else None
         if epochs and epochs.pace:
-            return Length(total, epochs.total, math.ceil(epochs.pace), self._ahead(outer, longest))
+            per_epoch = math.ceil(epochs.pace)
+            before = self._ahead(outer, longest) or max(epochs.first_epoch - 1, 0) * per_epoch or None
+            has_one_more = epochs.first_epoch == 0 and epochs.last.at == epochs.total
+            return Length(total, epochs.total and epochs.total + has_one_more, per_epoch, before)
         if epochs is None:
             return Length(total, steps_before=self._ahead(outer, longest))
         # Until the second epoch, a count of steps may be the first epoch's.
         inner = [one for one in self._counters.values() if one.is_inner and one.pace == 1 and one.total]
         is_the_first = epochs.first.at <= 1 and epochs.last.at <= epochs.first.at + 1
-        per_epoch = inner[0].total if inner and is_the_first else None
-        return Length(None, epochs.total if is_the_first else None, per_epoch, self._ahead(outer, longest))
+        first_length = inner[0].total if inner and is_the_first else None
+        return Length(None, epochs.total if is_the_first else None, first_length, self._ahead(outer, longest))
 
     def _ahead(self, outer: list[_Counter], longest: _Counter | None) -> int | None:
         """How far the script's count of steps is ahead of the probe's, if it has one."""

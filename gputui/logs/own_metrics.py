@@ -44,6 +44,7 @@ class OwnMetrics:
         """What came before the first step. It is a setting, unless it comes again."""
         self._on_bars: dict[str, str] = {}
         self._heading: str | None = None
+        self._step = 0
 
     def read(self, record: events.Printed) -> Iterator[events.Record]:
         printed: _Values = defaultdict(list)
@@ -76,11 +77,13 @@ class OwnMetrics:
     def _pairs_in(self, line: str, step: int) -> list[Pair]:
         if _NOT_THE_SCRIPTS.search(line):
             return []
+        if step != self._step:
+            self._step, self._heading = step, None
         bar = _BAR.match(line)
         found = pairs.read(f"{bar['label']}, {bar['rest']}" if bar else line, self._heading)
         self._heading, counts = found.heading, found.counts
         form = " ".join(re.findall(r"[^\W\d]+", bar["label"] if bar else line)[:1])
-        if bar and is_held_out(form):
+        if bar and is_held_out(form) and not pairs.read(bar["label"]).pairs:
             return []  # Its values are those of single batches.
         if bar:
             counts_epochs = (
@@ -94,6 +97,8 @@ class OwnMetrics:
                 Count("epoch" if counts_epochs else "bar", int(bar["at"] or bar["count"]), total),
             ]
             form = ""  # Scripts change a bar's label as they go.
+        if [count.unit for count in counts] == ["", ""]:  # As in [3/25][50/1583].
+            counts = [counts[0]._replace(unit="epoch"), counts[1]]
         self._counters.see(counts, step, form)
         return self._unless_repeated(found.pairs, line, "")
 

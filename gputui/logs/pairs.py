@@ -8,20 +8,17 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gputui.logs.phrasing import plainly
 from gputui.protocol.metric_names import SPLITS, is_quality, meaning_of
 
 _NUMBER = re.compile(
     r"(?<![\w@.])(?<!\w[-/])(?P<number>[-+]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?"
     r"|[-+]?(?:nan|inf)\b)"
     r"(?:\s*(?:/|of)\s*(?P<total>\d[\d,]*\d|\d)(?![\d.]\d))?"
-    r"(?P<unit> ?%|[a-z]+(?:/\w+)?|(?:[.:-]\d+)+| (?:ms|s|sec|secs|seconds|min|minutes|[KMG]i?B)\b)?"
+    r"(?P<unit> ?%|[a-z]+(?:/\w+)?|(?:[.:-]\d+)+"
+    r"| (?:ms|s|sec|secs|seconds|min|minutes|[KMG]i?B|(?-i:[KMB])(?! ?[:=]))\b)?"
     r"(?: ?\( *(?P<mean>-?\d+\.\d+(?:e[-+]?\d+)?)%?\))?",
     re.IGNORECASE | re.ASCII,
-)
-_WRAPPED = re.compile(r"\b(?:tensor|array|np\.\w+)\(\[?|,? device='[\w:]+'|,? (?:grad_fn=<\w+>|dtype=[\w.]+)")
-_LOG_PREFIX = re.compile(
-    r"^\W*(?:\d[\d/-]+[ T_]\d\d:[\d:,.]+\W*)?(?:[\w.]+ [-|] )?"
-    r"(?:(?:INFO|DEBUG|WARNING)\b\W*(?:(?<=:)[\w.]+:)?)"
 )
 _ENDING = re.compile(r"(?: ?\([^()]{0,12}\))?[\"']?\s*(?P<sign>[:=|]|\bis|\bof)?\s*[\"'\[(#]*\s*$")
 _CLAUSE_BREAK = re.compile(r"[,;|\t{}()\[\]<>!]|\s{2,}|\s[-*–]+\s|\.\s|\.\.+")
@@ -31,18 +28,18 @@ _PROSE = re.compile(
     r"|using|took|sav(ed|ing)|load(ed|ing)|found|got|has|have|will|line|version|(de|in)creased|improved|dropped"
 )
 _RECORD = re.compile(r"\b(best|final)\b", re.IGNORECASE)
-_TUTORIAL = re.compile(
-    r"(?i)\b(accuracy|loss)\b[^:=,|]{0,50}?\b(?:on|of|for)\b[^:=,|]{0,30}?\b(test|val\w*|train\w*)\b[^:=,|]{0,20}[:=]"
-)
 _COUNTERS = re.compile(
     r"(\w+ )*(epoch|ep|step|iter|iteration|it|itr|batch|update|episode|round|fold|frame|timestep)s?"
     r"( idx| num)?"
 )
 _BOOKKEEPING = re.compile(
-    r"\b(time|eta|elapsed|runtime|duration|dt|remaining|seed|pid|rank|port|timestamp|size|v num)\b"
+    r"\b(time|eta|elapsed|runtime|duration|dt|remaining|seed|pid|rank|port|timestamp|size|v num"
+    r"|params|parameters|total flo\w+|per second)\b"
 )
 _WHOLE = re.compile(r"\b(length|len|sps|fps|s|sec)$")
 """The names of metrics that are often whole numbers."""
+_A_VALUE_FOLLOWS = re.compile(r": *[-+.\d]")
+"""Then the number was a part of the name, as in "accuracy of 3: 93%"."""
 _MOST_WORDS = 4
 
 
@@ -63,7 +60,7 @@ class PairsFound(NamedTuple):
     pairs: list[Pair]
     counts: list[Count]
     heading: str | None
-    """The split that the line names, if it has no metric and ends with a colon."""
+    """The split that holds for the next line, as after "Validation:" or "Running validation..."."""
 
 
 class _Key(NamedTuple):
@@ -76,7 +73,21 @@ class _Key(NamedTuple):
 
 def read(line: str, heading: str | None = None) -> PairsFound:
     """`heading` is that of the line before."""
-    line = _TUTORIAL.sub(r"\2 \1:", _WRAPPED.sub("", _LOG_PREFIX.sub("", line)))
+    line = plainly(line)
+    found = _read(line, None)
+    if not found.pairs:
+        is_a_heading = len(line.split()) <= _MOST_WORDS + 2 and line.rstrip().endswith(
+            (":", "...", "*", "=", "-")
+        )
+        named = _split_in(line) if is_a_heading else None
+        return found._replace(heading=named or (None if found.counts else heading))
+    # A line that has a counter, or names its splits itself, is no longer under the heading.
+    if not heading or found.counts or any(not meaning_of(name).isdisjoint(SPLITS) for name, _ in found.pairs):
+        return found
+    return _read(line, heading)._replace(heading=heading)
+
+
+def _read(line: str, heading: str | None) -> PairsFound:
     names = _Names(heading)
     values: dict[str, float] = {}
     counts: list[Count] = []
@@ -87,13 +98,10 @@ def read(line: str, heading: str | None = None) -> PairsFound:
             names.note_label(" ".join(key.words))
             if count := _count(phrase, found):
                 counts.append(count)
-        elif _is_a_metric(key, phrase, found):
+        elif _is_a_metric(key, phrase, found) and not _A_VALUE_FOLLOWS.match(line, found.end()):
             name = names.name_of(key.words, values, starts_the_line=not (counts or values))
             values[name] = _value(found, is_held_out=names.split in ("val", "test"))
-    is_a_heading = not values and line.rstrip().endswith(":")
-    return PairsFound(
-        [Pair(*pair) for pair in values.items()], counts, _split_in(line) if is_a_heading else None
-    )
+    return PairsFound([Pair(*pair) for pair in values.items()], counts, None)
 
 
 def _keyed_numbers(line: str) -> Iterator[tuple[_Key, re.Match[str]]]:
@@ -168,7 +176,7 @@ class _Names:
         """After "val acc 0.9" in the middle of a line, a bare "loss" may as well be the training's."""
         self._record = ""
         self._quantity: list[str] = []
-        """What the last name measured, if it named a split: "loss" for "train loss"."""
+        """What the last name measured, if a split came last in it: "loss" for "loss train"."""
 
     def note_label(self, label: str) -> None:
         if split := _split_in(label):
@@ -179,17 +187,24 @@ class _Names:
     def name_of(self, key: list[str], taken: dict[str, float], *, starts_the_line: bool) -> str:
         words = [word.strip(".-/").lower() for word in key]
         meaning, own_split = meaning_of(" ".join(words)), _split_in(" ".join(words))
-        if own_split and meaning == {own_split}:  # As in "train loss 0.5, valid 0.6".
+        if own_split and meaning == {own_split}:  # As in "loss train 0.5 valid 0.6".
             words += self._quantity
         elif not meaning.isdisjoint(SPLITS):
             # After a training loss, a bare "acc" may as well be the validation's.
             self.split, self._covers_a_loss = None if own_split == "train" else own_split, starts_the_line
-        elif self.split and self._covers(meaning) and meaning | {self.split} not in map(meaning_of, taken):
+        elif (
+            self.split
+            and self._covers(meaning, taken)
+            and meaning | {self.split} not in map(meaning_of, taken)
+        ):
             words.insert(0, self.split)
-        self._quantity = [word for word in words if not _split_in(word)] if own_split else []
+        self._quantity = [word for word in words if not _split_in(word)] if _split_in(words[-1]) else []
         if self._record and self._record not in meaning:
             words.insert(0, self._record)
         return "_".join(words)
 
-    def _covers(self, meaning: frozenset[str]) -> bool:
-        return is_quality(" ".join(meaning)) and (self._covers_a_loss or "loss" not in meaning)
+    def _covers(self, meaning: frozenset[str], taken: dict[str, float]) -> bool:
+        is_the_second = any(meaning_of(name) - {"train"} == meaning for name in taken)
+        return is_quality(" ".join(meaning)) and (
+            self._covers_a_loss or is_the_second or "loss" not in meaning
+        )

@@ -9,19 +9,22 @@ import re
 import time
 from collections import deque
 from collections.abc import Iterator
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, Literal
 
 from gputui.protocol.notices import Topic
 from gputui.protocol.reporters import Reporter, Witness
 
 _MOST_VALUES = 100_000
-_MOST_WRITES = 20_000
-_MOST_LINES = 1_000
-"""At a time. Of a flood, the lines about validation go first."""
+_MOST_WRITES = 200_000
+_LINES_IN_A_BURST = 10_000
+_LINES_PER_S = 500
+"""Of a longer flood, a sample is sent, and the lines about validation."""
 _MOST_CHARS = 4_000
 _MOST_COMPLAINTS = 3
 _BREAK = re.compile(r"[\r\n]")
-_A_NUMBER = re.compile(r"\d|nan|inf|: *$", re.IGNORECASE)
+_A_NUMBER = re.compile(r"\d|nan|inf|val|test|train", re.IGNORECASE)
 _HELD_OUT = re.compile(r"val|test", re.IGNORECASE)
 _COUNTED_FROM_THE_START = ("total_steps", "epoch_step")
 
@@ -42,7 +45,8 @@ class Outbox:
         self._unfinished: dict[int, tuple[int, str]] = {}
         self._said: dict[Witness, dict[str, int | None]] = {}
         self._sent: dict[Witness, dict[str, int | None]] = {}
-        self._made_at = self._next_progress_at = time.monotonic()
+        self._made_at = self._next_progress_at = self._counted_at = time.monotonic()
+        self._allowance: float = _LINES_IN_A_BURST
 
     def say(self, witness: Witness, **progress: int | None) -> None:
         """Sets some fields of a `progress` record. Its steps count from this process's first."""
@@ -67,13 +71,18 @@ class Outbox:
             )
         for reporter, values in by_reporter.items():
             yield "logged", {"by": reporter, "values": values}
-        lines = [
-            (max(step, self.began_after), line)
-            for step, line in self._lines(everything)
-            if _A_NUMBER.search(line)
-        ]
-        if lines and self.sends_lines:
-            yield "printed", {"lines": _thinned(lines), "began_after": self.began_after}
+        if not self.sends_lines:
+            self.writes.clear()
+        if lines := self._affordable([one for one in self._lines(everything) if _A_NUMBER.search(one[1])]):
+            lines = [(max(step, self.began_after), line[:_MOST_CHARS]) for step, line in lines]
+            yield "printed", {"lines": lines, "began_after": self.began_after}
+
+    def _affordable(self, lines: list[tuple[int, str]]) -> list[tuple[int, str]]:
+        before, self._counted_at = self._counted_at, time.monotonic()
+        self._allowance = min(self._allowance + _LINES_PER_S * (self._counted_at - before), _LINES_IN_A_BURST)
+        kept = _thinned(lines, max(int(self._allowance), 50))
+        self._allowance = max(self._allowance - len(kept), 0)
+        return kept
 
     def _progress(self, everything: bool) -> Iterator[Collected]:
         """Epochs may be as short as a step, so news of them comes ever less often."""
@@ -94,24 +103,21 @@ class Outbox:
 
     def _lines(self, everything: bool) -> Iterator[tuple[int, str]]:
         """Each with the step of its last text. A progress bar ends its line only when it draws the next."""
-        for _ in range(len(self.writes)):
-            stream, step, text = self.writes.popleft()
+        writes = [self.writes.popleft() for _ in range(len(self.writes))]
+        for (stream, step), group in groupby(writes, itemgetter(0, 1)):
+            first, *others = _BREAK.split("".join(map(itemgetter(2), group)))
             line_step, line = self._unfinished.get(stream, (step, ""))
-            for index, piece in enumerate(_BREAK.split(text)):
-                if index:
-                    yield line_step, line
-                    line = ""
-                if piece:
-                    line_step, line = step, (line + piece)[:_MOST_CHARS]
-            self._unfinished[stream] = line_step, line
+            *ended, last = [(step if first else line_step, line + first), *((step, one) for one in others)]
+            yield from ended
+            self._unfinished[stream] = last[0], last[1][:_MOST_CHARS]
         for stream, (_, line) in list(self._unfinished.items()):
             if everything or line.rstrip().endswith("]"):
                 yield self._unfinished.pop(stream)
 
 
-def _thinned(lines: list[tuple[int, str]]) -> list[tuple[int, str]]:
-    if len(lines) <= _MOST_LINES:
+def _thinned(lines: list[tuple[int, str]], most: int) -> list[tuple[int, str]]:
+    if len(lines) <= most:
         return lines
-    held_out = [index for index, (_, line) in enumerate(lines) if _HELD_OUT.search(line)][-_MOST_LINES:]
-    others = range(len(lines) - 1, -1, -(len(lines) // _MOST_LINES + 1))
+    held_out = [index for index, (_, line) in enumerate(lines) if _HELD_OUT.search(line)][-most:]
+    others = range(len(lines) - 1, -1, -(len(lines) // most + 1))
     return [lines[index] for index in sorted({*held_out, *others})]

@@ -12,7 +12,7 @@ from typing import Any
 
 from gputui.probe.watcher import watcher
 
-_LONGEST_WRITE = 100_000
+_LONGEST_WRITE = 10_000
 _passing_on: set[int] = set()
 """The threads in which a library is handing its metrics on to others, or printing them."""
 

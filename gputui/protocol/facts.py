@@ -32,6 +32,10 @@ class Facts(NamedTuple):
     """Step 1's losses from an fp32 pass on the CPU."""
     fp32_matrices: bool | None = None
     """Whether most of a script's weights are matrices in fp32."""
+    autocasts: bool | None = None
+    """Whether a script's model runs under autocast. It is unknown for a compiled one."""
+    fp32_convolutions: bool | None = None
+    """Whether it runs convolutions whose weights are in fp32."""
     weights_changed_pct: float | None = None
     """The share of the weights that step 1's update changed."""
     flops_per_step: float | None = None

@@ -27,6 +27,8 @@ _QUALITY = re.compile(
     r"|\b(ppl|f1|r?mse|mae|r2|bleu|wer|cer|m?iou|dice|m?ap\d*|psnr|ssim|bpb|bpc|nll|top\d?|kl|fid|rew)\b"
 )
 SPLITS = ("train", "val", "test")
+_SPLITS = frozenset(SPLITS)
+_COUNTS = frozenset(("epoch", "step", "iter", "iteration", "global", "trainer", "train", "batch", "current"))
 
 
 @lru_cache(maxsize=4096)
@@ -35,6 +37,11 @@ def meaning_of(name: str) -> frozenset[str]:
     phrase = " ".join(words_of(name)).replace("learning rate", "lr")
     phrase = _RUN_TOGETHER.sub(lambda both: f"{'val' if both[1] == 'v' else both[1]} {both[2]}", phrase)
     words = frozenset(_SAME_AS.get(word, word) for word in phrase.split())
+    last_part = meaning_of(name.rpartition("/")[2]) if "/" in name else words
+    if (
+        len(words & _SPLITS) > 1 and len(last_part & _SPLITS) == 1
+    ):  # As in "Training vs. Validation Loss/Training".
+        words = words - _SPLITS - {"vs", "and"} | last_part
     return words - _FILLERS or frozenset([name])
 
 
@@ -52,7 +59,7 @@ def is_plain_loss(name: str, split: str) -> bool:
 def is_some_loss(name: str, split: str) -> bool:
     """The same for any loss there, such as val_box_loss, but for no record of one, such as best_val_loss."""
     words = meaning_of(name)
-    return split in words and "loss" in words and is_loss(name) and words.isdisjoint(_RECORDS)
+    return words & _SPLITS == {split} and "loss" in words and is_loss(name) and words.isdisjoint(_RECORDS)
 
 
 def is_quality(name: str) -> bool:
@@ -64,6 +71,10 @@ def is_a_result(name: str) -> bool:
     """The same, without the losses and other terms of the training itself."""
     words = meaning_of(name)
     return is_quality(name) and (is_held_out(name) or words.isdisjoint(("loss", "kl", "entropy", "epsilon")))
+
+
+def is_a_counter(name: str) -> bool:
+    return meaning_of(name) <= _COUNTS and meaning_of(name) != {"train"}
 
 
 def is_learning_rate(name: str) -> bool:

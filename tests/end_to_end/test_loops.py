@@ -42,7 +42,7 @@ def test_step_times_add_up_to_wall_time_and_a_pause_is_not_a_forward_pass(watche
     rows = watched[1]["loader_and_evaluation"][2]
     wall_ms = 1000 * (float(rows[-1]["time"]) - float(rows[0]["time"]))
     assert sum(float(row["step_ms"]) for row in rows[1:]) == pytest.approx(wall_ms, abs=0.1)
-    phases = {phase: float(rows[6][phase.series]) for phase in Phase}
-    assert (phases[Phase.OTHER], phases[Phase.FORWARD]) == pytest.approx((300, 5))
+    phases = {phase: float(rows[6].get(phase.series) or 0) for phase in Phase}
+    assert (phases[Phase.OTHER] + phases[Phase.EVALUATION], phases[Phase.FORWARD]) == pytest.approx((300, 5))
     assert sum(phases.values()) == pytest.approx(float(rows[6]["step_ms"]))
     assert {row["lr"] for row in rows} == {"0.05"}

@@ -73,6 +73,18 @@ def latest(run):
         ("val loss 0.3, test loss 0.4", {"val_loss": 0.3, "test_loss": 0.4}),
         ("Best model: val loss 0.3", {"best_val_loss": 0.3}),
         ("Validation loss decreased (0.5 --> 0.4).  Saving model ...", {}),
+        ("Validation loss after epoch 3: 0.52", {"val_loss": 0.52}),
+        ("Val loss (step 300): 0.52", {"val_loss": 0.52}),
+        ("Train Loss: 0.51, Val: 0.84", {"train_loss": 0.51, "val": 0.84}),
+        ("train/val loss: 0.51/0.62", {"train_loss": 0.51, "val_loss": 0.62}),
+        (
+            "Train Acc 0.9 Loss 0.2 | Val Acc 0.8 Loss 0.5",
+            {"train_acc": 0.9, "logged_loss": 0.2, "val_acc": 0.8, "val_loss": 0.5},
+        ),
+        ("val_loss: 0.4:  50%|#| 5/10 [00:01<00:01,  5.00it/s]", {"val_loss": 0.4}),
+        ("Validation:  50%|#| 5/10 [00:01<00:01,  5.00it/s, loss=0.4]", {}),
+        ("Test Accuracy of     3: 93% (93/100)", {}),
+        ("Trainable params: 1.6 K", {}),
         ("val_loss improved from 0.5 to 0.4", {}),
         ("Saved checkpoint to out/step-100 after 3.5 seconds", {}),
         ("Using 4 workers on cuda:0 with torch 2.1.0", {}),
@@ -83,8 +95,8 @@ def test_the_metrics_of_a_printed_line(line, expected):
     assert latest(printing([(10, line), (20, line)])) == pytest.approx(expected)
 
 
-def test_a_heading_names_the_split_of_the_next_line_only():
-    lines = ["Test Error: ", " Accuracy: 44.5%, Avg loss: 2.15", "loss: 1.5"]
+def test_a_heading_names_the_split_until_the_next_step_or_counter():
+    lines = ["Test Error: ", " Accuracy: 44.5%", "Avg loss: 2.15", "Epoch 2", "loss: 1.5"]
     run = printing([(step, line) for step in (10, 20) for line in lines])
     assert latest(run) == {"val_loss": 2.15, "test_accuracy": 44.5, "logged_loss": 1.5}
 
@@ -214,9 +226,9 @@ def test_a_line_gets_the_step_of_its_text_and_a_flood_keeps_its_validation():
     outbox = Outbox()
     outbox.writes.extend([(2, 1, "\racc 1"), (1, 2, "a"), (1, 2, "b 2"), (1, 2, "\n"), (2, 3, "\racc 3")])
     assert next(outbox.collect(everything=True))[1]["lines"] == [(2, "ab 2"), (1, "acc 1"), (3, "acc 3")]
-    outbox.writes.append((1, 4, "val loss 1\n" + "noise 2\n" * 5000))
+    outbox.writes.append((1, 4, "val loss 1\n" + "noise 2\n" * 50_000))
     lines = next(outbox.collect(everything=True))[1]["lines"]
-    assert (len(lines) < 1100, lines[0]) == (True, (4, "val loss 1"))
+    assert (len(lines) <= 10_001, lines[0]) == (True, (4, "val loss 1"))
 
 
 PIECES = ["val", "loss", "epoch", "step", " ", ":", "=", "/", "[", "]", "(", ")", "|", "%", ",", ".", "-"]
@@ -244,3 +256,37 @@ def test_any_text_gives_records_that_can_be_stored_and_judged(texts):
 def test_only_a_logged_loss_that_has_turned_nan_bars_a_pass(name, values, bars_a_pass):
     run = logging(new_run(), "tensorboard", **{name: list(enumerate(values, 1))})
     assert (nans.logged_non_finite(run) is not None) == bars_a_pass
+
+
+def test_a_later_evaluation_at_the_last_step_does_not_replace_the_trainings():
+    points = [(50, 0.9), (100, 1.1), (100, 0.9), (100, 0.6)]
+    run = logging(new_run(), "trainer", eval_loss=points, eval_f1=points)
+    assert set(logged.summaries(run).values()) == {logged.Summary(1.1, 0.9, 50, 1.1, 100)}
+
+
+def test_a_printed_mean_wins_over_the_batches_in_a_tracker():
+    run = logging(
+        new_run(), "tensorboard", **{"val/loss": [(step, n) for step in (10, 20) for n in (1, 2, 6)]}
+    )
+    assert latest(logging(run, "printed", val_loss=[(10, 2.5), (20, 2.4)])) == {"val_loss": 2.4}
+
+
+def test_the_last_part_of_a_name_says_which_of_two_splits_it_is():
+    values = {
+        f"Training vs. Validation Loss/{split}": [(1, n)]
+        for n, split in enumerate(("Training", "Validation"))
+    }
+    assert latest(logging(new_run(), "tensorboard", **values))["val_loss"] == 1
+
+
+def test_the_results_of_several_folds_are_no_overfitting():
+    run = new_run(warmup=lambda step: 1 if step % 20 == 1 or step == 2 else None)
+    logging(run, "printed", val_loss=[(20 * n, 0.3 + n / 5) for n in range(1, 6)])
+    assert findings.find(run, measure(run)) == []
+
+
+@pytest.mark.parametrize("printed_at", [0, 1, 20], ids=["before", "during", "after"])
+def test_a_job_that_resumes_at_an_epoch_has_the_steps_of_those_before(printed_at):
+    run = printing([(20 * n + printed_at, f"Epoch {7 + n}/10") for n in range(2)], new_run(45))
+    run.apply(events.Progress(t=1, by="checkpoint"))
+    assert (run.steps_before, progress.total(run).steps, progress.epoch(run).number) == (120, 200, 9)

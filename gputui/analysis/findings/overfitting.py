@@ -11,18 +11,11 @@ from gputui.units import number
 
 _LEAST_EVALUATIONS = 4
 _LEAST_RISE = 0.1
-_MOST_EVALUATIONS = 2_000
 
 
 def overfitting(run: RunData, metrics: Metrics) -> Finding | None:
-    validation, summary = logged.curves(run).get(logged.VAL_LOSS), metrics.logged.get(logged.VAL_LOSS)
-    if validation is None or summary is None or validation.first_non_finite():
-        return None
-    steps, values = validation.thinned(_MOST_EVALUATIONS)
-    # A second value at the last step is often the best checkpoint's, or the test set's.
-    steps, firsts = np.unique(np.floor(steps), return_index=True)
-    values = values[firsts]
-    if len(values) < _LEAST_EVALUATIONS:
+    steps, values = logged.last_models_validation(run)
+    if len(values) < _LEAST_EVALUATIONS or steps[-1] - steps[0] < 1 or not np.isfinite(values).all():
         return None
     best = int(values.argmin())
     after = values[best + 1 :]

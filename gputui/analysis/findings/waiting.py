@@ -3,6 +3,7 @@
 import numpy as np
 
 from gputui.analysis import timing
+from gputui.analysis.findings.episodes import has_rewards
 from gputui.analysis.metrics import progress, time_split
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Finding
@@ -98,7 +99,9 @@ def launch_bound(run: RunData, metrics: Metrics) -> Finding | None:
 def _idleness(run: RunData, metrics: Metrics) -> str | None:
     busy_pct, sm_pct, working_pct = metrics.gpu_busy_pct, metrics.gpu_sm_pct, _working_pct(run, metrics)
     launching = _launching_share(metrics)
-    if launching < 0.4:
+    # An agent's forward pass spans its environment's moves too.
+    forward_ms, backward_ms = (metrics.phase_ms.get(phase, 0) for phase in (Phase.FORWARD, Phase.BACKWARD))
+    if launching < 0.4 or (has_rewards(run) and forward_ms > 5 * backward_ms):
         return None
     if working_pct is not None and working_pct < 50:
         return f"The GPU works for {percent(working_pct)} of a step, and waits for Python for the rest."

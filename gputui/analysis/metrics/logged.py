@@ -10,7 +10,14 @@ import numpy as np
 from gputui.data.run import RunData
 from gputui.data.series import Floats, Series
 from gputui.protocol.logged import stored_name
-from gputui.protocol.metric_names import is_a_result, is_held_out, is_plain_loss, is_some_loss, meaning_of
+from gputui.protocol.metric_names import (
+    is_a_counter,
+    is_a_result,
+    is_held_out,
+    is_plain_loss,
+    is_some_loss,
+    meaning_of,
+)
 from gputui.protocol.reporters import Reporter
 from gputui.protocol.series import Source, StepSeries
 
@@ -84,20 +91,23 @@ def _all_metrics(run: RunData) -> list[_Metric]:
     keys = sorted(
         run.reported, key=lambda key: (_ORDER.get(key.by, 99), key.rank != run.lead_number, key.rank)
     )
-    metrics += [_Metric(key.name, key.by, run.reported[key]) for key in keys]
+    metrics += [_Metric(key.name, key.by, run.reported[key]) for key in keys if not is_a_counter(key.name)]
     return [one for one in metrics if len(one.series)]
 
 
 def _choose(metrics: list[_Metric]) -> dict[str, Series]:
     kept: dict[str, _Metric] = {}
-    for one in metrics:
+    # A mean that the script has worked out is better than that of its batches.
+    for one in sorted(metrics, key=_is_of_batches):
         name = str(stored_name(one.name, Source.PROBE)) if one.by else one.name
         if name not in kept and not (one.by and any(_repeats(one, other) for other in kept.values())):
             kept[name] = one
-    chosen = {name: one.series for name, one in kept.items()}
-    if its_name := _validation_loss(kept):
-        validation = _by_evaluation(chosen.pop(its_name), kept[its_name].by)
-        return {VAL_LOSS: validation} | {name: one for name, one in chosen.items() if name != VAL_LOSS}
+    its_name, chosen = _validation_loss(kept), {}
+    if its_name:
+        chosen[VAL_LOSS] = _by_evaluation(kept.pop(its_name))
+    for name, one in kept.items():
+        is_an_evaluation = one.by in (Reporter.TRAINER, Reporter.LIGHTNING) and is_held_out(name)
+        chosen.setdefault(name, _by_evaluation(one) if is_an_evaluation else one.series)
     return chosen
 
 
@@ -105,6 +115,8 @@ def _repeats(one: _Metric, other: _Metric) -> bool:
     """Whether a script has given one metric to two reporters, or two ranks have."""
     if one.by == other.by:
         return one.name == other.name
+    if is_plain_loss(one.name, "val") and not is_plain_loss(other.name, "val"):
+        return False  # The other's name does not say what it is.
     return meaning_of(one.name) == meaning_of(other.name) or _is_rounded_from(one, other)
 
 
@@ -136,10 +148,9 @@ def _validation_loss(metrics: dict[str, _Metric]) -> str | None:
     for split in ("val", "test"):
         names = [name for name, one in metrics.items() if split == "val" or _has_several_steps(one.series)]
         if plain := [name for name in names if is_plain_loss(name, split)]:
-            # Of a mean and its batches, the mean has fewer values.
             followed = [name for name in plain if _has_several_steps(metrics[name].series)] or plain
             first = [name for name in followed if metrics[name].by == metrics[followed[0]].by]
-            return VAL_LOSS if VAL_LOSS in first else min(first, key=lambda name: len(metrics[name].series))
+            return min(first, key=lambda name: (_is_of_batches(metrics[name]), name != VAL_LOSS))
         if len(some := [name for name in names if is_some_loss(name, split)]) == 1:
             return some[0]
     return None
@@ -149,14 +160,35 @@ def _has_several_steps(series: Series) -> bool:
     return int(series.span[0]) != int(series.span[1])
 
 
-def _by_evaluation(series: Series, by: str) -> Series:
-    """The series, with one value for each evaluation's batches: their mean, or the last that is printed."""
+def _is_of_batches(one: _Metric) -> bool:
+    if not (one.by and is_held_out(one.name) and _has_several_steps(one.series)):
+        return False
+    return bool(np.median(np.unique(one.series.x // 1, return_counts=True)[1]) >= _BATCHES)
+
+
+def _by_evaluation(one: _Metric) -> Series:
+    """One value for each step. A second evaluation there is of the best checkpoint, or of the test set."""
+    series = one.series
     steps, starts, counts = np.unique(series.x // 1, return_index=True, return_counts=True)
-    if len(steps) < 2 or np.median(counts) < _BATCHES:
+    is_a_history = len(steps) == 1 and one.by not in (Reporter.TRAINER, Reporter.LIGHTNING)
+    if len(steps) == len(series) or is_a_history:
         return series
-    with np.errstate(all="ignore"):
-        means = np.add.reduceat(series.y, starts) / counts
-    values = series.y[starts + counts - 1] if by == Reporter.PRINTED else means
+    values = series.y[starts]
+    if _is_of_batches(one):
+        with np.errstate(all="ignore"):
+            means = np.add.reduceat(series.y, starts) / counts
+            spreads = np.sqrt(np.add.reduceat((series.y - np.repeat(means, counts)) ** 2, starts) / counts)
+            # A running mean, or one that closes the list, ends near the mean each time.
+            lasts = series.y[starts + counts - 1]
+            ends_with_the_mean = one.by == Reporter.PRINTED and (np.abs(lasts - means) < 0.7 * spreads).all()
+        values = lasts if ends_with_the_mean else means
     results = Series()
-    results.extend(steps.tolist(), np.where(np.isfinite(means), values, means).tolist())
+    results.extend(steps.tolist(), values.tolist())
     return results
+
+
+def last_models_validation(run: RunData) -> tuple[Floats, Floats]:
+    """The validation losses since the last new optimizer. Earlier ones are another fold's or trial's."""
+    warm_ups = run.lead.series[StepSeries.WARMUP].x
+    start = warm_ups[-1] if len(warm_ups) and warm_ups[-1] > run.steps_before + len(warm_ups) else -1
+    return (curves(run).get(VAL_LOSS) or Series()).between(start - 0.5, 2**53)

@@ -76,14 +76,20 @@ def _by_trust(run: RunData) -> list[events.Progress]:
 
 
 def _steps_per_epoch(run: RunData) -> int | None:
-    return next((one.steps_per_epoch for one in _by_trust(run) if one.steps_per_epoch), None)
+    """A printed count can be a step late, as in a GAN's first round, so the loader's corrects it."""
+    lengths = {one.by: one.steps_per_epoch for one in _by_trust(run) if one.steps_per_epoch}
+    best, of_the_loader = next(iter(lengths.values()), None), lengths.get(Witness.LOADER)
+    return of_the_loader if best and of_the_loader and abs(best - of_the_loader) == 1 else best
 
 
 def _total_by(run: RunData, record: events.Progress) -> int | None:
-    if record.total_steps:
+    length = _steps_per_epoch(run)
+    is_corrected = (
+        record.total_epochs and record.steps_per_epoch not in (None, length) and record.by == Witness.PRINTED
+    )
+    if record.total_steps and not (is_corrected and not record.steps_before):
         has_its_own_count = run.steps_before and record.steps_before
         return record.total_steps + (record.steps_before or 0 if has_its_own_count else run.steps_before)
-    length = _steps_per_epoch(run)
     return record.total_epochs * length if record.total_epochs and length else None
 
 

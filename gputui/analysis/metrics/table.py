@@ -49,7 +49,7 @@ def _own_figures(logged: dict[str, Summary]) -> list[tuple[str, str]]:
         one, words = logged[name], number(logged[name].last)
         if name == VAL_LOSS and one.min is not None and one.min != one.last:
             words += f", best {number(one.min)} at step {one.min_step:,}"
-        figures.append((name[:24], words))
+        figures.append((name, words))
     return figures
 
 

@@ -115,7 +115,10 @@ def _sampled_mean(rank: Rank, name: StepSeries, steps: Floats) -> float | None:
         return None
     gaps = steps[~found]
     # Most of the steps could not be counted, as where they replay a CUDA graph or are of an unknown kind.
-    sampled = rank.series[StepSeries.BACKWARD_MS].lookup(gaps)[0].sum()
+    is_timed, has_pause = (
+        rank.series[one].lookup(gaps)[0] for one in (StepSeries.BACKWARD_MS, StepSeries.HAS_PAUSE)
+    )
+    sampled = (is_timed & ~has_pause).sum()
     if sampled > len(values):
         return None
     sums, after = np.concatenate([[0], np.cumsum(values)]), np.searchsorted(steps[found], gaps)

@@ -1,4 +1,4 @@
-"""Saving and loading, with torch and with safetensors."""
+"""Saving with torch or safetensors, and loading with torch."""
 
 from __future__ import annotations
 
@@ -24,7 +24,6 @@ def hook_distributed(module: ModuleType) -> None:
 
 def hook_safetensors(module: ModuleType) -> None:
     time_as(Phase.CHECKPOINT, module, "save_file")
-    wrap(module, "load_file", _load)
 
 
 def _save(original: Any) -> Any:
@@ -40,7 +39,8 @@ def _save(original: Any) -> Any:
 
 def _load(original: Any) -> Any:
     def load(*arguments: Any, **options: Any) -> Any:
-        attempt(loop.lengths.checkpoint_loaded)
-        return original(*arguments, **options)
+        loaded = original(*arguments, **options)
+        attempt(loop.lengths.checkpoint_loaded, loaded)
+        return loaded
 
     return load

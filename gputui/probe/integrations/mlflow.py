@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -18,7 +19,7 @@ def hook(module: ModuleType) -> None:
 def _log_metric(original: Any) -> Any:
     def log_metric(self: Any, *arguments: Any, **options: Any) -> Any:
         given = {**options, **dict(zip(("run_id", "key", "value"), arguments))}
-        attempt(logged.take, Reporter.MLFLOW, {str(given.get("key")): given.get("value")})
+        attempt(_take, str(given.get("key")), given.get("value"))
         with output.passing_on():
             return original(self, *arguments, **options)
 
@@ -34,9 +35,14 @@ def _log_batch(original: Any) -> Any:
     return log_batch
 
 
+def _take(name: str, value: Any) -> None:
+    with suppress(ValueError):  # MLflow takes a number that is written as text.
+        logged.take(Reporter.MLFLOW, {name: float(value) if isinstance(value, str) else value})
+
+
 def _take_batch(metrics: Any) -> None:
     """A metric comes once for each model that it is linked to. MLflow's own monitor logs under system/."""
     if isinstance(metrics, (list, tuple)):
         for (name, _), value in {(one.key, one.step): one.value for one in metrics}.items():
             if not name.startswith("system/"):
-                logged.take(Reporter.MLFLOW, {name: value})
+                _take(name, value)

@@ -98,6 +98,9 @@ class Batches:
         if epoch := iterator.__dict__.pop("_gputui_epoch", None):
             epoch.exhausted = True
 
+    def has_trained_on(self, iterator: Any) -> bool:
+        return id(iterator._dataset) in self._datasets
+
     def used(self) -> None:
         """Counts what a backward pass has trained on."""
         if not self.epochs:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 from gputui.probe.steps.batches import Epoch
 from gputui.probe.watcher import watcher
 from gputui.protocol.reporters import Witness
+
+_PLACE = re.compile(r"step|iter|epoch|update|episode|^(it|ep|i|n)$")
 
 
 class _Place(NamedTuple):
@@ -35,16 +38,24 @@ class Lengths:
         """The last counts: one that chains others is made after them."""
         self._scheduler, self._scheduler_start = weakref.ref(scheduler), None
 
-    def checkpoint_loaded(self) -> None:
-        if not watcher.steps_made:
+    def model_changed(self) -> None:
+        """With a new optimizer, as for the next fold, the epochs start again."""
+        self._epoch = 0
+
+    def checkpoint_loaded(self, loaded: Any) -> None:
+        """Weights alone may be pretrained ones. To resume, a script has to know where it was."""
+        if not watcher.steps_made and isinstance(loaded, dict) and any(map(_is_a_place, loaded.items())):
             watcher.outbox.say(Witness.CHECKPOINT)
 
     def optimizer_restored(self, optimizer: Any) -> None:
         state: dict[str, Any] = next(iter(optimizer.state.values()), {})
         count = state.get("step")
         # On a GPU, reading it would make the host wait.
-        if not watcher.steps_made and count is not None and getattr(count, "is_cpu", True):
-            watcher.outbox.say(Witness.CHECKPOINT, steps_before=max(int(count), 0))
+        is_readable = count is not None and getattr(count, "is_cpu", True)
+        if state and not watcher.steps_made:
+            watcher.outbox.say(
+                Witness.CHECKPOINT, steps_before=max(int(count or 0), 0) if is_readable else None
+            )
 
     def look(self, passes: Iterable[Epoch]) -> None:
         """Is called at the first pass of some steps, among them the first of each epoch."""
@@ -110,6 +121,11 @@ class Lengths:
             total_epochs=epochs,
             steps_before=before or None,
         )
+
+
+def _is_a_place(item: tuple[Any, Any]) -> bool:
+    key, value = item
+    return isinstance(key, str) and type(value) is int and _PLACE.search(key) is not None
 
 
 def _length_of(iterator: Any) -> int:

@@ -63,6 +63,7 @@ class Loop:
     def optimizer_made(self, optimizer: Any) -> None:
         self._optimizers.add(optimizer)
         self.inspector.optimizer_made(optimizer)
+        self.lengths.model_changed()
         self.figures.counter.optimizer_made()
         # Before any training, a library may run one update only to create the optimizer's state.
         self._passes_at_update[id(optimizer)] = self._pass_count or -1
@@ -93,7 +94,7 @@ class Loop:
 
     def loader_ended(self, iterator: Any) -> None:
         self.figures.batches.exhausted(iterator)
-        self.pauses.loader_ended()
+        self.pauses.loader_ended(is_the_trainings=self.figures.batches.has_trained_on(iterator))
 
     def switched_to_eval(self, model: Any) -> None:
         self.inspector.switched_to_eval(model)

@@ -8,6 +8,8 @@ does not say that it evaluates, that is inferred, and the marks get their name a
    If that loader then runs out, it was the evaluation's own.
 3. It closes at `train()`, or at the next backward pass. That pass drops it if nothing shows where it ended:
    the script may simply train with a frozen part.
+
+A loader of other data than the training's, if it runs out with no backward pass, is an evaluation by itself.
 """
 
 from __future__ import annotations
@@ -51,6 +53,8 @@ class Pauses:
         """`timeable` gives the tracker, if the calling thread may set marks now."""
         self.evaluation: Stretch | None = None
         self._timeable, self._forward = timeable, forward
+        self._last_loader: Stretch | None = None
+        """From the start of a loader, until the next backward pass."""
         self._declared = 0
         """How many declared pauses are under way."""
         self._last_step, self._in_a_row = -1, 0
@@ -88,6 +92,7 @@ class Pauses:
             self.evaluation = self._open()
         elif tracker := self._timed():
             tracker.clock.mark(Phase.OTHER, then=Phase.DATA)
+            self._last_loader = Stretch(tracker.clock.steps, tracker.clock.mark_count)
             self.fetches()
 
     def fetches(self) -> None:
@@ -95,14 +100,17 @@ class Pauses:
         if stretch and watcher.tracker and stretch.training_fetched is None and torch.is_grad_enabled():
             stretch.training_fetched = watcher.tracker.clock.mark_count
 
-    def loader_ended(self) -> None:
+    def loader_ended(self, *, is_the_trainings: bool) -> None:
         """The last fetch is the one that ends the workers."""
         if tracker := self._timed():
             tracker.clock.mark(Phase.DATA)
             if stretch := self._current():
                 stretch.loader_ended, stretch.training_fetched = tracker.clock.mark_count, None
+            elif self._last_loader and not (is_the_trainings or self._declared):
+                self._close(self._last_loader, Phase.EVALUATION, None)
 
     def training_goes_on(self) -> None:
+        self._last_loader = None
         stretch, self.evaluation = self._current(), None
         if stretch and (stretch.loader_ended or (stretch.is_named and stretch.training_fetched)):
             self._close(stretch, Phase.EVALUATION, stretch.training_fetched or stretch.loader_ended)

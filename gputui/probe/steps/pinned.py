@@ -21,7 +21,8 @@ def copy_to_host(tensor: torch.Tensor) -> torch.Tensor:
     """Queues the copy. Read it, and let go of it, only once the device has reached a later event."""
     if not tensor.is_cuda:
         return tensor.to("cpu", non_blocking=True, copy=True)
-    spare = _spare[size := max(1 << tensor.nbytes.bit_length(), _SMALLEST_BYTES)]
+    size = max(1 << tensor.nbytes.bit_length(), _SMALLEST_BYTES)
+    spare = _spare[size]
     buffer = spare.pop() if spare else _new_buffer(size)
     copy = buffer[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
     weakref.finalize(copy, spare.append, buffer).atexit = False

@@ -29,7 +29,12 @@ def read_pass(
 ) -> tuple[Grade, list[Any]] | None:
     """The grade and the kept losses of any pass. None for one that is no training, or is being captured."""
     first = next((one for one in (*call.outputs, *call.inputs) if isinstance(one, torch.Tensor)), None)
-    if finder.in_a_trial or (first is not None and not tensors.is_real(first)):
+    # torch 2.6 does not say that it is compiling while it traces a graph's backward pass.
+    if (
+        finder.in_a_trial
+        or torch._guards.TracingContext.try_get()
+        or (first is not None and not tensors.is_real(first))
+    ):
         return None
     if not (call.accumulate_grad or watcher.tracker or has_optimizer or call.is_for_parameters):
         return None  # A process with no weights takes a derivative.

@@ -13,6 +13,7 @@ from gputui.report.text.lines import (
     gap,
     meter,
     muted,
+    shortened,
     strong,
     table,
     text,
@@ -73,7 +74,9 @@ class Panel:
     """In place of a chart: a label, a value and an ink for each."""
 
     def title(self, cells: int) -> Line:
-        return fit_parts([text(self.name, "accent", bold=True), *self.readings], cells)
+        return fit_parts(
+            [text(shortened(self.name, max(cells - 10, 12)), "accent", bold=True), *self.readings], cells
+        )
 
     def body(self, columns: int, rows: int) -> list[Line]:
         if self.bars:

@@ -59,6 +59,12 @@ def fit(line: Line, cells: int) -> Line:
     return [*_split(line, cells - 1)[0], Span("…", "muted")] if cells > 0 else []
 
 
+def shortened(name: str, cells: int) -> str:
+    """Cuts a name in its middle, as long names of metrics differ at their ends."""
+    kept = max(cells - 1, 2)
+    return name if len(name) <= cells else f"{name[: kept // 3]}…{name[kept // 3 - kept :]}"
+
+
 def fit_parts(parts: Sequence[Line], cells: int) -> Line:
     """As many of the leading parts as fit whole."""
     count = len(parts)

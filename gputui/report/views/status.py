@@ -69,7 +69,7 @@ def standing(run: RunData) -> Standing:
     about = "~" if total and total.is_estimate else ""
     epoch_words = f"epoch {epoch.number:,}" if epoch else ""
     if epoch and epoch.total and epoch.total >= epoch.number:
-        epoch_words += f"/{epoch.total:,}"
+        epoch_words += f"/{about}{epoch.total:,}"
     if total:
         left_s = progress_of.seconds_to(run, total.steps)
         eta = "" if left_s is None else f"eta {about}{clock(left_s)}"

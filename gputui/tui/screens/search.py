@@ -8,7 +8,7 @@ from textual.containers import Vertical
 from textual.widgets import Input
 
 from gputui.report.panels.pages import Listed
-from gputui.report.text.lines import Line, fit, muted, table, text
+from gputui.report.text.lines import Line, muted, shortened, table, text
 from gputui.tui.screens.dialogs import Dialog
 from gputui.tui.widgets.rows import Rows
 from gputui.units import number
@@ -58,7 +58,7 @@ class MetricSearch(Dialog[str]):
     def _lines(self, cells: int) -> list[Line]:
         rows = [
             [
-                fit(text(one.name), cells - 24),
+                text(shortened(one.name, cells - 24)),
                 text(number(one.series.last, 4)),
                 muted(
                     f"page {one.place[0] + 1}" if one.place else "constant" if len(one.series) > 1 else "once"

@@ -1,0 +1,36 @@
+"""Rewriting the usual ways of wording a metric into `name: value`, before a line's pairs are read."""
+
+import re
+
+_LOG_PREFIX = re.compile(
+    r"^\W*(?:\d[\d/-]+[ T_]\d\d:[\d:,.]+\W*)?(?:[\w.]+ [-|] )?"
+    r"(?:(?:INFO|DEBUG|WARNING)\b\W*(?:(?<=:)[\w.]+:)?)"
+)
+_WRAPPED = re.compile(r"\b(?:tensor|array|np\.\w+)\(\[?|,? device='[\w:]+'|,? (?:grad_fn=<\w+>|dtype=[\w.]+)")
+_PLACE = re.compile(
+    r"(?i)(?<=[a-z1]) ?(?:\b(?:after|at|for|in|on|of) |[(\[]|@ ?)"
+    r"((?:epoch|step|iter|iteration|episode|update)s? ?#?\d+(?:/\d+)?"
+    r"|\d+ (?:step|epoch|example|sample|iteration)s?)"
+    r"[)\]]? ?(?:[:=]|is\b)(?= ?(?:[-+.\d]|nan|inf))"
+)
+_ON_A_SPLIT = re.compile(
+    r"(?i)\b(accuracy|loss)\b[^:=,|]{0,50}?\b(?:on|of|for)\b[^:=,|]{0,30}?\b(test|val\w*|train\w*)\b[^:=,|]{0,20}[:=]"
+)
+_NUMBER = r"([-+]?[\d.]+(?:e[-+]?\d+)?%?|nan|inf)"
+_BOTH_SPLITS = re.compile(
+    rf"(?i)\b(train\w*) ?/ ?(val[a-z]*|eval|dev|test)[ _]([a-z]\w{{0,30}}) ?[:=]? ?{_NUMBER} ?/ ?{_NUMBER}"
+)
+
+
+def plainly(line: str) -> str:
+    """The line without a logger's prefix, and with each name right before its value.
+
+    | Loss after epoch 3: 0.5        | Loss: 0.5, epoch 3                |
+    | Accuracy on the test set: 91%  | test Accuracy: 91%                |
+    | train/val loss: 0.5/0.6        | train loss: 0.5, val loss: 0.6    |
+    """
+    line = _WRAPPED.sub("", _LOG_PREFIX.sub("", line))
+    if place := _PLACE.search(line):
+        counter = place[1] if place[1][0].isalpha() else ""
+        line = f"{line[: place.start()]}:{line[place.end() :]}, {counter}"
+    return _BOTH_SPLITS.sub(r"\1 \3: \4, \2 \3: \5", _ON_A_SPLIT.sub(r"\2 \1:", line))
