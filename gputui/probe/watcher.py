@@ -124,7 +124,8 @@ class Watcher:
         tracker, passes = self.tracker, self.passes.get(threading.get_ident())
         if tracker is None:
             return self._resting_step
-        return tracker.clock.steps + 1 if passes and passes.is_mid_step else tracker.clock.steps
+        is_under_way = tracker.is_mid_round or (passes is not None and passes.is_mid_step)
+        return tracker.clock.steps + 1 if is_under_way else tracker.clock.steps
 
     def open_account(self) -> Ledger:
         if self.account is None:

@@ -290,3 +290,10 @@ def test_a_job_that_resumes_at_an_epoch_has_the_steps_of_those_before(printed_at
     run = printing([(20 * n + printed_at, f"Epoch {7 + n}/10") for n in range(2)], new_run(45))
     run.apply(events.Progress(t=1, by="checkpoint"))
     assert (run.steps_before, progress.total(run).steps, progress.epoch(run).number) == (120, 200, 9)
+
+
+def test_a_validation_loss_that_is_printed_only_when_it_improves_is_not_the_one():
+    lines = [(step, f"Validation loss: {loss}") for step, loss in ((10, 0.9), (20, 0.8), (30, 1.5))]
+    assert latest(printing([*lines, (10, "Saving, val_loss: 0.9"), (20, "Saving, val_loss: 0.8")])) == {
+        "val_loss": 1.5
+    }

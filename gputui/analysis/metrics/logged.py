@@ -150,7 +150,15 @@ def _validation_loss(metrics: dict[str, _Metric]) -> str | None:
         if plain := [name for name in names if is_plain_loss(name, split)]:
             followed = [name for name in plain if _has_several_steps(metrics[name].series)] or plain
             first = [name for name in followed if metrics[name].by == metrics[followed[0]].by]
-            return min(first, key=lambda name: (_is_of_batches(metrics[name]), name != VAL_LOSS))
+            # One may be printed only when it improves.
+            return min(
+                first,
+                key=lambda name: (
+                    _is_of_batches(metrics[name]),
+                    -len(metrics[name].series),
+                    name != VAL_LOSS,
+                ),
+            )
         if len(some := [name for name in names if is_some_loss(name, split)]) == 1:
             return some[0]
     return None
