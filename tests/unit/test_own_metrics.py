@@ -297,3 +297,23 @@ def test_a_validation_loss_that_is_printed_only_when_it_improves_is_not_the_one(
     assert latest(printing([*lines, (10, "Saving, val_loss: 0.9"), (20, "Saving, val_loss: 0.8")])) == {
         "val_loss": 1.5
     }
+
+
+def test_an_epochs_end_that_slows_two_steps_has_all_its_causes_named():
+    def at(place, value):
+        return lambda step: value if step % 16 == place else 0.0
+
+    run = new_run(
+        160,
+        step_ms=lambda step: 20 + at(1, 200)(step) + at(2, 100)(step) + (90 if step in (40, 75, 109) else 0),
+        forward_ms=lambda step: 20.0,
+        data_ms=at(1, 150),
+        checkpoint_in_step_ms=at(1, 50),
+    )
+    found = {finding.kind: finding.what for finding in findings.find(run, measure(run))}
+    assert set(found) == {"input_bound", "step_spikes"}
+    assert found["step_spikes"].startswith("Every 16 steps")
+    assert (
+        "data takes 23% of the time, other work between steps 15%, saving checkpoints 8%"
+        in found["step_spikes"]
+    )

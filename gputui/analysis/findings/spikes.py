@@ -52,7 +52,8 @@ def step_spikes(run: RunData, metrics: Metrics) -> Finding | None:
         counts = lost_pct >= (5 if unprinted > len(steps) else 15)
     else:
         counts = lost_pct >= 30 and spiked.sum() >= 8 and not work_varies(run)
-    if not counts or (main_cause in (Phase.DATA, None) and input_bound(run, metrics)):
+    is_mostly_data = not causes or causes.get(Phase.DATA, 0) > 0.7 * lost_pct
+    if not counts or (is_mostly_data and input_bound(run, metrics)):
         return None
     # An agent's rollout comes before each round of updates, and is the work itself.
     if main_cause not in (*PAUSES, Phase.DATA) and has_rewards(run):
@@ -83,9 +84,12 @@ def _recurring(steps: Floats, excess_ms: Floats, is_slow: Mask) -> tuple[int | N
     fits = []
     for period, _ in gaps.most_common(8):
         places = (steps % period).astype(int)
-        keeps_to_it = is_slow & (places == np.bincount(places[is_slow], excess_ms[is_slow]).argmax())
-        chances = int((places == places[keeps_to_it][0]).sum())
-        if keeps_to_it.sum() >= max(3, 0.7 * chances):
+        worst = int(np.bincount(places[is_slow], excess_ms[is_slow]).argmax())
+        # An epoch's end may slow two steps in a row.
+        near = [worst, (worst - 1) % period, (worst + 1) % period] if period > 4 else [worst]
+        kept = [one for one in near if is_slow[places == one].sum() >= max(3, 0.7 * (places == one).sum())]
+        if worst in kept:
+            keeps_to_it = is_slow & np.isin(places, kept)
             fits.append((float(excess_ms[keeps_to_it].sum()), period, keeps_to_it))
     if fits:
         lost_ms, period, keeps_to_it = max(fits, key=lambda fit: fit[:2])
