@@ -156,9 +156,9 @@ def _after_update(optimizer: Any, arguments: Any, options: Any) -> None:
 
 def _start_loader(original: Any) -> Any:
     def __iter__(self: Any) -> Any:
-        report(loop.loader_starts)
+        report(loop.between.loader_starts)
         iterator = original(self)
-        report(loop.loader_started)
+        report(loop.between.loader_started)
         return iterator
 
     return __iter__
@@ -167,11 +167,11 @@ def _start_loader(original: Any) -> Any:
 def _next_batch(original: Any) -> Any:
     def __next__(self: Any) -> Any:
         if not watcher.shortcut:
-            report(loop.before_fetch)
+            report(loop.between.before_fetch)
         try:
             batch = original(self)
         except StopIteration:
-            report(loop.loader_ended, self)
+            report(loop.between.loader_ended, self)
             raise
         report(loop.after_fetch, self, batch)
         return batch

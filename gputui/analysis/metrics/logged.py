@@ -23,6 +23,8 @@ from gputui.protocol.series import Source, StepSeries
 
 VAL_LOSS = str(StepSeries.VAL_LOSS)
 _COMPARED_VALUES = 20
+_MOST_COMPARED = 30
+"""Comparing values is slow, and a live run does it at each refresh."""
 _BATCHES = 3
 """So many validation losses in one step are those of batches."""
 _ORDER = {str(reporter): place for place, reporter in enumerate(Reporter)}
@@ -100,7 +102,7 @@ def _choose(metrics: list[_Metric]) -> dict[str, Series]:
     # A mean that the script has worked out is better than that of its batches.
     for one in sorted(metrics, key=_is_of_batches):
         name = str(stored_name(one.name, Source.PROBE)) if one.by else one.name
-        if name not in kept and not (one.by and any(_repeats(one, other) for other in kept.values())):
+        if name not in kept and not (one.by and _repeats(one, kept.values())):
             kept[name] = one
     its_name, chosen = _validation_loss(kept), {}
     if its_name:
@@ -111,30 +113,32 @@ def _choose(metrics: list[_Metric]) -> dict[str, Series]:
     return chosen
 
 
-def _repeats(one: _Metric, other: _Metric) -> bool:
-    """Whether a script has given one metric to two reporters, or two ranks have."""
-    if one.by == other.by:
-        return one.name == other.name
-    if is_plain_loss(one.name, "val") and not is_plain_loss(other.name, "val"):
-        return False  # The other's name does not say what it is.
-    return meaning_of(one.name) == meaning_of(other.name) or _is_rounded_from(one, other)
+def _repeats(one: _Metric, kept: Iterable[_Metric]) -> bool:
+    """Whether a script has given one metric to two reporters."""
+    others = [other for other in kept if other.by != one.by]
+    if is_plain_loss(one.name, "val"):  # It gives way only to one whose name says as much.
+        others = [other for other in others if is_plain_loss(other.name, "val")]
+    if any(meaning_of(one.name) == meaning_of(other.name) for other in others):
+        return True
+    return _is_rounded_from_any(one.series, others[:_MOST_COMPARED])
 
 
-def _is_rounded_from(one: _Metric, other: _Metric) -> bool:
-    """Whether two names have the same values at the same steps, as far as one of them is rounded."""
-    steps, values = one.series.latest(_COMPARED_VALUES)
-    if len(values) < 3 or not np.isfinite(values).all() or values.min() == values.max():
+def _is_rounded_from_any(series: Series, others: list[_Metric]) -> bool:
+    """Whether another name has the same values at the same steps, as far as these are rounded."""
+    steps, values = series.latest(_COMPARED_VALUES)
+    if not others or len(values) < 3 or not np.isfinite(values).all() or values.min() == values.max():
         return False
-    rounding = _rounding(values)
+    rounding, points = _rounding(values), list(zip(steps.tolist(), values.tolist(), strict=True))
 
-    def has(step: float, value: float, scale: float) -> bool:
-        near = other.series.values_between(step // 1 - 1.5, step // 1 + 1.5)
-        return bool((np.abs(near * scale - value) <= rounding).any())
+    def has_them(other: Series, scale: float) -> bool:
+        for step, value in points:
+            near = other.values_between(step // 1 - 1.5, step // 1 + 1.5)
+            if not (np.abs(near * scale - value) <= rounding).any():
+                return False
+        return True
 
     # One of them may be a percentage.
-    return any(
-        all(has(step, value, scale) for step, value in zip(steps, values, strict=True)) for scale in (1, 100)
-    )
+    return any(has_them(other.series, scale) for other in others for scale in (1, 100))
 
 
 def _rounding(values: Floats) -> float:

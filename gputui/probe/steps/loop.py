@@ -17,17 +17,17 @@ from gputui.probe.inspection.inspector import Inspector
 from gputui.probe.steps import tensors
 from gputui.probe.steps.call_count import CallCount
 from gputui.probe.steps.figures import Figures
-from gputui.probe.steps.forward import ForwardWatch, ModuleCalls
+from gputui.probe.steps.forward import ModuleCalls
 from gputui.probe.steps.lengths import Lengths
 from gputui.probe.steps.losses import BackwardCall, LossFinder
 from gputui.probe.steps.optimizers import Optimizers, can_change_weights, updates_under_way
 from gputui.probe.steps.passes import Grade, Passes
-from gputui.probe.steps.pauses import Pauses
+from gputui.probe.steps.phases import BetweenSteps, Marks
 from gputui.probe.steps.reading import Capture, keep_losses, read_pass, tracker_on
 from gputui.probe.steps.silent import WeightMark
 from gputui.probe.steps.tracker import StepTracker
 from gputui.probe.steps.updates import Habits, Updates
-from gputui.probe.watcher import guarded, keep_for_ever, watcher
+from gputui.probe.watcher import keep_for_ever, watcher
 from gputui.protocol.notices import Topic
 from gputui.protocol.series import Phase
 
@@ -44,19 +44,18 @@ class Loop:
         self.losses = LossFinder()
         self.calls = ModuleCalls()
         self.figures = Figures(self.calls)
-        self.forward = ForwardWatch(self.calls, guarded(lambda: self._mark(Phase.OTHER, then=Phase.FORWARD)))
+        self._marks = Marks(self.habits, self.calls)
+        self.forward, self.pauses = self._marks.forward, self._marks.pauses
         self._optimizers = Optimizers()
         self.inspector = Inspector(self._optimizers, self.calls)
         self._updates = Updates(self.habits, self._optimizers, self.losses, self.figures, self.forward)
         self._silent, self._clearing = self._updates.silent, self._updates.clearing
-        self.pauses = Pauses(self._timeable, self.forward)
+        self.between = BetweenSteps(self.habits, self._marks, self._updates, self.figures.batches)
         self.lengths = Lengths()
         self._call_count = CallCount(self.calls)
         self._pass_count = 0
         self._passes_at_update: dict[int, int] = {}
         """By each optimizer's id: the count of all passes when it last updated, or was made."""
-        self._thread: int | None = None
-        """The thread of the latest pass."""
 
     # Setting up
 
@@ -75,7 +74,7 @@ class Loop:
         self.calls.retire()
         if self.habits.saw_update and self._optimizers.alive:  # It may be about to compile the update.
             self.habits.saw_update = False
-            self._look_at_gradients(watcher.passes.get(self._thread or 0, Passes()))
+            self._look_at_gradients(watcher.passes.get(self._marks.thread or 0, Passes()))
 
     def after_fork(self) -> None:
         self.calls.forget_all()
@@ -83,40 +82,14 @@ class Loop:
         keep_for_ever(self.inspector)
         self.inspector = Inspector(self._optimizers, self.calls)
 
-    # Data
-
-    def loader_starts(self) -> None:
-        self._end_a_silent_step()
-        self.pauses.loader_starts()
-
-    def loader_started(self) -> None:
-        self._mark(Phase.DATA)
-
-    def loader_ended(self, iterator: Any) -> None:
-        self.figures.batches.exhausted(iterator)
-        self.pauses.loader_ended(is_the_trainings=self.figures.batches.has_trained_on(iterator))
+    # Between steps
 
     def switched_to_eval(self, model: Any) -> None:
         self.inspector.switched_to_eval(model)
-        self._end_a_silent_step()
-        self.pauses.switched_to_eval()
-
-    def _end_a_silent_step(self) -> None:
-        if not self.habits.saw_update and (tracker := self._timeable()) and tracker.has_stepped:
-            self._updates.end_if_silent(tracker)
-
-    def before_fetch(self) -> None:
-        tracker = watcher.tracker
-        if tracker and get_ident() == self._thread and not self.capture:
-            tracker.has_loader = self._updates.has_fetched = True
-            if not self.habits.saw_update:
-                self._updates.end_if_silent(tracker)
-            if tracker.times_phases:
-                self._mark(Phase.OTHER, then=Phase.DATA)
-                self.pauses.fetches()
+        self.between.switched_to_eval()
 
     def after_fetch(self, iterator: Any, batch: Any) -> None:
-        self._mark(Phase.DATA, then=Phase.FORWARD)
+        self._marks.set(Phase.DATA, then=Phase.FORWARD)
         epoch = self.figures.batches.fetched(iterator, batch)
         if epoch.is_watched:
             self.inspector.fetched(epoch, iterator, batch)
@@ -144,7 +117,7 @@ class Loop:
             self.inspector.before_pass(BackwardCall(*arguments, **options), holds_the_weights=holds)
         if tracker.times_phases and grade.trains:
             self.pauses.training_goes_on()
-            self._mark(Phase.FORWARD, then=Phase.BACKWARD)
+            self._marks.set(Phase.FORWARD, then=Phase.BACKWARD)
         is_watched = tracker.times_phases or self._clearing.steps_to_watch > 0 or not self.habits.saw_update
         return (is_watched or in_closure) and grade.trains
 
@@ -158,7 +131,7 @@ class Loop:
             weight = self._optimizers.first_weight(passes.optimizer_id)
             passes.closure_mark = WeightMark.of(weight, passes.grade)
         if tracker.times_phases:
-            self._mark(Phase.BACKWARD)
+            self._marks.set(Phase.BACKWARD)
             tracker.clock.send_arrived()
         if not (self._optimizers.alive or passes.update_depth or self.habits.saw_update):
             if passes.grade >= Grade.WEIGHT_GRADIENT:
@@ -193,7 +166,7 @@ class Loop:
     def _add_pass(self, tracker: StepTracker, grade: Grade, losses: list[Any]) -> Passes:
         """Returns the passes of this thread."""
         thread = get_ident()
-        if thread != self._thread:
+        if thread != self._marks.thread:
             self._change_thread(tracker, thread)
         passes = watcher.passes[thread]
         self._pass_count += 1
@@ -266,7 +239,7 @@ class Loop:
             passes.optimizer_id = id(optimizer)
             if not self.capture:
                 self.inspector.before_update(optimizer)
-            self._mark(Phase.OTHER, then=Phase.OPTIMIZER)
+            self._marks.set(Phase.OTHER, then=Phase.OPTIMIZER)
 
     def after_update(self, optimizer: Any, skipped: bool = False) -> None:
         passes = watcher.passes[get_ident()]
@@ -283,7 +256,7 @@ class Loop:
             self.capture.optimizer = self.capture.optimizer or weakref.ref(optimizer)
         else:
             if watcher.tracker and watcher.tracker.times_phases:
-                self._mark(Phase.OPTIMIZER)
+                self._marks.set(Phase.OPTIMIZER)
             self._updated(optimizer, skipped)
 
     def after_scaler_step(self, optimizer: Any) -> None:
@@ -342,19 +315,10 @@ class Loop:
     def _change_thread(self, tracker: StepTracker, thread: int) -> None:
         """Notices threads that train side by side. Their optimizers do not take turns in one step."""
         tracker.end_round()
-        if self._thread in sys._current_frames() and not self.habits.several_threads:
+        if self._marks.thread in sys._current_frames() and not self.habits.several_threads:
             self.habits.several_threads = True
             self.inspector.turn_off()  # It reads gradients, which another thread may be replacing.
             watcher.notice(Topic.SEVERAL_TRAINERS, _SEVERAL_THREADS)
         if thread != threading.main_thread().ident:
             watcher.watch_threads()
-        self._thread = thread
-
-    def _mark(self, phase: Phase, then: str = "") -> None:
-        if watcher.tracker and watcher.tracker.times_phases and (tracker := self._timeable()):
-            tracker.clock.mark(phase, then=then)
-
-    def _timeable(self) -> StepTracker | None:
-        """The tracker, if the calling thread may mark phases now."""
-        may_mark = get_ident() == self._thread and not (self.capture or self.habits.several_threads)
-        return watcher.tracker if may_mark else None
+        self._marks.thread = thread
