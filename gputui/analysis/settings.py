@@ -42,6 +42,8 @@ def sample_of(metrics: Metrics) -> Sample | None:
     if not metrics.median_step_ms or metrics.median_step_ms < 0:
         return None
     m = metrics
+    if m.throughput_from_inputs:  # A second pass over the same batch could pass for more samples.
+        return Sample(metrics.median_step_ms, None, None, m.peak_mem_gb, m.peak_ram_gb, m.mean_step_ms)
     return Sample(
         metrics.median_step_ms, m.throughput, m.throughput_unit, m.peak_mem_gb, m.peak_ram_gb, m.mean_step_ms
     )

@@ -3,7 +3,10 @@
 import re
 
 MASK = "***"
-_NAME = r"[\w.-]*(?:token|secret|password|passwd|api[_-]?key|access[_-]?key|credentials?|auth)"
+_NAME = (
+    r"[\w.-]*(?:token|secret|password|passwd|"
+    r"(?:api|access|wandb|comet|neptune|openai|private)[_-]?key|credentials?|auth)"
+)
 _HARMLESS = re.compile(r"(?:pad|eos|bos|unk|sep|cls|mask|max|per|special)[_-]token$", re.IGNORECASE)
 _FLAG = re.compile(rf"--?{_NAME}", re.IGNORECASE)
 _ASSIGNED = re.compile(

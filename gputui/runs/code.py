@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import signal
 import subprocess
 import time
@@ -18,6 +19,7 @@ _LARGEST_FILE_BYTES = 5_000_000
 _MOST_CHANGED_FILES = 200
 _SCRIPT_SUFFIXES = (".py", ".pyz", ".ipynb", ".sh", ".bash", ".jl", ".R", ".lua", ".js")
 _CODE_SUFFIXES = (*_SCRIPT_SUFFIXES, ".yaml", ".yml", ".toml", ".gin", ".cu", ".cuh", ".cpp", ".c", ".h")
+_SETTINGS = re.compile(r"(conf|cfg|param|args|setting|experiment).*\.(json|jsonnet|ini|txt)$|\.(cfg|conf)$")
 _READ_ONLY_GIT = (
     *("git", "--no-optional-locks", "--literal-pathspecs"),
     *("-c", "core.fsmonitor=false"),  # It would start a daemon or a hook.
@@ -30,11 +32,11 @@ _OTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_D
 
 
 def code_of(config: Config, cwd: Path) -> Code:
-    """The repository is that of the working folder or, outside any, the one that tracks the script."""
+    """The repository is the one that tracks the script, or else that of the working folder."""
     name, script = _script(config, cwd)
     git = _Git()
     root, commit = git.head(cwd)
-    if root is None and script and git.tracks(script):
+    if script and not (root and script.is_relative_to(root)) and git.tracks(script):
         root, commit = git.head(script.parent)
     changed = git.changed_files(root) if root else None
     dirty = None if changed is None else bool(changed)
@@ -114,7 +116,7 @@ def _script(config: Config, cwd: Path) -> tuple[str | None, Path | None]:
 
 def _changes_sha256(root: Path, changed: list[str]) -> str | None:
     """One hash of the changed files that are code. A tracked log or result changes with each run."""
-    names = sorted(name for name in changed if name.endswith(_CODE_SUFFIXES))
+    names = sorted(name for name in changed if name.endswith(_CODE_SUFFIXES) or _SETTINGS.search(name))
     listing = [f"{name} {_sha256(root / name)}" for name in names[:_MOST_CHANGED_FILES]]
     return hashlib.sha256(os.fsencode("\n".join(listing))).hexdigest() if listing else None
 

@@ -73,6 +73,20 @@ def test_outside_a_repository_the_scripts_own_counts(repository, tmp_path):
     assert (found.commit, found.dirty) == (None, None) and found.script_sha256
 
 
+def test_the_scripts_own_repository_counts_from_inside_another(repository, tmp_path_factory):
+    other = tmp_path_factory.mktemp("other")
+    git(other, "clone", "-q", str(repository), ".")
+    (repository / "model.py").write_text("changed")
+    assert code.code_of(command("python", str(repository / "train.py")), other).dirty is True
+
+
+def test_a_changed_file_of_settings_is_code(repository):
+    for name in ("results.json", "config.json"):
+        (repository / name).write_text("{}")
+        git(repository, "add", name)
+        assert (code.code_of(command(), repository).changes_sha256 is not None) == (name == "config.json")
+
+
 def test_the_repository_is_only_read(repository):
     def contents():
         return {path: path.read_bytes() for path in repository.rglob("*") if path.is_file()}

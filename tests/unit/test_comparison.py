@@ -43,6 +43,20 @@ def test_a_larger_batch_with_a_longer_step_is_ahead_and_one_run_has_no_error_bar
     assert "no error bar" in comparison.notes[0]
 
 
+def test_samples_that_were_counted_from_the_inputs_do_not_fool_the_gate():
+    baseline = Baseline("b", [Sample(10, throughput=800, throughput_unit="samples/s")], {})
+    facts = {"type": "facts", "samples_from_inputs": True}
+    config = msgspec.structs.replace(command(), baseline=baseline)
+    verdict = judge(written(config, facts, steps(loss=[1], step_ms=[20], samples=[16])))
+    assert (verdict.metrics.throughput, check_statuses(verdict)["slowdown"]) == (800, "fail")
+
+
+def test_an_older_baseline_that_counted_frozen_weights_is_still_the_same_model():
+    config = msgspec.structs.replace(command(), baseline=Baseline("b", [Sample(10)], {}, parameters=1000))
+    facts = {"type": "facts", "parameters": 100, "total_parameters": 1000}
+    assert check_statuses(judge(written(config, facts, steps(loss=[1], step_ms=[10]))))["slowdown"] == "pass"
+
+
 def test_it_says_where_losses_part_and_what_is_not_comparable():
     parted = recording(edit=rewriting("loss", lambda step, loss: loss + 2 if step >= 20 else loss))
     notes = " ".join(compared(recording(), parted, recording("tiny-gpt")).notes)

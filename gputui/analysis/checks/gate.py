@@ -52,10 +52,15 @@ def slowdown(run: RunData, metrics: Metrics) -> Check | None:
 
 def _has_another_model(run: RunData, baseline: Baseline) -> bool:
     """Whether a command's model is far from the baseline's in size. Many a script is called train.py."""
-    now, before = run.lead.facts.parameters, baseline.parameters
-    if run.traits.has_worker or not (now and before):
+    sizes, before = _sizes(run), baseline.parameters
+    if run.traits.has_worker or not (sizes and before):
         return False
-    return max(now, before) > _OTHER_MODEL_FACTOR * min(now, before)
+    return not min(sizes) / _OTHER_MODEL_FACTOR <= before <= max(sizes) * _OTHER_MODEL_FACTOR
+
+
+def _sizes(run: RunData) -> list[int]:
+    """The trained and the total parameters. An older baseline has the frozen ones that its optimizer held."""
+    return [size for size in (run.lead.facts.parameters, run.lead.facts.total_parameters) if size]
 
 
 def memory_growth(run: RunData, metrics: Metrics) -> Check | None:
@@ -89,7 +94,7 @@ def changes(run: RunData) -> str | None:
         [baseline.settings, settings.settings_of(run.config, settings.environment_of(run))]
     )
     parameters = run.lead.facts.parameters
-    if baseline.parameters and parameters and baseline.parameters != parameters:
+    if baseline.parameters and parameters and baseline.parameters not in _sizes(run):
         differing["parameters"] = [f"{baseline.parameters:,}", f"{parameters:,}"]
     listed = "; ".join(
         f"{key} {before or 'none'} to {now or 'none'}" for key, (before, now) in differing.items()

@@ -98,6 +98,7 @@ class Metrics:
         text=throughput_text,
         column=Column("{throughput_unit}", place=10, spell=count),
     )
+    throughput_from_inputs: bool | None = metric("", "", lambda run: run.facts.samples_from_inputs)
     throughput_unit: str | None = metric("", "", lambda run: run.work.throughput_unit())
     tokens_per_s: float | None = metric(
         "tokens", "tokens/s", lambda run: run.work.tokens_per_s, text=_tokens_text

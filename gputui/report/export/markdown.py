@@ -14,7 +14,6 @@ from gputui.report.text.terminal import DEFAULT_WIDTH, as_text
 from gputui.report.views import memory, source, whole_run
 from gputui.report.views import verdict as parts
 from gputui.report.views.comparison import columns, method, row_order
-from gputui.report.views.verdict import coverage
 from gputui.runs.run import Run
 from gputui.units import UNKNOWN
 
@@ -28,7 +27,7 @@ def write_run(run: Run, verdict: Verdict, file: TextIO) -> None:
     blocks = [
         f"# {escape(verdict.name)}: {STATUSES[verdict.status][1]}",
         escape(verdict.headline),
-        escape(coverage(verdict) or ""),
+        escape(parts.coverage(verdict) or ""),
         escape(verdict.cause.advice or "" if verdict.cause else ""),
         _fenced(facts.pop("command", "")),
         _fenced(as_text(memory.details(verdict, DEFAULT_WIDTH, View(color=False)))),

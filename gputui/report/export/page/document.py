@@ -17,7 +17,6 @@ from gputui.report.export.page.elements import definitions, group, prose, sectio
 from gputui.report.text.marks import STATUSES
 from gputui.report.views import source
 from gputui.report.views import verdict as parts
-from gputui.report.views.verdict import coverage
 from gputui.units import card_name, clock, milliseconds, number, quantity
 
 _STYLES = Path(__file__).with_name("page.css")
@@ -77,7 +76,7 @@ def _header(verdict: Verdict) -> Element:
         tag("div.title", tag(f"span.status.{ink}", f"{sign} {word}"), tag("h1", verdict.name)),
         prose("p.headline", verdict.headline),
         prose("p.advice", advice) if advice else None,
-        tag("p.about", covered) if (covered := coverage(verdict)) else None,
+        tag("p.about", covered) if (covered := parts.coverage(verdict)) else None,
         tag("p.about", f"Not checked: {', '.join(skipped)}.") if skipped else None,
         tag("p.about", " · ".join(filter(None, about))),
     )
