@@ -1,7 +1,8 @@
 """Which event files make one run.
 
 The files of a folder are taken in the order in which they began. One that logs a tag from its first step
-again is another run. Any other goes on with the run before it, as after a resume or for a test.
+again is another run, and so is a later job's with other tags. Any other goes on with the run before it, as
+after a resume or for a test.
 """
 
 import math
@@ -14,9 +15,11 @@ import numpy as np
 
 from gputui.logs.fields import VALIDATION, is_of_validation, meaning_of_name
 from gputui.logs.tfevents import EventFile, Points
+from gputui.protocol.logged import is_loss, words_of
 
-_SPLITS = VALIDATION | {"train", "training"}
+_TRAINING = {"train", "training"}
 _BOOKKEEPING = ("hp_metric", "epoch", "train/epoch")
+_LONG_PAUSE_S = 600
 
 
 @dataclass
@@ -35,11 +38,23 @@ class Board:
     def goes_on_in(self, file: EventFile) -> bool:
         shared = [tag for tag in file.tags if tag in self.tags and tag not in _BOOKKEEPING]
         if not shared:
-            return True
+            return not self._is_a_later_jobs(file)
         tag = max(shared, key=lambda tag: (meaning_of_name(tag).role == "loss", len(file.tags[tag])))
         old, new = self.tags[tag], file.tags[tag]
         is_one_more_result = len(new) == 1 and meaning_of_name(tag).role != "loss"
-        return is_one_more_result or (new.steps[0] > old.steps[0] and new.times[0] >= old.times[-1])
+        # A job that logs every tenth step has its first value at step 10, and has not resumed there.
+        interval = new.steps[1] - new.steps[0] if len(new) > 1 else 0
+        starts_later = new.steps[0] > max(old.steps[0], interval)
+        return is_one_more_result or (starts_later and new.times[0] >= old.times[-1])
+
+    def _is_a_later_jobs(self, file: EventFile) -> bool:
+        """For a file with other tags. It may as well be a second writer's, or a test's."""
+        old, new = _training_curves(self.tags), _training_curves(file.tags)
+        if not (old and new) or self.folder in file.path.parent.parents:
+            return False
+        pause_s = file.began - max(points.times[-1] for points in self.tags.values())
+        both_have_a_loss = any(map(is_loss, old)) and any(map(is_loss, new))
+        return pause_s > (0 if both_have_a_loss else _LONG_PAUSE_S)
 
     def add(self, file: EventFile) -> None:
         self.files.append(file)
@@ -66,6 +81,11 @@ class Board:
         del points.times[kept:], points.steps[kept:], points.values[kept:]
 
 
+def _training_curves(tags: dict[str, Points]) -> list[str]:
+    curves = [tag for tag, points in tags.items() if len(points) > 1 and tag not in _BOOKKEEPING]
+    return [tag for tag in curves if not is_of_validation(tag)]
+
+
 def _has_restarted(points: Points) -> bool:
     """Whether its steps go down somewhere, as a count of each epoch's batches does."""
     return bool((np.diff(points.steps) < 0).any())
@@ -77,14 +97,29 @@ def boards_of(files: list[EventFile], *, may_merge_up_to: Path) -> list[Board]:
     with_files = {file.path.parent for file in files}
     for file in files:
         by_folder[_home_of(file, with_files, may_merge_up_to)].append(file)
+    with_curves = {
+        folder for folder, members in by_folder.items() if any(_has_a_curve(file) for file in members)
+    }
     boards: list[Board] = []
     for folder, members in by_folder.items():
+        if folder.parent in with_curves and all(map(_is_a_summary, members)):
+            continue
         boards.append(Board(folder))
         for file in sorted(members, key=lambda file: (file.began, file.path.name)):
             if not boards[-1].goes_on_in(file):
                 boards.append(Board(folder))
             boards[-1].add(file)
     return sorted(boards, key=lambda board: board.files[0].began)
+
+
+def _has_a_curve(file: EventFile) -> bool:
+    return any(len(points) > 1 for points in file.tags.values())
+
+
+def _is_a_summary(file: EventFile) -> bool:
+    """Whether it is add_hparams', which repeats a run's results in a subfolder. A NaN is never left out."""
+    is_finite = all(math.isfinite(points.values[0]) for points in file.tags.values())
+    return file.has_hparams and is_finite and not _has_a_curve(file)
 
 
 def _home_of(file: EventFile, with_files: set[Path], top: Path) -> Path:
@@ -100,15 +135,26 @@ def _home_of(file: EventFile, with_files: set[Path], top: Path) -> Path:
                 file.tags = {f"{tag}/{below[len(start) :]}": points}
                 return parent
     split = folder.name.lower()
-    if split in _SPLITS and above:
-        if split in VALIDATION:
-            file.tags = {
-                tag if is_of_validation(tag) and "/" in tag else f"{split}/{tag}": points
-                for tag, points in file.tags.items()
-                if not tag.endswith("_vs_iterations")  # Keras logs each result twice.
-            }
+    if above and split in _TRAINING:
+        return folder.parent
+    if above and split in VALIDATION and _validates_another(file, with_files):
+        file.tags = {
+            tag if is_of_validation(tag) and "/" in tag else f"{split}/{tag}": points
+            for tag, points in file.tags.items()
+            if not tag.endswith("_vs_iterations")  # Keras logs each result twice.
+        }
         return folder.parent
     return folder
+
+
+def _validates_another(file: EventFile, with_files: set[Path]) -> bool:
+    """A folder called test or dev may as well be a whole run of that name."""
+    parent = file.path.parent.parent
+    has_training_beside = parent in with_files or any(
+        folder.parent == parent and folder.name.lower() in _TRAINING for folder in with_files
+    )
+    trains_too = any(is_loss(tag) and _TRAINING.intersection(words_of(tag)) for tag in file.tags)
+    return has_training_beside and not trains_too
 
 
 def join_resumed(boards: list[Board]) -> list[Board]:

@@ -19,11 +19,14 @@ from gputui.logs.fields import LOOKED_FOR
 from gputui.logs.reader import LogReader, steps_records
 from gputui.logs.scalars import Scalars
 from gputui.logs.steps import Values
+from gputui.logs.tfevents import EventFile
 from gputui.protocol.notices import Topic
 from gputui.protocol.series import StepSeries
 
 _WRAPPING = re.compile(r"^(```|//|#).*", re.MULTILINE)
 _MANY_SKIPS = 20
+_TRAINERS_LAST_TAGS = ("train/train_runtime", "train/train_loss")
+"""A Trainer logs these only as it ends, early or not."""
 _DEAD_OR_GOING = "The job has died, or is still going."
 
 
@@ -126,11 +129,25 @@ class EventLog:
     def _why_cut_short(self, scalars: Scalars) -> str | None:
         if self.board.files[-1].is_cut_off:
             return f"The event file ends in the middle of a record. {_DEAD_OR_GOING}"
+        files = self._since_the_trainers_start() or self.board.files
+        if any(tag in file.tags for file in files for tag in _TRAINERS_LAST_TAGS):
+            return None
         last = max(max(column, default=0) for column in scalars.columns.values())
-        # Trainer logs its train_loss only as it ends, early or not.
-        if self.total_steps and last < self.total_steps and "train/train_loss" not in self.board.tags:
-            return _stops_at(f"step {last:,} of {self.total_steps:,}")
+        if (total := self._total()) and last < total:
+            return _stops_at(f"step {last:,} of {total:,}")
+        if self._since_the_trainers_start():
+            return _stops_at(f"step {last:,}, before the Trainer's closing summary")
         return None
+
+    def _since_the_trainers_start(self) -> list[EventFile]:
+        """The files from its latest start on. There are none if no Trainer wrote them."""
+        starts = [at for at, file in enumerate(self.board.files) if file.trainers_max_steps is not None]
+        return self.board.files[starts[-1] :] if starts else []
+
+    def _total(self) -> int | None:
+        files = self._since_the_trainers_start()
+        stated = (files[0].trainers_max_steps or 0) if files else 0
+        return stated if stated > 0 else self.total_steps
 
     def _records(self, scalars: Scalars, damage: str | None) -> Iterator[events.Record]:
         rows: defaultdict[int, Values] = defaultdict(dict)
@@ -139,8 +156,8 @@ class EventLog:
                 rows[step][name] = value
         yield from steps_records(rows)
         yield from scalars.notices()
-        if self.total_steps:
-            yield events.Progress(t=time.time(), by="log", total_steps=self.total_steps)
+        if total := self._total():
+            yield events.Progress(t=time.time(), by="log", total_steps=total)
         if damage:
             yield notice(Topic.UNREAD_LOSS, damage)
         if self.board.redone:

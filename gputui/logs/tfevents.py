@@ -22,6 +22,7 @@ _LARGEST_ALWAYS_CHECKED = 4_096
 """A larger record is checked only if it has a scalar, as the checksum of an image would take long."""
 _MOST_TAGS = 100_000
 _LIKELY_LENGTH = re.compile(rb"(?!\0{4}).{4}\0{4}", re.DOTALL)
+_MAX_STEPS = re.compile(rb'\n  "max_steps": (-?\d{1,15})')
 
 _VARINT, _FIXED_64, _SIZED, _FIXED_32 = 0, 1, 2, 5
 _WALL_TIME, _STEP, _SUMMARY = 1, 2, 5  # Of an Event.
@@ -56,6 +57,9 @@ class EventFile:
     damage: str | None = None
     """A sentence, if some records were unreadable."""
     is_cut_off: bool = False
+    has_hparams: bool = False
+    trainers_max_steps: int | None = None
+    """From the settings that a Trainer writes as it starts. It is -1 where epochs set the end."""
 
     @property
     def began(self) -> float:
@@ -79,6 +83,8 @@ def read(content: Content) -> EventFile:
         if (scalars or len(data) <= _LARGEST_ALWAYS_CHECKED) and checksum(data) != stated_checksum:
             bad += 1
             continue
+        if not scalars:
+            _note_settings(data, file)
         for tag, value in scalars:
             if tag not in file.tags:
                 if len(file.tags) == _MOST_TAGS:
@@ -89,6 +95,14 @@ def read(content: Content) -> EventFile:
         file.damage = f"{content.path.name} is damaged, and {bad:,} of its records had to be left out."
     file.damage = content.damage or file.damage
     return file
+
+
+def _note_settings(event: bytes, file: EventFile) -> None:
+    start = event[:200]
+    file.has_hparams = file.has_hparams or b"_hparams_/" in start
+    is_a_trainers = b"args/text_summary" in start and b'"logging_strategy"' in event
+    if is_a_trainers and (found := _MAX_STEPS.search(event)):
+        file.trainers_max_steps = int(found[1])
 
 
 def _records(content: Content, file: EventFile) -> Iterator[tuple[bytes, int]]:

@@ -1,6 +1,7 @@
 """TensorBoard's event files, alone and in folders."""
 
 import gzip
+import json
 import math
 import struct
 
@@ -178,3 +179,48 @@ def test_the_subfolders_of_keras_and_of_add_scalars_are_one_run_each(tmp_path):
         "keras": ({1: 2, 2: 1}, {1: 4, 2: 3}),
         "torch": ({1: 6, 2: 5}, {1: 8, 2: 7}),
     }
+
+
+def losses_in(path):
+    return {name: values(run, "loss") for name, run in opened(path).items()}
+
+
+def test_a_fresh_job_that_logs_less_often_is_no_resume(tmp_path):
+    write_events(tmp_path / "run", curve("loss", [9, 8, 7, 6]))
+    write_events(tmp_path / "run", [(500, 3, "loss", 5), (501, 6, "loss", 4)])
+    assert losses_in(tmp_path / "run") == {"run (1)": {1: 9, 2: 8, 3: 7, 4: 6}, "run (2)": {3: 5, 6: 4}}
+
+
+@pytest.mark.parametrize(("max_steps", "total"), [(400, 400), (-1, None)])
+def test_a_trainer_that_has_not_written_its_summary_does_not_pass(tmp_path, max_steps, total):
+    settings = json.dumps({"max_steps": max_steps, "logging_strategy": "steps"}, indent=2)
+    start = [(0, 0, "args/text_summary", make_tensor_proto([settings])), *curve("train/loss", [3, 2, 1])]
+    verdict = only_run(write_events(tmp_path / "died", start)).verdict()
+    assert (verdict.status, verdict.metrics.total_steps) == ("unchecked", total)
+    assert (
+        only_run(write_events(tmp_path / "ended", [*start, (4, 3, "train/train_runtime", 4)]))
+        .verdict()
+        .passed
+    )
+
+
+def test_runs_that_are_called_test_and_dev_stay_apart(tmp_path):
+    for name, loss in (("baseline", 1), ("test", 2), ("dev", 3)):
+        write_events(tmp_path / "runs" / name, curve("loss", [loss]))
+    assert losses_in(tmp_path / "runs") == {"baseline": {1: 1}, "test": {1: 2}, "dev": {1: 3}}
+
+
+def test_other_tags_are_another_run_only_if_a_later_job_trains_with_them(tmp_path):
+    write_events(tmp_path / "run", curve("loss", [9, 8, 7]))
+    write_events(tmp_path / "run", curve("aux_loss", [2, 1], start_s=1))
+    write_events(tmp_path / "run", curve("test/accuracy", [0.5, 0.6], start_s=5_000))
+    assert losses_in(tmp_path / "run") == {"run": {1: 9, 2: 8, 3: 7}}
+    write_events(tmp_path / "run", curve("Loss/train", [5, 4], start_s=6_000))
+    assert losses_in(tmp_path / "run") == {"run (1)": {1: 9, 2: 8, 3: 7}, "run (2)": {1: 5, 2: 4}}
+
+
+def test_the_subfolder_of_add_hparams_is_no_run(tmp_path):
+    write_events(tmp_path / "run", curve("loss", [9, 8]))
+    marker = (5, 0, "_hparams_/session_start_info", make_tensor_proto([]))
+    write_events(tmp_path / "run/1700000000.5", [marker, (5, 0, "hparam/loss", 8)])
+    assert losses_in(tmp_path / "run") == {"run": {1: 9, 2: 8}}
