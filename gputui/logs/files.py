@@ -64,11 +64,29 @@ def notice(topic: Topic, text: str) -> events.Notice:
 
 
 @dataclass
-class TextLog:
+class _Found:
     name: str
+    beside: list[Path] = field(default_factory=list, kw_only=True)
+    """The text logs in its folder that may say how its job ended."""
+    left_out: list[str] = field(default_factory=list, kw_only=True)
+    """Why other files in its folder could not be read, as sentences."""
+
+    def _say_what_is_left_out(self, request: Request) -> None:
+        for problem in self.left_out:
+            request.add(notice(Topic.ABOUT_THE_FILE, f"A file in the folder is left out. {problem}"))
+
+
+@dataclass
+class TextLog(_Found):
     content: Content
     table: bytes | None = None
     """One run's share of a table of several."""
+    earlier: list[Content] = field(default_factory=list)
+    """The parts that were rotated away, oldest first."""
+
+    @property
+    def parts(self) -> list[Content]:
+        return [*self.earlier, self.content]
 
     @property
     def path(self) -> Path:
@@ -87,16 +105,19 @@ class TextLog:
             reader = self._read_once(request, chosen)
         for record in reader.remarks("--loss NAME"):
             request.add(record)
-        if self.content.damage:
-            request.add(notice(Topic.UNREAD_LOSS, self.content.damage))
+        for damage in filter(None, (part.damage for part in self.parts)):
+            request.add(notice(Topic.UNREAD_LOSS, damage))
+        self._say_what_is_left_out(request)
         text = self.table.decode() if self.table else self.content.last_text(endings.TAIL_BYTES)
-        may_hold_errors = not (reader.read_a_document or self.table)
+        is_delimited = self.table is not None and not self.table.startswith(b"{")
+        may_hold_errors = not (reader.read_a_document or is_delimited)
         return Outcome(reader.axis.found, text, may_hold_errors, _why_cut_short(reader))
 
     def _read_once(self, request: Request, loss: choice.LossChoice | None) -> LogReader:
         reader = LogReader(request.pattern, loss)
-        if self.table or not reader.feed_json(document_in(self.content)):
-            for chunk in [self.table] if self.table else self.content.chunks():
+        if self.table or self.earlier or not reader.feed_json(document_in(self.content)):
+            chunks = (chunk for part in self.parts for chunk in part.chunks())
+            for chunk in [self.table] if self.table else chunks:
                 reader.feed(chunk)
                 for record in reader.records(live=False):
                     request.add(record)
@@ -107,8 +128,7 @@ class TextLog:
 
 
 @dataclass
-class EventLog:
-    name: str
+class EventLog(_Found):
     path: Path
     board: Board
     total_steps: int | None = field(default=None, kw_only=True)
@@ -123,6 +143,7 @@ class EventLog:
         scalars = Scalars(self.board, request.loss)
         for record in self._records(scalars, damage):
             request.add(record)
+        self._say_what_is_left_out(request)
         sources = "".join(f"Read {file.path}\n" for file in self.board.files)
         return Outcome(True, sources, cut_short=self._why_cut_short(scalars))
 

@@ -1,7 +1,7 @@
 """The runs in a file or a folder. Each is read by itself, so that two are never mixed.
 
 In a folder, a run is the first of these that it has: event files; a Trainer's latest trainer_state.json, or a
-framework's own table; and, if there is none of those anywhere, each text log.
+framework's own table; and each text log that belongs to none of those.
 """
 
 import os
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gputui.errors import UsageError
-from gputui.logs import boards, exports, tfevents
+from gputui.logs import beside, boards, exports, rotated, tfevents
 from gputui.logs.boards import Board
 from gputui.logs.content import Content
 from gputui.logs.fields import meaning_of_name
@@ -29,6 +29,8 @@ _TABLES = (
     "metrics.jsonl",
 )
 _TEXT = re.compile(r".*\.(log|out|txt|csv|tsv|jsonl)|metrics\.json|scalars\.json|history\.json")
+_PART_OF_A_RUN = re.compile(r"(.*[_-])?logs?|slurm.*|wandb|mlruns|checkpoint.*|data(sets?)?", re.IGNORECASE)
+_MOST_LEFT_OUT = 3
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _SKIPPED = ("__pycache__", "node_modules", "site-packages")
 
@@ -100,10 +102,57 @@ def _in_file(path: Path, name: str, pattern: str | None) -> list[Log]:
 def _in_folder(top: Path, pattern: str | None) -> list[Log]:
     paths = list(_files_under(top))
     logs = [] if pattern else _of_frameworks(top, paths)
-    if not logs:
-        texts = sorted((path for path in paths if _TEXT.fullmatch(_unpacked_name(path))), key=_age)
-        logs = [log for path in texts for log in _in_file(path, _name(path, top), pattern)]
+    problems = [_junk_in(log, top) for log in logs]
+    logs = [log for log, problem in zip(logs, problems, strict=True) if not problem]
+    left_out = list(filter(None, problems))
+    texts = [path for path in paths if _TEXT.fullmatch(rotated.original_name(path.name))]
+    found: list[TextLog] = []
+    for path in sorted(_of_other_runs(texts, logs), key=_newest_part_first):
+        try:
+            found += [log for log in _in_file(path, _name(path, top), pattern) if isinstance(log, TextLog)]
+        except UsageError as error:
+            if not logs and path.suffix not in (".csv", ".tsv"):  # A table may be a data set.
+                raise
+            left_out.append(str(error))
+    logs += rotated.joined(found)
+    if left_out and not logs:
+        raise UsageError(left_out[0])
+    for log in logs:
+        log.left_out = left_out[:_MOST_LEFT_OUT]
+    beside.share_out(paths, logs)
     return logs
+
+
+def _junk_in(log: Log, top: Path) -> str | None:
+    """A sentence, if nothing at all could be read of its event files."""
+    if isinstance(log, TextLog) or log.board.tags:
+        return None
+    return f"In {_name(log.path, top)}, {next(file.damage for file in log.board.files if file.damage)}"
+
+
+def _of_other_runs(texts: list[Path], logs: list[Log]) -> list[Path]:
+    """The text logs that are not just what the job of one of these runs has printed."""
+    if not logs:
+        return texts
+    homes = {log.path if log.path.is_dir() else log.path.parent for log in logs}
+    homes |= {home.parent for home in homes if _CHECKPOINT.fullmatch(home.name)}
+    around = {folder for home in homes for folder in home.parents}
+    texts = [path for path in texts if beside.is_named_like_a_log(path)]
+    if all(isinstance(log, EventLog) and not any(map(is_loss, log.board.tags)) for log in logs):
+        return texts
+
+    def is_apart(path: Path) -> bool:
+        own_folders = [folder for folder in path.parents if folder not in around]
+        is_inside = any(folder in homes for folder in path.parents)
+        return bool(own_folders) and not is_inside and not _PART_OF_A_RUN.fullmatch(own_folders[-1].name)
+
+    return list(filter(is_apart, texts))
+
+
+def _newest_part_first(path: Path) -> tuple[float, int]:
+    """Of files that changed in one tick of the clock, train.log.2 is older than train.log.1."""
+    number = re.search(r"\.(\d{1,9})$", _unpacked_name(path))
+    return _age(path), int(number[1]) if number else 0
 
 
 def _of_frameworks(top: Path, paths: list[Path]) -> list[Log]:

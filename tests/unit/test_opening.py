@@ -201,3 +201,65 @@ def test_a_pattern_needs_no_loss(tmp_path):
 )
 def test_only_a_total_that_is_the_whole_jobs_is_one(tmp_path, text, total):
     assert only_run(written(tmp_path / "train.log", text)).verdict().metrics.total_steps == total
+
+
+CRASH = 'Traceback (most recent call last):\n  File "t.py", line 3, in f\n    g()\nValueError: bad\n'
+
+
+def statuses(path):
+    return {name: run.verdict().status for name, run in opened(path).items()}
+
+
+@pytest.mark.parametrize("name", ["logs/train.log", "log.txt", "train.log.gz", "job.sh.e12"])
+def test_a_crash_anywhere_in_a_runs_folder_bars_that_run_alone(tmp_path, name):
+    write_events(tmp_path / "all/old/tb", curve("loss", [2, 1]))
+    write_events(tmp_path / "all/new/tb", curve("loss", [2, 1], start_s=99))
+    written(tmp_path / "all/old" / name, gzip.compress(CRASH.encode()) if name.endswith("gz") else CRASH)
+    assert statuses(tmp_path / "all") == {"old/tb": "unchecked", "new/tb": "passed"}
+
+
+def test_a_jobs_stderr_goes_with_its_stdout(tmp_path):
+    written(tmp_path / "jobs/job-1.out", LOG)
+    written(tmp_path / "jobs/job-2.out", LOG)
+    written(tmp_path / "jobs/job-1.err", CRASH)
+    assert statuses(tmp_path / "jobs") == {"job-1.out": "unchecked", "job-2.out": "passed"}
+    written(tmp_path / "job/train.log", LOG)
+    written(tmp_path / "job/notes.txt", "hello\n")
+    written(tmp_path / "job/stderr", CRASH)
+    assert statuses(tmp_path / "job") == {"train.log": "unchecked"}
+
+
+def test_a_rotated_log_is_one_run_and_an_earlier_jobs_is_another(tmp_path):
+    parts = {
+        "train.log.3": b"step 1 loss 9\nstep 2 loss 8\n",
+        "train.log.2.gz": gzip.compress(b"step 1 loss 3\nstep 2 loss nan\n"),
+        "train.log.1": b"step 3 loss 2\n",
+        "train.log": b"step 4 loss 1\n",
+    }
+    for name, data in parts.items():
+        written(tmp_path / "job" / name, data)
+    assert statuses(tmp_path / "job") == {"train.log": "failed", "train.log.3": "passed"}
+    assert list(values(opened(tmp_path / "job")["train.log"], "loss")) == [1, 2, 3, 4]
+
+
+def test_a_run_that_has_only_a_text_log_is_read_beside_the_others(tmp_path):
+    write_events(tmp_path / "all/a", curve("loss", [2, 1]))
+    written(tmp_path / "all/a/train.log", LOG)
+    written(tmp_path / "all/b/log.csv", "step,loss\n1,2\n2,nan\n")
+    assert statuses(tmp_path / "all") == {"a": "passed", "b/log.csv": "failed"}
+
+
+def test_the_text_log_is_read_where_the_event_files_have_no_loss(tmp_path):
+    write_events(tmp_path / "job", curve("lr", [2, 1]))
+    written(tmp_path / "job/train.log", LOG + b"step 200 loss nan\n")
+    assert statuses(tmp_path / "job") == {"job": "unchecked", "train.log": "failed"}
+
+
+def test_a_junk_event_file_is_named_and_costs_no_other_run(tmp_path):
+    written(tmp_path / "all/b/events.out.tfevents.1.host", b"junk" * 99)
+    with pytest.raises(UsageError, match="is damaged"):
+        opened(tmp_path / "all")
+    write_events(tmp_path / "all/a", curve("loss", [2, 1]))
+    verdict = only_run(tmp_path / "all").verdict()
+    assert verdict.passed
+    assert "In b, events.out.tfevents.1.host is damaged" in verdict.notices[0]
