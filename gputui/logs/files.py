@@ -109,7 +109,7 @@ class TextLog(_Found):
             request.add(notice(Topic.UNREAD_LOSS, damage))
         self._say_what_is_left_out(request)
         text = self.table.decode() if self.table else self.content.last_text(endings.TAIL_BYTES)
-        is_delimited = self.table is not None and not self.table.startswith(b"{")
+        is_delimited = self.table is not None and b'{"' not in self.table
         may_hold_errors = not (reader.read_a_document or is_delimited)
         return Outcome(reader.axis.found, text, may_hold_errors, _why_cut_short(reader))
 

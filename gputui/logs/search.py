@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gputui.errors import UsageError
-from gputui.logs import beside, boards, exports, rotated, tfevents
+from gputui.logs import beside, boards, exports, json_runs, rotated, tfevents
 from gputui.logs.boards import Board
 from gputui.logs.content import Content
 from gputui.logs.fields import meaning_of_name
@@ -72,7 +72,7 @@ def check_followable(path: Path) -> None:
         kind = "packed with gzip"
     elif tfevents.is_event_file(content):
         kind = "a TensorBoard event file"
-    elif exports.may_hold_several_runs(content):
+    elif exports.may_hold_several_runs(content) or json_runs.starts_with_several(content):
         kind = "a table of several runs"
     elif b'"log_history"' in content.head:
         kind = "one JSON document"
@@ -95,7 +95,7 @@ def _in_file(path: Path, name: str, pattern: str | None) -> list[Log]:
         board = Board(path.parent)
         board.add(tfevents.read(content))
         return [EventLog(name, path, board)]
-    tables = {} if pattern else exports.split(content)
+    tables = {} if pattern else exports.split(content) or json_runs.split(content)
     return [TextLog(run, content, table) for run, table in tables.items()] or [TextLog(name, content)]
 
 

@@ -263,3 +263,29 @@ def test_a_junk_event_file_is_named_and_costs_no_other_run(tmp_path):
     verdict = only_run(tmp_path / "all").verdict()
     assert verdict.passed
     assert "In b, events.out.tfevents.1.host is damaged" in verdict.notices[0]
+
+
+@seeded
+@given(CURVES, st.sampled_from(["run", "run_id", "fold"]), st.booleans())
+def test_each_run_of_json_rows_gets_its_own_values_and_no_others(tmp_path, curves, key, as_a_list):
+    rows = [
+        {key: run, "step": step, "loss": one[step]}
+        for step in range(13)
+        for run, one in curves.items()
+        if step in one
+    ]
+    text = json.dumps(rows, indent=1) if as_a_list else "\n".join(map(json.dumps, rows))
+    path = written(tmp_path / "rows.json", text)
+    assert {name: values(run, "loss") for name, run in opened(path).items()} == curves
+
+
+def test_a_crash_after_json_lines_is_the_last_runs_and_a_loggers_name_is_no_run(tmp_path):
+    def lines(key, names):
+        rows = ({key: name, "step": step, "loss": 1.5} for name in names for step in (1, 2))
+        return "".join(f"{json.dumps(row)}\n" for row in rows)
+
+    path = written(tmp_path / "runs.jsonl", lines("run", "ab") + CRASH)
+    assert statuses(path) == {"a": "passed", "b": "crashed"}
+    with pytest.raises(UsageError, match="several runs"):
+        search.check_followable(path)
+    assert list(opened(written(tmp_path / "one.jsonl", lines("name", ["train", "eval"])))) == ["one.jsonl"]
