@@ -21,6 +21,7 @@ from gputui.runs.tail import Tail
 _INTERVAL_S = 0.2
 _PROBES_HEAD_START_S = 3
 """Remarks on printed steps wait so long, as the probe's steps may yet replace those."""
+_LINES_LOST = "Lines may be missing: the log was rotated or overwritten, and no readable copy lies beside it."
 _NON_FINITE = re.compile(rb"nan\b|inf\b")
 
 
@@ -53,7 +54,7 @@ class Follower:
             self._add(events.Notice(t=0, topic=Topic.PROBE_OFF, text=f"The log reader gave up: {error!r}."))
 
     def _read_steps(self) -> None:
-        ending = False
+        ending = has_warned = False
         with closing(RotatingTail(self._path)) as tail:
             while self.wants_steps and not ending:
                 for chunk in tail.chunks(is_last=(ending := self._ending.is_set())):
@@ -61,6 +62,9 @@ class Follower:
                         return
                     self._reader.feed(chunk)
                     self._pass_on(self._reader.records(live=True))
+                if tail.may_have_lost_lines and not has_warned:
+                    has_warned = True
+                    self._add(events.Notice(t=time.time(), topic=Topic.DROPPED, text=_LINES_LOST))
                 if ending:
                     self._reader.finish()
                 self._pass_on(self._reader.records(live=True))

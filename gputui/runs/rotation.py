@@ -1,93 +1,61 @@
 """Reading a log that grows, and that may be rotated meanwhile.
 
 - Renamed: the old file stays open and is read to its end, and later too, as its writer may not have reopened
-  it yet. Files that came and went between two looks, such as LOG.2 and LOG.1, are read in turn.
-- Copied and truncated: what was not read yet is taken from the copy beside it.
+  it yet. Files that came and went between two looks, such as LOG.2.gz and LOG.1, are read in turn.
+- Copied and truncated: what was not read yet is taken from the copy beside it, and from any later copies.
 - Replaced by a longer version of itself: it is read on from the same place.
 - Overwritten: it is read from its start.
+
+Backups are removed oldest first. So while the file that was being read is among them, none since is missing.
 """
 
-import gzip
-import os
 import re
-import zlib
+from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-_CHUNK_BYTES = 1 << 20
-_MARK_BYTES = 1024
+from gputui.runs.open_file import OpenFile
+
 _MOST_OLD_FILES = 16
-_MOST_COPIES = 5
+_MOST_OTHER_COPIES = 5
+_MOST_ENDS = 1_000
 _TRIES = 20
+_PATIENT_LOOKS = 25
+"""A backup that cannot be read may be being packed, so it is tried again so often."""
 
 _Listing = dict[Path, tuple[int, int]]
 """The inode and the time of the last change of each file."""
-
-
-class _OpenFile:
-    def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        self.inode = os.fstat(self._descriptor).st_ino
-        self.offset = 0
-        self.mark = b""
-        """The bytes just before the offset. A file that has others there is not the one that was read."""
-        self.unfinished = b""
-        self.changed_ns = 0
-        """When it had last been written to, as of the last look."""
-
-    def skip_to_last(self, size_bytes: int) -> None:
-        self.offset = max(os.fstat(self._descriptor).st_size - size_bytes, 0) // 2 * 2
-        self.mark = os.pread(
-            self._descriptor, min(self.offset, _MARK_BYTES), max(self.offset - _MARK_BYTES, 0)
-        )
-
-    def holds(self, mark: bytes, offset: int) -> bool:
-        return os.pread(self._descriptor, len(mark), offset - len(mark)) == mark
-
-    def chunks(self) -> Iterator[bytes]:
-        """What it had gained when this was called, so that a fast writer cannot keep it going."""
-        status = os.fstat(self._descriptor)
-        size = status.st_size
-        while self.offset < size:
-            # Read together with the mark, as the file may be truncated at any moment.
-            start = self.offset - len(self.mark)
-            data = os.pread(self._descriptor, min(len(self.mark) + _CHUNK_BYTES, size - start), start)
-            if not data.startswith(self.mark) or len(data) == len(self.mark):
-                return
-            # A writer that keeps its place in a truncated file leaves a hole before it.
-            chunk = data[len(self.mark) :] if self.mark.strip(b"\0") else data.lstrip(b"\0")
-            self.offset, self.mark = start + len(data), data[-_MARK_BYTES:]
-            self.changed_ns = status.st_mtime_ns
-            yield chunk
-
-    def whole_lines(self) -> Iterator[bytes]:
-        for chunk in self.chunks():
-            lines, newline, unfinished = (self.unfinished + chunk).rpartition(b"\n")
-            self.unfinished = unfinished[-_CHUNK_BYTES:]
-            yield lines + newline
-
-    def close(self) -> None:
-        os.close(self._descriptor)
 
 
 class RotatingTail:
     def __init__(self, path: Path, backlog_bytes: int | None = None) -> None:
         """With `backlog_bytes`, it skips all but so much of what the file holds now."""
         self.overwrites = 0
-        """How often the file was truncated with no copy in sight. Unread lines may have gone with it."""
+        """How often the file was truncated with no copy in sight."""
+        self.may_have_lost_lines = False
         self._path = path
-        self._file: _OpenFile | None = None
-        self._old_files: list[_OpenFile] = []
-        self._backups = self._list_backups()
+        self._file: OpenFile | None = None
+        self._old_files: list[OpenFile] = []
+        self._ends: deque[tuple[bytes, int]] = deque(maxlen=_MOST_ENDS)
+        """Those of the backups that have been read, which may turn up again packed."""
+        name, stem, suffix = map(re.escape, (path.name, path.stem, path.suffix))
+        # The second form is loguru's. With any number there, it could be another rank's log.
+        self._backup_name = re.compile(
+            rf"({name}[._-]\d[\d._-]*|{stem}\.\d{{4}}-\d\d-\d\d[\d._-]*{suffix})(\.gz)?"
+        )
+        self._backups = self._list(self._backup_name)
         self._is_mid_line = False
+        self._looks_waited = 0
         with suppress(OSError):
-            self._file = _OpenFile(path)
+            self._file = OpenFile(path)
             if backlog_bytes is not None:
                 self._file.skip_to_last(backlog_bytes)
 
     def chunks(self, *, is_last: bool = False) -> Iterator[bytes]:
         """What is new. A file that is missing or unreadable for now is tried again next time."""
+        if is_last:
+            self._looks_waited = _PATIENT_LOOKS
         with suppress(OSError):
             for chunk in filter(None, self._new_chunks(is_last)):
                 self._is_mid_line = not chunk.endswith((b"\n", b"\n\0"))
@@ -103,42 +71,71 @@ class RotatingTail:
                 yield from self._on_a_new_line(lines)
             if is_last and old.unfinished:
                 yield from self._on_a_new_line(old.unfinished + b"\n")
-        if self._file is None:
-            self._file = _OpenFile(self._path)
-        if not self._file.holds(self._file.mark, self._file.offset):
-            yield from self._after_truncation(self._file)
-        yield from self._file.chunks()
-        if self._path.stat().st_ino != self._file.inode:
-            yield from self._after_renaming(self._file)
+        file = self._file = self._file or OpenFile(self._path)
+        if not file.mark or not file.holds(file.mark, file.offset):
+            yield from self._from_the_start(file)
+        if file.mark or not self._is_at_its_path(file):
+            yield from file.chunks()
+        if not self._is_at_its_path(file):
+            yield from self._after_renaming(file)
+
+    def _is_at_its_path(self, file: OpenFile) -> bool:
+        try:
+            return self._path.stat().st_ino == file.inode
+        except FileNotFoundError:
+            return False
 
     def _on_a_new_line(self, data: bytes) -> Iterator[bytes]:
         if self._is_mid_line:
             yield b"\n"
         yield data
 
-    def _after_truncation(self, file: _OpenFile) -> Iterator[bytes]:
-        rest = self._rest_of_the_copy(file)
-        file.offset, file.mark, self._backups = 0, b"", self._list_backups()
-        if rest is None:
-            self.overwrites += 1
-            yield from self._on_a_new_line(b"")
-        else:
-            yield from rest
+    def _from_the_start(self, file: OpenFile) -> Iterator[bytes]:
+        """Reads the copies of a file that was truncated or empty, and then its own first chunk."""
+        name = re.compile(f"{re.escape(self._path.name.partition('.')[0])}.*")
+        for _ in range(_TRIES):
+            with ExitStack() as stack:
+                listing = self._list(name if file.mark else self._backup_name)
+                if not (file.mark or self._is_at_its_path(file)):
+                    return
+                try:
+                    copies = self._open_new(listing, file, stack)
+                    start = stack.enter_context(closing(OpenFile(self._path)))
+                except FileNotFoundError:
+                    continue
+                first_chunk = next(start.chunks(), b"") if start.inode == file.inode else b""
+                # One that the file still holds has been made, but the file not truncated yet.
+                early = [copy.path for copy in copies if file.holds(*copy.end())]
+                copies = [copy for copy in copies if copy.path not in early]
+                if self._list(self._backup_name) != self._backups_in(listing):
+                    continue
+                yield from self._unread_in(copies, file)
+                file.offset, file.mark = (start.offset, start.mark) if start.inode == file.inode else (0, b"")
+                self._backups = {path: key for path, key in listing.items() if path not in early}
+                self._looks_waited = 0
+                yield first_chunk
+                return
+        self._wait_or_give_up()
+        file.offset, file.mark = 0, b""
 
-    def _rest_of_the_copy(self, file: _OpenFile) -> list[bytes] | None:
-        stem = self._path.name.partition(".")[0]
-        beside = self._list(re.compile(f"{re.escape(stem)}.*"))
-        # An older copy may start with the same lines.
-        recent = [path for path, (_, changed_ns) in beside.items() if changed_ns >= file.changed_ns]
-        for path in sorted(recent, key=lambda path: -beside[path][1])[:_MOST_COPIES]:
-            opener = gzip.open if path.suffix == ".gz" else open
-            with suppress(OSError, EOFError, zlib.error), opener(path, "rb") as copy:
-                copy.seek(file.offset - len(file.mark))
-                if copy.read(len(file.mark)) == file.mark:
-                    return [copy.read(256 * _CHUNK_BYTES)]
-        return None
+    def _unread_in(self, copies: list[OpenFile], file: OpenFile) -> Iterator[bytes]:
+        if file.mark:
+            own = [copy for copy in copies if copy.holds(file.mark, file.offset)]
+            if own:
+                own[-1].offset, own[-1].mark = file.offset, file.mark
+                yield from own[-1].chunks()
+                self._ends.append(own[-1].end())
+                copies = copies[copies.index(own[-1]) + 1 :]
+            else:
+                self.overwrites += 1
+                self.may_have_lost_lines = True
+                yield from self._on_a_new_line(b"")
+        for copy in copies:
+            if self._backup_name.fullmatch(copy.path.name):
+                yield from copy.chunks()
+                self._ends.append(copy.end())
 
-    def _after_renaming(self, old: _OpenFile) -> Iterator[bytes]:
+    def _after_renaming(self, old: OpenFile) -> Iterator[bytes]:
         if not (successors := self._open_successors(old)):
             return
         first = successors[0]
@@ -152,34 +149,80 @@ class RotatingTail:
             self._old_files.append(file)
             yield from file.chunks()
             yield from self._on_a_new_line(b"")
+            self._ends.append(file.end())
         while len(self._old_files) > _MOST_OLD_FILES:
             self._old_files.pop(0).close()
         yield from self._file.chunks()
 
-    def _open_successors(self, old: _OpenFile) -> list[_OpenFile]:
+    def _open_successors(self, old: OpenFile) -> list[OpenFile]:
         """The files that have had the log's name since, oldest first. None while the new one is empty."""
-        held = {file.inode for file in (old, *self._old_files)}
         for _ in range(_TRIES):
-            backups, opened = self._list_backups(), []
-            known = set(self._backups.values())
-            missed = [path for path, key in backups.items() if key not in known and key[0] not in held]
-            # Of those that changed in one tick of the clock, LOG.2 is older than LOG.1.
-            missed.sort(key=lambda path: (backups[path][1], -_backup_number(path)))
-            if not (missed or self._path.stat().st_size):
-                return []
-            with suppress(OSError):
-                for path in (*missed, self._path):
-                    opened.append(_OpenFile(path))
-                inodes = [*(backups[path][0] for path in missed), self._path.stat().st_ino]
-                if [file.inode for file in opened] == inodes and self._list_backups() == backups:
-                    self._backups = backups
-                    return opened
-            for file in opened:  # It was rotated again meanwhile.
-                file.close()
+            with ExitStack() as stack:
+                listing = self._list(self._backup_name)
+                try:
+                    backups = self._open_new(listing, old, stack)
+                    new = stack.enter_context(closing(OpenFile(self._path)))
+                except FileNotFoundError:
+                    continue
+                if self._list(self._backup_name) != listing:  # It was rotated again meanwhile.
+                    continue
+                is_kept = any(inode == old.inode for inode, _ in listing.values())
+                is_kept = is_kept or any(backup.end() == old.end() for backup in backups)
+                missed = [one for one in backups if not old.holds(*one.end()) and one.end() != new.end()]
+                if not (missed or new.end()[1]):
+                    return []
+                if not is_kept and (missed or not new.holds(old.mark, old.offset)):
+                    self.may_have_lost_lines = True
+                for backup in set(backups) - set(missed):
+                    backup.close()
+                stack.pop_all()
+                self._backups, self._looks_waited = listing, 0
+                return [*missed, new]
+        if self._path.exists() and self._looks_waited >= _PATIENT_LOOKS:
+            self.may_have_lost_lines = True
         return []
 
-    def _list_backups(self) -> _Listing:
-        return self._list(re.compile(rf"{re.escape(self._path.name)}[._-]\d[\d._-]*"))
+    def _open_new(self, listing: _Listing, file: OpenFile, stack: ExitStack) -> list[OpenFile]:
+        """The listed files that may have lines of `file`, or later ones, oldest first."""
+        known, held = set(self._backups.values()), {one.inode for one in (file, *self._old_files)}
+        is_renamed = not self._is_at_its_path(file)
+        paths = [
+            path
+            for path, (inode, changed_ns) in listing.items()
+            if (inode, changed_ns) not in known and inode not in held
+            # A renamed file may still be written to, so that its time says nothing.
+            if changed_ns >= file.changed_ns or (is_renamed and path.suffix != ".gz")
+            if not (path.suffix == ".gz" and path.with_suffix("") in listing)  # It is being packed.
+        ]
+        # Of those that changed in one tick of the clock, LOG.2 is older than LOG.1.
+        paths.sort(key=lambda path: (listing[path][1], _order_of(path)))
+        others = [path for path in paths if not self._backup_name.fullmatch(path.name)]
+        read_ends = {*self._ends, *(one.end() for one in self._old_files)}
+        opened = []
+        for path in (path for path in paths if path not in others[:-_MOST_OTHER_COPIES]):
+            try:
+                backup = OpenFile(path, is_packed=path.suffix == ".gz")
+            except FileNotFoundError:
+                raise
+            except OSError:
+                if path not in others:
+                    self._wait_or_give_up()
+                continue
+            if backup.end() in read_ends:
+                backup.close()
+            else:
+                opened.append(stack.enter_context(closing(backup)))
+        return opened
+
+    def _wait_or_give_up(self) -> None:
+        """Ends this look with OSError, unless that has been done too often."""
+        self._looks_waited += 1
+        if self._looks_waited <= _PATIENT_LOOKS:
+            raise OSError(f"The backups of {self._path} cannot be read now.")
+        self.may_have_lost_lines = True
+
+    def _backups_in(self, listing: _Listing) -> _Listing:
+        return {path: key for path, key in listing.items() if self._backup_name.fullmatch(path.name)}
 
     def _list(self, name: re.Pattern[str]) -> _Listing:
         listing = {}
@@ -192,5 +235,6 @@ class RotatingTail:
         return listing
 
 
-def _backup_number(path: Path) -> int:
-    return int(path.suffix[1:]) if path.suffix[1:].isdigit() else 0
+def _order_of(path: Path) -> tuple[int, str]:
+    number = path.name.removesuffix(".gz").rpartition(".")[2]
+    return -int(number) if number.isdecimal() else 0, path.name

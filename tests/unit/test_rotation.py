@@ -2,13 +2,18 @@
 
 import gzip
 import logging.handlers
+import queue
 import tempfile
 from contextlib import closing
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from gputui.events import Notice
+from gputui.protocol.notices import why_no_pass
+from gputui.recorder.follower import Follower
 from gputui.runs.rotation import RotatingTail
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None, suppress_health_check=list(HealthCheck))
@@ -106,3 +111,65 @@ def test_an_overwritten_file_starts_on_a_new_line_however_long_it_is(tmp_path):
         read = news(tail)
         path.write_text("step 1 loss 0.5\n")
         assert (read + news(tail), tail.overwrites) == ("loss nan\nstep 1 loss 0.5\n", 1)
+
+
+def pack_and_remove(path, backup):
+    Path(f"{backup}.gz").write_bytes(gzip.compress(path.read_bytes()))
+    path.unlink()
+    path.touch()
+
+
+@seeded
+@given(
+    st.sampled_from([rename, pack_and_remove, copy_and_truncate, pack_and_truncate]),
+    st.sampled_from(["train.log-202601{:02}", "train.2026-01-01_10-{:02}.log"]),
+    st.lists(st.sampled_from(["write", "rotate", "look"]), max_size=25),
+)
+def test_rotations_and_looks_in_any_order_lose_nothing(tmp_path, rotate, backup, actions):
+    path = Path(tempfile.mkdtemp(dir=tmp_path), "train.log")
+    path.touch()
+    with closing(RotatingTail(path)) as tail:
+        read = written = ""
+        for index, action in enumerate([*actions, "write", "look"]):
+            if action == "write":
+                append(path, f"step {index}\n")
+                written += f"step {index}\n"
+            elif action == "rotate":
+                rotate(path, path.with_name(backup.format(index)))
+            else:
+                read += news(tail)
+    assert (read, tail.may_have_lost_lines) == (written, False)
+
+
+@pytest.mark.parametrize("rotate", [rename, pack_and_remove, copy_and_truncate])
+def test_a_backup_that_is_gone_before_it_was_seen_is_a_loss(tmp_path, rotate):
+    (path := tmp_path / "train.log").write_text("one\n")
+    with closing(RotatingTail(path)) as tail:
+        read = news(tail)
+        for line in ("two\n", "three\n", "four\n"):
+            append(path, line)
+            rotate(path, tmp_path / "train.log.1")
+        assert (read + news(tail)).endswith("four\n")
+        assert tail.may_have_lost_lines
+
+
+def test_a_backup_that_is_being_packed_is_waited_for(tmp_path):
+    (path := tmp_path / "train.log").write_text("one\n")
+    with closing(RotatingTail(path)) as tail:
+        read, packed = news(tail), gzip.compress(b"two\n")
+        rename(path, tmp_path / "train.log.2")
+        (tmp_path / "train.log.1.gz").write_bytes(packed[:-6])
+        append(path, "three\n")
+        read += news(tail)
+        (tmp_path / "train.log.1.gz").write_bytes(packed)
+        assert (read + news(tail), tail.may_have_lost_lines) == ("one\ntwo\nthree\n", False)
+
+
+def test_lost_lines_bar_a_pass(tmp_path):
+    (path := tmp_path / "train.log").write_text("step 1 loss 3\nstep 2 loss 2\n")
+    records = queue.Queue()
+    follower = Follower(path, None, records.put)
+    records.get()
+    path.write_text("step 9 loss 1\n")
+    follower.finish(meanwhile=lambda: None)
+    assert any(why_no_pass(one.topic) for one in records.queue if isinstance(one, Notice))
