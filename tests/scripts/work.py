@@ -251,6 +251,115 @@ def episodes():
         yield update(optimizer, -torch.stack(chances).sum()), None, None
 
 
+class Translator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.head = nn.Embedding(VOCABULARY, 16), nn.Linear(16, 900)
+        self.body = nn.Transformer(16, 2, 1, 1, 32, batch_first=True)
+
+    def forward(self, source, target):
+        return self.head(self.body(self.words(source), self.words(target)))
+
+
+@loop
+def two_lengths():
+    model, draw = Translator().to(DEVICE), random.Random(0)
+    optimizer = adam(model)
+    for _ in range(STEPS):
+        source, target = ids(4, draw.randint(20, 90)), ids(4, draw.randint(5, 30))
+        yield update(optimizer, model(source, target).square().mean()), 4, source.numel() + target.numel()
+
+
+@loop
+def resized():
+    model = nn.Sequential(convolutions(), mlp(16, 512, 512, 4))
+    optimizer = adam(model)
+    for step in range(STEPS):
+        side = 8 if step < 5 else 24
+        yield update(optimizer, model(noise(6, 3, side, side)).square().mean()), 6, None
+
+
+@loop
+def contrastive():
+    left, right = mlp(8, 8), mlp(8, 8)
+    optimizer = adam(left, right)
+    for step in range(STEPS):
+        rows = 20 if step < 5 else 20 + 3 * step
+        yield update(optimizer, (left(noise(rows, 8)) @ right(noise(rows, 8)).T).square().mean()), rows, None
+
+
+class Skipping(nn.Sequential):
+    draw = random.Random()
+
+    def forward(self, x):
+        for place, layer in enumerate(self):
+            x = layer(x) if place < 2 or self.draw.random() < 0.5 else x
+        return x
+
+
+@loop
+def dropped_layers():
+    model = frozen(Skipping(*(mlp(32, 32, 32) for _ in range(5))), "0")
+    model.draw.seed(0)
+    optimizer = adam(model)
+    for _ in range(STEPS):
+        yield update(optimizer, model(noise(6, 32)).square().mean()), 6, None
+
+
+class Masked(nn.Sequential):
+    def forward(self, x, chosen):
+        return self[1](self[0](x)[chosen])
+
+
+@loop
+def masked():
+    model = Masked(mlp(8, 8), mlp(8, 500))
+    optimizer = adam(model)
+    SIZES["flops_per_step"] = None
+    for step in range(STEPS):
+        chosen = torch.arange(40, device=DEVICE) < (4 if step < 5 else 30)
+        yield update(optimizer, model(noise(40, 8), chosen).square().mean()), 40, None
+
+
+@loop
+def same_batch_twice():
+    model = Gpt()
+    optimizer = adam(model)
+    for _ in range(STEPS):
+        batch = ids(4, 16)
+        model(batch).backward()
+        yield update(optimizer, model(batch)), None, None
+
+
+@loop
+def slices_of_a_batch():
+    model, batch = Gpt(), ids(8, 16)
+    optimizer = adam(model)
+    for _ in range(STEPS):
+        model(batch[:4]).backward()
+        loss = model(batch[4:])
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield loss.item(), 8, 8 * 16
+
+
+@loop
+def chunked_loss():
+    body, head = mlp(8, 16), mlp(16, 64)
+    optimizer = adam(body, head)
+    for _ in range(STEPS):
+        hidden = body(noise(6, 12, 8))
+        cut = hidden.detach().requires_grad_()
+        for chunk in cut.split(4, dim=1):
+            loss = head(chunk).square().mean()
+            loss.backward()
+        hidden.backward(cut.grad)
+        optimizer.step()
+        optimizer.zero_grad()
+        yield loss.item(), None, None
+
+
 class OwnProduct(torch.autograd.Function):
     @staticmethod
     def forward(context, x, weight):

@@ -17,7 +17,12 @@ from support.commands import SCRIPTS, gputui, script, strict_json, verdict_of
 TRANSFORMERS = ["gpt", "lengths", "checkpointed", "reentrant", "partly_frozen"]
 COMPILED = ["compiled", "compiled_frozen", "compiled_blocks"]
 OTHERS = ["images", "backbone", "unfreezing", "by_hand", "sequence_first", "recommender", "gan", "q_learning"]
-LOOPS = [*TRANSFORMERS, *COMPILED, *OTHERS, "episodes", "own_kernel"]
+UNEVEN = ["two_lengths", "resized", "contrastive", "dropped_layers", "masked"]
+SEVERAL_PASSES = ["same_batch_twice", "slices_of_a_batch", "chunked_loss"]
+LOOPS = [*TRANSFORMERS, *COMPILED, *OTHERS, *UNEVEN, *SEVERAL_PASSES, "episodes", "own_kernel"]
+UNTIMED = {"unfreezing": 6, "q_learning": 6, "partly_frozen": 5, "resized": 3, "masked": 3}
+UNTIMED |= {"two_lengths": 9, "contrastive": 6, "dropped_layers": 6, "chunked_loss": 3}
+"""The most steps that a loop may lose from its timing, where that is more than the warm-up."""
 PROFILED = {
     "checkpointed": ({"products", "attention", "normalization", "elementwise"}, "blocks.1.mlp.0"),
     "images": ({"products", "convolutions", "normalization", "elementwise"}, "0.3"),
@@ -48,7 +53,7 @@ def assert_counted_right(device, name, bare):
         for step, row in zip(bare["steps"], rows, strict=True)
         if not (row["warmup"] or row.get("profiled"))
     ]
-    assert len(timed) >= len(bare["steps"]) - (6 if name in ("unfreezing", "q_learning") else 2)
+    assert len(timed) >= len(bare["steps"]) - UNTIMED.get(name, 2)
     flops, samples, tokens = (
         None if None in one else statistics.mean(one) for one in zip(*timed, strict=True)
     )

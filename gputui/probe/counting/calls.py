@@ -7,6 +7,7 @@ import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from threading import get_ident
 from types import FrameType
 from typing import Any
@@ -18,6 +19,7 @@ from torch.nn.modules.conv import _ConvNd
 from gputui.probe import modules
 from gputui.probe.counting.compiled import CompiledGraph, Sized
 from gputui.probe.counting.formulas import Flops, Uncountable
+from gputui.probe.counting.inputs import Identity, tensors_in
 from gputui.probe.counting.observer import Observer
 from gputui.probe.counting.signs import Lookup
 
@@ -29,6 +31,8 @@ _OVER_SEQUENCES = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
 _NOTED = (nn.Embedding, _ConvNd, *_OVER_SEQUENCES)
 _MAIN_INPUTS = ("input_ids", "inputs_embeds", "pixel_values", "input_values", "input_features")
 _MOST_CALLS = 5_000
+_MOST_INPUTS = 8
+_MOST_DETAILED_CALLS = 32
 _MOST_OBSERVED_CALLS = 32
 _MOST_NOTED_ACTIONS = 16
 _MOST_MODELS = 1_000
@@ -49,6 +53,11 @@ class Model:
             for one in layers
         )
 
+    def count_frozen(self) -> int:
+        module = self.module() if self.module else None
+        layers = () if module is None else modules.parts_of(module)
+        return sum(not one.requires_grad for layer in layers for one in modules.own_weights(layer).values())
+
 
 @dataclass(eq=False)
 class ModelCall:
@@ -64,6 +73,10 @@ class ModelCall:
     takes_ids: bool = False
     continues_a_graph: bool = False
     """Whether its input needs a gradient."""
+    shapes: tuple[tuple[int, ...], ...] = ()
+    """Those of all its inputs."""
+    inputs: Sequence[Identity] = ()
+    """Empty unless it starts a graph."""
     lookups: list[Lookup] = field(default_factory=list)
     batch: int | None = None
     """The size of the batch, as the first layer over sequences has seen it."""
@@ -130,7 +143,7 @@ class CallLog:
         variables = frame.f_locals
         tensor = _main_input(variables["args"], variables["kwargs"])
         if not outer:
-            self._begin(module, tensor)
+            self._begin(module, tensor, (variables["args"], variables["kwargs"]))
         if self._open and tensor is not None:
             self._note_layer(self._open, module, tuple(tensor.shape))
 
@@ -142,7 +155,7 @@ class CallLog:
         holder = arguments[graph.weights[0]] if graph.weights else graph
         model = self._known(holder) or self._add(Model(holder, [arguments[at] for at in graph.weights]))
         tensor = None if graph.first_input is None else arguments[graph.first_input]
-        call = self._keep(model, tensor, is_training=True)
+        call = self._keep(model, tensor, tensor, is_training=True)
         call.compiled = sized = graph.at(arguments)
         call.lookups, call.batch, call.uncountable = sized.lookups, sized.batch, graph.uncountable
         return call
@@ -154,7 +167,7 @@ class CallLog:
         model = self._known(module)
         return bool(model and model.is_trained and module.training)
 
-    def _begin(self, module: nn.Module, tensor: torch.Tensor | None) -> None:
+    def _begin(self, module: nn.Module, tensor: torch.Tensor | None, inputs: Any) -> None:
         model = self._known(module)
         if model is None:
             layers = modules.parts_of(module)
@@ -163,16 +176,23 @@ class CallLog:
                 return
             model = self._add(Model(module, weights, layers))
         self._close()
-        self._open = call = self._keep(model, tensor, is_training=module.training)
+        self._open = call = self._keep(model, tensor, inputs, is_training=module.training)
         if (model, call.has_grad) in self.to_observe and self._observed_calls < _MOST_OBSERVED_CALLS:
             self._observed_calls += 1
             self.has_observed |= self.observer.start()
 
-    def _keep(self, model: Model, tensor: torch.Tensor | None, *, is_training: bool) -> ModelCall:
+    def _keep(
+        self, model: Model, tensor: torch.Tensor | None, inputs: Any, *, is_training: bool
+    ) -> ModelCall:
         shape = () if tensor is None else tuple(tensor.shape)
         call = ModelCall(model, torch.is_grad_enabled(), is_training, shape, next_node())
         if tensor is not None:
             call.takes_ids, call.continues_a_graph = not tensor.is_floating_point(), tensor.requires_grad
+        if len(self._calls) < _MOST_DETAILED_CALLS:
+            tensors = list(islice(tensors_in(inputs), _MOST_INPUTS))
+            call.shapes = tuple(tuple(one.shape) for one in tensors)
+            if call.has_grad and not call.continues_a_graph:
+                call.inputs = [Identity(one) for one in tensors]
         if len(self._calls) >= _MOST_CALLS:
             dropped, self._calls = self._calls[: _MOST_CALLS // 2], self._calls[_MOST_CALLS // 2 :]
             self._is_complete &= not any(one.has_grad for one in dropped)

@@ -2,26 +2,46 @@
 
 In a step that is listened to, the calls of models are noted with the shapes of their inputs. That is cheap.
 The first pass of each kind also has its graph read, which is not, so that step is left out of the timing.
-Later passes of the kind are scaled from it. No step that takes the shortcut is listened to.
+Later passes of the kind are scaled from it, and a few are read to check that. No step that takes the
+shortcut is listened to.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import Any, TypeVar, cast
 
 import torch
 from torch._guards import TracingContext
 
-from gputui.probe import failure, modules
+from gputui.probe import failure
+from gputui.probe.counting import parameters
 from gputui.probe.counting.calls import CallLog, Model, ModelCall, caller_of_the_listener, next_node
 from gputui.probe.counting.compiled import CompiledGraph
 from gputui.probe.counting.formulas import Uncountable
 from gputui.probe.counting.nodes import Pass
-from gputui.probe.counting.plans import PassCount, Size, Span, samples_of, span_of
-from gputui.probe.counting.tally import SeenPass, Tally, calls_beside, without_evaluations
+from gputui.probe.counting.planner import Kind, Planner, kind_of
+from gputui.probe.counting.plans import (
+    PassCount,
+    Shapes,
+    Size,
+    Span,
+    have_same_inputs,
+    outline_of,
+    shapes_of,
+    span_of,
+)
+from gputui.probe.counting.scaling import Scaling
+from gputui.probe.counting.tally import (
+    SeenPass,
+    Tally,
+    calls_beside,
+    samples_in,
+    tokens_in,
+    without_evaluations,
+)
 from gputui.probe.steps.forward import ModuleCalls
 from gputui.probe.steps.losses import BackwardCall
 from gputui.probe.steps.tracker import WARMUP_STEPS, StepTracker
@@ -29,13 +49,11 @@ from gputui.probe.watcher import watcher
 from gputui.protocol.facts import Facts
 from gputui.protocol.series import StepSeries
 
-_MOST_READINGS = 12
-"""How many graphs are read after the warm-up. Each costs the statistics a step."""
 _MOST_OBSERVED_STEPS = 6
 _MOST_TRIES = 100
 """The observer cannot run while the script has a profiler of its own."""
 _MOST_PASSES = 4_096
-_MANY_CALLS = 16
+_PASSES_COMPARED = 4
 _VARYING_STEPS = 1_000
 """Where the steps differ in size, so many are all listened to before sampling takes over."""
 
@@ -63,15 +81,14 @@ class WorkCounter:
         """The plan of the pass under way, if its graph has just been read."""
         self._calls, self._log, self._tally = calls, CallLog(), Tally()
         self._is_off = self._sees_modules = self._has_read = False
-        self._plans: dict[Hashable, PassCount] = {}
-        self._latest_plans: dict[Hashable, PassCount] = {}
-        """By the models alone, for when no more graphs are read."""
-        self._readings = self._observed_steps = self._tries = self._steps = 0
+        self._planner = Planner()
+        self._observed_steps = self._tries = self._steps = 0
         self._listen_until = 0
         self._passes: list[SeenPass | None] = []
         """Those since the last update. None is one that could not be counted."""
         self._counted: list[Span] = []
         self._size = Size()
+        self._shapes: Shapes = ()
         self._node_at_last_pass = 0
         self._trained: set[int] = set()
         self._compiled_weights: set[int] = set()
@@ -160,9 +177,10 @@ class WorkCounter:
         sums = self._step[1]
         seen = [one for one in passes if one] if self.is_listening and all(passes) else []
         trained_on = [one for one in seen if one.trains]
-        counts = {StepSeries.FLOPS: self._flops(seen), StepSeries.TOKENS: self._tokens(trained_on)}
+        tokens = None if self._varies_unseen else tokens_in(trained_on)
+        counts = {StepSeries.FLOPS: self._flops(seen), StepSeries.TOKENS: tokens}
         if wants_samples:
-            counts[StepSeries.SAMPLES] = self._samples(trained_on, alone=alone)
+            counts[StepSeries.SAMPLES] = samples_in(trained_on, alone=alone)
         for name, count in counts.items():
             if name not in sums:
                 sums[name] = count
@@ -229,9 +247,10 @@ class WorkCounter:
 
     def _see(self, backward: BackwardCall, calls: list[ModelCall], trains: bool) -> SeenPass | None:
         with_grad = [call for call in calls if call.has_grad]
-        plan = self._plan(backward, with_grad)
-        if plan is None:
+        found = self._plan(backward, with_grad)
+        if found is None:
             return None
+        plan, scaling = found
         used = plan.used(with_grad)
         beside = calls_beside(calls, used, self._trained)
         self._tally.note(calls)
@@ -239,33 +258,51 @@ class WorkCounter:
             call.model.is_trained = True
         self._counted += map(span_of, (*used, *(beside or ())))
         if used:  # A pass with no calls of its own works on the inputs of the one before.
-            self._size = Size.of(used, plan.table)
-        if plan is self.reading:
-            plan.size = self._size
-        return SeenPass(plan, with_grad, used, beside, self._size, trains)
+            self._size, self._shapes = Size.of(used, plan.table), shapes_of(used)
+        if was_read := plan is self.reading:
+            plan.size, plan.shapes = self._size, self._shapes
+        earlier = (one.used for one in self._passes[-_PASSES_COMPARED:] if one and one.trains)
+        repeats = any(have_same_inputs(used, others) for others in earlier)
+        return SeenPass(
+            plan, with_grad, used, beside, self._size, self._shapes, scaling, was_read, trains, repeats
+        )
 
-    def _plan(self, backward: BackwardCall, calls: list[ModelCall]) -> PassCount | None:
-        """The plan for passes like this one. How many nodes the calls have made shows a change in a model."""
-        models: Hashable = tuple((call.model, call.continues_a_graph) for call in calls), len(backward.inputs)
-        nodes: Hashable = tuple(span_of(call)[1] - call.first_node for call in calls)
-        if len(calls) > _MANY_CALLS:  # As in an episode, whose length varies.
-            models, nodes = frozenset(call.model for call in calls), None
-        elif not (calls and self._sees_modules):
-            nodes = next_node() - self._node_at_last_pass, not calls and len(self._passes)
-        plan, is_warm = self._plans.get((models, nodes)), self._steps >= WARMUP_STEPS
-        if plan and (is_warm or calls):
-            return plan
-        if is_warm and self._readings >= _MOST_READINGS:
-            return self._latest_plans.get(models)
-        self._readings += is_warm
+    def _plan(
+        self, backward: BackwardCall, calls: list[ModelCall]
+    ) -> tuple[PassCount, Scaling | None] | None:
+        """The plan for passes like this one, and the readings that its FLOPs come from."""
+        planner, nodes = (
+            self._planner,
+            (next_node() - self._node_at_last_pass, not calls and len(self._passes)),
+        )
+        kind = kind_of(calls, len(backward.inputs), None if calls and self._sees_modules else nodes)
+        known = planner.kinds.get(kind)
+        if known is None:
+            if not planner.may_read_new_kind(self._steps):
+                return planner.stand_in(kind)
+        elif not self._wants_check(kind, known.latest.used(calls)):
+            return known.latest, known
         self._has_read = True
         self.reading = PassCount(Pass(backward.outputs, backward.inputs), calls, self._counted)
-        if plan and plan.backward != self.reading.backward and not plan.size.values:
+        if (
+            known
+            and not (calls or known.latest.size.values)
+            and known.latest.backward != self.reading.backward
+        ):
             self._varies_unseen = True
             self._say_uncountable("steps that differ, with no input that shows their size")
-        self._plans[models, nodes] = self._latest_plans[models] = self.reading
         self._trained |= self.reading.leaves
-        return self.reading
+        return self.reading, planner.add(kind, self.reading, self._steps)
+
+    def _wants_check(self, kind: Kind, used: list[ModelCall]) -> bool:
+        is_all_compiled = used and all(call.compiled for call in used)
+        if is_all_compiled and not self._planner.kinds[kind].latest.backward.total:
+            return False
+        if self._has_no_flops and self._steps >= WARMUP_STEPS:
+            return False
+        if any(call.observed is not None for call in used):  # The step is left out of the timing anyway.
+            return True
+        return self._planner.wants_check(kind, shapes_of(used) if used else self._shapes, self._steps)
 
     def _flops(self, passes: list[SeenPass]) -> float | None:
         if self._has_no_flops or not passes:
@@ -283,27 +320,15 @@ class WorkCounter:
         """Once Dynamo is at work, a frozen layer that runs outside its graphs cannot be seen."""
         self._has_looked_for_hidden_models = self._has_read = True
         seen = self._trained.union(self._compiled_weights, *(one.plan.leaves for one in passes))
-        for layer in modules.all_modules():
-            for weight in modules.own_weights(layer).values():
-                if id(weight) not in seen and _could_be_run(weight):
-                    raise Uncountable("a layer that may run without gradients beside compiled code")
-
-    def _tokens(self, passes: list[SeenPass]) -> float | None:
-        return None if self._varies_unseen else sum(one.plan.tokens(one.calls) or 0 for one in passes) or None
-
-    def _samples(self, passes: list[SeenPass], *, alone: bool) -> float | None:
-        """A GAN shows its discriminator real and made-up samples, in one pass or in two."""
-        counts = [samples_of(one.used, most_repeats=1 if alone else 3) for one in passes if one.used]
-        if not counts or None in counts or (len(counts) > 1 and not alone):
-            return None
-        return sum(filter(None, counts))
+        if parameters.has_others_that_could_run(seen, watcher.device):
+            raise Uncountable("a layer that may run without gradients beside compiled code")
 
     def _note_sizes(self, passes: list[SeenPass], *, has_loader: bool) -> None:
         if self._listen_until or not (passes and passes[0].used):
             return
         # A loader's last batch is short, and the loader tells of that by itself.
-        first_axis, used = 1 if has_loader else 0, passes[0].used
-        shapes = [call.shape[first_axis:] for call in used]
+        used = passes[0].used
+        shapes = outline_of(used, first_axis=1 if has_loader else 0)
         if self._last_shapes.setdefault(used[-1].model, shapes) != shapes:
             self._listen_until = self._steps + _VARYING_STEPS
 
@@ -311,7 +336,3 @@ class WorkCounter:
         if not self._has_no_flops:
             self._has_no_flops = True
             watcher.facts(Facts(flops_unknown=reason))
-
-
-def _could_be_run(weight: Any) -> bool:
-    return not torch.nn.parameter.is_lazy(weight) and weight.dim() > 1 and weight.device == watcher.device

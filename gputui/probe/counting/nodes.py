@@ -17,6 +17,7 @@ from gputui.probe.graph import Graph, Node, leaf_of, operation, shape_of
 _HAS_NO_FORMULA = re.compile(
     r"Conv|Attention|Rnn|Lstm(?!Cell)|Mm|Matmul|Linear(?!\d)|Trilinear$|Add(bmm|mv)|Cdist|EuclideanDist|Sparse.*mm"
 )
+_SELECTIONS = ("IndexBackward", "IndexSelect", "MaskedSelect", "RepeatInterleave")
 _LIGHT_EXTENSIONS = re.compile(r"^torch::autograd::(?!CppNode)|ROI(Align|Pool)")
 _LIGHT_LIBRARIES = ("torch.", "deepspeed.runtime.zero.", "fairscale.nn.data_parallel.")
 """Their own autograd functions move tensors between ranks, or run hooks and nested passes."""
@@ -46,6 +47,10 @@ class Pass:
             return None
         needs = [self._needs_gradient(source) for source, _ in node.next_functions]
         return formula(node, needs)
+
+    def selects(self) -> bool:
+        """Whether it picks values by a mask or an index, so that the data may decide how much is done."""
+        return any(type(node).__name__.startswith(_SELECTIONS) for node in self.nodes)
 
     def signs(self) -> Signs:
         signs, names = Signs(), set()

@@ -70,3 +70,10 @@ def _is_a_copy(
 
 def _shapes(weights: dict[int, Any]) -> list[tuple[int, ...]]:
     return [tuple(weight.shape) for weight in weights.values() if not nn.parameter.is_lazy(weight)]
+
+
+def has_others_that_could_run(seen: set[int], device: Any) -> bool:
+    """Whether any module has a matrix on the device whose id is not among those seen."""
+    weights = (weight for layer in modules.all_modules() for weight in modules.own_weights(layer).values())
+    others = (one for one in weights if id(one) not in seen and not nn.parameter.is_lazy(one))
+    return any(one.dim() > 1 and one.device == device for one in others)

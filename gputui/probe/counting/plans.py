@@ -14,6 +14,9 @@ from gputui.probe.counting.signs import Lookup, token_lookup
 
 Span = tuple[int, int]
 """The numbers of some autograd nodes: the first, and the one after the last."""
+Shapes = tuple[tuple[int, ...], ...]
+
+MANY_CALLS = 16
 
 
 class Size(NamedTuple):
@@ -58,7 +61,14 @@ class PassCount:
         self._add(graph, counted, [span_of(call) for call in calls if call.compiled])
         self._tokens = self._find_tokens(graph, self._given_ids(calls)) if calls or not counted else None
         self.table = self._tokens.table if self._tokens else None
-        self.size = Size.of(used, self.table)
+        self.size, self.shapes = Size.of(used, self.table), shapes_of(used)
+        self.selects = graph.selects()
+        self.frozen = sum(model.count_frozen() for model in {call.model for call in used})
+        """How many weights of its models are frozen."""
+        is_cut_off = len(graph.graph.parameters) < len(self.leaves)
+        is_shared = any(_is_within(number, counted) for number in numbers)
+        self.is_a_part = (is_cut_off or is_shared) and all(call.continues_a_graph for call in used)
+        """Whether it starts from the activations of another pass, as a chunk of a loss does."""
 
     def used(self, calls: list[ModelCall]) -> list[ModelCall]:
         if self._used is None:
@@ -104,6 +114,31 @@ class PassCount:
             self.uncountable = str(error)
         except RuntimeError as error:  # A nested tensor has no shape, for one.
             self.uncountable = str(error).partition("\n")[0]
+
+
+def shapes_of(calls: Sequence[ModelCall]) -> Shapes:
+    """Those of all the inputs, and of the ids that are looked up, which a decoder may make for itself."""
+    if len(calls) > MANY_CALLS:
+        return (len(calls),), (sum(call.size for call in calls),)
+    shapes = [shape for call in calls for shape in call.shapes or (call.shape,) if shape]
+    return (*shapes, *(one.shape for call in calls for one in call.lookups[:4] if _is_batched(one, call)))
+
+
+def outline_of(calls: Sequence[ModelCall], first_axis: int) -> list[tuple[int, ...]]:
+    """What shows that two passes differ in size. A model that skips layers makes fewer nodes."""
+    few = calls[:MANY_CALLS]
+    nodes = tuple(end - first for first, end in map(span_of, few))
+    return [(len(calls), *nodes), *(shape[first_axis:] for shape in shapes_of(few))]
+
+
+def _is_batched(lookup: Lookup, call: ModelCall) -> bool:
+    """Positions are looked up once for the whole batch."""
+    return len(lookup.shape) > 1 and (lookup.shape[0] > 1 or call.shape[:1] == (1,))
+
+
+def have_same_inputs(calls: Sequence[ModelCall], others: Sequence[ModelCall]) -> bool:
+    ours, theirs = ([one for call in group for one in call.inputs] for group in (calls, others))
+    return bool(ours) and len(ours) == len(theirs) and all(a.is_same(b) for a, b in zip(ours, theirs))
 
 
 def span_of(call: ModelCall) -> Span:
