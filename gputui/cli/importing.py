@@ -51,10 +51,7 @@ def store_runs(config: Config, name: str | None, only: str | None, loss: str | N
                     raise
                 store.remove(folders.pop())
                 continue
-            # A log above the run's own folder is most likely the newest run's.
-            own_folder = log.path if log.path.is_dir() else log.path.parent
-            top = path.resolve() if log is logs[0] else own_folder
-            if path.is_dir() and (words := beside.error_beside(log, top)):
+            if path.is_dir() and (words := beside.error_beside(log, path.resolve())):
                 log_source.add_notice(folders[-1], Topic.UNKNOWN_ERROR, words)
         if not folders:
             raise NoMetrics(path, config.pattern)

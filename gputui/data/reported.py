@@ -1,6 +1,5 @@
 """The metrics that a script gave to libraries or printed, as they came."""
 
-import math
 from typing import NamedTuple
 
 from gputui import events
@@ -22,6 +21,8 @@ class Reported(dict[Key, Series]):
             key = Key(record.rank, record.by, name)
             series = self[key] if key in self else self.setdefault(key, Series())
             x = series.span[1] if len(series) else -1.0
-            for step, value in points:
-                x = x + _BETWEEN_VALUES if math.floor(x) == step else float(step)
-                series.append(x, value)
+            places = []
+            for step, _ in points:
+                x = x + _BETWEEN_VALUES if step <= x < step + 1 else step
+                places.append(x)
+            series.extend(places, [value for _, value in points])

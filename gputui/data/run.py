@@ -46,6 +46,8 @@ class RunData:
         """The latest word on a stop that is under way."""
         self.from_log: bool | None = None
         """Whether the steps were read from printed text. None until there are any."""
+        self.records = 0
+        """How many have been applied. What is worked out from a run holds until this changes."""
         self.damaged_lines = 0
         self.latest_t = meta.created
         self.live = False
@@ -124,6 +126,7 @@ class RunData:
 
     def apply(self, event: events.Event) -> None:
         """Takes in the next record."""
+        self.records += 1
         self.latest_t = max(self.latest_t, event.t)
         if self.steps_before:
             event = resuming.shifted(event, self.steps_before)

@@ -11,6 +11,7 @@ Mask = NDArray[np.bool_]
 
 _MAX_BLOCKS = 1024
 _MAX_WAITING = 4_000
+_QUICKER_BY_BLOCKS = 200_000
 
 
 class Series:
@@ -148,6 +149,13 @@ class Series:
         Each block's extremes, and a non-finite value if it has one.
         """
         indices = self._blocks.extremes(self.y)
+        return self._x_at(indices), self.y[indices]
+
+    def extremes(self) -> tuple[Floats, Floats]:
+        """A few points, in order, with the lowest and the highest finite one among them."""
+        if len(self) > _QUICKER_BY_BLOCKS or self.first_non_finite():
+            return self.outline()
+        indices = np.sort([self.y.argmin(), self.y.argmax()])
         return self._x_at(indices), self.y[indices]
 
     def means(self) -> tuple[Floats, Floats]:

@@ -17,7 +17,7 @@ def test_a_run_is_found_by_id_prefix_name_last_and_path():
         assert store.find(str(reference)).path == folder.path
 
 
-@pytest.mark.parametrize("name", ["profiled", "qwen-smoke"])
+@pytest.mark.parametrize("name", ["profiled", "qwen-smoke", "script-resumed"])
 def test_the_cache_changes_nothing_and_is_ignored_when_it_is_damaged_or_stale(monkeypatch, name):
     def described(run):
         series = {

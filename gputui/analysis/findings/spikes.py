@@ -106,7 +106,7 @@ def _causes(run: RunData, metrics: Metrics, spiked: Mask, lost_pct: float) -> di
     """The parts that the slow steps lose their time in, the largest first, with their shares."""
     if not metrics.time_pct:
         return {}
-    split = time_split.recent(run, len(spiked))
+    split = time_split.recent(run)
     slow, usual = split.of(spiked), split.of(~spiked)
     excess_ms = {phase: max(slow.mean_ms(phase) - usual.mean_ms(phase), 0) for phase in Phase}
     whole_ms = sum(excess_ms.values())

@@ -21,7 +21,7 @@ def input_bound(run: RunData, metrics: Metrics) -> Finding | None:
     waits = run.lead.series[StepSeries.DATA_MS]
     if min(len(waits), len(run.lead.timed_ms)) < _MIN_STEPS:
         return None
-    split = time_split.recent(run, timing.SAMPLE_SIZE)
+    split = time_split.recent(run)
     wait_ms, share_pct = split.mean_ms(Phase.DATA), split.share_pct(Phase.DATA)
     if metrics.time_pct and len(run.lead.timed_ms) <= timing.SAMPLE_SIZE:
         share_pct = metrics.time_pct[Phase.DATA]  # It has what follows the last step too.

@@ -48,18 +48,13 @@ class _Metric(NamedTuple):
     series: Series
 
 
-_chosen: WeakKeyDictionary[RunData, tuple[object, dict[str, Series]]] = WeakKeyDictionary()
+_chosen: WeakKeyDictionary[RunData, tuple[int, dict[str, Series]]] = WeakKeyDictionary()
 
 
 def curves(run: RunData) -> dict[str, Series]:
     """By name. A value belongs to step floor(x). Several in one step have fractions, and 0 is the start."""
-    metrics = _all_metrics(run)
-    state = (
-        run.steps_before,
-        [(one.name, one.by, len(one.series), one.series.y[-1:].tobytes()) for one in metrics],
-    )
-    if run not in _chosen or _chosen[run][0] != state:
-        _chosen[run] = state, _choose(metrics)
+    if run not in _chosen or _chosen[run][0] != run.records:
+        _chosen[run] = run.records, _choose(_all_metrics(run))
     return _chosen[run][1]
 
 
@@ -68,8 +63,8 @@ def summaries(run: RunData) -> dict[str, Summary]:
 
 
 def summary(series: Series) -> Summary:
-    steps, values = series.outline()
-    last, finite = float(values[-1]), np.isfinite(values)
+    steps, values = series.extremes()
+    last, finite = float(series.y[-1]), np.isfinite(values)
     if not finite.any():
         return Summary(last, None, None, None, None)
     steps, values = steps[finite], values[finite]

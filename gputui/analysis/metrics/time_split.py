@@ -5,10 +5,12 @@ are taken to be like the sampled steps of about their length. So a rare slow ste
 """
 
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from gputui.analysis.metrics import logged
+from gputui.analysis.timing import SAMPLE_SIZE
 from gputui.data.parts import Rank
 from gputui.data.run import RunData
 from gputui.data.series import Floats, Mask, Series
@@ -18,7 +20,6 @@ from gputui.protocol.series import PAUSES, Phase, StepSeries
 PARTS = tuple(Phase)
 _OTHER, _EVALUATION = PARTS.index(Phase.OTHER), PARTS.index(Phase.EVALUATION)
 _CLASSES_PER_DOUBLING = 2
-_MOST_STEPS_WHILE_LIVE = 20_000
 _BLOCK = 500_000
 
 
@@ -37,13 +38,16 @@ class Split(NamedTuple):
         return Split(self.steps[chosen], self.parts_ms[chosen])
 
 
+_recent: WeakKeyDictionary[RunData, tuple[int, Split]] = WeakKeyDictionary()
+
+
 def shares_pct(run: RunData) -> dict[str, float] | None:
     """The share of each part. While a run is live, it is that of its latest steps."""
     timed = run.lead.timed_ms
     if not (len(timed) and len(run.lead.series[StepSeries.FORWARD_MS])):
         return None
     if run.live and not run.ended:
-        totals_ms = recent(run, _MOST_STEPS_WHILE_LIVE).parts_ms.sum(axis=0)
+        totals_ms = recent(run).parts_ms.sum(axis=0)
     else:
         starts = np.arange(timed.span[0] - 1, timed.span[1], _BLOCK)
         blocks = (_split(run, *timed.between(at, at + _BLOCK)) for at in starts)
@@ -56,9 +60,11 @@ def shares_pct(run: RunData) -> dict[str, float] | None:
     return {str(phase): 100 * float(ms) / whole_ms for phase, ms in zip(PARTS, totals_ms, strict=True)}
 
 
-def recent(run: RunData, count: int) -> Split:
-    """The parts of the last timed steps."""
-    return _split(run, *run.lead.timed_ms.latest(count))
+def recent(run: RunData) -> Split:
+    """The parts of the last timed steps. A verdict asks for them several times."""
+    if run not in _recent or _recent[run][0] != run.records:
+        _recent[run] = run.records, _split(run, *run.lead.timed_ms.latest(SAMPLE_SIZE))
+    return _recent[run][1]
 
 
 def _split(run: RunData, steps: Floats, step_ms: Floats) -> Split:

@@ -99,5 +99,5 @@ def _is_on_the_loss_chart(run: RunData, name: str) -> bool:
 
 
 def _is_constant(series: Series) -> bool:
-    values = series.outline()[1]
+    values = series.extremes()[1]
     return bool((values == values[0]).all() or np.isnan(values).all())
