@@ -33,7 +33,7 @@ def fatal(run: RunData) -> Cause | None:
 
 def describe(run: RunData, stall: StallReport) -> str:
     if not run.traits.runs_here:
-        return f"the log has had no step since {stall.step - 1:,}, for {stall.seconds:.0f} s. The job may have died."
+        return f"the log has had no new step for {stall.seconds:.0f} s. The job may have died."
     number = _culprit(run, stall)
     stack = stall.stacks[number]
     who = f"rank {number}" if len(stall.stacks) > 1 else "it"

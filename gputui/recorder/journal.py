@@ -4,6 +4,7 @@ import os
 import tempfile
 import threading
 import time
+import weakref
 from contextlib import suppress
 
 from gputui import events
@@ -20,6 +21,8 @@ class Journal:
         self._folder = folder
         self._path = folder.events_path(node)
         self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        # The app may import many logs. A recorder's threads may write until its very end.
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
         self._backlog = bytearray()
         self._lock = threading.Lock()
         self._overflowed = False
