@@ -27,7 +27,7 @@ def terms_of(shapes: Shapes) -> Vector:
     return [1, rows, rows**2, *sizes, *pairs]
 
 
-class Fit:
+class FlopsFit:
     def __init__(self) -> None:
         self._units: Vector = []
         """The first terms. All are divided by them, so that the large ones do not drown the small."""

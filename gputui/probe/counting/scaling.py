@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gputui.probe.counting.fit import Fit, terms_of
+from gputui.probe.counting.fit import FlopsFit, terms_of
 from gputui.probe.counting.formulas import Uncountable
 from gputui.probe.counting.plans import PassCount, Shapes, Size
 
@@ -39,7 +39,7 @@ class Scaling:
         self._read: dict[Shapes, Estimate] = {}
         self._ratios: list[float] = []
         """Each reading's FLOPs, over those that scaling the first one gives."""
-        self._fit = Fit()
+        self._fit = FlopsFit()
         self._fit_errors: list[float] = []
         self._depends_on_data = self._was_short = False
         self._passes = self._short_batches = 0
