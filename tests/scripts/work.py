@@ -265,6 +265,8 @@ class Translator(nn.Module):
 def two_lengths():
     model, draw = Translator().to(DEVICE), random.Random(0)
     optimizer = adam(model)
+    # With `warn_only`, the backward pass of a card's fused attention is free to differ from run to run.
+    torch.use_deterministic_algorithms(True)
     for _ in range(STEPS):
         source, target = ids(4, draw.randint(20, 90)), ids(4, draw.randint(5, 30))
         yield update(optimizer, model(source, target).square().mean()), 4, source.numel() + target.numel()
@@ -387,6 +389,7 @@ def own_kernel():
 
 def run(name):
     torch.manual_seed(0)
+    torch.use_deterministic_algorithms(True, warn_only=True)
     SIZES.clear()
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
@@ -410,7 +413,6 @@ def truth(name):
 
 
 os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-torch.use_deterministic_algorithms(True, warn_only=True)
 if sys.argv[2] == "--bare":
     print(json.dumps({name: {"result": run(name), "steps": truth(name), **SIZES} for name in sys.argv[3:]}))
 else:

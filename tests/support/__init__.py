@@ -1,1 +1,6 @@
 """Helpers for the tests."""
+
+import pytest
+
+# Or a failed assertion in one of these would not show its values.
+pytest.register_assert_rewrite("support.reporting", "support.work")
