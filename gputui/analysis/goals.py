@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from gputui.analysis.metrics.logged import VAL_LOSS
 from gputui.analysis.metrics.table import METRICS
 from gputui.analysis.verdict import Verdict
 from gputui.errors import UsageError
@@ -14,7 +15,6 @@ from gputui.protocol.series import StepSeries
 from gputui.units import number
 
 LOSS = str(StepSeries.LOSS)
-VAL_LOSS = str(StepSeries.VAL_LOSS)
 
 _SYNONYMS = {
     **dict.fromkeys(("valid", "validation", "eval", "evaluation", "dev"), "val"),

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from gputui.analysis.checks import Checked
-from gputui.analysis.metrics.logged import last_models_validation
+from gputui.analysis.metrics.logged import is_well_above_its_best, last_models_validation
 from gputui.analysis.metrics.loss import decrease_pct
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Cause, Status
@@ -87,7 +87,7 @@ def _finite_losses(metrics: Metrics) -> str:
 def _validation(run: RunData) -> str:
     """A sentence, for a run whose training loss would give too good a picture."""
     values = last_models_validation(run)[1]
-    if not len(values) or not values[-1] > values.min() + 0.1 * abs(values.min()):
+    if not len(values) or not is_well_above_its_best(values[-1], values.min()):
         return ""
     return f" Its validation loss ended at {number(values[-1])}, and was {number(values.min())} at its best."
 

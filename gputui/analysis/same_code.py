@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from gputui.analysis.verdict import Provenance, Verdict
+from gputui.units import in_words
 
 _DIGITS = 10
 _PARTS = {"commit": "the commit", "script hash": "the script", "uncommitted": "the uncommitted changes"}
@@ -26,5 +27,4 @@ def differences(verdicts: Sequence[Verdict]) -> dict[str, list[str | None]]:
 
 def what_differs(verdicts: Sequence[Verdict]) -> str | None:
     """As in "the commit and the script"."""
-    parts = [_PARTS[part] for part in differences(verdicts)]
-    return f"{', '.join(parts[:-1])} and {parts[-1]}" if len(parts) > 1 else next(iter(parts), None)
+    return in_words([_PARTS[part] for part in differences(verdicts)]) or None

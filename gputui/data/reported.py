@@ -19,7 +19,9 @@ class Reported(dict[Key, Series]):
     def add(self, record: events.Logged) -> None:
         for name, points in record.values.items():
             key = Key(record.rank, record.by, name)
-            series = self[key] if key in self else self.setdefault(key, Series())
+            if key not in self:
+                self[key] = Series()
+            series = self[key]
             x = series.span[1] if len(series) else -1.0
             places = []
             for step, _ in points:

@@ -23,6 +23,7 @@ from gputui.logs.trainer import TrainerSteps
 from gputui.plaintext import plain
 from gputui.protocol.logged import stored_name
 from gputui.protocol.notices import Topic
+from gputui.protocol.reporters import Witness
 from gputui.protocol.series import Source, StepSeries
 
 MAX_LINE_CHARS = 4_000
@@ -86,7 +87,7 @@ class LogReader:
         self._complained = 0
         self._fed_at = 0.0
         self._follows_a_frame = False
-        self._progress = events.Progress(t=0, by="log")
+        self._progress = events.Progress(t=0, by=Witness.LOG)
         self._spoke_of_the_loss = False
 
     def feed(self, data: bytes) -> None:
@@ -144,7 +145,7 @@ class LogReader:
         epoch, epoch_step = self.axis.epoch or (None, None)
         progress = events.Progress(
             t=0,
-            by="log",
+            by=Witness.LOG,
             total_steps=steps,
             total_epochs=length.epochs,
             steps_per_epoch=length.steps_per_epoch,

@@ -77,8 +77,9 @@ def harmless(monkeypatch):
 
 def test_the_scenes_cover_every_screen():
     sources = [path.read_text() for path in (ROOT / "gputui" / "tui" / "screens").glob("*.py")]
-    screens = re.findall(r"class (\w+)\((?:Page|FilteredPage|Dialog|CommandPalette)\b", "".join(sources))
-    assert set(screens) - {"FilteredPage"} == set(SCENES)
+    bases = "Page|FilteredPage|Dialog|SearchDialog|CommandPalette"
+    screens = re.findall(rf"class (\w+)\((?:{bases})\b", "".join(sources))
+    assert set(screens) - {"FilteredPage", "SearchDialog"} == set(SCENES)
 
 
 @pytest.mark.parametrize(

@@ -199,3 +199,7 @@ def last_models_validation(run: RunData) -> tuple[Floats, Floats]:
     warm_ups = run.lead.series[StepSeries.WARMUP].x
     start = warm_ups[-1] if len(warm_ups) and warm_ups[-1] > run.steps_before + len(warm_ups) else -1
     return (curves(run).get(VAL_LOSS) or Series()).between(start - 0.5, 2**53)
+
+
+def is_well_above_its_best(loss: float, best: float) -> bool:
+    return loss > best + 0.1 * abs(best)

@@ -31,8 +31,8 @@ class Split(NamedTuple):
     def mean_ms(self, phase: Phase) -> float:
         return float(self.parts_ms[:, PARTS.index(phase)].mean())
 
-    def share_pct(self, *phases: Phase) -> float:
-        return 100 * sum(map(self.mean_ms, phases)) / float(self.parts_ms.sum(axis=1).mean() or 1)
+    def share_pct(self, phase: Phase) -> float:
+        return 100 * self.mean_ms(phase) / float(self.parts_ms.sum(axis=1).mean() or 1)
 
     def of(self, chosen: slice | Mask) -> "Split":
         return Split(self.steps[chosen], self.parts_ms[chosen])

@@ -45,7 +45,11 @@ def loss(run: RunData, metrics: Metrics, view: View) -> Panel:
             key = [*text("● ", ink), *muted("best "), *text(number(best.min))]
             caption.append(key + muted(f" at {best.min_step:,}"))
             short_caption.append(key)
-            if values[-1] is not None and values[-1] > best.min + 0.1 * abs(best.min) and not view.cursor:
+            if (
+                values[-1] is not None
+                and logged.is_well_above_its_best(values[-1], best.min)
+                and not view.cursor
+            ):
                 readings[-1] = text(f"▲ from {number(best.min)}", "warn")
     return Panel(
         name="Loss",

@@ -4,7 +4,7 @@ from gputui.analysis.checks.learning import WEIGHTS_CHANGE
 from gputui.analysis.verdict import Check, Finding, Verdict
 from gputui.report.text import marks
 from gputui.report.text.lines import Line, flow, hanging, join, muted, strong, table, text, wrap
-from gputui.units import number, quantity
+from gputui.units import in_words, number, quantity
 
 _STACK_LINES = 14
 
@@ -65,8 +65,7 @@ def coverage(verdict: Verdict) -> str | None:
     parts = [covers[check.name] for check in passed if check.name in covers]
     if any(check.name not in covers for check in passed):
         parts.append("the limits that were set")
-    covered = " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
-    return f"PASS covers {covered}, not how good the model is."
+    return f"PASS covers {in_words(parts)}, not how good the model is."
 
 
 def advice(verdict: Verdict, cells: int) -> list[Line]:

@@ -5,7 +5,6 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from gputui.analysis import goals
 from gputui.analysis.metrics import logged, loss
 from gputui.analysis.verdict import Verdict
 from gputui.data.run import RunData
@@ -22,7 +21,7 @@ _PLAIN_PARTS = ("other", "cached", "idle")
 
 
 def loss_chart(run: RunData) -> Element | None:
-    training, validation = loss.curve(run), logged.curves(run).get(goals.VAL_LOSS)
+    training, validation = loss.curve(run), logged.curves(run).get(logged.VAL_LOSS)
     traces, legend, mark = _traces("train", training, "s1"), [], None
     if len(training):
         legend.append(_key("s1", "training, smoothed" if len(traces) > 1 else "training"))
@@ -46,7 +45,7 @@ def own_metrics(run: RunData) -> list[Element | None]:
     """A chart of each of the job's metrics that changes, and a table of those that do not."""
     charts, constants = [], []
     for name, series in logged.curves(run).items():
-        if name == goals.VAL_LOSS:
+        if name == logged.VAL_LOSS:
             continue
         one = logged.summary(series)
         if one.min == one.max and series.first_non_finite() is None:

@@ -6,7 +6,7 @@ from typing import TextIO
 from xml.etree.ElementTree import Element, tostring
 
 from gputui import __version__
-from gputui.analysis import goals
+from gputui.analysis.metrics.logged import VAL_LOSS
 from gputui.analysis.metrics.table import throughput_text
 from gputui.analysis.verdict import Verdict
 from gputui.config.secrets import masked_text
@@ -88,7 +88,7 @@ def _tiles(verdict: Verdict) -> Element | None:
     first, last = m.loss_ends
     if last is not None:
         tiles.append(("Loss", number(last), f"from {number(first)}"))
-    if (val := m.logged.get(goals.VAL_LOSS)) and val.min is not None:
+    if (val := m.logged.get(VAL_LOSS)) and val.min is not None:
         tiles.append(("Best validation loss", number(val.min, 4), f"last {number(val.last, 4)}"))
     if m.steps:
         tiles.append(("Steps", f"{m.steps:,}", f"in {clock(m.duration_s)}" if m.duration_s else ""))
