@@ -21,7 +21,7 @@ Wrap = Callable[[Any, str, Callable[[Any], Any]], None]
 
 @contextmanager
 def passing_on() -> Iterator[None]:
-    """What is logged or printed inside has been taken already."""
+    """What is logged or printed inside is not taken: it has been already, or is not the job's own."""
     thread, is_outermost = get_ident(), not is_passed_on()
     _passing_on.add(thread)
     try:

@@ -1,5 +1,6 @@
 """A script's own metrics, its progress and its pauses, with the real libraries."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -56,6 +57,14 @@ def test_a_library_shows_its_own_figures_and_its_own_steps_after_a_resume(librar
     assert_shows_what_was_told(resumed)
     assert (resumed["status"], progress_of(resumed)) == ("passed", (80, 80, 8, 8))
     assert f"in steps {before + 1} to 80" in resumed["headline"]
+
+
+def test_what_lightnings_tuner_logs_is_left_out_and_its_blow_up_is_no_spike():
+    verdict = run("lightning", "lr_find")
+    told = [value for _, value in json.loads(Path("told.json").read_text())["val_loss"]]
+    assert series_of(verdict)["val_loss"] == pytest.approx(told, rel=1e-5)
+    assert verdict["metrics"]["total_steps"] == verdict["metrics"]["steps"] > 80
+    assert "loss_spike" not in findings_of(verdict)
 
 
 def test_a_loop_that_prints_shows_its_own_figures_and_its_own_steps_after_a_resume():

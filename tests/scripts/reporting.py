@@ -116,7 +116,7 @@ def lightning():
     class Model(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.net = classifier()
+            self.net, self.lr = classifier(), 2e-2
 
         def training_step(self, batch, index):
             loss = functional.cross_entropy(self.net(batch[0]), batch[1])
@@ -133,17 +133,17 @@ def lightning():
                 told[ours].append([self.global_step, self.trainer.callback_metrics[theirs].item()])
 
         def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters(), 2e-2)
+            return torch.optim.Adam(self.parameters(), self.lr)
 
     saver = lightning.pytorch.callbacks.ModelCheckpoint("saved", "{epoch}", save_top_k=-1)
-    lightning.Trainer(
+    fitter = lightning.Trainer(
         max_epochs=8, accelerator=device, devices=1, callbacks=[saver], log_every_n_steps=3
-    ).fit(
-        Model(),
-        DataLoader(training, 32),
-        DataLoader(validation, 100),
-        ckpt_path="saved/epoch=2.ckpt" if "resume" in options else None,
     )
+    model, loaders = Model(), (DataLoader(training, 32), DataLoader(validation, 100))
+    if "lr_find" in options:
+        lightning.pytorch.tuner.Tuner(fitter).lr_find(model, *loaders, max_lr=30, update_attr=False)
+        told.clear()
+    fitter.fit(model, *loaders, ckpt_path="saved/epoch=2.ckpt" if "resume" in options else None)
 
 
 def by_iterations():

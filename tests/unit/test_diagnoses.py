@@ -76,6 +76,19 @@ def test_a_spike_is_a_sudden_jump_out_of_a_steady_loss(losses, is_a_spike):
     assert ["to 24.8" in what for what in found] == [True] * is_a_spike
 
 
+@pytest.mark.parametrize(
+    ("rates", "is_a_spike"),
+    [
+        ([*np.geomspace(1e-8, 1, 105), *[1e-3] * 95], False),
+        ([*np.linspace(1e-8, 1, 105), *[1.0] * 95], True),
+    ],
+    ids=["a range test", "a warm-up"],
+)
+def test_the_blow_up_that_a_range_test_looks_for_is_no_spike(rates, is_a_spike):
+    losses = [*(4.5 + NOISE[:100] / 10), 9, 24.8, 50, 90, 200, *(4.5 + NOISE[105:] / 10)]
+    assert ("loss_spike" in [one.kind for one in logged(loss=losses, lr=rates).findings]) == is_a_spike
+
+
 def ran_out(largest, asked_gb=0.1):
     split = dict.fromkeys(PARTS, 1.0) | {largest: 9.0}
     failure = {"type": "failure", "kind": "oom", "message": "it asked", "death": "card_memory"}

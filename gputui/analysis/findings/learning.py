@@ -22,7 +22,7 @@ def loss_spike(run: RunData, metrics: Metrics) -> Finding | None:
     if len(loss) < _LEAST_LOSSES or loss.first_non_finite():
         return None
     with np.errstate(all="ignore"):
-        what = _divergence(loss) or _largest_spike(run.lead)
+        what = _divergence(run.lead) or _largest_spike(run.lead)
     # A policy's loss is a sum over an episode, and grows as the agent gets better.
     if what is None or plays_episodes(run):
         return None
@@ -32,9 +32,10 @@ def loss_spike(run: RunData, metrics: Metrics) -> Finding | None:
     )
 
 
-def _divergence(loss: Series) -> str | None:
+def _divergence(rank: Rank) -> str | None:
+    loss = rank.series[StepSeries.LOSS]
     early, late = float(np.abs(loss.y[:20]).max()), float(loss.y[-5:].min())
-    if len(loss) < 30 or not 0 < 100 * early < late:
+    if len(loss) < 30 or not 0 < 100 * early < late or _is_a_range_test(rank, rank.steps):
         return None
     steps, values = loss.outline()
     return f"The loss diverged after step {steps[values <= early][-1]:,.0f}, and is now {number(loss.last)}."
@@ -44,8 +45,10 @@ def _largest_spike(rank: Rank) -> str | None:
     loss = rank.series[StepSeries.LOSS]
     steps, values = loss.outline()
     candidates = steps[np.argsort(-np.diff(values))[:_CANDIDATES] + 1]
-    within_a_model = [step for step in candidates if not _is_a_new_model(rank, step)]
-    spikes = {step: sizes for step in within_a_model if (sizes := _spike(loss, step) or _tower(loss, step))}
+    unplanned = [
+        step for step in candidates if not (_is_a_new_model(rank, step) or _is_a_range_test(rank, step))
+    ]
+    spikes = {step: sizes for step in unplanned if (sizes := _spike(loss, step) or _tower(loss, step))}
     gaps = np.diff(sorted(spikes))
     gaps = gaps[gaps > 10]
     # What returns at a fixed period, such as a target network's update, is part of the method.
@@ -67,6 +70,18 @@ def _is_a_new_model(rank: Rank, step: float) -> bool:
     counter_before = printed.exactly_at(earlier[-1])
     goes_back = counter <= (earlier[-1] if counter_before is None else counter_before)
     return bool(goes_back and (loss.at(step) or 0) < 1.5 * abs(loss.first or 0))
+
+
+def _is_a_range_test(rank: Rank, step: float) -> bool:
+    """Whether the learning rate is being raised by a fixed factor, to find where the loss blows up.
+
+    The steps just before are left out: the search may have ended in them, with the weights put back.
+    """
+    rates = rank.series[StepSeries.LR].values_between(step - 30, step - 10)
+    if len(rates) < 10 or rates.min() <= 0:
+        return False
+    factors = rates[1:] / rates[:-1]
+    return bool(factors.min() > 1.02 and factors.max() < 1.01 * factors.min())
 
 
 def _spike(loss: Series, step: float) -> tuple[float, float] | None:

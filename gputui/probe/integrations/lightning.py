@@ -23,12 +23,17 @@ def hook(module: ModuleType) -> None:
     call_after(module._LoggerConnector, "on_batch_end", _batch_ended, needed=False)
     for name in ("on_epoch_end", "update_eval_epoch_metrics"):
         call_after(module._LoggerConnector, name, _epoch_ended, needed=False)
-    wrap(module._LoggerConnector, "log_metrics", _log_metrics)
+    wrap(module._LoggerConnector, "log_metrics", _unreported)
     call_after(
         sys.modules[f"{package}.loops.fit_loop"]._FitLoop, "on_advance_start", _say_length, needed=False
     )
     time_as(Phase.EVALUATION, sys.modules[f"{package}.loops.evaluation_loop"]._EvaluationLoop, "run")
     time_as(Phase.CHECKPOINT, module.Trainer, "save_checkpoint")
+    # The tuner's trials are undone afterwards, so their metrics and their length are not the job's.
+    callbacks = sys.modules[f"{package}.callbacks"]
+    for finder, search in (("LearningRateFinder", "lr_find"), ("BatchSizeFinder", "scale_batch_size")):
+        if hasattr(callbacks, finder):
+            wrap(getattr(callbacks, finder), search, _unreported)
 
 
 def _batch_ended(connector: Any) -> None:
@@ -55,15 +60,19 @@ def _take(connector: Any, *, on_step: bool) -> None:
                 logged.take(Reporter.LIGHTNING, {forked_name if connector.trainer.training else name: value})
 
 
-def _log_metrics(original: Any) -> Any:
-    def log_metrics(*arguments: Any, **options: Any) -> Any:
+def _unreported(original: Any) -> Any:
+    """A function inside which nothing that is logged or printed is taken."""
+
+    def call(*arguments: Any, **options: Any) -> Any:
         with output.passing_on():
             return original(*arguments, **options)
 
-    return log_metrics
+    return call
 
 
 def _say_length(fit_loop: Any) -> None:
+    if output.is_passed_on():
+        return
     trainer, made = fit_loop.trainer, watcher.steps_made
     epochs = trainer.max_epochs if trainer.max_epochs and trainer.max_epochs > 0 else None
     watcher.outbox.say(Witness.LIGHTNING, epoch=trainer.current_epoch + 1, total_epochs=epochs)
