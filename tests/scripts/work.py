@@ -334,6 +334,15 @@ def same_batch_twice():
 
 
 @loop
+def two_draws_of_dropout():
+    model = Gpt()
+    optimizer = adam(model)
+    for _ in range(STEPS):
+        batch, other = ids(4, 16), ids(4, 16)
+        yield update(optimizer, model(batch) + model(other) + model(batch)), None, 2 * 4 * 16
+
+
+@loop
 def slices_of_a_batch():
     model, batch = Gpt(), ids(8, 16)
     optimizer = adam(model)

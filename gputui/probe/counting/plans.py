@@ -83,7 +83,7 @@ class PassCount:
     def tokens(self, calls: list[ModelCall]) -> float | None:
         if self._tokens is None:
             return None
-        lookups = [one for call in self._given_ids(calls) for one in call.lookups]
+        lookups = [one for call in _without_repeats(self._given_ids(calls)) for one in call.lookups]
         if found := sum(one.ids for one in lookups if one.table == self.table):
             return found
         # The lookup is known only from the graph, as where it lies outside the compiled blocks.
@@ -139,6 +139,17 @@ def _is_batched(lookup: Lookup, call: ModelCall) -> bool:
 def have_same_inputs(calls: Sequence[ModelCall], others: Sequence[ModelCall]) -> bool:
     ours, theirs = ([one for call in group for one in call.inputs] for group in (calls, others))
     return bool(ours) and len(ours) == len(theirs) and all(a.is_same(b) for a, b in zip(ours, theirs))
+
+
+def _without_repeats(calls: list[ModelCall]) -> list[ModelCall]:
+    """Drops a model's later calls on the very same batch, as for two draws of its dropout."""
+    if not 1 < len(calls) <= MANY_CALLS:
+        return calls
+    kept: list[ModelCall] = []
+    for call in calls:
+        if not any(one.model is call.model and have_same_inputs([one], [call]) for one in kept):
+            kept.append(call)
+    return kept
 
 
 def span_of(call: ModelCall) -> Span:
