@@ -5,6 +5,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from gputui.logs.pairs import Count
+from gputui.logs.rounded_bars import RoundedBar
 
 _MOST_COUNTERS = 32
 _MOST_TO_AGREE = 10
@@ -86,6 +87,7 @@ def _pace(steps: int, counts: int) -> Fraction | None:
 class Counters:
     def __init__(self) -> None:
         self._counters: dict[tuple[str, str, int | None], _Counter] = {}
+        self._rounded: dict[int, RoundedBar] = {}
 
     def see(self, counts: list[Count], step: int, form: str) -> None:
         """Takes the counts of a line. `form` tells the lines of one print statement from others."""
@@ -97,6 +99,12 @@ class Counters:
             elif len(self._counters) < _MOST_COUNTERS:
                 is_inner = count.unit != "epoch" and has_an_epoch and count.unit in ("bar", "batch", "")
                 self._counters[key] = _Counter(count, step, is_inner=is_inner)
+
+    def see_rounded(self, step: int, at: int, total: int) -> None:
+        if total in self._rounded:
+            self._rounded[total].see(step, at)
+        elif len(self._rounded) < _MOST_COUNTERS:
+            self._rounded[total] = RoundedBar(total, step, at)
 
     def length(self) -> Length:
         outer = [one for one in self._counters.values() if not one.is_inner]
@@ -110,6 +118,7 @@ class Counters:
             has_one_more = epochs.first_epoch == 0 and epochs.last.at == epochs.total
             return Length(total, epochs.total and epochs.total + has_one_more, per_epoch, before)
         if epochs is None:
+            total = total or max((one.total_steps or 0 for one in self._rounded.values()), default=0) or None
             return Length(total, steps_before=self._ahead(outer, longest))
         # Until the second epoch, a count of steps may be the first epoch's.
         inner = [one for one in self._counters.values() if one.is_inner and one.pace == 1 and one.total]

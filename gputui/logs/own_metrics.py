@@ -11,6 +11,7 @@ from gputui import events
 from gputui.logs import pairs
 from gputui.logs.counters import Counters, Length
 from gputui.logs.pairs import Count, Pair
+from gputui.logs.rounded_bars import count_in, is_rounded
 from gputui.plaintext import plain
 from gputui.protocol.metric_names import is_held_out
 from gputui.protocol.reporters import Reporter, Witness
@@ -18,8 +19,10 @@ from gputui.protocol.reporters import Reporter, Witness
 _MOST_NAMES = 100
 _MOST_EARLY_VALUES = 10_000
 _MOST_CHARS = 4_000
+_COUNT = r"(?:\d{1,15}|\d{1,3}(?:\.\d{1,2})?[kMGT]?)"
 _BAR = re.compile(
-    r"(?P<label>[^|]{0,200}?)\s*(?:\d{1,3}%\|[^|]*\|\s*(?P<at>\d{1,15})/(?P<of>\d{1,15})|(?<!\S)(?P<count>\d{1,15})[a-z]{1,9})"
+    r"(?P<label>[^|]{0,200}?)\s*"
+    rf"(?:\d{{1,3}}%\|[^|]*\|\s*(?P<at>{_COUNT})/(?P<of>{_COUNT})|(?<!\S)(?P<count>\d{{1,15}})[a-z]{{1,9}})"
     r" \[\d[\d:]*[<,](?P<rest>.*)"
 )
 _NOT_THE_SCRIPTS = re.compile(
@@ -85,16 +88,20 @@ class OwnMetrics:
         form = " ".join(re.findall(r"[^\W\d]+", bar["label"] if bar else line)[:1])
         if bar and is_held_out(form) and not pairs.read(bar["label"]).pairs:
             return []  # Its values are those of single batches.
-        if bar:
+        if bar and bar["of"] and is_rounded(bar["of"]):
+            if not any(count.unit == "epoch" for count in counts):
+                self._counters.see_rounded(step, count_in(bar["at"]), count_in(bar["of"]))
+            form = ""
+        elif bar:
             counts_epochs = (
                 re.fullmatch(r"(?i)\W*(training )?epochs?\W*", bar["label"])
                 or "epoch/s" in line
                 or "s/epoch" in line
             )
-            total = int(bar["of"]) if bar["of"] else None
+            total = count_in(bar["of"]) if bar["of"] else None
             counts = [
                 *counts,
-                Count("epoch" if counts_epochs else "bar", int(bar["at"] or bar["count"]), total),
+                Count("epoch" if counts_epochs else "bar", count_in(bar["at"] or bar["count"]), total),
             ]
             form = ""  # Scripts change a bar's label as they go.
         if [count.unit for count in counts] == ["", ""]:  # As in [3/25][50/1583].

@@ -6,6 +6,7 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tqdm import tqdm
 
 from gputui import events
 from gputui.analysis import findings, nans
@@ -166,6 +167,39 @@ def test_a_constant_takes_no_chart_and_results_come_first():
 )
 def test_a_printed_count_gives_a_total_only_if_it_moves_with_the_steps(lines, total):
     assert progress.total(printing(lines)) == (total and progress.Total(total, is_estimate=True))
+
+
+def scaled_bar(steps, count, total, **options):
+    return [
+        (step, tqdm.format_meter(count(step), total, step, unit="tok", unit_scale=True, **options))
+        for step in steps
+    ]
+
+
+@pytest.mark.parametrize(
+    ("lines", "total"),
+    [
+        (scaled_bar(range(0, 300, 7), lambda step: 8192 * step, 8192 * 6000), 6000),
+        (scaled_bar(range(0, 300, 7), lambda step: step, 25_000), 25_000),
+        (scaled_bar(range(30), lambda step: step, 500), 500),
+        (scaled_bar([0, *range(1, 900, 3)], lambda step: 4_000_000 + 4000 * step, 10**7), 1500),
+        (scaled_bar(range(60), lambda step: 8192 * step, 8192 * 6000), None),
+        (scaled_bar(range(300), lambda step: step**2, 10**6), None),
+        (scaled_bar(range(390), lambda step: 64 * (step % 200), 64 * 200), None),
+        (scaled_bar(range(150), lambda step: 64 * step, 64 * 200, prefix="Epoch 1"), None),
+    ],
+    ids=["tokens", "steps", "few steps", "resumed", "too early", "unsteady", "restarts", "of an epoch"],
+)
+def test_a_bar_that_rounds_its_counts_gives_a_total_once_its_pace_is_steady(lines, total):
+    found = progress.total(printing(lines))
+    assert (found and found.steps) == (total and pytest.approx(total, rel=0.03))
+
+
+def test_a_rounded_bar_over_a_loader_is_not_the_jobs_length_and_its_values_count_once():
+    run = printing(scaled_bar(range(150), lambda step: 64 * step, 64 * 1234, postfix="acc=0.5"))
+    run.apply(events.Progress(t=1, by="loader", epoch=1, epoch_step=1, steps_per_epoch=1234))
+    assert progress.total(run) is None
+    assert sum(map(len, logged.curves(run).values())) <= 1
 
 
 def test_an_estimate_is_marked_and_a_stated_total_is_not():

@@ -9,6 +9,8 @@ from gputui.protocol.reporters import SURE_WITNESSES, Witness
 
 _LEAST_RECENT_STEPS = 200
 _MOST_RECENT_STEPS = 50_000
+_ROUNDING = 0.05
+"""How far off a total may be that comes from a bar with rounded counts."""
 
 
 class Total(NamedTuple):
@@ -98,5 +100,6 @@ def _is_believable(run: RunData, steps: int) -> bool:
         return steps == run.lead.steps
     # A bar over a loader ends with its epoch, and says nothing of those to come.
     loader = run.progress.get(Witness.LOADER)
-    is_one_epoch = loader and steps - run.steps_before == loader.steps_per_epoch
+    epoch_steps = (loader and loader.steps_per_epoch) or 0
+    is_one_epoch = math.isclose(steps - run.steps_before, epoch_steps, rel_tol=_ROUNDING)
     return steps >= run.lead.steps and not is_one_epoch
