@@ -13,7 +13,8 @@ from gputui.analysis import goals, same_code, settings
 from gputui.analysis import statistics as stats
 from gputui.analysis.flags import differing_flags
 from gputui.analysis.goals import Goal
-from gputui.analysis.metrics import logged, loss
+from gputui.analysis.metrics import loss
+from gputui.analysis.metrics.summaries import VAL_LOSS
 from gputui.analysis.metrics.table import COMPARED
 from gputui.analysis.ranking import Ranking, contender, rank
 from gputui.analysis.same_work import variants_of_one_command, why_other_work
@@ -145,7 +146,7 @@ def compare(
                 runs=[verdict.id for verdict in group.verdicts],
                 repeats=len(samples[index]),
                 figures={key: _median(getattr(one, key) for one in metrics) for key in COMPARED},
-                val_loss=contender(group.label, group.verdicts, Goal(logged.VAL_LOSS)).value,
+                val_loss=contender(group.label, group.verdicts, Goal(VAL_LOSS)).value,
                 throughput_unit=metrics[0].throughput_unit,
                 speedup=ratio.value if ratio else None,
                 interval=ratio.interval if ratio else None,

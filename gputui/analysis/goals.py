@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from gputui.analysis.metrics.logged import VAL_LOSS
+from gputui.analysis.metrics.summaries import VAL_LOSS
 from gputui.analysis.metrics.table import METRICS
 from gputui.analysis.verdict import Verdict
 from gputui.errors import UsageError

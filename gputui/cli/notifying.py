@@ -2,17 +2,15 @@
 
 import re
 import subprocess
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gputui.cli.outlet import LossyTerminal
+from gputui.cli.outlet import warn
 from gputui.errors import UsageError
 from gputui.recorder import launch
-from gputui.report.text.lines import hanging, strong, text
 from gputui.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -77,9 +75,3 @@ class SweepMessenger:
         message = sweep_sentence(self._sweep, comparison)
         news = News("sweep", message, to_json(comparison.as_document(), pretty=True))
         self._problem = deliver(self._command, news)
-
-
-def warn(sentences: Iterable[str]) -> None:
-    terminal = LossyTerminal(sys.stderr)
-    for words in sentences:
-        terminal.print(hanging(strong("! ", "warn"), text(words), terminal.width))

@@ -3,8 +3,10 @@
 import os
 import select
 import sys
+from collections.abc import Iterable
 from typing import TextIO
 
+from gputui.report.text.lines import hanging, strong, text
 from gputui.report.text.terminal import Terminal
 
 
@@ -22,6 +24,12 @@ def open_closed_streams() -> None:
 class LossyTerminal(Terminal):
     def _send(self, text: str) -> None:
         write(self._stream, text.encode(errors="replace"))
+
+
+def warn(sentences: Iterable[str]) -> None:
+    terminal = LossyTerminal(sys.stderr)
+    for words in sentences:
+        terminal.print(hanging(strong("! ", "warn"), text(words), terminal.width))
 
 
 def write(stream: TextIO, data: bytes) -> None:

@@ -152,6 +152,17 @@ print(sorted({"textual", "torch", "transformers"} & set(sys.modules)))
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "['textual']"
 
 
+@pytest.mark.parametrize(
+    "start",
+    ["import gputui.tui.app", "from gputui.cli.commands.runs import runs; runs([], standalone_mode=False)"],
+    ids=["the app", "gputui runs"],
+)
+def test_a_list_of_runs_does_not_wait_for_numpy(start):
+    shutil.copytree(RECORDINGS / "tiny-gpt", store.root() / "0123abcd")
+    code = f"import sys; {start}; print('numpy' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split()[-1] == "False"
+
+
 def test_the_built_wheel_finds_its_presets_outside_the_checkout(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "build", "-nw", "-o", tmp_path, ROOT], check=True, capture_output=True

@@ -12,6 +12,7 @@ from gputui import events
 from gputui.analysis import findings, nans
 from gputui.analysis.metrics import logged, progress, time_split
 from gputui.analysis.metrics.measurer import measure
+from gputui.analysis.metrics.summaries import Summary
 from gputui.config.run_config import Config
 from gputui.data.meta import Meta
 from gputui.data.run import RunData
@@ -104,7 +105,7 @@ def test_a_heading_names_the_split_until_the_next_step_or_counter():
 
 def test_a_setting_is_no_metric_and_a_first_evaluation_is_one():
     run = printing([(0, "dropout=0.1"), (0, "val loss 4.0"), (5, "val loss 3.0")])
-    assert logged.summaries(run) == {"val_loss": logged.Summary(3, 3, 5, 4, 0)}
+    assert logged.summaries(run) == {"val_loss": Summary(3, 3, 5, 4, 0)}
 
 
 def test_a_single_test_loss_is_no_validation_loss():
@@ -113,7 +114,7 @@ def test_a_single_test_loss_is_no_validation_loss():
 
 def test_all_the_episodes_of_one_step_count():
     run = printing([(4, f"reward {reward}.0") for reward in (3, 9, 1, 5)])
-    assert logged.summaries(run)["reward"] == logged.Summary(5, 1, 4, 9, 4)
+    assert logged.summaries(run)["reward"] == Summary(5, 1, 4, 9, 4)
 
 
 def test_the_batches_of_an_evaluation_count_as_their_mean():
@@ -295,7 +296,7 @@ def test_only_a_logged_loss_that_has_turned_nan_bars_a_pass(name, values, bars_a
 def test_a_later_evaluation_at_the_last_step_does_not_replace_the_trainings():
     points = [(50, 0.9), (100, 1.1), (100, 0.9), (100, 0.6)]
     run = logging(new_run(), "trainer", eval_loss=points, eval_f1=points)
-    assert set(logged.summaries(run).values()) == {logged.Summary(1.1, 0.9, 50, 1.1, 100)}
+    assert set(logged.summaries(run).values()) == {Summary(1.1, 0.9, 50, 1.1, 100)}
 
 
 def test_a_printed_mean_wins_over_the_batches_in_a_tracker():

@@ -8,6 +8,7 @@ from gputui.analysis import timing
 from gputui.analysis.findings.episodes import has_rewards, work_varies
 from gputui.analysis.findings.waiting import input_bound
 from gputui.analysis.metrics import logged, time_split
+from gputui.analysis.metrics.summaries import VAL_LOSS
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Finding
 from gputui.data.run import RunData
@@ -124,7 +125,7 @@ def _advice_without_a_cause(run: RunData, steps: Floats, period: int | None) -> 
         return "Look for recompilation on new shapes, garbage collection, or a slow disk."
     if not run.from_log:
         return "See what the script does that often between two steps, such as drawing, logging or sampling."
-    validation = logged.curves(run).get(logged.VAL_LOSS) or Series()
+    validation = logged.curves(run).get(VAL_LOSS) or Series()
     if len(validation) and np.mean([len(validation.values_between(at - 2, at)) > 0 for at in steps]) > 0.7:
         return f"Each comes with a validation loss. {_ADVICE[Phase.EVALUATION]}"
     return "See what runs that often: an evaluation, a checkpoint, or workers that restart each epoch."

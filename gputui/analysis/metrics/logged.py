@@ -1,18 +1,17 @@
 """The job's own metrics: each once, under the name that a person sees."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from gputui.analysis.metrics.summaries import VAL_LOSS, Summary
 from gputui.data.run import RunData
 from gputui.data.series import Floats, Series
 from gputui.protocol.logged import stored_name
 from gputui.protocol.metric_names import (
     is_a_counter,
-    is_a_result,
     is_held_out,
     is_plain_loss,
     is_some_loss,
@@ -21,24 +20,12 @@ from gputui.protocol.metric_names import (
 from gputui.protocol.reporters import Reporter
 from gputui.protocol.series import Source, StepSeries
 
-VAL_LOSS = str(StepSeries.VAL_LOSS)
 _COMPARED_VALUES = 20
 _MOST_COMPARED = 30
 """Comparing values is slow, and a live run does it at each refresh."""
 _BATCHES = 3
 """So many validation losses in one step are those of batches."""
 _ORDER = {str(reporter): place for place, reporter in enumerate(Reporter)}
-
-
-@dataclass(frozen=True)
-class Summary:
-    """The extremes are those of the finite values, and None if there is none."""
-
-    last: float
-    min: float | None
-    min_step: int | None
-    max: float | None
-    max_step: int | None
 
 
 class _Metric(NamedTuple):
@@ -70,12 +57,6 @@ def summary(series: Series) -> Summary:
     steps, values = steps[finite], values[finite]
     low, high = values.argmin(), values.argmax()
     return Summary(last, float(values[low]), int(steps[low]), float(values[high]), int(steps[high]))
-
-
-def leading(names: Iterable[str]) -> list[str]:
-    """Those that measure how good the model is: the validation loss, other held-out ones, then the rest."""
-    results = [name for name in names if name == VAL_LOSS or is_a_result(name)]
-    return sorted(results, key=lambda name: (name != VAL_LOSS, not is_held_out(name)))
 
 
 def _all_metrics(run: RunData) -> list[_Metric]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from gputui.analysis import ranks, timing
 from gputui.analysis.metrics import energy, logged, loss, memory, progress, time_split, work
+from gputui.analysis.metrics.summaries import Summary
 from gputui.analysis.metrics.table import METRICS, Metrics
 from gputui.data.parts import Rank
 from gputui.data.run import RunData
@@ -119,7 +120,7 @@ class Measurer:
         return loss.late(self._run)
 
     @cached_property
-    def logged(self) -> dict[str, logged.Summary]:
+    def logged(self) -> dict[str, Summary]:
         return logged.summaries(self._run)
 
     def peak_mem_gb(self) -> float | None:

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, fields
 
 from gputui.analysis.metrics.declaration import Column, Metric, metric
-from gputui.analysis.metrics.logged import VAL_LOSS, Summary, leading
+from gputui.analysis.metrics.summaries import VAL_LOSS, Summary, leading
 from gputui.config.kinds import Kind
 from gputui.protocol.series import GpuSeries, HostSeries, StepSeries
 from gputui.units import UNKNOWN, clock, count, number, percent, quantity

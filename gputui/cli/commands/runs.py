@@ -28,7 +28,7 @@ def runs(
     from itertools import islice
 
     from gputui.analysis import goals, ranking
-    from gputui.cli.notifying import warn
+    from gputui.cli.outlet import warn
     from gputui.report.text.terminal import Terminal
     from gputui.report.views import listings
     from gputui.runs import store

@@ -22,10 +22,10 @@ def show(reference: str, headless: bool, as_json: bool) -> int:
         from gputui.cli.app import open_app
 
         return open_app(folder)
-    from gputui.cli import notifying
     from gputui.cli.headless import print_verdict
+    from gputui.cli.outlet import warn
     from gputui.runs.run import Run
 
     print_verdict(Run(folder), as_json=as_json)
-    notifying.warn(folder.notify_failures())
+    warn(folder.notify_failures())
     return 0

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gputui.analysis.metrics import logged
+from gputui.analysis.metrics.summaries import VAL_LOSS, leading
 from gputui.analysis.metrics.table import Metrics
 from gputui.config.kinds import Kind
 from gputui.data.run import RunData
@@ -85,7 +86,7 @@ def _further_series(run: RunData) -> dict[str, Series]:
     if StepSeries.LR in ours:
         own = {name: one for name, one in own.items() if not _is_the_rate(name)}
     copies = [name for name in own if is_plain_loss(name, "train")]
-    order = [*logged.leading(own), *(name for name in own if name not in copies), *ours, *copies]
+    order = [*leading(own), *(name for name in own if name not in copies), *ours, *copies]
     return {name: ours[name] if name in ours else own[name] for name in order}
 
 
@@ -95,7 +96,7 @@ def _is_the_rate(name: str) -> bool:
 
 def _is_on_the_loss_chart(run: RunData, name: str) -> bool:
     has_the_chart = steps.loss in MAIN_PANELS[run.config.kind]
-    return has_the_chart and (name == logged.VAL_LOSS or name in (run.lead.facts.channels or ()))
+    return has_the_chart and (name == VAL_LOSS or name in (run.lead.facts.channels or ()))
 
 
 def _is_constant(series: Series) -> bool:

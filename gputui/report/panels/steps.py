@@ -6,7 +6,7 @@ from gputui.analysis.checks.training import loss_target
 from gputui.analysis.goals import high_seems_good
 from gputui.analysis.metrics import logged, progress, time_split
 from gputui.analysis.metrics import loss as training_loss
-from gputui.analysis.metrics.logged import VAL_LOSS
+from gputui.analysis.metrics.summaries import VAL_LOSS
 from gputui.analysis.metrics.table import Metrics, throughput_text
 from gputui.data.parts import UNTIMED
 from gputui.data.run import RunData

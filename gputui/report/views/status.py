@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gputui.analysis import stalls
 from gputui.analysis.metrics import logged, loss
 from gputui.analysis.metrics import progress as progress_of
+from gputui.analysis.metrics.summaries import VAL_LOSS
 from gputui.analysis.verdict import Check, Verdict
 from gputui.data.run import RunData
 from gputui.protocol.notices import Topic
@@ -128,7 +129,7 @@ def progress(run: RunData) -> Line:
     if not lead.steps or run.is_stopping:
         return join([strong(run.meta.name, "accent"), muted(stage(run))])
     value, step_ms = loss.late(run), lead.series[StepSeries.STEP_MS].last
-    validation = logged.curves(run).get(logged.VAL_LOSS)
+    validation = logged.curves(run).get(VAL_LOSS)
     return join(
         [
             strong(run.meta.name, "accent"),

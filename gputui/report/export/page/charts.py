@@ -6,6 +6,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from gputui.analysis.metrics import logged, loss
+from gputui.analysis.metrics.summaries import VAL_LOSS
 from gputui.analysis.verdict import Verdict
 from gputui.data.run import RunData
 from gputui.data.series import Floats, Series
@@ -21,7 +22,7 @@ _PLAIN_PARTS = ("other", "cached", "idle")
 
 
 def loss_chart(run: RunData) -> Element | None:
-    training, validation = loss.curve(run), logged.curves(run).get(logged.VAL_LOSS)
+    training, validation = loss.curve(run), logged.curves(run).get(VAL_LOSS)
     traces, legend, mark = _traces("train", training, "s1"), [], None
     if len(training):
         legend.append(_key("s1", "training, smoothed" if len(traces) > 1 else "training"))
@@ -45,7 +46,7 @@ def own_metrics(run: RunData) -> list[Element | None]:
     """A chart of each of the job's metrics that changes, and a table of those that do not."""
     charts, constants = [], []
     for name, series in logged.curves(run).items():
-        if name == logged.VAL_LOSS:
+        if name == VAL_LOSS:
             continue
         one = logged.summary(series)
         if one.min == one.max and series.first_non_finite() is None:

@@ -6,7 +6,7 @@ from typing import TextIO
 from xml.etree.ElementTree import Element, tostring
 
 from gputui import __version__
-from gputui.analysis.metrics.logged import VAL_LOSS
+from gputui.analysis.metrics.summaries import VAL_LOSS
 from gputui.analysis.metrics.table import throughput_text
 from gputui.analysis.verdict import Verdict
 from gputui.config.secrets import masked_text
