@@ -62,6 +62,8 @@ def ddp():
         replica(ids, labels=ids).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+    # A replica that outlives its group joins gloo's threads with the GIL held, and torch can deadlock there.
+    del replica
     torch.distributed.destroy_process_group()
 
 
