@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -27,6 +28,12 @@ def hub_refusal():
 
     name = "openai-community/gpt2"
     return None if hub.cached_folder(name) else hub.refusal(name, patience_s=60)
+
+
+def pytest_configure():
+    """Under nohup, every child would inherit an ignored SIGHUP and look detached. None inherits a handler."""
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def pytest_runtest_setup(item):
