@@ -7,6 +7,7 @@ import os
 import sys
 import time
 
+import gloo_group
 import torch
 from pacing import script_the_clock
 from torch.utils.data import DataLoader
@@ -44,7 +45,7 @@ def pause(step):
 torch.manual_seed(0)
 model = torch.nn.Sequential(*(torch.nn.Linear(width, width, device=device) for _ in range(4)))
 if "RANK" in os.environ:
-    torch.distributed.init_process_group("gloo")
+    gloo_group.join()
     model = torch.nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.SGD(model.parameters(), 0.1) if on_gpu else None  # It takes seconds to import.
 x, kept = torch.randn(rows, width, device=device), []
@@ -77,3 +78,6 @@ for step, _ in enumerate(DataLoader(Rows()), 1):
         optimizer.step()
     if step >= MIN_STEPS and (not on_gpu or time.monotonic() - started > MIN_GPU_SECONDS):
         break
+if "RANK" in os.environ:
+    del model
+    gloo_group.leave()

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import gloo_group
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -52,7 +53,7 @@ def lightning():
 
 
 def ddp():
-    torch.distributed.init_process_group("gloo")
+    gloo_group.join()
     replica, optimizer = (
         torch.nn.parallel.DistributedDataParallel(model),
         torch.optim.AdamW(model.parameters()),
@@ -62,9 +63,8 @@ def ddp():
         replica(ids, labels=ids).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    # A replica that outlives its group joins gloo's threads with the GIL held, and torch can deadlock there.
     del replica
-    torch.distributed.destroy_process_group()
+    gloo_group.leave()
 
 
 globals()[sys.argv[1]]()

@@ -2,12 +2,13 @@
 
 import sys
 
+import gloo_group
 import torch
 from torch import distributed, nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 device, way = sys.argv[1:]
-distributed.init_process_group("gloo")
+gloo_group.join()
 torch.manual_seed(0)
 x = torch.randn(256, 8)
 rows = TensorDataset(x, x[:, :3].argmax(1))
@@ -27,4 +28,5 @@ for epoch in range(2):
             for weight in model.parameters():
                 distributed.all_reduce(weight.grad)
         optimizer.step()
-distributed.destroy_process_group()
+del model, wrapped
+gloo_group.leave()
