@@ -88,21 +88,11 @@ class OwnMetrics:
         form = " ".join(re.findall(r"[^\W\d]+", bar["label"] if bar else line)[:1])
         if bar and is_held_out(form) and not pairs.read(bar["label"]).pairs:
             return []  # Its values are those of single batches.
-        if bar and bar["of"] and is_rounded(bar["of"]):
-            if not any(count.unit == "epoch" for count in counts):
+        if bar:
+            if not (bar["of"] and is_rounded(bar["of"])):
+                counts = [*counts, _count_of(bar, line)]
+            elif not any(count.unit == "epoch" for count in counts):
                 self._counters.see_rounded(step, count_in(bar["at"]), count_in(bar["of"]))
-            form = ""
-        elif bar:
-            counts_epochs = (
-                re.fullmatch(r"(?i)\W*(training )?epochs?\W*", bar["label"])
-                or "epoch/s" in line
-                or "s/epoch" in line
-            )
-            total = count_in(bar["of"]) if bar["of"] else None
-            counts = [
-                *counts,
-                Count("epoch" if counts_epochs else "bar", count_in(bar["at"] or bar["count"]), total),
-            ]
             form = ""  # Scripts change a bar's label as they go.
         if [count.unit for count in counts] == ["", ""]:  # As in [3/25][50/1583].
             counts = [counts[0]._replace(unit="epoch"), counts[1]]
@@ -145,3 +135,10 @@ class OwnMetrics:
         for reporter, by_name in values.items():
             if by_name:
                 yield events.Logged(t=time.time(), rank=self._rank, by=reporter, values=dict(by_name))
+
+
+def _count_of(bar: re.Match[str], line: str) -> Count:
+    has_an_epochs_label = re.fullmatch(r"(?i)\W*(training )?epochs?\W*", bar["label"])
+    counts_epochs = has_an_epochs_label or "epoch/s" in line or "s/epoch" in line
+    total = count_in(bar["of"]) if bar["of"] else None
+    return Count("epoch" if counts_epochs else "bar", count_in(bar["at"] or bar["count"]), total)
