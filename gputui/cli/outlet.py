@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 from typing import TextIO
 
-from gputui.report.text.lines import hanging, strong, text
+from gputui.report.text import marks
 from gputui.report.text.terminal import Terminal
 
 
@@ -29,7 +29,7 @@ class LossyTerminal(Terminal):
 def warn(sentences: Iterable[str]) -> None:
     terminal = LossyTerminal(sys.stderr)
     for words in sentences:
-        terminal.print(hanging(strong("! ", "warn"), text(words), terminal.width))
+        terminal.print(marks.warnings([words], terminal.width))
 
 
 def write(stream: TextIO, data: bytes) -> None:

@@ -1,7 +1,9 @@
 """The sign, word and colour of each status. Colour never carries the meaning alone."""
 
+from collections.abc import Iterable
+
 from gputui.analysis.verdict import Check, Status
-from gputui.report.text.lines import Line, strong, text
+from gputui.report.text.lines import Line, hanging, strong, text
 
 STATUSES: dict[Status, tuple[str, str, str]] = {
     "passed": ("✓", "PASS", "good"),
@@ -23,3 +25,7 @@ def status_mark(status: Status) -> Line:
 def check_mark(check: Check) -> Line:
     sign, ink = ("…", "muted") if check.pending else _CHECKS[check.status]
     return strong(f"{sign} ", ink) + text(check.name, "text" if check.status == "pass" else ink)
+
+
+def warnings(sentences: Iterable[str], cells: int) -> list[Line]:
+    return [line for words in sentences for line in hanging(strong("! ", "warn"), text(words), cells)]

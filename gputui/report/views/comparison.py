@@ -5,7 +5,8 @@ from gputui.analysis.comparison import Comparison, GroupResult
 from gputui.analysis.metrics.table import COMPARED, METRICS
 from gputui.analysis.ranking import Ranking
 from gputui.report.panels.panel import View, series_ink
-from gputui.report.text.lines import Line, fit, hanging, muted, strong, table, text, unstyled, width, wrap
+from gputui.report.text import marks
+from gputui.report.text.lines import Line, fit, muted, strong, table, text, unstyled, width, wrap
 from gputui.units import UNKNOWN, percent
 
 _SCALING_PLACE = 40
@@ -135,8 +136,7 @@ def differences(comparison: Comparison, cells: int) -> list[Line]:
 
 
 def notes(comparison: Comparison, cells: int) -> list[Line]:
-    said = comparison.all_notes
-    return [line for note in said for line in hanging(strong("! ", "warn"), text(note), cells)]
+    return marks.warnings(comparison.all_notes, cells)
 
 
 def as_lines(comparison: Comparison, cells: int, view: View) -> list[Line]:

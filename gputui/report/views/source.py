@@ -3,7 +3,8 @@
 import shlex
 
 from gputui.analysis.verdict import Verdict
-from gputui.report.text.lines import Line, fit, hanging, muted, strong, table, text
+from gputui.report.text import marks
+from gputui.report.text.lines import Line, fit, hanging, muted, table, text
 from gputui.runs.folder import RunFolder
 
 _COMMIT_DIGITS = 10
@@ -44,5 +45,4 @@ def summary(verdict: Verdict, cells: int, *, whole_command: bool = True) -> list
 
 def notify_failures(folder: RunFolder, cells: int) -> list[Line]:
     """They are no part of the verdict, which is what the command was given."""
-    failures = folder.notify_failures()
-    return [line for words in failures for line in hanging(strong("! ", "warn"), text(words), cells)]
+    return marks.warnings(folder.notify_failures(), cells)

@@ -51,7 +51,7 @@ def pairs(items: list[tuple[str, str]], cells: int) -> list[Line]:
 
 def notices(verdict: Verdict, cells: int) -> list[Line]:
     said = [notice for notice in verdict.notices if notice != verdict.headline]
-    return [line for notice in said for line in hanging(strong("! ", "warn"), text(notice), cells)]
+    return marks.warnings(said, cells)
 
 
 def coverage(verdict: Verdict) -> str | None:

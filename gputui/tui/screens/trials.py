@@ -11,7 +11,8 @@ from gputui.analysis.metrics.measurer import measure
 from gputui.errors import UsageError
 from gputui.report.panels.pages import main_panels
 from gputui.report.panels.panel import Panel, View
-from gputui.report.text.lines import Line, fit, hanging, join, muted, strong, text
+from gputui.report.text import marks
+from gputui.report.text.lines import Line, fit, join, muted, strong
 from gputui.report.text.terminal import no_color
 from gputui.report.views import trials as report
 from gputui.trials.fit import Fit
@@ -77,7 +78,7 @@ class TrialsScreen(Page):
     def _finished(self, cells: int) -> list[Line]:
         lines = report.finished(self.trials, cells) or [muted("None yet.")]
         if problem := report.warning(self.trials):
-            lines += hanging(strong("! ", "warn"), text(problem), cells)
+            lines += marks.warnings([problem], cells)
         if isinstance(self.trials, Fit) and self.trials.done:
             lines += [[], *report.fit_result(self.trials.result, cells)]
         return lines
