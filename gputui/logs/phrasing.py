@@ -16,6 +16,11 @@ _PLACE = re.compile(
 _ON_A_SPLIT = re.compile(
     r"(?i)\b(accuracy|loss)\b[^:=,|]{0,50}?\b(?:on|of|for)\b[^:=,|]{0,30}?\b(test|val\w*|train\w*)\b[^:=,|]{0,20}[:=]"
 )
+_QUALIFIER = re.compile(
+    r"(?i)(?<=\w) ?\((?!(?:[mu]?s|sec\w*|min|[kmg]i?b|db)\))"
+    r"([a-z][\w@-]{0,11}(?:\(\w{1,4}\))?)\)(?= ?[:=] ?[-+.\d])"
+)
+"""A word in brackets that tells two metrics apart. A unit is none."""
 _NUMBER = r"([-+]?[\d.]+(?:e[-+]?\d+)?%?|nan|inf)"
 _BOTH_SPLITS = re.compile(
     rf"(?i)\b(train\w*) ?/ ?(val[a-z]*|eval|dev|test)[ _]([a-z]\w{{0,30}}) ?[:=]? ?{_NUMBER} ?/ ?{_NUMBER}"
@@ -27,10 +32,12 @@ def plainly(line: str) -> str:
 
     | Loss after epoch 3: 0.5        | Loss: 0.5, epoch 3                |
     | Accuracy on the test set: 91%  | test Accuracy: 91%                |
+    | Acc(top5): 0.9                 | Acc top5: 0.9                     |
     | train/val loss: 0.5/0.6        | train loss: 0.5, val loss: 0.6    |
     """
     line = _WRAPPED.sub("", _LOG_PREFIX.sub("", line))
     if place := _PLACE.search(line):
         counter = place[1] if place[1][0].isalpha() else ""
         line = f"{line[: place.start()]}:{line[place.end() :]}, {counter}"
+    line = _QUALIFIER.sub(lambda found: " " + found[1].replace("(", " ").rstrip(")"), line)
     return _BOTH_SPLITS.sub(r"\1 \3: \4, \2 \3: \5", _ON_A_SPLIT.sub(r"\2 \1:", line))
