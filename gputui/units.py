@@ -23,6 +23,8 @@ def number(value: float | None, digits: int = 3) -> str:
 def quantity(value: float | None, unit: str) -> str:
     if value is None:
         return UNKNOWN
+    if unit == "%" and 0 < value < 0.001:
+        return "<0.001%"
     return f"{number(value)}{unit if unit in ('', '%') else ' ' + unit}"
 
 

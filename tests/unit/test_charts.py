@@ -116,6 +116,10 @@ def test_numbers(value, text):
     assert units.number(value) == text
 
 
+def test_a_tiny_percentage_has_no_exponent():
+    assert [units.quantity(pct, "%") for pct in (0, 2.8e-7, 0.427)] == ["0%", "<0.001%", "0.427%"]
+
+
 def test_output_is_shown_as_plain_text(tmp_path):
     path = tmp_path / "output.log"
     path.write_bytes(b"\x1b[31m[rank0]\x1b[0m [/b]\r\n10%\r99%\n\x1b]0;title\x07\x00\xff caf\xc3")

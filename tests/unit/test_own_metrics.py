@@ -18,7 +18,10 @@ from gputui.data.meta import Meta
 from gputui.data.run import RunData
 from gputui.logs.own_metrics import OwnMetrics
 from gputui.probe.outbox import Outbox
+from gputui.report.panels import steps as panels
 from gputui.report.panels.pages import listing, pages
+from gputui.report.panels.panel import View
+from gputui.report.text.lines import unstyled
 from gputui.report.views import status
 
 
@@ -78,6 +81,10 @@ def latest(run):
         ("Validation loss after epoch 3: 0.52", {"val_loss": 0.52}),
         ("Val loss (step 300): 0.52", {"val_loss": 0.52}),
         ("Train Loss: 0.51, Val: 0.84", {"train_loss": 0.51, "val": 0.84}),
+        ("Acc(top1): 0.5 Acc(top5): 0.9", {"acc_top1": 0.5, "acc_top5": 0.9}),
+        ("loss (train): 0.5 loss (val): 0.7", {"loss_train": 0.5, "val_loss": 0.7}),
+        ("D(x): 0.8 D(G(z)): 0.4 / 0.3", {"d_x": 0.8, "d_g_z": 0.4}),
+        ("PSNR (dB): 31.5, acc (%): 91.5", {"psnr": 31.5, "acc": 91.5}),
         ("train/val loss: 0.51/0.62", {"train_loss": 0.51, "val_loss": 0.62}),
         (
             "Train Acc 0.9 Loss 0.2 | Val Acc 0.8 Loss 0.5",
@@ -352,3 +359,36 @@ def test_an_epochs_end_that_slows_two_steps_has_all_its_causes_named():
         "data takes 23% of the time, other work between steps 15%, saving checkpoints 8%"
         in found["step_spikes"]
     )
+
+
+def test_a_few_slow_steps_are_not_called_irregular():
+    saving_ms = {41: 1000.0, 81: 1000.0, 92: 400.0}
+    run = new_run(
+        120,
+        step_ms=lambda step: 60 + saving_ms.get(step, 0.0),
+        forward_ms=lambda step: 60.0,
+        checkpoint_in_step_ms=lambda step: saving_ms.get(step, 0.0),
+    )
+    (finding,) = findings.find(run, measure(run))
+    assert finding.what.startswith("3 times, a step takes 1.06 s in place of 60.0 ms: saving checkpoints")
+
+
+def readings_of(panel, run):
+    return [unstyled(reading) for reading in panel(run, measure(run), View()).readings]
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "change"), [(2, 0.5, "▼ 75%"), (0.2, -2.4, "▼ from 0.200"), (-3, -1, "▲ from -3.00")]
+)
+def test_only_a_positive_loss_changes_by_a_percentage(first, last, change):
+    run = new_run(loss=lambda step: first if step < 50 else last)
+    assert readings_of(panels.loss, run)[-1] == change
+
+
+@pytest.mark.parametrize(
+    ("last_ms", "readings"),
+    [(15, ["15.0 ms", "median 14.0", "p95 14.0"]), (1690, ["1.69 s", "median 14.0 ms", "p95 14.0 ms"])],
+)
+def test_step_times_in_different_units_each_have_theirs(last_ms, readings):
+    run = new_run(step_ms=lambda step: last_ms if step == 100 else 14.0)
+    assert readings_of(panels.step_time, run) == readings

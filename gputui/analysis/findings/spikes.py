@@ -17,6 +17,7 @@ from gputui.protocol.series import PAUSES, Phase
 from gputui.units import milliseconds, percent
 
 _MIN_STEPS = 40
+_MIN_IRREGULAR = 8
 _SUBJECTS = {
     Phase.EVALUATION: "evaluation",
     Phase.CHECKPOINT: "saving checkpoints",
@@ -52,16 +53,14 @@ def step_spikes(run: RunData, metrics: Metrics) -> Finding | None:
     elif period:
         counts = lost_pct >= (5 if unprinted > len(steps) else 15)
     else:
-        counts = lost_pct >= 30 and spiked.sum() >= 8 and not work_varies(run)
+        counts = lost_pct >= 30 and spiked.sum() >= _MIN_IRREGULAR and not work_varies(run)
     is_mostly_data = not causes or causes.get(Phase.DATA, 0) > 0.7 * lost_pct
     if not counts or (is_mostly_data and input_bound(run, metrics)):
         return None
     # An agent's rollout comes before each round of updates, and is the work itself.
     if main_cause not in (*PAUSES, Phase.DATA) and has_rewards(run):
         return None
-    when = f"Every {period:,} steps" if period else f"At {spiked.sum():,} irregular times"
-    if not period and spiked.sum() == 2:
-        when = "Twice"
+    when = _when(period, int(spiked.sum()))
     spike_ms = float(np.median(step_ms[spiked]))
     what = f"{when}, a step takes {milliseconds(spike_ms)} in place of {milliseconds(usual_ms)}"
     if causes and set(causes) != {Phase.OTHER}:
@@ -73,6 +72,15 @@ def step_spikes(run: RunData, metrics: Metrics) -> Finding | None:
     cost = f"about {percent(lost_pct)}" if unprinted else percent(lost_pct)
     why = f"Those steps cost {cost} of the time, and the median step hides them."
     return Finding("step_spikes", f"{what}.", why, _advice_without_a_cause(run, steps[spiked], period))
+
+
+def _when(period: int | None, times: int) -> str:
+    if period:
+        return f"Every {period:,} steps"
+    if times == 2:
+        return "Twice"
+    # So few may well keep to a period, such as an epoch's, that has not shown yet.
+    return f"{times} times" if times < _MIN_IRREGULAR else f"At {times:,} irregular times"
 
 
 def _recurring(steps: Floats, excess_ms: Floats, is_slow: Mask) -> tuple[int | None, Mask]:

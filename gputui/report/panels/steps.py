@@ -73,11 +73,14 @@ def _loss_at(run: RunData, cursor: int | None) -> float | None:
 
 
 def _change(run: RunData, value: float | None) -> Line:
-    drop_pct = training_loss.decrease_pct(training_loss.early(run), value)
-    if not drop_pct:
+    early = training_loss.early(run)
+    drop_pct = training_loss.decrease_pct(early, value)
+    if not drop_pct or early is None or value is None:
         return []
     arrow, ink = ("▼", "good") if drop_pct > 0 else ("▲", "warn")
-    return text(f"{arrow} {percent(abs(drop_pct))}", ink)
+    # A percentage says nothing about a loss that can be negative, such as a policy's.
+    amount = f"from {number(early)}" if min(early, value) < 0 else percent(abs(drop_pct))
+    return text(f"{arrow} {amount}", ink)
 
 
 def _at(series: Series, view: View) -> float | None:
@@ -101,19 +104,16 @@ def step_time(run: RunData, metrics: Metrics, view: View, name: str = "Step time
     if not len(lead.series[StepSeries.STEP_MS]):
         return Panel(name=name, why_empty=status.waiting_for(run, name.lower()))
     step = view.cursor or lead.series[StepSeries.STEP_MS].span[1]
-    readings = [strong(milliseconds(lead.series[StepSeries.STEP_MS].at(step)))]
+    step_ms = lead.series[StepSeries.STEP_MS].at(step)
+    readings = [strong(milliseconds(step_ms))]
     readings += [text(mark, "warn") for mark in UNTIMED if lead.series[mark].exactly_at(step)]
     if not len(lead.timed_ms):
         return Panel(name=name, readings=readings, why_empty="Warm-up steps are not charted.")
-    readings += [
-        muted("median ") + text(number(metrics.median_step_ms)),
-        muted("p95 ") + text(number(metrics.p95_step_ms)),
-        text(_rate(metrics)) if metrics.throughput or metrics.tokens_per_s else [],
-    ]
-    if metrics.median_step_ms and metrics.median_step_ms >= 999.5:
-        readings[-3:-1] = [muted("median ") + text(milliseconds(metrics.median_step_ms))]
+    readings += _usual_times(metrics, step_ms)
+    if metrics.throughput or metrics.tokens_per_s:
+        readings.append(text(_rate(metrics)))
     if metrics.mfu_pct:
-        readings.append(muted("MFU ") + text(percent(metrics.mfu_pct)))
+        readings.append(muted("MFU ") + text(percent(metrics.mfu_pct) if metrics.mfu_pct >= 1 else "<1%"))
     bar = _time_bar(run, metrics, view)
     return Panel(
         name=name,
@@ -130,6 +130,16 @@ def step_time(run: RunData, metrics: Metrics, view: View, name: str = "Step time
         caption=bar.legend,
         short_caption=bar.short_legend,
     )
+
+
+def _usual_times(metrics: Metrics, step_ms: float | None) -> list[Line]:
+    """The median and the p95. They go without a unit only where the reading before them gives it, as ms."""
+    times_ms = (step_ms, metrics.median_step_ms, metrics.p95_step_ms)
+    spell = number if all(milliseconds(one).endswith(" ms") for one in times_ms) else milliseconds
+    return [
+        muted("median ") + text(spell(metrics.median_step_ms)),
+        muted("p95 ") + text(spell(metrics.p95_step_ms)),
+    ]
 
 
 def _rate(metrics: Metrics) -> str:
