@@ -214,7 +214,7 @@ def _notes(
         notes += [f"{row.label}, run {run_id}: {headline}" for run_id, headline in row.failures.items()]
         if not group.usable and not row.failures:
             if any(other.usable for other in groups):
-                notes.append(f"{row.label} has no timed step, so it is not comparable.")
+                notes.append(f"{row.label} has no timed step, so its speed is not compared.")
         elif other_work := why_other_work(groups[baseline].typical.config, group.typical.config):
             notes.append(f"{row.label} is not comparable with the baseline: {other_work}.")
         elif sizes := _other_size(group.typical, groups[baseline].typical):

@@ -36,7 +36,7 @@ _SHORT_NAMES = {
 }
 _HIGH_IS_GOOD = re.compile(
     r"\b(acc|reward|return|score|f1|auc|auroc|map|ap|m?iou|dice|precision|recall|bleu|rouge[a-z]*|psnr|ssim"
-    r"|r2|ndcg|mrr|top|success|throughput|mfu|tflops|per s)s?(\b|\d)"
+    r"|r2|ndcg|mrr|top|success|throughput|mfu|tflops|per s|(img|tok|it|sample)s? s|sps|fps)s?(\b|\d)"
 )
 _SPLITS = {"train", "val", "test"}
 _LISTED = 40

@@ -70,7 +70,8 @@ def recovered(run: RunData, failure: events.Failure) -> bool:
     outlived = any(account.complete and account.t > failure.t for account in accounts)
     if outlived and run.exit and run.exit.code == 0:
         return True
-    return _last_step_at(run, failure) > failure.t
+    lag_s = _PRINTING_LAG_S if run.from_log and run.exit and run.exit.code else 0
+    return _last_step_at(run, failure) > failure.t + lag_s
 
 
 def doubt(run: RunData) -> str | None:

@@ -105,3 +105,10 @@ class Content:
             while (left := self.size - start - len(end)) and (piece := file.read1(min(_CHUNK_BYTES, left))):
                 end += piece
         return end.decode(encoding_of(bytes(end[:200])), "replace")
+
+
+def checked(path: Path) -> Content:
+    """A file's content, or a UsageError if it is too large or an archive."""
+    content = Content(path)
+    content.check()
+    return content

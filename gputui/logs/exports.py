@@ -42,19 +42,25 @@ class _Header(NamedTuple):
         return list(dict.fromkeys(filter(None, map(run_of, self.names))))
 
     @property
+    def has_columns_of_several_runs(self) -> bool:
+        """Two runs may have one name, and then their columns do too."""
+        named = [name for name in self.names if run_of(name)]
+        return len(self.runs) > 1 or len(set(named)) < len(named)
+
+    @property
     def run_columns(self) -> list[int]:
         return [index for index, name in enumerate(self.names) if " ".join(words_of(name)) in _RUN_COLUMNS]
 
 
 def may_hold_several_runs(content: Content) -> bool:
     header = _header(content)
-    return header is not None and len(header.runs) > 1
+    return header is not None and header.has_columns_of_several_runs
 
 
 def split(content: Content) -> dict[str, bytes]:
     """The table of each run, by the run's name. It is empty for any other file."""
     header = _header(content)
-    if header is None or not (len(header.runs) > 1 or header.run_columns):
+    if header is None or not (header.has_columns_of_several_runs or header.run_columns):
         return {}
     if content.size > MAX_DOCUMENT_BYTES:
         limit = megabytes(MAX_DOCUMENT_BYTES)
@@ -64,7 +70,10 @@ def split(content: Content) -> dict[str, bytes]:
     rows = [
         cells for line in lines if any(cells := cells_of(line, header.delimiter)) and cells != header.names
     ]
-    tables = dict(_by_columns(header, rows)) if len(header.runs) > 1 else _by_rows(content, header, rows)
+    if header.has_columns_of_several_runs:
+        tables = dict(_by_columns(header, rows))
+    else:
+        tables = _by_rows(content, header, rows)
     return {name: _as_text(table, header.delimiter) for name, table in tables.items()}
 
 

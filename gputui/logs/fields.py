@@ -154,6 +154,8 @@ def meaning(key: str) -> Meaning:
         return NOTHING
     unit = words.pop() if words[-1] in ("ms", "s", "sec", "seconds") and len(words) > 1 else ""
     phrase = " ".join(words)
+    if words[-1] == "time" and not VALIDATION.isdisjoint(words):
+        return NOTHING
     if _STEP_TIMES.fullmatch(phrase) or (unit == "ms" and phrase == "step"):
         return Meaning("step_time", StepSeries.STEP_MS, unit="s" if unit.startswith("s") else unit)
     if own in (["time"], ["took"]) and words[-2:-1] not in (["total"], ["elapsed"], ["epoch"], ["data"]):

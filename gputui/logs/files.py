@@ -106,6 +106,9 @@ class TextLog(_Found):
             reader = self._read_once(request, chosen)
         for record in reader.remarks("--loss NAME"):
             request.add(record)
+        if (step := reader.went_back_at) is not None:
+            words = f"The log's count goes back at step {step:,}, as after a resume or in a second training."
+            request.add(notice(Topic.ABOUT_THE_FILE, f"{words} All its steps are shown as one curve."))
         for damage in filter(None, (part.damage for part in self.parts)):
             request.add(notice(Topic.UNREAD_LOSS, damage))
         self._say_what_is_left_out(request)
@@ -122,7 +125,7 @@ class TextLog(_Found):
                 reader.feed(chunk)
                 for record in reader.records(live=False):
                     request.add(record)
-        reader.finish()
+        reader.finish(is_cut_off=self.content.damage is not None)
         for record in reader.records(live=False):
             request.add(record)
         return reader
@@ -199,6 +202,8 @@ def _why_cut_short(reader: LogReader) -> str | None:
         return _stops_at(place)
     if (skips := reader.totals.skips_at_the_end) >= _MANY_SKIPS:
         return f"After its last loss, the log has {skips:,} lines that say a batch or a step was skipped."
+    if lines := reader.totals.loss_gaps.lines_at_the_end:
+        return f"The last {lines:,} steps that the log prints have no loss. Some trainers leave a NaN out."
     if reader.bytes_since_a_step > endings.TAIL_BYTES and not reader.read_a_document:
         return (
             "The log goes on for megabytes after its last loss, and gputui reads only their end for errors."

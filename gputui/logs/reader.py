@@ -115,8 +115,10 @@ class LogReader:
                 self.axis.reach(reached)
         return True
 
-    def finish(self) -> None:
-        self._take(self._unfinished)
+    def finish(self, *, is_cut_off: bool = False) -> None:
+        """The last line of a log that `is_cut_off` is left out, as it may end in the middle of a number."""
+        if not is_cut_off:
+            self._take(self._unfinished)
         self._unfinished, self._fed_at = "", 0.0
         self._stop_waiting()
         if (furthest := self._trainer.furthest) is not None:
@@ -158,6 +160,12 @@ class LogReader:
         if chosen and not self._spoke_of_the_loss and (notice := self._doubt(chosen, option)):
             self._spoke_of_the_loss = True
             yield notice
+
+    @property
+    def went_back_at(self) -> int | None:
+        """The first step at which the count went back, unless epochs on lines of their own may be why."""
+        may_be_an_epoch = self.totals.mentions_epochs and not self.axis.has_epochs
+        return None if may_be_an_epoch else self.axis.went_back_at
 
     def _doubt(self, chosen: choice.LossChoice, option: str) -> events.Notice | None:
         rivals = [str(name) for name in self.axis.candidates.stand_ins]

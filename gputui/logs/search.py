@@ -11,15 +11,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gputui.errors import UsageError
-from gputui.logs import beside, boards, exports, json_runs, rotated, tfevents
+from gputui.logs import beside, boards, exports, json_runs, rotated, tfevents, trainer_folders
 from gputui.logs.boards import Board
-from gputui.logs.content import Content
-from gputui.logs.fields import meaning_of_name
-from gputui.logs.files import EventLog, Log, TextLog, document_in
+from gputui.logs.content import Content, checked
+from gputui.logs.files import EventLog, Log, TextLog
+from gputui.logs.trainer_folders import CHECKPOINT, STATE
 from gputui.protocol.logged import is_loss
 
 MOST_FILES = 100_000
-_STATE = "trainer_state.json"
 _TABLES = (
     "trainer_log.jsonl",
     "logging.jsonl",
@@ -31,7 +30,6 @@ _TABLES = (
 _TEXT = re.compile(r".*\.(log|out|txt|csv|tsv|jsonl)|metrics\.json|scalars\.json|history\.json")
 _PART_OF_A_RUN = re.compile(r"(.*[_-])?logs?|slurm.*|wandb|mlruns|checkpoint.*|data(sets?)?", re.IGNORECASE)
 _MOST_LEFT_OUT = 3
-_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _SKIPPED = ("__pycache__", "node_modules", "site-packages")
 
 
@@ -43,7 +41,7 @@ def logs_in(path: Path, pattern: str | None = None) -> list[Log]:
         raise UsageError(f"{path} is a run's folder. `gputui show` opens it.")
     elif not (logs := _in_folder(path.resolve(), pattern)):
         raise UsageError(
-            f"{path} has no log. gputui looked for TensorBoard's event files, {_STATE}, metrics.csv, and "
+            f"{path} has no log. gputui looked for TensorBoard's event files, {STATE}, metrics.csv, and "
             "files that end in .log, .out, .txt, .csv or .jsonl."
         )
     if path.is_dir():
@@ -83,14 +81,8 @@ def check_followable(path: Path) -> None:
     )
 
 
-def _checked(path: Path) -> Content:
-    content = Content(path)
-    content.check()
-    return content
-
-
 def _in_file(path: Path, name: str, pattern: str | None) -> list[Log]:
-    content = _checked(path)
+    content = checked(path)
     if tfevents.is_event_file(content) or (".tfevents." in path.name and b"\0" in content.head):
         board = Board(path.parent)
         board.add(tfevents.read(content))
@@ -135,7 +127,7 @@ def _of_other_runs(texts: list[Path], logs: list[Log]) -> list[Path]:
     if not logs:
         return texts
     homes = {log.path if log.path.is_dir() else log.path.parent for log in logs}
-    homes |= {home.parent for home in homes if _CHECKPOINT.fullmatch(home.name)}
+    homes |= {home.parent for home in homes if CHECKPOINT.fullmatch(home.name)}
     around = {folder for home in homes for folder in home.parents}
     texts = [path for path in texts if beside.is_named_like_a_log(path)]
     if all(isinstance(log, EventLog) and not any(map(is_loss, log.board.tags)) for log in logs):
@@ -157,18 +149,18 @@ def _newest_part_first(path: Path) -> tuple[float, int]:
 
 def _of_frameworks(top: Path, paths: list[Path]) -> list[Log]:
     event_paths = [path for path in paths if "tfevents" in path.name and ".profile-empty" not in path.name]
-    found = boards.boards_of([tfevents.read(_checked(path)) for path in event_paths], may_merge_up_to=top)
+    found = boards.boards_of([tfevents.read(checked(path)) for path in event_paths], may_merge_up_to=top)
     found = [board for board in found if board.tags or any(file.damage for file in board.files)]
     logs: list[Log] = []
     taken = set()
-    for folder, state in _trainer_states(paths, top).items():
+    for folder, states in trainer_folders.states_in(paths, top).items():
         own = [
             board
             for board in found
             if board.folder in (folder, folder / "logs") or board.folder.parent == folder / "runs"
         ]
         found = [board for board in found if all(board is not one for one in own)]
-        logs += _of_a_trainer(_name(folder, top), folder, state, boards.join_resumed(own))
+        logs += trainer_folders.logs_of(_name(folder, top), folder, states, boards.join_resumed(own))
         taken.add(folder)
     # Lightning's logger for tables and that for TensorBoard may share a folder.
     taken |= {board.folder for board in found if any(map(is_loss, board.tags))}
@@ -179,61 +171,6 @@ def _of_frameworks(top: Path, paths: list[Path]) -> list[Log]:
             logs += _in_file(path, _name(path.parent, top), None)
     logs += [EventLog(_name(board.folder, top), board.folder, board) for board in found]
     return sorted(logs, key=_newest_first)
-
-
-def _of_a_trainer(name: str, folder: Path, state: Content, its_boards: list[Board]) -> list[Log]:
-    """Its state has the whole run up to a checkpoint. Its events have the step times, and may go further."""
-    logs: list[Log] = [EventLog(name, folder, board) for board in its_boards]
-    document = document_in(state)
-    history = document.get("log_history") if isinstance(document, dict) else None
-    rows = [row for row in history if isinstance(row, dict)] if isinstance(history, list) else []
-    losses = [
-        (row["step"], row["loss"]) for row in rows if "loss" in row and isinstance(row.get("step"), int)
-    ]
-    same = [log for log in logs if isinstance(log, EventLog) and _shares_a_loss(log.board, losses)]
-    if same and isinstance(total := document.get("max_steps"), int) and 0 < total < 2**53:
-        same[-1].total_steps = total
-    if same:
-        steps = _losses_of(same[-1].board)
-        if min(steps) <= losses[0][0] and max(steps) >= losses[-1][0]:
-            return logs
-        if max(steps) <= losses[-1][0]:
-            logs = [log for log in logs if log is not same[-1]]
-    elif not losses and logs:
-        return logs
-    # LLaMA-Factory's own table goes on past the last checkpoint.
-    table = folder / _TABLES[0]
-    return [
-        *logs,
-        TextLog(name, _checked(table) if table.is_file() and state.path.parent != folder else state),
-    ]
-
-
-def _losses_of(board: Board) -> dict[int, float]:
-    tags = [tag for tag in board.tags if meaning_of_name(tag).role == "loss"]
-    points = max((board.tags[tag] for tag in tags), key=len, default=None)
-    return dict(zip(points.steps, points.values, strict=True)) if points else {}
-
-
-def _shares_a_loss(board: Board, losses: list[tuple[int, object]]) -> bool:
-    """Whether the last step that both have has the same loss in both."""
-    logged = _losses_of(board)
-    step, loss = next(((step, loss) for step, loss in reversed(losses) if step in logged), (0, None))
-    return isinstance(loss, int | float) and not abs(logged[step] - loss) > 1e-4 * (1 + abs(loss))
-
-
-def _trainer_states(paths: list[Path], top: Path) -> dict[Path, Content]:
-    """The latest state of each output folder: its last checkpoint's, or the one saved at the end."""
-    latest: dict[Path, tuple[int, Path]] = {}
-    for path in (path for path in paths if _unpacked_name(path) == _STATE):
-        checkpoint = _CHECKPOINT.fullmatch(path.parent.name) if path.parent != top else None
-        if checkpoint:
-            folder, step = path.parent.parent, int(checkpoint[1])
-        else:
-            found = re.search(rb'"global_step": *(\d{1,15})', Content(path).head)
-            folder, step = path.parent, int(found[1]) + 1 if found else 0
-        latest[folder] = max(latest.get(folder, (-1, path)), (step, path))
-    return {folder: _checked(path) for folder, (_, path) in latest.items()}
 
 
 def _files_under(top: Path) -> Iterator[Path]:

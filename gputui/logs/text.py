@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from gputui.logs.dialects import reworded
 from gputui.logs.fields import SPLIT_KEYS, VALIDATION, FieldRole, Meaning, in_validation, meaning
 from gputui.logs.reading import Reading, from_fields
 from gputui.protocol.logged import is_loss
@@ -18,7 +19,7 @@ _PAIR = re.compile(
     rf"(?P<separator> {{0,30}}[:=]\s*|\s+)[\"'\[#]?(?:(?:(?:tf\.)?tensor|array|np\.float\d\d)\(\[?)?"
     rf"(?P<number>{_NUMBER})"
     r"(?: ?(?P<unit>ms|us|s)\b)?(?:\s*/\s*(?P<total>\d{1,15})(?![\d.]))?"
-    r"(?: \( *(?P<mean>\d+\.\d+)\))?",
+    r"(?: \( *(?P<mean>\d+\.\d+(?:e[-+]?\d+)?)\))?",
     re.IGNORECASE | re.ASCII,
 )
 # NaN and inf as YAML, old Windows C libraries and prose spell them.
@@ -42,13 +43,15 @@ _BRACKETS = re.compile(
     rf"\[ *({_COUNT})(?:/ *({_COUNT})(?: \( *\d+%\))?|, +({_COUNT}))\]"
 )
 _VALIDATING = re.compile(
-    r"(?<![\w/-])(test|val|valid|validation|validating|eval|evaluation|evaluating|testing|sanity)"
+    r"(?<![\w/-])(test|val|valid|validat(?:ion|ing|e)|eval|evaluat(?:ion|ing|e)|testing|sanity)"
     r"( set| epoch| step| results?| checking| dataloader| loss at| ?[:)\]|]| \[| \(EMA\))",
     re.IGNORECASE,
 )
 _SPLIT = re.compile(rf"\b(?:{'|'.join(SPLIT_KEYS)})[\"']?[:=] ?[\"']?({'|'.join(sorted(VALIDATION))})\b")
 _VALIDATION_HEADING = re.compile(r"\s*(test|val|validation|eval|evaluation)( [a-z]+)?:\s*", re.IGNORECASE)
 _HAS_A_PLACE = re.compile(r"step|iter|epoch|batch|\d/\d+\]", re.IGNORECASE)
+_A_LABELS_COUNT = re.compile(r"(train|test|val)\w*: *(\d+ )?\[ *\d+/", re.IGNORECASE)
+"""As in "Train: 5 [8/21]", where the label is no metric's name."""
 _A_RESULT = re.compile(r"loss|acc\w*[:= ]+\d", re.IGNORECASE)
 _NANOGPT_ESTIMATE = re.compile(r"\bstep \d+: train loss \S+, val loss \S+$")
 _HUGGING_FACE = re.compile(
@@ -60,8 +63,6 @@ _ELAPSED = re.compile(r"['\"]elapsed_time['\"]: ['\"]([^'\"]{1,40})['\"].*remain
 _JOBS_TOTAL = re.compile(
     r"current_steps\W+\d+\W+total_steps\W+(\d{1,15})|global_step/max_steps\W+\d+/(\d{1,15})"
 )
-_LLM_C = re.compile(r"s:\d+ (trl|tel|eval):")
-_LLM_C_NAMES = {"s": "step", "trl": "loss", "tel": "val_loss", "eval": "eval_accuracy"}
 _RICH_BAR = re.compile(
     rf"Epoch ({_COUNT})(?:/(-?{_COUNT}))?\s+[━╸╺-]*\s*({_COUNT})/({_COUNT}|--|\?)\s+[\d:]+ • \S+"
 )
@@ -137,7 +138,7 @@ class TextReader:
         heading, self._heading = self._heading, line if _VALIDATION_HEADING.fullmatch(line) else ""
         if heading and "train" not in line.lower() and not _HAS_A_PLACE.search(line):
             line = f"{heading.split()[0].strip(':')}: {line}"
-        return self._read(line.replace("* Acc@1 ", "Test: Acc@1 ", 1))  # The ImageNet example's result.
+        return self._read(reworded(line))
 
     def _read(self, line: str) -> Reading | None:
         if header := _EPOCH_HEADER.match(line):
@@ -149,8 +150,6 @@ class TextReader:
             return None
         if "•" in line and (bar := _RICH_BAR.search(line)):
             return _read_rich_bar(bar)
-        if _LLM_C.match(line):
-            line = re.sub(r"\w+(?=:)", lambda key: _LLM_C_NAMES.get(key[0], key[0]), line)
         line = _ODD_NON_FINITE.sub(lambda odd: odd[1].lower().replace("ind", "nan"), line)
         keras = _KERAS.match(line)
         # A bar of another length with no header before it is model.evaluate().
@@ -234,6 +233,8 @@ def _read_pairs(line: str, validation: bool) -> Reading:
     total, decimal_comma = None, "," in line and not re.search(r"\d\.\d", line)
     for pair in _PAIR.finditer(line):
         means = meaning(pair["key"])
+        if means.role == "other" and _A_LABELS_COUNT.match(line, pair.start()):
+            continue
         # With only a space after it, any word could be a key.
         if pair["separator"].strip() or means.role in _PLAIN_ROLES:
             # In a validation pass the running mean, in brackets, ends as the result.

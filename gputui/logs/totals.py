@@ -6,8 +6,10 @@ from typing import Any
 from gputui.logs.length import StatedLength
 from gputui.logs.reading import Reading
 from gputui.logs.text import is_closing_average, is_rich_bar
+from gputui.protocol.series import StepSeries
 
 _EPOCH = re.compile(r"\bepoch\W{0,3}(\d{1,9})(?: ?/ ?| of )(\d{1,9})\b", re.IGNORECASE)
+_AN_EPOCH = re.compile(r"\bepoch\W{0,3}\d", re.IGNORECASE)
 ENDED_ON_PURPOSE = re.compile(
     r"train_runtime(?!.*train_tokens_per_second)|train_steps_per_second"
     r"|early[ _-]?stop(ped|ping)?\b(?!\W*(patience|counter|=|: *(true|false|none|\d)))"
@@ -20,6 +22,7 @@ ENDED_ON_PURPOSE = re.compile(
 _SKIP = re.compile(r"\bskipp(ing|ed) (th(e|is) )?(batch|step|update)\b(?! ?[:=])", re.IGNORECASE)
 _WORTH_A_LOOK = re.compile(r"epoch|stop|train|exiting|converged|skip|Total optim", re.IGNORECASE)
 _LEAST_BAR_CHARS = 30
+_LEAST_LINES_WITHOUT_A_LOSS = 3
 _ANNOUNCED = re.compile(r"Total optimization steps = (\d[\d,]{0,15})")
 
 
@@ -48,11 +51,33 @@ class _Count:
         return f"{self._unit} {self._at:,} of {self._total:,}" if is_short else None
 
 
+class LossGaps:
+    """Notices a loss that is no longer printed while the steps still are, as where a NaN is left out."""
+
+    def __init__(self) -> None:
+        self._last_with_a_loss: int | None = None
+        self._lines_since = self._most_lines_between = 0
+
+    def note(self, reading: Reading) -> None:
+        if StepSeries.LOSS in reading.values or reading.stand_ins:
+            self._most_lines_between = max(self._most_lines_between, self._lines_since)
+            self._last_with_a_loss, self._lines_since = reading.counter, 0
+        elif self._last_with_a_loss is not None and (reading.counter or 0) > self._last_with_a_loss:
+            self._lines_since += 1
+
+    @property
+    def lines_at_the_end(self) -> int:
+        """The lines for steps after the last loss, if they are far more than ever lay between two losses."""
+        is_unusual = self._lines_since >= 2 * self._most_lines_between + _LEAST_LINES_WITHOUT_A_LOSS
+        return self._lines_since if is_unusual else 0
+
+
 class Totals:
     def __init__(self) -> None:
         self._steps, self._epochs = _Count("step"), _Count("epoch")
-        self.length = StatedLength()
+        self.length, self.loss_gaps = StatedLength(), LossGaps()
         self._has_ended = False
+        self.mentions_epochs = False
         self.skips_at_the_end = 0
         """The lines since the last loss that say a batch or a step was skipped."""
 
@@ -63,6 +88,7 @@ class Totals:
             self._steps = _Count("step")
         if not _WORTH_A_LOOK.search(line):
             return
+        self.mentions_epochs = self.mentions_epochs or _AN_EPOCH.search(line) is not None
         if ENDED_ON_PURPOSE.search(line):
             self._has_ended = True
         elif _SKIP.search(line):
@@ -80,6 +106,7 @@ class Totals:
         """Takes a line that has a training loss or a step time."""
         self.skips_at_the_end = 0
         self.length.note(reading)
+        self.loss_gaps.note(reading)
         if reading.counter is not None and reading.total:
             self._steps.note(reading.counter, reading.total)
         if not reading.redrawn:

@@ -239,6 +239,39 @@ CASES = {
         '{"iter": 5, "loss": 0.5, "mode": "train"}\n{"iter": 2, "loss": 0.75, "mode": "val"}\n',
         {"loss": {5: 0.5}, "val_loss": {5: 0.75}},
     ),
+    "megatron, with a NaN that it only counts": (
+        " iteration 1/ 2 | elapsed time per iteration (ms): 5.0 | lm loss: 3.5E+00 | number of nan iterations:   0 |\n"
+        " iteration 2/ 2 | elapsed time per iteration (ms): 5.0 | number of nan iterations:   1 |\n",
+        {"loss": {1: 3.5, 2: NAN}},
+    ),
+    "megatron, with its test set": (
+        " iteration 2/ 2 | lm loss: 3.5E+00 |\n validation loss at iteration 2 | lm loss value: 1.5E+00 |\n"
+        " validation loss at iteration 2 on test set | lm loss value: 1.25E+00 |\n",
+        {"val_loss": {2: 1.5}, "test_loss": {2: 1.25}},
+    ),
+    "torchtitan, validating": (
+        "INFO - step: 10  loss:  3.5  tps: 5,812\nINFO - validate step: 15  loss:  9.0  tps: 9\nINFO - step: 20  loss:  2.5\n",
+        {"loss": {10: 3.5, 20: 2.5}, "val_loss": {15: 9}},
+    ),
+    "litgpt": (
+        "Epoch 1 | iter 4 step 1 | loss train: 3.5, val: n/a | iter time: 120.50 ms (step)\n"
+        "iter 4: val loss 2.75, val time: 3000.00 ms\n"
+        "Epoch 1 | iter 8 step 2 | loss train: 2.5, val: 2.75 | iter time: 120.50 ms (step)\n",
+        {"loss": {4: 3.5, 8: 2.5}, "val_loss": {4: 2.75}, "step_ms": {4: 120.5, 8: 120.5}},
+    ),
+    "the split after the name": (
+        "LOSS train 0.5 valid 0.75\nLOSS train 0.25 valid 0.5\n",
+        {"loss": {1: 0.5, 2: 0.25}, "val_loss": {1: 0.75, 2: 0.5}},
+    ),
+    "running means with exponents": (
+        "Epoch: [0][ 1/2]\tLoss 3.5000e+00 (3.5000e+00)\n"
+        "Test: [11/20]\tLoss 1.5000e+00 (1.2500e+00)\tAcc@1  30.00 ( 60.00)\n *   Acc@1 58.000 Acc@5 70.000\n",
+        {"val_loss": {1: 1.25}, "test_acc@1": {1: 58}},
+    ),
+    "a label before a count": (
+        "Train: 3 [ 5/10 ( 50%)]  Loss: 3.5 (3.6)\n",
+        {"loss": {5: 3.5}, "train": None},
+    ),
     "printed table": (
         "step    loss    lr\n  10    0.50    1e-3\n  20    0.25    1e-3\n",
         {"loss": {10: 0.5, 20: 0.25}},

@@ -289,3 +289,49 @@ def test_a_crash_after_json_lines_is_the_last_runs_and_a_loggers_name_is_no_run(
     with pytest.raises(UsageError, match="several runs"):
         search.check_followable(path)
     assert list(opened(written(tmp_path / "one.jsonl", lines("name", ["train", "eval"])))) == ["one.jsonl"]
+
+
+def test_a_number_that_a_cut_in_a_gzip_file_has_shortened_is_no_loss(tmp_path):
+    stored = gzip.compress(b"step 1 loss 9.5e-01\nstep 2 loss 9.25e-01\n", compresslevel=0)
+    run = only_run(written(tmp_path / "log.gz", stored[: stored.rindex(b"e-01")]))
+    assert values(run, "loss") == {1: 0.95}
+
+
+@pytest.mark.parametrize(
+    ("with_a_loss", "status"), [(range(1, 30), "unchecked"), (range(1, 50, 20), "passed")]
+)
+def test_a_loss_that_stops_being_printed_while_the_steps_go_on_bars_a_pass(tmp_path, with_a_loss, status):
+    lines = [
+        f"iter {at}: time 5ms" + (f", loss {9 / at}" if at in with_a_loss else "") for at in range(1, 60)
+    ]
+    assert only_run(written(tmp_path / "job.log", "\n".join(lines))).verdict().status == status
+
+
+@pytest.mark.parametrize(
+    ("places", "step"),
+    [
+        ([f"step {at}" for at in (*range(1, 8), *range(5, 9))], 8),
+        ([f"Epoch {at}/4" for at in (1, 2, 3, 4) * 2], 5),
+        ([f"epoch {epoch} step {at}" for epoch in (1, 2) for at in range(1, 8)], None),
+        (["EPOCH 2:\n" * (at == 1) + f"batch {at}" for at in (1, 2, 3, 4) * 2], None),
+        ([f"step {at}" for at in (1, 2, 1, 3, 2, 3)], None),
+    ],
+    ids=["resumed", "two trainings", "epochs", "epochs as headings", "ranks out of order"],
+)
+def test_a_count_that_goes_back_is_told(tmp_path, places, step):
+    text = "".join(f"{place} loss {9 - index / 4}\n" for index, place in enumerate(places))
+    notices = only_run(written(tmp_path / "job.log", text)).verdict().notices
+    assert [f"goes back at step {step}," in notice for notice in notices] == ([True] if step else [])
+
+
+def test_two_runs_of_one_name_in_an_export_are_both_read(tmp_path):
+    runs = opened(written(tmp_path / "export.csv", "Step,base - loss,base - loss\n1,3,4\n2,1,2\n"))
+    losses = {name: values(run, "loss") for name, run in runs.items()}
+    assert losses == {"base (1)": {1: 3, 2: 1}, "base (2)": {1: 4, 2: 2}}
+
+
+def test_a_trainers_folder_that_was_used_twice_has_both_runs(tmp_path):
+    for losses, total in (([9, 8, 7, 6], 4), ([5, 4], 3), ([5, 4, 3], 3)):
+        written(tmp_path / f"out/checkpoint-{len(losses)}/trainer_state.json", state(losses, total))
+    losses = {name: list(values(run, "loss").values()) for name, run in opened(tmp_path / "out").items()}
+    assert losses == {"checkpoint-4": [9, 8, 7, 6], "checkpoint-3": [5, 4, 3]}

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tqdm import tqdm
 
 from gputui import events
-from gputui.analysis import findings, nans
+from gputui.analysis import findings, nans, recovery
 from gputui.analysis.metrics import logged, progress, time_split
 from gputui.analysis.metrics.measurer import measure
 from gputui.analysis.metrics.summaries import Summary
@@ -392,3 +392,13 @@ def test_only_a_positive_loss_changes_by_a_percentage(first, last, change):
 def test_step_times_in_different_units_each_have_theirs(last_ms, readings):
     run = new_run(step_ms=lambda step: last_ms if step == 100 else 14.0)
     assert readings_of(panels.step_time, run) == readings
+
+
+@pytest.mark.parametrize(("read_after_s", "went_on"), [(0.2, False), (30, True)])
+def test_losses_that_are_read_just_after_a_crash_were_printed_before_it(read_after_s, went_on):
+    run = RunData(new_run().meta, "")
+    series = {"loss": [2.0, 1.0], "time": [100 + read_after_s] * 2}
+    run.apply(events.Steps(t=101, step=[1, 2], series=series, from_log=True))
+    run.apply(failure := events.Failure(t=100, kind="exception", message="ValueError"))
+    run.apply(events.Exit(t=200, code=1))
+    assert recovery.recovered(run, failure) == went_on

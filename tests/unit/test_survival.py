@@ -173,3 +173,5 @@ def test_the_start_of_the_next_fold_is_no_spike():
     fold = [0.2 + 2 * 0.9**step + 0.005 * (step % 2) for step in range(80)]
     assert spikes_in(fold * 2, [*range(1, 81)] * 2) == []
     assert spikes_in(fold * 2, range(1, 161)) != []
+    smooth = [0.5 + 3 * 0.9**step for step in range(50)]
+    assert spikes_in(smooth * 2, [*range(1, 51)] * 2) == []

@@ -13,6 +13,8 @@ from gputui.units import number
 
 _CANDIDATES = 8
 _BEFORE = 60
+_AFTER = 10
+_FURTHEST_AHEAD = 100_000
 _LASTING = 3
 _LEAST_LOSSES = 8
 
@@ -46,7 +48,7 @@ def _largest_spike(rank: Rank) -> str | None:
     steps, values = loss.outline()
     candidates = steps[np.argsort(-np.diff(values))[:_CANDIDATES] + 1]
     unplanned = [
-        step for step in candidates if not (_is_a_new_model(rank, step) or _is_a_range_test(rank, step))
+        step for step in candidates if not (_has_a_new_model_soon(rank, step) or _is_a_range_test(rank, step))
     ]
     spikes = {step: sizes for step in unplanned if (sizes := _spike(loss, step) or _tower(loss, step))}
     gaps = np.diff(sorted(spikes))
@@ -57,6 +59,12 @@ def _largest_spike(rank: Rank) -> str | None:
         return None
     step, (usual, peak) = next(iter(spikes.items()))
     return f"The loss jumped from about {number(usual)} to {number(peak)} near step {step:,.0f}."
+
+
+def _has_a_new_model_soon(rank: Rank, step: float) -> bool:
+    """Whether one starts at any of the losses in which a spike at this step is looked for."""
+    steps = rank.series[StepSeries.LOSS].between(step - 1, step + _FURTHEST_AHEAD)[0]
+    return any(_is_a_new_model(rank, one) for one in steps[:_AFTER])
 
 
 def _is_a_new_model(rank: Rank, step: float) -> bool:
@@ -90,7 +98,7 @@ def _spike(loss: Series, step: float) -> tuple[float, float] | None:
     A spike is far above the noise of the steps before. It is more than one hard batch: it lasts, or it undoes
     the training so far.
     """
-    before, after = loss.around(step, _BEFORE, 10)
+    before, after = loss.around(step, _BEFORE, _AFTER)
     # On a long run the candidate is the top of its spike, so the steps just before it are left out.
     calm, near = before[:-10], np.concatenate([before[-10:], after])
     if len(calm) < 15:
@@ -107,7 +115,7 @@ def _tower(loss: Series, step: float) -> tuple[float, float] | None:
 
     It may come in the first steps, in a log with few lines, or after a steep fall that would count as noise.
     """
-    before, after = loss.around(step, 12, 10)
+    before, after = loss.around(step, 12, _AFTER)
     if len(before) < 5:
         return None
     usual, peak = float(np.median(before)), float(after.max())

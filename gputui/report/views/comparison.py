@@ -42,10 +42,7 @@ def columns(comparison: Comparison) -> list[tuple[str, list[Line]]]:
         *([_ranked_column(comparison.ranking)] if comparison.ranking else []),
         ("speed", [_speed(row) for row in rows]),
         *((heading, cells) for _, heading, cells in sorted(placed, key=lambda entry: entry[0])),
-        (
-            "runs",
-            [text(str(row.repeats if any(one.repeats for one in rows) else len(row.runs))) for row in rows],
-        ),
+        ("runs", [text(str(row.repeats or len(row.runs))) for row in rows]),
     ]
 
 
@@ -132,7 +129,7 @@ def differences(comparison: Comparison, cells: int) -> list[Line]:
                 line += muted(" | ")
             line += text(values[index] or UNKNOWN, series_ink(index))
         rows.append([muted(key), line])
-    return table(rows, cells) or [muted("The settings and versions are the same.")]
+    return table(rows, cells) or [muted("No setting or version is known to differ.")]
 
 
 def notes(comparison: Comparison, cells: int) -> list[Line]:
