@@ -90,7 +90,12 @@ def _add_hooks() -> None:
 
 def _watch_output() -> None:
     never_compiled(output.note, with_callees=True)
-    output.watch(wrap, _is_traced)
+    output.watch(wrap, _is_traced, never_compiled(_after_printing, with_callees=True))
+
+
+def _after_printing(text: str) -> None:
+    if loop.pauses.evaluation and loop.pauses.is_a_result(text):
+        report(loop.pauses.result_is_printed)
 
 
 def _make_gradients(original: Any) -> Any:

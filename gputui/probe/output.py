@@ -39,21 +39,28 @@ def _replace(owner: Any, name: str, make: Callable[[Any], Any]) -> None:
     setattr(owner, name, make(getattr(owner, name)))
 
 
-def watch(wrap: Wrap = _replace, is_traced: Callable[[], bool] = lambda: False) -> None:
+def watch(
+    wrap: Wrap = _replace,
+    is_traced: Callable[[], bool] = lambda: False,
+    after: Callable[[str], None] = lambda text: None,
+) -> None:
     """The streams stay the objects that they are. The defaults are for a script that has no torch."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):
             if type(stream) is io.TextIOWrapper and "write" not in vars(stream) and stream.fileno() in (1, 2):
-                wrap(stream, "write", functools.partial(_write, stream.fileno(), is_traced))
+                wrap(stream, "write", functools.partial(_write, stream.fileno(), is_traced, after))
 
 
-def _write(descriptor: int, is_traced: Callable[[], bool], original: Any) -> Any:
+def _write(
+    descriptor: int, is_traced: Callable[[], bool], after: Callable[[str], None], original: Any
+) -> Any:
     is_finalizing = sys.is_finalizing  # By then this module's names may be gone.
 
     def write(text: str, /) -> Any:
         count = original(text)
         if not (is_finalizing() or is_traced()):
             note(descriptor, text)
+            after(text)
         return count
 
     return write

@@ -124,6 +124,32 @@ def test_the_time_adds_up_with_evaluations_and_checkpoints_named(options):
     assert ", saving checkpoints 1" in spikes
 
 
+@pytest.mark.parametrize("options", [[], ["no_loader"]])
+def test_what_follows_the_printed_result_is_no_evaluation(options):
+    time_pct = run("pausing", "drawing", *options)["metrics"]["time_pct"]
+    assert (time_pct["evaluation"], time_pct["other"]) == pytest.approx((17.5, 50), abs=3)
+
+
+def test_two_writers_with_the_same_tags_are_told_apart_by_their_folders():
+    Path("job.py").write_text(
+        "import torch\n"
+        "from torch.utils.tensorboard import SummaryWriter\n"
+        "writers = [SummaryWriter(folder) for folder in ('tb/train', 'tb/val', 'experiments/test')]\n"
+        "weight = torch.ones(1, requires_grad=True)\n"
+        "optimizer = torch.optim.SGD([weight], 0.1)\n"
+        "for step in range(1, 6):\n"
+        "    optimizer.zero_grad(); weight.square().sum().backward(); optimizer.step()\n"
+        "    for index, (writer, tag) in enumerate(zip(writers, ('loss', 'loss', 'size'))):\n"
+        "        writer.add_scalar(tag, 10 * index + step, step)\n"
+    )
+    logged = verdict_of("run", "--", sys.executable, "job.py", code=0)["metrics"]["logged"]
+    assert {name: one["last"] for name, one in logged.items()} == {
+        "logged_loss": 5,
+        "val_loss": 15,
+        "size": 25,
+    }
+
+
 def test_the_loss_that_is_read_is_the_mean_over_the_ranks_and_the_old_keys_keep_their_meaning():
     Path("ranks.py").write_text(
         "import os, torch\n"

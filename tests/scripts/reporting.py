@@ -282,6 +282,8 @@ def pausing():
             loss = sum(functional.cross_entropy(model(x.to(device)), y.to(device)) for x, y in batches) / 5
         print(f"val loss {loss:.6f}")
         torch.save([model.state_dict(), SlowFile()], "model.pt")
+        if "drawing" in options:
+            time.sleep(0.1 * scale)
 
 
 globals()[job]()

@@ -6,7 +6,8 @@ does not say that it evaluates, that is inferred, and the marks get their name a
 1. An evaluation opens at `eval()`, or with a loader that starts without gradients.
 2. A batch that is fetched with gradients may be the training's next, so the evaluation may have ended there.
    If that loader then runs out, it was the evaluation's own.
-3. It closes at `train()`, or at the next backward pass. That pass drops it if nothing shows where it ended:
+3. A result that is printed may be its last, so it may have ended there too, unless another batch follows.
+4. It closes at `train()`, or at the next backward pass. That pass drops it if nothing shows where it ended:
    the script may simply train with a frozen part.
 
 A loader of other data than the training's, if it runs out with no backward pass, is an evaluation by itself.
@@ -33,7 +34,9 @@ from gputui.protocol.series import Phase, StepSeries
 _MOST_IN_A_ROW = 8
 """What comes at more steps in a row is part of every step, and is left to the sample."""
 _CALLERS = 4
+_MOST_CHARS = 1_000
 _EVALUATES = re.compile(r"eval\w*|val|valid\w*|test\w*")
+_A_RESULT = re.compile(r"(val|test|dev|acc|score|bleu|ppl).{0,200}?\d\.\d", re.IGNORECASE)
 _ACTS = frozenset(("env", "envs", "reward", "rewards", "action", "actions", "rollout", "rollouts", "act"))
 
 
@@ -45,7 +48,8 @@ class Stretch:
     """Whether a function with a name such as `evaluate` has opened it."""
     loader_ended: int | None = None
     training_fetched: int | None = None
-    """Both are counts of marks."""
+    result_printed: int | None = None
+    """These three are counts of marks."""
 
 
 class Pauses:
@@ -84,7 +88,7 @@ class Pauses:
 
     def switched_to_train(self) -> None:
         if stretch := self._current():
-            self._close(stretch, Phase.EVALUATION, stretch.training_fetched)
+            self._close(stretch, Phase.EVALUATION, stretch.result_printed or stretch.training_fetched)
         self.evaluation = None
 
     def loader_starts(self) -> None:
@@ -97,8 +101,19 @@ class Pauses:
 
     def fetches(self) -> None:
         stretch = self._current()
-        if stretch and watcher.tracker and stretch.training_fetched is None and torch.is_grad_enabled():
+        if stretch and not torch.is_grad_enabled():
+            stretch.result_printed = None
+        elif stretch and watcher.tracker and stretch.training_fetched is None:
             stretch.training_fetched = watcher.tracker.clock.mark_count
+
+    def is_a_result(self, text: str) -> bool:
+        """Whether what the calling thread has printed is a result of an evaluation that is open."""
+        return self._current() is not None and _A_RESULT.search(text, 0, _MOST_CHARS) is not None
+
+    def result_is_printed(self) -> None:
+        if (stretch := self._current()) and (tracker := self._timeable()):
+            tracker.clock.mark(Phase.OTHER)
+            stretch.result_printed = tracker.clock.mark_count
 
     def loader_ended(self, *, is_the_trainings: bool) -> None:
         """The last fetch is the one that ends the workers."""
@@ -106,6 +121,7 @@ class Pauses:
             tracker.clock.mark(Phase.DATA)
             if stretch := self._current():
                 stretch.loader_ended, stretch.training_fetched = tracker.clock.mark_count, None
+                stretch.result_printed = None
             elif self._last_loader and not (is_the_trainings or self._declared):
                 self._close(self._last_loader, Phase.EVALUATION, None)
 
@@ -113,12 +129,16 @@ class Pauses:
         self._last_loader = None
         stretch, self.evaluation = self._current(), None
         if stretch and (stretch.loader_ended or (stretch.is_named and stretch.training_fetched)):
-            self._close(stretch, Phase.EVALUATION, stretch.training_fetched or stretch.loader_ended)
+            self._close(
+                stretch,
+                Phase.EVALUATION,
+                stretch.result_printed or stretch.training_fetched or stretch.loader_ended,
+            )
 
     def training_has_ended(self) -> None:
         stretch, self.evaluation = self._current(), None
         if stretch:
-            self._close(stretch, Phase.EVALUATION, stretch.loader_ended)
+            self._close(stretch, Phase.EVALUATION, stretch.result_printed or stretch.loader_ended)
 
     def _current(self) -> Stretch | None:
         stretch, tracker = self.evaluation, self._timeable()
