@@ -112,6 +112,9 @@ class Counters:
         epochs = of_epochs[0] if of_epochs else None
         longest = max(outer, key=lambda one: one.total_steps() or 0, default=None)
         total = longest.total_steps() if longest else None
+        # Until the second fold, all the other counts are the first one's.
+        if total and (folds := next((one for one in outer if one.unit == "fold" and not one.pace), None)):
+            total *= folds.total or 1
         if epochs and epochs.pace:
             per_epoch = math.ceil(epochs.pace)
             before = self._ahead(outer, longest) or max(epochs.first_epoch - 1, 0) * per_epoch or None

@@ -27,14 +27,14 @@ _PROSE = re.compile(
     r"an?|and|are|as|at|by|for|from|in|into|is|it|of|on|over|than|that|the|to|was|were|with|after|before"
     r"|using|took|sav(ed|ing)|load(ed|ing)|found|got|has|have|will|line|version|(de|in)creased|improved|dropped"
 )
-_RECORD = re.compile(r"\b(best|final)\b", re.IGNORECASE)
+_VARIANT = re.compile(r"\b(best|final|ema)\b", re.IGNORECASE)
 _COUNTERS = re.compile(
     r"(\w+ )*(epoch|ep|step|iter|iteration|it|itr|batch|update|episode|round|fold|frame|timestep)s?"
     r"( idx| num)?"
 )
 _BOOKKEEPING = re.compile(
     r"\b(time|eta|elapsed|runtime|duration|dt|remaining|seed|pid|rank|port|timestamp|size|v num"
-    r"|params|parameters|total flo\w+|per second)\b"
+    r"|params|parameters|total flo\w+|per second)\b|^data$"
 )
 _WHOLE = re.compile(r"\b(length|len|sps|fps|s|sec)$")
 """The names of metrics that are often whole numbers."""
@@ -46,6 +46,8 @@ _MOST_WORDS = 4
 class Pair(NamedTuple):
     name: str
     value: float
+    is_running_mean: bool = False
+    """Whether it is an evaluation's mean so far, which stood in brackets."""
 
 
 class Count(NamedTuple):
@@ -79,17 +81,21 @@ def read(line: str, heading: str | None = None) -> PairsFound:
         is_a_heading = len(line.split()) <= _MOST_WORDS + 2 and line.rstrip().endswith(
             (":", "...", "*", "=", "-")
         )
-        named = _split_in(line) if is_a_heading else None
+        named = split_in(line) if is_a_heading else None
         return found._replace(heading=named or (None if found.counts else heading))
     # A line that has a counter, or names its splits itself, is no longer under the heading.
-    if not heading or found.counts or any(not meaning_of(name).isdisjoint(SPLITS) for name, _ in found.pairs):
+    if not heading or found.counts or any(_names_a_split(pair.name) for pair in found.pairs):
         return found
     return _read(line, heading)._replace(heading=heading)
 
 
+def _names_a_split(name: str) -> bool:
+    return not meaning_of(name).isdisjoint(SPLITS)
+
+
 def _read(line: str, heading: str | None) -> PairsFound:
     names = _Names(heading)
-    values: dict[str, float] = {}
+    values: dict[str, Pair] = {}
     counts: list[Count] = []
     for key, found in _keyed_numbers(line):
         names.note_label(key.label)
@@ -100,8 +106,8 @@ def _read(line: str, heading: str | None) -> PairsFound:
                 counts.append(count)
         elif _is_a_metric(key, phrase, found) and not _A_VALUE_FOLLOWS.match(line, found.end()):
             name = names.name_of(key.words, values, starts_the_line=not (counts or values))
-            values[name] = _value(found, is_held_out=names.split in ("val", "test"))
-    return PairsFound([Pair(*pair) for pair in values.items()], counts, None)
+            values[name] = _pair(name, found, is_held_out=names.split in ("val", "test"))
+    return PairsFound(list(values.values()), counts, None)
 
 
 def _keyed_numbers(line: str) -> Iterator[tuple[_Key, re.Match[str]]]:
@@ -128,7 +134,7 @@ def _is_a_bare_count(key: _Key, phrase: str, found: re.Match[str]) -> bool:
     """As in "[3/25]", "Test: [10/196]" or "eval @ 200"."""
     if not key.words:
         return bool(found["total"])
-    return len(meaning_of(phrase)) == 1 and _split_in(phrase) is not None and found["number"].isdigit()
+    return len(meaning_of(phrase)) == 1 and split_in(phrase) is not None and found["number"].isdigit()
 
 
 def _count(phrase: str, found: re.Match[str]) -> Count | None:
@@ -154,14 +160,16 @@ def _is_a_metric(key: _Key, phrase: str, found: re.Match[str]) -> bool:
     return key.is_assigned or is_usual or is_short
 
 
-def _value(found: re.Match[str], *, is_held_out: bool) -> float:
+def _pair(name: str, found: re.Match[str], *, is_held_out: bool) -> Pair:
     """In an evaluation the running mean, in brackets, ends as the result."""
-    value = float((found["mean"] if is_held_out and found["mean"] else found["number"]).replace(",", ""))
+    # The same value in other units may stand there too, as in "970/1000 (97.0%)".
+    is_mean = bool(is_held_out and found["mean"] and not found["total"])
+    value = float(found["mean" if is_mean else "number"].replace(",", ""))
     total = float(found["total"].replace(",", "")) if found["total"] else 0
-    return 100 * value / total if total else value
+    return Pair(name, 100 * value / total if total else value, is_mean)
 
 
-def _split_in(text: str) -> str | None:
+def split_in(text: str) -> str | None:
     """The last of SPLITS that stands in a text as a word of its own."""
     words = [meaning_of(word) for word in re.findall(r"(?<![\w/.-])[A-Za-z]+(?![\w/-])", text)]
     return next((split for word in reversed(words) for split in SPLITS if word == {split}), None)
@@ -174,19 +182,19 @@ class _Names:
         self.split = heading
         self._covers_a_loss = True
         """After "val acc 0.9" in the middle of a line, a bare "loss" may as well be the training's."""
-        self._record = ""
+        self._variant = ""
         self._quantity: list[str] = []
         """What the last name measured, if a split came last in it: "loss" for "loss train"."""
 
     def note_label(self, label: str) -> None:
-        if split := _split_in(label):
+        if split := split_in(label):
             self.split, self._covers_a_loss = split, True
-        if record := _RECORD.search(label):
-            self._record = record[1].lower()
+        if variant := _VARIANT.search(label):
+            self._variant = variant[1].lower()
 
-    def name_of(self, key: list[str], taken: dict[str, float], *, starts_the_line: bool) -> str:
+    def name_of(self, key: list[str], taken: dict[str, Pair], *, starts_the_line: bool) -> str:
         words = [word.strip(".-/").lower() for word in key]
-        meaning, own_split = meaning_of(" ".join(words)), _split_in(" ".join(words))
+        meaning, own_split = meaning_of(" ".join(words)), split_in(" ".join(words))
         if own_split and meaning == {own_split}:  # As in "loss train 0.5 valid 0.6".
             words += self._quantity
         elif not meaning.isdisjoint(SPLITS):
@@ -198,12 +206,12 @@ class _Names:
             and meaning | {self.split} not in map(meaning_of, taken)
         ):
             words.insert(0, self.split)
-        self._quantity = [word for word in words if not _split_in(word)] if _split_in(words[-1]) else []
-        if self._record and self._record not in meaning:
-            words.insert(0, self._record)
+        self._quantity = [word for word in words if not split_in(word)] if split_in(words[-1]) else []
+        if self._variant and self._variant not in meaning:
+            words.insert(0, self._variant)
         return "_".join(words)
 
-    def _covers(self, meaning: frozenset[str], taken: dict[str, float]) -> bool:
+    def _covers(self, meaning: frozenset[str], taken: dict[str, Pair]) -> bool:
         is_the_second = any(meaning_of(name) - {"train"} == meaning for name in taken)
         return is_quality(" ".join(meaning)) and (
             self._covers_a_loss or is_the_second or "loss" not in meaning

@@ -9,7 +9,7 @@ from gputui.protocol.logged import is_loss, words_of
 
 _SAME_AS = {
     **dict.fromkeys(("valid", "validation", "validate", "validating", "eval", "evaluation", "dev"), "val"),
-    **dict.fromkeys(("evaluating", "heldout", "holdout"), "val"),
+    **dict.fromkeys(("evaluating", "vld", "heldout", "holdout"), "val"),
     **dict.fromkeys(("training", "trn", "tr"), "train"),
     "testing": "test",
     "losses": "loss",

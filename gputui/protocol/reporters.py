@@ -15,6 +15,10 @@ class Reporter(Name):
     PATTERN_IN_OUTPUT = "pattern_in_output"
     """The same pattern, in text that no training process printed. Its step is the latest at the time."""
     PRINTED = "printed"
+    PRINTED_MEANS = "printed_means"
+    """The running means that an evaluation prints in brackets. The last of a step is its result."""
+    PRINTED_BATCHES = "printed_batches"
+    """What an evaluation shows as it counts its batches: their own values, or running means."""
 
 
 class Witness(Name):

@@ -1,5 +1,6 @@
 """What a script prints beside its hooks, and what is made of all that it reports."""
 
+import itertools
 import math
 import random
 
@@ -81,6 +82,13 @@ def latest(run):
         ("Validation loss after epoch 3: 0.52", {"val_loss": 0.52}),
         ("Val loss (step 300): 0.52", {"val_loss": 0.52}),
         ("Train Loss: 0.51, Val: 0.84", {"train_loss": 0.51, "val": 0.84}),
+        (
+            "loss 0.25 (train), 1.5 (val) | acc 1.0 (train), 0.5 (val)",
+            {"train_loss": 0.25, "val_loss": 1.5, "train_acc": 1, "val_acc": 0.5},
+        ),
+        (" * Acc@1 60.250 loss 1.445", {"test_acc@1": 60.25, "val_loss": 1.445}),
+        ("trn_loss=0.25 vld_loss=1.5", {"trn_loss": 0.25, "val_loss": 1.5}),
+        ("Valid: 100%|#| 10/10 [00:01<00:00,  5.00it/s, loss=0.4]", {"val_loss": 0.4}),
         ("Acc(top1): 0.5 Acc(top5): 0.9", {"acc_top1": 0.5, "acc_top5": 0.9}),
         ("loss (train): 0.5 loss (val): 0.7", {"loss_train": 0.5, "val_loss": 0.7}),
         ("D(x): 0.8 D(G(z)): 0.4 / 0.3", {"d_x": 0.8, "d_g_z": 0.4}),
@@ -127,6 +135,55 @@ def test_all_the_episodes_of_one_step_count():
 def test_the_batches_of_an_evaluation_count_as_their_mean():
     points = [(step, base + spread) for step, base in ((10, 2), (20, 1)) for spread in (-0.5, 0, 0.5)]
     assert logged.summaries(logging(new_run(), "wandb", val_loss=points))["val_loss"].min == 1
+
+
+def batch_losses(count, draw):
+    """Those of a validation set that is sorted by class, with a hard class first."""
+    return [(1.3 if at < count / 2 else 0.7) * draw.lognormvariate(0, 0.2) for at in range(count)]
+
+
+def running_means(values):
+    return [total / count for count, total in enumerate(itertools.accumulate(values), 1)]
+
+
+def on_a_bar(label, values):
+    return [
+        f"{label} 50%|#| {at}/{len(values)} [00:01<00:01, 5.00it/s, loss={value:.4f}]"
+        for at, value in enumerate(values, 1)
+    ]
+
+
+@pytest.mark.parametrize("shown", [list, running_means])
+@pytest.mark.parametrize("count", [12, 400])
+@pytest.mark.parametrize("labels", [("Train:", "Valid:"), ("Epoch 1 [train]:", "Epoch 1 [val]:"), ("", "")])
+def test_the_validation_loss_on_a_bar_is_the_mean_of_its_batches(labels, count, shown):
+    draw, lines, true_means = random.Random(count), [], []
+    for first_step in (1, 11, 21):
+        lines += enumerate(on_a_bar(labels[0], [5 + draw.random() for _ in range(10)]), first_step)
+        losses = batch_losses(count, draw)
+        lines += [(first_step + 9, line) for line in on_a_bar(labels[1], shown(losses))]
+        true_means.append(sum(losses) / count)
+    curves = logged.curves(printing(lines))
+    assert curves.pop("val_loss").y.tolist() == pytest.approx(true_means, abs=1e-3)
+    (in_training,) = curves.values()
+    assert (len(in_training), in_training.y.min() > 5) == (30, True)
+
+
+def test_a_pass_that_accumulates_all_its_batches_is_no_evaluation():
+    lines = [(step, line) for step in range(1, 4) for line in on_a_bar("", [step, step + 0.5, step + 0.25])]
+    assert list(latest(printing(lines))) == ["logged_loss"]
+
+
+def test_a_result_wins_over_the_running_means_before_it_and_an_ema_model_has_its_own():
+    evaluation = [
+        "Test: [ 1/25]  Loss: 2.000 (2.000)  Acc@1: 10.0 (10.0)",
+        "Test: [11/25]  Loss: 1.000 (1.700)  Acc@1: 70.0 (50.0)",
+        "Test: [21/25]  Loss: 0.500 (1.250)  Acc@1: 80.0 (60.0)",
+        " * Acc@1 62.500",
+        "Test (EMA): [21/25]  Loss: 0.500 (1.500)",
+    ]
+    run = printing([(step, line) for step in (10, 20) for line in evaluation])
+    assert latest(run) == {"val_loss": 1.25, "test_acc@1": 62.5, "ema_test_loss": 1.5}
 
 
 def test_a_value_that_a_bar_repeats_counts_once():
@@ -402,3 +459,16 @@ def test_losses_that_are_read_just_after_a_crash_were_printed_before_it(read_aft
     run.apply(failure := events.Failure(t=100, kind="exception", message="ValueError"))
     run.apply(events.Exit(t=200, code=1))
     assert recovery.recovered(run, failure) == went_on
+
+
+def test_a_new_fold_is_not_held_to_the_best_of_the_one_before():
+    run = logging(
+        new_run(warmup=lambda step: 1 if step in (1, 51) else None), "wandb", val_loss=[(50, 1), (75, 2)]
+    )
+    assert not any("▲" in reading for reading in readings_of(panels.loss, run))
+    assert readings_of(panels.loss, logging(run, "wandb", val_loss=[(100, 3)]))[-1] == "▲ from 2.00"
+
+
+def test_the_first_of_three_folds_is_a_third_of_the_job():
+    run = printing([(0, "Fold 1/3"), *((10 * epoch, f"Epoch {epoch}/4 loss 0.5") for epoch in (1, 2, 3))])
+    assert progress.total(run) == (120, True)

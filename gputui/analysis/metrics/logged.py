@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from gputui.analysis.metrics import evaluations
 from gputui.analysis.metrics.summaries import VAL_LOSS, Summary
 from gputui.data.run import RunData
 from gputui.data.series import Floats, Series
@@ -23,8 +24,7 @@ from gputui.protocol.series import Source, StepSeries
 _COMPARED_VALUES = 20
 _MOST_COMPARED = 30
 """Comparing values is slow, and a live run does it at each refresh."""
-_BATCHES = 3
-"""So many validation losses in one step are those of batches."""
+_FRAMEWORKS = (Reporter.TRAINER, Reporter.LIGHTNING)
 _ORDER = {str(reporter): place for place, reporter in enumerate(Reporter)}
 
 
@@ -69,14 +69,16 @@ def _all_metrics(run: RunData) -> list[_Metric]:
     keys = sorted(
         run.reported, key=lambda key: (_ORDER.get(key.by, 99), key.rank != run.lead_number, key.rank)
     )
-    metrics += [_Metric(key.name, key.by, run.reported[key]) for key in keys if not is_a_counter(key.name)]
+    for key in keys:
+        if not is_a_counter(key.name) and len(series := run.reported[key]):
+            metrics.append(_Metric(key.name, key.by, _results(key.by, series)))
     return [one for one in metrics if len(one.series)]
 
 
 def _choose(metrics: list[_Metric]) -> dict[str, Series]:
     kept: dict[str, _Metric] = {}
     # A mean that the script has worked out is better than that of its batches.
-    for one in sorted(metrics, key=_is_of_batches):
+    for one in sorted(metrics, key=_is_only_a_preview):
         name = str(stored_name(one.name, Source.PROBE)) if one.by else one.name
         if name not in kept and not (one.by and _repeats(one, kept.values())):
             kept[name] = one
@@ -84,9 +86,16 @@ def _choose(metrics: list[_Metric]) -> dict[str, Series]:
     if its_name:
         chosen[VAL_LOSS] = _by_evaluation(kept.pop(its_name))
     for name, one in kept.items():
-        is_an_evaluation = one.by in (Reporter.TRAINER, Reporter.LIGHTNING) and is_held_out(name)
+        if _is_only_a_preview(one) and is_plain_loss(name, "val"):
+            continue
+        is_an_evaluation = _is_of_batches(one) or (one.by in _FRAMEWORKS and is_held_out(name))
         chosen.setdefault(name, _by_evaluation(one) if is_an_evaluation else one.series)
     return chosen
+
+
+def _is_only_a_preview(one: _Metric) -> bool:
+    """Whether it was reported while an evaluation was under way, and not as its result."""
+    return one.by in (Reporter.PRINTED_MEANS, Reporter.PRINTED_BATCHES) or _is_of_batches(one)
 
 
 def _repeats(one: _Metric, kept: Iterable[_Metric]) -> bool:
@@ -104,7 +113,7 @@ def _is_rounded_from_any(series: Series, others: list[_Metric]) -> bool:
     steps, values = series.latest(_COMPARED_VALUES)
     if not others or len(values) < 3 or not np.isfinite(values).all() or values.min() == values.max():
         return False
-    rounding, points = _rounding(values), list(zip(steps.tolist(), values.tolist(), strict=True))
+    rounding, points = evaluations.rounding(values), list(zip(steps.tolist(), values.tolist(), strict=True))
 
     def has_them(other: Series, scale: float) -> bool:
         for step, value in points:
@@ -115,12 +124,6 @@ def _is_rounded_from_any(series: Series, others: list[_Metric]) -> bool:
 
     # One of them may be a percentage.
     return any(has_them(other.series, scale) for other in others for scale in (1, 100))
-
-
-def _rounding(values: Floats) -> float:
-    """Half of the last digit that the values have. Whole numbers, such as counts, are taken as exact."""
-    decimals = next((n for n in range(7) if np.array_equal(values.round(n), values)), None)
-    return 0.501 * 10.0**-decimals if decimals else 1e-6 * float(np.abs(values).max())
 
 
 def _validation_loss(metrics: dict[str, _Metric]) -> str | None:
@@ -151,28 +154,27 @@ def _has_several_steps(series: Series) -> bool:
 def _is_of_batches(one: _Metric) -> bool:
     if not (one.by and is_held_out(one.name) and _has_several_steps(one.series)):
         return False
-    return bool(np.median(np.unique(one.series.x // 1, return_counts=True)[1]) >= _BATCHES)
+    return evaluations.is_of_batches(one.series)
 
 
 def _by_evaluation(one: _Metric) -> Series:
     """One value for each step. A second evaluation there is of the best checkpoint, or of the test set."""
     series = one.series
-    steps, starts, counts = np.unique(series.x // 1, return_index=True, return_counts=True)
-    is_a_history = len(steps) == 1 and one.by not in (Reporter.TRAINER, Reporter.LIGHTNING)
-    if len(steps) == len(series) or is_a_history:
+    is_a_history = not _has_several_steps(series) and one.by not in _FRAMEWORKS
+    if is_a_history or len(np.unique(series.x // 1)) == len(series):
         return series
-    values = series.y[starts]
     if _is_of_batches(one):
-        with np.errstate(all="ignore"):
-            means = np.add.reduceat(series.y, starts) / counts
-            spreads = np.sqrt(np.add.reduceat((series.y - np.repeat(means, counts)) ** 2, starts) / counts)
-            # A running mean, or one that closes the list, ends near the mean each time.
-            lasts = series.y[starts + counts - 1]
-            ends_with_the_mean = one.by == Reporter.PRINTED and (np.abs(lasts - means) < 0.7 * spreads).all()
-        values = lasts if ends_with_the_mean else means
-    results = Series()
-    results.extend(steps.tolist(), values.tolist())
-    return results
+        return evaluations.means(series, may_end_with_the_mean=one.by == Reporter.PRINTED)
+    return evaluations.firsts(series)
+
+
+def _results(by: str, series: Series) -> Series:
+    """What was printed in the course of evaluations comes to one value for each. The rest stays as it is."""
+    if by == Reporter.PRINTED_MEANS:
+        return evaluations.lasts(series)
+    if by == Reporter.PRINTED_BATCHES:  # A batch or two say too little.
+        return evaluations.means(series) if evaluations.is_of_batches(series) else Series()
+    return series
 
 
 def last_models_validation(run: RunData) -> tuple[Floats, Floats]:

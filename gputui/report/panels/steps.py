@@ -45,12 +45,11 @@ def loss(run: RunData, metrics: Metrics, view: View) -> Panel:
             key = [*text("● ", ink), *muted("best "), *text(number(best.min))]
             caption.append(key + muted(f" at {best.min_step:,}"))
             short_caption.append(key)
-            if (
-                values[-1] is not None
-                and logged.is_well_above_its_best(values[-1], best.min)
-                and not view.cursor
-            ):
-                readings[-1] = text(f"▲ from {number(best.min)}", "warn")
+        since_its_start = logged.last_models_validation(run)[1]
+        if len(since_its_start) and not view.cursor:
+            lowest = float(since_its_start.min())
+            if logged.is_well_above_its_best(float(since_its_start[-1]), lowest):
+                readings[-1] = text(f"▲ from {number(lowest)}", "warn")
     return Panel(
         name="Loss",
         readings=readings + _mode(view),

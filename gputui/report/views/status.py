@@ -77,7 +77,8 @@ def standing(run: RunData) -> Standing:
         return Standing(steps / total.steps, epoch_words, f"{steps:,}/{about}{total.steps:,}", eta)
     left_s = progress_of.seconds_to(run, epoch.last_step) if epoch and epoch.last_step else None
     if epoch and epoch.last_step and epoch.steps and left_s is not None and run.live:
-        epoch_words += f" at {percent(100 - 100 * (epoch.last_step - steps) / epoch.steps)}"
+        # The news of an epoch may come before the steps that lead up to it.
+        epoch_words += f" at {percent(max(100 - 100 * (epoch.last_step - steps) / epoch.steps, 0))}"
         return Standing(None, epoch_words, f"step {steps:,}", f"epoch ends in ~{clock(left_s)}")
     return Standing(None, epoch_words, f"step {steps:,}", "")
 
