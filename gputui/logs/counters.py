@@ -113,7 +113,8 @@ class Counters:
         longest = max(outer, key=lambda one: one.total_steps() or 0, default=None)
         total = longest.total_steps() if longest else None
         # Until the second fold, all the other counts are the first one's.
-        if total and (folds := next((one for one in outer if one.unit == "fold" and not one.pace), None)):
+        folds = next((one for one in outer if one.unit == "fold" and not one.pace), None)
+        if total and folds and folds.first.at <= 1:
             total *= folds.total or 1
         if epochs and epochs.pace:
             per_epoch = math.ceil(epochs.pace)

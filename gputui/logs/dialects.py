@@ -2,19 +2,24 @@
 
 import re
 
+from gputui.logs.phrasing import STARRED_RESULT
+
 _LLM_C = re.compile(r"s:\d+ (trl|tel|eval):")
 _LLM_C_NAMES = {"s": "step", "trl": "loss", "tel": "val_loss", "eval": "eval_accuracy"}
 
 _REWORDINGS = (
-    # The result of an evaluation in torch's ImageNet example.
-    ("Acc@1", re.compile(r"\* +Acc@1 "), "Test: Acc@1 "),
+    ("@1 ", STARRED_RESULT, "Test: "),
     # torchtitan's validation has the training's step.
     ("validate step", re.compile(r"\bvalidate step:"), "validation: at step:"),
     ("on test set", re.compile(r"\bvalidation (loss at .{0,40}?) on test set"), r"test \1"),
-    # Megatron leaves a loss that is not finite out of its mean, and only counts it.
-    ("nan iterations", re.compile(r"number of nan iterations: +[1-9]\d*"), "lm loss: nan"),
+    # Where none of the losses since its last line was finite, Megatron prints only their count.
+    (
+        "nan iterations",
+        re.compile(r"^(?!.*loss: )(.*)number of nan iterations: +[1-9]\d*"),
+        r"\1lm loss: nan",
+    ),
     # LitGPT repeats its last validation loss on every line.
-    ("loss train:", re.compile(r"\| loss train: (\S+), val: \S+ \|"), r"| train loss: \1 |"),
+    ("loss train:", re.compile(r"\| loss train: (\S+), val: \S+ (?=\| iter time)"), r"| train loss: \1 "),
     ("train", re.compile(r"(?i)\b(loss) train(:? +\S+?,? )(val|valid)\b"), r"train \1\2\3 \1"),
 )
 """For each: some text that is quick to look for, the pattern, and what to put in its place."""

@@ -107,8 +107,8 @@ class TextLog(_Found):
         for record in reader.remarks("--loss NAME"):
             request.add(record)
         if (step := reader.went_back_at) is not None:
-            words = f"The log's count goes back at step {step:,}, as after a resume or in a second training."
-            request.add(notice(Topic.ABOUT_THE_FILE, f"{words} All its steps are shown as one curve."))
+            words = f"The log's count goes back at step {step:,}, and the curve goes on there."
+            request.add(notice(Topic.ABOUT_THE_FILE, f"{words} It may hold a resume, or several trainings."))
         for damage in filter(None, (part.damage for part in self.parts)):
             request.add(notice(Topic.UNREAD_LOSS, damage))
         self._say_what_is_left_out(request)

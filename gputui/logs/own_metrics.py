@@ -6,16 +6,15 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
 
 from gputui import events
 from gputui.logs import pairs
 from gputui.logs.counters import Counters, Length
 from gputui.logs.pairs import Count, Pair
-from gputui.logs.passes import PassSorter, Sorted
+from gputui.logs.passes import PassSorter, PrintedLine, Value
 from gputui.logs.rounded_bars import count_in, is_rounded
 from gputui.plaintext import plain
-from gputui.protocol.metric_names import is_held_out, meaning_of
+from gputui.protocol.metric_names import SPLITS, is_held_out, meaning_of
 from gputui.protocol.reporters import Reporter, Witness
 
 _MOST_NAMES = 100
@@ -35,12 +34,6 @@ _NOT_SERIES = ("step", "epoch")
 _Values = defaultdict[str, list[tuple[int, float]]]
 
 
-class _Value(NamedTuple):
-    step: int
-    by: Reporter
-    pair: Pair
-
-
 class OwnMetrics:
     """Reads one rank's lines."""
 
@@ -51,10 +44,9 @@ class OwnMetrics:
         """The pattern's groups that a training process has printed."""
         self._counters, self._length = Counters(), Length()
         self._names: set[str] = set()
-        self._early: defaultdict[str, list[_Value]] = defaultdict(list)
+        self._early: defaultdict[str, list[Value]] = defaultdict(list)
         """What came before the first step. It is a setting, unless it comes again."""
         self._on_bars: dict[str, str] = {}
-        self._on_this_steps_bars: set[str] = set()
         self._passes = PassSorter()
         self._heading: str | None = None
         self._step = 0
@@ -84,29 +76,18 @@ class OwnMetrics:
                     matched[pair.name].append((step, pair.value))
         yield from self._records({Reporter.PATTERN_IN_OUTPUT: matched})
 
-    def _values_in(self, line: str, step: int, taken: set[float]) -> list[_Value]:
+    def _values_in(self, line: str, step: int, taken: set[float]) -> list[Value]:
         """`taken` are the values that the pattern has found in the line."""
         if _NOT_THE_SCRIPTS.search(line):
             return []
         if step != self._step:
-            self._step, self._heading, self._on_this_steps_bars = step, None, set()
+            self._step, self._heading = step, None
         bar = _BAR.match(line)
-        if bar and (split := _split_of(bar)):
-            found = pairs.read(f"{split}: {bar['rest']}").pairs
-            new = [pair for pair in self._unless_repeated(found, line, "") if pair.value not in taken]
-            return [_Value(step, self._reporter_on(bar, pair), pair) for pair in new]
         found, counts = self._read_and_count(line, step, bar)
         new = [pair for pair in self._unless_repeated(found, line, "") if pair.value not in taken]
-        if pairs.split_in(bar["label"] if bar else line):
-            counts = []  # It says itself what it is of.
-        return [_value_of(one) for one in self._passes.sort(step, counts, new)]
-
-    def _reporter_on(self, bar: re.Match[str], pair: Pair) -> Reporter:
-        """For a value on an evaluation's bar. One that first shows when the bar is full is its result."""
-        is_new = pair.name not in self._on_this_steps_bars
-        self._on_this_steps_bars.add(pair.name)
-        is_full = bar["at"] is not None and bar["at"] == bar["of"]
-        return Reporter.PRINTED if is_new and is_full else Reporter.PRINTED_BATCHES
+        batch = next((one for one in reversed(counts) if _counts_batches(one)), None)
+        split = _split_of(bar["label"]) if bar else pairs.split_in(line)
+        return self._passes.sort(PrintedLine(step, batch, new, bool(found), split, is_a_bar=bar is not None))
 
     def _read_and_count(
         self, line: str, step: int, bar: re.Match[str] | None
@@ -122,7 +103,8 @@ class OwnMetrics:
             form = ""  # Scripts change a bar's label as they go.
         if [count.unit for count in counts] == ["", ""]:  # As in [3/25][50/1583].
             counts = [counts[0]._replace(unit="epoch"), counts[1]]
-        self._counters.see(counts, step, form)
+        if not (bar and _split_of(bar["label"]) in ("val", "test")):
+            self._counters.see(counts, step, form)
         return found.pairs, counts
 
     def _unless_repeated(self, found: list[Pair], line: str, owner: str) -> list[Pair]:
@@ -142,7 +124,7 @@ class OwnMetrics:
                     found.append(Pair(name, float(text.strip(" ,;%").replace(",", ""))))
         return found
 
-    def _add(self, values: dict[Reporter, _Values], one: _Value, *, is_early: bool) -> None:
+    def _add(self, values: dict[Reporter, _Values], one: Value, *, is_early: bool) -> None:
         name = one.pair.name
         if name not in self._names:
             if is_early:
@@ -164,20 +146,15 @@ class OwnMetrics:
                 yield events.Logged(t=time.time(), rank=self._rank, by=reporter, values=dict(by_name))
 
 
-def _split_of(bar: re.Match[str]) -> str | None:
-    """The held-out data that a bar's label names. "Train/val" names none, and "val_loss 0.4" is a value."""
-    label = bar["label"]
-    if not is_held_out(label) or "train" in meaning_of(label) or pairs.read(label).pairs:
-        return None
-    return "test" if "test" in meaning_of(label) else "val"
+def _counts_batches(count: Count) -> bool:
+    """As a bar does, or "batch 3/20", "[3/20]" or "Test: [3/20]"."""
+    return bool(count.total and (count.unit in ("bar", "batch", "") or pairs.split_in(count.unit)))
 
 
-def _value_of(one: Sorted) -> _Value:
-    if one.is_of_an_evaluation:
-        return _Value(one.step, Reporter.PRINTED_BATCHES, one.pair._replace(name=f"val_{one.pair.name}"))
-    return _Value(
-        one.step, Reporter.PRINTED_MEANS if one.pair.is_running_mean else Reporter.PRINTED, one.pair
-    )
+def _split_of(label: str) -> str | None:
+    """The data that a bar's label names. "Train/val" is the training's, and "val_loss 0.4" names none."""
+    names = {word for pair in pairs.read(label).pairs for word in meaning_of(pair.name)}
+    return next((split for split in SPLITS if split in meaning_of(label) - names), None)
 
 
 def _count_of(bar: re.Match[str], line: str) -> Count:

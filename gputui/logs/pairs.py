@@ -27,7 +27,7 @@ _PROSE = re.compile(
     r"an?|and|are|as|at|by|for|from|in|into|is|it|of|on|over|than|that|the|to|was|were|with|after|before"
     r"|using|took|sav(ed|ing)|load(ed|ing)|found|got|has|have|will|line|version|(de|in)creased|improved|dropped"
 )
-_VARIANT = re.compile(r"\b(best|final|ema)\b", re.IGNORECASE)
+_VARIANT = re.compile(r"\b(best|final|^ema(?=:))\b", re.IGNORECASE)
 _COUNTERS = re.compile(
     r"(\w+ )*(epoch|ep|step|iter|iteration|it|itr|batch|update|episode|round|fold|frame|timestep)s?"
     r"( idx| num)?"

@@ -1,73 +1,139 @@
-"""Telling an evaluation's lines from the training's, where a script prints both alike and labels neither.
+"""Telling what an evaluation prints as it goes through its batches from what the training prints.
 
-A pass over the training batches spans steps. One that counts through all its batches within a single step,
-and prints a name that the training prints too, is an evaluation. That shows only at its end, so the values
-of a pass are held back until it ends or the step moves on.
+A pass is a run of lines that count up to one total, such as the drawings of a bar. Its states are:
+
+1. open: it may be an evaluation, so its values are held back. That takes a label such as "Valid", or else
+   a loss under the name that the training prints, beside a total that the training does not have.
+2. batches: it has printed a line for most of its batches within one step, so it is an evaluation.
+3. left out: likewise, but one has ended at this step already. This one is of other weights or other data.
+4. ordinary: it cannot be an evaluation, or has gone on into a later step. Its values are taken as they are.
+
+A pass that stays open has shown only some of its batches. Their mean is no result, so they are dropped.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gputui.logs.pairs import Count, Pair
+from gputui.protocol.logged import is_loss
+from gputui.protocol.metric_names import is_held_out, meaning_of
+from gputui.protocol.reporters import Reporter
 
-_LEAST_BATCHES = 3
+_LEAST_SHARE = 0.8
+_LEAST_UNLABELLED = 3
 _MOST_HELD = 50_000
-_MOST_NAMES = 100
+_MOST_KEPT = 100
+
+_State = Literal["open", "batches", "left out", "ordinary"]
 
 
-class Sorted(NamedTuple):
+class PrintedLine(NamedTuple):
     step: int
+    batch: Count | None
+    """Where it stands among the batches of a pass."""
+    pairs: list[Pair]
+    """Without those that a bar only repeats."""
+    has_values: bool
+    """With those."""
+    split: str | None = None
+    """What the label of its bar names, or any word of another line."""
+    is_a_bar: bool = False
+
+
+class Value(NamedTuple):
+    step: int
+    by: Reporter
     pair: Pair
-    is_of_an_evaluation: bool = False
 
 
 class _Pass:
-    def __init__(self, step: int, count: Count) -> None:
-        self.step, self.total = step, count.total
-        self.first = self.at = count.at
-        self.is_an_evaluation = False
+    def __init__(self, step: int) -> None:
+        self.step, self.at = step, 0
+        self.state: _State = "open"
+        self.lines_with_values = 0
+        self.held: list[Value] = []
 
 
 class PassSorter:
     def __init__(self) -> None:
-        self._pass: _Pass | None = None
-        self._held: list[Pair] = []
-        self._names_in_training: set[str] = set()
-        self._evaluated_at: int | None = None
+        self._passes: dict[int, _Pass] = {}
+        """The latest for each total, as bars may be nested."""
+        self._training_totals: set[int] = set()
+        self._training_losses: set[str] = set()
+        self._evaluated_at: dict[str, int] = {}
+        """By the name of an evaluation's first metric, the step of the latest."""
 
-    def sort(self, step: int, counts: list[Count], pairs: list[Pair]) -> list[Sorted]:
-        """Takes a line, and returns the values that are now known to be of one kind or the other."""
-        count = next((one for one in reversed(counts) if _counts_batches(one)), None)
-        current = self._pass
-        starts = count is not None and not (
-            current and current.total == count.total and current.at <= count.at
-        )
-        found = self._release() if current and (starts or step != current.step) else []
-        if count is None:
-            return found + [Sorted(step, pair) for pair in pairs]
-        if starts or current is None:
-            current = self._pass = _Pass(step, count)
-        current.at = count.at
-        if step != current.step:
-            if len(self._names_in_training) < _MOST_NAMES:
-                self._names_in_training.update(pair.name for pair in pairs)
-            return found + [Sorted(step, pair) for pair in pairs]
-        found += [Sorted(step, pair) for pair in pairs if pair.name not in self._names_in_training]
-        self._held += [pair for pair in pairs if pair.name in self._names_in_training]
-        if current.first < current.at == current.total and self._held:
-            return found + self._release_as_an_evaluation(current)
-        return found + self._release() if len(self._held) > _MOST_HELD else found
+    def sort(self, line: PrintedLine) -> list[Value]:
+        """Takes a line, and returns the values whose kind is known now."""
+        values = [Value(line.step, _reporter_of(pair), pair) for pair in line.pairs]
+        if line.batch is None or not line.batch.total:
+            return values
+        current = self._enter(line, line.batch.at, line.batch.total)
+        current.held += values
+        if line.step != current.step:
+            current.state = "ordinary"
+            self._note_training(line, line.batch.total)
+        elif current.state == "open" and current.held:
+            current.state = self._state_of(current, line, line.batch.total)
+        if current.state == "open":
+            return []
+        values, current.held = current.held, []
+        if current.state == "batches":
+            return [_as_a_batchs(one, line.split or "val") for one in values]
+        return values if current.state == "ordinary" else []
 
-    def _release(self) -> list[Sorted]:
-        held, self._held = self._held, []
-        return [Sorted(self._pass.step, pair) for pair in held] if self._pass else []
+    def _enter(self, line: PrintedLine, at: int, total: int) -> _Pass:
+        """Adds a line to its pass, which it may start. A new bar is drawn once before it has values."""
+        current = self._passes.get(total)
+        if current is None or at < current.at or (at == 0 and not line.has_values):
+            if len(self._passes) >= _MOST_KEPT:
+                self._passes.clear()
+            current = self._passes[total] = _Pass(line.step)
+        current.at = at
+        current.lines_with_values += line.has_values
+        return current
 
-    def _release_as_an_evaluation(self, current: _Pass) -> list[Sorted]:
-        """A second pass at one step is over other data, such as the test set, and is left out."""
-        current.is_an_evaluation = current.is_an_evaluation or self._evaluated_at != current.step
-        self._evaluated_at = current.step
-        held = self._release()
-        return [one._replace(is_of_an_evaluation=True) for one in held if current.is_an_evaluation]
+    def _note_training(self, line: PrintedLine, total: int) -> None:
+        losses = [pair.name for pair in line.pairs if is_loss(pair.name)]
+        if losses and max(len(self._training_totals), len(self._training_losses)) < _MOST_KEPT:
+            self._training_totals.add(total)
+            self._training_losses.update(losses)
+
+    def _state_of(self, current: _Pass, line: PrintedLine, total: int) -> _State:
+        first = current.held[0].pair
+        if first.is_running_mean:
+            return "ordinary" if self._claim(first.name, line.step) else "left out"
+        if not self._may_evaluate(current, line, total) or len(current.held) > _MOST_HELD:
+            return "ordinary"
+        if current.lines_with_values == 1 and current.at == total:  # It is the result, on a full bar.
+            return "ordinary"
+        if current.lines_with_values < _LEAST_SHARE * total:
+            return "open"
+        return "batches" if self._claim(_under(line.split or "val", first.name), line.step) else "left out"
+
+    def _may_evaluate(self, current: _Pass, line: PrintedLine, total: int) -> bool:
+        if line.split:
+            return line.is_a_bar and line.split != "train"
+        has_the_loss = any(one.pair.name in self._training_losses for one in current.held)
+        return has_the_loss and total >= _LEAST_UNLABELLED and total not in self._training_totals
+
+    def _claim(self, name: str, step: int) -> bool:
+        """Notes an evaluation, and says whether it is the first of its name at this step."""
+        is_the_first = self._evaluated_at.get(name) != step
+        if name in self._evaluated_at or len(self._evaluated_at) < _MOST_KEPT:
+            self._evaluated_at[name] = step
+        return is_the_first
 
 
-def _counts_batches(count: Count) -> bool:
-    return count.unit in ("bar", "batch", "") and (count.total or 0) >= _LEAST_BATCHES
+def _reporter_of(pair: Pair) -> Reporter:
+    return Reporter.PRINTED_MEANS if pair.is_running_mean else Reporter.PRINTED
+
+
+def _as_a_batchs(one: Value, split: str) -> Value:
+    """What is named as the training's, or is its learning rate, is only shown beside the batches."""
+    if not meaning_of(one.pair.name).isdisjoint(("train", "lr")):
+        return one
+    return Value(one.step, Reporter.PRINTED_BATCHES, one.pair._replace(name=_under(split, one.pair.name)))
+
+
+def _under(split: str, name: str) -> str:
+    return name if is_held_out(name) else f"{split}_{name}"

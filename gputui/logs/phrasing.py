@@ -28,7 +28,7 @@ _BOTH_SPLITS = re.compile(
 _SPLITS_AFTER = re.compile(
     rf"(?i)\b([a-z]\w{{0,30}}) ?[:=]? ?{_NUMBER} \((train\w*)\)[,/ ]+{_NUMBER} \((val[a-z]*|eval|dev|test)\)"
 )
-_STARRED_RESULT = re.compile(r"(?:^|(?<=\s))\* +(?=(Acc|Prec)@1 )")
+STARRED_RESULT = re.compile(r"(?:^|(?<=\s))\* +(?=(Acc|Prec)@1 )")
 """torch's ImageNet example, and the many scripts after it, end an evaluation so."""
 _EMA_AFTER = re.compile(r"^(\w+) \(EMA\):")
 
@@ -42,7 +42,7 @@ def plainly(line: str) -> str:
     | loss 0.5 (train), 0.6 (val)    | train loss: 0.5, val loss: 0.6    |
     | train/val loss: 0.5/0.6        | train loss: 0.5, val loss: 0.6    |
     """
-    line = _WRAPPED.sub("", _LOG_PREFIX.sub("", _STARRED_RESULT.sub("Test: ", line)))
+    line = _WRAPPED.sub("", _LOG_PREFIX.sub("", STARRED_RESULT.sub("Test: ", line)))
     line = _SPLITS_AFTER.sub(r"\3 \1: \2, \5 \1: \4", _EMA_AFTER.sub(r"EMA: \1:", line))
     if place := _PLACE.search(line):
         counter = place[1] if place[1][0].isalpha() else ""

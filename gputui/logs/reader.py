@@ -164,8 +164,8 @@ class LogReader:
     @property
     def went_back_at(self) -> int | None:
         """The first step at which the count went back, unless epochs on lines of their own may be why."""
-        may_be_an_epoch = self.totals.mentions_epochs and not self.axis.has_epochs
-        return None if may_be_an_epoch else self.axis.went_back_at
+        may_be_an_epoch = self.totals.mentions_epochs and not self.axis.restart.has_epochs
+        return None if may_be_an_epoch else self.axis.restart.step
 
     def _doubt(self, chosen: choice.LossChoice, option: str) -> events.Notice | None:
         rivals = [str(name) for name in self.axis.candidates.stand_ins]

@@ -25,13 +25,12 @@ import math
 
 from gputui.logs.choice import Candidates, LossChoice
 from gputui.logs.reading import AVERAGE_LOSS, TEST_LOSS, Reading
+from gputui.logs.restarts import Restart
 from gputui.protocol.logged import SeriesName, is_loss, must_be_finite, prefixed
 from gputui.protocol.series import StepSeries
 
 MAX_SERIES = 200
 _MOST_HELD_BACK = 1_000
-_OUT_OF_ORDER = 1
-"""The lines of several ranks may be so far out of order."""
 _LEAST_WHOLE_SECONDS = 5
 """A step time is taken from a clock that counts whole seconds only over so long a stretch."""
 
@@ -47,8 +46,7 @@ class StepAxis:
         self.choice = choice
         self.candidates = Candidates()
         self.chose_too_early = False
-        self.went_back_at: int | None = None
-        """The first step at which the log's count went back, with no new epoch to explain that."""
+        self.restart = Restart()
         self.names: dict[SeriesName, None] = {}
         """Those of the series so far, in order."""
         self.is_fixed = choice is not None
@@ -68,10 +66,6 @@ class StepAxis:
         self._has_validation = False
         self._at_this_step: Values = {}
         self._on_the_bar: Values = {}
-
-    @property
-    def has_epochs(self) -> bool:
-        return self._previous.epoch is not None
 
     @property
     def epoch(self) -> tuple[int, int] | None:
@@ -190,8 +184,7 @@ class StepAxis:
     def _place_as_a_step(self, reading: Reading, values: Values) -> None:
         self.found = True
         is_a_new_epoch, before = reading.whole_epoch != self._previous.whole_epoch, self.step
-        if self.went_back_at is None and self._goes_back(reading):
-            self.went_back_at = before + 1
+        self.restart.note(reading, before + 1)
         self._advance(reading)
         if is_a_new_epoch:
             self._epoch_step = max(self._offset, before) + 1
@@ -205,17 +198,6 @@ class StepAxis:
             values = self._new_at_this_step(values)
         self._at_this_step |= values
         self._store(self.step, values)
-
-    def _goes_back(self, reading: Reading) -> bool:
-        previous = self._previous
-        if reading.from_table and reading.counter is not None:
-            return False  # Its rows need not be in order.
-        if reading.whole_epoch is not None and previous.whole_epoch is not None:
-            return reading.whole_epoch < previous.whole_epoch - _OUT_OF_ORDER
-        # A count with a total, or on a bar, is most often an epoch's.
-        if reading.counter is None or previous.counter is None or reading.total or reading.redrawn:
-            return False
-        return reading.counter < previous.counter - _OUT_OF_ORDER
 
     def _new_at_this_step(self, values: Values) -> Values:
         return {n: v for n, v in values.items() if n not in self._at_this_step or not math.isfinite(v)}

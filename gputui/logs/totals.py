@@ -9,7 +9,7 @@ from gputui.logs.text import is_closing_average, is_rich_bar
 from gputui.protocol.series import StepSeries
 
 _EPOCH = re.compile(r"\bepoch\W{0,3}(\d{1,9})(?: ?/ ?| of )(\d{1,9})\b", re.IGNORECASE)
-_AN_EPOCH = re.compile(r"\bepoch\W{0,3}\d", re.IGNORECASE)
+_AN_EPOCH = re.compile(r"\bep(och)?(?![a-z])", re.IGNORECASE)
 ENDED_ON_PURPOSE = re.compile(
     r"train_runtime(?!.*train_tokens_per_second)|train_steps_per_second"
     r"|early[ _-]?stop(ped|ping)?\b(?!\W*(patience|counter|=|: *(true|false|none|\d)))"
@@ -20,9 +20,11 @@ ENDED_ON_PURPOSE = re.compile(
     re.IGNORECASE,
 )
 _SKIP = re.compile(r"\bskipp(ing|ed) (th(e|is) )?(batch|step|update)\b(?! ?[:=])", re.IGNORECASE)
-_WORTH_A_LOOK = re.compile(r"epoch|stop|train|exiting|converged|skip|Total optim", re.IGNORECASE)
+_WORTH_A_LOOK = re.compile(r"epoch|\bep\b|stop|train|exiting|converged|skip|Total optim", re.IGNORECASE)
 _LEAST_BAR_CHARS = 30
 _LEAST_LINES_WITHOUT_A_LOSS = 3
+_LEAST_LOSSES = 12
+"""A script may print each of its first ten losses, and few after them."""
 _ANNOUNCED = re.compile(r"Total optimization steps = (\d[\d,]{0,15})")
 
 
@@ -55,21 +57,25 @@ class LossGaps:
     """Notices a loss that is no longer printed while the steps still are, as where a NaN is left out."""
 
     def __init__(self) -> None:
-        self._last_with_a_loss: int | None = None
-        self._lines_since = self._most_lines_between = 0
+        self._counter: int | None = None
+        """That of the last line, while it is known to be the loop's that printed the losses."""
+        self._losses = self._lines_since = self._most_lines_between = 0
 
     def note(self, reading: Reading) -> None:
         if StepSeries.LOSS in reading.values or reading.stand_ins:
             self._most_lines_between = max(self._most_lines_between, self._lines_since)
-            self._last_with_a_loss, self._lines_since = reading.counter, 0
-        elif self._last_with_a_loss is not None and (reading.counter or 0) > self._last_with_a_loss:
-            self._lines_since += 1
+            self._counter, self._lines_since = reading.counter, 0
+            self._losses += 1
+        elif self._counter is not None and reading.counter is not None:
+            self._lines_since += reading.counter > self._counter
+            # A count that starts again is another loop's, such as one that draws samples.
+            self._counter = reading.counter if reading.counter >= self._counter else None
 
     @property
     def lines_at_the_end(self) -> int:
         """The lines for steps after the last loss, if they are far more than ever lay between two losses."""
         is_unusual = self._lines_since >= 2 * self._most_lines_between + _LEAST_LINES_WITHOUT_A_LOSS
-        return self._lines_since if is_unusual else 0
+        return self._lines_since if is_unusual and self._losses >= _LEAST_LOSSES else 0
 
 
 class Totals:

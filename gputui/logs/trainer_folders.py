@@ -17,7 +17,7 @@ from gputui.logs.files import EventLog, Log, TextLog, document_in
 STATE = "trainer_state.json"
 CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _LLAMA_FACTORYS_TABLE = "trainer_log.jsonl"
-_MOST_STATES_READ = 50
+_NEWEST_STATES_READ = 3
 
 
 class _State(NamedTuple):
@@ -67,10 +67,10 @@ def logs_of(name: str, folder: Path, paths: list[Path], its_boards: list[Board])
 
 
 def _one_for_each_job(paths: list[Path]) -> list[_State]:
-    """The furthest state, and each other one whose losses are not the beginning of one of those."""
+    """The furthest state, and each of the newest whose losses are not the beginning of one of those."""
     states = [_read(paths[0])]
     newest_first = sorted(paths[1:], key=lambda path: -path.stat().st_mtime)
-    for path in newest_first[:_MOST_STATES_READ]:
+    for path in newest_first[:_NEWEST_STATES_READ]:
         try:
             state = _read(path)
         except UsageError:  # Only the furthest state has to be whole.

@@ -95,7 +95,7 @@ def _watch_output() -> None:
 
 def _after_printing(text: str) -> None:
     if loop.pauses.evaluation and loop.pauses.is_a_result(text):
-        report(loop.pauses.result_is_printed)
+        patches.attempt(loop.pauses.result_is_printed)
 
 
 def _make_gradients(original: Any) -> Any:

@@ -275,6 +275,7 @@ def pausing():
             optimizer.step()
         if "never_eval" not in options:
             model.eval()
+        print("Evaluating, with a best val loss of 9.5 so far")
         with torch.no_grad():
             batches = zip(inputs[320:].split(64), labels[320:].split(64), strict=True)
             if "no_loader" not in options:

@@ -310,7 +310,7 @@ def test_a_loss_that_stops_being_printed_while_the_steps_go_on_bars_a_pass(tmp_p
 @pytest.mark.parametrize(
     ("places", "step"),
     [
-        ([f"step {at}" for at in (*range(1, 8), *range(5, 9))], 8),
+        ([f"step {at}" for at in (*range(1, 8), *range(3, 9))], 8),
         ([f"Epoch {at}/4" for at in (1, 2, 3, 4) * 2], 5),
         ([f"epoch {epoch} step {at}" for epoch in (1, 2) for at in range(1, 8)], None),
         (["EPOCH 2:\n" * (at == 1) + f"batch {at}" for at in (1, 2, 3, 4) * 2], None),

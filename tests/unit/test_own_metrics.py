@@ -99,7 +99,6 @@ def latest(run):
             {"train_acc": 0.9, "logged_loss": 0.2, "val_acc": 0.8, "val_loss": 0.5},
         ),
         ("val_loss: 0.4:  50%|#| 5/10 [00:01<00:01,  5.00it/s]", {"val_loss": 0.4}),
-        ("Validation:  50%|#| 5/10 [00:01<00:01,  5.00it/s, loss=0.4]", {}),
         ("Test Accuracy of     3: 93% (93/100)", {}),
         ("Trainable params: 1.6 K", {}),
         ("val_loss improved from 0.5 to 0.4", {}),
@@ -167,6 +166,35 @@ def test_the_validation_loss_on_a_bar_is_the_mean_of_its_batches(labels, count, 
     assert curves.pop("val_loss").y.tolist() == pytest.approx(true_means, abs=1e-3)
     (in_training,) = curves.values()
     assert (len(in_training), in_training.y.min() > 5) == (30, True)
+
+
+def printing_epochs(*evaluations):
+    """Two epochs of ten steps on a bar with no label, each followed by those lines."""
+    lines = []
+    for first_step in (1, 11):
+        lines += enumerate(on_a_bar("", [5 + at / 8 for at in range(10)]), first_step)
+        lines += [(first_step + 9, line) for one in evaluations for line in one]
+    return latest(printing(lines))
+
+
+@pytest.mark.parametrize(
+    ("evaluations", "val_loss"),
+    [
+        ([on_a_bar("", [4, 6] * 5), on_a_bar("", [1, 3] * 6)], 2),
+        ([on_a_bar("val:", [1, 3] * 6), on_a_bar("val EMA:", [7, 9] * 6)], 2),
+        ([["Test: [0/2] Loss 1.0 (1.0)", f"Test: [1/2] Loss 1.0 ({mean})"] for mean in (1.5, 7.5)], 1.5),
+        ([on_a_bar("Valid:", [1, 2, 3] * 10)[::7]], None),
+    ],
+    ids=["the training set first", "a second bar", "second running means", "few batches drawn"],
+)
+def test_only_the_first_whole_pass_over_other_data_is_the_validation(evaluations, val_loss):
+    assert printing_epochs(*evaluations).get("val_loss") == val_loss
+
+
+def test_a_bar_that_goes_on_over_the_steps_keeps_its_values_whatever_its_label():
+    bar = "Validating: 50%|#| {0}/4 [00:01<00:01, 5.00it/s, val_loss={1}]"
+    run = printing([(10 * at, bar.format(at, 1 / at)) for at in (1, 2, 4)])
+    assert logged.curves(run)["val_loss"].y.tolist() == [1, 0.5, 0.25]
 
 
 def test_a_pass_that_accumulates_all_its_batches_is_no_evaluation():
@@ -470,5 +498,6 @@ def test_a_new_fold_is_not_held_to_the_best_of_the_one_before():
 
 
 def test_the_first_of_three_folds_is_a_third_of_the_job():
-    run = printing([(0, "Fold 1/3"), *((10 * epoch, f"Epoch {epoch}/4 loss 0.5") for epoch in (1, 2, 3))])
-    assert progress.total(run) == (120, True)
+    epochs = [(10 * epoch, f"Epoch {epoch}/4 loss 0.5") for epoch in (1, 2, 3)]
+    assert progress.total(printing([(0, "Fold 1/3"), *epochs])) == (120, True)
+    assert progress.total(printing([(0, "Fold 2/3"), *epochs])) == (40, True)

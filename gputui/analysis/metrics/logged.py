@@ -88,7 +88,7 @@ def _choose(metrics: list[_Metric]) -> dict[str, Series]:
     for name, one in kept.items():
         if _is_only_a_preview(one) and is_plain_loss(name, "val"):
             continue
-        is_an_evaluation = _is_of_batches(one) or (one.by in _FRAMEWORKS and is_held_out(name))
+        is_an_evaluation = one.by in _FRAMEWORKS and is_held_out(name)
         chosen.setdefault(name, _by_evaluation(one) if is_an_evaluation else one.series)
     return chosen
 
@@ -172,9 +172,7 @@ def _results(by: str, series: Series) -> Series:
     """What was printed in the course of evaluations comes to one value for each. The rest stays as it is."""
     if by == Reporter.PRINTED_MEANS:
         return evaluations.lasts(series)
-    if by == Reporter.PRINTED_BATCHES:  # A batch or two say too little.
-        return evaluations.means(series) if evaluations.is_of_batches(series) else Series()
-    return series
+    return evaluations.means(series) if by == Reporter.PRINTED_BATCHES else series
 
 
 def last_models_validation(run: RunData) -> tuple[Floats, Floats]:

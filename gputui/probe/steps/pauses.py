@@ -6,7 +6,7 @@ does not say that it evaluates, that is inferred, and the marks get their name a
 1. An evaluation opens at `eval()`, or with a loader that starts without gradients.
 2. A batch that is fetched with gradients may be the training's next, so the evaluation may have ended there.
    If that loader then runs out, it was the evaluation's own.
-3. A result that is printed may be its last, so it may have ended there too, unless another batch follows.
+3. It may have ended with a result that it prints, too, unless a model is called after that.
 4. It closes at `train()`, or at the next backward pass. That pass drops it if nothing shows where it ended:
    the script may simply train with a frozen part.
 
@@ -24,7 +24,7 @@ from types import CodeType, FrameType
 
 import torch
 
-from gputui.probe.steps.forward import ForwardWatch
+from gputui.probe.steps.forward import ForwardWatch, ModuleCalls
 from gputui.probe.steps.tracker import StepTracker
 from gputui.probe.watcher import watcher
 from gputui.protocol.frames import is_probes
@@ -53,10 +53,12 @@ class Stretch:
 
 
 class Pauses:
-    def __init__(self, timeable: Callable[[], StepTracker | None], forward: ForwardWatch) -> None:
+    def __init__(
+        self, timeable: Callable[[], StepTracker | None], forward: ForwardWatch, calls: ModuleCalls
+    ) -> None:
         """`timeable` gives the tracker, if the calling thread may set marks now."""
         self.evaluation: Stretch | None = None
-        self._timeable, self._forward = timeable, forward
+        self._timeable, self._forward, self._calls = timeable, forward, calls
         self._last_loader: Stretch | None = None
         """From the start of a loader, until the next backward pass."""
         self._declared = 0
@@ -101,9 +103,7 @@ class Pauses:
 
     def fetches(self) -> None:
         stretch = self._current()
-        if stretch and not torch.is_grad_enabled():
-            stretch.result_printed = None
-        elif stretch and watcher.tracker and stretch.training_fetched is None:
+        if stretch and watcher.tracker and stretch.training_fetched is None and torch.is_grad_enabled():
             stretch.training_fetched = watcher.tracker.clock.mark_count
 
     def is_a_result(self, text: str) -> bool:
@@ -111,9 +111,16 @@ class Pauses:
         return self._current() is not None and _A_RESULT.search(text, 0, _MOST_CHARS) is not None
 
     def result_is_printed(self) -> None:
-        if (stretch := self._current()) and (tracker := self._timeable()):
+        """It shows nothing where the calls of models cannot be seen, as in a process that compiles."""
+        stretch, tracker = self._current(), self._timeable()
+        if stretch and tracker and self._calls.listen(self._model_is_called):
             tracker.clock.mark(Phase.OTHER)
             stretch.result_printed = tracker.clock.mark_count
+
+    def _model_is_called(self, module: torch.nn.Module) -> None:
+        self._calls.forget(self._model_is_called)
+        if stretch := self.evaluation:
+            stretch.result_printed = None
 
     def loader_ended(self, *, is_the_trainings: bool) -> None:
         """The last fetch is the one that ends the workers."""
@@ -129,11 +136,7 @@ class Pauses:
         self._last_loader = None
         stretch, self.evaluation = self._current(), None
         if stretch and (stretch.loader_ended or (stretch.is_named and stretch.training_fetched)):
-            self._close(
-                stretch,
-                Phase.EVALUATION,
-                stretch.result_printed or stretch.training_fetched or stretch.loader_ended,
-            )
+            self._close(stretch, Phase.EVALUATION, stretch.training_fetched or stretch.loader_ended)
 
     def training_has_ended(self) -> None:
         stretch, self.evaluation = self._current(), None

@@ -19,7 +19,7 @@ class Marks:
         self.thread: int | None = None
         """The thread of the latest pass."""
         self.forward = ForwardWatch(calls, guarded(lambda: self.set(Phase.OTHER, then=Phase.FORWARD)))
-        self.pauses = Pauses(self.tracker, self.forward)
+        self.pauses = Pauses(self.tracker, self.forward, calls)
         self._habits = habits
 
     def set(self, phase: Phase, then: str = "") -> None:
