@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 
 from gputui import events
 from gputui.logs import pairs
@@ -84,10 +85,12 @@ class OwnMetrics:
             self._step, self._heading = step, None
         bar = _BAR.match(line)
         found, counts = self._read_and_count(line, step, bar)
-        new = [pair for pair in self._unless_repeated(found, line, "") if pair.value not in taken]
+        found = [pair for pair in found if pair.value not in taken]
+        new = self._unless_repeated(found, line, "")
+        repeated = [pair for pair in found if pair not in new]
         batch = next((one for one in reversed(counts) if _counts_batches(one)), None)
         split = _split_of(bar["label"]) if bar else pairs.split_in(line)
-        return self._passes.sort(PrintedLine(step, batch, new, bool(found), split, is_a_bar=bar is not None))
+        return self._passes.sort(PrintedLine(step, batch, new, repeated, split, is_a_bar=bar is not None))
 
     def _read_and_count(
         self, line: str, step: int, bar: re.Match[str] | None
@@ -151,6 +154,7 @@ def _counts_batches(count: Count) -> bool:
     return bool(count.total and (count.unit in ("bar", "batch", "") or pairs.split_in(count.unit)))
 
 
+@lru_cache(maxsize=256)
 def _split_of(label: str) -> str | None:
     """The data that a bar's label names. "Train/val" is the training's, and "val_loss 0.4" names none."""
     names = {word for pair in pairs.read(label).pairs for word in meaning_of(pair.name)}

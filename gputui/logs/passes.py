@@ -32,11 +32,14 @@ class PrintedLine(NamedTuple):
     """Where it stands among the batches of a pass."""
     pairs: list[Pair]
     """Without those that a bar only repeats."""
-    has_values: bool
-    """With those."""
+    repeated: list[Pair]
     split: str | None = None
     """What the label of its bar names, or any word of another line."""
     is_a_bar: bool = False
+
+    @property
+    def has_values(self) -> bool:
+        return bool(self.pairs or self.repeated)
 
 
 class Value(NamedTuple):
@@ -67,8 +70,10 @@ class PassSorter:
         values = [Value(line.step, _reporter_of(pair), pair) for pair in line.pairs]
         if line.batch is None or not line.batch.total:
             return values
-        current = self._enter(line, line.batch.at, line.batch.total)
-        current.held += values
+        current = self._pass_of(line, line.batch.at, line.batch.total)
+        current.held += values + _equal_batches(line, current)
+        current.at = line.batch.at
+        current.lines_with_values += line.has_values
         if line.step != current.step:
             current.state = "ordinary"
             self._note_training(line, line.batch.total)
@@ -78,18 +83,16 @@ class PassSorter:
             return []
         values, current.held = current.held, []
         if current.state == "batches":
-            return [_as_a_batchs(one, line.split or "val") for one in values]
+            return [_of_a_batch(one, line.split or "val") for one in values]
         return values if current.state == "ordinary" else []
 
-    def _enter(self, line: PrintedLine, at: int, total: int) -> _Pass:
-        """Adds a line to its pass, which it may start. A new bar is drawn once before it has values."""
+    def _pass_of(self, line: PrintedLine, at: int, total: int) -> _Pass:
+        """The line may start one. A new bar is drawn once before it has values."""
         current = self._passes.get(total)
         if current is None or at < current.at or (at == 0 and not line.has_values):
             if len(self._passes) >= _MOST_KEPT:
                 self._passes.clear()
             current = self._passes[total] = _Pass(line.step)
-        current.at = at
-        current.lines_with_values += line.has_values
         return current
 
     def _note_training(self, line: PrintedLine, total: int) -> None:
@@ -128,7 +131,18 @@ def _reporter_of(pair: Pair) -> Reporter:
     return Reporter.PRINTED_MEANS if pair.is_running_mean else Reporter.PRINTED
 
 
-def _as_a_batchs(one: Value, split: str) -> Value:
+def _equal_batches(line: PrintedLine, current: _Pass) -> list[Value]:
+    """Two batches in a row often have the same accuracy, and then a bar's repeated value is a new one.
+
+    tqdm draws new values under the count that it last drew, and old ones when it moves the count or ends.
+    """
+    is_an_evaluations = line.split in ("val", "test") and line.step == current.step
+    if not (is_an_evaluations and line.batch and current.at == line.batch.at != line.batch.total):
+        return []
+    return [Value(line.step, Reporter.PRINTED, pair) for pair in line.repeated if not is_loss(pair.name)]
+
+
+def _of_a_batch(one: Value, split: str) -> Value:
     """What is named as the training's, or is its learning rate, is only shown beside the batches."""
     if not meaning_of(one.pair.name).isdisjoint(("train", "lr")):
         return one

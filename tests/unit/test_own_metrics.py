@@ -1,5 +1,6 @@
 """What a script prints beside its hooks, and what is made of all that it reports."""
 
+import io
 import itertools
 import math
 import random
@@ -195,6 +196,16 @@ def test_a_bar_that_goes_on_over_the_steps_keeps_its_values_whatever_its_label()
     bar = "Validating: 50%|#| {0}/4 [00:01<00:01, 5.00it/s, val_loss={1}]"
     run = printing([(10 * at, bar.format(at, 1 / at)) for at in (1, 2, 4)])
     assert logged.curves(run)["val_loss"].y.tolist() == [1, 0.5, 0.25]
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_equal_accuracies_of_batches_in_a_row_all_count(is_slow):
+    drawn = io.StringIO()
+    bar = tqdm([1, 1, 1, 1, 0.5] * 4, "Valid", file=drawn, mininterval=0 if is_slow else 999, miniters=1)
+    for accuracy in bar:
+        bar.set_postfix(acc=accuracy)
+    lines = [(step, line) for step in (10, 20) for line in drawn.getvalue().split("\r")]
+    assert latest(printing(lines)) == pytest.approx({"val_acc": 0.9})
 
 
 def test_a_pass_that_accumulates_all_its_batches_is_no_evaluation():
