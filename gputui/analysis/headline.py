@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from gputui.analysis.checks import Checked
-from gputui.analysis.metrics.logged import is_well_above_its_best, last_models_validation
+from gputui.analysis.metrics.logged import rise_from_its_best
 from gputui.analysis.metrics.loss import decrease_pct
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Cause, Status
@@ -86,10 +86,10 @@ def _finite_losses(metrics: Metrics) -> str:
 
 def _validation(run: RunData) -> str:
     """A sentence, for a run whose training loss would give too good a picture."""
-    values = last_models_validation(run)[1]
-    if not len(values) or not is_well_above_its_best(values[-1], values.min()):
+    if (rise := rise_from_its_best(run)) is None:
         return ""
-    return f" Its validation loss ended at {number(values[-1])}, and was {number(values.min())} at its best."
+    best, latest = rise
+    return f" Its validation loss ended at {number(latest)}, and was {number(best)} at its best."
 
 
 PASS_SENTENCES: dict[Kind, Callable[[RunData, Metrics], str]] = {

@@ -12,7 +12,7 @@ from gputui import events
 from gputui.logs import pairs
 from gputui.logs.counters import Counters, Length
 from gputui.logs.pairs import Count, Pair
-from gputui.logs.passes import PassSorter, PrintedLine, Value
+from gputui.logs.passes import PassSorter, PrintedLine, Value, value_of
 from gputui.logs.rounded_bars import count_in, is_rounded
 from gputui.plaintext import plain
 from gputui.protocol.metric_names import SPLITS, is_held_out, meaning_of
@@ -87,8 +87,10 @@ class OwnMetrics:
         found, counts = self._read_and_count(line, step, bar)
         found = [pair for pair in found if pair.value not in taken]
         new = self._unless_repeated(found, line, "")
-        repeated = [pair for pair in found if pair not in new]
         batch = next((one for one in reversed(counts) if _counts_batches(one)), None)
+        if batch is None:
+            return [value_of(step, pair) for pair in new]
+        repeated = [pair for pair in found if pair not in new]
         split = _split_of(bar["label"]) if bar else pairs.split_in(line)
         return self._passes.sort(PrintedLine(step, batch, new, repeated, split, is_a_bar=bar is not None))
 

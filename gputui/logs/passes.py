@@ -28,7 +28,7 @@ _State = Literal["open", "batches", "left out", "ordinary"]
 
 class PrintedLine(NamedTuple):
     step: int
-    batch: Count | None
+    batch: Count
     """Where it stands among the batches of a pass."""
     pairs: list[Pair]
     """Without those that a bar only repeats."""
@@ -67,18 +67,16 @@ class PassSorter:
 
     def sort(self, line: PrintedLine) -> list[Value]:
         """Takes a line, and returns the values whose kind is known now."""
-        values = [Value(line.step, _reporter_of(pair), pair) for pair in line.pairs]
-        if line.batch is None or not line.batch.total:
-            return values
-        current = self._pass_of(line, line.batch.at, line.batch.total)
-        current.held += values + _equal_batches(line, current)
+        total = line.batch.total or 0
+        current = self._pass_of(line, line.batch.at, total)
+        current.held += [value_of(line.step, pair) for pair in line.pairs] + _equal_batches(line, current)
         current.at = line.batch.at
         current.lines_with_values += line.has_values
         if line.step != current.step:
             current.state = "ordinary"
-            self._note_training(line, line.batch.total)
+            self._note_training(line, total)
         elif current.state == "open" and current.held:
-            current.state = self._state_of(current, line, line.batch.total)
+            current.state = self._state_of(current, line, total)
         if current.state == "open":
             return []
         values, current.held = current.held, []
@@ -127,8 +125,9 @@ class PassSorter:
         return is_the_first
 
 
-def _reporter_of(pair: Pair) -> Reporter:
-    return Reporter.PRINTED_MEANS if pair.is_running_mean else Reporter.PRINTED
+def value_of(step: int, pair: Pair) -> Value:
+    """A printed value as it is, where it is not known to be a single batch's."""
+    return Value(step, Reporter.PRINTED_MEANS if pair.is_running_mean else Reporter.PRINTED, pair)
 
 
 def _equal_batches(line: PrintedLine, current: _Pass) -> list[Value]:
@@ -137,7 +136,7 @@ def _equal_batches(line: PrintedLine, current: _Pass) -> list[Value]:
     tqdm draws new values under the count that it last drew, and old ones when it moves the count or ends.
     """
     is_an_evaluations = line.split in ("val", "test") and line.step == current.step
-    if not (is_an_evaluations and line.batch and current.at == line.batch.at != line.batch.total):
+    if not (is_an_evaluations and current.at == line.batch.at != line.batch.total):
         return []
     return [Value(line.step, Reporter.PRINTED, pair) for pair in line.repeated if not is_loss(pair.name)]
 

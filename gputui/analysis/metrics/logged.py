@@ -182,5 +182,10 @@ def last_models_validation(run: RunData) -> tuple[Floats, Floats]:
     return (curves(run).get(VAL_LOSS) or Series()).between(start - 0.5, 2**53)
 
 
-def is_well_above_its_best(loss: float, best: float) -> bool:
-    return loss > best + 0.1 * abs(best)
+def rise_from_its_best(run: RunData) -> tuple[float, float] | None:
+    """The last model's best validation loss and its latest, if that is well above the best."""
+    values = last_models_validation(run)[1]
+    if not len(values):
+        return None
+    best, latest = float(values.min()), float(values[-1])
+    return (best, latest) if latest > best + 0.1 * abs(best) else None

@@ -45,11 +45,9 @@ def loss(run: RunData, metrics: Metrics, view: View) -> Panel:
             key = [*text("● ", ink), *muted("best "), *text(number(best.min))]
             caption.append(key + muted(f" at {best.min_step:,}"))
             short_caption.append(key)
-        since_its_start = logged.last_models_validation(run)[1]
-        if len(since_its_start) and not view.cursor:
-            lowest = float(since_its_start.min())
-            if logged.is_well_above_its_best(float(since_its_start[-1]), lowest):
-                readings[-1] = text(f"▲ from {number(lowest)}", "warn")
+        if not view.cursor and (rise := logged.rise_from_its_best(run)):
+            lowest, _ = rise
+            readings[-1] = text(f"▲ from {number(lowest)}", "warn")
     return Panel(
         name="Loss",
         readings=readings + _mode(view),
