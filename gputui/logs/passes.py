@@ -41,6 +41,10 @@ class PrintedLine(NamedTuple):
     def has_values(self) -> bool:
         return bool(self.pairs or self.repeated)
 
+    @property
+    def is_an_evaluations_bar(self) -> bool:
+        return self.is_a_bar and self.split in ("val", "test")
+
 
 class Value(NamedTuple):
     step: int
@@ -70,11 +74,13 @@ class PassSorter:
         total = line.batch.total or 0
         current = self._pass_of(line, line.batch.at, total)
         current.held += [value_of(line.step, pair) for pair in line.pairs] + _equal_batches(line, current)
-        current.at = line.batch.at
+        has_moved, current.at = line.batch.at != current.at, line.batch.at
         current.lines_with_values += line.has_values
         if line.step != current.step:
-            current.state = "ordinary"
-            self._note_training(line, total)
+            # An evaluation's bar that is only drawn again has not gone on.
+            if has_moved or not line.is_an_evaluations_bar:
+                current.state = "ordinary"
+                self._note_training(line, total)
         elif current.state == "open" and current.held:
             current.state = self._state_of(current, line, total)
         if current.state == "open":
@@ -113,7 +119,7 @@ class PassSorter:
 
     def _may_evaluate(self, current: _Pass, line: PrintedLine, total: int) -> bool:
         if line.split:
-            return line.is_a_bar and line.split != "train"
+            return line.is_an_evaluations_bar
         has_the_loss = any(one.pair.name in self._training_losses for one in current.held)
         return has_the_loss and total >= _LEAST_UNLABELLED and total not in self._training_totals
 
@@ -135,8 +141,8 @@ def _equal_batches(line: PrintedLine, current: _Pass) -> list[Value]:
 
     tqdm draws new values under the count that it last drew, and old ones when it moves the count or ends.
     """
-    is_an_evaluations = line.split in ("val", "test") and line.step == current.step
-    if not (is_an_evaluations and current.at == line.batch.at != line.batch.total):
+    has_new_values = line.step == current.step and current.at == line.batch.at != line.batch.total
+    if not (line.is_an_evaluations_bar and has_new_values):
         return []
     return [Value(line.step, Reporter.PRINTED, pair) for pair in line.repeated if not is_loss(pair.name)]
 

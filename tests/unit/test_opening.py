@@ -298,7 +298,8 @@ def test_a_number_that_a_cut_in_a_gzip_file_has_shortened_is_no_loss(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("with_a_loss", "status"), [(range(1, 30), "unchecked"), (range(1, 50, 20), "passed")]
+    ("with_a_loss", "status"),
+    [(range(1, 30), "unchecked"), (range(1, 50, 20), "passed"), (range(1, 54, 4), "passed")],
 )
 def test_a_loss_that_stops_being_printed_while_the_steps_go_on_bars_a_pass(tmp_path, with_a_loss, status):
     lines = [

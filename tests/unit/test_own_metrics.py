@@ -100,6 +100,7 @@ def latest(run):
             {"train_acc": 0.9, "logged_loss": 0.2, "val_acc": 0.8, "val_loss": 0.5},
         ),
         ("val_loss: 0.4:  50%|#| 5/10 [00:01<00:01,  5.00it/s]", {"val_loss": 0.4}),
+        ("Validation:  50%|#| 5/10 [00:01<00:01,  5.00it/s, loss=0.4]", {}),
         ("Test Accuracy of     3: 93% (93/100)", {}),
         ("Trainable params: 1.6 K", {}),
         ("val_loss improved from 0.5 to 0.4", {}),
