@@ -23,8 +23,8 @@ def scratch_home() -> Iterator[None]:
         yield
 
 
-def gputui(*arguments: str) -> str:
-    done = subprocess.run([*GPUTUI, *arguments], capture_output=True, text=True, check=False)
+def gputui(*arguments: str, cwd: os.PathLike | None = None) -> str:
+    done = subprocess.run([*GPUTUI, *arguments], capture_output=True, text=True, check=False, cwd=cwd)
     if done.returncode > 1:
         raise SystemExit(f"gputui {' '.join(arguments)} failed:\n{done.stderr[-3000:]}{done.stdout[:1000]}")
     return done.stdout

@@ -35,6 +35,7 @@ def environment_of(run: "RunData") -> Environment:
         dtype=facts.dtype,
         weights=facts.weights,
         backend=facts.backend,
+        speedups=run.config.speedups if facts.speedups is None else facts.speedups,
     )
 
 
@@ -61,6 +62,7 @@ def settings_of(config: Config, environment: Environment) -> dict[str, str]:
     # What the run really got, in place of what it asked for.
     ran = msgspec.structs.asdict(environment)
     values |= {key: ran[key] for key in ("engine", "dtype", "weights", "world_size", *VERSIONS) if ran[key]}
+    values["speedups"] = ",".join(environment.speedups) or None
     return {key: spell(value) for key, value in values.items() if value is not None}
 
 

@@ -66,7 +66,7 @@ class Finding(Struct, frozen=True):
     why: str
     next: str
     remedy: dict[str, str] | None = None
-    """Parameters of the preset that are worth an A/B sweep."""
+    """Parameters of the preset that are worth an A/B sweep. For a command, the value for --speedups."""
 
 
 class Environment(Struct, frozen=True, kw_only=True):
@@ -85,6 +85,8 @@ class Environment(Struct, frozen=True, kw_only=True):
     dtype: str | None = None
     weights: str | None = None
     backend: str | None = None
+    speedups: list[str] = []
+    """Those of --speedups that were applied."""
 
 
 class Provenance(Code, frozen=True, kw_only=True):

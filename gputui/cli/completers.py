@@ -43,5 +43,12 @@ def settings(context: click.Context, parameter: click.Parameter, typed: str) -> 
     return [CompletionItem(word) for word in words if word.startswith(typed)]
 
 
+def speedups(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    from gputui.protocol.speedups import SpeedUp
+
+    done, comma, last = typed.rpartition(",")
+    return [CompletionItem(f"{done}{comma}{one}") for one in SpeedUp if one.startswith(last)]
+
+
 def _or_a_file(items: list[CompletionItem], typed: str) -> list[CompletionItem]:
     return items if items and os.sep not in typed else [CompletionItem(typed, type="file")]

@@ -21,6 +21,7 @@ from gputui.cli.commands import (
     show,
     stop,
     sweep,
+    tune,
 )
 from gputui.cli.commands.open import open_file
 from gputui.errors import UsageError
@@ -30,6 +31,7 @@ for _command in (
     completion.completion,
     fit.fit,
     sweep.sweep,
+    tune.tune,
     doctor.doctor,
     export.export,
     presets.presets,

@@ -83,6 +83,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     """Under --repeat, the ids of the runs before this one that did not pass."""
     notify: str | None = None
     """A shell's line to run when the run ends or stalls. A stored run has only its program's name."""
+    speedups: list[str] = []
+    """Those that a command was asked to run with."""
 
     @property
     def traits(self) -> Traits:

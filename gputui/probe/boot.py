@@ -69,6 +69,24 @@ def _install(torch: "ModuleType") -> None:
         hooks.install()
     except Exception as error:
         _say_that_the_probe_is_off(error)
+    try:
+        from gputui.probe import extras
+
+        extras.install()
+    except Exception as error:
+        _say_that_the_probe_is_off(error)
+
+
+def _guard_a_trial() -> None:
+    """A trial must leave no trace, so one that cannot be guarded does not run."""
+    try:
+        from gputui.probe.guard import install
+
+        install.install()
+    except Exception as error:
+        sys.stderr.write("gputui: this trial cannot be kept from your files: " + repr(error) + "\n")
+        sys.stderr.flush()
+        os._exit(1)
 
 
 def _say_that_the_probe_is_off(error: Exception) -> None:
@@ -104,10 +122,13 @@ def _run_the_hidden_sitecustomize() -> None:
         spec.loader.exec_module(module)
 
 
+_TRIAL_VARIABLE = "GPUTUI_TRIAL"  # Spelt here too, as importing it would cost every Python.
 _kept = []  # type: list[object]
 _after_torch = _AfterTorch({"torch": _install})
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _after_torch)
     atexit.register(_report_exception)
+    if _TRIAL_VARIABLE in os.environ:
+        _guard_a_trial()
     _run_the_hidden_sitecustomize()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import platform
 from collections.abc import Iterable
 from contextlib import suppress
@@ -45,7 +46,18 @@ def describe_weights(weights: Iterable[torch.Tensor]) -> Facts:
     unique = set(weights)
     total = sum(weight.numel() for weight in unique)
     matrices = sum(weight.numel() for weight in unique if weight.dim() == 2 and weight.dtype == torch.float32)
-    return Facts(parameters=total, fp32_matrices=2 * matrices > total) if total else Facts()
+    return Facts(parameters=total, fp32_matrices=2 * matrices > total, tf32=uses_tf32()) if total else Facts()
+
+
+def uses_tf32() -> bool:
+    """Whether fp32 matrix products may use a card's tensor cores."""
+    if os.environ.get("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE") == "1":
+        return True
+    try:
+        # From torch 2.9 on, the older way to ask raises once a script has used the newer way to set it.
+        return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    except AttributeError:
+        return bool(torch.backends.cuda.matmul.allow_tf32)
 
 
 def memory_readings(device: torch.device) -> dict[SeriesName, float]:

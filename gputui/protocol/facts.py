@@ -36,6 +36,12 @@ class Facts(NamedTuple):
     """Whether a script's model runs under autocast. It is unknown for a compiled one."""
     fp32_convolutions: bool | None = None
     """Whether it runs convolutions whose weights are in fp32."""
+    computes_in_fp32: bool | None = None
+    """Whether most of the layers that a script runs, trained or not, work on fp32 tensors."""
+    tf32: bool | None = None
+    """Whether a script lets its fp32 matrix products use the tensor cores."""
+    speedups: list[str] | None = None
+    """Those of --speedups that were applied."""
     weights_changed_pct: float | None = None
     """The share of the weights that step 1's update changed."""
     flops_per_step: float | None = None

@@ -54,6 +54,7 @@ class Topic(Name):
     NO_PROFILE = "no_profile", None
     """The answer to a request for a profile that could not be taken."""
     NO_NSYS = "nsys", None
+    SPEEDUP_NOT_APPLIED = "speedup", None
 
 
 _DECLARED = {str(topic): topic for topic in Topic}

@@ -20,6 +20,10 @@ PIPE = "GPUTUI_PIPE"
 """From the recorder to the workload: the path of the pipe."""
 PROFILE = "GPUTUI_PROFILE"
 """From the recorder to the workload: the profile options as JSON."""
+SPEEDUPS = "GPUTUI_SPEEDUPS"
+"""From the recorder to a user's command: the names of the speed-ups, with commas between."""
+TRIAL = "GPUTUI_TRIAL"
+"""From the viewer, through the recorder, to a command that runs as a trial: its Orders."""
 WATCH = _WATCH_VARIABLE
 """From the recorder to a user's command: it turns on `gputui.log` and `gputui.step`.
 

@@ -18,6 +18,7 @@ from gputui.config.secrets import MASK, masked
 from gputui.errors import UsageError
 from gputui.interpreter import python_module
 from gputui.protocol import variables
+from gputui.protocol.trials import Orders
 from gputui.runs import store
 from gputui.runs.code import code_of
 from gputui.runs.folder import RunFolder
@@ -36,6 +37,10 @@ class Placement:
     """The stored variables of a run that is being run again."""
     notify_of_end: Literal["always", "on_failure", "never"] = "always"
     """A repeat or a trial that has others after it is no news."""
+    trial: Orders | None = None
+    """For a command that must leave no trace. It is not stored, so a run that is started again is real."""
+    store: Path | None = None
+    """The folder to record in, if the run is not to be among the user's."""
 
 
 HERE = Placement()
@@ -83,6 +88,7 @@ def start(
         environment.to_store(inherited),
         takes_typing=stdin == "typed",
         code=code_of(config, Path(placement.cwd or os.getcwd())) if config.traits.runs_here else None,
+        within=placement.store,
     )
     node = placement.node
     if folder.events_path(node).exists() or folder.heartbeat_path(node).exists():
@@ -94,6 +100,10 @@ def start(
             descriptors.append(lifeline.theirs)
         folder.drop_verdict()  # The other nodes may have given up waiting for this one.
         arguments, handed = [str(folder.path), *map(str, [node, *descriptors])], _handed_over(config)
+        inherited.pop(variables.TRIAL, None)
+        if placement.trial:
+            handed[variables.TRIAL] = placement.trial._replace(folder=str(folder.path)).encoded()
+            inherited.setdefault("PYTHONHASHSEED", "0")
         if config.notify:
             descriptors.append(_start_notifier(folder, config.notify, placement))
             handed[variables.NOTIFIER] = str(descriptors[-1])

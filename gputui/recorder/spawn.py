@@ -23,6 +23,7 @@ def spawn(folder: RunFolder, node: int, pipe: Path, stdin: int | None) -> "subpr
         command = json.loads(environment.pop(variables.COMMAND))
         path = [str(_probe_folder(pipe.parent)), *filter(None, [environment.get("PYTHONPATH")])]
         environment |= {"PYTHONPATH": os.pathsep.join(path), variables.WATCH: "1"}
+        environment[variables.SPEEDUPS] = ",".join(config.speedups)
     else:
         command = [*python_module("gputui.worker"), str(folder.meta_path)]
         environment.pop(variables.WATCH, None)

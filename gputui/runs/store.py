@@ -30,6 +30,7 @@ def create(
     variables: dict[str, str] | None = None,
     takes_typing: bool = False,
     code: Code | None = None,
+    within: Path | None = None,
 ) -> RunFolder:
     """Makes a run's folder.
 
@@ -40,7 +41,7 @@ def create(
         config = msgspec.structs.replace(config, command=masked(config.command), params=params)
     if config.notify:
         config = msgspec.structs.replace(config, notify=program_only(config.notify))
-    folder = RunFolder(root() / (run_id or os.urandom(4).hex()))
+    folder = RunFolder((within or root()) / (run_id or os.urandom(4).hex()))
     meta = Meta(
         format=FORMAT,
         id=folder.path.name,

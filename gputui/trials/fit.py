@@ -108,8 +108,9 @@ class Fit(Trials):
         config = resolve(
             self._preset, self._changes | {result.key: str(value), "steps": str(steps)}, self._device
         )
+        is_command = not config.traits.has_worker
         verdict = yield Trial(
-            f"{result.key}={value}", config, stop_after=None if config.traits.has_worker else steps
+            f"{result.key}={value}", config, stop_after=steps if is_command else None, guarded=is_command
         )
         cause = verdict.cause.kind if verdict.cause else None
         died = cause is not None or verdict.status == "interrupted"

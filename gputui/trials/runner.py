@@ -12,6 +12,7 @@ from gputui.analysis.goals import Goal
 from gputui.analysis.verdict import Verdict
 from gputui.config.run_config import Config
 from gputui.errors import UsageError
+from gputui.protocol.trials import Orders
 from gputui.recorder import launch
 from gputui.runs.folder import DEFAULT_GRACE_S
 from gputui.runs.run import Run
@@ -26,6 +27,8 @@ class Trial:
     """The steps after which to kill a command that would not end by itself."""
     variables: dict[str, str] | None = None
     """The stored variables of the run that it repeats."""
+    guarded: bool = False
+    """Whether what a command writes is kept from the user's files, and thrown away."""
 
 
 Plan = Generator[Trial, Verdict, None]
@@ -104,7 +107,12 @@ class Trials:
         self._trial, self._cut_short, self.done = trial, False, True
         if trial:
             placement = launch.Placement(
-                trial.label, cwd=trial.cwd, sweep=self.id, variables=trial.variables, notify_of_end="never"
+                trial.label,
+                cwd=trial.cwd,
+                sweep=self.id,
+                variables=trial.variables,
+                notify_of_end="never",
+                trial=Orders() if trial.guarded else None,
             )
             folder = launch.start(
                 replace(trial.config, notify=self.notify), placement, lifeline=launch.Lifeline()

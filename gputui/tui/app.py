@@ -26,6 +26,7 @@ from gputui.units import plural
 if TYPE_CHECKING:
     from gputui.analysis.goals import Goal
     from gputui.trials.runner import Trials
+    from gputui.trials.tune.tuner import Tuner
 
 _ASCII = theme.AsciiOnly()
 
@@ -93,6 +94,29 @@ class GpuTui(App[None]):
 
         question = f"Start {plural(trials.total or 0, 'run')}?"
         self._ask_to_start(question, repeated, lambda: self.push_screen(TrialsScreen(trials)))
+
+    def tune(self, meta: Meta) -> None:
+        """Asks, and then tunes the command of a stored run."""
+        from gputui.report.views import again
+        from gputui.trials.tune.tuner import DEFAULT_BUDGET_MINUTES, Tuner
+        from gputui.tui.screens.tune import TuneScreen
+
+        try:
+            launch.check_repeatable(meta.config)
+            tuner = Tuner(meta.config, launch.Placement(meta.name, cwd=meta.cwd, variables=meta.variables))
+        except UsageError as error:
+            self.complain(error)
+            return
+        question = (
+            f"Tune {meta.name}? That starts it many times, for {DEFAULT_BUDGET_MINUTES} minutes at most. "
+            "What the trials write from Python is thrown away."
+        )
+
+        def answered(answer: str | None) -> None:
+            if answer:
+                self.push_screen(TuneScreen(tuner))
+
+        self.push_screen(Choice(question, {"y": "tune it"}, partial(again.commands, [meta])), answered)
 
     def _ask_to_start(
         self, question: str, metas: Sequence[Meta], start: Callable[[], object], *, always_ask: bool = False
@@ -169,7 +193,10 @@ class GpuTui(App[None]):
         )
         if isinstance(self.screen, Choice):
             return
-        if trials:
+        tuners = (getattr(screen, "tuner", None) for screen in self.screen_stack)
+        if tuner := next((one for one in tuners if one and not one.done), None):
+            self.ask_to_stop_tuning(tuner, "It is still tuning.", "s")
+        elif trials:
             self.ask_to_stop_trials(trials, "Trials are still going.", "s")
         elif not live:
             self.exit()
@@ -202,6 +229,10 @@ class GpuTui(App[None]):
                 trials.stop()
 
         self.push_screen(Choice(question, {key: "stop, and keep the finished ones", "k": KILL}), answered)
+
+    def ask_to_stop_tuning(self, tuner: "Tuner", question: str, key: str) -> None:
+        choice = Choice(question, {key: "stop, and show the best so far"})
+        self.push_screen(choice, lambda answer: tuner.stop() if answer else None)
 
     def stop_run(self, folder: RunFolder, grace_s: float = DEFAULT_GRACE_S) -> bool:
         try:

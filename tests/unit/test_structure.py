@@ -8,6 +8,7 @@ from gputui.analysis.checks import CHECKLISTS
 from gputui.analysis.headline import PASS_SENTENCES
 from gputui.cli.commands.export import export
 from gputui.config.kinds import TRAITS, Kind
+from gputui.protocol import variables
 from gputui.report.export.formats import FORMATS
 from gputui.report.panels.pages import MAIN_PANELS
 from support.commands import ROOT
@@ -29,7 +30,9 @@ def test_no_code_asks_which_kind_of_run_it_has():
 
 
 def test_each_variable_is_spelt_in_one_place():
-    assert files_with(r'"GPUTUI_[A-Z]+"') == ["gputui/__init__.py", "gputui/protocol/variables.py"]
+    places = ["gputui/__init__.py", "gputui/probe/boot.py", "gputui/protocol/variables.py"]
+    assert files_with(r'"GPUTUI_[A-Z]+"') == places
+    assert re.findall(r'"(GPUTUI_[A-Z]+)"', SOURCES[places[1]]) == [variables.TRIAL]
 
 
 def test_no_two_classes_share_a_name():

@@ -1,21 +1,16 @@
-"""A card that is unused, held back, shared or badly used, and a rank that the others wait for."""
+"""A card that is unused, held back or shared, and a rank that the others wait for."""
 
-import re
 import statistics
 
 import numpy as np
 
 from gputui.analysis import ranks, throttle, timing
 from gputui.analysis.findings.mistakes import at
-from gputui.analysis.findings.waiting import MIN_READINGS
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Finding
 from gputui.data.run import RunData
-from gputui.events import Profile
 from gputui.protocol.series import GpuSeries
 from gputui.units import card_name, milliseconds, percent
-
-_FP32_PRODUCT = re.compile(r"sgemm|gemm_f32f32_f32f32")
 
 
 def gpu_unused(run: RunData, metrics: Metrics) -> Finding | None:
@@ -94,52 +89,4 @@ def straggler(run: RunData, metrics: Metrics) -> Finding | None:
         f"{milliseconds(usual_ms)}.",
         f"All ranks wait for it, for {percent(min(waiting_pct, 100))} of each step.",
         "Look for work that only it does, such as logging, and for larger batches or a slower card there.",
-    )
-
-
-def fp32_matmul(run: RunData, metrics: Metrics) -> Finding | None:
-    device = run.lead.device
-    if not (device and device.cuda and float(device.compute_capability or 0) >= 8 and metrics.median_step_ms):
-        return None
-    profile = run.lead.profiles.get("torch")
-    what = _fp32_in_profile(profile, metrics.median_step_ms) if profile else _idle_tensor_cores(run, metrics)
-    if what is None:
-        return _fp32_convolutions(run, metrics)
-    why = "This card's tensor cores multiply several times as fast in bf16 or TF32."
-    if "dtype" in run.config.params and run.config.has_built_in_workload:
-        return Finding("fp32_matmul", what, why, "Set dtype=bf16.", {"dtype": "bf16"})
-    advice = "Use torch.autocast with bfloat16, or torch.set_float32_matmul_precision('high')."
-    return Finding("fp32_matmul", what, why, advice)
-
-
-def _fp32_in_profile(profile: Profile, step_ms: float) -> str | None:
-    rows = [row for row in profile.operators if row.kernel and _FP32_PRODUCT.search(row.name)]
-    share_pct = min(100 * sum(row.self_device_ms for row in rows) / step_ms, 100)
-    return f"Matrix products in plain fp32 take {percent(share_pct)} of a step." if share_pct >= 30 else None
-
-
-def _idle_tensor_cores(run: RunData, metrics: Metrics) -> str | None:
-    facts, sm_pct, tensor_pct = run.lead.facts, metrics.gpu_sm_pct or 0, metrics.gpu_tensor_pct
-    in_fp32 = (facts.fp32_matrices or facts.dtype == "fp32") and not facts.autocasts
-    # Attention uses them a little even in fp32.
-    idle_pct = 2 if facts.autocasts is False else 0.5
-    if not in_fp32 or tensor_pct is None or tensor_pct >= idle_pct or sm_pct < 50:
-        return None
-    if len(timing.gpu_readings(run, GpuSeries.TENSOR_PCT)) < MIN_READINGS:
-        return None
-    return f"The weights are in fp32, the SMs are {percent(sm_pct)} active, and the tensor cores are idle."
-
-
-def _fp32_convolutions(run: RunData, metrics: Metrics) -> Finding | None:
-    """cuDNN gives them TF32 by itself, so the tensor cores are not idle."""
-    facts, active = run.lead.facts, timing.gpu_readings(run, GpuSeries.SM_PCT)
-    if not facts.fp32_convolutions or facts.autocasts or facts.fp32_matrices:
-        return None
-    if len(active) < MIN_READINGS or np.percentile(active, 75) < 50:
-        return None
-    return Finding(
-        "fp32_matmul",
-        "The convolutions keep the card busy, and run on fp32 tensors with no autocast.",
-        "In bf16 they move half the bytes, and the tensor cores multiply twice as fast as in TF32.",
-        "Use torch.autocast with bfloat16, and the channels_last memory format.",
     )

@@ -4,12 +4,14 @@ import numpy as np
 
 from gputui.analysis import timing
 from gputui.analysis.findings.episodes import has_rewards
+from gputui.analysis.findings.remedies import speedups
 from gputui.analysis.metrics import progress, time_split
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Finding
 from gputui.data.run import RunData
 from gputui.protocol.notices import Topic
 from gputui.protocol.series import GpuSeries, Phase, StepSeries
+from gputui.protocol.speedups import SpeedUp
 from gputui.units import milliseconds, percent
 
 MIN_READINGS = 5
@@ -37,6 +39,7 @@ def input_bound(run: RunData, metrics: Metrics) -> Finding | None:
         "Nothing trains while it waits, so a faster card would not help.",
         "Give the DataLoader more num_workers, with pin_memory and persistent_workers, or prepare the data "
         "ahead of time. Data that is already in memory is quickest with no workers.",
+        speedups(run, SpeedUp.WORKERS),
     )
 
 
@@ -82,7 +85,7 @@ def launch_bound(run: RunData, metrics: Metrics) -> Finding | None:
     seen = _idleness(run, metrics)
     if seen is None:
         return None
-    remedy: dict[str, str] | None = None
+    remedy = speedups(run, SpeedUp.CUDA_GRAPHS)
     advice = "Raise the batch size, or use torch.compile with mode='reduce-overhead', or a CUDA graph."
     can_capture = run.traits.has_engines and not (config.nproc or run.has_notice(Topic.ENGINE_FALLBACK))
     if can_capture and facts.engine != "compile":

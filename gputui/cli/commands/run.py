@@ -2,13 +2,16 @@
 
 import click
 
-from gputui.cli import options
+from gputui.cli import completers, options
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
 @options.set_option
 @click.option("--steps", metavar="N", help="How many steps to expect, for the progress bar.")
+@click.option(
+    "--speedups", metavar="A,B", shell_complete=completers.speedups, help="Apply these, as `tune` finds them."
+)
 @options.pattern_option
 @options.profile_option
 @options.gate_options
@@ -22,6 +25,7 @@ def run(
     command: tuple[str, ...],
     assignments: tuple[str, ...],
     steps: str | None,
+    speedups: str | None,
     pattern: str | None,
     profile: str | None,
     baseline: str | None,
@@ -40,11 +44,14 @@ def run(
 
     from gputui.cli.watch import start_and_watch
     from gputui.config import cluster, presets, resolve
+    from gputui.config.speedups import parse
     from gputui.recorder.launch import Placement
 
     config = resolve.resolve(
         presets.of_command(command, pattern), options.changes(assignments, steps=steps, profile=profile)
     )
+    if speedups is not None:
+        config = replace(config, speedups=[str(one) for one in parse(speedups, "--speedups")])
     return start_and_watch(
         cluster.on_nodes(replace(config, notify=notify), nnodes, node_rank, run_id, {}),
         Placement(name, run_id, node_rank),

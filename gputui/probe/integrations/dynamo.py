@@ -6,10 +6,17 @@ import functools
 from types import ModuleType
 from typing import Any
 
+import torch
+
+from gputui.probe import link
 from gputui.probe.counting.calls import next_node
 from gputui.probe.counting.compiled import CompiledGraph
 from gputui.probe.patches import CAN_SKIP_CALLEES, loop, never_compiled, report, wrap
 from gputui.probe.watcher import guarded, watcher
+from gputui.protocol.facts import Facts
+
+_PRODUCTS = ("linear", "matmul", "addmm", "conv1d", "conv2d", "conv3d")
+_product_types: set[torch.dtype | None] = set()
 
 
 def hook_compile(module: ModuleType) -> None:
@@ -37,9 +44,19 @@ def _compile(original: Any) -> Any:
     def call_user_compiler(self: Any, graph: Any, *arguments: Any, **options: Any) -> Any:
         if not (watcher.off or self.export):
             self._gputui_graph = loop.figures.counter.graph_traced(graph)
+            guarded(_note_precision)(graph)
         return original(self, graph, *arguments, **options)
 
     return call_user_compiler
+
+
+def _note_precision(graph: Any) -> None:
+    """The calls of modules cannot be seen in compiled code, so its products show the precision."""
+    products = [node for node in graph.graph.nodes if getattr(node.target, "__name__", "") in _PRODUCTS]
+    _product_types.update(getattr(node.meta.get("example_value"), "dtype", None) for node in products)
+    if products and not link.in_data_worker():
+        in_fp32 = _product_types <= {torch.float32, None}
+        watcher.facts(Facts(computes_in_fp32=in_fp32))
 
 
 def _install(original: Any) -> Any:

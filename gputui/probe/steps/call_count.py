@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import torch
 from torch.nn.modules.conv import _ConvNd
+from torch.nn.parameter import is_lazy
 
 from gputui.probe.steps.forward import ModuleCalls
 from gputui.probe.steps.tracker import WARMUP_STEPS, StepTracker
@@ -24,6 +25,8 @@ class CallCount:
         self._count = 0
         self._precision: Facts | None = Facts()
         """What the first counted step shows, until that has been sent."""
+        self._fp32_lead = 0
+        """In that step, how many more of the layers' weights are in fp32 than in another type."""
         self._after_step: int | None = None
         """While it counts, the step before the counted one."""
         self._due_after: float = WARMUP_STEPS
@@ -37,7 +40,8 @@ class CallCount:
             self._calls.forget(self._called)
             self._after_step = None
             if self._precision is not None and self._count:
-                watcher.facts(self._precision)
+                in_fp32 = self._fp32_lead > 0 and not self._precision.autocasts
+                watcher.facts(self._precision._replace(computes_in_fp32=in_fp32))
                 self._precision = None
         is_due = self._after_step is None and tracker.times_phases and steps_made >= self._due_after
         if is_due and self._calls.listen(self._called):
@@ -46,6 +50,9 @@ class CallCount:
     def _called(self, module: torch.nn.Module) -> None:
         self._count += 1
         if self._precision is not None:
+            for one in module._parameters.values():
+                if one is not None and not is_lazy(one) and one.dim() > 1:
+                    self._fp32_lead += one.numel() if one.dtype == torch.float32 else -one.numel()
             weight = module._parameters.get("weight")
             convolves = isinstance(module, _ConvNd) and weight is not None and weight.dtype == torch.float32
             self._precision = Facts(

@@ -17,6 +17,7 @@ def commands(metas: Sequence[Meta], cells: int) -> list[Line]:
         "command": [shlex.join(meta.config.command or []) for meta in metas],
         "folder": [meta.cwd for meta in metas],
         "with": [_settings(meta) for meta in metas],
+        "speed-ups": [",".join(meta.config.speedups) for meta in metas],
     }
     rows: list[list[Line]] = []
     for label, values in parts.items():

@@ -21,6 +21,7 @@ def facts(verdict: Verdict, *, in_full: bool = False) -> list[tuple[str, str]]:
     state = {True: ", dirty", False: ", clean", None: ""}[source.dirty]
     known = {
         "command": shlex.join(source.command or verdict.config.command or []),
+        "speed-ups": ",".join(verdict.environment.speedups),
         "folder": source.cwd,
         "commit": source.commit and source.commit[:digits] + state,
         "script": source.script_sha256 and f"{source.script}, SHA-256 {source.script_sha256[:digits]}",
@@ -35,6 +36,8 @@ def summary(verdict: Verdict, cells: int, *, whole_command: bool = True) -> list
     if len(lines) > _MOST_COMMAND_LINES and not whole_command:
         lines = lines[:_MOST_COMMAND_LINES]
         lines[-1] = fit(lines[-1], cells - 2) + muted(" …")
+    if speedups := known.get("speed-ups"):
+        lines += hanging(muted("  with "), text(f"--speedups {speedups}"), cells)
     if folder := known.get("folder"):
         commit = f" at commit {known['commit']}" if "commit" in known else ""
         room = max(cells - len(commit) - len("  in "), 12)

@@ -13,8 +13,20 @@ from gputui.protocol.notices import Topic
 from gputui.protocol.series import StepSeries
 from gputui.protocol.stages import StageName
 from gputui.report.text import marks
-from gputui.report.text.lines import Line, fit_parts, gap, join, meter, muted, spread, strong, text, width
-from gputui.units import card_name, clock, number, percent
+from gputui.report.text.lines import (
+    Line,
+    fit,
+    fit_parts,
+    gap,
+    join,
+    meter,
+    muted,
+    spread,
+    strong,
+    text,
+    width,
+)
+from gputui.units import card_name, clock, number, percent, plural
 
 
 def stage(run: RunData) -> str:
@@ -92,11 +104,21 @@ def identity(run: RunData, verdict: Verdict) -> list[Line]:
         strong(verdict.name, "accent"),
         text("random weights", "warn") if where.weights == "random" else [],
         text("eager fallback", "warn") if fell_back else [],
+        text(f"sped up: {','.join(where.speedups)}", "good") if where.speedups else [],
         text(device) if device else [],
         text(f"{where.world_size} ranks") if (where.world_size or 1) > 1 else [],
         muted(where.engine) if where.engine and not fell_back else [],
         muted(where.dtype) if where.dtype else [],
     ]
+
+
+def short_identity(run: RunData, verdict: Verdict, cells: int, *more: Line) -> Line:
+    """As much of it as fits. That a run is sped up is said even where the names have no room."""
+    name, *rest = filter(None, identity(run, verdict))
+    if (speedups := verdict.environment.speedups) and width(join([name, rest[0]])) > cells:
+        rest[0] = text(plural(len(speedups), "speed-up"), "good")
+        name = fit(name, max(cells - width(rest[0]) - 2, 4))
+    return fit_parts([name, *rest, *more], cells)
 
 
 def header(run: RunData, verdict: Verdict, cells: int) -> Line:
@@ -117,7 +139,7 @@ def header(run: RunData, verdict: Verdict, cells: int) -> Line:
                 share = current.done_bytes / current.total_bytes
     counted = [muted(now.epoch) if now.epoch else [], text(now.steps)] if run.lead.steps else []
     right = join([*counted, muted(timing), state])
-    left = fit_parts(identity(run, verdict), cells - width(right) - 2)
+    left = short_identity(run, verdict, cells - width(right) - 2)
     room = min(cells - width(left) - width(right) - 4, 40)
     if share is not None and room >= 4:
         right = meter(share, room, marks.STATUSES[verdict.status][2]) + gap(2) + right

@@ -87,6 +87,10 @@ def findings(verdict: Verdict, cells: int) -> list[Line]:
         )
         lines += hanging(muted("  why   "), text(finding.why), cells)
         lines += hanging(muted("  next  "), text(finding.next), cells)
+        if names := (finding.remedy or {}).get("speedups"):
+            lines += hanging(
+                muted("  try   "), text(f"--speedups {names}, or let `gputui tune` choose."), cells
+            )
     return lines
 
 

@@ -6,7 +6,7 @@ from gputui.analysis.verdict import Verdict
 from gputui.report.panels.pages import main_panels
 from gputui.report.panels.panel import View
 from gputui.report.text import marks
-from gputui.report.text.lines import Line, fit_parts, gap, hanging, muted, pad, strong, wrap
+from gputui.report.text.lines import Line, gap, hanging, muted, pad, strong, wrap
 from gputui.report.views import memory, profile, ranks, source, status
 from gputui.report.views import verdict as parts
 from gputui.runs.run import Run
@@ -21,7 +21,7 @@ def report(run: Run, verdict: Verdict, cells: int, *, color: bool) -> list[Line]
     covered = parts.coverage(verdict)
     sections = [
         [
-            fit_parts([*status.identity(run, verdict), muted(verdict.id)], cells),
+            status.short_identity(run, verdict, cells, muted(verdict.id)),
             *source.summary(verdict, cells),
         ],
         plots(run, verdict, cells, color=color),

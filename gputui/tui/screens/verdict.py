@@ -21,7 +21,6 @@ from gputui.report.text import marks
 from gputui.report.text.banner import banner
 from gputui.report.text.lines import (
     Line,
-    fit_parts,
     hanging,
     muted,
     pad,
@@ -56,6 +55,7 @@ class VerdictScreen(Page):
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("a", "try_remedy", "try it", tooltip="Try a finding's remedy, as an A/B sweep"),
+        Binding("a", "tune", "tune", tooltip="Find what makes this command faster, and prove it"),
         Binding("w", "explain", "why", tooltip="Run it again with the profile that finds the cause"),
         Binding("p", "profile", "profile", tooltip="See the profile"),
         Binding("r", "again", "again", tooltip="Run it again with the same settings"),
@@ -98,6 +98,7 @@ class VerdictScreen(Page):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         applies = {
             "try_remedy": self._remedy is not None,
+            "tune": self._can_be_tuned,
             "explain": self._explaining_profile is not None,
             "profile": bool({"torch", "python"} & self.run.lead.profiles.keys()),
         }
@@ -110,6 +111,9 @@ class VerdictScreen(Page):
             self.gputui.complain(error)
         else:
             self.gputui.run_trials(Sweep(variants, _REPEATS), [self.run.meta])
+
+    def action_tune(self) -> None:
+        self.gputui.tune(self.run.meta)
 
     def action_explain(self) -> None:
         self.gputui.run_again(self.run.meta, profile=self._explaining_profile)
@@ -161,7 +165,13 @@ class VerdictScreen(Page):
 
     @property
     def _remedy(self) -> dict[str, str] | None:
-        return next((finding.remedy for finding in self.verdict.findings if finding.remedy), None)
+        """The settings of a preset that a finding asks for."""
+        remedies = (finding.remedy for finding in self.verdict.findings if finding.remedy)
+        return None if self.run.config.command else next(remedies, None)
+
+    @property
+    def _can_be_tuned(self) -> bool:
+        return bool(self.run.config.command) and self.run.from_log is False
 
     def _advice(self, cells: int) -> list[Line]:
         lines = parts.advice(self.verdict, cells)
@@ -179,12 +189,17 @@ class VerdictScreen(Page):
             settings = " ".join(f"{key}={value}" for key, value in remedy.items())
             offer = muted(f"runs it {_REPEATS} times with and without {settings}, and shows the gain.")
             lines += hanging(strong("  a     ", "accent"), offer, cells)
+        elif self._can_be_tuned and any(finding.remedy for finding in self.verdict.findings):
+            offer = muted("tunes it: tries this and the other speed-ups, and proves what they gain.")
+            lines += hanging(strong("  a     ", "accent"), offer, cells)
         return lines
 
     def _title(self, cells: int) -> list[Line]:
         mark = marks.status_mark(self.verdict.status)
-        left = [strong("Verdict"), *status.identity(self.run, self.verdict), muted(self.verdict.id)]
-        return [spread(fit_parts(left, cells - width(mark) - 2), mark, cells)]
+        title = strong("Verdict  ")
+        room = cells - width(title) - width(mark) - 2
+        identity = status.short_identity(self.run, self.verdict, room, muted(self.verdict.id))
+        return [spread(title + identity, mark, cells)]
 
     def _headline(self, cells: int) -> list[Line]:
         letters = banner(self.verdict.status)

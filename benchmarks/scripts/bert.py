@@ -1,0 +1,24 @@
+"""Trainer's defaults on BERT-base, with random weights. A text's label shows in the words that it uses."""
+
+import torch
+from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
+
+
+class Reviews(torch.utils.data.Dataset):
+    def __init__(self, size):
+        self.labels = torch.randint(2, (size,))
+        self.ids = torch.randint(1000, 9000, (size, 128)) + 300 * self.labels[:, None]
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        mask = torch.ones(128, dtype=torch.long)
+        return {"input_ids": self.ids[index], "attention_mask": mask, "labels": self.labels[index]}
+
+
+model = BertForSequenceClassification(BertConfig(num_labels=2))
+args = TrainingArguments(output_dir="results", per_device_train_batch_size=32, report_to="none")
+trainer = Trainer(model=model, args=args, train_dataset=Reviews(50_000))
+trainer.train()
+trainer.save_model("bert-reviews")

@@ -1,0 +1,80 @@
+"""What one trial showed."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gputui.analysis.tuning import steady
+from gputui.analysis.verdict import Verdict
+from gputui.data.run import RunData
+from gputui.data.series import Floats
+from gputui.protocol.series import Phase, StepSeries
+from gputui.protocol.speedups import SpeedUp
+from gputui.protocol.trials import LoaderReport, Pace, TrialReport
+from gputui.units import plural
+
+Changes = frozenset[SpeedUp]
+"""The speed-ups that a trial ran with."""
+BASELINE: Changes = frozenset()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    changes: Changes
+    failure: str | None = None
+    """Why it has no figures: it crashed, hung or was too short."""
+    was_cut: bool = False
+    """Whether the budget or the user ended it, or kept it from starting. It then says nothing."""
+    step_ms: float = 0
+    losses: Floats = field(default_factory=lambda: np.empty(0))
+    loaders: list[LoaderReport] = field(default_factory=list)
+    start_s: float = 0
+    """From its launch to the end of its warm-up."""
+    one_off_s: float = 0
+    """What its first steps and all compiling took, beyond the time of usual steps."""
+    peak_gb: float | None = None
+    data_share: float = 0
+    why_not: dict[str, str] = field(default_factory=dict)
+    code: str = ""
+
+    @property
+    def is_timed(self) -> bool:
+        return self.step_ms > 0
+
+    @property
+    def first_non_finite_step(self) -> int | None:
+        finite = np.isfinite(self.losses)
+        return None if finite.all() else int(finite.argmin()) + 1
+
+
+def losses_of(run: RunData) -> Floats:
+    return run.lead.series[StepSeries.LOSS].y.copy()
+
+
+def measured(
+    changes: Changes, pace: Pace, run: RunData, verdict: Verdict, report: TrialReport | None, start_s: float
+) -> Measurement:
+    """Reads a trial that has ended."""
+    losses = losses_of(run)
+    died = verdict.cause is not None and verdict.cause.kind != "nan"
+    if died or verdict.status == "interrupted" or verdict.command_exit_code:
+        return Measurement(changes=changes, failure=verdict.headline, losses=losses)
+    if report is None or run.from_log is not False or not len(losses):
+        words = "It made no step that gputui could see. It needs a loss, and a backward pass in torch."
+        return Measurement(changes=changes, failure=words)
+    times = steady.times(run.lead.series[StepSeries.STEP_MS].y, report, pace)
+    if times is None:
+        words = f"It ended after {plural(run.steps_made, 'step')}, which is too few to time."
+        return Measurement(changes=changes, failure=words, losses=losses)
+    return Measurement(
+        changes=changes,
+        step_ms=times.step_ms,
+        losses=losses,
+        loaders=report.loaders,
+        start_s=start_s,
+        one_off_s=times.one_off_s,
+        peak_gb=verdict.metrics.peak_mem_gb,
+        data_share=(verdict.metrics.time_pct or {}).get(Phase.DATA, 0) / 100,
+        why_not=report.why_not,
+        code=report.code,
+    )

@@ -1,0 +1,216 @@
+"""A trial's own view of the file system: the real files, with what it has written or deleted laid over them.
+
+The file /a/b that it writes is really FOLDER/written/a/b. If it deletes the real /a/b, the file
+FOLDER/deleted/CHECKSUM marks that. It is on disk, so all of the trial's processes have the same view.
+
+A name here is an absolute path with no symbolic link in its folders, as the trial sees it.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import posix
+import stat
+from collections.abc import Iterable
+from hashlib import sha1
+from typing import Any
+
+from gputui.probe.guard.shared import is_a_cache
+
+_DEVICES = ("/dev/", "/proc/", "/sys/")
+_MOST_LINKS = 40
+_COPY_BYTES = 1 << 20
+
+
+def failure(code: int, path: Any) -> OSError:
+    return OSError(code, os.strerror(code), os.fspath(path))
+
+
+def mode_of(real_path: str) -> int:
+    """The type and permissions of what really lies at a path, or 0 if nothing does."""
+    try:
+        return posix.lstat(real_path).st_mode
+    except (OSError, ValueError):
+        return 0
+
+
+class Overlay:
+    """It calls posix, whose functions stay as they are when those of os are replaced."""
+
+    def __init__(self, folder: str, shared: Iterable[str]) -> None:
+        folder = os.path.realpath(folder)
+        self._written, self._deleted = f"{folder}/written", f"{folder}/deleted"
+        self._shared = tuple(os.path.realpath(place) + "/" for place in shared)
+        self._folders: dict[str, str] = {}
+        """The names of real folders, by their paths. It saves following the links for each file."""
+        for one in (self._written, self._deleted):
+            os.makedirs(one, exist_ok=True)
+
+    # Names
+
+    def name_of(self, path: Any, dir_fd: int | None = None, *, follow: bool = True) -> str:
+        """`follow` says whether a link that the path ends in is followed too."""
+        text = os.fsdecode(path)
+        if not text:
+            raise failure(errno.ENOENT, path)
+        if not text.startswith("/"):
+            start = posix.getcwd() if dir_fd is None else posix.readlink(f"/proc/self/fd/{dir_fd}")
+            text = f"{start}/{text}"
+        return self._resolved(self.as_seen(text), follow, _MOST_LINKS)
+
+    def as_seen(self, real_path: str) -> str:
+        """The path that the trial knows a written file by."""
+        return real_path[len(self._written) :] if real_path.startswith(self._written + "/") else real_path
+
+    def _resolved(self, path: str, follow: bool, links_left: int) -> str:
+        head, _, last = path.rstrip("/").rpartition("/")
+        if not last:
+            return "/"
+        if _is_a_device(path):
+            return path
+        folder = self._folders.get(head)
+        if folder is None:
+            folder = self._resolved(head, True, links_left)
+            if folder == head and stat.S_ISDIR(mode_of(head)):
+                self._folders[head] = folder
+        if last in (".", ".."):
+            return folder if last == "." else os.path.dirname(folder)
+        name = os.path.join(folder, last)
+        if not (follow and stat.S_ISLNK(mode_of(place := self.place_of(name)))):
+            return name
+        if not links_left:
+            raise failure(errno.ELOOP, path)
+        return self._resolved(os.path.join(folder, posix.readlink(place)), True, links_left - 1)
+
+    def is_shared(self, name: str) -> bool:
+        """Whether the trial may really change it."""
+        return (name + "/").startswith(self._shared) or _is_a_device(name) or is_a_cache(name)
+
+    # Reading
+
+    def place_of(self, name: str) -> str:
+        """Where it really lies. For what the trial has deleted, that is a path with nothing at it."""
+        written = self._written + name
+        if posix.access(written, os.F_OK, follow_symlinks=False):
+            is_only_a_parent = stat.S_ISDIR(mode_of(written)) and self._is_a_real_folder(name)
+            return name if is_only_a_parent else written
+        return written if self._is_deleted(name) else name
+
+    def mode(self, name: str) -> int:
+        return mode_of(self.place_of(name))
+
+    def entries(self, name: str) -> list[str]:
+        """What a folder holds."""
+        real = posix.listdir(name) if self._is_a_real_folder(name) else []
+        kept = [entry for entry in real if not self._is_deleted(os.path.join(name, entry))]
+        written = posix.listdir(self._written + name) if self.has_changed(name) else []
+        return list(dict.fromkeys(kept + written))
+
+    def has_changed(self, folder: str) -> bool:
+        """Whether the trial has written or deleted something in it."""
+        return stat.S_ISDIR(mode_of(self._written + folder))
+
+    def _is_a_real_folder(self, name: str) -> bool:
+        return stat.S_ISDIR(mode_of(name)) and not self._is_deleted(name)
+
+    def _is_deleted(self, name: str) -> bool:
+        return posix.access(self._mark(name), os.F_OK)
+
+    def _mark(self, name: str) -> str:
+        return f"{self._deleted}/{sha1(os.fsencode(name), usedforsecurity=False).hexdigest()}"
+
+    # Writing
+
+    def place_to_write(self, name: str, *, keep: bool) -> str:
+        """Where to really write it. With `keep`, what it holds now is there."""
+        place = self.place_of(name)
+        mode = mode_of(place)
+        if self.is_shared(name):
+            self._make_shared_parents(name)
+            return name
+        if place == name and mode and not (stat.S_ISREG(mode) or stat.S_ISLNK(mode) or stat.S_ISDIR(mode)):
+            return name  # A pipe or a socket, which keeps nothing.
+        if not stat.S_ISDIR(self.mode(os.path.dirname(name))):
+            raise failure(errno.ENOENT, name)
+        written = self._written + name
+        _make_folders(os.path.dirname(written))
+        if place == name and stat.S_ISDIR(mode):
+            _make_folders(written)
+        elif place == name and stat.S_ISLNK(mode):
+            posix.symlink(posix.readlink(name), written)
+        elif place == name and mode:
+            _copy(name, written, mode, with_content=keep)
+        return written
+
+    def _make_shared_parents(self, name: str) -> None:
+        """A cache may lie in a folder that the trial has made, and so is not really there."""
+        parent = os.path.dirname(name)
+        if not self.is_shared(parent) and stat.S_ISDIR(self.mode(parent)):
+            _make_folders(parent)
+
+    def remove(self, name: str) -> None:
+        """Removes a file, or a folder that is empty."""
+        written = self._written + name
+        if mode_of(name):
+            _make_folders(os.path.dirname(written))
+            posix.close(posix.open(self._mark(name), os.O_WRONLY | os.O_CREAT, 0o600))
+            self._folders.clear()
+        if mode := mode_of(written):
+            (posix.rmdir if stat.S_ISDIR(mode) else posix.unlink)(written)
+
+    def move(self, source: str, target: str) -> None:
+        """Moves a file over another, or a folder to where nothing is."""
+        if not stat.S_ISDIR(self.mode(source)):
+            old, new = self.place_to_write(source, keep=True), self.place_to_write(target, keep=False)
+            try:
+                posix.replace(old, new)
+            except OSError as error:
+                if error.errno != errno.EXDEV:
+                    raise
+                _copy(old, new, mode_of(old), with_content=True, over=True)
+                posix.unlink(old)
+        else:
+            _make_folders(self.place_to_write(target, keep=False))
+            for entry in self.entries(source):
+                self.move(f"{source}/{entry}", f"{target}/{entry}")
+        if not self.is_shared(source):
+            self.remove(source)
+        elif stat.S_ISDIR(mode_of(source)):
+            posix.rmdir(source)
+
+
+def _is_a_device(path: str) -> bool:
+    return path.startswith(_DEVICES) and not path.startswith("/dev/shm")
+
+
+def _make_folders(path: str) -> None:
+    if not mode_of(path):
+        _make_folders(os.path.dirname(path))
+        try:
+            posix.mkdir(path)
+        except FileExistsError:  # Another process was quicker.
+            return
+
+
+def _copy(source: str, target: str, mode: int, *, with_content: bool, over: bool = False) -> None:
+    try:
+        flags = os.O_WRONLY | os.O_CREAT | (os.O_TRUNC if over else os.O_EXCL)
+        writing = posix.open(target, flags, stat.S_IMODE(mode))
+    except FileExistsError:
+        return
+    try:
+        if with_content:
+            _pour(source, writing)
+    finally:
+        posix.close(writing)
+
+
+def _pour(source: str, writing: int) -> None:
+    reading = posix.open(source, os.O_RDONLY)
+    try:
+        while data := posix.read(reading, _COPY_BYTES):
+            while data:
+                data = data[posix.write(writing, data) :]
+    finally:
+        posix.close(reading)

@@ -1,0 +1,216 @@
+"""Taking a trial through its states, which protocol/trials.py describes. It acts as a backward pass starts.
+
+Only rank 0 waits and reports. The other ranks wait for it by themselves.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import json
+import os
+import sys
+import time
+import weakref
+from typing import Any
+
+import torch
+from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
+
+from gputui.probe import exits, link
+from gputui.probe.pacing import seeds
+from gputui.probe.pacing.samples import LoaderLog, ready_batches
+from gputui.probe.patches import call_uncompiled, never_compiled
+from gputui.probe.speedups.applier import Applier
+from gputui.probe.watcher import watcher
+from gputui.protocol.trials import FINISHED, GO, REPORT, WAITING, WARM_STEPS, Pace, TrialReport
+
+_FEWEST_TIMED_STEPS = 6
+_EPOCHS = 2
+"""The first epoch's end is unlike the others, so a trial needs two."""
+_FILLING_PATIENCE_S = 10.0
+_POLL_S = 0.02
+
+
+class Pacer:
+    def __init__(self, pace: Pace, folder: str, applier: Applier) -> None:
+        self._pace, self._folder, self._applier = pace, folder, applier
+        self._began_at = time.perf_counter()
+        self._has_branched = False
+        self._warm_up_s = 0.0
+        self._released_at: float | None = None
+        self._released_after = 0
+        """The steps that it had made by then."""
+        self._steps = -1
+        self._compiling_steps: set[int] = set()
+        self._code = ""
+        self._logs: list[LoaderLog] = []
+        self._log_of: weakref.WeakKeyDictionary[Any, LoaderLog] = weakref.WeakKeyDictionary()
+        self._passes: weakref.WeakKeyDictionary[Any, tuple[LoaderLog, int]] = weakref.WeakKeyDictionary()
+        self._process: int | None = None
+        """The one that trains, as opposed to its forks."""
+
+    def install(self) -> None:
+        seeds.seed_the_start()
+        self._applier.on_optimizer = self._optimizer_made
+        for module in (torch.autograd, torch.autograd.graph):
+            _replace(module, "_engine_run_backward", self._wrap_backward)
+        _replace(DataLoader, "__iter__", self._wrap_start)
+        _replace(_BaseDataLoaderIter, "__next__", self._wrap_fetch)
+
+    def _optimizer_made(self, optimizer: Any) -> None:
+        seeds.nudge(optimizer, self._pace.draw)
+        if not self._has_branched:
+            self._has_branched, self._began_at = True, time.perf_counter()
+            seeds.branch(self._pace.draw)
+
+    # Hooks
+
+    def _wrap_backward(self, original: Any) -> Any:
+        def run_backward(*arguments: Any, **options: Any) -> Any:
+            is_outermost = torch._C._current_graph_task_id() == -1
+            if is_outermost and not torch.compiler.is_compiling() and watcher.steps_made != self._steps:
+                call_uncompiled(self._before_a_steps_first_pass)
+            return original(*arguments, **options)
+
+        return run_backward
+
+    def _wrap_start(self, original: Any) -> Any:
+        def __iter__(loader: Any) -> Any:
+            iterator = original(loader)
+            self._passes.pop(iterator, None)
+            if torch.is_grad_enabled() and not link.in_data_worker():
+                if loader not in self._log_of:
+                    self._logs.append(LoaderLog(loader))
+                    self._log_of[loader] = self._logs[-1]
+                log = self._log_of[loader]
+                self._passes[iterator] = log, log.begin_pass(watcher.steps_made)
+            return iterator
+
+        return __iter__
+
+    def _wrap_fetch(self, original: Any) -> Any:
+        def __next__(iterator: Any) -> Any:
+            log, number = self._passes.get(iterator, (None, 0))
+            try:
+                batch = original(iterator)
+            except StopIteration:
+                if log:
+                    log.end_pass(number)
+                raise
+            if log:
+                log.add(number, iterator, batch, watcher.steps_made)
+            return batch
+
+        return __next__
+
+    # States
+
+    def _before_a_steps_first_pass(self) -> None:
+        if watcher.capturing:
+            return
+        self._steps = steps = watcher.steps_made
+        if link.rank_and_size()[0]:
+            return
+        if self._process is None:
+            self._begin()
+        if self._released_at is None:
+            if steps >= WARM_STEPS:
+                self._wait_for_the_turn()
+        elif self._has_run_enough(steps, time.perf_counter() - self._released_at):
+            self._finish()
+
+    def _begin(self) -> None:
+        self._process = os.getpid()
+        if not self._has_branched:
+            seeds.branch(self._pace.draw)
+        self._code = self._applier.recipe.code()
+        if module := sys.modules.get("torch._dynamo.output_graph"):
+            self._hook_compiling(module)
+        # For a script that ends by itself.
+        atexit.register(self._report)
+        exits.before_a_child_ends(self._report)
+        exits.before_os_exit(lambda code: self._report())
+
+    def _hook_compiling(self, module: Any) -> None:
+        def make(original: Any) -> Any:
+            def __init__(*arguments: Any, **options: Any) -> None:
+                self._compiling_steps.add(watcher.steps_made + 1)
+                original(*arguments, **options)
+
+            return __init__
+
+        _replace(module.OutputGraph, "__init__", make)
+
+    def _wait_for_the_turn(self) -> None:
+        if watcher.gpu is not None and watcher.gpu.type == "cuda":
+            torch.cuda.synchronize(watcher.gpu)
+        self._warm_up_s = time.perf_counter() - self._began_at
+        self._code = self._applier.recipe.code()
+        deadline = time.monotonic() + _FILLING_PATIENCE_S
+        # Workers that are still filling their queue would slow the trial whose turn it is.
+        while self._workers_are_busy() and time.monotonic() < deadline and not self._exists(GO):
+            time.sleep(_POLL_S)
+        self._touch(WAITING)
+        while not self._exists(GO):
+            time.sleep(_POLL_S)
+        self._released_at, self._released_after = time.perf_counter(), self._steps
+
+    def _workers_are_busy(self) -> bool:
+        iterators = [one for one, (log, _) in list(self._passes.items()) if log.workers]
+        return any(
+            ready_batches(one) < one._send_idx - one._rcvd_idx for one in iterators if not one._shutdown
+        )
+
+    def _has_run_enough(self, steps: int, seconds: float) -> bool:
+        pace, timed = self._pace, steps - self._released_after
+        if seconds >= pace.most_s:
+            return timed >= _FEWEST_TIMED_STEPS
+        if steps < pace.steps or seconds < pace.least_s:
+            return False
+        log = max(self._logs, key=lambda one: one.fetches, default=None)
+        if log is None:
+            return True
+        if timed < 3 * log.prefetched:  # The first of them were prepared while it waited.
+            return False
+        if not pace.wants_epochs:
+            return True
+        if log.batches_an_epoch is None:
+            return len(log.first_steps) != _EPOCHS
+        fetches_left = _EPOCHS * log.batches_an_epoch + WARM_STEPS - log.fetches
+        seconds_left = fetches_left * steps / max(log.fetches, 1) * seconds / timed
+        return fetches_left <= 0 or seconds + seconds_left > pace.most_s
+
+    def _finish(self) -> None:
+        self._code = self._applier.recipe.code()
+        watcher.settle()
+        self._report()
+        self._touch(FINISHED)
+        while True:
+            time.sleep(1)
+
+    def _report(self) -> None:
+        if os.getpid() != self._process:
+            return
+        report = TrialReport(
+            warm_up_s=self._warm_up_s,
+            compiling_steps=sorted(self._compiling_steps),
+            why_not={str(one): reason for one, reason in self._applier.why_not().items()},
+            code=self._code,
+            loaders=[log.report() for log in self._logs],
+        )
+        path = os.path.join(self._folder, REPORT)
+        with open(f"{path}.draft", "w") as file:
+            json.dump(report, file)
+        os.replace(f"{path}.draft", path)
+
+    def _exists(self, name: str) -> bool:
+        return os.path.exists(os.path.join(self._folder, name))
+
+    def _touch(self, name: str) -> None:
+        os.close(os.open(os.path.join(self._folder, name), os.O_WRONLY | os.O_CREAT))
+
+
+def _replace(owner: Any, name: str, make: Any) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, functools.wraps(original)(never_compiled(make(original))))

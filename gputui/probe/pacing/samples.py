@@ -1,0 +1,112 @@
+"""Noting which samples a trial's loaders give, so that one that is lost or repeated shows."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from gputui.protocol.trials import LoaderReport
+
+_VALUES_A_SAMPLE = 61
+"""So many of a tensor's values stand for a sample. A prime, so that they do not line up in an image."""
+_MOST_SAMPLES = 200_000
+
+
+class LoaderLog:
+    def __init__(self, loader: Any) -> None:
+        self.first_steps: list[int] = []
+        self.workers: int = loader.num_workers
+        self.prefetched: int = loader.num_workers * (loader.prefetch_factor or 0)
+        self.batches_an_epoch: int | None = None
+        with suppress(TypeError):
+            self.batches_an_epoch = len(loader)
+        self.fetches = 0
+        self._epochs: list[list[list[Any]]] = []
+        """For each pass and each batch, an excerpt of each of its parts."""
+        self._complete: list[bool] = []
+        self._ready: list[tuple[int, int]] = []
+        self._samples = self._batch_bytes = 0
+
+    def begin_pass(self, steps_made: int) -> int:
+        """Returns the number of the pass."""
+        self._epochs.append([])
+        self._complete.append(False)
+        self.first_steps.append(steps_made)
+        return len(self._epochs) - 1
+
+    def end_pass(self, number: int) -> None:
+        self._complete[number] = self._samples < _MOST_SAMPLES
+
+    def add(self, number: int, iterator: Any, batch: Any, steps_made: int) -> None:
+        self.fetches += 1
+        if self.workers:
+            self._ready.append((steps_made, ready_batches(iterator)))
+        if self._samples >= _MOST_SAMPLES:
+            return
+        parts = list(_parts(batch))
+        if not self._batch_bytes:
+            self._batch_bytes = sum(part.nbytes for part in parts if isinstance(part, torch.Tensor))
+        self._epochs[number].append([_excerpt(part) for part in parts])
+        self._samples += len(parts[0]) if parts else 0
+        if len(self._epochs[number]) == self.batches_an_epoch:  # Lightning never asks for one more.
+            self.end_pass(number)
+
+    def report(self) -> LoaderReport:
+        epochs = [[one for batch in epoch for one in _checksums(batch)] for epoch in self._epochs]
+        return LoaderReport(
+            epochs,
+            self._complete,
+            self.first_steps,
+            self.workers,
+            self.prefetched,
+            self._ready,
+            self._batch_bytes,
+        )
+
+
+def ready_batches(iterator: Any) -> int:
+    """How many the workers have prepared and the script has not yet taken."""
+    out_of_order = sum(len(task) == 2 for task in list(iterator._task_info.values()))
+    try:
+        return int(out_of_order + iterator._data_queue.qsize())
+    except NotImplementedError:  # On macOS.
+        return out_of_order
+
+
+def _parts(batch: Any) -> Iterator[Any]:
+    """Its tensors on the host, and its lists of texts or numbers."""
+    if isinstance(batch, torch.Tensor):
+        if batch.is_cpu and batch.layout == torch.strided and not batch.is_nested and batch.numel():
+            yield batch.detach() if batch.dim() else batch.detach()[None]
+    elif isinstance(batch, Mapping):
+        for value in batch.values():
+            yield from _parts(value)
+    elif isinstance(batch, (list, tuple)) and batch:
+        if isinstance(batch[0], (str, bytes, int, float)):
+            yield batch
+        else:
+            for value in batch:
+                yield from _parts(value)
+    elif isinstance(batch, (str, bytes, int, float)):
+        yield [batch]
+
+
+def _excerpt(part: Any) -> Any:
+    """This is done in each step, so it only copies. The checksums are made at the end."""
+    if not isinstance(part, torch.Tensor):
+        return list(part)
+    if not part.is_contiguous():
+        part = part[(slice(None), *(slice(None, None, size // 8 + 1) for size in part.shape[1:]))]
+    rows = part.reshape(len(part), -1)
+    return rows[:, :: rows.shape[1] // _VALUES_A_SAMPLE + 1].clone()
+
+
+def _checksums(excerpts: list[Any]) -> list[int]:
+    """One for each sample, or one for the whole batch if its parts differ in length."""
+    parts = [part.tolist() if isinstance(part, torch.Tensor) else part for part in excerpts]
+    rows: list[Any] = list(zip(*parts)) if len({len(part) for part in parts}) <= 1 else [parts]
+    return [zlib.crc32(repr(row).encode()) for row in rows]

@@ -1,0 +1,33 @@
+"""bf16: a model's training calls run under autocast. The script gets fp32 back, for its loss."""
+
+from __future__ import annotations
+
+import torch
+
+from gputui.probe.speedups.lines import TREE_MAP, ModelLines, for_each_output
+from gputui.probe.speedups.route import Route
+from gputui.probe.speedups.weights import has_fp32, is_before_ampere
+
+
+def why_not(route: Route) -> str | None:
+    if route.device_type not in ("cpu", "cuda") or is_before_ampere(route.weights):
+        return "this device has no bf16"
+    if not has_fp32(route.weights):
+        return "its weights are not in fp32"
+    # Accelerate, and so Trainer, starts autocast inside `forward`.
+    if torch.is_autocast_enabled(route.device_type) or hasattr(route.model, "_original_forward"):
+        return "the script already uses autocast"
+    return None
+
+
+def apply(route: Route) -> None:
+    route.fast = torch.autocast(route.device_type, dtype=torch.bfloat16)(route.fast)
+    route.output_changes.append(lambda t: t.float() if t.dtype in (torch.bfloat16, torch.half) else t)
+
+
+def by_hand(route: Route) -> ModelLines:
+    return ModelLines(
+        once=[TREE_MAP],
+        setup=[f'fast = torch.autocast("{route.device_type}", dtype=torch.bfloat16)(fast)'],
+        after=[for_each_output("t.float() if t.dtype in (torch.bfloat16, torch.half) else t")],
+    )

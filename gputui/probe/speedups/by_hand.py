@@ -1,0 +1,135 @@
+"""What was applied, as one block of code in the script's own names, with the line to put it above."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+import weakref
+from collections.abc import Iterable
+from types import CodeType, FrameType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from gputui.probe.speedups.lines import ModelLines
+from gputui.probe.speedups.places import Statement, names_in, statement_to_precede, users_frames
+from gputui.probe.speedups.route import Route
+from gputui.protocol.frames import Frame
+
+_TRAINER = "transformers.trainer"
+_TRAINERS_NAMES = re.compile(r"\b(num_workers|prefetch_factor|persistent_workers|pin_memory)=(\w+)")
+
+
+class _Object(NamedTuple):
+    """A loader or an optimizer, and the speed-up's module."""
+
+    target: weakref.ref[Any]
+    module: ModuleType
+    lines: list[str] | None
+
+
+class _Model(NamedTuple):
+    target: weakref.ref[Any]
+    body: tuple[str, ...]
+
+
+class Recipe:
+    def __init__(self) -> None:
+        self._once: list[str] = []
+        self._objects: list[_Object] = []
+        self._models: list[_Model] = []
+        self._made_at: weakref.WeakKeyDictionary[Any, dict[CodeType, int]] = weakref.WeakKeyDictionary()
+        """For each loader and optimizer, where each of the user's functions was when it was made."""
+
+    def note_making(self, target: Any) -> None:
+        self._made_at[target] = {frame.f_code: frame.f_lineno for frame in users_frames()}
+
+    def add_switch(self, lines: list[str]) -> None:
+        self._once += lines
+
+    def add_object(self, target: Any, module: ModuleType, lines: list[str] | None = None) -> None:
+        """Without `lines`, they are asked for when the code is written."""
+        self._objects = [one for one in self._objects if one.target() is not None]
+        self._objects.append(_Object(weakref.ref(target), module, lines))
+
+    def add_model(self, route: Route, parts: list[ModelLines]) -> None:
+        self._once += [line for part in parts for line in part.once]
+        body = route.by_hand(
+            [line for part in parts for line in part.setup],
+            [line for part in parts for line in part.before],
+            [line for part in parts for line in part.after],
+        )
+        self._models.append(_Model(weakref.ref(route.model), tuple(body)))
+
+    def code(self) -> str:
+        """Call it from inside the training loop."""
+        models, objects = _alive(self._models), _alive(self._objects)
+        frames = users_frames()
+        if not (frames and (self._once or models or objects)):
+            return ""
+        targets = [one.target() for one in (*models, *objects)]
+        leading = targets[: len(models)] or targets
+        frame = max(frames, key=lambda one: len(names_in(one, leading)))
+        names = names_in(frame, targets)
+        statement = statement_to_precede(
+            frame, {_variable(names.get(id(one), "")) for one in targets[: len(models)]}
+        )
+        once = sorted(dict.fromkeys(self._once), key=lambda line: not line.startswith("from "))
+        needs_torch = (once or models) and {**frame.f_globals, **frame.f_locals}.get("torch") is not torch
+        lines = [_heading(frame, statement), *(["import torch"] if needs_torch else []), *once]
+        for one in objects:
+            lines += self._object_lines(one, frame, statement, names)
+        return "\n".join([*lines, *_model_lines(models, names)])
+
+    def _object_lines(
+        self, one: _Object, frame: FrameType, statement: Statement, names: dict[int, str]
+    ) -> list[str]:
+        target = one.target()
+        name, made_at = names.get(id(target)), self._made_at.get(target, {})
+        is_made_later = statement.first_line <= made_at.get(frame.f_code, 0) <= statement.last_line
+        if name and not is_made_later and _variable(name) not in statement.assigned:
+            return [line.replace("{name}", name) for line in one.lines or one.module.by_hand(target)]
+        arguments, trainer = one.module.arguments(target), _trainer_in(frame)
+        if trainer and isinstance(target, torch.utils.data.DataLoader):
+            return [
+                f"{trainer}.args.dataloader_{key} = {value}"
+                for key, value in _TRAINERS_NAMES.findall(arguments)
+            ]
+        where = [f" at {Frame(code.co_filename, line)}," for code, line in made_at.items()][-1:]
+        return [f"# Where the {type(target).__name__} is made,{''.join(where)} give it {arguments}"]
+
+
+def _alive(entries: Iterable[Any]) -> list[Any]:
+    return [one for one in entries if one.target() is not None]
+
+
+def _variable(expression: str) -> str:
+    return re.split(r"\W", expression)[0]
+
+
+def _heading(frame: FrameType, statement: Statement) -> str:
+    file, line = frame.f_code.co_filename, statement.first_line
+    text = linecache.getline(file, line).strip()
+    shown = text if len(text) <= 60 else text[:57] + "..."
+    return f"# In {os.path.basename(file)}, above line {line}: {shown}"
+
+
+def _trainer_in(frame: FrameType) -> str | None:
+    """The script's name for Hugging Face's Trainer, which makes its loaders itself."""
+    for name, value in {**frame.f_globals, **frame.f_locals}.items():
+        if any(kind.__module__ == _TRAINER for kind in type(value).__mro__):
+            return name
+    return None
+
+
+def _model_lines(models: list[_Model], names: dict[int, str]) -> list[str]:
+    """A function for each different way, and a call of it for each model."""
+    lines = []
+    for number, body in enumerate(dict.fromkeys(model.body for model in models), 1):
+        function = f"speed_up_{number}" if number > 1 else "speed_up"
+        lines += ["", f"def {function}(model):", *(f"    {line}".rstrip() for line in body), ""]
+        for target in (model.target() for model in models if model.body == body):
+            unnamed = f"# Call {function} on the {type(target).__name__}, once it is made"
+            lines.append(f"{function}({names[id(target)]})" if id(target) in names else unnamed)
+    return lines

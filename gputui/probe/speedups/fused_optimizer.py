@@ -1,0 +1,59 @@
+"""fused_optimizer: the same update in one kernel, in place of several for each weight."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+
+_HAVE_ONE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+
+
+def why_not(optimizer: Any) -> str | None:
+    if not _is_torchs(optimizer):
+        return f"{type(optimizer).__name__} has no fused form"
+    groups = optimizer.param_groups
+    if all(group.get("fused") for group in groups):
+        return "the script already uses it"
+    if any(group.get("differentiable") or torch.is_tensor(group["lr"]) for group in groups):
+        return "the optimizer is differentiable, or its learning rate is a tensor"
+    weights = [weight for group in groups for weight in group["params"]]
+    if not all(map(_can_be_fused, weights)):
+        return "some weights are sparse, complex or sharded, or on neither a CPU nor an NVIDIA GPU"
+    return None
+
+
+def apply(optimizer: Any) -> None:
+    for group in optimizer.param_groups:
+        group.update(fused=True, foreach=None)
+    for weight, state in optimizer.state.items():  # From a checkpoint.
+        if "step" in state:
+            state["step"] = state["step"].to(weight.device)
+
+
+def by_hand(optimizer: Any) -> list[str]:
+    lines = ["for group in {name}.param_groups:", "    group.update(fused=True, foreach=None)"]
+    if any("step" in state for state in optimizer.state.values()):
+        lines += [
+            "for weight, state in {name}.state.items():",
+            '    state["step"] = state["step"].to(weight.device)',
+        ]
+    return lines
+
+
+def arguments(optimizer: Any) -> str:
+    """What to give it where it is made, if the script has no name for it."""
+    return "fused=True"
+
+
+def _is_torchs(optimizer: Any) -> bool:
+    """A subclass with a `step` of its own may not know of the fused form."""
+    step = inspect.unwrap(type(optimizer).step)
+    return any(step is inspect.unwrap(kind.step) for kind in _HAVE_ONE)
+
+
+def _can_be_fused(weight: torch.Tensor) -> bool:
+    is_plain = type(weight) in (torch.nn.Parameter, torch.Tensor) and weight.is_floating_point()
+    has_a_dense_gradient = weight.grad is None or not weight.grad.is_sparse
+    return is_plain and has_a_dense_gradient and weight.device.type in ("cpu", "cuda")

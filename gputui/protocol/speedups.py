@@ -1,0 +1,36 @@
+"""The speed-ups that gputui can apply to a user's script."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from gputui.protocol.names import Name
+
+
+class SpeedUp(Name):
+    summary: str
+
+    def __new__(cls, name: str, summary: str) -> SpeedUp:
+        member = str.__new__(cls, name)
+        member._value_, member.summary = name, summary
+        return member
+
+    WORKERS = "workers", "more DataLoader workers, which stay between epochs, and pinned memory"
+    TF32 = "tf32", "fp32 matrix products on the tensor cores"
+    CUDNN_BENCHMARK = "cudnn_benchmark", "cuDNN tries its convolutions, and takes the fastest"
+    FUSED_OPTIMIZER = "fused_optimizer", "the optimizer's update in one kernel"
+    BF16 = "bf16", "the model's training calls under autocast"
+    CHANNELS_LAST = "channels_last", "images laid out as convolutions read them fastest"
+    COMPILE = "compile", "the model's training calls through torch.compile"
+    CUDA_GRAPHS = "cuda_graphs", "compiled, and launched as CUDA graphs"
+
+
+def in_order(names: Iterable[str]) -> list[SpeedUp]:
+    """The members that have these names, each once, in the order of their declaration."""
+    wanted = set(names)
+    return [one for one in SpeedUp if one in wanted]
+
+
+def listed(names: Iterable[str]) -> str:
+    """As --speedups takes them."""
+    return ",".join(in_order(names))

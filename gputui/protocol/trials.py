@@ -1,0 +1,69 @@
+"""What passes between a trial of `tune` or `fit` and the process that has started it.
+
+Every trial runs under the guard. One of `tune` also has a pace. It warms up, makes the WAITING file, and
+stands still until the GO file is there. It then makes its timed steps, writes its report, makes the FINISHED
+file, and stands still until it is killed. The files lie in its run folder.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import NamedTuple
+
+WAITING, GO, FINISHED, REPORT = "trial.waiting", "trial.go", "trial.finished", "trial.json"
+WARM_STEPS = 5
+"""Enough to compile, and to capture CUDA graphs."""
+
+
+class Pace(NamedTuple):
+    steps: int
+    """It makes at least so many, unless they take longer than `most_s`."""
+    least_s: float
+    """It goes on for at least so long after the warm-up."""
+    most_s: float
+    wants_epochs: bool = False
+    """Whether it goes on past the end of its second epoch, if that comes within `most_s`."""
+    draw: int = 0
+    """All trials start from the same weights. Those of one draw also get the same random numbers after."""
+
+
+class Orders(NamedTuple):
+    pace: Pace | None = None
+    folder: str = ""
+
+    def encoded(self) -> str:
+        return json.dumps(self)
+
+    @classmethod
+    def decoded(cls, text: str) -> Orders:
+        pace, folder = json.loads(text)
+        return cls(Pace(*pace) if pace else None, folder)
+
+
+class LoaderReport(NamedTuple):
+    """What one DataLoader gave for training."""
+
+    epochs: list[list[int]]
+    """A checksum of each sample, for each pass through it."""
+    complete: list[bool]
+    """Whether each pass was read to its end."""
+    first_steps: list[int]
+    """The steps that had been made when each pass began."""
+    workers: int
+    prefetched: int
+    """How many batches its workers may prepare ahead."""
+    ready: list[tuple[int, int]]
+    """At each fetch, the steps made and the batches that were prepared and waiting."""
+    batch_bytes: int
+
+
+class TrialReport(NamedTuple):
+    warm_up_s: float
+    """From the script's first optimizer to the end of the warm-up."""
+    compiling_steps: list[int]
+    """The steps in which torch compiled something."""
+    why_not: dict[str, str]
+    """For each speed-up that does not apply to the script, the reason."""
+    code: str
+    """The lines that do what this trial's speed-ups did."""
+    loaders: list[LoaderReport]

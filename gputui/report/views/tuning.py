@@ -1,0 +1,203 @@
+"""The progress, the trials and the result of `tune`."""
+
+import statistics
+from collections.abc import Sequence
+
+from gputui.analysis.tuning.measurement import BASELINE, Changes, Measurement
+from gputui.protocol.speedups import listed
+from gputui.report.text.lines import Line, Span, hanging, join, meter, muted, strong, table, text, wrap
+from gputui.trials.tune.live_trial import LiveTrial, TrialState
+from gputui.trials.tune.result import TriedOutcome, TuneResult
+from gputui.trials.tune.tuner import Tuner
+from gputui.units import clock, milliseconds, number, plural, quantity
+
+_OUTCOMES: dict[TriedOutcome, tuple[str, str]] = {
+    "kept": ("✓ kept", "good"),
+    "changes_results": ("✗ changes results", "bad"),
+    "failed": ("✗ failed", "bad"),
+    "no_gain": ("○ no gain", "text"),
+    "not_tried": ("– not tried", "muted"),
+    "not_applicable": ("– does not apply", "muted"),
+}
+_STATES = {
+    TrialState.WARMING: "starting",
+    TrialState.WAITING: "waits for its turn",
+    TrialState.TIMED: "being timed",
+}
+_WORTH_SAYING_S = 0.5
+
+
+def label(changes: Changes) -> str:
+    return listed(changes) or "baseline"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.2f}×" if ratio < 2 else f"{ratio:.1f}×"
+
+
+def progress(tuner: Tuner) -> Line:
+    spent = f"{clock(tuner.elapsed_s)} of {clock(tuner.bench.budget_s)}"
+    if tuner.done:
+        return join(
+            [
+                text("stopped" if tuner.stopped else "done"),
+                muted(plural(len(tuner.measurements), "trial")),
+                muted(spent),
+            ]
+        )
+    purpose = tuner.heats.round.purpose if tuner.heats.round else "starting"
+    return join(
+        [
+            meter(tuner.elapsed_s / tuner.bench.budget_s, 10),
+            muted(spent),
+            text("stopping" if tuner.stopped else purpose),
+            muted(f"{plural(len(tuner.measurements), 'trial')} done") if tuner.measurements else [],
+        ]
+    )
+
+
+def trial_line(trial: Measurement, earlier: Sequence[Measurement]) -> Line:
+    """For a log of the trials as they end."""
+    if not trial.is_timed:
+        return join([text(label(trial.changes)), text(f"✗ {trial.failure}", "bad")])
+    baseline_ms = _mean_ms([one for one in earlier if not one.changes])
+    gain = muted(times(baseline_ms / trial.step_ms)) if baseline_ms and trial.changes else []
+    return join([text(label(trial.changes)), strong(milliseconds(trial.step_ms)), gain])
+
+
+def sets_of(tuner: Tuner) -> list[Changes]:
+    """Each set that has been started, in that order."""
+    started = [one.changes for one in tuner.measurements] + [
+        one.request.changes for one in tuner.heats.running
+    ]
+    return list(dict.fromkeys([BASELINE, *started]))
+
+
+def sets_table(tuner: Tuner, keys: dict[Changes, Span], cells: int) -> list[Line]:
+    """A row for each set. `keys` has the mark of its curve."""
+    baseline_ms = _mean_ms([one for one in tuner.measurements if not one.changes])
+    rows = [[[], muted("step"), muted("gain"), muted("runs"), muted("speed-ups")]]
+    for changes in sets_of(tuner):
+        trials = [one for one in tuner.measurements if one.changes == changes]
+        step_ms = _mean_ms(trials)
+        is_best = bool(changes) and changes == tuner.search.best
+        gain = times(baseline_ms / step_ms) if baseline_ms and step_ms and changes else ""
+        name = strong(label(changes), "good") if is_best else text(label(changes))
+        rows.append(
+            [
+                [keys.get(changes, Span(" "))],
+                text(milliseconds(step_ms) if step_ms else ""),
+                strong(gain, "good" if is_best else "text"),
+                muted(str(len(trials) or "")),
+                join([name, _remark(tuner, changes, trials)]),
+            ]
+        )
+    return table(rows, cells, "lrrr")
+
+
+def _remark(tuner: Tuner, changes: Changes, trials: list[Measurement]) -> Line:
+    fault = tuner.search.evidence.faults.get(changes)
+    if reason := fault.reason if fault else next((one.failure for one in trials if one.failure), None):
+        return text(f"✗ {reason}", "bad")
+    running = [one for one in tuner.heats.running if one.request.changes == changes and one.state in _STATES]
+    foremost = max(running, key=lambda one: one.state.value, default=None)
+    return _state(foremost) if foremost else []
+
+
+def _state(trial: LiveTrial) -> Line:
+    if trial.state is TrialState.TIMED:
+        return text(f"● step {trial.run.steps_made:,}", "accent")
+    return muted(f"… {_STATES[trial.state]}")
+
+
+def _mean_ms(trials: Sequence[Measurement]) -> float | None:
+    step_ms = [one.step_ms for one in trials if one.is_timed]
+    return statistics.geometric_mean(step_ms) if step_ms else None
+
+
+def headline(result: TuneResult, cells: int) -> list[Line]:
+    if result.failure:
+        return hanging(
+            strong("✗ ", "bad"), strong("It cannot be tuned. ", "bad") + text(result.failure), cells
+        )
+    if not result.speedups:
+        return wrap(_nothing_kept(result), cells)
+    steps = f"{number(result.baseline_step_ms)} → {number(result.tuned_step_ms)} ms a step"
+    if not (result.confirmed and result.interval):
+        found = strong(f"About {times(result.speedup)} faster so far", "warn") + text(f": {steps}. ")
+        doubt = (
+            f"Not confirmed: it was stopped before the proof, with {result.steps_compared:,} steps compared."
+        )
+        return wrap(found + text(doubt), cells)
+    low, high = (times(end).removesuffix("×") for end in result.interval)
+    found = strong(f"{times(result.speedup)} faster", "good") + text(f" ({low} to {high}): {steps}. ")
+    return wrap(found + text(f"The losses agree over {result.steps_compared:,} steps."), cells)
+
+
+def _nothing_kept(result: TuneResult) -> Line:
+    if result.baseline_step_ms is None:
+        why = "It was stopped" if result.stopped else "The budget ended"
+        return strong(f"{why} before the baseline had been timed.", "warn")
+    is_unfinished = any(one.outcome == "not_tried" and " ended " in one.reason for one in result.tried)
+    so_far = " before it was stopped" if result.stopped else " within the budget" if is_unfinished else ""
+    return strong(f"No speed-up was proved{so_far}.") + text(
+        f" A step takes {milliseconds(result.baseline_step_ms)}."
+    )
+
+
+def tried_table(result: TuneResult, cells: int) -> list[Line]:
+    rows = []
+    for one in sorted(result.tried, key=lambda one: list(_OUTCOMES).index(one.outcome)):
+        word, ink = _OUTCOMES[one.outcome]
+        is_quiet = ink == "muted"
+        rows.append(
+            [
+                text(word, ink, bold=one.outcome == "kept"),
+                muted(one.name) if is_quiet else strong(one.name),
+                text(times(one.speedup)) if one.speedup else [],
+                text(one.reason) if ink == "bad" else muted(one.reason),
+            ]
+        )
+    return table(rows, cells, "llr")
+
+
+def costs(result: TuneResult, cells: int) -> list[Line]:
+    """What the speed-ups cost, and what the proof does not cover."""
+    if not result.speedups:
+        return []
+    rows = [("start-up", _start_up(result))]
+    if result.baseline_peak_mem_gb and result.tuned_peak_mem_gb:
+        rows.append(
+            (
+                "peak VRAM",
+                f"{number(result.baseline_peak_mem_gb)} → {quantity(result.tuned_peak_mem_gb, 'GB')}",
+            )
+        )
+    proof = f"{result.pairs} fresh runs a side, in turns. " if result.confirmed else ""
+    rows.append(("proof", f"{proof}A short trial cannot vouch for the final accuracy."))
+    return table([[muted(name), text(words)] for name, words in rows], cells)
+
+
+def _start_up(result: TuneResult) -> str:
+    usual_s, first_s = result.startup_s or 0, result.first_startup_s or 0
+    more = f"under {_WORTH_SAYING_S}" if usual_s < _WORTH_SAYING_S else number(usual_s, 2)
+    words = f"{more} s more, which pays after {plural(max(result.pays_after_steps or 0, 1), 'step')}"
+    if first_s > 1.5 * usual_s + 2:
+        words += f"; the first compiling took {number(first_s, 2)} s"
+    return words
+
+
+def code(result: TuneResult) -> list[Line]:
+    """The lines are never wrapped or indented, so that they can be copied."""
+    return [muted(line) if line.startswith("#") else text(line) for line in result.code.splitlines()]
+
+
+def whole(result: TuneResult, cells: int) -> list[Line]:
+    lines = headline(result, cells)
+    if result.baseline_step_ms is not None:
+        lines += [[], *tried_table(result, cells)]
+    if result.command:
+        lines += [[], *costs(result, cells), [], muted("Run it:  ") + strong(result.command, "accent")]
+    if result.code:
+        lines += [[], muted("Or add these lines to the script:"), [], *code(result)]
+    return lines

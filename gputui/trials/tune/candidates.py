@@ -1,0 +1,83 @@
+"""Which sets of speed-ups to try next.
+
+Changes are tried in bundles, as some pay only together: bf16 slows a step that waits for Python, until CUDA
+graphs take the launches away. A bundle that does harm is taken apart, to find the change that does it.
+"""
+
+from gputui.analysis.tuning.measurement import BASELINE, Changes
+from gputui.protocol.speedups import SpeedUp, in_order
+from gputui.trials.tune.evidence import Evidence
+
+ENGINES = frozenset({SpeedUp.CUDA_GRAPHS, SpeedUp.COMPILE})
+_WORKERS, _BF16 = frozenset({SpeedUp.WORKERS}), frozenset({SpeedUp.BF16})
+_PRECISION = _BF16 | {SpeedUp.CHANNELS_LAST}
+_WAITS_FOR_DATA = 0.1
+_ONLY_WAITS_FOR_DATA = 0.9
+_SLOWER = 0.93
+_ROOM_FOR_ALL = 4
+"""With so many trials side by side, it is quicker to compile at once than to wait for the simple ones."""
+
+
+def next_sets(evidence: Evidence, usable: Changes, width: int) -> list[Changes]:
+    """None are left when the list is empty. It notes in the evidence which changes are to blame."""
+    if suspects := _to_find_a_culprit(evidence):
+        return suspects
+    usable -= evidence.culprits
+    if _is_slower(evidence, _WORKERS, BASELINE):
+        usable -= _WORKERS
+    simple, switches = usable - ENGINES, usable - ENGINES - _PRECISION
+    # Workers can cost more than they gain, which would hide the gains of the others.
+    is_input_bound = evidence.baselines[0].data_share >= _WAITS_FOR_DATA
+    sets = [usable & _WORKERS] if is_input_bound or _is_slower(evidence, switches, BASELINE) else []
+    sets += [switches, simple]
+    bf16_is_slower = _is_slower(evidence, simple, switches)
+    if bf16_is_slower:
+        sets.append(simple - _BF16)
+    if (untried := _untried(evidence, sets)) and width < _ROOM_FOR_ALL:
+        return untried
+    if not only_waits_for_data(evidence):
+        sets += _compiled(evidence, usable, bf16_is_slower)
+    return _untried(evidence, sets)
+
+
+def only_waits_for_data(evidence: Evidence) -> bool:
+    """Whether even the fastest set leaves nothing for a compiler to gain."""
+    has_tried_workers = any(SpeedUp.WORKERS in changes for changes in evidence.trials)
+    is_final = has_tried_workers or SpeedUp.WORKERS in evidence.baselines[0].why_not
+    return is_final and evidence.trials[evidence.fastest()][0].data_share >= _ONLY_WAITS_FOR_DATA
+
+
+def _compiled(evidence: Evidence, usable: Changes, bf16_is_slower: bool) -> list[Changes]:
+    simple, sets = usable - ENGINES, []
+    if SpeedUp.CUDA_GRAPHS in usable:
+        graphs = simple | {SpeedUp.CUDA_GRAPHS}
+        sets.append(graphs)
+        # If it is the fastest, each of its changes is going to be left out in turn anyway.
+        if bf16_is_slower and graphs in evidence.sound and evidence.fastest() != graphs:
+            sets.append(graphs - _BF16)
+    has_compiled = any(SpeedUp.COMPILE in changes for changes in evidence.sound)
+    if SpeedUp.COMPILE in usable and not has_compiled:
+        sets.append((simple - _BF16 if bf16_is_slower else simple) | {SpeedUp.COMPILE})
+    return sets
+
+
+def _is_slower(evidence: Evidence, changes: Changes, than: Changes) -> bool:
+    return {changes, than} <= set(evidence.sound) and evidence.gain(changes, than) < _SLOWER
+
+
+def _untried(evidence: Evidence, sets: list[Changes]) -> list[Changes]:
+    return [changes for changes in dict.fromkeys(sets) if changes not in evidence.trials]
+
+
+def _to_find_a_culprit(evidence: Evidence) -> list[Changes]:
+    """Blames each change that spoils a sound set by itself. Returns the sets that would show the next."""
+    for changes in sorted(evidence.faults, key=len):
+        fault = evidence.faults[changes]
+        if changes & evidence.culprits:
+            continue
+        base = max((one for one in evidence.sound if one < changes), key=len)
+        suspects = [SpeedUp.WORKERS] if fault.is_in_the_data else in_order(changes - base)
+        if len(suspects) > 1:
+            return _untried(evidence, [base | {one} for one in suspects])
+        evidence.blamed[suspects[0]] = fault
+    return []

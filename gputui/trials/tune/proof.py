@@ -1,0 +1,107 @@
+"""Confirming a set of speed-ups against the baseline, in fresh runs that take turns."""
+
+import math
+from collections.abc import Iterator
+
+from gputui.analysis import statistics
+from gputui.analysis.tuning import agreement
+from gputui.analysis.tuning.measurement import BASELINE, Changes, Measurement
+from gputui.protocol.trials import Pace
+from gputui.trials.tune.bench import Asking, Bench, Round, TrialRequest
+from gputui.trials.tune.evidence import SMALLEST_GAIN, Evidence, Fault, fault_of
+
+USUAL_STEPS = 300
+FEWEST_PAIRS, USUAL_PAIRS = 2, 3
+_PAIRS_FOR_A_CLEAR_GAIN, _PAIRS_FOR_A_SMALL_GAIN = 4, 6
+_CLEAR_GAIN_IN_SPREADS = 5
+_LONG_STEPS, _LONG_RUN_S = 1000, 8.0
+"""Short steps get a longer proof: so many, if the baseline makes them in so long."""
+_SHARE_TO_PLAN_ON = 0.85
+_LAST_MOMENTS_S = 2.0
+
+
+def cost_s(evidence: Evidence, bench: Bench, changes: Changes, pace: Pace, pairs: int) -> float:
+    """About how long a proof at this pace takes."""
+    sides = [BASELINE, changes if changes in evidence.sound else BASELINE]
+    timed_s = [max(pace.steps * evidence.step_ms(side) / 1000, pace.least_s) for side in sides]
+    return bench.cost_s([one for side in sides for one in evidence.trials[side]], timed_s * pairs)
+
+
+class Proof:
+    def __init__(self, changes: Changes, draws: Iterator[int]) -> None:
+        self.changes = changes
+        self.baselines: list[Measurement] = []
+        self.trials: list[Measurement] = []
+        self.fault: Fault | None = None
+        self.baseline_failure: str | None = None
+        self.is_over = False
+        self._draws = draws
+
+    @property
+    def ratio(self) -> statistics.Ratio | None:
+        """None until there are enough pairs."""
+        if len(self.trials) < FEWEST_PAIRS or self.fault:
+            return None
+        return statistics.ratio(
+            *([1 / one.step_ms for one in side] for side in (self.baselines, self.trials))
+        )
+
+    @property
+    def holds(self) -> bool:
+        ratio = self.ratio if self.is_over else None
+        return ratio is not None and ratio.outcome == "faster" and ratio.value >= SMALLEST_GAIN
+
+    @property
+    def steps_compared(self) -> int:
+        return agreement.steps_in_common(
+            *([one.losses for one in side] for side in (self.baselines, self.trials))
+        )
+
+    def run(self, evidence: Evidence, bench: Bench, search_pace: Pace) -> Asking[None]:
+        """The number of pairs is set before the first one runs, so that luck cannot end it early."""
+        pairs, pace = self._plan(evidence, bench, search_pace)
+        timed_s = (evidence.step_ms(BASELINE) + evidence.step_ms(self.changes)) / 2000 * pace.steps
+        done = 0
+        while done < pairs and not (self.fault or self.baseline_failure):
+            count = min(max(bench.width // 2, 1), pairs - done)
+            requests = []
+            for number in range(done, done + count):
+                drawn = pace._replace(draw=next(self._draws))
+                # Every other pair runs backwards, so that drift favours neither side.
+                sides = (self.changes, BASELINE) if number % 2 else (BASELINE, self.changes)
+                requests += [TrialRequest(side, drawn) for side in sides]
+            done += count
+            self._add((yield Round("proving", requests, _LAST_MOMENTS_S, timed_s)), evidence)
+        if self.trials and not self.fault:
+            self.fault = fault_of(self.baselines, self.trials, screening=False)
+        self.is_over = True
+
+    def _add(self, measurements: list[Measurement], evidence: Evidence) -> None:
+        for pair in zip(measurements[::2], measurements[1::2], strict=True):
+            baseline, trial = sorted(pair, key=lambda one: len(one.changes))
+            if step := baseline.first_non_finite_step:
+                self.baseline_failure = f"Its loss is not finite at step {step:,}."
+            elif baseline.failure:
+                self.baseline_failure = baseline.failure
+            elif not (baseline.was_cut or trial.was_cut):
+                self.baselines.append(baseline)
+                self.trials.append(trial)
+        faults = (fault_of(self.baselines + evidence.baselines, [one], screening=True) for one in self.trials)
+        self.fault = next(filter(None, faults), None)
+
+    def _plan(self, evidence: Evidence, bench: Bench, pace: Pace) -> tuple[int, Pace]:
+        """The most pairs and the longest runs that fit. Length comes first, as it shows a late divergence."""
+        step_s = evidence.step_ms(BASELINE) / 1000
+        is_clear = math.log(evidence.gain(self.changes)) > _CLEAR_GAIN_IN_SPREADS * evidence.noise()[0]
+        most_pairs = _PAIRS_FOR_A_CLEAR_GAIN if is_clear else _PAIRS_FOR_A_SMALL_GAIN
+        usual = max(USUAL_STEPS, pace.steps)
+        choices = [(most_pairs, max(usual, min(_LONG_STEPS, int(_LONG_RUN_S / step_s))))]
+        choices += [(pairs, usual) for pairs in range(most_pairs, USUAL_PAIRS - 1, -1)]
+        choices += [(USUAL_PAIRS, steps) for steps in range(usual, pace.steps - 1, -10)]
+        choices += [(USUAL_PAIRS, pace.steps)]
+        room_s = _SHARE_TO_PLAN_ON * (bench.left_s() - _LAST_MOMENTS_S)
+        for pairs, steps in choices:
+            if cost_s(evidence, bench, self.changes, pace._replace(steps=steps), pairs) <= room_s:
+                break
+        # If none fits, the last is tried, and stands if two pairs of it end in time.
+        return pairs, pace._replace(steps=steps, most_s=3 * steps * step_s + pace.most_s)

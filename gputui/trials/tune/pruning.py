@@ -1,0 +1,92 @@
+"""Dropping the changes that add nothing, by leaving each one out in turn."""
+
+import statistics
+from collections.abc import Callable
+
+from gputui.analysis.tuning.measurement import Changes, Measurement
+from gputui.protocol.speedups import SpeedUp, in_order
+from gputui.trials.tune.bench import Asking
+from gputui.trials.tune.evidence import SMALLEST_GAIN, Evidence
+
+_LOOKS = 3
+_CONFIDENCE = 0.988
+"""For each look, so that a change that does nothing passes any of the three under 5% of the time."""
+_CONFIDENCE_OF_A_LOSS = 0.995
+
+Measure = Callable[[list[Changes]], Asking[list[Measurement]]]
+
+
+class Pruning:
+    """It goes by fresh trials alone. The one that made a set look the fastest was likely a lucky one."""
+
+    def __init__(self, evidence: Evidence, measure: Measure, changes: Changes) -> None:
+        self.kept = changes
+        self.gains: dict[SpeedUp, list[float]] = {one: [] for one in in_order(changes)}
+        """For each change, how much slower each look found the set without it."""
+        self.undecided = set(changes)
+        self._evidence, self._measure, self._whole = evidence, measure, changes
+
+    def run(self) -> Asking[None]:
+        for look in range(1, _LOOKS + 1):
+            # The proof itself tests a change that is left alone.
+            if len(self.kept) < 2 or not self.undecided:
+                break
+            has_had_time = yield from self._look()
+            if self.kept not in self._evidence.sound:
+                return
+            self._decide(is_last=look == _LOOKS)
+            if not has_had_time:
+                return
+        yield from self._restore_what_was_needed()
+
+    def _look(self) -> Asking[bool]:
+        doubted = in_order(self.undecided)
+        whole, *parts = yield from self._measure([self.kept, *(self.kept - {one} for one in doubted)])
+        for one, part in zip(doubted, parts, strict=True):
+            if part.changes in self._evidence.faults:
+                self.undecided.remove(one)  # The rest does not work without it.
+            elif whole.is_timed and part.is_timed:
+                self.gains[one].append(part.step_ms / whole.step_ms)
+        return not any(one.was_cut for one in (whole, *parts))
+
+    def _decide(self, *, is_last: bool) -> None:
+        for one in in_order(self.undecided):
+            if not (gains := self.gains[one]):
+                continue
+            gain = statistics.geometric_mean(gains)
+            if self._evidence.is_beyond_noise(gain, (len(gains), len(gains)), _CONFIDENCE):
+                self.undecided.remove(one)
+            elif (gain < SMALLEST_GAIN or is_last) and not self._is_the_last_hope(one):
+                self.undecided.remove(one)
+                self.kept -= {one}
+
+    def _is_the_last_hope(self, change: SpeedUp) -> bool:
+        """Whether nothing else has been shown to help, and this one has looked the best."""
+        if self.kept - self.undecided:
+            return False
+        means = {one: statistics.geometric_mean(self.gains[one] or [1]) for one in in_order(self.kept)}
+        return change == max(means, key=means.__getitem__)
+
+    def _restore_what_was_needed(self) -> Asking[None]:
+        """Of two changes that do the same, each looks idle beside the other, and so both may have gone."""
+        evidence = self._evidence
+        while self.kept != self._whole:
+            if self.kept not in evidence.trials:
+                yield from self._measure([self.kept])
+            if self.kept not in evidence.trials or not self._is_worse_than_the_whole():
+                return
+            larger = [self.kept | {one} for one in in_order(self._whole - self.kept)]
+            if untried := [one for one in larger if one not in evidence.trials]:
+                yield from self._measure(untried)
+            sound = [one for one in larger if one in evidence.sound]
+            self.kept = min(sound, key=evidence.step_ms, default=self._whole)
+
+    def _is_worse_than_the_whole(self) -> bool:
+        evidence = self._evidence
+        if self.kept not in evidence.sound:
+            return True
+        fresh = evidence.trials[self._whole][1:]
+        gain = evidence.step_ms(self.kept) / statistics.geometric_mean(one.step_ms for one in fresh)
+        return evidence.is_beyond_noise(
+            gain, (len(fresh), len(evidence.trials[self.kept])), _CONFIDENCE_OF_A_LOSS
+        )

@@ -1,0 +1,187 @@
+"""What `tune` has found. Its keys are a contract: add to them, rename nothing."""
+
+import math
+import shlex
+import statistics
+from typing import Literal
+
+from msgspec import Struct
+
+from gputui.analysis.tuning import agreement
+from gputui.analysis.tuning.measurement import BASELINE, Changes, Measurement
+from gputui.config.secrets import masked
+from gputui.events import FORMAT
+from gputui.protocol.speedups import SpeedUp, in_order, listed
+from gputui.trials.tune import candidates
+from gputui.trials.tune.evidence import SMALLEST_GAIN, Evidence
+from gputui.trials.tune.search import SpeedSearch
+from gputui.units import number, percent
+
+TriedOutcome = Literal["kept", "no_gain", "changes_results", "failed", "not_applicable", "not_tried"]
+_CONFIDENCE_WITH_NO_PROOF = 0.95
+
+
+class Tried(Struct, frozen=True):
+    name: str
+    outcome: TriedOutcome
+    speedup: float | None
+    """What it added to the nearest set that was tried without it."""
+    reason: str
+
+
+class TuneResult(Struct, kw_only=True):
+    format: int = FORMAT
+    speedups: list[str] = []
+    speedup: float = 1
+    interval: tuple[float, float] | None = None
+    baseline_step_ms: float | None = None
+    tuned_step_ms: float | None = None
+    tried: list[Tried] = []
+    command: str | None = None
+    code: str = ""
+    confirmed: bool = False
+    """Whether the proof has held. If the search was stopped before that, its best set is not confirmed."""
+    pairs: int = 0
+    steps_compared: int = 0
+    startup_s: float | None = None
+    """What the speed-ups add to each start, now that torch has cached what it compiled."""
+    first_startup_s: float | None = None
+    """The most that they added in any trial. It is what a machine with an empty cache would take."""
+    pays_after_steps: int | None = None
+    baseline_peak_mem_gb: float | None = None
+    tuned_peak_mem_gb: float | None = None
+    stopped: bool = False
+    failure: str | None = None
+    """Why the command could not be tuned."""
+    trials: int = 0
+    duration_s: float = 0
+
+
+def result_of(search: SpeedSearch, command: list[str], *, stopped: bool) -> TuneResult:
+    result, evidence, proof = (
+        TuneResult(stopped=stopped, failure=search.failure),
+        search.evidence,
+        search.proof,
+    )
+    kept = BASELINE
+    if proof and proof.holds and (ratio := proof.ratio):
+        kept, result.confirmed, result.interval = proof.changes, True, ratio.interval
+        result.pairs, result.steps_compared = len(proof.trials), proof.steps_compared
+        _add_figures(result, evidence, proof.baselines, proof.trials)
+    elif stopped and not (proof and (proof.is_over or proof.fault)) and _looks_faster(evidence, search.best):
+        kept, trials = search.best, evidence.trials[search.best]
+        result.steps_compared = agreement.steps_in_common(
+            *([one.losses for one in side] for side in (evidence.baselines, trials))
+        )
+        _add_figures(result, evidence, evidence.baselines, trials)
+    elif evidence.baselines:
+        result.baseline_step_ms = result.tuned_step_ms = evidence.step_ms(BASELINE)
+        result.baseline_peak_mem_gb = result.tuned_peak_mem_gb = _peak_gb(evidence.baselines)
+    if kept:
+        result.speedups = [str(one) for one in in_order(kept)]
+        result.command = shlex.join(["gputui", "run", "--speedups", listed(kept), "--", *masked(command)])
+    result.tried = [_row(search, one, kept, result) for one in SpeedUp]
+    return result
+
+
+def _looks_faster(evidence: Evidence, changes: Changes) -> bool:
+    if not changes:
+        return False
+    runs = len(evidence.baselines), len(evidence.trials[changes])
+    return evidence.is_beyond_noise(evidence.gain(changes), runs, _CONFIDENCE_WITH_NO_PROOF)
+
+
+def _add_figures(
+    result: TuneResult, evidence: Evidence, baselines: list[Measurement], trials: list[Measurement]
+) -> None:
+    before_ms, after_ms = (
+        statistics.geometric_mean(one.step_ms for one in side) for side in (baselines, trials)
+    )
+    result.baseline_step_ms, result.tuned_step_ms, result.speedup = before_ms, after_ms, before_ms / after_ms
+    result.baseline_peak_mem_gb, result.tuned_peak_mem_gb = _peak_gb(baselines), _peak_gb(trials)
+    usual_s = statistics.median(one.one_off_s for one in baselines)
+    result.startup_s = max(statistics.median(one.one_off_s for one in trials) - usual_s, 0)
+    changes = trials[0].changes
+    # Another set may have been the first to compile this model.
+    alike = [
+        one
+        for other in evidence.sound
+        if other & candidates.ENGINES == changes & candidates.ENGINES
+        for one in evidence.trials[other]
+    ]
+    slowest_s = max(one.one_off_s for one in alike) if changes & candidates.ENGINES else 0
+    result.first_startup_s = max(slowest_s - usual_s, result.startup_s)
+    result.pays_after_steps = math.ceil(1000 * result.startup_s / (before_ms - after_ms))
+    result.code = trials[-1].code
+
+
+def _peak_gb(trials: list[Measurement]) -> float | None:
+    return max((one.peak_gb for one in trials if one.peak_gb), default=None)
+
+
+def _row(search: SpeedSearch, name: SpeedUp, kept: Changes, result: TuneResult) -> Tried:
+    evidence = search.evidence
+    if name not in search.allowed:
+        return Tried(name, "not_tried", None, "--only leaves it out")
+    if reason := search.why_not.get(name):
+        return Tried(name, "not_applicable", None, reason)
+    if fault := evidence.blamed.get(name):
+        return Tried(name, fault.outcome, None, fault.reason)
+    gain, company = (result.speedup, BASELINE) if kept == {name} else _added_by(search, name)
+    if name in kept:
+        is_untested = len(kept) > 1 and (search.pruning is None or name in search.pruning.undecided)
+        doubt = "; there was no time to be sure that it adds to the others" if is_untested else ""
+        return Tried(name, "kept", None if company else gain, name.summary + doubt)
+    if not any(name in changes for changes in evidence.sound):
+        return _row_with_no_sound_trial(search, name, result)
+    proof = search.proof
+    if proof and name in proof.changes and not kept:
+        if not (proof.is_over and proof.ratio and proof.ratio.interval):
+            return Tried(name, "not_tried", gain, f"{_why_it_ended(result)} before a gain was proved")
+        low, high = (number(end) for end in proof.ratio.interval)
+        gain = proof.ratio.value if len(proof.changes) == 1 else gain
+        return Tried(name, "no_gain", gain, f"fresh runs of {listed(proof.changes)} gave {low} to {high}")
+    if name is SpeedUp.COMPILE and SpeedUp.CUDA_GRAPHS in kept:
+        return Tried(name, "no_gain", gain, "cuda_graphs includes it, and is faster")
+    is_slower = gain is not None and gain < 1 / SMALLEST_GAIN
+    reason = "it was slower" if is_slower else "no clear gain"
+    return Tried(
+        name, "no_gain", gain, reason + (f", tried together with {listed(company)}" if company else "")
+    )
+
+
+def _row_with_no_sound_trial(search: SpeedSearch, name: SpeedUp, result: TuneResult) -> Tried:
+    evidence = search.evidence
+    for changes, fault in evidence.faults.items():
+        if name in changes and not changes & evidence.culprits:
+            return Tried(
+                name,
+                "not_tried",
+                None,
+                f"{_why_it_ended(result)} after {listed(changes)} went wrong: {fault.reason}",
+            )
+    if name in candidates.ENGINES and evidence.baselines and candidates.only_waits_for_data(evidence):
+        share = percent(100 * evidence.trials[evidence.fastest()][0].data_share)
+        return Tried(
+            name, "not_tried", None, f"it waits for data {share} of the time, whatever the model does"
+        )
+    return Tried(name, "not_tried", None, f"{_why_it_ended(result)} first")
+
+
+def _why_it_ended(result: TuneResult) -> str:
+    if result.failure:
+        return "the baseline went wrong"
+    return "it was stopped" if result.stopped else "the budget ended"
+
+
+def _added_by(search: SpeedSearch, name: SpeedUp) -> tuple[float | None, Changes]:
+    """Its gain, and the changes that it was never tried apart from, which have a part in that."""
+    evidence, best = search.evidence, search.best
+    if search.pruning and (gains := search.pruning.gains.get(name)):
+        return statistics.geometric_mean(gains), BASELINE
+    having = [changes for changes in evidence.sound if name in changes]
+    pairs = [(one, other) for one in having for other in evidence.sound if other <= one - {name}]
+    if not pairs:
+        return None, BASELINE
+    one, other = min(pairs, key=lambda pair: (len(pair[0] - pair[1]), len(pair[0] ^ best)))
+    return evidence.gain(one, other), one - other - {name}

@@ -1,0 +1,139 @@
+"""The search: a baseline, bundles of speed-ups, each change left out in turn, and then the proof.
+
+It starts no process and reads no clock of its own, so it can be run on simulated trials.
+"""
+
+import itertools
+
+from gputui.analysis.tuning.measurement import BASELINE, Changes, Measurement
+from gputui.protocol.speedups import SpeedUp
+from gputui.protocol.trials import Pace
+from gputui.trials.tune import candidates, proof
+from gputui.trials.tune.bench import Asking, Bench, Round, TrialRequest
+from gputui.trials.tune.evidence import Evidence, Fault
+from gputui.trials.tune.proof import Proof
+from gputui.trials.tune.pruning import Pruning
+
+_FEWEST_STEPS = 60
+_MOST_FOR_THE_PROOF = 0.45
+"""The share of the budget that the search leaves for it at most."""
+_MOST_FOR_PRUNING = 0.4
+"""The same, of the search's time."""
+_SUSPECTS = {
+    "changes_results": "bf16 tf32 cuda_graphs compile workers fused_optimizer channels_last cudnn_benchmark",
+    "failed": "cuda_graphs compile bf16 channels_last workers cudnn_benchmark fused_optimizer tf32",
+}
+"""If the proof's longer runs go wrong, the first of these that is in the set is dropped."""
+
+
+class SpeedSearch:
+    def __init__(self, allowed: Changes, bench: Bench) -> None:
+        self.allowed = allowed
+        self.evidence = Evidence()
+        self.pruning: Pruning | None = None
+        self.proof: Proof | None = None
+        self.failure: str | None = None
+        """Why the command cannot be tuned."""
+        self.ran_out_of_time = False
+        self._bench = bench
+        self._draws = itertools.count()
+        budget_s = bench.budget_s
+        self._pace = Pace(_FEWEST_STEPS, min(max(budget_s / 200, 0.5), 2), min(max(budget_s / 40, 3), 15))
+
+    @property
+    def why_not(self) -> dict[str, str]:
+        return self.evidence.baselines[0].why_not if self.evidence.baselines else {}
+
+    @property
+    def best(self) -> Changes:
+        """The set that it would go on to prove."""
+        if not self.evidence.baselines:
+            return BASELINE
+        if self.pruning and not self.pruning.kept & self.evidence.culprits:
+            kept = self.pruning.kept
+            return kept if kept in self.evidence.sound else self.evidence.fastest()
+        return self.evidence.fastest()
+
+    def plan(self) -> Asking[None]:
+        yield from self._run_the_baseline()
+        usable = frozenset(one for one in self.allowed if one not in self.why_not)
+        if not (self.evidence.baselines and usable):
+            return
+        while True:
+            yield from self._explore(usable)
+            yield from self._prune()
+            if not self.best:
+                return
+            self.proof = Proof(self.best, self._draws)
+            yield from self.proof.run(self.evidence, self._bench, self._pace)
+            if self.proof.baseline_failure:
+                self.failure = f"A longer run with no speed-up went wrong. {self.proof.baseline_failure}"
+            if self.failure or not self.proof.fault:
+                return
+            self._blame(self.proof.changes, self.proof.fault)
+
+    def _run_the_baseline(self) -> Asking[None]:
+        """It runs alone, and sets the length of the search's other trials."""
+        pace = self._pace._replace(wants_epochs=True, draw=next(self._draws))
+        (first,) = yield Round("measuring the baseline", [TrialRequest(BASELINE, pace)], ends_with_s=2)
+        self.evidence.add([first])
+        self.ran_out_of_time = first.was_cut
+        if step := first.first_non_finite_step:
+            self.failure = f"With no speed-up, its loss is not finite at step {step:,}."
+        elif first.failure:
+            self.failure = first.failure
+        elif first.is_timed:
+            steps = len(first.losses)
+            self._pace = self._pace._replace(steps=steps, most_s=2 * steps * first.step_ms / 1000 + 2)
+
+    def _explore(self, usable: Changes) -> Asking[None]:
+        evidence, bench = self.evidence, self._bench
+        while sets := candidates.next_sets(evidence, usable, bench.width):
+            # Two runs of the baseline are the fewest that show its noise.
+            wanted = 3 if bench.width > len(sets) + 1 else 2
+            sets = [BASELINE] * max(wanted - len(evidence.baselines), 0) + sets
+            for_proof_s = self._for_the_proof_s()
+            one_look_s = bench.cost_s(evidence.baselines, [self._timed_s] * len(usable))
+            for_pruning_s = min(one_look_s, _MOST_FOR_PRUNING * (bench.budget_s - for_proof_s))
+            ends_with_s = for_proof_s + (for_pruning_s if len(evidence.fastest()) > 1 else 0)
+            measurements = yield from self._measure("searching", sets, ends_with_s)
+            if any(one.was_cut for one in measurements):
+                self.ran_out_of_time = True
+                candidates.next_sets(evidence, usable, bench.width)  # For the blame that it can lay.
+                return
+
+    def _prune(self) -> Asking[None]:
+        def measure(sets: list[Changes]) -> Asking[list[Measurement]]:
+            return self._measure("leaving each change out", sets, self._for_the_proof_s())
+
+        self.pruning = Pruning(self.evidence, measure, self.evidence.fastest())
+        yield from self.pruning.run()
+        candidates.next_sets(self.evidence, BASELINE, 1)
+        if self.evidence.gain(self.best) < 1:
+            self.pruning.kept = BASELINE
+
+    def _measure(self, purpose: str, sets: list[Changes], ends_with_s: float) -> Asking[list[Measurement]]:
+        requests = [TrialRequest(changes, self._pace._replace(draw=next(self._draws))) for changes in sets]
+        measurements = yield Round(purpose, requests, ends_with_s, self._timed_s)
+        self.evidence.add(measurements)
+        return measurements
+
+    @property
+    def _timed_s(self) -> float:
+        return max(
+            self._pace.steps * self.evidence.step_ms(self.evidence.fastest()) / 1000, self._pace.least_s
+        )
+
+    def _for_the_proof_s(self) -> float:
+        fastest, pace = (
+            self.evidence.fastest(),
+            self._pace._replace(steps=max(proof.USUAL_STEPS, self._pace.steps)),
+        )
+        cost_s = proof.cost_s(self.evidence, self._bench, fastest, pace, proof.USUAL_PAIRS)
+        return min(1.25 * cost_s, _MOST_FOR_THE_PROOF * self._bench.budget_s)
+
+    def _blame(self, changes: Changes, fault: Fault) -> None:
+        suspects = ["workers"] if fault.is_in_the_data else _SUSPECTS[fault.outcome].split()
+        culprit = next(one for one in map(SpeedUp.named, suspects) if one in changes)
+        self.evidence.blamed[culprit] = fault
+        self.pruning = self.proof = None

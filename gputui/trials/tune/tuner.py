@@ -1,0 +1,145 @@
+"""Tuning a command. Whoever shows it calls `poll`, so nothing here blocks."""
+
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gputui.analysis.tuning.measurement import Measurement
+from gputui.analysis.verdict import Verdict
+from gputui.config.run_config import Checks, Config
+from gputui.config.schema import Profiling
+from gputui.errors import UsageError
+from gputui.protocol.speedups import SpeedUp
+from gputui.recorder import launch
+from gputui.trials.tune import room
+from gputui.trials.tune.bench import Bench, TrialRequest
+from gputui.trials.tune.heats import Heats
+from gputui.trials.tune.live_trial import LiveTrial
+from gputui.trials.tune.result import TuneResult, result_of
+from gputui.trials.tune.search import SpeedSearch
+
+DEFAULT_BUDGET_MINUTES = 10
+_PYTHON = re.compile(r"python[\d.]*")
+_HIDES_THE_PROBE = re.compile(r"-[bBdOqsuvP]*[IES][a-zA-Z]*")
+
+
+class Tuner:
+    def __init__(
+        self,
+        config: Config,
+        place: launch.Placement = launch.HERE,
+        *,
+        budget_s: float = 60 * DEFAULT_BUDGET_MINUTES,
+        allowed: Iterable[SpeedUp] = SpeedUp,
+    ) -> None:
+        """The budget counts from the first `poll`."""
+        self.config, self.place = config.without_repeats(), place
+        self.command = config.command or []
+        check_guardable(self.command)
+        self.bench = Bench(budget_s, lambda: budget_s - self.elapsed_s)
+        self.search = SpeedSearch(frozenset(allowed), self.bench)
+        self.heats = Heats(self.bench, self._start)
+        self.heats.on_measured = self._note
+        self.measurements: list[Measurement] = []
+        """Those of all the trials that ran to an end, in that order."""
+        self.failed_baseline: Verdict | None = None
+        self.stopped = self.done = False
+        self._plan = self.search.plan()
+        self._began_at: float | None = None
+        self._ended_at: float | None = None
+        self._store: tempfile.TemporaryDirectory[str] | None = None
+        """The trials' run folders. They are no measure of the script, so they stay out of the user's runs."""
+
+    @property
+    def elapsed_s(self) -> float:
+        return 0 if self._began_at is None else (self._ended_at or time.monotonic()) - self._began_at
+
+    @property
+    def result(self) -> TuneResult:
+        result = result_of(self.search, self.command, stopped=self.stopped)
+        result.trials, result.duration_s = len(self.measurements), self.elapsed_s
+        return result
+
+    @property
+    def tuned_config(self) -> Config:
+        """The settings of a real run with what was kept."""
+        return replace(self.config, speedups=self.result.speedups, profile=Profiling())
+
+    def stop(self) -> None:
+        """Makes the next `poll` end the trials. They have nothing to save."""
+        self.stopped = not self.done or self.stopped
+
+    def poll(self) -> None:
+        if self.done:
+            return
+        try:
+            self._advance()
+        except StopIteration:
+            self._finish()
+        except UsageError as error:  # A trial could not be started.
+            self.search.failure, self.stopped = str(error), bool(self.heats.running)
+            if not self.heats.running:
+                self._finish()
+            raise
+
+    def _advance(self) -> None:
+        if self._began_at is None:
+            self._began_at = time.monotonic()
+            self._store = tempfile.TemporaryDirectory(prefix="gputui-tune-", ignore_cleanup_errors=True)
+            self.heats.begin(next(self._plan))
+        while (measurements := self.heats.poll(stopping=self.stopped)) is not None:
+            if not self.stopped:
+                self.heats.begin(self._plan.send(measurements))
+                continue
+            if self.search.proof is None:
+                self.search.evidence.add(measurements)
+            raise StopIteration
+
+    def _finish(self) -> None:
+        self.done, self._ended_at = True, time.monotonic()
+        if self._store:
+            self._store.cleanup()
+
+    def _start(self, request: TrialRequest, has_company: bool) -> LiveTrial:
+        assert self._store
+        place = launch.Placement(
+            cwd=self.place.cwd, variables=self.place.variables, store=Path(self._store.name)
+        )
+        config = replace(self.config, baseline=None, profile=Profiling(), checks=Checks())
+        return LiveTrial(request, config, place, has_company=has_company)
+
+    def _note(self, trial: LiveTrial) -> None:
+        assert trial.measurement
+        measurement, is_first = trial.measurement, not self.measurements
+        if not measurement.was_cut:
+            self.measurements.append(measurement)
+        if is_first and measurement.is_timed:
+            self.bench.width = room.width_for(trial.run, trial.run.verdict(), measurement)
+        elif measurement.failure and not measurement.changes:
+            self.failed_baseline = trial.run.verdict()
+        shutil.rmtree(trial.run.folder.path, ignore_errors=True)
+
+
+def check_guardable(command: list[str]) -> None:
+    """Raises UsageError for a command that plainly keeps the probe, and so the guard, out of its Python."""
+    for index, word in enumerate(command):
+        is_python = _PYTHON.fullmatch(os.path.basename(word))
+        options = command[index + 1 :] if is_python else []
+        for option in options:
+            if _HIDES_THE_PROBE.fullmatch(option):
+                raise UsageError(
+                    f"Under `python {option}` trials cannot be kept from your files. Leave it out."
+                )
+            if not option.startswith("-") or option in ("-c", "-m"):
+                break
+        if re.search(r"(?:^|\s)PYTHONPATH=(?!\S*\$\{?PYTHONPATH)", word):
+            raise UsageError(
+                "The command replaces PYTHONPATH, so its trials cannot be kept from your files. "
+                "Set it before `gputui` instead."
+            )

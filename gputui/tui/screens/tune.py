@@ -1,0 +1,135 @@
+"""Tuning a command: its trials while they run, and then the result."""
+
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import VerticalScroll
+
+from gputui.errors import UsageError
+from gputui.report.panels import tuning as charts
+from gputui.report.panels.panel import View
+from gputui.report.text.lines import Line, fit, hanging, join, muted, strong, text, wrap
+from gputui.report.text.terminal import no_color
+from gputui.report.views import tuning as report
+from gputui.report.views import verdict as verdict_parts
+from gputui.trials.tune.tuner import Tuner
+from gputui.tui.screens.base import Page, footer
+from gputui.tui.widgets.lines import Lines
+from gputui.tui.widgets.panel import PanelView
+
+_POLL_S, _REDRAW_S = 0.1, 0.5
+
+
+class TuneScreen(Page):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("r", "start", "run it", tooltip="Start the real run, with the speed-ups that were kept"),
+        Binding("c", "copy", "copy code", tooltip="Copy the lines that do the same without gputui"),
+        Binding("l", "flip_log", "log", tooltip="Draw the losses on a log scale, or back"),
+        Binding("s,escape", "stop", "stop", tooltip="Stop, and show the best so far"),
+        Binding("escape", "leave", "back", tooltip="Go back"),
+    ]
+
+    def __init__(self, tuner: Tuner) -> None:
+        super().__init__()
+        self.tuner = tuner
+        self._is_log = False
+        self._drawn = self._draw_losses()
+
+    def compose(self) -> ComposeResult:
+        yield Lines(self._title, classes="bar")
+        curves = PanelView(lambda: self._drawn.panel)
+        curves.id = "curves"
+        if self.tuner.done:
+            yield from self._compose_the_result(curves)
+        else:
+            yield curves
+            with VerticalScroll(Lines(self._sets), id="sets", classes="framed") as box:
+                box.border_title = "Trials"
+        yield footer()
+
+    def _compose_the_result(self, curves: PanelView) -> ComposeResult:
+        result, failed = self.tuner.result, self.tuner.failed_baseline
+        with VerticalScroll(id="sheet"):
+            yield Lines(self._outcome, id="outcome")
+            if result.failure and failed and verdict_parts.stack(failed, 80):
+                yield Lines(lambda cells: verdict_parts.stack(failed, cells), "Stack", classes="framed")
+            if result.baseline_step_ms is None:
+                return
+            yield Lines(lambda cells: report.tried_table(result, cells), "Speed-ups", classes="framed")
+            yield curves
+            if result.code:
+                yield Lines(self._code, "Or add these lines to the script", classes="framed")
+            yield Lines(self._sets, "Trials", classes="framed")
+
+    def on_mount(self) -> None:
+        if not self.tuner.done:
+            self._ticks = [
+                self.set_interval(_POLL_S, self._poll),
+                self.set_interval(_REDRAW_S, self._redraw),
+            ]
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        done = self.tuner.done
+        if action in ("start", "copy"):
+            return done and bool(self.tuner.result.speedups if action == "start" else self.tuner.result.code)
+        return {"stop": not done, "leave": done}.get(action, True)
+
+    def action_stop(self) -> None:
+        self.gputui.ask_to_stop_tuning(self.tuner, "Stop tuning?", "y")
+
+    def action_start(self) -> None:
+        self.gputui.start_run(self.tuner.tuned_config, self.tuner.place)
+
+    def action_copy(self) -> None:
+        self.app.copy_to_clipboard(self.tuner.result.code + "\n")
+        self.notify("Copied, if this terminal allows it.")
+
+    def action_flip_log(self) -> None:
+        self._is_log = not self._is_log
+        self._redraw()
+
+    async def _poll(self) -> None:
+        try:
+            self.tuner.poll()
+        except UsageError as error:
+            self.gputui.complain(error)
+        if self.tuner.done:
+            self._drawn = self._draw_losses()
+            self.refresh(recompose=True)
+            self.call_after_refresh(self._show_the_result)
+            for timer in self._ticks:
+                timer.pause()
+
+    def _show_the_result(self) -> None:
+        self.refresh_bindings()
+        self.focus_next()
+
+    def _redraw(self) -> None:
+        self._drawn = self._draw_losses()
+        self.redraw()
+
+    def _draw_losses(self) -> charts.DrawnLosses:
+        return charts.losses(self.tuner, View(color=not no_color(), smooth=True, log=self._is_log))
+
+    def _title(self, cells: int) -> list[Line]:
+        name = strong(self.tuner.place.name or self.tuner.config.title, "accent")
+        return [fit(join([strong("Tune"), fit(name, cells // 4), report.progress(self.tuner)]), cells)]
+
+    def _sets(self, cells: int) -> list[Line]:
+        return report.sets_table(self.tuner, self._drawn.keys, cells)
+
+    def _outcome(self, cells: int) -> list[Line]:
+        result = self.tuner.result
+        lines = report.headline(result, cells)
+        if result.command:
+            offer = muted("starts ") + text(result.command)
+            lines += [
+                [],
+                *report.costs(result, cells),
+                *hanging(strong("r".ljust(11), "accent"), offer, cells),
+            ]
+        return lines
+
+    def _code(self, cells: int) -> list[Line]:
+        return [part for line in report.code(self.tuner.result) for part in wrap(line, cells)]

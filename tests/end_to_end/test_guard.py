@@ -1,0 +1,86 @@
+"""A trial sees its files as it would bare, and leaves the user's as they were."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gputui.config import presets, resolve
+from gputui.protocol.trials import Orders
+from gputui.recorder import launch
+from support.commands import SCRIPTS, script, verdict_of
+from support.processes import wait_for
+from support.tuning import contents
+
+
+def project(folder):
+    names = ["notes.txt", "log.txt", "best.txt", "kept.txt", "doomed.txt", "target.txt", "old/model.txt"]
+    for name in [*names, "data/a.txt", "data/b.txt", "data/c.txt", "junk/deep/x.txt"]:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"the user's {name}")
+    (folder / "latest").symlink_to("old")
+    (folder / "shortcut").symlink_to("target.txt")
+    return folder
+
+
+def guarded(folder, *arguments):
+    """What Python prints as a trial. The folder must be as it was."""
+    before, config = contents(folder), resolve.resolve(presets.of_command([sys.executable, *arguments]))
+    run = launch.start(config, launch.Placement(cwd=str(folder), trial=Orders()))
+    wait_for(lambda: not run.is_live())
+    assert contents(folder) == before
+    return run.output_path().read_text()
+
+
+@pytest.mark.parametrize("work", ["plain", "libraries"])
+def test_a_trial_sees_what_it_would_bare_and_changes_nothing(tmp_path, work):
+    arguments = ["-W", "ignore", str(SCRIPTS / "file_work.py"), work]
+    bare = project(tmp_path / "bare")
+    printed = subprocess.run(
+        [sys.executable, *arguments], cwd=bare, capture_output=True, text=True, check=True
+    )
+    folder = project(tmp_path / "guarded")
+    assert guarded(folder, *arguments) == printed.stdout
+    assert (bare / "notes.txt").read_bytes() != (folder / "notes.txt").read_bytes()
+
+
+def test_a_trial_makes_no_run_in_wandb_or_mlflow(tmp_path):
+    assert "tracked True False" in guarded(
+        project(tmp_path / "mine"), str(SCRIPTS / "file_work.py"), "trackers"
+    )
+
+
+@pytest.mark.parametrize("way", ["io.FileIO('notes.txt', 'w')", "posix.remove('notes.txt')"])
+def test_a_write_that_goes_around_the_overlay_is_refused(tmp_path, way):
+    assert "may not change this" in guarded(project(tmp_path / "mine"), "-c", f"import io, posix; {way}")
+
+
+def test_a_trial_leaves_no_bytecode_but_fills_the_caches_of_models(tmp_path, monkeypatch):
+    folder = project(tmp_path / "mine")
+    (folder / "helper.py").write_text("")
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "new" / "cache"))
+    hub = f"{os.environ['HF_HOME']}/hub"
+    code = f"import helper, os; os.makedirs('{hub}/model'); open('{hub}/model/weights', 'w').write('1')"
+    assert guarded(folder, "-c", code) == ""
+    assert Path(hub, "model", "weights").read_text() == "1"
+
+
+def test_the_trials_of_fit_neither_save_nor_resume(tmp_path, monkeypatch):
+    monkeypatch.chdir(folder := project(tmp_path / "mine"))
+    (folder / "train.py").write_text(
+        "import os, gputui\n"
+        "assert not os.path.exists('checkpoint')\n"
+        "open('checkpoint', 'w'), open('log.txt', 'a').write('more')\n"
+        "for step in range(100): gputui.step(1 / (step + 1))\n"
+    )
+    before = contents(folder)
+    result = verdict_of("fit", "--max", 4, "--", sys.executable, "train.py", "{batch_size}", code=0)
+    assert (result["recommended"], contents(folder)) == (4, before)
+
+
+def test_a_real_run_is_not_guarded():
+    verdict_of("run", "--speedups", "workers", *script("tunable", "plain", "short"), code=0)
+    assert Path("whole.pt").exists()

@@ -1,0 +1,79 @@
+"""`gputui run --speedups`, and the code that does the same by hand."""
+
+import shutil
+
+import pytest
+
+from support.commands import gputui, script, strict_json, torchrun
+from support.tuning import assert_the_pasted_code_trains_to_the_same_weights, said, sped_up
+
+SIMPLE = "workers,fused_optimizer,bf16,channels_last"
+IN_BF16_AND_CHANNELS_LAST, AS_IT_WAS = "pass True torch.bfloat16 False", "pass False torch.float32 True"
+
+
+def test_training_is_sped_up_while_evaluation_copies_and_keys_stay_and_the_run_says_so():
+    plain, bare = sped_up(None, "plain", "telling")
+    verdict, lines = sped_up(f"tf32,{SIMPLE}", "plain", "telling")
+    assert (verdict["status"], verdict["environment"]["speedups"]) == ("passed", SIMPLE.split(","))
+    assert verdict["notices"] == ["tf32 was not applied: it does not train on an NVIDIA GPU."]
+    assert lines[:25] == [IN_BF16_AND_CHANNELS_LAST] * 24 + [AS_IT_WAS]
+    assert (said(lines, "copy is its own:"), said(lines, "logits:")) == ("True", "torch.float32 6")
+    assert said(lines, "keys:") == said(bare, "keys:").replace("fused: None", "fused: True")
+    assert float(said(lines, "weights:")) == pytest.approx(float(said(bare, "weights:")), abs=0.05)
+
+    assert f"sped up: {SIMPLE}" in gputui("show", verdict["id"]).stdout.splitlines()[0]
+    comparison = strict_json(gputui("compare", plain["id"], verdict["id"], "--json").stdout)
+    assert comparison["differences"]["speedups"] == [None, SIMPLE]
+
+
+def test_the_pasted_code_does_the_same_in_a_plain_loop():
+    _, applied, by_hand = assert_the_pasted_code_trains_to_the_same_weights(SIMPLE, "plain", "telling")
+    assert applied == by_hand
+
+
+def test_the_pasted_code_does_the_same_under_trainer():
+    _, applied, by_hand = assert_the_pasted_code_trains_to_the_same_weights("workers,bf16", "trainer")
+    assert said(applied, "workers:") == said(by_hand, "workers:") != "0"
+
+
+def test_the_pasted_code_does_the_same_under_lightning():
+    code, applied, _ = assert_the_pasted_code_trains_to_the_same_weights(SIMPLE, "lightning", "telling")
+    assert IN_BF16_AND_CHANNELS_LAST in applied
+    assert "speed_up(model.net)" in code and "give it fused=True" in code
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_a_compiled_model_keeps_its_keys_and_is_not_compiled_twice():
+    _, lines, _ = assert_the_pasted_code_trains_to_the_same_weights("compile", "plain", "telling")
+    assert lines[0] == AS_IT_WAS  # The training passes print nothing, as they are compiled.
+    assert "_orig_mod" not in said(lines, "keys:") and said(lines, "copy is its own:") == "True"
+    verdict, _ = sped_up("fused_optimizer,compile", "plain", "compiled")
+    assert verdict["notices"] == ["compile was not applied: the script already uses it."]
+
+
+@pytest.mark.parametrize("way", ["torchrun", "lightning"])
+def test_each_rank_is_sped_up(way):
+    if way == "torchrun":
+        verdict, lines = sped_up(SIMPLE, "plain", "telling", launcher=torchrun(2))
+    else:
+        verdict, lines = sped_up(SIMPLE, "lightning", "ddp", "telling")
+    assert (verdict["environment"]["world_size"], verdict["environment"]["speedups"]) == (
+        2,
+        SIMPLE.split(","),
+    )
+    assert "".join(lines).count("torch.bfloat16") == 48
+
+
+def test_workers_give_the_same_data_when_a_dataset_changes_or_is_read_twice_at_once():
+    assert sped_up("workers", "changing")[1] == sped_up(None, "changing")[1]
+
+
+def test_a_stream_that_does_not_share_itself_out_gets_no_workers():
+    verdict, _ = sped_up("workers", "plain", "stream")
+    assert verdict["environment"]["speedups"] == [] and "would repeat all of it" in verdict["notices"][0]
+
+
+@pytest.mark.parametrize(("names", "words"), [("bf61", "bf16"), (",", "at least one of: workers")])
+def test_a_wrong_name_is_refused(names, words):
+    done = gputui("run", "--speedups", names, *script("tunable", "plain"))
+    assert done.returncode == 2 and words in done.stderr

@@ -1,0 +1,39 @@
+"""Speed-ups and `tune` on a real card."""
+
+import pytest
+
+from support.commands import script, verdict_of
+from support.tuning import assert_the_pasted_code_trains_to_the_same_weights, said, sped_up
+
+pytestmark = pytest.mark.gpu
+
+ALL = "workers,tf32,cudnn_benchmark,fused_optimizer,bf16,channels_last,cuda_graphs"
+
+
+def test_cuda_graphs_keep_accumulated_gradients_and_the_outputs_that_a_script_holds():
+    arguments = ("plain", "cuda", "accumulating")
+    _, lines, _ = assert_the_pasted_code_trains_to_the_same_weights(ALL, *arguments)
+    _, bare = sped_up(None, *arguments)
+    assert (said(lines, "copy is its own:"), said(lines, "logits:")) == ("True", "torch.float32 6")
+    assert float(said(lines, "weights:")) == pytest.approx(float(said(bare, "weights:")), abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("speedups", "arguments"),
+    [("workers,tf32,bf16,cuda_graphs", "trainer"), (ALL, "lightning"), ("cuda_graphs", "plain compiled")],
+    ids=["trainer", "lightning", "compiled"],
+)
+def test_cuda_graphs_work_under_a_framework_and_in_place_of_a_scripts_own_compile(speedups, arguments):
+    verdict, _ = sped_up(speedups, *arguments.split(), "cuda")
+    assert (verdict["status"], verdict["notices"]) == ("passed", [])
+    assert verdict["environment"]["speedups"] == speedups.split(",")
+
+
+@pytest.mark.parametrize("traits", [[], ["compiled"]], ids=["eager", "compiled"])
+def test_fp32_is_found_however_small_the_model_and_names_its_remedy(traits):
+    def remedies(verdict):
+        return [finding["remedy"] for finding in verdict["findings"] if finding["kind"] == "fp32_matmul"]
+
+    command = script("tunable", "plain", "cuda", "short", *traits)
+    assert remedies(verdict_of("run", *command, code=0)) == [{"speedups": "tf32"}]
+    assert remedies(verdict_of("run", "--speedups", "tf32", *command, code=0)) == []

@@ -1,0 +1,88 @@
+"""Helpers for the tests of `tune` and --speedups."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+from support.commands import SCRIPTS, verdict_of
+
+
+def contents(folder):
+    """Everything under a folder: each link's target, and each file's bytes, mode and time."""
+    found = {}
+    for top, folders, files in os.walk(folder):
+        for path in (Path(top, name) for name in folders + files):
+            if path.is_symlink():
+                found[path] = os.readlink(path)
+            else:
+                found[path] = path.is_file() and (
+                    path.read_bytes(),
+                    path.stat().st_mode,
+                    path.stat().st_mtime_ns,
+                )
+    return found
+
+
+def sped_up(speedups, *arguments, launcher=("--", sys.executable), file=SCRIPTS / "tunable.py"):
+    """The verdict of a short run, and the lines that it printed."""
+    options = ["--speedups", speedups] if speedups else []
+    verdict = verdict_of("run", *options, *launcher, file, *arguments, "short", code=0)
+    return verdict, Path(verdict["path"], "output.log").read_text().splitlines()
+
+
+def said(lines, label):
+    """What follows the label on the first line that starts with it."""
+    return next(line for line in lines if line.startswith(label)).removeprefix(label).strip()
+
+
+def pasted(source, code):
+    """A script with the code put where its first line says."""
+    lines, number = source.splitlines(), int(re.match(r"# In \S+, above line (\d+):", code)[1])
+    indent = re.match(r"\s*", lines[number - 1])[0]
+    lines[number - 1 : number - 1] = [indent + line for line in code.splitlines()]
+    return "\n".join(lines) + "\n"
+
+
+def code_for(speedups, *arguments):
+    """The code that a trial with these speed-ups writes."""
+    from gputui.config import presets, resolve
+    from gputui.protocol.speedups import in_order
+    from gputui.protocol.trials import Pace
+    from gputui.recorder.launch import HERE
+    from gputui.trials.tune.bench import TrialRequest
+    from gputui.trials.tune.live_trial import LiveTrial, TrialState
+    from support.processes import wait_for
+
+    config = resolve.resolve(presets.of_command([sys.executable, str(SCRIPTS / "tunable.py"), *arguments]))
+    request = TrialRequest(frozenset(in_order(speedups.split(","))), Pace(steps=12, least_s=0, most_s=600))
+    trial = LiveTrial(request, config, HERE, has_company=False)
+
+    def is_over():
+        trial.poll()
+        if trial.state is TrialState.WAITING:
+            trial.release()
+        return trial.measurement
+
+    wait_for(is_over, timeout=600)
+    assert trial.measurement.failure is None, trial.measurement.failure
+    return trial.measurement.code
+
+
+def assert_the_pasted_code_trains_to_the_same_weights(speedups, *arguments):
+    code = code_for(speedups, *arguments)
+    Path("pasted.py").write_text(pasted((SCRIPTS / "tunable.py").read_text(), code))
+    verdict, applied = sped_up(speedups, *arguments)
+    _, by_hand = sped_up(None, *arguments, file="pasted.py")
+    assert (verdict["environment"]["speedups"], verdict["notices"]) == (speedups.split(","), [])
+    weights = [float(said(lines, "weights:")) for lines in (applied, by_hand)]
+    assert abs(weights[0] - weights[1]) < (1e-2 if "cuda" in arguments else 1e-9), (code, weights)
+    return code, applied, by_hand
+
+
+def outcomes(result):
+    return {row["name"]: row["outcome"] for row in result["tried"]}
+
+
+def reasons(result):
+    return {row["name"]: row["reason"] for row in result["tried"]}
