@@ -66,7 +66,7 @@ def summary(name: str, result: dict) -> str:
         words += f", and {result['bare']['step_ms'] / result['by_hand']['step_ms']:.2f} by hand"
     if TARGETS[name]:
         words += f"; the target is {TARGETS[name]}"
-    words += f"; {result['trials']} trials in {result['duration_s']:.0f} s"
+    words += f"; {len(result['trials'])} trials in {result['duration_s']:.0f} s"
     return words + (f"; LEFT BEHIND: {result['left_behind']}" if result["left_behind"] else "")
 
 

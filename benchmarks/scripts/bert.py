@@ -6,8 +6,9 @@ from transformers import BertConfig, BertForSequenceClassification, Trainer, Tra
 
 class Reviews(torch.utils.data.Dataset):
     def __init__(self, size):
-        self.labels = torch.randint(2, (size,))
-        self.ids = torch.randint(1000, 9000, (size, 128)) + 300 * self.labels[:, None]
+        topics = torch.randint(2, (size,))
+        self.ids = torch.randint(1000, 1400, (size, 128)) + 100 * topics[:, None]
+        self.labels = torch.where(torch.rand(size) < 0.1, 1 - topics, topics)
 
     def __len__(self):
         return len(self.labels)

@@ -1,4 +1,4 @@
-"""ResNet-50 in fp32, with 4 workers. The images are JPEGs of noise, tinted by their class."""
+"""ResNet-50 in fp32, with 4 workers. The images are JPEGs of ImageNet's size: noise, tinted by class."""
 
 import io
 
@@ -18,9 +18,9 @@ class Photos(Dataset):
         self.files = []
         for label in range(100):
             tint = np.array([label % 5, label // 5 % 5, label // 25]) * 35
-            pixels = np.random.randint(0, 100, (32, 40, 3)) + tint
+            pixels = np.random.randint(0, 100, (120, 160, 3)) + tint
             file = io.BytesIO()
-            Image.fromarray(pixels.astype("uint8")).resize((400, 320)).save(file, "JPEG")
+            Image.fromarray(pixels.astype("uint8")).resize((500, 375)).save(file, "JPEG", quality=90)
             self.files.append(file.getvalue())
 
     def __len__(self):

@@ -35,7 +35,8 @@ def environment_of(run: "RunData") -> Environment:
         dtype=facts.dtype,
         weights=facts.weights,
         backend=facts.backend,
-        speedups=run.config.speedups if facts.speedups is None else facts.speedups,
+        # Until a script says which it has taken, those that were asked for stand in.
+        speedups=run.config.speedups if facts.speedups is None and run.live else facts.speedups or [],
     )
 
 

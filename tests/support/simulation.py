@@ -13,7 +13,7 @@ from gputui.trials.tune.search import SpeedSearch
 
 
 def smooth_losses(random, steps, changes):
-    """They fall from 3 to 0.5. Each run has a level of its own, a slow wander and the noise of its batches."""
+    """They fall from 3 to 0.5. Each run has its own level, a slow wander and the noise of its batches."""
     wander = np.cumsum(random.normal(0, 0.003, steps))
     noise = random.normal(0, 0.03) + wander + random.normal(0, 0.15, steps)
     return (0.5 + 2.5 * np.exp(-np.arange(steps) / 80)) * np.exp(noise)

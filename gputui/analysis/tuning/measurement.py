@@ -8,14 +8,15 @@ from gputui.analysis.tuning import steady
 from gputui.analysis.verdict import Verdict
 from gputui.data.run import RunData
 from gputui.data.series import Floats
-from gputui.protocol.series import Phase, StepSeries
+from gputui.protocol.series import StepSeries
 from gputui.protocol.speedups import SpeedUp
-from gputui.protocol.trials import LoaderReport, Pace, TrialReport
+from gputui.protocol.trials import WARM_STEPS, LoaderReport, Pace, TrialReport
 from gputui.units import plural
 
 Changes = frozenset[SpeedUp]
 """The speed-ups that a trial ran with."""
 BASELINE: Changes = frozenset()
+NEEDS_TORCH = "It ran no backward pass from a loss in torch, which tune needs at each step."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +52,14 @@ def losses_of(run: RunData) -> Floats:
     return run.lead.series[StepSeries.LOSS].y.copy()
 
 
+def _data_share(run: RunData) -> float:
+    """Of the steps after the wait for its turn. Only some steps have their phases timed."""
+    series = run.lead.series
+    steps, waits_ms = series[StepSeries.DATA_MS].between(run.steps_before + WARM_STEPS + 1, run.lead.steps)
+    found, step_ms = series[StepSeries.STEP_MS].lookup(steps)
+    return float(waits_ms[found].sum() / step_ms.sum()) if step_ms.sum() > 0 else 0
+
+
 def measured(
     changes: Changes, pace: Pace, run: RunData, verdict: Verdict, report: TrialReport | None, start_s: float
 ) -> Measurement:
@@ -60,8 +69,7 @@ def measured(
     if died or verdict.status == "interrupted" or verdict.command_exit_code:
         return Measurement(changes=changes, failure=verdict.headline, losses=losses)
     if report is None or run.from_log is not False or not len(losses):
-        words = "It made no step that gputui could see. It needs a loss, and a backward pass in torch."
-        return Measurement(changes=changes, failure=words)
+        return Measurement(changes=changes, failure=NEEDS_TORCH)
     times = steady.times(run.lead.series[StepSeries.STEP_MS].y, report, pace)
     if times is None:
         words = f"It ended after {plural(run.steps_made, 'step')}, which is too few to time."
@@ -74,7 +82,7 @@ def measured(
         start_s=start_s,
         one_off_s=times.one_off_s,
         peak_gb=verdict.metrics.peak_mem_gb,
-        data_share=(verdict.metrics.time_pct or {}).get(Phase.DATA, 0) / 100,
+        data_share=_data_share(run),
         why_not=report.why_not,
         code=report.code,
     )

@@ -33,9 +33,6 @@ def tune(command: tuple[str, ...], budget: float, only: str | None, headless: bo
         raise UsageError(f"--budget takes a number of minutes above 0, not {budget:g}.")
     allowed = list(SpeedUp) if only is None else speedups.parse(only, "--only")
     tuner = Tuner(resolve.resolve(presets.of_command(command)), budget_s=60 * budget, allowed=allowed)
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda *_: tuner.stop())
     if options.wants_app(headless, as_json):
         from gputui.cli.app import open_app
         from gputui.tui.screens.tune import TuneScreen
@@ -43,7 +40,9 @@ def tune(command: tuple[str, ...], budget: float, only: str | None, headless: bo
         tuner.poll()  # A command that cannot start is an error here, and not in the app.
         open_app(screen=lambda: TuneScreen(tuner))
         tuner.stop()
-    signal.signal(signal.SIGINT, lambda *_: tuner.stop())
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda *_: tuner.stop())
     _follow(tuner)
     _print(tuner, as_json=as_json)
     if tuner.stopped:

@@ -32,6 +32,7 @@ _BY_MODULE = {
         _Opener("serialize_file", 1, "filename", True),
         _Opener("safe_open", 0, "filename", False),
     ],
+    "pyarrow": [_Opener("memory_map", 0, "path", False)],
     "tokenizers": [_Opener("Tokenizer.save", 1, "path", True)],
 }
 

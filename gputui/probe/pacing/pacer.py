@@ -12,6 +12,7 @@ import os
 import sys
 import time
 import weakref
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -124,13 +125,17 @@ class Pacer:
         self._process = os.getpid()
         if not self._has_branched:
             seeds.branch(self._pace.draw)
-        self._code = self._applier.recipe.code()
+        self._write_the_code()
         if module := sys.modules.get("torch._dynamo.output_graph"):
             self._hook_compiling(module)
         # For a script that ends by itself.
         atexit.register(self._report)
         exits.before_a_child_ends(self._report)
         exits.before_os_exit(lambda code: self._report())
+
+    def _write_the_code(self) -> None:
+        with suppress(Exception):  # The trial's figures stand without it.
+            self._code = self._applier.recipe.code()
 
     def _hook_compiling(self, module: Any) -> None:
         def make(original: Any) -> Any:
@@ -146,7 +151,7 @@ class Pacer:
         if watcher.gpu is not None and watcher.gpu.type == "cuda":
             torch.cuda.synchronize(watcher.gpu)
         self._warm_up_s = time.perf_counter() - self._began_at
-        self._code = self._applier.recipe.code()
+        self._write_the_code()
         deadline = time.monotonic() + _FILLING_PATIENCE_S
         # Workers that are still filling their queue would slow the trial whose turn it is.
         while self._workers_are_busy() and time.monotonic() < deadline and not self._exists(GO):
@@ -182,7 +187,7 @@ class Pacer:
         return fetches_left <= 0 or seconds + seconds_left > pace.most_s
 
     def _finish(self) -> None:
-        self._code = self._applier.recipe.code()
+        self._write_the_code()
         watcher.settle()
         self._report()
         self._touch(FINISHED)

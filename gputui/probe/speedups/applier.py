@@ -46,7 +46,7 @@ class Applier:
         self._applicable: set[SpeedUp] = set()
         self._reasons: dict[SpeedUp, str] = {}
         self._met: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._finder = ModelFinder(self._meet_model, self._refuse_model)
+        self._finder = ModelFinder(functools.partial(_safely, self._meet_model), self._refuse_model)
         self._updates_left = _UPDATES_TO_MEET_ALL
         self._has_said_what_is_left_out = False
 
@@ -58,9 +58,9 @@ class Applier:
 
     def install(self) -> None:
         self._finder.look()
-        call_around(DataLoader, "__init__", after=self.recipe.note_making)
-        call_around(DataLoader, "__iter__", before=self._meet_loader)
-        call_around(torch.optim.Optimizer, "__init__", after=self._optimizer_made)
+        _call_around(DataLoader, "__init__", after=self.recipe.note_making)
+        _call_around(DataLoader, "__iter__", before=self._meet_loader)
+        _call_around(torch.optim.Optimizer, "__init__", after=self._optimizer_made)
         never_compiled(Applier._before_update)
         register_optimizer_step_pre_hook(self._before_update)
 
@@ -72,7 +72,7 @@ class Applier:
 
     def _before_update(self, optimizer: Any, arguments: Any, options: Any) -> None:
         if not torch.compiler.is_compiling() and (self._updates_left or id(optimizer) not in self._met):
-            call_uncompiled(functools.partial(self._meet_optimizer, optimizer))
+            call_uncompiled(functools.partial(_safely, self._meet_optimizer, optimizer))
 
     # Meeting
 
@@ -108,7 +108,8 @@ class Applier:
             self.recipe.add_model(route, [module.by_hand(route) for module in modules])
 
     def _refuse_model(self, reason: str) -> None:
-        self._reasons.update(dict.fromkeys(table.FOR_MODELS, reason))
+        for one in table.FOR_MODELS:
+            self._reasons.setdefault(one, reason)
 
     def _apply(self, speedups: dict[SpeedUp, ModuleType], target: Any) -> list[ModuleType]:
         """Applies those that are wanted and fit the target, and returns their modules."""
@@ -147,7 +148,18 @@ class Applier:
                 guarded(watcher.notice)(Topic.SPEEDUP_NOT_APPLIED, f"{one} was not applied: {reason}.")
 
 
-def call_around(
+def _safely(function: Callable[..., None], *arguments: Any) -> None:
+    """An error of ours gives a notice, and the script goes on."""
+    try:
+        function(*arguments)
+    except Exception as error:
+        if failure.is_from_a_signal_handler(error):
+            raise
+        words = f"A speed-up may not have been applied: {failure.one_line(error)}."
+        guarded(watcher.notice)(Topic.SPEEDUP_NOT_APPLIED, words)
+
+
+def _call_around(
     owner: Any,
     name: str,
     before: Callable[[Any], None] | None = None,
@@ -158,10 +170,10 @@ def call_around(
 
     def method(self: Any, *arguments: Any, **options: Any) -> Any:
         if before and not torch.compiler.is_compiling():
-            call_uncompiled(functools.partial(before, self))
+            call_uncompiled(functools.partial(_safely, before, self))
         result = original(self, *arguments, **options)
         if after and not torch.compiler.is_compiling():
-            call_uncompiled(functools.partial(after, self))
+            call_uncompiled(functools.partial(_safely, after, self))
         return result
 
     setattr(owner, name, functools.wraps(original)(never_compiled(method)))

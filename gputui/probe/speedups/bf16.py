@@ -29,5 +29,8 @@ def by_hand(route: Route) -> ModelLines:
     return ModelLines(
         once=[TREE_MAP],
         setup=[f'fast = torch.autocast("{route.device_type}", dtype=torch.bfloat16)(fast)'],
-        after=[for_each_output("t.float() if t.dtype in (torch.bfloat16, torch.half) else t")],
+        after=[
+            "in_fp32 = lambda t: t.float() if t.dtype in (torch.bfloat16, torch.half) else t",
+            for_each_output("in_fp32"),
+        ],
     )

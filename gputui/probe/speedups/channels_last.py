@@ -35,5 +35,5 @@ def by_hand(route: Route) -> ModelLines:
             "last = lambda t: t.to(memory_format=torch.channels_last) if t.dim() == 4 else t",
             "args, kwargs = tree_map_only(torch.Tensor, last, (args, kwargs))",
         ],
-        after=[for_each_output("t.contiguous() if t.dim() == 4 else t")],
+        after=[for_each_output("lambda t: t.contiguous() if t.dim() == 4 else t")],
     )

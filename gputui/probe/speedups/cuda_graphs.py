@@ -39,10 +39,11 @@ def by_hand(route: Route) -> ModelLines:
         once=[
             TREE_MAP,
             "from torch.optim.optimizer import register_optimizer_step_post_hook",
+            "torch.compiler.cudagraph_mark_step_begin()",
             "register_optimizer_step_post_hook(lambda *_: torch.compiler.cudagraph_mark_step_begin())",
         ],
         setup=[f'fast = torch.compile({route.uncompiled()[1]}, mode="reduce-overhead")'],
-        after=[for_each_output("t.clone()")],
+        after=[for_each_output("torch.clone")],
     )
 
 
@@ -52,4 +53,5 @@ def _mark_the_steps() -> None:
         if not torch.compiler.is_dynamo_compiling():
             torch.compiler.cudagraph_mark_step_begin()
 
+    mark()  # Until the first mark, torch guesses.
     register_optimizer_step_post_hook(never_compiled(mark, with_callees=True))

@@ -19,5 +19,5 @@ class ModelLines(NamedTuple):
     """They change its `output`."""
 
 
-def for_each_output(expression: str) -> str:
-    return f"output = tree_map_only(torch.Tensor, lambda t: {expression}, output)"
+def for_each_output(function: str) -> str:
+    return f"output = tree_map_only(torch.Tensor, {function}, output)"

@@ -64,7 +64,10 @@ class ModelFinder:
             Module.__call__ = self._stand_in if is_looking else self._original  # type: ignore[method-assign]
 
     def _is_a_model(self, module: Any) -> bool:
-        if getattr(self._running, "model", False) or id(module) in self._passed_through:
+        # torch.compile keeps the `__call__` that it finds, so this is asked even after the looking.
+        if self._calls_left <= 0 or getattr(self._running, "model", False):
+            return False
+        if id(module) in self._passed_through:
             return False
         if id(module) in self._seen:
             return True

@@ -78,7 +78,7 @@ class Route:
             *(f"    {line}" for line in after),
             "    return output",
             "",
-            f"model.{self._slot} = call",
+            f"model.{self._slot} = call  # Copies and checkpoints leave this out.",
         ]
 
 

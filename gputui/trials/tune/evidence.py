@@ -44,11 +44,11 @@ class Evidence:
             if not (one.was_cut or is_a_bad_baseline):
                 self.trials.setdefault(one.changes, []).append(one)
         # Each new baseline tells more of the noise, so all are judged again.
-        self.faults = {}
-        for changes, trials in self.trials.items():
-            faults = (fault_of(self.baselines, [one], screening=True) for one in trials if changes)
-            if fault := next(filter(None, faults), None):
-                self.faults[changes] = fault
+        if any(not one.changes for one in measurements):
+            self.faults, measurements = {}, [one for trials in self.trials.values() for one in trials]
+        for one in measurements:
+            if one.changes and not one.was_cut and (fault := fault_of(self.baselines, [one], screening=True)):
+                self.faults.setdefault(one.changes, fault)
 
     @property
     def baselines(self) -> list[Measurement]:

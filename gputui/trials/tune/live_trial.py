@@ -6,9 +6,10 @@ from pathlib import Path
 
 import msgspec
 
-from gputui.analysis.tuning.measurement import Measurement, losses_of, measured
+from gputui.analysis.tuning.measurement import NEEDS_TORCH, Measurement, losses_of, measured
 from gputui.config.run_config import Config
 from gputui.protocol.notices import Topic
+from gputui.protocol.series import StepSeries
 from gputui.protocol.speedups import in_order
 from gputui.protocol.trials import FINISHED, GO, REPORT, WAITING, Orders, TrialReport
 from gputui.recorder import launch
@@ -16,6 +17,8 @@ from gputui.runs.run import Run
 from gputui.trials.tune.bench import TrialRequest
 
 _SIGNS_OF_NO_PROBE = (Topic.PROBE_ABSENT, Topic.PROBE_OFF)
+_RUNAWAY_STEPS = 500
+"""A trial that has so many losses and still does not wait for its turn is never going to."""
 
 
 class TrialState(Enum):
@@ -64,6 +67,8 @@ class LiveTrial:
             self.fail(notice.text)
         elif self.state is TrialState.WARMING and self._file(WAITING).exists():
             self.state, self._start_s = TrialState.WAITING, time.monotonic() - self._launched_at
+        elif self.state is TrialState.WARMING and len(self.run.lead.series[StepSeries.LOSS]) > _RUNAWAY_STEPS:
+            self.fail(NEEDS_TORCH)
         elif self.state is TrialState.TIMED and self._file(FINISHED).exists():
             self._end()
 

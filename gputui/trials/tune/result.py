@@ -29,6 +29,18 @@ class Tried(Struct, frozen=True):
     reason: str
 
 
+class TrialSummary(Struct, frozen=True):
+    speedups: list[str]
+    step_ms: float | None
+    steps: int
+    failure: str | None
+
+    @classmethod
+    def of(cls, trial: Measurement) -> "TrialSummary":
+        names = [str(one) for one in in_order(trial.changes)]
+        return cls(names, trial.step_ms or None, len(trial.losses), trial.failure)
+
+
 class TuneResult(Struct, kw_only=True):
     format: int = FORMAT
     speedups: list[str] = []
@@ -53,7 +65,8 @@ class TuneResult(Struct, kw_only=True):
     stopped: bool = False
     failure: str | None = None
     """Why the command could not be tuned."""
-    trials: int = 0
+    trials: list[TrialSummary] = []
+    """All that ran to an end, in that order."""
     duration_s: float = 0
 
 

@@ -21,7 +21,7 @@ from gputui.trials.tune import room
 from gputui.trials.tune.bench import Bench, TrialRequest
 from gputui.trials.tune.heats import Heats
 from gputui.trials.tune.live_trial import LiveTrial
-from gputui.trials.tune.result import TuneResult, result_of
+from gputui.trials.tune.result import TrialSummary, TuneResult, result_of
 from gputui.trials.tune.search import SpeedSearch
 
 DEFAULT_BUDGET_MINUTES = 10
@@ -63,7 +63,7 @@ class Tuner:
     @property
     def result(self) -> TuneResult:
         result = result_of(self.search, self.command, stopped=self.stopped)
-        result.trials, result.duration_s = len(self.measurements), self.elapsed_s
+        result.trials, result.duration_s = list(map(TrialSummary.of, self.measurements)), self.elapsed_s
         return result
 
     @property
