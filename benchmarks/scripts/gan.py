@@ -1,4 +1,4 @@
-"""A DCGAN that ends in a sigmoid and BCELoss, with 16 steps an epoch. Its images are smooth blots."""
+"""A DCGAN that ends in a sigmoid and BCELoss, with 16 steps an epoch. Its images are grainy blots."""
 
 import os
 
@@ -21,7 +21,8 @@ class Blots(torch.utils.data.Dataset):
         return len(self.pixels)
 
     def __getitem__(self, index):
-        return self.transform(Image.fromarray(self.pixels[index]).resize((200, 200), Image.BICUBIC))
+        image = self.transform(Image.fromarray(self.pixels[index]).resize((200, 200), Image.BICUBIC))
+        return 0.5 * image + 0.2 * torch.randn_like(image)
 
 
 def up(inputs, outputs, stride=2, padding=1):
@@ -58,7 +59,7 @@ netD.apply(init).to(device)
 transform = transforms.Compose([transforms.Resize(64), transforms.ToTensor(), transforms.Normalize(0.5, 0.5)])
 loader = torch.utils.data.DataLoader(Blots(transform), batch_size=64, shuffle=True, num_workers=2)
 criterion = nn.BCELoss()
-optD = torch.optim.Adam(netD.parameters(), lr=2e-4, betas=(0.5, 0.999))
+optD = torch.optim.Adam(netD.parameters(), lr=5e-5, betas=(0.5, 0.999))
 optG = torch.optim.Adam(netG.parameters(), lr=2e-4, betas=(0.5, 0.999))
 
 for epoch in range(200):
