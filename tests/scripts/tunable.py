@@ -26,7 +26,7 @@ class Rows(Dataset):
 
     def __getitem__(self, index):
         if "slow" in traits:
-            time.sleep(0.004)
+            time.sleep(0.02)
         if "counting" in traits:  # Each worker would count for itself.
             index, self.read = self.read % len(images), self.read + 1
         return {"x": images[index] + self.shift, "labels": labels[index]}
@@ -161,7 +161,7 @@ def faulty():
         def forward(self, x):
             self.calls += 1
             is_fast = torch.is_autocast_enabled("cpu")
-            time.sleep(0.001 if is_fast else 0.008)
+            time.sleep(0.001 if is_fast else 0.02)
             fault = traits[0] if is_fast and self.calls > int(traits[1]) else None
             if fault == "crash":
                 raise RuntimeError("no kernel for this type")

@@ -36,9 +36,13 @@ def losses(tuner: Tuner, view: View) -> DrawnLosses:
         ]
         shown = [BASELINE, proof.changes, *sorted(harmful, key=len)[:1]]
     shown = [BASELINE, *shown[1:][1 - len(SERIES_INKS) :]]
+    # A faster set makes more steps, which have nothing to be compared with.
+    end = max(
+        [2, *(len(one.losses) for one in tuner.measurements if not one.changes), len(timed.get(BASELINE, ()))]
+    )
     curves, keys, caption = [], {}, []
     for index, changes in enumerate(shown):
-        values = max(latest.get(changes, np.empty(0)), timed.get(changes, np.empty(0)), key=len)
+        values = max(latest.get(changes, np.empty(0)), timed.get(changes, np.empty(0)), key=len)[:end]
         series = Series()
         series.extend(list(range(1, len(values) + 1)), values.tolist())
         curves.append(view.curve(series, index, series_ink(index)))
@@ -47,7 +51,6 @@ def losses(tuner: Tuner, view: View) -> DrawnLosses:
         caption.append(key)
     if not any(len(curve.x) for curve in curves):
         return DrawnLosses(Panel(name="Loss", why_empty="The baseline is starting…"), keys)
-    end = max(float(curve.x.max(initial=2)) for curve in curves)
     chart = Chart(curves=curves[::-1], x_range=(0, end), log=view.log)
     readings = [
         muted("the latest run of each set, smoothed" if view.smooth else "the latest run of each set")

@@ -5,8 +5,21 @@ from collections.abc import Sequence
 
 from gputui.analysis.tuning.measurement import BASELINE, Changes, Measurement
 from gputui.protocol.speedups import listed
-from gputui.report.text.lines import Line, Span, hanging, join, meter, muted, strong, table, text, wrap
-from gputui.trials.tune.live_trial import LiveTrial, TrialState
+from gputui.report.text.lines import (
+    Line,
+    Span,
+    fit,
+    hanging,
+    join,
+    meter,
+    muted,
+    pad,
+    strong,
+    table,
+    text,
+    wrap,
+)
+from gputui.trials.tune.live_trial import TrialState
 from gputui.trials.tune.result import TriedOutcome, TuneResult
 from gputui.trials.tune.tuner import Tuner
 from gputui.units import clock, milliseconds, number, plural, quantity
@@ -20,10 +33,11 @@ _OUTCOMES: dict[TriedOutcome, tuple[str, str]] = {
     "not_applicable": ("– does not apply", "muted"),
 }
 _STATES = {
-    TrialState.WARMING: "starting",
-    TrialState.WAITING: "waits for its turn",
-    TrialState.TIMED: "being timed",
+    TrialState.TIMED: text("● timed", "accent"),
+    TrialState.WARMING: muted("starting"),
+    TrialState.WAITING: muted("waiting"),
 }
+_STATE_CELLS, _LONGEST_HARM = 8, 90
 _WORTH_SAYING_S = 0.5
 
 
@@ -76,38 +90,35 @@ def sets_of(tuner: Tuner) -> list[Changes]:
 def sets_table(tuner: Tuner, keys: dict[Changes, Span], cells: int) -> list[Line]:
     """A row for each set. `keys` has the mark of its curve."""
     baseline_ms = _mean_ms([one for one in tuner.measurements if not one.changes])
-    rows = [[[], muted("step"), muted("gain"), muted("runs"), muted("speed-ups")]]
+    best = frozenset(tuner.result.speedups) if tuner.done else tuner.search.best
+    rows = [[[], muted("step"), muted("gain"), muted("runs"), [], muted("speed-ups")]]
     for changes in sets_of(tuner):
         trials = [one for one in tuner.measurements if one.changes == changes]
-        step_ms = _mean_ms(trials)
-        is_best = bool(changes) and changes == tuner.search.best
+        step_ms, ink = _mean_ms(trials), "good" if changes and changes == best else "text"
         gain = times(baseline_ms / step_ms) if baseline_ms and step_ms and changes else ""
-        name = strong(label(changes), "good") if is_best else text(label(changes))
+        name = text(label(changes).replace(",", " "), ink)
         rows.append(
             [
                 [keys.get(changes, Span(" "))],
                 text(milliseconds(step_ms) if step_ms else ""),
-                strong(gain, "good" if is_best else "text"),
+                strong(gain, ink),
                 muted(str(len(trials) or "")),
-                join([name, _remark(tuner, changes, trials)]),
+                [] if tuner.done else pad(_state(tuner, changes), _STATE_CELLS),
+                join([name, _harm(tuner, changes, trials)]),
             ]
         )
     return table(rows, cells, "lrrr")
 
 
-def _remark(tuner: Tuner, changes: Changes, trials: list[Measurement]) -> Line:
+def _harm(tuner: Tuner, changes: Changes, trials: list[Measurement]) -> Line:
     fault = tuner.search.evidence.faults.get(changes)
-    if reason := fault.reason if fault else next((one.failure for one in trials if one.failure), None):
-        return text(f"✗ {reason}", "bad")
-    running = [one for one in tuner.heats.running if one.request.changes == changes and one.state in _STATES]
-    foremost = max(running, key=lambda one: one.state.value, default=None)
-    return _state(foremost) if foremost else []
+    reason = fault.reason if fault else next((one.failure for one in trials if one.failure), None)
+    return fit(text(f"✗ {reason}", "bad"), _LONGEST_HARM) if reason else []
 
 
-def _state(trial: LiveTrial) -> Line:
-    if trial.state is TrialState.TIMED:
-        return text(f"● step {trial.run.steps_made:,}", "accent")
-    return muted(f"… {_STATES[trial.state]}")
+def _state(tuner: Tuner, changes: Changes) -> Line:
+    states = {one.state for one in tuner.heats.running if one.request.changes == changes}
+    return next((line for state, line in _STATES.items() if state in states), [])
 
 
 def _mean_ms(trials: Sequence[Measurement]) -> float | None:

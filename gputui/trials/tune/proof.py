@@ -14,6 +14,7 @@ USUAL_STEPS = 300
 FEWEST_PAIRS, USUAL_PAIRS = 2, 3
 _PAIRS_FOR_A_CLEAR_GAIN, _PAIRS_FOR_A_SMALL_GAIN = 4, 6
 _CLEAR_GAIN_IN_SPREADS = 5
+_WORTH_MORE_PAIRS = 1.1
 _LONG_STEPS, _LONG_RUN_S = 1000, 8.0
 """Short steps get a longer proof: so many, if the baseline makes them in so long."""
 _SHARE_TO_PLAN_ON = 0.85
@@ -58,23 +59,28 @@ class Proof:
         )
 
     def run(self, evidence: Evidence, bench: Bench, search_pace: Pace) -> Asking[None]:
-        """The number of pairs is set before the first one runs, so that luck cannot end it early."""
+        """The number of pairs is set beforehand, and doubled at most once. More looks would let luck in."""
         pairs, pace = self._plan(evidence, bench, search_pace)
+        yield from self._run_pairs(evidence, bench, pace, pairs)
+        ratio = self.ratio
+        if ratio and ratio.outcome == "unclear" and ratio.value > _WORTH_MORE_PAIRS:
+            yield from self._run_pairs(evidence, bench, pace, pairs)
+        if self.trials and not self.fault:
+            self.fault = fault_of(self.baselines, self.trials, screening=False)
+        self.is_over = True
+
+    def _run_pairs(self, evidence: Evidence, bench: Bench, pace: Pace, pairs: int) -> Asking[None]:
         timed_s = (evidence.step_ms(BASELINE) + evidence.step_ms(self.changes)) / 2000 * pace.steps
-        done = 0
-        while done < pairs and not (self.fault or self.baseline_failure):
-            count = min(max(bench.width // 2, 1), pairs - done)
+        while pairs and not (self.fault or self.baseline_failure):
+            count = min(max(bench.width // 2, 1), pairs)
             requests = []
-            for number in range(done, done + count):
+            for number in range(len(self.trials), len(self.trials) + count):
                 drawn = pace._replace(draw=next(self._draws))
                 # Every other pair runs backwards, so that drift favours neither side.
                 sides = (self.changes, BASELINE) if number % 2 else (BASELINE, self.changes)
                 requests += [TrialRequest(side, drawn) for side in sides]
-            done += count
+            pairs -= count
             self._add((yield Round("proving", requests, _LAST_MOMENTS_S, timed_s)), evidence)
-        if self.trials and not self.fault:
-            self.fault = fault_of(self.baselines, self.trials, screening=False)
-        self.is_over = True
 
     def _add(self, measurements: list[Measurement], evidence: Evidence) -> None:
         for pair in zip(measurements[::2], measurements[1::2], strict=True):

@@ -15,7 +15,7 @@ from gputui.protocol.speedups import SpeedUp, in_order, listed
 from gputui.trials.tune import candidates
 from gputui.trials.tune.evidence import SMALLEST_GAIN, Evidence
 from gputui.trials.tune.search import SpeedSearch
-from gputui.units import number, percent
+from gputui.units import percent
 
 TriedOutcome = Literal["kept", "no_gain", "changes_results", "failed", "not_applicable", "not_tried"]
 _CONFIDENCE_WITH_NO_PROOF = 0.95
@@ -151,9 +151,10 @@ def _row(search: SpeedSearch, name: SpeedUp, kept: Changes, result: TuneResult) 
     if proof and name in proof.changes and not kept:
         if not (proof.is_over and proof.ratio and proof.ratio.interval):
             return Tried(name, "not_tried", gain, f"{_why_it_ended(result)} before a gain was proved")
-        low, high = (number(end) for end in proof.ratio.interval)
+        low, high = (f"{end:.2f}" for end in proof.ratio.interval)
+        proved = listed(proof.changes) if len(proof.changes) > 1 else "it"
         gain = proof.ratio.value if len(proof.changes) == 1 else gain
-        return Tried(name, "no_gain", gain, f"fresh runs of {listed(proof.changes)} gave {low} to {high}")
+        return Tried(name, "no_gain", gain, f"{proved} gave {low} to {high} times in fresh runs")
     if name is SpeedUp.COMPILE and SpeedUp.CUDA_GRAPHS in kept:
         return Tried(name, "no_gain", gain, "cuda_graphs includes it, and is faster")
     is_slower = gain is not None and gain < 1 / SMALLEST_GAIN

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import VerticalScroll
+from textual.containers import Container, VerticalScroll
 
 from gputui.errors import UsageError
 from gputui.report.panels import tuning as charts
@@ -56,8 +56,9 @@ class TuneScreen(Page):
                 yield Lines(lambda cells: verdict_parts.stack(failed, cells), "Stack", classes="framed")
             if result.baseline_step_ms is None:
                 return
-            yield Lines(lambda cells: report.tried_table(result, cells), "Speed-ups", classes="framed")
-            yield curves
+            with Container(id="found"):
+                yield Lines(lambda cells: report.tried_table(result, cells), "Speed-ups", classes="framed")
+                yield curves
             if result.code:
                 yield Lines(self._code, "Or add these lines to the script", classes="framed")
             yield Lines(self._sets, "Trials", classes="framed")
