@@ -60,6 +60,7 @@ class LoaderReport(NamedTuple):
 class TrialReport(NamedTuple):
     warm_up_s: float
     """From the script's first optimizer to the end of the warm-up."""
+    compiles: bool
     compiling_steps: list[int]
     """The steps in which torch compiled something."""
     why_not: dict[str, str]

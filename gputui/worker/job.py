@@ -20,7 +20,7 @@ from gputui.protocol.requests import WHOLE_RUN_KINDS
 from gputui.protocol.stages import StageName
 from gputui.worker import devices, engines, training
 from gputui.worker.ranks import Ranks
-from gputui.workloads.base import CannotRun, Context, Measurement, Training
+from gputui.workloads.base import CannotRun, Context, Measuring, Training
 
 
 def run(config: Config, sender: Sender) -> int:
@@ -62,7 +62,7 @@ def _run(config: Config, sender: Sender) -> int:
     return 0
 
 
-def _build(context: Context) -> Training | Measurement:
+def _build(context: Context) -> Training | Measuring:
     schema, sender = schema_of(str(context.config.workload)), context.report
     params = msgspec.convert(context.config.params, schema.params)
     sender.stage(StageName.IMPORTING, "the workload")
@@ -70,14 +70,14 @@ def _build(context: Context) -> Training | Measurement:
     sender.stage(StageName.LOADING, "the workload")
     torch.manual_seed(context.config.params["seed"])
     started = time.perf_counter()
-    workload: Training | Measurement = module.build(params, context)
+    workload: Training | Measuring = module.build(params, context)
     torch.get_device_module(context.device).synchronize()
     if schema.traits.loads_a_model:
         sender.facts(Facts(model_load_s=time.perf_counter() - started))
     return workload
 
 
-def _measure(workload: Measurement, steps: int, clock: StepClock) -> None:
+def _measure(workload: Measuring, steps: int, clock: StepClock) -> None:
     with torch.inference_mode():
         while clock.steps < steps and not clock.saw_non_finite:
             workload.step(clock)

@@ -74,7 +74,7 @@ class Training:
     """More series for each step, from numbers that are already on the host."""
 
 
-class Measurement(Protocol):
+class Measuring(Protocol):
     """A workload that is not training. The worker calls `step` the number of times asked for."""
 
     def step(self, clock: StepClock) -> None:

@@ -61,11 +61,16 @@ def test_a_trial_leaves_no_bytecode_but_fills_the_caches_of_models(tmp_path, mon
     folder = project(tmp_path / "mine")
     (folder / "helper.py").write_text("")
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "new" / "cache"))
-    hub = f"{os.environ['HF_HOME']}/hub"
-    code = f"import helper, os; os.makedirs('{hub}/model'); open('{hub}/model/weights', 'w').write('1')"
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "new" / "cache"))
+    hub = tmp_path / "new" / "cache" / "hub"
+    code = f"""if True:
+        import helper, os, torch
+        os.makedirs('{hub}')
+        torch.hub.download_url_to_file('file://{folder}/notes.txt', '{hub}/weights', progress=False)
+        torch.save(1, '{hub}/checkpoint')
+    """
     assert guarded(folder, "-c", code) == ""
-    assert Path(hub, "model", "weights").read_text() == "1"
+    assert os.listdir(hub) == ["weights"]
 
 
 def test_the_trials_of_fit_neither_save_nor_resume(tmp_path, monkeypatch):

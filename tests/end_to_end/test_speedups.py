@@ -68,6 +68,14 @@ def test_workers_give_the_same_data_when_a_dataset_changes_or_is_read_twice_at_o
     assert sped_up("workers", "changing")[1] == sped_up(None, "changing")[1]
 
 
+def test_late_unfreezing_validation_and_copies_of_a_bare_rnn_work_as_they_do_bare():
+    verdict, lines = sped_up(SIMPLE, "odd")
+    assert said(lines, "late:") == "0 False"
+    assert any("first gradient late" in notice for notice in verdict["notices"])
+    _, _, by_hand = assert_the_pasted_code_trains_to_the_same_weights("bf16", "odd")
+    assert said(by_hand, "late:") == "0 False"
+
+
 def test_a_stream_that_does_not_share_itself_out_gets_no_workers():
     verdict, _ = sped_up("workers", "plain", "stream")
     assert verdict["environment"]["speedups"] == [] and "would repeat all of it" in verdict["notices"][0]

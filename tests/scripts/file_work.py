@@ -6,6 +6,7 @@ import json
 import logging
 import multiprocessing
 import os
+import pickle
 import shutil
 import sqlite3
 import subprocess
@@ -37,6 +38,8 @@ def plain():
         file.write("through")
     with open("shortcut", "a") as file:  # Through a link to a file.
         file.write("linked")
+    Path("/proc/self/cwd/doomed.txt").write_text("around")
+    print(pickle.loads(pickle.dumps([open, os.remove])) == [open, os.remove])
     os.truncate("data/b.txt", 1)
     os.chmod("data/b.txt", 0o600)
     os.close(os.open("raw.bin", os.O_WRONLY | os.O_CREAT))
@@ -104,6 +107,7 @@ def plain():
 
 def libraries():
     import numpy as np
+    import pandas
     import torch
     from safetensors.torch import load_file, save_file
     from tokenizers import Tokenizer, models
@@ -119,6 +123,12 @@ def libraries():
     torch.jit.save(torch.jit.trace(torch.nn.ReLU(), torch.ones(1)), "kept.txt")
     torch.jit.trace(torch.nn.ReLU(), torch.ones(1)).save("doomed.txt")
     print([torch.jit.load(name)(torch.ones(1)) for name in ("best.txt", "kept.txt", "doomed.txt")])
+    torch.jit.trace(torch.relu, torch.ones(1)).save("data/a.txt")
+    torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(1),)), "out/program.pt2")
+    pandas.DataFrame({"a": [1]}).to_parquet("data/b.txt")
+    print(
+        torch.export.load("out/program.pt2").module()(torch.ones(1)), pandas.read_parquet("data/b.txt").shape
+    )
     np.save("out/array", np.ones(2))
     np.ones(2).tofile("target.txt")
     print(np.load("out/array.npy"), np.fromfile("target.txt"))

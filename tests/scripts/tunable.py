@@ -4,6 +4,7 @@ import copy
 import os
 import sys
 import time
+import types
 
 import torch
 from torch import nn
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 style, *traits = sys.argv[1:]
 device = "cuda" if "cuda" in traits else "cpu"
 steps = 24 if "short" in traits else 100_000
+scale = 1
 torch.manual_seed(0)
 images = torch.randn(96, 3, 8, 8)
 labels = (images.mean((1, 2, 3)) > 0).long()
@@ -19,7 +21,7 @@ labels = (images.mean((1, 2, 3)) > 0).long()
 
 class Rows(Dataset):
     def __init__(self):
-        self.shift, self.read = 0, 0
+        self.transforms, self.read = [types.SimpleNamespace(shift=0)], 0
 
     def __len__(self):
         return len(images)
@@ -29,7 +31,7 @@ class Rows(Dataset):
             time.sleep(0.02)
         if "counting" in traits:  # Each worker would count for itself.
             index, self.read = self.read % len(images), self.read + 1
-        return {"x": images[index] + self.shift, "labels": labels[index]}
+        return {"x": scale * images[index] + self.transforms[0].shift, "labels": labels[index]}
 
 
 class Stream(IterableDataset):
@@ -99,15 +101,17 @@ def report(model, optimizer, kept):
 
 def changing():
     """It changes its dataset between epochs, and starts a second pass in the middle of one."""
-    loader, model = make_loader(), Net()
+    global scale
+    rows, model = Rows(), Net()
+    loader = DataLoader(torch.utils.data.Subset(rows, range(96)), batch_size=4)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
-    for epoch in range(3):
-        loader.dataset.shift, seen = epoch, []
+    for epoch in range(4):
+        rows.transforms[0].shift, scale, seen = epoch > 0, 1 + (epoch > 1), []
         for index, batch in enumerate(loader):
             model(**batch)["loss"].backward()
             optimizer.step()
             seen.append(batch["x"].sum().item())
-            if index == 5:
+            if (epoch, index) == (3, 5):
                 next(iter(loader))
         print("epoch", len(seen), round(sum(seen), 1))
 
@@ -150,6 +154,33 @@ def lightning():
     options = {"accelerator": device, "devices": devices, "strategy": strategy, "enable_progress_bar": False}
     L.Trainer(max_steps=steps, **options).fit(model, loader)
     print("weights:", sum(weight.sum().item() for weight in model.parameters()))
+
+
+def odd():
+    """What scripts do late or rarely, and a short trial would not see."""
+
+    class Marker(Net):
+        def forward(self, batch):
+            batch["logits"] = super().forward(batch["x"])
+            return batch["logits"]
+
+    recurrent, model = nn.GRU(8, 8), Marker()
+    model.conv.requires_grad_(False)
+    optimizer = torch.optim.SGD([*model.parameters(), *recurrent.parameters()], 1e-3, momentum=0.9)
+    for step, batch in enumerate(make_loader()):
+        model.conv.requires_grad_(step > 14)
+        optimizer.zero_grad()
+        model(batch)
+        (batch["logits"].float().sum() + recurrent(batch["x"][0])[0].sum()).backward()
+        optimizer.step()
+    validation = make_loader()
+    next(iter(validation))
+    twin = copy.deepcopy(recurrent)
+    for weight in twin.parameters():
+        weight.data.zero_()
+    torch.save(recurrent, "whole.pt")
+    print("late:", validation.num_workers, twin(images[0])[0].any().item())
+    print("weights:", sum(weight.sum().item() for weight in recurrent.parameters()))
 
 
 def faulty():

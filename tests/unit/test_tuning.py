@@ -9,7 +9,7 @@ from gputui.analysis.tuning import agreement, same_data, steady
 from gputui.errors import UsageError
 from gputui.protocol.speedups import SpeedUp
 from gputui.protocol.trials import LoaderReport, Pace, TrialReport
-from gputui.trials.tune.tuner import check_guardable
+from gputui.trials.tune.guardable import check_guardable
 from support.simulation import Script, outcomes, product, rough_losses, smooth_losses, tune
 
 ALL = " ".join(SpeedUp)
@@ -168,7 +168,9 @@ def test_augmented_samples_may_differ():
 def times(step_ms, loaders=(), compiling=(), steps=60):
     step_ms = np.array(step_ms, float)
     step_ms[:6] = 5000  # The warm-up, and the wait for the turn.
-    return steady.times(step_ms, TrialReport(2.0, list(compiling), {}, "", list(loaders)), Pace(steps, 0, 9))
+    return steady.times(
+        step_ms, TrialReport(2.0, True, list(compiling), {}, "", list(loaders)), Pace(steps, 0, 9)
+    )
 
 
 @pytest.mark.parametrize("steps", [32, 61, 75, 300])
@@ -199,3 +201,19 @@ def test_a_command_that_shuts_the_guard_out_is_refused(command):
         check_guardable(command.split())
     check_guardable(["sh", "-c", "PYTHONPATH=.:$PYTHONPATH python a.py -I"])
     check_guardable(["python", "-u", "a.py", "-E"])
+
+
+def test_so_is_a_shell_script_that_replaces_the_path(tmp_path):
+    (tmp_path / "run.sh").write_text(
+        "# PYTHONPATH=old\nexport PYTHONPATH=$(pwd):${PYTHONPATH}\npython a.py\n"
+    )
+    check_guardable(["bash", "run.sh"])
+    (tmp_path / "run.sh").write_text("export PYTHONPATH=$(pwd)\npython a.py\n")
+    with pytest.raises(UsageError, match=r"run\.sh replaces PYTHONPATH"):
+        check_guardable(["bash", "run.sh"])
+
+
+def test_a_suspect_is_cleared_if_the_fault_comes_again_without_it():
+    script = Script("workers bf16", product(workers=1.7, bf16=1.5), 0.01, diverging("workers", 250))
+    found = outcomes(tune(script, seed=0)[0])
+    assert (found["bf16"], found["workers"]) == ("not_tried", "changes_results")

@@ -33,6 +33,7 @@ class Measurement:
     """From its launch to the end of its warm-up."""
     one_off_s: float = 0
     """What its first steps and all compiling took, beyond the time of usual steps."""
+    compiles: bool = False
     peak_gb: float | None = None
     data_share: float = 0
     why_not: dict[str, str] = field(default_factory=dict)
@@ -81,6 +82,7 @@ def measured(
         loaders=report.loaders,
         start_s=start_s,
         one_off_s=times.one_off_s,
+        compiles=report.compiles,
         peak_gb=verdict.metrics.peak_mem_gb,
         data_share=_data_share(run),
         why_not=report.why_not,

@@ -10,7 +10,9 @@ import os
 import posix
 import stat
 import sys
+import tempfile
 from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from gputui.probe.guard.listing import Listing
@@ -52,26 +54,47 @@ def redirect(overlay: Overlay, temporary: str) -> None:
         replacements[name] = functools.partial(files.look, name)
     for name in ("chmod", "chown", "utime", "truncate", "setxattr", "removexattr", "mkfifo"):
         replacements[name] = functools.partial(files.change, name)
+    stand_ins: dict[Any, _StandIn] = {_open: _StandIn(io, "open", files.open_file)}
+    builtins.open = stand_ins[_open]
     for name, replacement in replacements.items():
         if original := getattr(os, name, None):
-            setattr(os, name, stand_in := _like(original, replacement))
+            stand_ins[original] = _StandIn(os, name, replacement)
             for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
                 if original in able:
-                    able.add(stand_in)
-    builtins.open = io.open = _like(_open, files.open_file)
+                    able.add(stand_ins[original])
     _put_temporary_files_in(temporary)
+    _replace_the_kept_ones(stand_ins)
     sys.addaudithook(files.refuse_a_real_write)
 
 
-def _like(original: Any, function: Callable[..., Any]) -> Any:
-    """A partial, since a function would become a method where a class holds it, and a builtin does not."""
-    return functools.update_wrapper(functools.partial(function), original)
+class _StandIn:
+    """It takes a builtin's place. Like that, it is pickled by its name and does not become a method."""
+
+    def __init__(self, module: ModuleType, name: str, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, getattr(module, name))
+        self._function, self._name, self.__module__ = function, name, module.__name__
+        setattr(module, name, self)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self._function(*arguments, **options)
+
+    def __reduce__(self) -> str:
+        return self._name
+
+
+def _replace_the_kept_ones(stand_ins: dict[Any, _StandIn]) -> None:
+    """For classes that have taken the functions before now, as when a .pth file imports their module."""
+    for module, name in (("pathlib", "_NormalAccessor"), ("tempfile", "_TemporaryFileCloser")):
+        owner = getattr(sys.modules.get(module), name, None)
+        for key, member in list(vars(owner).items()) if owner else ():
+            if isinstance(member, BuiltinFunctionType):
+                setattr(owner, key, stand_ins.get(member, member))
+            elif isinstance(member, FunctionType) and member.__defaults__:
+                member.__defaults__ = tuple(stand_ins.get(one, one) for one in member.__defaults__)
 
 
 def _put_temporary_files_in(folder: str) -> None:
     """Compiled libraries write to them too, so they must be real. `gettempdir` stays, as caches lie there."""
-    import tempfile  # Only now, as it keeps the `os.unlink` that it finds.
-
     sanitize, usual = vars(tempfile)["_sanitize_params"], tempfile.gettempdir()
 
     def sanitize_params(prefix: Any, suffix: Any, dir: Any) -> Any:

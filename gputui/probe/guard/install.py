@@ -9,7 +9,6 @@ from gputui.probe import link
 from gputui.probe.boot import AfterImport
 from gputui.probe.guard import files, libraries, trackers
 from gputui.probe.guard.overlay import Overlay
-from gputui.probe.guard.shared import shared_places
 from gputui.protocol import variables
 from gputui.protocol.trials import Orders
 
@@ -17,7 +16,7 @@ from gputui.protocol.trials import Orders
 def install() -> None:
     scratch = os.path.dirname(os.environ[variables.PIPE])
     run_folder = Orders.decoded(os.environ[variables.TRIAL]).folder
-    overlay = Overlay(link.beside_the_pipe("overlay"), [scratch, run_folder, *shared_places()])
+    overlay = Overlay(link.beside_the_pipe("overlay"), [scratch, run_folder])
     files.redirect(overlay, temporary=link.beside_the_pipe("tmp"))
     os.environ["WANDB_MODE"] = "disabled"
     hooks = {**libraries.hooks(overlay), **trackers.hooks(link.beside_the_pipe("mlflow"))}

@@ -6,33 +6,40 @@ import functools
 import os
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from gputui.probe.guard.overlay import Overlay
 
 
 class _Opener(NamedTuple):
     name: str
-    """Within its module, with a dot after a class."""
+    """As its module would write it."""
     position: int
     keyword: str
     """With `position`, the argument that is the path."""
-    writes: bool
+    writes: bool | None
+    """None if the argument after the path is a mode that says so."""
 
 
 _BY_MODULE = {
     "torch.serialization": [
-        _Opener("_open_zipfile_writer_file.__init__", 1, "name", True),
+        _Opener("torch._C.PyTorchFileWriter.__init__", 1, "file_name", True),
+        _Opener("torch._C.PyTorchFileReader.__init__", 1, "file_name", False),
+        _Opener("torch._C.ScriptModule.save", 1, "filename", True),
+        _Opener("torch._C.ScriptFunction.save", 1, "filename", True),
+        _Opener("torch._C._autograd._ProfilerResult.save", 1, "path", True),
         _Opener("load", 0, "f", False),
     ],
-    "torch.jit._script": [_Opener("RecursiveScriptModule.save", 1, "f", True)],
-    "torch.jit._serialization": [_Opener("save", 1, "f", True), _Opener("load", 0, "f", False)],
-    "torch.jit._trace": [_Opener("TopLevelTracedModule.save", 1, "f", True)],
+    "torch.jit._serialization": [_Opener("load", 0, "f", False)],
+    "pyarrow.parquet.core": [
+        _Opener("ParquetWriter.__init__", 1, "where", True),
+        _Opener("read_table", 0, "source", False),
+    ],
     "safetensors": [
         _Opener("serialize_file", 1, "filename", True),
         _Opener("safe_open", 0, "filename", False),
     ],
-    "pyarrow": [_Opener("memory_map", 0, "path", False)],
+    "pyarrow": [_Opener("memory_map", 0, "path", None), _Opener("OSFile", 0, "path", None)],
     "tokenizers": [_Opener("Tokenizer.save", 1, "path", True)],
 }
 
@@ -48,31 +55,42 @@ def hooks(overlay: Overlay) -> dict[str, Callable[[ModuleType], object]]:
 
 def _redirect_all(overlay: Overlay, openers: list[_Opener], module: ModuleType) -> None:
     for opener in openers:
-        *classes, name = opener.name.split(".")
-        owner: Any = getattr(module, classes[0], None) if classes else module
+        *path, name = opener.name.split(".")
+        owner: Any = module
+        for part in path:
+            owner = getattr(owner, part, None)
         if hasattr(owner, name):
             setattr(owner, name, _redirected(overlay, opener, getattr(owner, name)))
 
 
 def _redirected(overlay: Overlay, opener: _Opener, original: Any) -> Any:
-    def moved(path: Any) -> Any:
-        if not isinstance(path, (str, os.PathLike)):
+    def moved(path: Any, mode: Any) -> Any:
+        if not isinstance(path, (str, os.PathLike)) or "://" in os.fspath(path):
             return path
         name = overlay.name_of(path)
-        place = overlay.place_to_write(name, keep=False) if opener.writes else overlay.place_of(name)
+        if opener.writes or (opener.writes is None and set(mode) & set("wa+")):
+            return overlay.place_to_write(name, keep=opener.writes is None and "w" not in mode)
         # torch.load goes by a file's ending, which a link's target may lack.
-        return path if place == name and not opener.writes else place
+        return path if (place := overlay.place_of(name)) == name else place
 
     @functools.wraps(original, updated=())
     def call(*arguments: Any, **options: Any) -> Any:
-        given = list(arguments)
-        if len(given) > opener.position:
-            given[opener.position] = moved(given[opener.position])
+        given, position = list(arguments), opener.position
+        mode = given[position + 1] if len(given) > position + 1 else options.get("mode", "r")
+        if len(given) > position:
+            given[position] = moved(given[position], mode)
         elif opener.keyword in options:
-            options[opener.keyword] = moved(options[opener.keyword])
+            options[opener.keyword] = moved(options[opener.keyword], mode)
         return original(*given, **options)
 
-    return call
+    return _class_for(original, call) if isinstance(original, type) else call
+
+
+def _class_for(original: type, make: Callable[..., Any]) -> type:
+    """A class whose instances are the original's, so that it serves in `isinstance` and in annotations."""
+    kind = type("StandIn", (type,), {"__instancecheck__": lambda _, one: isinstance(one, original)})
+    members = {"__new__": lambda _, *arguments, **options: make(*arguments, **options)}
+    return cast(type, kind(original.__name__, (), members))
 
 
 def _redirect_sqlite(overlay: Overlay, module: ModuleType) -> None:

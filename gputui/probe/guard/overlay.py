@@ -11,14 +11,16 @@ from __future__ import annotations
 import errno
 import os
 import posix
+import re
 import stat
 from collections.abc import Iterable
 from hashlib import sha1
 from typing import Any
 
-from gputui.probe.guard.shared import is_a_cache
+from gputui.probe.guard.shared import Caches
 
 _DEVICES = ("/dev/", "/proc/", "/sys/")
+_LEADS_TO_FILES = re.compile(r"/dev/shm|/proc/[^/]+/(cwd|root)")
 _MOST_LINKS = 40
 _COPY_BYTES = 1 << 20
 
@@ -39,6 +41,8 @@ class Overlay:
     """It calls posix, whose functions stay as they are when those of os are replaced."""
 
     def __init__(self, folder: str, shared: Iterable[str]) -> None:
+        """`shared` are gputui's own folders, which the trial really writes to."""
+        self._caches = Caches()
         folder = os.path.realpath(folder)
         self._written, self._deleted = f"{folder}/written", f"{folder}/deleted"
         self._shared = tuple(os.path.realpath(place) + "/" for place in shared)
@@ -85,7 +89,9 @@ class Overlay:
 
     def is_shared(self, name: str) -> bool:
         """Whether the trial may really change it."""
-        return (name + "/").startswith(self._shared) or _is_a_device(name) or is_a_cache(name)
+        return (
+            (name + "/").startswith(self._shared) or _is_a_device(name) or self._caches.takes_this_write(name)
+        )
 
     # Reading
 
@@ -146,7 +152,7 @@ class Overlay:
     def _make_shared_parents(self, name: str) -> None:
         """A cache may lie in a folder that the trial has made, and so is not really there."""
         parent = os.path.dirname(name)
-        if not self.is_shared(parent) and stat.S_ISDIR(self.mode(parent)):
+        if not mode_of(parent) and stat.S_ISDIR(self.mode(parent)):
             _make_folders(parent)
 
     def remove(self, name: str) -> None:
@@ -181,7 +187,7 @@ class Overlay:
 
 
 def _is_a_device(path: str) -> bool:
-    return path.startswith(_DEVICES) and not path.startswith("/dev/shm")
+    return path.startswith(_DEVICES) and not _LEADS_TO_FILES.match(path)
 
 
 def _make_folders(path: str) -> None:

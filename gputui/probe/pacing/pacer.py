@@ -21,7 +21,7 @@ from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 from gputui.probe import exits, link
 from gputui.probe.pacing import seeds
 from gputui.probe.pacing.samples import LoaderLog, ready_batches
-from gputui.probe.patches import call_uncompiled, never_compiled
+from gputui.probe.patches import call_uncompiled, loop, never_compiled
 from gputui.probe.speedups.applier import Applier
 from gputui.probe.watcher import watcher
 from gputui.protocol.trials import FINISHED, GO, REPORT, WAITING, WARM_STEPS, Pace, TrialReport
@@ -199,6 +199,7 @@ class Pacer:
             return
         report = TrialReport(
             warm_up_s=self._warm_up_s,
+            compiles=loop.habits.compiles,
             compiling_steps=sorted(self._compiling_steps),
             why_not={str(one): reason for one, reason in self._applier.why_not().items()},
             code=self._code,

@@ -46,6 +46,8 @@ class Applier:
         self._applicable: set[SpeedUp] = set()
         self._reasons: dict[SpeedUp, str] = {}
         self._met: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._sources: set[tuple[int, int]] = set()
+        """Those of the loaders that were read as training began. A script may make new ones each epoch."""
         self._finder = ModelFinder(functools.partial(_safely, self._meet_model), self._refuse_model)
         self._updates_left = _UPDATES_TO_MEET_ALL
         self._has_said_what_is_left_out = False
@@ -78,8 +80,11 @@ class Applier:
 
     def _meet_loader(self, loader: Any) -> None:
         # An evaluation's loader is left alone, as a short trial may never have seen it.
-        if id(loader) not in self._met and torch.is_grad_enabled() and not link.in_data_worker():
+        source = datasets.source_of(loader)
+        is_for_training = torch.is_grad_enabled() and (self._updates_left > 0 or source in self._sources)
+        if id(loader) not in self._met and is_for_training and not link.in_data_worker():
             self._met[id(loader)] = loader
+            self._sources.add(source)
             for module in self._apply(table.FOR_LOADERS, loader):
                 self.recipe.add_object(loader, module)
         datasets.before_a_pass(loader)

@@ -60,6 +60,7 @@ class Recipe:
             [line for part in parts for line in part.before],
             [line for part in parts for line in part.after],
         )
+        self._models = [one for one in _alive(self._models) if one.target() is not route.model]
         self._models.append(_Model(weakref.ref(route.model), tuple(body)))
 
     def code(self) -> str:

@@ -1,30 +1,46 @@
 """What keeps the data the same when a loader gets workers.
 
 A worker has its own copy of the dataset, and workers that stay all feed one iterator. So a loader gets new
-workers if the script has changed its dataset, or starts a second pass while it still reads the first.
+workers if the script has changed its dataset, or starts a second pass while it still reads the first. After a
+long epoch it gets them in any case, as that costs little and no change can then be missed.
 """
 
 from __future__ import annotations
 
-import itertools
 import sys
+import time
 import weakref
-import zlib
-from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Subset
 
-_MOST_LOOKED_AT = 200
-"""Of a long list or a large array, so many evenly spread items stand for all."""
-_DEEPEST = 4
+from gputui.probe.speedups import snapshots
+
+_LONG_EPOCH_S = 20
 _REFERENCES_TO_A_DROPPED_ITERATOR = 2
 """The loader's, and the argument of `getrefcount`."""
 
-_states: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
-"""For each loader that was given workers, its dataset's state when its latest pass began."""
-_renewed: weakref.WeakSet[Any] = weakref.WeakSet()
+
+@dataclass
+class _History:
+    state: object = None
+    """That of the dataset when the latest pass began."""
+    began_at: float = 0
+    kept: bool = False
+    renewed: bool = False
+
+
+_histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
+
+
+def source_of(loader: Any) -> tuple[int, int]:
+    """The same for two loaders that make their batches by the same code."""
+    dataset = loader.dataset
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    return id(dataset), id(loader.collate_fn)
 
 
 def shards_itself(dataset: Any) -> bool:
@@ -36,24 +52,32 @@ def shards_itself(dataset: Any) -> bool:
 
 def is_on_a_gpu(dataset: Any) -> bool:
     """A forked worker could not read it there."""
-    return any(isinstance(part, torch.Tensor) and not part.is_cpu for part in _parts(dataset))
+    return any(isinstance(part, torch.Tensor) and not part.is_cpu for part in snapshots.parts([dataset]))
 
 
-def keep_workers_true(loader: Any) -> None:
-    _states[loader] = None
+def renew_workers_when_needed(loader: Any) -> None:
+    _histories[loader] = _History()
 
 
-def needed_new_workers(loader: Any) -> bool:
-    return loader in _renewed
+def kept_its_workers(loader: Any) -> bool:
+    """Whether they have stayed from one epoch to the next, and never had to go."""
+    history = _histories.get(loader)
+    return history is not None and history.kept and not history.renewed
 
 
 def before_a_pass(loader: Any) -> None:
-    if loader not in _states:
+    history = _histories.get(loader)
+    if history is None:
         return
-    before, _states[loader] = _states[loader], _state(loader)
-    if loader._iterator is not None and (before != _states[loader] or _is_still_read(loader)):
-        loader._iterator = None
-        _renewed.add(loader)
+    state, now = snapshots.state_of([loader.dataset, loader.collate_fn]), time.monotonic()
+    if loader._iterator is not None:
+        if state != history.state or _is_still_read(loader):
+            loader._iterator, history.renewed = None, True
+        elif now - history.began_at > _LONG_EPOCH_S:
+            loader._iterator = None
+        else:
+            history.kept = history.kept or loader._iterator._num_yielded > 1
+    history.state, history.began_at = state, now
 
 
 def _is_still_read(loader: Any) -> bool:
@@ -63,41 +87,3 @@ def _is_still_read(loader: Any) -> bool:
         return bool(loader._iterator._num_yielded < len(loader))
     except TypeError:  # It has no length.
         return bool(loader._iterator._tasks_outstanding)
-
-
-def _state(loader: Any) -> list[object]:
-    return [_summary(part) for root in (loader.dataset, loader.collate_fn) for part in _parts(root)]
-
-
-def _parts(value: Any, depth: int = 0) -> Iterator[Any]:
-    """A value, and a sample of what it holds."""
-    yield value
-    if depth == _DEEPEST or _is_an_array(value):
-        return
-    if isinstance(value, (list, tuple)):
-        inner = list(value[:: len(value) // _MOST_LOOKED_AT + 1])
-    elif isinstance(value, dict):
-        inner = list(itertools.islice(value.values(), _MOST_LOOKED_AT))
-    else:
-        is_looked_into = depth < 2 or isinstance(value, Dataset)
-        inner = list(getattr(value, "__dict__", {}).values()) if is_looked_into else []
-    is_long = len(inner) > 20 and isinstance(value, (list, tuple, dict))
-    for one in inner:
-        # A dataset inside another is as near to the loader as that one.
-        yield from _parts(one, 1 if isinstance(one, Dataset) and depth < 3 and not is_long else depth + 1)
-
-
-def _is_an_array(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) or type(value).__name__ == "ndarray"
-
-
-def _summary(value: Any) -> object:
-    if isinstance(value, (int, float, str, bytes)):
-        return repr(value)
-    if isinstance(value, (list, tuple, dict)):
-        return id(value), len(value)
-    if isinstance(value, torch.Tensor):
-        return id(value), 0 if value.is_inference() else value._version
-    if _is_an_array(value) and value.size:
-        return id(value), zlib.crc32(value.flat[:: value.size // _MOST_LOOKED_AT + 1].tobytes())
-    return id(value)

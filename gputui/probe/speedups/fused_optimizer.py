@@ -19,6 +19,8 @@ def why_not(optimizer: Any) -> str | None:
     if any(group.get("differentiable") or torch.is_tensor(group["lr"]) for group in groups):
         return "the optimizer is differentiable, or its learning rate is a tensor"
     weights = [weight for group in groups for weight in group["params"]]
+    if any(group.get("momentum") for group in groups) and _some_start_later(weights):
+        return "fused SGD with momentum raises if a weight gets its first gradient late"
     if not all(map(_can_be_fused, weights)):
         return "some weights are sparse, complex or sharded, or on neither a CPU nor an NVIDIA GPU"
     return None
@@ -51,6 +53,11 @@ def _is_torchs(optimizer: Any) -> bool:
     """A subclass with a `step` of its own may not know of the fused form."""
     step = inspect.unwrap(type(optimizer).step)
     return any(step is inspect.unwrap(kind.step) for kind in _HAVE_ONE)
+
+
+def _some_start_later(weights: list[torch.Tensor]) -> bool:
+    """Under Lightning, no weight has a gradient yet when the update begins."""
+    return len({(weight.requires_grad, weight.grad is None) for weight in weights}) > 1
 
 
 def _can_be_fused(weight: torch.Tensor) -> bool:

@@ -26,7 +26,7 @@ class ModelFinder:
         """`found` gets each model and the arguments of its first call. `refused` gets a reason."""
         self._found, self._refused = found, refused
         self._original: Any = Module.__call__
-        self._seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._seen: weakref.WeakValueDictionary[tuple[int, str], Any] = weakref.WeakValueDictionary()
         self._passed_through: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._calls_left = 0
         self._running = threading.local()
@@ -37,16 +37,18 @@ class ModelFinder:
             self._running.model = True
             self._update()
             try:
-                if id(module) not in self._seen and torch.is_grad_enabled():
+                if _key(module) not in self._seen and torch.is_grad_enabled():
                     is_in_compiled_code = _is_in_compiled_code()
-                    call_uncompiled(lambda: self._add(module, (arguments, options), is_in_compiled_code))
+                    call_uncompiled(
+                        lambda: self._add(module, [*arguments, *options.values()], is_in_compiled_code)
+                    )
                 return self._original(module, *arguments, **options)
             finally:
                 self._running.model, self._calls_left = False, self._calls_left - 1
                 self._update()
 
         self._stand_in = never_compiled(__call__)
-        for method in (ModelFinder._is_a_model, ModelFinder._update, _is_in_compiled_code):
+        for method in (ModelFinder._is_a_model, ModelFinder._update, _key, _is_in_compiled_code):
             never_compiled(method, with_callees=method is not _is_in_compiled_code)
 
     def look(self) -> None:
@@ -69,8 +71,6 @@ class ModelFinder:
             return False
         if id(module) in self._passed_through:
             return False
-        if id(module) in self._seen:
-            return True
         if _only_passes_calls_on(module):
             self._passed_through[id(module)] = module
             return False
@@ -78,11 +78,16 @@ class ModelFinder:
         return weight is not None and not weight.is_meta and not link.in_data_worker()
 
     def _add(self, model: Any, arguments: Any, is_in_compiled_code: bool) -> None:
-        self._seen[id(model)] = model
+        self._seen[_key(model)] = model
         if reason := _why_out_of_reach(model, is_in_compiled_code):
             self._refused(reason)
         else:
             self._found(model, arguments)
+
+
+def _key(model: Any) -> tuple[int, str]:
+    """A script may try its model on the CPU, and then move it."""
+    return id(model), next(Module.parameters(model)).device.type
 
 
 def _is_in_compiled_code() -> bool:

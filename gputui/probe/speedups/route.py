@@ -18,8 +18,11 @@ Change = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Route:
-    def __init__(self, model: Any, arguments: Any) -> None:
-        """`arguments` are those of the call in which the model was found."""
+    def __init__(self, model: Any, arguments: list[Any]) -> None:
+        """`arguments` are the values that the model was given in the call in which it was found."""
+        for slot in ("forward", "_compiled_call_impl"):  # It has been found before, on another device.
+            if isinstance(earlier := vars(model).get(slot), _Detour):
+                setattr(model, slot, earlier.replaced)
         self.model, self.arguments = model, arguments
         self.weights = list(model.parameters())
         self.device_type: str = self.weights[0].device.type
@@ -27,12 +30,12 @@ class Route:
         """Whether it is what torch.compile has returned to the script."""
         self.script_compiles = self.is_a_wrapper or vars(model).get("_compiled_call_impl") is not None
         self.is_compiled_here = False
-        # `Module.compile` also sets _compiled_call_impl, which torch leaves out of copies and pickles.
+        # `Module.compile` also sets _compiled_call_impl.
         self._slot = "forward" if self.is_a_wrapper else "_compiled_call_impl"
         self._source = self._slot if self.script_compiles else "_call_impl"
-        self._plain = getattr(model, self._source)
-        self._trains_in_eval_mode = not model.training
-        self.fast: Callable[..., Any] = self._plain
+        self.plain = getattr(model, self._source)
+        self.trains_in_eval_mode = not model.training
+        self.fast: Callable[..., Any] = self.plain
         self.input_changes: list[Change] = []
         self.output_changes: list[Change] = []
 
@@ -48,38 +51,67 @@ class Route:
 
     def take(self) -> None:
         """Sends the model's training calls this way from now on."""
-        model, plain, fast, any_mode = self.model, self._plain, self.fast, self._trains_in_eval_mode
-        input_changes, output_changes = self.input_changes, self.output_changes
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if not ((any_mode or model.training) and torch.is_grad_enabled()):
-                return plain(*args, **kwargs)
-            for change in input_changes:
-                args, kwargs = changed((args, kwargs), change)
-            output = fast(*args, **kwargs)
-            for change in output_changes:
-                output = changed(output, change)
-            return output
-
-        setattr(model, self._slot, never_compiled(call))
+        self.arguments, self.weights = [], []
+        setattr(self.model, self._slot, _Detour(self, vars(self.model).get(self._slot)))
 
     def by_hand(self, setup: list[str], before: list[str], after: list[str]) -> list[str]:
         """The body of a function that does what `take` does, around the speed-ups' own lines."""
-        trains = "model.training and torch.is_grad_enabled()"
-        return [
-            f"plain = fast = model.{self._source}",
-            *setup,
-            "",
-            "def call(*args, **kwargs):",
-            "    if not torch.is_grad_enabled():" if self._trains_in_eval_mode else f"    if not ({trains}):",
+        trains = "(model.training and torch.is_grad_enabled())"
+        call = [
+            f"    if not {'torch.is_grad_enabled()' if self.trains_in_eval_mode else trains}:",
             "        return plain(*args, **kwargs)",
             *(f"    {line}" for line in before),
             "    output = fast(*args, **kwargs)",
             *(f"    {line}" for line in after),
             "    return output",
-            "",
-            f"model.{self._slot} = call  # Copies and checkpoints leave this out.",
         ]
+        start = [f"plain = fast = model.{self._source}", *setup, ""]
+        if self.is_a_wrapper or _torch_leaves_it_out_of_copies(self.model):
+            ending = f"model.{self._slot} = call  # Copies and checkpoints leave this out."
+            return [*start, "def call(*args, **kwargs):", *call, "", ending]
+        return [
+            *start,
+            "class Call:",
+            "    def __call__(self, *args, **kwargs):",
+            *(f"    {line}" for line in call),
+            "",
+            "    def __reduce__(self):  # Copies and checkpoints leave it out.",
+            "        return type(None), ()",
+            "",
+            f"model.{self._slot} = Call()",
+        ]
+
+
+class _Detour:
+    """What a model's calls go to. In a copy or a pickle it is None, or the copy would run the original."""
+
+    def __init__(self, route: Route, replaced: Any) -> None:
+        self._route, self.replaced = route, replaced
+
+    @never_compiled
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        route = self._route
+        if not ((route.trains_in_eval_mode or route.model.training) and torch.is_grad_enabled()):
+            return route.plain(*args, **kwargs)
+        # Not inside a container, which the model may write to.
+        for change in route.input_changes:
+            args = tuple(change(one) if torch.is_tensor(one) else one for one in args)
+            kwargs = {name: change(one) if torch.is_tensor(one) else one for name, one in kwargs.items()}
+        output = route.fast(*args, **kwargs)
+        for change in route.output_changes:
+            output = changed(output, change)
+        return output
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+
+def _torch_leaves_it_out_of_copies(model: Any) -> bool:
+    """A LightningModule or an LSTM decides for itself what a copy gets."""
+    kinds = type(model).__mro__
+    own = kinds[: kinds.index(torch.nn.Module)]
+    ways = ("__getstate__", "__deepcopy__", "__reduce__", "__reduce_ex__")
+    return not any(way in vars(kind) for kind in own for way in ways)
 
 
 def changed(value: Any, change: Change) -> Any:

@@ -26,18 +26,22 @@ def why_not(loader: Any) -> str | None:
 
 
 def apply(loader: Any) -> None:
+    if not loader.persistent_workers:
+        datasets.renew_workers_when_needed(loader)
     # DataLoader refuses to have some of these set once it is made.
     vars(loader).update(_settings(loader), _iterator=None)
-    datasets.keep_workers_true(loader)
 
 
 def by_hand(loader: Any) -> list[str]:
-    return [f"vars({{name}}).update({arguments(loader)})"]
+    lines = [f"vars({{name}}).update({arguments(loader)})"]
+    if datasets.kept_its_workers(loader):
+        lines.insert(0, "# Leave persistent_workers out if the dataset ever changes between epochs.")
+    return lines
 
 
 def arguments(loader: Any) -> str:
     """What to give it where it is made, if the script has no name for it."""
-    settings = _settings(loader) | {"persistent_workers": not datasets.needed_new_workers(loader)}
+    settings = _settings(loader) | {"persistent_workers": datasets.kept_its_workers(loader)}
     return ", ".join(f"{name}={value}" for name, value in settings.items() if value)
 
 

@@ -28,6 +28,8 @@ class Heats:
         self._indices: dict[LiveTrial, int] = {}
         self._measurements: dict[int, Measurement] = {}
         self._baseline_quiet_s = self._baseline_start_s = 0.0
+        self._script_compiles = False
+        """Any change may then make it compile again, while the baseline's kernels are cached."""
 
     def begin(self, one: Round) -> None:
         self.round, self._queue = one, list(range(len(one.requests)))
@@ -63,6 +65,7 @@ class Heats:
                 continue
             if not trial.request.changes and trial.measurement.is_timed:
                 self._baseline_start_s = trial.measurement.start_s
+                self._script_compiles = trial.measurement.compiles
             self._measurements[index] = trial.measurement
             self.on_measured(trial)
 
@@ -71,7 +74,7 @@ class Heats:
         waiting = sum(trial.state is TrialState.WAITING for trial in self.running)
         for trial in self.running:
             patience_s = _HANG_FACTOR * self._baseline_quiet_s + _HANG_S
-            patience_s += _COMPILING_S if trial.request.changes & ENGINES else 0
+            patience_s += _COMPILING_S if trial.request.changes & ENGINES or self._script_compiles else 0
             # One that is slow to compile must not take the time of those that wait for it.
             holds_up = trial.state is TrialState.WARMING and left_s < waiting * self.round.expected_s
             if left_s < 0 or holds_up:
@@ -90,8 +93,8 @@ class Heats:
         together = [index for index in self._queue if index not in self._alone]
         indices = (together[: self._bench.width] or self._queue[:1])[: max(has_time_for, 0)]
         for index in indices:
-            self._queue.remove(index)
             trial = self._start(one.requests[index], len(indices) > 1)
+            self._queue.remove(index)
             self.running.append(trial)
             self._indices[trial] = index
         while not indices and self._queue:

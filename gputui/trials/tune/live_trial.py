@@ -64,7 +64,8 @@ class LiveTrial:
         if not self.run.live:
             self.measurement, self.state = self._measure(), TrialState.OVER
         elif notice := next((one for one in self.run.notices if one.topic in _SIGNS_OF_NO_PROBE), None):
-            self.fail(notice.text)
+            unguarded = " It ran with no guard until now, and may have changed files."
+            self.fail(notice.text + (unguarded if notice.topic == Topic.PROBE_ABSENT else ""))
         elif self.state is TrialState.WARMING and self._file(WAITING).exists():
             self.state, self._start_s = TrialState.WAITING, time.monotonic() - self._launched_at
         elif self.state is TrialState.WARMING and len(self.run.lead.series[StepSeries.LOSS]) > _RUNAWAY_STEPS:

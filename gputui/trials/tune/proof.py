@@ -41,7 +41,7 @@ class Proof:
     @property
     def ratio(self) -> statistics.Ratio | None:
         """None until there are enough pairs."""
-        if len(self.trials) < FEWEST_PAIRS or self.fault:
+        if len(self.trials) < FEWEST_PAIRS or self.fault or self.baseline_failure:
             return None
         return statistics.ratio(
             *([1 / one.step_ms for one in side] for side in (self.baselines, self.trials))
@@ -80,9 +80,9 @@ class Proof:
                 sides = (self.changes, BASELINE) if number % 2 else (BASELINE, self.changes)
                 requests += [TrialRequest(side, drawn) for side in sides]
             pairs -= count
-            self._add((yield Round("proving", requests, _LAST_MOMENTS_S, timed_s)), evidence)
+            self.add((yield Round("proving", requests, _LAST_MOMENTS_S, timed_s)), evidence)
 
-    def _add(self, measurements: list[Measurement], evidence: Evidence) -> None:
+    def add(self, measurements: list[Measurement], evidence: Evidence) -> None:
         for pair in zip(measurements[::2], measurements[1::2], strict=True):
             baseline, trial = sorted(pair, key=lambda one: len(one.changes))
             if step := baseline.first_non_finite_step:

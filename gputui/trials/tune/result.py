@@ -138,6 +138,10 @@ def _row(search: SpeedSearch, name: SpeedUp, kept: Changes, result: TuneResult) 
         return Tried(name, "not_tried", None, "--only leaves it out")
     if reason := search.why_not.get(name):
         return Tried(name, "not_applicable", None, reason)
+    if name in search.cleared:
+        return Tried(
+            name, "not_tried", None, "it was dropped on a suspicion, but the fault came again without it"
+        )
     if fault := evidence.blamed.get(name):
         return Tried(name, fault.outcome, None, fault.reason)
     gain, company = (result.speedup, BASELINE) if kept == {name} else _added_by(search, name)
@@ -179,6 +183,8 @@ def _row_with_no_sound_trial(search: SpeedSearch, name: SpeedUp, result: TuneRes
         return Tried(
             name, "not_tried", None, f"it waits for data {share} of the time, whatever the model does"
         )
+    if not (search.ran_out_of_time or result.stopped or result.failure):
+        return Tried(name, "not_tried", None, "it was only in sets that went wrong for another reason")
     return Tried(name, "not_tried", None, f"{_why_it_ended(result)} first")
 
 

@@ -6,7 +6,7 @@ It starts no process and reads no clock of its own, so it can be run on simulate
 import itertools
 
 from gputui.analysis.tuning.measurement import BASELINE, Changes, Measurement
-from gputui.protocol.speedups import SpeedUp
+from gputui.protocol.speedups import SpeedUp, listed
 from gputui.protocol.trials import Pace
 from gputui.trials.tune import candidates, proof
 from gputui.trials.tune.bench import Asking, Bench, Round, TrialRequest
@@ -35,6 +35,9 @@ class SpeedSearch:
         self.failure: str | None = None
         """Why the command cannot be tuned."""
         self.ran_out_of_time = False
+        self.cleared: set[SpeedUp] = set()
+        """Those that were dropped on a suspicion, after which the proof went wrong all the same."""
+        self._suspect: SpeedUp | None = None
         self._bench = bench
         self._draws = itertools.count()
         budget_s = bench.budget_s
@@ -62,6 +65,8 @@ class SpeedSearch:
         while True:
             yield from self._explore(usable)
             yield from self._prune()
+            if self.pruning and self.pruning.kept in self.evidence.trials.keys() - self.evidence.sound:
+                continue  # It has gone wrong since it was chosen.
             if not self.best:
                 return
             self.proof = Proof(self.best, self._draws)
@@ -98,7 +103,6 @@ class SpeedSearch:
             ends_with_s = for_proof_s + (for_pruning_s if len(evidence.fastest()) > 1 else 0)
             measurements = yield from self._measure("searching", sets, ends_with_s)
             if any(one.was_cut for one in measurements):
-                self.ran_out_of_time = True
                 candidates.next_sets(evidence, usable, bench.width)  # For the blame that it can lay.
                 return
 
@@ -116,6 +120,7 @@ class SpeedSearch:
         requests = [TrialRequest(changes, self._pace._replace(draw=next(self._draws))) for changes in sets]
         measurements = yield Round(purpose, requests, ends_with_s, self._timed_s)
         self.evidence.add(measurements)
+        self.ran_out_of_time = self.ran_out_of_time or any(one.was_cut for one in measurements)
         return measurements
 
     @property
@@ -135,5 +140,10 @@ class SpeedSearch:
     def _blame(self, changes: Changes, fault: Fault) -> None:
         suspects = ["workers"] if fault.is_in_the_data else _SUSPECTS[fault.outcome].split()
         culprit = next(one for one in map(SpeedUp.named, suspects) if one in changes)
+        if self._suspect:  # Dropping that one has not helped.
+            self.cleared.add(self._suspect)
+        self._suspect = None if fault.is_in_the_data else culprit
+        if len(changes) > 1 and not fault.is_in_the_data:
+            fault = fault._replace(reason=f"the likeliest cause in {listed(changes)}: {fault.reason}")
         self.evidence.blamed[culprit] = fault
         self.pruning = self.proof = None

@@ -1,7 +1,5 @@
 """Tuning a command. Whoever shows it calls `poll`, so nothing here blocks."""
 
-import os
-import re
 import shutil
 import tempfile
 import time
@@ -19,14 +17,13 @@ from gputui.protocol.speedups import SpeedUp
 from gputui.recorder import launch
 from gputui.trials.tune import room
 from gputui.trials.tune.bench import Bench, TrialRequest
+from gputui.trials.tune.guardable import check_guardable
 from gputui.trials.tune.heats import Heats
 from gputui.trials.tune.live_trial import LiveTrial
 from gputui.trials.tune.result import TrialSummary, TuneResult, result_of
 from gputui.trials.tune.search import SpeedSearch
 
 DEFAULT_BUDGET_MINUTES = 10
-_PYTHON = re.compile(r"python[\d.]*")
-_HIDES_THE_PROBE = re.compile(r"-[bBdOqsuvP]*[IES][a-zA-Z]*")
 
 
 class Tuner:
@@ -41,7 +38,7 @@ class Tuner:
         """The budget counts from the first `poll`."""
         self.config, self.place = config.without_repeats(), place
         self.command = config.command or []
-        check_guardable(self.command)
+        check_guardable(self.command, place.cwd)
         self.bench = Bench(budget_s, lambda: budget_s - self.elapsed_s)
         self.search = SpeedSearch(frozenset(allowed), self.bench)
         self.heats = Heats(self.bench, self._start)
@@ -99,6 +96,8 @@ class Tuner:
                 continue
             if self.search.proof is None:
                 self.search.evidence.add(measurements)
+            else:
+                self.search.proof.add(measurements, self.search.evidence)
             raise StopIteration
 
     def _finish(self) -> None:
@@ -124,22 +123,3 @@ class Tuner:
         elif measurement.failure and not measurement.changes:
             self.failed_baseline = trial.run.verdict()
         shutil.rmtree(trial.run.folder.path, ignore_errors=True)
-
-
-def check_guardable(command: list[str]) -> None:
-    """Raises UsageError for a command that plainly keeps the probe, and so the guard, out of its Python."""
-    for index, word in enumerate(command):
-        is_python = _PYTHON.fullmatch(os.path.basename(word))
-        options = command[index + 1 :] if is_python else []
-        for option in options:
-            if _HIDES_THE_PROBE.fullmatch(option):
-                raise UsageError(
-                    f"Under `python {option}` trials cannot be kept from your files. Leave it out."
-                )
-            if not option.startswith("-") or option in ("-c", "-m"):
-                break
-        if re.search(r"(?:^|\s)PYTHONPATH=(?!\S*\$\{?PYTHONPATH)", word):
-            raise UsageError(
-                "The command replaces PYTHONPATH, so its trials cannot be kept from your files. "
-                "Set it before `gputui` instead."
-            )

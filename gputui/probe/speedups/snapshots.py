@@ -1,0 +1,91 @@
+"""A cheap picture of some objects and what they reach, to tell whether a script has changed them."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import itertools
+import zlib
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+
+from gputui.protocol.frames import is_users
+
+_MOST_ITEMS = 50
+"""Of a long list or a large array, so many evenly spread items stand for all."""
+_MOST_PARTS = 2_000
+_PLAIN = (int, float, str, bytes, type(None))
+
+
+def state_of(roots: list[Any]) -> list[object]:
+    return [_summary(part) for part in parts(roots)]
+
+
+def parts(roots: list[Any]) -> list[Any]:
+    """The objects, and what they hold or their code names, from the nearest outwards."""
+    found, seen = list(roots), set()
+    for part in found:
+        if len(found) > _MOST_PARTS:
+            break
+        if not isinstance(part, _PLAIN) and id(part) not in seen:
+            seen.add(id(part))
+            found += _inside(part)
+    return found
+
+
+def _inside(value: Any) -> list[Any]:
+    if _is_an_array(value) or isinstance(value, ModuleType):
+        return []
+    if isinstance(value, (list, tuple)):
+        return list(value[:: len(value) // _MOST_ITEMS + 1])
+    if isinstance(value, dict):
+        return list(itertools.islice(value.values(), _MOST_ITEMS))
+    if isinstance(value, MethodType):
+        return [value.__self__]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, FunctionType):
+        return _named_by(value) if _is_the_users(value) else []
+    if isinstance(value, type):
+        members = list(vars(value).values())
+        has_no_library = not any(isinstance(one, FunctionType) and not _is_the_users(one) for one in members)
+        return [*members, *value.__bases__] if has_no_library and value.__module__ != "builtins" else []
+    return [type(value), *getattr(value, "__dict__", {}).values()]
+
+
+def _is_the_users(function: FunctionType) -> bool:
+    return is_users(function.__code__.co_filename)
+
+
+def _named_by(function: FunctionType) -> list[Any]:
+    """The global and the enclosing variables that it reads."""
+    values = [function.__globals__.get(name) for name in _global_names(function.__code__)]
+    for cell in function.__closure__ or ():
+        try:
+            values.append(cell.cell_contents)
+        except ValueError:  # It has no value yet.
+            continue
+    return values
+
+
+@functools.lru_cache(maxsize=256)
+def _global_names(code: CodeType) -> list[str]:
+    return [one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL"]
+
+
+def _is_an_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) or type(value).__name__ == "ndarray"
+
+
+def _summary(value: Any) -> object:
+    if isinstance(value, _PLAIN):
+        return value
+    if isinstance(value, (list, tuple, dict, set)):
+        return id(value), len(value)
+    if isinstance(value, torch.Tensor):
+        return id(value), 0 if value.is_inference() else value._version
+    if _is_an_array(value) and value.size:
+        return id(value), zlib.crc32(value.flat[:: value.size // _MOST_ITEMS + 1].tobytes())
+    return id(value)
