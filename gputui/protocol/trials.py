@@ -55,6 +55,8 @@ class LoaderReport(NamedTuple):
     ready: list[tuple[int, int]]
     """At each fetch, the steps made and the batches that were prepared and waiting."""
     batch_bytes: int
+    fills_a_cache: bool = False
+    """Whether its dataset, read in the script's own process, held more and more."""
 
 
 class TrialReport(NamedTuple):

@@ -57,6 +57,18 @@ def test_a_write_that_goes_around_the_overlay_is_refused(tmp_path, way):
     assert "may not change this" in guarded(project(tmp_path / "mine"), "-c", f"import io, posix; {way}")
 
 
+def test_programs_that_change_files_are_skipped_and_others_run(tmp_path):
+    code = """if True:
+        import os, subprocess
+        os.system("mkdir -p 'exp 1'/logs && cp notes.txt 'exp 1'")
+        subprocess.run(["rm", "-rf", "data"], check=True)
+        subprocess.run("cd old; mv model.txt gone", shell=True, check=True)
+        os.system("echo rm")
+        print(os.listdir("exp 1"))
+    """
+    assert guarded(project(tmp_path / "mine"), "-c", code) == "rm\n['logs']\n"
+
+
 def test_a_trial_leaves_no_bytecode_but_fills_the_caches_of_models(tmp_path, monkeypatch):
     folder = project(tmp_path / "mine")
     (folder / "helper.py").write_text("")

@@ -41,6 +41,11 @@ def test_workers_that_would_repeat_samples_change_results():
     assert outcomes(result)["workers"] == "changes_results" and "samples" in reasons(result)["workers"]
 
 
+def test_no_gain_is_claimed_from_a_first_epoch_that_fills_a_cache():
+    result = tune("workers", *script("tunable", "plain", "slow", "caching"))
+    assert result["speedups"] == [] and "fills a cache" in reasons(result)["workers"]
+
+
 @pytest.mark.parametrize(
     ("fault", "step", "outcome", "words"),
     [

@@ -133,6 +133,7 @@ def libraries():
     np.ones(2).tofile("target.txt")
     print(np.load("out/array.npy"), np.fromfile("target.txt"))
     Tokenizer(models.BPE()).save("out/tokenizer.json")
+    print(Tokenizer.from_file("out/tokenizer.json").get_vocab_size())
     with SummaryWriter("data") as writer:
         writer.add_scalar("loss", 1)
     print(sorted(os.listdir("out")), len(os.listdir("data")))

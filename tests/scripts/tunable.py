@@ -1,6 +1,7 @@
 """Small scripts for `tune` and --speedups. The first argument is the style, and the others are its traits."""
 
 import copy
+import dataclasses
 import os
 import sys
 import time
@@ -22,11 +23,14 @@ labels = (images.mean((1, 2, 3)) > 0).long()
 class Rows(Dataset):
     def __init__(self):
         self.transforms, self.read = [types.SimpleNamespace(shift=0)], 0
+        self.cache = {}
 
     def __len__(self):
-        return len(images)
+        return 100_000 if "caching" in traits else len(images)
 
     def __getitem__(self, index):
+        if "caching" in traits:
+            self.cache[index], index = True, index % len(images)
         if "slow" in traits:
             time.sleep(0.02)
         if "counting" in traits:  # Each worker would count for itself.
@@ -44,6 +48,11 @@ class SharedStream(IterableDataset):
         worker = get_worker_info()
         first, stride = (worker.id, worker.num_workers) if worker else (0, 1)
         return map(Rows().__getitem__, range(first, len(images), stride))
+
+
+@dataclasses.dataclass(frozen=True)
+class Prediction:
+    logits: torch.Tensor
 
 
 class Net(nn.Module):
@@ -162,7 +171,7 @@ def odd():
     class Marker(Net):
         def forward(self, batch):
             batch["logits"] = super().forward(batch["x"])
-            return batch["logits"]
+            return Prediction(batch["logits"])
 
     recurrent, model = nn.GRU(8, 8), Marker()
     model.conv.requires_grad_(False)
@@ -170,7 +179,7 @@ def odd():
     for step, batch in enumerate(make_loader()):
         model.conv.requires_grad_(step > 14)
         optimizer.zero_grad()
-        model(batch)
+        prediction = model(batch)
         (batch["logits"].float().sum() + recurrent(batch["x"][0])[0].sum()).backward()
         optimizer.step()
     validation = make_loader()
@@ -179,6 +188,8 @@ def odd():
     for weight in twin.parameters():
         weight.data.zero_()
     torch.save(recurrent, "whole.pt")
+    exported = torch.export.export(recurrent, (images[0],))
+    print("types:", prediction.logits.dtype, "bfloat16" in str(exported))
     print("late:", validation.num_workers, twin(images[0])[0].any().item())
     print("weights:", sum(weight.sum().item() for weight in recurrent.parameters()))
 

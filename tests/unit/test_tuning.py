@@ -185,7 +185,7 @@ def test_an_epochs_end_that_only_a_faster_trial_reaches_is_left_out():
 
 
 def test_compiling_again_counts_as_start_up():
-    assert times([3010 if step == 40 else 10 for step in range(60)], compiling=[41]) == (10, 2 - 0.05 + 3)
+    assert times([3010 if step == 40 else 10 for step in range(60)], compiling=[41])[:2] == (10, 2 - 0.05 + 3)
 
 
 def test_batches_that_were_made_during_the_wait_are_no_gain():

@@ -33,6 +33,8 @@ class Measurement:
     """From its launch to the end of its warm-up."""
     one_off_s: float = 0
     """What its first steps and all compiling took, beyond the time of usual steps."""
+    has_whole_epochs: bool = False
+    """Whether `step_ms` has the work at the ends of epochs in it."""
     compiles: bool = False
     peak_gb: float | None = None
     data_share: float = 0
@@ -61,6 +63,12 @@ def _data_share(run: RunData) -> float:
     return float(waits_ms[found].sum() / step_ms.sum()) if step_ms.sum() > 0 else 0
 
 
+def _hidden_by_long_epochs(report: TrialReport, times: steady.SteadyTimes) -> dict[str, str]:
+    if times.has_whole_epochs or not any(loader.fills_a_cache for loader in report.loaders):
+        return {}
+    return {SpeedUp.WORKERS: "its dataset fills a cache in the first epoch, which workers would not share"}
+
+
 def measured(
     changes: Changes, pace: Pace, run: RunData, verdict: Verdict, report: TrialReport | None, start_s: float
 ) -> Measurement:
@@ -70,7 +78,8 @@ def measured(
     if died or verdict.status == "interrupted" or verdict.command_exit_code:
         return Measurement(changes=changes, failure=verdict.headline, losses=losses)
     if report is None or run.from_log is not False or not len(losses):
-        return Measurement(changes=changes, failure=NEEDS_TORCH)
+        hint = "" if len(losses) else " If it resumes from a finished checkpoint, move that away first."
+        return Measurement(changes=changes, failure=NEEDS_TORCH + hint)
     times = steady.times(run.lead.series[StepSeries.STEP_MS].y, report, pace)
     if times is None:
         words = f"It ended after {plural(run.steps_made, 'step')}, which is too few to time."
@@ -85,6 +94,7 @@ def measured(
         compiles=report.compiles,
         peak_gb=verdict.metrics.peak_mem_gb,
         data_share=_data_share(run),
-        why_not=report.why_not,
+        why_not=report.why_not | _hidden_by_long_epochs(report, times),
+        has_whole_epochs=times.has_whole_epochs,
         code=report.code,
     )

@@ -17,6 +17,7 @@ _USUAL_CHANGE_IN_A_QUEUE = 2
 class SteadyTimes(NamedTuple):
     step_ms: float
     one_off_s: float
+    has_whole_epochs: bool
 
 
 def times(step_ms: Floats, report: TrialReport, pace: Pace) -> SteadyTimes | None:
@@ -30,9 +31,10 @@ def times(step_ms: Floats, report: TrialReport, pace: Pace) -> SteadyTimes | Non
     loader = max(report.loaders, key=lambda one: sum(map(len, one.epochs)), default=None)
     # Every trial makes `pace.steps`, so all of them cross the same ends of epochs within those.
     planned = len(step_ms) if pace.wants_epochs else min(pace.steps, len(step_ms))
-    mean_ms = _over_epochs(step_ms, loader, planned) if loader else None
-    mean_ms = mean_ms or _within_epochs(step_ms, loader)
-    return SteadyTimes(mean_ms, report.warm_up_s - WARM_STEPS * mean_ms / 1000 + compiling_s)
+    over_epochs_ms = _over_epochs(step_ms, loader, planned) if loader else None
+    mean_ms = over_epochs_ms or _within_epochs(step_ms, loader)
+    one_off_s = report.warm_up_s - WARM_STEPS * mean_ms / 1000 + compiling_s
+    return SteadyTimes(mean_ms, one_off_s, over_epochs_ms is not None)
 
 
 def _epoch_starts(loader: LoaderReport) -> list[int]:

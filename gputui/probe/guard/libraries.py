@@ -40,7 +40,10 @@ _BY_MODULE = {
         _Opener("safe_open", 0, "filename", False),
     ],
     "pyarrow": [_Opener("memory_map", 0, "path", None), _Opener("OSFile", 0, "path", None)],
-    "tokenizers": [_Opener("Tokenizer.save", 1, "path", True)],
+    "tokenizers": [
+        _Opener("Tokenizer.save", 1, "path", True),
+        _Opener("Tokenizer.from_file", 0, "path", False),
+    ],
 }
 
 

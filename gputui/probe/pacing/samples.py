@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -9,10 +10,12 @@ from typing import Any
 
 import torch
 
+from gputui.probe.speedups import snapshots
 from gputui.protocol.trials import LoaderReport
 
 _VALUES_A_SAMPLE = 61
 """So many of a tensor's values stand for a sample. A prime, so that they do not line up in an image."""
+_FETCHES_TO_OPEN_FILES = 2
 _MOST_SAMPLES = 200_000
 
 
@@ -25,6 +28,8 @@ class LoaderLog:
         with suppress(TypeError):
             self.batches_an_epoch = len(loader)
         self.fetches = 0
+        self._loader = weakref.ref(loader)
+        self._held_early: int | None = None
         self._epochs: list[list[list[Any]]] = []
         """For each pass and each batch, an excerpt of each of its parts."""
         self._complete: list[bool] = []
@@ -43,6 +48,8 @@ class LoaderLog:
 
     def add(self, number: int, iterator: Any, batch: Any, steps_made: int) -> None:
         self.fetches += 1
+        if self.fetches == _FETCHES_TO_OPEN_FILES:
+            self._held_early = self._held()
         if self.workers:
             self._ready.append((steps_made, ready_batches(iterator)))
         if self._samples >= _MOST_SAMPLES:
@@ -55,6 +62,10 @@ class LoaderLog:
         if len(self._epochs[number]) == self.batches_an_epoch:  # Lightning never asks for one more.
             self.end_pass(number)
 
+    def _held(self) -> int:
+        loader = self._loader()
+        return snapshots.amount_held([loader.dataset]) if loader is not None else 0
+
     def report(self) -> LoaderReport:
         epochs = [[one for batch in epoch for one in _checksums(batch)] for epoch in self._epochs]
         return LoaderReport(
@@ -65,6 +76,7 @@ class LoaderLog:
             self.prefetched,
             self._ready,
             self._batch_bytes,
+            fills_a_cache=self._held_early is not None and self._held() - self._held_early > self.fetches / 2,
         )
 
 

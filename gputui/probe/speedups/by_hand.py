@@ -31,7 +31,16 @@ class _Object(NamedTuple):
 
 class _Model(NamedTuple):
     target: weakref.ref[Any]
-    body: tuple[str, ...]
+    route: weakref.ref[Route]
+    parts: list[ModelLines]
+
+    @property
+    def body(self) -> tuple[str, ...]:
+        route = self.route()
+        setup = [line for part in self.parts for line in part.setup]
+        before = [line for part in self.parts for line in part.before]
+        after = [line for part in self.parts for line in part.after]
+        return tuple(route.by_hand(setup, before, after) if route else ())
 
 
 class Recipe:
@@ -55,13 +64,8 @@ class Recipe:
 
     def add_model(self, route: Route, parts: list[ModelLines]) -> None:
         self._once += [line for part in parts for line in part.once]
-        body = route.by_hand(
-            [line for part in parts for line in part.setup],
-            [line for part in parts for line in part.before],
-            [line for part in parts for line in part.after],
-        )
         self._models = [one for one in _alive(self._models) if one.target() is not route.model]
-        self._models.append(_Model(weakref.ref(route.model), tuple(body)))
+        self._models.append(_Model(weakref.ref(route.model), weakref.ref(route), parts))
 
     def code(self) -> str:
         """Call it from inside the training loop."""
@@ -79,8 +83,8 @@ class Recipe:
         once = sorted(dict.fromkeys(self._once), key=lambda line: not line.startswith("from "))
         needs_torch = (once or models) and {**frame.f_globals, **frame.f_locals}.get("torch") is not torch
         lines = [_heading(frame, statement), *(["import torch"] if needs_torch else []), *once]
-        for one in objects:
-            lines += self._object_lines(one, frame, statement, names)
+        blocks = (tuple(self._object_lines(one, frame, statement, names)) for one in objects)
+        lines += [line for block in dict.fromkeys(blocks) for line in block]
         return "\n".join([*lines, *_model_lines(models, names)])
 
     def _object_lines(

@@ -6,11 +6,13 @@ an evaluation, which a short trial may never have seen.
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from gputui.probe.patches import never_compiled
 
@@ -91,7 +93,11 @@ class _Detour:
     @never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         route = self._route
-        if not ((route.trains_in_eval_mode or route.model.training) and torch.is_grad_enabled()):
+        if not torch.is_grad_enabled() or torch.compiler.is_compiling() or torch._C._is_tracing():
+            return route.plain(*args, **kwargs)  # An evaluation, or an export.
+        if route.model.training:
+            route.trains_in_eval_mode = False
+        elif not route.trains_in_eval_mode:
             return route.plain(*args, **kwargs)
         # Not inside a container, which the model may write to.
         for change in route.input_changes:
@@ -120,11 +126,17 @@ def changed(value: Any, change: Change) -> Any:
         return change(value)
     any_changed = False
 
-    def change_and_note(tensor: torch.Tensor) -> torch.Tensor:
+    def change_and_note(leaf: Any) -> Any:
         nonlocal any_changed
-        result = change(tensor)
-        any_changed = any_changed or result is not tensor
+        result: Any
+        if dataclasses.is_dataclass(leaf) and hasattr(leaf, "__dict__") and not isinstance(leaf, type):
+            members = changed(vars(leaf), change)
+            result = leaf if members is vars(leaf) else copy.copy(leaf)
+            vars(result).update(members)
+        else:
+            result = change(leaf) if isinstance(leaf, torch.Tensor) else leaf
+        any_changed = any_changed or result is not leaf
         return result
 
-    result = tree_map_only(torch.Tensor, change_and_note, value)
+    result = tree_map(change_and_note, value)
     return result if any_changed else value

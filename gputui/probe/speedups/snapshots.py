@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import itertools
+import sys
 import zlib
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -16,11 +17,25 @@ from gputui.protocol.frames import is_users
 _MOST_ITEMS = 50
 """Of a long list or a large array, so many evenly spread items stand for all."""
 _MOST_PARTS = 2_000
+_MEMOIZED: Any = type(functools.cache(len))
 _PLAIN = (int, float, str, bytes, type(None))
 
 
 def state_of(roots: list[Any]) -> list[object]:
     return [_summary(part) for part in parts(roots)]
+
+
+def amount_held(roots: list[Any]) -> int:
+    """A number that grows as a cache fills."""
+    amount = 0
+    for part in parts(roots):
+        if isinstance(part, list):
+            amount += len(part) - sum(one is None for one in part)
+        elif isinstance(part, (dict, set)):
+            amount += len(part)
+        elif isinstance(part, _MEMOIZED):
+            amount += part.cache_info().currsize
+    return amount
 
 
 def parts(roots: list[Any]) -> list[Any]:
@@ -36,8 +51,11 @@ def parts(roots: list[Any]) -> list[Any]:
 
 
 def _inside(value: Any) -> list[Any]:
-    if _is_an_array(value) or isinstance(value, ModuleType):
+    if _is_an_array(value):
         return []
+    if isinstance(value, ModuleType):  # It may be the script's settings.
+        members = vars(value) if is_users(vars(value).get("__file__") or "<built in>") else {}
+        return [one for name, one in members.items() if not name.startswith("__")]
     if isinstance(value, (list, tuple)):
         return list(value[:: len(value) // _MOST_ITEMS + 1])
     if isinstance(value, dict):
@@ -49,9 +67,8 @@ def _inside(value: Any) -> list[Any]:
     if isinstance(value, FunctionType):
         return _named_by(value) if _is_the_users(value) else []
     if isinstance(value, type):
-        members = list(vars(value).values())
-        has_no_library = not any(isinstance(one, FunctionType) and not _is_the_users(one) for one in members)
-        return [*members, *value.__bases__] if has_no_library and value.__module__ != "builtins" else []
+        file = getattr(sys.modules.get(value.__module__), "__file__", None)
+        return [*vars(value).values(), *value.__bases__] if is_users(file or "<built in>") else []
     return [type(value), *getattr(value, "__dict__", {}).values()]
 
 

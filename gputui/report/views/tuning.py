@@ -1,5 +1,6 @@
 """The progress, the trials and the result of `tune`."""
 
+import re
 import statistics
 from collections.abc import Sequence
 
@@ -38,6 +39,13 @@ _STATES = {
     TrialState.WAITING: muted("waiting"),
 }
 _STATE_CELLS, _LONGEST_HARM = 8, 90
+_MAY_BE_THE_GUARD = re.compile(
+    r"(?i)no such file|not found|not exist|permission|NoneType|mlflow|wandb|sqlite"
+)
+_GUARD_HINT = (
+    "If it works by itself, the cause may be that a trial's files are kept apart from yours, where compiled "
+    "code cannot find them, or that its wandb and MLflow start empty."
+)
 _WORTH_SAYING_S = 0.5
 
 
@@ -128,8 +136,10 @@ def _mean_ms(trials: Sequence[Measurement]) -> float | None:
 
 def headline(result: TuneResult, cells: int) -> list[Line]:
     if result.failure:
-        return hanging(
-            strong("✗ ", "bad"), strong("It cannot be tuned. ", "bad") + text(result.failure), cells
+        hint = wrap(muted(_GUARD_HINT), cells) if _MAY_BE_THE_GUARD.search(result.failure) else []
+        return (
+            hanging(strong("✗ ", "bad"), strong("It cannot be tuned. ", "bad") + text(result.failure), cells)
+            + hint
         )
     if not result.speedups:
         return wrap(_nothing_kept(result), cells)
@@ -185,6 +195,8 @@ def costs(result: TuneResult, cells: int) -> list[Line]:
             )
         )
     proof = f"{result.pairs} fresh runs a side, in turns. " if result.confirmed else ""
+    if result.epoch_ends_timed is False:
+        proof += "The end of an epoch was not timed. "
     rows.append(("proof", f"{proof}A short trial cannot vouch for the final accuracy."))
     return table([[muted(name), text(words)] for name, words in rows], cells)
 

@@ -55,6 +55,8 @@ class TuneResult(Struct, kw_only=True):
     """Whether the proof has held. If the search was stopped before that, its best set is not confirmed."""
     pairs: int = 0
     steps_compared: int = 0
+    epoch_ends_timed: bool | None = None
+    """Whether the step times have the ends of epochs in them. None for a script with no DataLoader."""
     startup_s: float | None = None
     """What the speed-ups add to each start, now that torch has cached what it compiled."""
     first_startup_s: float | None = None
@@ -125,6 +127,7 @@ def _add_figures(
     slowest_s = max(one.one_off_s for one in alike) if changes & candidates.ENGINES else 0
     result.first_startup_s = max(slowest_s - usual_s, result.startup_s)
     result.pays_after_steps = math.ceil(1000 * result.startup_s / (before_ms - after_ms))
+    result.epoch_ends_timed = trials[-1].has_whole_epochs if trials[-1].loaders else None
     result.code = trials[-1].code
 
 
