@@ -21,8 +21,10 @@ class Pace(NamedTuple):
     least_s: float
     """It goes on for at least so long after the warm-up."""
     most_s: float
-    wants_epochs: bool = False
-    """Whether it goes on past the end of its second epoch, if that comes within `most_s`."""
+    is_first: bool = False
+    """The first trial goes on past the end of its second epoch, if that comes within `most_s`."""
+    tail_s: float = 0
+    """Noting its samples slows a short step. It then goes on for so long without that, to be timed."""
     draw: int = 0
     """All trials start from the same weights. Those of one draw also get the same random numbers after."""
 
@@ -30,6 +32,11 @@ class Pace(NamedTuple):
 class Orders(NamedTuple):
     pace: Pace | None = None
     folder: str = ""
+
+    @property
+    def is_sampled(self) -> bool:
+        """Reading the machine slows a short step, so of the timed trials only the first has that done."""
+        return self.pace is None or self.pace.is_first
 
     def encoded(self) -> str:
         return json.dumps(self)
@@ -70,3 +77,5 @@ class TrialReport(NamedTuple):
     code: str
     """The lines that do what this trial's speed-ups did."""
     loaders: list[LoaderReport]
+    steps_before_the_tail: int = 0
+    """0 if it had none."""

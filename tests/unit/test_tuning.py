@@ -184,6 +184,12 @@ def test_an_epochs_end_that_only_a_faster_trial_reaches_is_left_out():
     assert times(step_ms, [loader([0], first_steps=[0, 150])]).step_ms == 10
 
 
+def test_a_short_step_is_timed_after_its_samples_have_been_noted():
+    step_ms = np.array([3.0] * 300 + [2.0] * 500)
+    report = TrialReport(0, False, [], {}, "", [loader([0])], steps_before_the_tail=300)
+    assert steady.times(step_ms, report, Pace(300, 0, 9)).step_ms == 2
+
+
 def test_compiling_again_counts_as_start_up():
     assert times([3010 if step == 40 else 10 for step in range(60)], compiling=[41])[:2] == (10, 2 - 0.05 + 3)
 

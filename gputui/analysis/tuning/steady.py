@@ -10,6 +10,7 @@ from gputui.protocol.trials import WARM_STEPS, LoaderReport, Pace, TrialReport
 _FIRST_TIMED = WARM_STEPS + 1
 """As an index. The step before it holds the wait for the trial's turn."""
 _FEWEST_STEPS = 4
+_SHORTEST_TAIL = 30
 _SETTLING_SHARE = 0.2
 _USUAL_CHANGE_IN_A_QUEUE = 2
 
@@ -30,9 +31,12 @@ def times(step_ms: Floats, report: TrialReport, pace: Pace) -> SteadyTimes | Non
     step_ms[compiling] = usual_ms
     loader = max(report.loaders, key=lambda one: sum(map(len, one.epochs)), default=None)
     # Every trial makes `pace.steps`, so all of them cross the same ends of epochs within those.
-    planned = len(step_ms) if pace.wants_epochs else min(pace.steps, len(step_ms))
-    over_epochs_ms = _over_epochs(step_ms, loader, planned) if loader else None
-    mean_ms = over_epochs_ms or _within_epochs(step_ms, loader)
+    planned = len(step_ms) if pace.is_first else min(pace.steps, len(step_ms))
+    tail = (
+        report.steps_before_the_tail if len(step_ms) - report.steps_before_the_tail >= _SHORTEST_TAIL else 0
+    )
+    over_epochs_ms = _over_epochs(step_ms, loader, planned, tail) if loader else None
+    mean_ms = over_epochs_ms or _within_epochs(step_ms, loader, tail)
     one_off_s = report.warm_up_s - WARM_STEPS * mean_ms / 1000 + compiling_s
     return SteadyTimes(mean_ms, one_off_s, over_epochs_ms is not None)
 
@@ -42,7 +46,7 @@ def _epoch_starts(loader: LoaderReport) -> list[int]:
     return sorted({first for first in loader.first_steps if first})
 
 
-def _over_epochs(step_ms: Floats, loader: LoaderReport, planned: int) -> float | None:
+def _over_epochs(step_ms: Floats, loader: LoaderReport, planned: int, tail: int) -> float | None:
     """The mean over whole epochs, counted back from the end, or None if epochs are too long for that."""
     starts = _epoch_starts(loader)
     if not starts or starts[0] >= planned:
@@ -51,14 +55,14 @@ def _over_epochs(step_ms: Floats, loader: LoaderReport, planned: int) -> float |
     if planned - length < _FIRST_TIMED:
         return None
     # The first epoch's end has costs that come only once, so it counts only if there is no other.
-    for first in (max(starts[0] + 1, _settled(step_ms, 0)), _FIRST_TIMED):
+    for first in (max(starts[0] + 1, tail or _settled(step_ms, 0)), _FIRST_TIMED):
         if epochs := (len(step_ms) - first) // length:
             return float(step_ms[-(epochs if first > _FIRST_TIMED else 1) * length :].mean())
     return None
 
 
-def _within_epochs(step_ms: Floats, loader: LoaderReport | None) -> float:
-    first = _settled(step_ms, loader.prefetched if loader else 0)
+def _within_epochs(step_ms: Floats, loader: LoaderReport | None, tail: int) -> float:
+    first = tail or _settled(step_ms, loader.prefetched if loader else 0)
     if loader is None:
         return float(step_ms[first:].mean())
     count = len(step_ms) - first

@@ -9,11 +9,12 @@ import atexit
 import functools
 import json
 import os
+import posix
 import sys
 import time
 import weakref
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
@@ -30,7 +31,14 @@ _FEWEST_TIMED_STEPS = 6
 _EPOCHS = 2
 """The first epoch's end is unlike the others, so a trial needs two."""
 _FILLING_PATIENCE_S = 10.0
-_POLL_S = 0.02
+_SHORT_STEP_S = 0.02
+_POLL_S = 0.05
+
+
+class _Tail(NamedTuple):
+    steps_before: int
+    until_step: int
+    until: float
 
 
 class Pacer:
@@ -42,6 +50,7 @@ class Pacer:
         self._released_at: float | None = None
         self._released_after = 0
         """The steps that it had made by then."""
+        self._tail: _Tail | None = None
         self._steps = -1
         self._compiling_steps: set[int] = set()
         self._code = ""
@@ -118,8 +127,14 @@ class Pacer:
         if self._released_at is None:
             if steps >= WARM_STEPS:
                 self._wait_for_the_turn()
-        elif self._has_run_enough(steps, time.perf_counter() - self._released_at):
-            self._finish()
+        elif self._tail is not None:
+            if self._has_a_whole_tail(self._tail, steps):
+                self._finish()
+        elif self._has_run_enough(steps, seconds := time.perf_counter() - self._released_at):
+            is_short = seconds < _SHORT_STEP_S * (steps - self._released_after)
+            if not (self._pace.tail_s and self._logs and is_short):
+                self._finish()
+            self._begin_the_tail(steps)
 
     def _begin(self) -> None:
         self._process = os.getpid()
@@ -178,13 +193,23 @@ class Pacer:
             return True
         if timed < 3 * log.prefetched:  # The first of them were prepared while it waited.
             return False
-        if not pace.wants_epochs:
+        if not pace.is_first:
             return True
         if log.batches_an_epoch is None:
             return len(log.first_steps) != _EPOCHS
         fetches_left = _EPOCHS * log.batches_an_epoch + WARM_STEPS - log.fetches
         seconds_left = fetches_left * steps / max(log.fetches, 1) * seconds / timed
         return fetches_left <= 0 or seconds + seconds_left > pace.most_s
+
+    def _begin_the_tail(self, steps: int) -> None:
+        starts = sorted({0, *max(self._logs, key=lambda one: one.fetches).first_steps})
+        epoch_steps = starts[-1] - starts[-2] if len(starts) > 1 else 0
+        self._tail = _Tail(steps, steps + epoch_steps, time.perf_counter() + self._pace.tail_s)
+        for log in self._logs:
+            log.notes_samples = False
+
+    def _has_a_whole_tail(self, tail: _Tail, steps: int) -> bool:
+        return steps > tail.until_step and time.perf_counter() > tail.until
 
     def _finish(self) -> None:
         self._write_the_code()
@@ -204,6 +229,7 @@ class Pacer:
             why_not={str(one): reason for one, reason in self._applier.why_not().items()},
             code=self._code,
             loaders=[log.report() for log in self._logs],
+            steps_before_the_tail=self._tail.steps_before if self._tail else 0,
         )
         path = os.path.join(self._folder, REPORT)
         with open(f"{path}.draft", "w") as file:
@@ -211,7 +237,7 @@ class Pacer:
         os.replace(f"{path}.draft", path)
 
     def _exists(self, name: str) -> bool:
-        return os.path.exists(os.path.join(self._folder, name))
+        return posix.access(os.path.join(self._folder, name), os.F_OK)  # Quicker than through the guard.
 
     def _touch(self, name: str) -> None:
         os.close(os.open(os.path.join(self._folder, name), os.O_WRONLY | os.O_CREAT))

@@ -28,6 +28,7 @@ class LoaderLog:
         with suppress(TypeError):
             self.batches_an_epoch = len(loader)
         self.fetches = 0
+        self.notes_samples = True
         self._loader = weakref.ref(loader)
         self._held_early: int | None = None
         self._epochs: list[list[list[Any]]] = []
@@ -44,7 +45,7 @@ class LoaderLog:
         return len(self._epochs) - 1
 
     def end_pass(self, number: int) -> None:
-        self._complete[number] = self._samples < _MOST_SAMPLES
+        self._complete[number] = self.notes_samples
 
     def add(self, number: int, iterator: Any, batch: Any, steps_made: int) -> None:
         self.fetches += 1
@@ -52,7 +53,8 @@ class LoaderLog:
             self._held_early = self._held()
         if self.workers:
             self._ready.append((steps_made, ready_batches(iterator)))
-        if self._samples >= _MOST_SAMPLES:
+        self.notes_samples = self.notes_samples and self._samples < _MOST_SAMPLES
+        if not self.notes_samples:
             return
         parts = list(_parts(batch))
         if not self._batch_bytes:
@@ -82,7 +84,8 @@ class LoaderLog:
 
 def ready_batches(iterator: Any) -> int:
     """How many the workers have prepared and the script has not yet taken."""
-    out_of_order = sum(len(task) == 2 for task in list(iterator._task_info.values()))
+    # A task holds its worker and, once that has come, its batch.
+    out_of_order = sum(map(len, iterator._task_info.values())) - len(iterator._task_info)
     try:
         return int(out_of_order + iterator._data_queue.qsize())
     except NotImplementedError:  # On macOS.
@@ -93,10 +96,8 @@ def _parts(batch: Any) -> Iterator[Any]:
     """Its tensors on the host, and its lists of texts or numbers."""
     if isinstance(batch, torch.Tensor):
         if batch.is_cpu and batch.layout == torch.strided and not batch.is_nested and batch.numel():
-            yield batch.detach() if batch.dim() else batch.detach()[None]
-    elif isinstance(batch, Mapping):
-        for value in batch.values():
-            yield from _parts(value)
+            plain = batch.detach() if batch.requires_grad else batch
+            yield plain if plain.dim() else plain[None]
     elif isinstance(batch, (list, tuple)) and batch:
         if isinstance(batch[0], (str, bytes, int, float)):
             yield batch
@@ -105,6 +106,9 @@ def _parts(batch: Any) -> Iterator[Any]:
                 yield from _parts(value)
     elif isinstance(batch, (str, bytes, int, float)):
         yield [batch]
+    elif isinstance(batch, Mapping):
+        for value in batch.values():
+            yield from _parts(value)
 
 
 def _excerpt(part: Any) -> Any:
@@ -112,9 +116,13 @@ def _excerpt(part: Any) -> Any:
     if not isinstance(part, torch.Tensor):
         return list(part)
     if not part.is_contiguous():
-        part = part[(slice(None), *(slice(None, None, size // 8 + 1) for size in part.shape[1:]))]
-    rows = part.reshape(len(part), -1)
-    return rows[:, :: rows.shape[1] // _VALUES_A_SAMPLE + 1].clone()
+        part = part[
+            (slice(None), *(slice(None, None, size // 8 + 1) for size in part.shape[1:]))
+        ].contiguous()
+    rows = part.shape[0]
+    width = part.numel() // rows
+    stride = width // _VALUES_A_SAMPLE + 1
+    return part.as_strided((rows, (width - 1) // stride + 1), (width, stride)).clone()
 
 
 def _checksums(excerpts: list[Any]) -> list[int]:

@@ -61,7 +61,7 @@ class Applier:
     def install(self) -> None:
         self._finder.look()
         _call_around(DataLoader, "__init__", after=self.recipe.note_making)
-        _call_around(DataLoader, "__iter__", before=self._meet_loader)
+        _call_around(DataLoader, "__iter__", before=self._meet_loader, after=datasets.after_a_pass_has_begun)
         _call_around(torch.optim.Optimizer, "__init__", after=self._optimizer_made)
         never_compiled(Applier._before_update)
         register_optimizer_step_pre_hook(self._before_update)

@@ -7,6 +7,8 @@ long epoch it gets them in any case, as that costs little and no change can then
 
 from __future__ import annotations
 
+import atexit
+import os
 import sys
 import time
 import weakref
@@ -78,6 +80,19 @@ def before_a_pass(loader: Any) -> None:
         else:
             history.kept = history.kept or loader._iterator._num_yielded > 1
     history.state, history.began_at = state, now
+
+
+def after_a_pass_has_begun(loader: Any) -> None:
+    """Before torch 2.13, a script would wait at its exit for 5 s for each worker that stays and pins."""
+    if loader in _histories:
+        atexit.unregister(_end_the_workers)
+        atexit.register(_end_the_workers, os.getpid())  # After torch's own function, and so run before it.
+
+
+def _end_the_workers(process: int) -> None:
+    for loader in list(_histories) if process == os.getpid() else ():
+        if loader._iterator is not None:
+            loader._iterator._shutdown_workers()
 
 
 def _is_still_read(loader: Any) -> bool:

@@ -9,6 +9,7 @@ from gputui import events
 from gputui.protocol import variables
 from gputui.protocol.notices import Topic
 from gputui.protocol.scratch import open_accounts
+from gputui.protocol.trials import Orders
 from gputui.recorder import processes, profilers
 from gputui.recorder.deaths import unreported_failures
 from gputui.recorder.ending import Ending
@@ -33,7 +34,8 @@ def record(recorder: Recorder) -> None:
         journal.add(events.Notice(t=time.time(), topic=Topic.NO_NSYS, text=advice))
     workload = processes.Workload(process.pid)
     recorder.keyboard = keyboard
-    recorder.start_sampling()
+    if variables.TRIAL not in os.environ or Orders.decoded(os.environ[variables.TRIAL]).is_sampled:
+        recorder.start_sampling()
     if not recorder.config.traits.has_worker:
         recorder.start_reading(folder.output_path(node))
     # Import numpy while the workload starts. Earlier it would delay that, and later the verdict.

@@ -1,5 +1,6 @@
 """Running a round in heats. The trials of a heat start and compile side by side, and are timed in turn."""
 
+import math
 from collections.abc import Callable
 
 from gputui.analysis.tuning.measurement import Measurement
@@ -11,6 +12,7 @@ from gputui.units import clock
 
 _HANG_FACTOR, _HANG_S, _COMPILING_S = 3, 10.0, 240.0
 """A trial hangs if it goes so many times as long without a step as any baseline did, and so much longer."""
+_OVERTIME = 0.1
 
 Start = Callable[[TrialRequest, bool], LiveTrial]
 
@@ -41,7 +43,7 @@ class Heats:
         for trial in self.running:
             trial.poll()
         self._collect()
-        left_s = -1 if stopping else self._bench.left_s() - self.round.ends_with_s
+        left_s = -math.inf if stopping else self._bench.left_s() - self.round.ends_with_s
         self._end_the_late(left_s)
         if not self.running:
             self._start_a_heat(self.round, left_s)
@@ -76,8 +78,12 @@ class Heats:
             patience_s = _HANG_FACTOR * self._baseline_quiet_s + _HANG_S
             patience_s += _COMPILING_S if trial.request.changes & ENGINES or self._script_compiles else 0
             # One that is slow to compile must not take the time of those that wait for it.
-            holds_up = trial.state is TrialState.WARMING and left_s < waiting * self.round.expected_s
-            if left_s < 0 or holds_up:
+            holds_up = trial.state is TrialState.WARMING and left_s < waiting * (
+                self.round.expected_s + 2 * ENDING_S
+            )
+            # What has been paid for by its start may run a little into the time that is kept for later.
+            overtime_s = 0 if trial.state is TrialState.WARMING else _OVERTIME * self.round.ends_with_s
+            if left_s < -overtime_s or holds_up:
                 trial.cut()
             elif trial.request.changes and trial.quiet_s > patience_s:
                 where = (
@@ -88,7 +94,7 @@ class Heats:
                 trial.fail(f"It hung {where}, and was ended after {clock(trial.quiet_s)}.")
 
     def _start_a_heat(self, one: Round, left_s: float) -> None:
-        timed_s = left_s - self._baseline_start_s - ENDING_S
+        timed_s = max(left_s - self._baseline_start_s - ENDING_S, 0)
         has_time_for = int(timed_s / one.expected_s) if one.expected_s else int(timed_s > 0)
         together = [index for index in self._queue if index not in self._alone]
         indices = (together[: self._bench.width] or self._queue[:1])[: max(has_time_for, 0)]

@@ -17,6 +17,7 @@ from gputui.runs.run import Run
 from gputui.trials.tune.bench import TrialRequest
 
 _SIGNS_OF_NO_PROBE = (Topic.PROBE_ABSENT, Topic.PROBE_OFF)
+_LOOK_EVERY_S = 2.0
 _RUNAWAY_STEPS = 500
 """A trial that has so many losses and still does not wait for its turn is never going to."""
 
@@ -38,7 +39,7 @@ class LiveTrial:
         self.measurement: Measurement | None = None
         self.longest_quiet_s = 0.0
         """The longest that it has gone without a step, other than waiting for its turn."""
-        self._launched_at = self._moved_at = time.monotonic()
+        self._launched_at = self._moved_at = self._looked_at = time.monotonic()
         self._start_s, self._steps = 0.0, 0
         self._failure: str | None = None
         self._was_cut = False
@@ -55,7 +56,7 @@ class LiveTrial:
         return time.monotonic() - self._moved_at if is_working else 0
 
     def poll(self) -> None:
-        if self.state is TrialState.OVER:
+        if self.state is TrialState.OVER or (self.state is TrialState.WAITING and self._is_left_alone()):
             return
         self.run.refresh()
         self.longest_quiet_s = max(self.longest_quiet_s, self.quiet_s)
@@ -72,6 +73,13 @@ class LiveTrial:
             self.fail(NEEDS_TORCH)
         elif self.state is TrialState.TIMED and self._file(FINISHED).exists():
             self._end()
+
+    def _is_left_alone(self) -> bool:
+        """Another trial is being timed, so this one is only looked at now and then."""
+        if time.monotonic() - self._looked_at < _LOOK_EVERY_S:
+            return True
+        self._looked_at = time.monotonic()
+        return False
 
     def release(self) -> None:
         """Gives it its turn."""

@@ -18,13 +18,14 @@ _WORTH_MORE_PAIRS = 1.1
 _LONG_STEPS, _LONG_RUN_S = 1000, 8.0
 """Short steps get a longer proof: so many, if the baseline makes them in so long."""
 _SHARE_TO_PLAN_ON = 0.85
+_LEAST_TAIL_S = 1.0
 _LAST_MOMENTS_S = 2.0
 
 
 def cost_s(evidence: Evidence, bench: Bench, changes: Changes, pace: Pace, pairs: int) -> float:
     """About how long a proof at this pace takes."""
     sides = [BASELINE, changes if changes in evidence.sound else BASELINE]
-    timed_s = [max(pace.steps * evidence.step_ms(side) / 1000, pace.least_s) for side in sides]
+    timed_s = [pace.steps * evidence.step_ms(side) / 1000 + pace.least_s for side in sides]
     return bench.cost_s([one for side in sides for one in evidence.trials[side]], timed_s * pairs)
 
 
@@ -110,4 +111,5 @@ class Proof:
             if cost_s(evidence, bench, self.changes, pace._replace(steps=steps), pairs) <= room_s:
                 break
         # If none fits, the last is tried, and stands if two pairs of it end in time.
-        return pairs, pace._replace(steps=steps, most_s=3 * steps * step_s + pace.most_s)
+        most_s = 3 * steps * step_s + pace.most_s
+        return pairs, pace._replace(steps=steps, most_s=most_s, tail_s=max(pace.least_s, _LEAST_TAIL_S))

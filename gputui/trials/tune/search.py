@@ -79,7 +79,7 @@ class SpeedSearch:
 
     def _run_the_baseline(self) -> Asking[None]:
         """It runs alone, and sets the length of the search's other trials."""
-        pace = self._pace._replace(wants_epochs=True, draw=next(self._draws))
+        pace = self._pace._replace(is_first=True, draw=next(self._draws))
         (first,) = yield Round("measuring the baseline", [TrialRequest(BASELINE, pace)], ends_with_s=2)
         self.evidence.add([first])
         self.ran_out_of_time = first.was_cut
