@@ -20,6 +20,8 @@ from common import gputui, scratch_home
 HERE = Path(__file__).resolve().parent
 TARGETS = {"resnet": 2.5, "bert": 2.5, "cnn": 2.5, "gpt": 1.5, "gan": None, "lstm": None}
 OPTIMIZERS = {"gan": 2}
+TIMED_MS, MOST_STEPS = 2000, 900
+"""The form that is tuned by hand runs for so long, within the first of the CNN's epochs."""
 
 
 def pasted(source: str, code: str) -> str:
@@ -54,7 +56,8 @@ def benchmark(name: str, budget: str, folder: Path) -> dict:
     if result["speedups"]:
         by_hand = script.with_name("by_hand.py")
         by_hand.write_text(pasted(script.read_text(), result["code"]))
-        result["bare"], result["by_hand"] = bare_runs(name, [script, by_hand], result["steps_compared"])
+        steps = max(result["steps_compared"], min(int(TIMED_MS / result["tuned_step_ms"]), MOST_STEPS))
+        result["bare"], result["by_hand"] = bare_runs(name, [script, by_hand], steps)
     return result
 
 
