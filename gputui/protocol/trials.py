@@ -25,6 +25,8 @@ class Pace(NamedTuple):
     """The first trial goes on past the end of its second epoch, if that comes within `most_s`."""
     tail_s: float = 0
     """Noting its samples slows a short step. It then goes on for so long without that, to be timed."""
+    times_phases: bool = True
+    """The search needs to know how long a step waits for data. The proof does not."""
     draw: int = 0
     """All trials start from the same weights. Those of one draw also get the same random numbers after."""
 

@@ -167,6 +167,7 @@ class Pacer:
             torch.cuda.synchronize(watcher.gpu)
         self._warm_up_s = time.perf_counter() - self._began_at
         self._write_the_code()
+        self._lighten_the_probe()
         deadline = time.monotonic() + _FILLING_PATIENCE_S
         # Workers that are still filling their queue would slow the trial whose turn it is.
         while self._workers_are_busy() and time.monotonic() < deadline and not self._exists(GO):
@@ -175,6 +176,14 @@ class Pacer:
         while not self._exists(GO):
             time.sleep(_POLL_S)
         self._released_at, self._released_after = time.perf_counter(), self._steps
+
+    def _lighten_the_probe(self) -> None:
+        """Its cost hides behind a slow loader, and so would count only against the faster side."""
+        loop.figures.counter.turn_off()
+        loop.inspector.turn_off()
+        loop.calls.retire()
+        if watcher.tracker:
+            watcher.tracker.wants_phases = self._pace.times_phases
 
     def _workers_are_busy(self) -> bool:
         iterators = [one for one, (log, _) in list(self._passes.items()) if log.workers]

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import math
 import random
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -63,6 +64,8 @@ class StepTracker:
         self.clock = clock
         self.times_phases = False
         """Whether the phases of the step under way are being timed."""
+        self.wants_phases = True
+        """False in a run that wants only its losses and its step times, at the least cost."""
         self.has_loader = False
         self.next_timed_step = 0
         self.copy_due_at = 0.0
@@ -178,7 +181,9 @@ class StepTracker:
             self._mean_step_s += (step_s - self._mean_step_s) * weight
         self._ended_at, self._paced_steps = now, earlier_steps
         every_step = earlier_steps < _ALWAYS_DETAILED_STEPS or self._mean_step_s >= LONG_STEP_S
-        if every_step or clock.profile_session:
+        if not self.wants_phases:
+            every_step, self.next_timed_step = False, sys.maxsize
+        elif every_step or clock.profile_session:
             self.next_timed_step = clock.steps + 1
         elif self.next_timed_step <= clock.steps:
             self.next_timed_step = clock.steps + self._steps_to_the_next_sample()

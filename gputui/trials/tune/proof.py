@@ -112,4 +112,5 @@ class Proof:
                 break
         # If none fits, the last is tried, and stands if two pairs of it end in time.
         most_s = 3 * steps * step_s + pace.most_s
-        return pairs, pace._replace(steps=steps, most_s=most_s, tail_s=max(pace.least_s, _LEAST_TAIL_S))
+        tail_s = max(pace.least_s, _LEAST_TAIL_S)
+        return pairs, pace._replace(steps=steps, most_s=most_s, tail_s=tail_s, times_phases=False)

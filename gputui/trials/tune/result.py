@@ -150,8 +150,8 @@ def _row(search: SpeedSearch, name: SpeedUp, kept: Changes, result: TuneResult) 
     gain, company = (result.speedup, BASELINE) if kept == {name} else _added_by(search, name)
     if name in kept:
         is_untested = len(kept) > 1 and (search.pruning is None or name in search.pruning.undecided)
-        doubt = "; there was no time to be sure that it adds to the others" if is_untested else ""
-        return Tried(name, "kept", None if company else gain, name.summary + doubt)
+        reason = "there was no time to be sure that it adds to the others" if is_untested else name.summary
+        return Tried(name, "kept", None if company else gain, reason)
     if not any(name in changes for changes in evidence.sound):
         return _row_with_no_sound_trial(search, name, result)
     proof = search.proof
