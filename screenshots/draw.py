@@ -19,12 +19,17 @@ HERE = Path(__file__).resolve().parent
 TESTS = HERE.parent / "tests"
 sys.path.insert(0, str(TESTS / "scripted"))
 
+from tuning import RecordedTuner  # noqa: E402
+
 from gputui.runs import store  # noqa: E402
 from gputui.runs.folder import RunFolder  # noqa: E402
 from gputui.tui.app import GpuTui  # noqa: E402
+from gputui.tui.screens.tune import TuneScreen  # noqa: E402
 
 # Each scene: the recording to open, the step at which it is still live, and the keys to press.
+TUNING = (None, None, [])
 SCENES = {
+    "tune": TUNING,
     "home": (None, None, ["down"]),
     "live": ("qwen-smoke", 38, []),
     "verdict": ("qwen-smoke", None, []),
@@ -74,7 +79,7 @@ async def shoot(scene: tuple, size: tuple[int, int], theme: str, target: Path) -
         shutil.copytree(TESTS / "recordings", store.root(), ignore=shutil.ignore_patterns(*left_out))
         folder = RunFolder(store.root() / recording) if recording else None
         heartbeat = None if step is None else rewind(folder, step)
-        app = GpuTui(folder)
+        app = GpuTui(folder, screen=(lambda: TuneScreen(RecordedTuner())) if scene is TUNING else None)
         app.theme = f"gputui-{theme}"
         async with app.run_test(size=size) as pilot:
             await pilot.pause(0.5)
@@ -89,7 +94,7 @@ async def shoot(scene: tuple, size: tuple[int, int], theme: str, target: Path) -
 async def main() -> None:
     if len(sys.argv) == 1:
         for name, scene in SCENES.items():
-            await shoot(scene, (150, 46), "dark", HERE / f"{name}.svg")
+            await shoot(scene, (164, 45) if scene is TUNING else (150, 46), "dark", HERE / f"{name}.svg")
         return
     folder, *names = sys.argv[1:]
     Path(folder).mkdir(parents=True, exist_ok=True)

@@ -54,7 +54,11 @@ def label(changes: Changes) -> str:
 
 
 def times(ratio: float) -> str:
-    return f"{ratio:.2f}×" if ratio < 2 else f"{ratio:.1f}×"
+    return f"{_ratio(ratio, like=ratio)}×"
+
+
+def _ratio(ratio: float, like: float) -> str:
+    return f"{ratio:.2f}" if like < 2 else f"{ratio:.1f}"
 
 
 def progress(tuner: Tuner) -> Line:
@@ -150,7 +154,7 @@ def headline(result: TuneResult, cells: int) -> list[Line]:
             f"Not confirmed: it was stopped before the proof, with {result.steps_compared:,} steps compared."
         )
         return wrap(found + text(doubt), cells)
-    low, high = (times(end).removesuffix("×") for end in result.interval)
+    low, high = (_ratio(end, like=result.speedup) for end in result.interval)
     found = strong(f"{times(result.speedup)} faster", "good") + text(f" ({low} to {high}): {steps}. ")
     return wrap(found + text(f"The losses agree over {result.steps_compared:,} steps."), cells)
 
