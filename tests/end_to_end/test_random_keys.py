@@ -47,6 +47,7 @@ SCENES = {
     "GoalDialog": (None, False, ["r", "k"]),
     "CompareScreen": (None, False, [*MARK_TWO, "c"]),
     "TrialsScreen": ("qwen-eager", False, ["a"]),
+    "TuneScreen": ("script-syncs", False, ["a", "y"]),
     "LiveScreen": ("hrm-tiered-1", True, ["n"]),
     "MetricSearch": ("script-logged", True, ["slash"]),
     "Choice": ("script-logged", True, ["s"]),
