@@ -90,13 +90,21 @@ def call_uncompiled(function: Callable[[], None]) -> None:
         _set_eval_frame(callback)
 
 
-def wrap(owner: Any, name: str, make: Callable[[Any], Any], also_in: Any = None) -> None:
-    """Replaces a function by what `make` makes of it. `also_in` is a module that has imported it."""
+def wrap_for_good(owner: Any, name: str, make: Callable[[Any], Any]) -> Any:
+    """Replaces a function by what `make` makes of it, and returns that. It stays if the probe turns off."""
     original = getattr(owner, name)
     wrapper = functools.wraps(original)(never_compiled(make(original)))
+    setattr(owner, name, wrapper)
+    return wrapper
+
+
+def wrap(owner: Any, name: str, make: Callable[[Any], Any], also_in: Any = None) -> None:
+    """The same, until `undo_all`. `also_in` is a module that has imported the function."""
+    original = getattr(owner, name)
+    wrapper = wrap_for_good(owner, name, make)
     owners = [owner, also_in] if also_in else [owner]
-    for one in owners:
-        setattr(one, name, wrapper)
+    if also_in:
+        setattr(also_in, name, wrapper)
 
     def unwrap() -> None:
         # If a library has since wrapped the wrapper, its own wrapper must stay.

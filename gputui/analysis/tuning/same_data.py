@@ -19,13 +19,14 @@ def difference(baselines: Sequence[_Loaders], trial: _Loaders) -> str | None:
     return None
 
 
-def _whole_epochs(loader: LoaderReport) -> dict[int, list[int]]:
-    return {number: epoch for number, epoch in enumerate(loader.epochs) if loader.complete[number]}
+def _whole_epochs(loaders: _Loaders, number: int) -> list[list[int]]:
+    """This epoch, of each loader that was read to its end."""
+    return [one.epochs[number] for one in loaders if number < len(one.epochs) and one.complete[number]]
 
 
 def _other_length(ours: _Loaders, loader: LoaderReport) -> str | None:
     for number, epoch in enumerate(loader.epochs):
-        lengths = {len(whole[number]) for one in ours if number in (whole := _whole_epochs(one))}
+        lengths = {len(one) for one in _whole_epochs(ours, number)}
         if len(lengths) != 1:
             continue
         (length,) = lengths
@@ -51,8 +52,10 @@ def _more_repeats(ours: _Loaders, loader: LoaderReport) -> str | None:
 
 def _other_samples(ours: _Loaders, loader: LoaderReport) -> str | None:
     """Only where the baseline's runs agree among themselves, which they do not under augmentation."""
-    for number, epoch in _whole_epochs(loader).items():
-        usual = [Counter(whole[number]) for one in ours if number in (whole := _whole_epochs(one))]
+    for number, epoch in enumerate(loader.epochs):
+        if not loader.complete[number]:
+            continue
+        usual = [Counter(one) for one in _whole_epochs(ours, number)]
         if len(usual) > 1 and all(one == usual[0] for one in usual) and (lost := usual[0] - Counter(epoch)):
             return f"epoch {number + 1:,} lacks {lost.total():,} of the baseline's {len(epoch):,} samples"
     return None

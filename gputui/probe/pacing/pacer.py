@@ -6,7 +6,6 @@ Only rank 0 waits and reports. The other ranks wait for it by themselves.
 from __future__ import annotations
 
 import atexit
-import functools
 import json
 import os
 import posix
@@ -22,7 +21,7 @@ from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 from gputui.probe import exits, link
 from gputui.probe.pacing import seeds
 from gputui.probe.pacing.samples import LoaderLog, ready_batches
-from gputui.probe.patches import call_uncompiled, loop, never_compiled
+from gputui.probe.patches import call_uncompiled, loop, wrap_for_good
 from gputui.probe.speedups.applier import Applier
 from gputui.probe.watcher import watcher
 from gputui.protocol.trials import FINISHED, GO, REPORT, WAITING, WARM_STEPS, Pace, TrialReport
@@ -64,9 +63,9 @@ class Pacer:
         seeds.seed_the_start()
         self._applier.on_optimizer = self._optimizer_made
         for module in (torch.autograd, torch.autograd.graph):
-            _replace(module, "_engine_run_backward", self._wrap_backward)
-        _replace(DataLoader, "__iter__", self._wrap_start)
-        _replace(_BaseDataLoaderIter, "__next__", self._wrap_fetch)
+            wrap_for_good(module, "_engine_run_backward", self._wrap_backward)
+        wrap_for_good(DataLoader, "__iter__", self._wrap_start)
+        wrap_for_good(_BaseDataLoaderIter, "__next__", self._wrap_fetch)
 
     def _optimizer_made(self, optimizer: Any) -> None:
         seeds.nudge(optimizer, self._pace.draw)
@@ -160,7 +159,7 @@ class Pacer:
 
             return __init__
 
-        _replace(module.OutputGraph, "__init__", make)
+        wrap_for_good(module.OutputGraph, "__init__", make)
 
     def _wait_for_the_turn(self) -> None:
         if watcher.gpu is not None and watcher.gpu.type == "cuda":
@@ -250,8 +249,3 @@ class Pacer:
 
     def _touch(self, name: str) -> None:
         os.close(os.open(os.path.join(self._folder, name), os.O_WRONLY | os.O_CREAT))
-
-
-def _replace(owner: Any, name: str, make: Any) -> None:
-    original = getattr(owner, name)
-    setattr(owner, name, functools.wraps(original)(never_compiled(make(original))))

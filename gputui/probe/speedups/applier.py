@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
 from gputui.probe import failure, link
-from gputui.probe.patches import call_uncompiled, never_compiled
+from gputui.probe.patches import call_uncompiled, never_compiled, wrap_for_good
 from gputui.probe.speedups import datasets, table
 from gputui.probe.speedups.by_hand import Recipe
 from gputui.probe.speedups.models import ModelFinder
@@ -171,14 +171,16 @@ def _call_around(
     after: Callable[[Any], None] | None = None,
 ) -> None:
     """Gives an object to a function before or after each call of one of its methods, for good."""
-    original = getattr(owner, name)
 
-    def method(self: Any, *arguments: Any, **options: Any) -> Any:
-        if before and not torch.compiler.is_compiling():
-            call_uncompiled(functools.partial(_safely, before, self))
-        result = original(self, *arguments, **options)
-        if after and not torch.compiler.is_compiling():
-            call_uncompiled(functools.partial(_safely, after, self))
-        return result
+    def make(original: Any) -> Any:
+        def method(self: Any, *arguments: Any, **options: Any) -> Any:
+            if before and not torch.compiler.is_compiling():
+                call_uncompiled(functools.partial(_safely, before, self))
+            result = original(self, *arguments, **options)
+            if after and not torch.compiler.is_compiling():
+                call_uncompiled(functools.partial(_safely, after, self))
+            return result
 
-    setattr(owner, name, functools.wraps(original)(never_compiled(method)))
+        return method
+
+    wrap_for_good(owner, name, make)

@@ -59,7 +59,7 @@ class Recipe:
 
     def add_object(self, target: Any, module: ModuleType, lines: list[str] | None = None) -> None:
         """Without `lines`, they are asked for when the code is written."""
-        self._objects = [one for one in self._objects if one.target() is not None]
+        self._objects = _alive(self._objects)
         self._objects.append(_Object(weakref.ref(target), module, lines))
 
     def add_model(self, route: Route, parts: list[ModelLines]) -> None:

@@ -20,7 +20,7 @@ _ROOM_FOR_ALL = 4
 
 def next_sets(evidence: Evidence, usable: Changes, width: int) -> list[Changes]:
     """None are left when the list is empty. It notes in the evidence which changes are to blame."""
-    if suspects := _to_find_a_culprit(evidence):
+    if suspects := find_culprits(evidence):
         return suspects
     usable -= evidence.culprits
     if _is_slower(evidence, _WORKERS, BASELINE):
@@ -69,7 +69,7 @@ def _untried(evidence: Evidence, sets: list[Changes]) -> list[Changes]:
     return [changes for changes in dict.fromkeys(sets) if changes not in evidence.trials]
 
 
-def _to_find_a_culprit(evidence: Evidence) -> list[Changes]:
+def find_culprits(evidence: Evidence) -> list[Changes]:
     """Blames each change that spoils a sound set by itself. Returns the sets that would show the next."""
     for changes in sorted(evidence.faults, key=len):
         fault = evidence.faults[changes]

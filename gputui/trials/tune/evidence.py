@@ -32,6 +32,10 @@ def fault_of(baselines: list[Measurement], trials: list[Measurement], *, screeni
     return Fault("changes_results", words) if words else None
 
 
+def steps_compared(baselines: list[Measurement], trials: list[Measurement]) -> int:
+    return agreement.steps_in_common([one.losses for one in baselines], [one.losses for one in trials])
+
+
 class Evidence:
     def __init__(self) -> None:
         self.trials: dict[Changes, list[Measurement]] = {}

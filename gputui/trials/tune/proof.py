@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 
 from gputui.analysis import statistics
-from gputui.analysis.tuning import agreement
 from gputui.analysis.tuning.measurement import BASELINE, Changes, Measurement
 from gputui.protocol.trials import Pace
 from gputui.trials.tune.bench import Asking, Bench, Round, TrialRequest
@@ -52,12 +51,6 @@ class Proof:
     def holds(self) -> bool:
         ratio = self.ratio if self.is_over else None
         return ratio is not None and ratio.outcome == "faster" and ratio.value >= SMALLEST_GAIN
-
-    @property
-    def steps_compared(self) -> int:
-        return agreement.steps_in_common(
-            *([one.losses for one in side] for side in (self.baselines, self.trials))
-        )
 
     def run(self, evidence: Evidence, bench: Bench, search_pace: Pace) -> Asking[None]:
         """The number of pairs is set beforehand, and doubled at most once. More looks would let luck in."""

@@ -7,13 +7,12 @@ from typing import Literal
 
 from msgspec import Struct
 
-from gputui.analysis.tuning import agreement
 from gputui.analysis.tuning.measurement import BASELINE, Changes, Measurement
 from gputui.config.secrets import masked
 from gputui.events import FORMAT
 from gputui.protocol.speedups import SpeedUp, in_order, listed
 from gputui.trials.tune import candidates
-from gputui.trials.tune.evidence import SMALLEST_GAIN, Evidence
+from gputui.trials.tune.evidence import SMALLEST_GAIN, Evidence, steps_compared
 from gputui.trials.tune.search import SpeedSearch
 from gputui.units import percent
 
@@ -81,13 +80,10 @@ def result_of(search: SpeedSearch, command: list[str], *, stopped: bool) -> Tune
     kept = BASELINE
     if proof and proof.holds and (ratio := proof.ratio):
         kept, result.confirmed, result.interval = proof.changes, True, ratio.interval
-        result.pairs, result.steps_compared = len(proof.trials), proof.steps_compared
+        result.pairs = len(proof.trials)
         _add_figures(result, evidence, proof.baselines, proof.trials)
     elif stopped and not (proof and (proof.is_over or proof.fault)) and _looks_faster(evidence, search.best):
         kept, trials = search.best, evidence.trials[search.best]
-        result.steps_compared = agreement.steps_in_common(
-            *([one.losses for one in side] for side in (evidence.baselines, trials))
-        )
         _add_figures(result, evidence, evidence.baselines, trials)
     elif evidence.baselines:
         result.baseline_step_ms = result.tuned_step_ms = evidence.step_ms(BASELINE)
@@ -127,6 +123,7 @@ def _add_figures(
     slowest_s = max(one.one_off_s for one in alike) if changes & candidates.ENGINES else 0
     result.first_startup_s = max(slowest_s - usual_s, result.startup_s)
     result.pays_after_steps = math.ceil(1000 * result.startup_s / (before_ms - after_ms))
+    result.steps_compared = steps_compared(baselines, trials)
     result.epoch_ends_timed = trials[-1].has_whole_epochs if trials[-1].loaders else None
     result.code = trials[-1].code
 

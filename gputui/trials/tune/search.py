@@ -103,7 +103,7 @@ class SpeedSearch:
             ends_with_s = for_proof_s + (for_pruning_s if len(evidence.fastest()) > 1 else 0)
             measurements = yield from self._measure("searching", sets, ends_with_s)
             if any(one.was_cut for one in measurements):
-                candidates.next_sets(evidence, usable, bench.width)  # For the blame that it can lay.
+                candidates.find_culprits(evidence)
                 return
 
     def _prune(self) -> Asking[None]:
@@ -112,7 +112,7 @@ class SpeedSearch:
 
         self.pruning = Pruning(self.evidence, measure, self.evidence.fastest())
         yield from self.pruning.run()
-        candidates.next_sets(self.evidence, BASELINE, 1)
+        candidates.find_culprits(self.evidence)
         if self.evidence.gain(self.best) < 1:
             self.pruning.kept = BASELINE
 

@@ -70,7 +70,8 @@ class Tuner:
 
     def stop(self) -> None:
         """Makes the next `poll` end the trials. They have nothing to save."""
-        self.stopped = not self.done or self.stopped
+        if not self.done:
+            self.stopped = True
 
     def poll(self) -> None:
         if self.done:
