@@ -10,12 +10,12 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
 from gputui.protocol.speedups import SpeedUp
-from support.simulation import Script, outcomes, product, rough_losses, smooth_losses, tune
+from support.simulation import Script, outcomes, plateau_losses, product, rough_losses, smooth_losses, tune
 
 SEARCHES = 500
 
 for noise in (0.01, 0.05, 0.15):
-    for losses in (smooth_losses, rough_losses):
+    for losses in (smooth_losses, rough_losses, plateau_losses):
         seen: Counter[tuple[str, str]] = Counter()
         any_blamed = 0
         for seed in range(SEARCHES):

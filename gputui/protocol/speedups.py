@@ -25,6 +25,12 @@ class SpeedUp(Name):
     CUDA_GRAPHS = "cuda_graphs", "compiled, and launched as CUDA graphs"
 
 
+ENGINES = frozenset({SpeedUp.COMPILE, SpeedUp.CUDA_GRAPHS})
+"""Those that compile the model."""
+DEFAULT_BUDGET_MINUTES = 10
+"""For the search that `tune` makes among them."""
+
+
 def in_order(names: Iterable[str]) -> list[SpeedUp]:
     """The members that have these names, each once, in the order of their declaration."""
     wanted = set(names)

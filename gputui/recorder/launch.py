@@ -40,7 +40,7 @@ class Placement:
     trial: Orders | None = None
     """For a command that must leave no trace. It is not stored, so a run that is started again is real."""
     store: Path | None = None
-    """The folder to record in, if the run is not to be among the user's."""
+    """The folder to record in, if the run is not to be among the user's. Git is then not asked about it."""
 
 
 HERE = Placement()
@@ -79,6 +79,7 @@ def start(
     else:
         stdin = "empty"
     inherited = environment.restored(placement.variables)
+    notes_code = config.traits.runs_here and placement.store is None
     folder = store.create(
         config,
         placement.name,
@@ -87,7 +88,7 @@ def start(
         placement.sweep,
         environment.to_store(inherited),
         takes_typing=stdin == "typed",
-        code=code_of(config, Path(placement.cwd or os.getcwd())) if config.traits.runs_here else None,
+        code=code_of(config, Path(placement.cwd or os.getcwd())) if notes_code else None,
         within=placement.store,
     )
     node = placement.node

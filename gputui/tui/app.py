@@ -97,8 +97,9 @@ class GpuTui(App[None]):
 
     def tune(self, meta: Meta) -> None:
         """Asks, and then tunes the command of a stored run."""
+        from gputui.protocol.speedups import DEFAULT_BUDGET_MINUTES
         from gputui.report.views import again
-        from gputui.trials.tune.tuner import DEFAULT_BUDGET_MINUTES, Tuner
+        from gputui.trials.tune.tuner import Tuner
         from gputui.tui.screens.tune import TuneScreen
 
         try:

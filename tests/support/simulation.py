@@ -1,4 +1,4 @@
-"""Running the search of `tune` on made-up trials, whose true gains are known."""
+"""Running the search of `tune`, and its scheduling, on made-up trials, whose true gains are known."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gputui.analysis.tuning.measurement import Measurement
-from gputui.protocol.speedups import SpeedUp
+from gputui.protocol.speedups import ENGINES, SpeedUp
 from gputui.trials.tune.bench import Bench
+from gputui.trials.tune.heats import Heats
+from gputui.trials.tune.live_trial import TrialState
 from gputui.trials.tune.result import result_of
 from gputui.trials.tune.search import SpeedSearch
 
@@ -25,6 +27,17 @@ def rough_losses(random, steps, changes):
     return 5 * np.exp(swings + 0.2 * random.standard_t(3, steps).clip(-8, 8))
 
 
+def plateau_losses(random, steps, changes):
+    """As a BERT's from random weights: it leaves a plateau at about step 105, and some runs fall back."""
+    step = np.arange(steps)
+    leaves_at = 105 + random.normal(0, 3) + (random.exponential(25) if random.random() < 0.2 else 0)
+    is_high = step < leaves_at
+    if random.random() < 0.2:
+        falls_at = leaves_at + random.uniform(10, 100)
+        is_high |= (falls_at < step) & (step < falls_at + random.uniform(20, 100))
+    return np.where(is_high, random.normal(0.7, 0.02, steps), 0.35 * np.exp(random.normal(0, 0.25, steps)))
+
+
 @dataclass
 class Script:
     usable: str
@@ -35,44 +48,106 @@ class Script:
     fails: object = lambda changes: False
     step_ms: float = 40
     start_s: float = 3
+    compile_s: float = 0
+    """What an engine adds to a start. Once those kernels are cached, it adds a quarter of that."""
     width: int = 4
     data_share: float = 0.2
     log: list = field(default_factory=list)
     """Each round that was asked for."""
 
 
+class Machine:
+    """It runs a script's trials on a clock of its own."""
+
+    def __init__(self, script, seed):
+        self.script, self.random = script, np.random.default_rng(seed)
+        self.now_s, self.cached = 0, set()
+
+    def start(self, request, has_company):
+        return Trial(self, request, has_company)
+
+    def measure(self, request, start_s):
+        script, (changes, pace) = self.script, request
+        if script.fails(changes):
+            return Measurement(changes=changes, failure="It broke.")
+        step_ms = script.step_ms / script.gain(changes) * math.exp(self.random.normal(0, script.noise))
+        steps = max(pace.steps, round(1000 * pace.least_s / step_ms))
+        return Measurement(
+            changes=changes,
+            step_ms=step_ms,
+            losses=script.losses(self.random, min(steps, round(1000 * pace.most_s / step_ms)), changes),
+            start_s=start_s,
+            data_share=script.data_share,
+            why_not={one: "it does not apply" for one in SpeedUp if one not in script.usable.split()},
+        )
+
+
+class Trial:
+    """It stands in for a LiveTrial."""
+
+    quiet_s = longest_quiet_s = 0
+
+    def __init__(self, machine, request, has_company):
+        self.machine, self.request, self.has_company = machine, request, has_company
+        self.measurement, self.launched_s = None, machine.now_s
+        self.kernels = request.changes - {"workers", "fused_optimizer", "cudnn_benchmark"}
+        start_s = machine.script.start_s
+        if request.changes & ENGINES:
+            start_s += machine.script.compile_s / (4 if self.kernels in machine.cached else 1)
+        self.outcome = machine.measure(request, start_s)
+        self.enter(TrialState.WARMING, start_s)
+
+    def enter(self, state, seconds):
+        self.state, self.until_s = state, self.machine.now_s + seconds
+
+    def poll(self):
+        if self.machine.now_s < self.until_s:
+            return
+        if self.state is TrialState.WARMING:
+            self.machine.cached.add(self.kernels)
+            self.enter(TrialState.WAITING, math.inf)
+        elif self.state is TrialState.TIMED:
+            self.enter(TrialState.ENDING, 0.5)
+        else:
+            self.measurement, self.state = self.outcome, TrialState.OVER
+
+    def release(self):
+        self.enter(TrialState.TIMED, len(self.outcome.losses) * self.outcome.step_ms / 1000)
+
+    def cut(self):
+        if self.state is not TrialState.ENDING:
+            warming_s = self.machine.now_s - self.launched_s if self.state is TrialState.WARMING else 0
+            self.outcome = Measurement(changes=self.request.changes, was_cut=True, cut_warming_s=warming_s)
+            self.enter(TrialState.ENDING, 0.5)
+
+
 def tune(script, seed, budget_s=3600, stop_after_s=math.inf):
     """The result, and the seconds that it took."""
-    random, spent_s = np.random.default_rng(seed), 0
-    search = SpeedSearch(frozenset(SpeedUp), Bench(budget_s, lambda: budget_s - spent_s, script.width))
-    why_not = {one: "it does not apply" for one in SpeedUp if one not in script.usable.split()}
-    plan = search.plan()
-    asked = next(plan)
-    while spent_s < stop_after_s:
-        script.log.append(asked)
-        measurements = []
-        for index, (changes, pace) in enumerate(asked.requests):
-            step_ms = script.step_ms / script.gain(changes) * math.exp(random.normal(0, script.noise))
-            cost_s = pace.steps * step_ms / 1000 + (0 if index % script.width else script.start_s)
-            if budget_s - spent_s - cost_s < asked.ends_with_s:
-                measurements.append(Measurement(changes=changes, was_cut=True))
-                continue
-            spent_s += cost_s
-            figures = {"step_ms": step_ms, "start_s": script.start_s, "data_share": script.data_share}
-            losses = script.losses(random, pace.steps, changes)
-            sound = Measurement(changes=changes, losses=losses, why_not=why_not, **figures)
-            measurements.append(
-                Measurement(changes=changes, failure="It broke.") if script.fails(changes) else sound
-            )
+    machine = Machine(script, seed)
+    bench = Bench(budget_s, lambda: budget_s - machine.now_s, script.width)
+    search, heats = SpeedSearch(frozenset(SpeedUp), bench), Heats(bench, machine.start)
+    plan, measurements = search.plan(), None
+    stopped = False
+    while not stopped:
         try:
-            asked = plan.send(measurements)
+            script.log.append(plan.send(measurements))
         except StopIteration:
-            return result_of(search, ["python", "train.py"], stopped=False), spent_s
-    return result_of(search, ["python", "train.py"], stopped=True), spent_s
+            break
+        heats.begin(script.log[-1])
+        while (measurements := heats.poll(stopping=stopped)) is None:
+            machine.now_s = min(machine.now_s + 1, *(trial.until_s for trial in heats.running))
+            stopped = machine.now_s >= stop_after_s
+    if stopped:
+        search.stop(measurements)
+    return result_of(search, ["python", "train.py"], stopped=stopped), machine.now_s
 
 
 def outcomes(result):
     return {row.name: row.outcome for row in result.tried}
+
+
+def reasons(result):
+    return {row.name: row.reason for row in result.tried}
 
 
 def product(**gains):

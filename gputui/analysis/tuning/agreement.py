@@ -5,6 +5,7 @@ a few stretches, and the mean of each is held to the spread that the baseline's 
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,14 @@ _ALLOWANCE = 0.02
 _SCREENING_ALLOWANCE = 0.3
 _STRAY_FACTOR = 1.5
 """A single run among several may be so much further off. Some changes break only some runs."""
+_RUNAWAY_FACTOR = 2
+"""A loss that strays to so many times the baseline's highest has broken."""
+
+
+class Disagreement(NamedTuple):
+    words: str
+    may_be_chance: bool
+    """Whether more runs of the baseline might show that it strays as far by itself."""
 
 
 def steps_in_common(baselines: Sequence[Floats], others: Sequence[Floats]) -> int:
@@ -27,14 +36,17 @@ def steps_in_common(baselines: Sequence[Floats], others: Sequence[Floats]) -> in
     return min([*lengths[1:2], *map(len, others)]) if len(lengths) > 1 else 0
 
 
-def disagreement(baselines: Sequence[Floats], others: Sequence[Floats], *, screening: bool) -> str | None:
+def disagreement(
+    baselines: Sequence[Floats], others: Sequence[Floats], *, screening: bool
+) -> Disagreement | None:
     """Says where the other runs leave the baseline's noise, or gives None if they never do.
 
     `screening` is for the search, which asks about many single trials and so only looks for plain harm.
     """
     for losses in others:
         if not (finite := np.isfinite(losses)).all():
-            return f"the loss is {losses[finite.argmin()]:g} at step {finite.argmin() + 1:,}"
+            words = f"the loss is {losses[finite.argmin()]:g} at step {finite.argmin() + 1:,}"
+            return Disagreement(words, may_be_chance=False)
     steps = steps_in_common(baselines, others)
     if not steps:
         return None
@@ -53,15 +65,24 @@ def disagreement(baselines: Sequence[Floats], others: Sequence[Floats], *, scree
     noise = _noise(our_shares, ours, stretches, level) * _quantile(len(ours))
     allowance = _SCREENING_ALLOWANCE if screening else _ALLOWANCE
     gaps = their_shares - our_shares.mean(axis=0)
-    together = np.abs(gaps.mean(axis=0)) > noise * np.sqrt(1 / len(ours) + 1 / len(theirs)) + allowance
-    alone = np.abs(gaps) > _STRAY_FACTOR * (noise * np.sqrt(1 / len(ours) + 1) + allowance)
-    apart = np.flatnonzero(together | alone.any(axis=0))
+
+    def strays(spread: Floats) -> np.ndarray:
+        limit = _STRAY_FACTOR * (spread * np.sqrt(1 / len(ours) + 1) + allowance)
+        return np.asarray(np.abs(gaps) > limit)
+
+    runs_away = (strays(noise) & (their_means > _RUNAWAY_FACTOR * level.max())).any(axis=0)
+    # If the baseline's runs stray anywhere, as at the end of a plateau, a single run may do so elsewhere.
+    alone = strays(noise.max()).any(axis=0)
+    usual_gap = np.abs(np.median(gaps, axis=0))
+    together = usual_gap > noise * np.sqrt(1 / len(ours) + 1 / len(theirs)) + allowance
+    apart = np.flatnonzero(runs_away | alone | together)
     if not len(apart):
         return None
     index = apart[0]
     found = their_means[np.abs(gaps[:, index]).argmax(), index]
     where = f"over steps {stretches[index][0] + 1:,} to {stretches[index][-1] + 1:,}"
-    return f"{where} the loss is {number(found)}, against {number(our_means[:, index].mean())}"
+    words = f"{where} the loss is {number(found)}, against {number(our_means[:, index].mean())}"
+    return Disagreement(words, may_be_chance=not runs_away.any())
 
 
 def _noise(shares: Floats, losses: Floats, stretches: list[np.ndarray], level: Floats) -> Floats:

@@ -26,6 +26,8 @@ class Measurement:
     """Why it has no figures: it crashed, hung or was too short."""
     was_cut: bool = False
     """Whether the budget or the user ended it, or kept it from starting. It then says nothing."""
+    cut_warming_s: float = 0
+    """If it was cut during its warm-up, how long that had taken."""
     step_ms: float = 0
     losses: Floats = field(default_factory=lambda: np.empty(0))
     loaders: list[LoaderReport] = field(default_factory=list)

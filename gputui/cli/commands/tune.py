@@ -10,6 +10,7 @@ import click
 
 from gputui.cli import completers, options
 from gputui.errors import UsageError
+from gputui.protocol.speedups import DEFAULT_BUDGET_MINUTES, SpeedUp
 
 if TYPE_CHECKING:
     from gputui.trials.tune.tuner import Tuner
@@ -19,14 +20,19 @@ _POLL_S = 0.05
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
-@click.option("--budget", type=float, default=10, metavar="MINUTES", help="The most that it may take; 10.")
+@click.option(
+    "--budget",
+    type=float,
+    default=DEFAULT_BUDGET_MINUTES,
+    metavar="MINUTES",
+    help=f"The most that it may take; {DEFAULT_BUDGET_MINUTES}.",
+)
 @click.option("--only", metavar="A,B", shell_complete=completers.speedups, help="Try only these speed-ups.")
 @options.headless_option
 @options.json_option
 def tune(command: tuple[str, ...], budget: float, only: str | None, headless: bool, as_json: bool) -> int:
     """Find what makes a training command faster, with no change to it, and prove it."""
     from gputui.config import presets, resolve, speedups
-    from gputui.protocol.speedups import SpeedUp
     from gputui.trials.tune.tuner import Tuner
 
     if not 0 < budget < math.inf:

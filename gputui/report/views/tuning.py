@@ -46,6 +46,7 @@ _GUARD_HINT = (
     "If it works by itself, the cause may be that a trial's files are kept apart from yours, where compiled "
     "code cannot find them, or that its wandb and MLflow start empty."
 )
+_MORE_TIME = "A larger --budget may find more."
 _WORTH_SAYING_S = 0.5
 
 
@@ -163,11 +164,12 @@ def _nothing_kept(result: TuneResult) -> Line:
     if result.baseline_step_ms is None:
         why = "It was stopped" if result.stopped else "The budget ended"
         return strong(f"{why} before the baseline had been timed.", "warn")
-    is_unfinished = any(one.outcome == "not_tried" and " ended " in one.reason for one in result.tried)
-    so_far = " before it was stopped" if result.stopped else " within the budget" if is_unfinished else ""
-    return strong(f"No speed-up was proved{so_far}.") + text(
-        f" A step takes {milliseconds(result.baseline_step_ms)}."
+    so_far = (
+        " before it was stopped" if result.stopped else " within the budget" if result.out_of_time else ""
     )
+    step = f" A step takes {milliseconds(result.baseline_step_ms)}."
+    hint = muted(f" {_MORE_TIME}") if result.out_of_time else []
+    return strong(f"No speed-up was proved{so_far}.") + text(step) + hint
 
 
 def tried_table(result: TuneResult, cells: int) -> list[Line]:
@@ -202,6 +204,8 @@ def costs(result: TuneResult, cells: int) -> list[Line]:
     if result.epoch_ends_timed is False:
         proof += "The end of an epoch was not timed. "
     rows.append(("proof", f"{proof}A short trial cannot vouch for the final accuracy."))
+    if result.out_of_time:
+        rows.append(("budget", f"It ended before the search did. {_MORE_TIME}"))
     return table([[muted(name), text(words)] for name, words in rows], cells)
 
 

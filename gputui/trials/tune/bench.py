@@ -11,6 +11,8 @@ from gputui.protocol.trials import Pace
 
 ENDING_S = 1.0
 """About what it takes to end a trial and read it."""
+_CACHED_SHARE = 0.5
+"""At most about this much of the time to compile is left once the kernels are cached."""
 
 
 class TrialRequest(NamedTuple):
@@ -43,9 +45,16 @@ class Bench:
 
     def cost_s(self, like: list[Measurement], timed_s: list[float]) -> float:
         """About what trials take that start as these did, and are timed for so long each."""
-        starts: dict[Changes, list[float]] = {}
-        for one in like:
-            starts.setdefault(one.changes, []).append(one.start_s)
-        # A later start is quicker than the first, which may have had to compile.
-        start_s = max(statistics.median_low(times) for times in starts.values())
-        return math.ceil(len(timed_s) / self.width) * (start_s + ENDING_S) + sum(timed_s)
+        return math.ceil(len(timed_s) / self.width) * (_next_start_s(like) + ENDING_S) + sum(timed_s)
+
+
+def _next_start_s(like: list[Measurement]) -> float:
+    """That of the slowest set. A later start is quicker than the first, which may have had to compile."""
+    starts: dict[Changes, list[float]] = {}
+    for one in like:
+        starts.setdefault(one.changes, []).append(one.start_s)
+    least_s = min(one.start_s for one in like)
+    return max(
+        statistics.median_low(times) if len(times) > 1 else least_s + _CACHED_SHARE * (times[0] - least_s)
+        for times in starts.values()
+    )

@@ -5,10 +5,9 @@ graphs take the launches away. A bundle that does harm is taken apart, to find t
 """
 
 from gputui.analysis.tuning.measurement import BASELINE, Changes
-from gputui.protocol.speedups import SpeedUp, in_order
+from gputui.protocol.speedups import ENGINES, SpeedUp, in_order
 from gputui.trials.tune.evidence import Evidence
 
-ENGINES = frozenset({SpeedUp.CUDA_GRAPHS, SpeedUp.COMPILE})
 _WORKERS, _BF16 = frozenset({SpeedUp.WORKERS}), frozenset({SpeedUp.BF16})
 _PRECISION = _BF16 | {SpeedUp.CHANNELS_LAST}
 _WAITS_FOR_DATA = 0.1

@@ -6,16 +6,19 @@ from typing import Literal, NamedTuple
 
 from gputui.analysis.tuning import agreement, same_data
 from gputui.analysis.tuning.measurement import BASELINE, Changes, Measurement
-from gputui.protocol.speedups import SpeedUp
+from gputui.protocol.speedups import ENGINES, SpeedUp
 
 SMALLEST_GAIN = 1.03
 _LEAST_NOISE = 0.01
+_MOST_HANDICAP = 0.07
 
 
 class Fault(NamedTuple):
-    outcome: Literal["failed", "changes_results"]
+    outcome: Literal["failed", "changes_results", "not_tried"]
+    """The last is for a loss that has strayed, with no time left to see whether the baseline's does too."""
     reason: str
     is_in_the_data: bool = False
+    may_be_chance: bool = False
 
 
 def fault_of(baselines: list[Measurement], trials: list[Measurement], *, screening: bool) -> Fault | None:
@@ -28,8 +31,8 @@ def fault_of(baselines: list[Measurement], trials: list[Measurement], *, screeni
         ):
             return Fault("changes_results", words, is_in_the_data=True)
     ours, theirs = [one.losses for one in baselines], [one.losses for one in trials]
-    words = agreement.disagreement(ours, theirs, screening=screening)
-    return Fault("changes_results", words) if words else None
+    found = agreement.disagreement(ours, theirs, screening=screening)
+    return Fault("changes_results", found.words, may_be_chance=found.may_be_chance) if found else None
 
 
 def steps_compared(baselines: list[Measurement], trials: list[Measurement]) -> int:
@@ -41,22 +44,45 @@ class Evidence:
         self.trials: dict[Changes, list[Measurement]] = {}
         self.faults: dict[Changes, Fault] = {}
         self.blamed: dict[SpeedUp, Fault] = {}
+        self.cut: list[Measurement] = []
+        """The trials that there was no time for."""
 
     def add(self, measurements: list[Measurement]) -> None:
         for one in measurements:
             is_a_bad_baseline = not one.changes and (one.failure or one.first_non_finite_step)
-            if not (one.was_cut or is_a_bad_baseline):
+            if one.was_cut:
+                self.cut.append(one)
+            elif not is_a_bad_baseline:
                 self.trials.setdefault(one.changes, []).append(one)
         # Each new baseline tells more of the noise, so all are judged again.
-        if any(not one.changes for one in measurements):
-            self.faults, measurements = {}, [one for trials in self.trials.values() for one in trials]
-        for one in measurements:
-            if one.changes and not one.was_cut and (fault := fault_of(self.baselines, [one], screening=True)):
-                self.faults.setdefault(one.changes, fault)
+        has_new_baselines = any(not one.changes for one in measurements)
+        for changes in (
+            self.trials if has_new_baselines else dict.fromkeys(one.changes for one in measurements)
+        ):
+            if changes and (fault := self._fault_in(self.trials.get(changes, []))):
+                self.faults[changes] = fault
+            else:
+                self.faults.pop(changes, None)
+
+    def _fault_in(self, trials: list[Measurement]) -> Fault | None:
+        """A loss that may have strayed by chance counts only if it has in most runs."""
+        faults = [fault for one in trials if (fault := fault_of(self.baselines, [one], screening=True))]
+        if certain := [fault for fault in faults if not fault.may_be_chance]:
+            return certain[0]
+        return faults[0] if len(faults) > len(trials) / 2 else None
 
     @property
     def baselines(self) -> list[Measurement]:
         return self.trials.get(BASELINE, [])
+
+    @property
+    def in_doubt(self) -> list[Changes]:
+        """The sets whose only run may have strayed by chance, unless a blamed change explains it."""
+        return [
+            changes
+            for changes, fault in self.faults.items()
+            if fault.may_be_chance and len(self.trials[changes]) == 1 and not changes & self.culprits
+        ]
 
     @property
     def culprits(self) -> Changes:
@@ -74,10 +100,14 @@ class Evidence:
         return self.step_ms(over) / self.step_ms(changes)
 
     def fastest(self) -> Changes:
-        """Of two that are about as fast, the one with fewer changes, or without CUDA graphs."""
-        sound = self.sound
-        least_ms = min(map(self.step_ms, sound))
-        near = [one for one in sound if self.step_ms(one) < least_ms * SMALLEST_GAIN]
+        """Of two that are about as fast, the one with fewer changes, or without CUDA graphs.
+
+        A set that compiles must also win by the noise. Each change that is left out of it compiles anew.
+        """
+        handicap = 1 + min(self.noise()[0], _MOST_HANDICAP)
+        times_ms = {one: self.step_ms(one) * (handicap if one & ENGINES else 1) for one in self.sound}
+        least_ms = min(times_ms.values())
+        near = [one for one, step_ms in times_ms.items() if step_ms < least_ms * SMALLEST_GAIN]
         return min(near, key=lambda one: (len(one), SpeedUp.CUDA_GRAPHS in one, self.step_ms(one)))
 
     def noise(self) -> tuple[float, int]:

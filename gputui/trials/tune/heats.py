@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 
 from gputui.analysis.tuning.measurement import Measurement
+from gputui.protocol.speedups import ENGINES
 from gputui.trials.tune import room
 from gputui.trials.tune.bench import ENDING_S, Bench, Round, TrialRequest
-from gputui.trials.tune.candidates import ENGINES
 from gputui.trials.tune.live_trial import LiveTrial, TrialState
 from gputui.units import clock
 

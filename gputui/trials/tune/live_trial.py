@@ -42,7 +42,7 @@ class LiveTrial:
         self._launched_at = self._moved_at = self._looked_at = time.monotonic()
         self._start_s, self._steps = 0.0, 0
         self._failure: str | None = None
-        self._was_cut = False
+        self._was_cut, self._cut_warming_s = False, 0.0
         speedups = [str(one) for one in in_order(request.changes)]
         placement = launch.Placement(
             cwd=place.cwd, variables=place.variables, store=place.store, trial=Orders(request.pace)
@@ -90,6 +90,8 @@ class LiveTrial:
         """Ends it for lack of time."""
         if self.state not in (TrialState.ENDING, TrialState.OVER):
             self._was_cut = True
+            if self.state is TrialState.WARMING:
+                self._cut_warming_s = time.monotonic() - self._launched_at
             self._end()
 
     def fail(self, reason: str) -> None:
@@ -108,7 +110,11 @@ class LiveTrial:
         changes, run = self.request.changes, self.run
         if self._was_cut or self._failure:
             return Measurement(
-                changes=changes, was_cut=self._was_cut, failure=self._failure, losses=losses_of(run)
+                changes=changes,
+                was_cut=self._was_cut,
+                cut_warming_s=self._cut_warming_s,
+                failure=self._failure,
+                losses=losses_of(run),
             )
         try:
             report = msgspec.json.decode(self._file(REPORT).read_bytes(), type=TrialReport)

@@ -14,6 +14,7 @@ FEWEST_PAIRS, USUAL_PAIRS = 2, 3
 _PAIRS_FOR_A_CLEAR_GAIN, _PAIRS_FOR_A_SMALL_GAIN = 4, 6
 _CLEAR_GAIN_IN_SPREADS = 5
 _WORTH_MORE_PAIRS = 1.1
+_EXTRA_BASELINES, _MOST_EXTRA_ROUNDS = 4, 2
 _LONG_STEPS, _LONG_RUN_S = 1000, 8.0
 """Short steps get a longer proof: so many, if the baseline makes them in so long."""
 _SHARE_TO_PLAN_ON = 0.85
@@ -35,7 +36,7 @@ class Proof:
         self.trials: list[Measurement] = []
         self.fault: Fault | None = None
         self.baseline_failure: str | None = None
-        self.is_over = False
+        self.is_over = self.was_cut = False
         self._draws = draws
 
     @property
@@ -61,7 +62,30 @@ class Proof:
             yield from self._run_pairs(evidence, bench, pace, pairs)
         if self.trials and not self.fault:
             self.fault = fault_of(self.baselines, self.trials, screening=False)
+            if self.fault and self.fault.may_be_chance:
+                yield from self._rule_out_chance(evidence, bench, pace)
         self.is_over = True
+
+    def _rule_out_chance(self, evidence: Evidence, bench: Bench, pace: Pace) -> Asking[None]:
+        """Runs more baselines. If a script's loss jumps now and then, a few runs may all have missed that."""
+        if len(self._faults(evidence)) == len(self.trials):  # It is far off in every run.
+            return
+        baselines, timed_s = list(self.baselines), evidence.step_ms(BASELINE) / 1000 * pace.steps
+        for _ in range(_MOST_EXTRA_ROUNDS):
+            paces = [pace._replace(draw=next(self._draws), tail_s=0) for _ in range(_EXTRA_BASELINES)]
+            requests = [TrialRequest(BASELINE, one) for one in paces]
+            runs = yield Round("measuring the loss's noise", requests, _LAST_MOMENTS_S, timed_s)
+            baselines += [one for one in runs if one.is_timed and one.first_non_finite_step is None]
+            self.fault = fault_of(baselines, self.trials, screening=False)
+            if self.fault is None:
+                return
+            # If the fault is real, the other changes need a proof of their own.
+            if bench.left_s() < 2 * cost_s(evidence, bench, self.changes, pace, USUAL_PAIRS):
+                break
+        strays = [one for one in self.trials if fault_of(baselines, [one], screening=False)]
+        if self.fault and len(strays) == 1 and len(baselines) < len(self.baselines) + _EXTRA_BASELINES:
+            doubt = "there was no time to see whether the baseline's strays as far"
+            self.fault = Fault("not_tried", f"in one run, {self.fault.reason}; {doubt}")
 
     def _run_pairs(self, evidence: Evidence, bench: Bench, pace: Pace, pairs: int) -> Asking[None]:
         timed_s = (evidence.step_ms(BASELINE) + evidence.step_ms(self.changes)) / 2000 * pace.steps
@@ -74,20 +98,32 @@ class Proof:
                 sides = (self.changes, BASELINE) if number % 2 else (BASELINE, self.changes)
                 requests += [TrialRequest(side, drawn) for side in sides]
             pairs -= count
-            self.add((yield Round("proving", requests, _LAST_MOMENTS_S, timed_s)), evidence)
+            self._add((yield Round("proving", requests, _LAST_MOMENTS_S, timed_s)))
+            self.fault = next((one for one in self._faults(evidence) if not one.may_be_chance), None)
 
-    def add(self, measurements: list[Measurement], evidence: Evidence) -> None:
+    def stop(self, measurements: list[Measurement], evidence: Evidence) -> None:
+        """Takes what the round that was stopped has measured. A loss that has strayed now stays a fault."""
+        if not self.fault:  # Otherwise the round held no pairs, but more baselines.
+            self._add(measurements)
+            self.fault = next(iter(self._faults(evidence)), None)
+
+    def _add(self, measurements: list[Measurement]) -> None:
         for pair in zip(measurements[::2], measurements[1::2], strict=True):
             baseline, trial = sorted(pair, key=lambda one: len(one.changes))
             if step := baseline.first_non_finite_step:
                 self.baseline_failure = f"Its loss is not finite at step {step:,}."
             elif baseline.failure:
                 self.baseline_failure = baseline.failure
-            elif not (baseline.was_cut or trial.was_cut):
+            elif baseline.was_cut or trial.was_cut:
+                self.was_cut = True
+            else:
                 self.baselines.append(baseline)
                 self.trials.append(trial)
-        faults = (fault_of(self.baselines + evidence.baselines, [one], screening=True) for one in self.trials)
-        self.fault = next(filter(None, faults), None)
+
+    def _faults(self, evidence: Evidence) -> list[Fault]:
+        """Those that show in a single trial."""
+        baselines = self.baselines + evidence.baselines
+        return [fault for one in self.trials if (fault := fault_of(baselines, [one], screening=True))]
 
     def _plan(self, evidence: Evidence, bench: Bench, pace: Pace) -> tuple[int, Pace]:
         """The most pairs and the longest runs that fit. Length comes first, as it shows a late divergence."""

@@ -26,6 +26,11 @@ class Pruning:
         self.undecided = set(changes)
         self._evidence, self._measure, self._whole = evidence, measure, changes
 
+    @property
+    def needed(self) -> Changes:
+        """Those that have been shown to add to the others."""
+        return self.kept - self.undecided
+
     def run(self) -> Asking[None]:
         for look in range(1, _LOOKS + 1):
             # The proof itself tests a change that is left alone.
@@ -62,7 +67,7 @@ class Pruning:
 
     def _is_the_last_hope(self, change: SpeedUp) -> bool:
         """Whether nothing else has been shown to help, and this one has looked the best."""
-        if self.kept - self.undecided:
+        if self.needed:
             return False
         means = {one: statistics.geometric_mean(self.gains[one] or [1]) for one in in_order(self.kept)}
         return change == max(means, key=means.__getitem__)

@@ -10,11 +10,11 @@ from msgspec import Struct
 from gputui.analysis.tuning.measurement import BASELINE, Changes, Measurement
 from gputui.config.secrets import masked
 from gputui.events import FORMAT
-from gputui.protocol.speedups import SpeedUp, in_order, listed
+from gputui.protocol.speedups import ENGINES, SpeedUp, in_order, listed
 from gputui.trials.tune import candidates
 from gputui.trials.tune.evidence import SMALLEST_GAIN, Evidence, steps_compared
 from gputui.trials.tune.search import SpeedSearch
-from gputui.units import percent
+from gputui.units import clock, percent
 
 TriedOutcome = Literal["kept", "no_gain", "changes_results", "failed", "not_applicable", "not_tried"]
 _CONFIDENCE_WITH_NO_PROOF = 0.95
@@ -64,6 +64,8 @@ class TuneResult(Struct, kw_only=True):
     baseline_peak_mem_gb: float | None = None
     tuned_peak_mem_gb: float | None = None
     stopped: bool = False
+    out_of_time: bool = False
+    """Whether the budget ended before the search did."""
     failure: str | None = None
     """Why the command could not be tuned."""
     trials: list[TrialSummary] = []
@@ -72,12 +74,9 @@ class TuneResult(Struct, kw_only=True):
 
 
 def result_of(search: SpeedSearch, command: list[str], *, stopped: bool) -> TuneResult:
-    result, evidence, proof = (
-        TuneResult(stopped=stopped, failure=search.failure),
-        search.evidence,
-        search.proof,
-    )
-    kept = BASELINE
+    out_of_time = search.was_cut_short and not stopped
+    result = TuneResult(stopped=stopped, out_of_time=out_of_time, failure=search.failure)
+    evidence, proof, kept = search.evidence, search.proof, BASELINE
     if proof and proof.holds and (ratio := proof.ratio):
         kept, result.confirmed, result.interval = proof.changes, True, ratio.interval
         result.pairs = len(proof.trials)
@@ -117,10 +116,10 @@ def _add_figures(
     alike = [
         one
         for other in evidence.sound
-        if other & candidates.ENGINES == changes & candidates.ENGINES
+        if other & ENGINES == changes & ENGINES
         for one in evidence.trials[other]
     ]
-    slowest_s = max(one.one_off_s for one in alike) if changes & candidates.ENGINES else 0
+    slowest_s = max(one.one_off_s for one in alike) if changes & ENGINES else 0
     result.first_startup_s = max(slowest_s - usual_s, result.startup_s)
     result.pays_after_steps = math.ceil(1000 * result.startup_s / (before_ms - after_ms))
     result.steps_compared = steps_compared(baselines, trials)
@@ -146,7 +145,7 @@ def _row(search: SpeedSearch, name: SpeedUp, kept: Changes, result: TuneResult) 
         return Tried(name, fault.outcome, None, fault.reason)
     gain, company = (result.speedup, BASELINE) if kept == {name} else _added_by(search, name)
     if name in kept:
-        is_untested = len(kept) > 1 and (search.pruning is None or name in search.pruning.undecided)
+        is_untested = len(kept) > 1 and not (search.pruning and name in search.pruning.needed)
         reason = "there was no time to be sure that it adds to the others" if is_untested else name.summary
         return Tried(name, "kept", None if company else gain, reason)
     if not any(name in changes for changes in evidence.sound):
@@ -178,13 +177,21 @@ def _row_with_no_sound_trial(search: SpeedSearch, name: SpeedUp, result: TuneRes
                 None,
                 f"{_why_it_ended(result)} after {listed(changes)} went wrong: {fault.reason}",
             )
-    if name in candidates.ENGINES and evidence.baselines and candidates.only_waits_for_data(evidence):
+    if name in ENGINES and evidence.baselines and candidates.only_waits_for_data(evidence):
         share = percent(100 * evidence.trials[evidence.fastest()][0].data_share)
         return Tried(
             name, "not_tried", None, f"it waits for data {share} of the time, whatever the model does"
         )
-    if not (search.ran_out_of_time or result.stopped or result.failure):
+    if not (result.out_of_time or result.stopped or result.failure):
         return Tried(name, "not_tried", None, "it was only in sets that went wrong for another reason")
+    warming_s = max((one.cut_warming_s for one in evidence.cut if name in one.changes), default=0)
+    if name in ENGINES and warming_s and result.out_of_time:
+        return Tried(
+            name,
+            "not_tried",
+            None,
+            f"it had not compiled after {clock(warming_s)}, which was all the time it had",
+        )
     return Tried(name, "not_tried", None, f"{_why_it_ended(result)} first")
 
 

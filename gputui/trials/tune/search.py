@@ -19,10 +19,8 @@ _MOST_FOR_THE_PROOF = 0.45
 """The share of the budget that the search leaves for it at most."""
 _MOST_FOR_PRUNING = 0.4
 """The same, of the search's time."""
-_SUSPECTS = {
-    "changes_results": "bf16 tf32 cuda_graphs compile workers fused_optimizer channels_last cudnn_benchmark",
-    "failed": "cuda_graphs compile bf16 channels_last workers cudnn_benchmark fused_optimizer tf32",
-}
+_SUSPECTS_OF_A_LOSS = "bf16 tf32 cuda_graphs compile workers fused_optimizer channels_last cudnn_benchmark"
+_SUSPECTS_OF_A_CRASH = "cuda_graphs compile bf16 channels_last workers cudnn_benchmark fused_optimizer tf32"
 """If the proof's longer runs go wrong, the first of these that is in the set is dropped."""
 
 
@@ -34,7 +32,6 @@ class SpeedSearch:
         self.proof: Proof | None = None
         self.failure: str | None = None
         """Why the command cannot be tuned."""
-        self.ran_out_of_time = False
         self.cleared: set[SpeedUp] = set()
         """Those that were dropped on a suspicion, after which the proof went wrong all the same."""
         self._suspect: SpeedUp | None = None
@@ -46,6 +43,13 @@ class SpeedSearch:
     @property
     def why_not(self) -> dict[str, str]:
         return self.evidence.baselines[0].why_not if self.evidence.baselines else {}
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether the budget or the user has cut a trial of the search, or left the proof with too few."""
+        is_in_doubt = any(fault.outcome == "not_tried" for fault in self.evidence.blamed.values())
+        is_unproved = self.proof is not None and self.proof.was_cut and not self.proof.holds
+        return bool(self.evidence.cut) or is_in_doubt or is_unproved
 
     @property
     def best(self) -> Changes:
@@ -77,12 +81,18 @@ class SpeedSearch:
                 return
             self._blame(self.proof.changes, self.proof.fault)
 
+    def stop(self, measurements: list[Measurement]) -> None:
+        """Takes what a round that was stopped has measured, in place of the plan."""
+        if self.proof is None:
+            self.evidence.add(measurements)
+        else:
+            self.proof.stop(measurements, self.evidence)
+
     def _run_the_baseline(self) -> Asking[None]:
         """It runs alone, and sets the length of the search's other trials."""
         pace = self._pace._replace(is_first=True, draw=next(self._draws))
         (first,) = yield Round("measuring the baseline", [TrialRequest(BASELINE, pace)], ends_with_s=2)
         self.evidence.add([first])
-        self.ran_out_of_time = first.was_cut
         if step := first.first_non_finite_step:
             self.failure = f"With no speed-up, its loss is not finite at step {step:,}."
         elif first.failure:
@@ -117,10 +127,15 @@ class SpeedSearch:
             self.pruning.kept = BASELINE
 
     def _measure(self, purpose: str, sets: list[Changes], ends_with_s: float) -> Asking[list[Measurement]]:
+        measurements = yield from self._run(purpose, sets, ends_with_s)
+        if in_doubt := self.evidence.in_doubt:
+            yield from self._run("repeating a run whose loss strayed", in_doubt, ends_with_s)
+        return measurements
+
+    def _run(self, purpose: str, sets: list[Changes], ends_with_s: float) -> Asking[list[Measurement]]:
         requests = [TrialRequest(changes, self._pace._replace(draw=next(self._draws))) for changes in sets]
         measurements = yield Round(purpose, requests, ends_with_s, self._timed_s)
         self.evidence.add(measurements)
-        self.ran_out_of_time = self.ran_out_of_time or any(one.was_cut for one in measurements)
         return measurements
 
     @property
@@ -138,7 +153,8 @@ class SpeedSearch:
         return min(1.25 * cost_s, _MOST_FOR_THE_PROOF * self._bench.budget_s)
 
     def _blame(self, changes: Changes, fault: Fault) -> None:
-        suspects = ["workers"] if fault.is_in_the_data else _SUSPECTS[fault.outcome].split()
+        usual = _SUSPECTS_OF_A_CRASH if fault.outcome == "failed" else _SUSPECTS_OF_A_LOSS
+        suspects = ["workers"] if fault.is_in_the_data else usual.split()
         culprit = next(one for one in map(SpeedUp.named, suspects) if one in changes)
         if self._suspect:  # Dropping that one has not helped.
             self.cleared.add(self._suspect)

@@ -13,7 +13,7 @@ from gputui.analysis.verdict import Verdict
 from gputui.config.run_config import Checks, Config
 from gputui.config.schema import Profiling
 from gputui.errors import UsageError
-from gputui.protocol.speedups import SpeedUp
+from gputui.protocol.speedups import DEFAULT_BUDGET_MINUTES, SpeedUp
 from gputui.recorder import launch
 from gputui.trials.tune import room
 from gputui.trials.tune.bench import Bench, TrialRequest
@@ -22,8 +22,6 @@ from gputui.trials.tune.heats import Heats
 from gputui.trials.tune.live_trial import LiveTrial
 from gputui.trials.tune.result import TrialSummary, TuneResult, result_of
 from gputui.trials.tune.search import SpeedSearch
-
-DEFAULT_BUDGET_MINUTES = 10
 
 
 class Tuner:
@@ -92,14 +90,10 @@ class Tuner:
             self._store = tempfile.TemporaryDirectory(prefix="gputui-tune-", ignore_cleanup_errors=True)
             self.heats.begin(next(self._plan))
         while (measurements := self.heats.poll(stopping=self.stopped)) is not None:
-            if not self.stopped:
-                self.heats.begin(self._plan.send(measurements))
-                continue
-            if self.search.proof is None:
-                self.search.evidence.add(measurements)
-            else:
-                self.search.proof.add(measurements, self.search.evidence)
-            raise StopIteration
+            if self.stopped:
+                self.search.stop(measurements)
+                raise StopIteration
+            self.heats.begin(self._plan.send(measurements))
 
     def _finish(self) -> None:
         self.done, self._ended_at = True, time.monotonic()
