@@ -1,6 +1,6 @@
 """What the probe adds to a short step.
 
-python benchmarks/probe_overhead.py [--device cuda] [--loops plain,amp,compiled,graph,loader] [--seconds 30]
+python benchmarks/probe_overhead.py [--device cuda] [--loops plain,amp,compiled,graph,loader,gan]
 
 A launch-bound step differs by 15% between identical processes, and by 10% from one moment to the next, which
 would drown the probe. So one watched process alternates short blocks of steps with the probe's hooks on and
@@ -21,9 +21,34 @@ TRIMMED = 0.05
 """The share of the differences that is left out at each end, as the machine's own hiccups."""
 
 
+def make_gan_step(device: str):
+    """Two optimizers and three backward passes, which the probe has no shortcut for."""
+    import torch
+
+    maker, critic = (
+        torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in range(3))).to(device) for _ in range(2)
+    )
+    for_maker, for_critic = (torch.optim.Adam(one.parameters(), 1e-6) for one in (maker, critic))
+    real, noise = torch.randn(2, 48, 128, device=device)
+
+    def step() -> None:
+        fake = maker(noise)
+        for_critic.zero_grad()
+        (critic(real) - 1).square().mean().backward()
+        critic(fake.detach()).square().mean().backward()
+        for_critic.step()
+        for_maker.zero_grad()
+        (critic(fake) - 1).square().mean().backward()
+        for_maker.step()
+
+    return step
+
+
 def make_step(loop: str, device: str):
     import torch
 
+    if loop == "gan":
+        return make_gan_step(device)
     depth, width, rows = (
         (5, 128, 48) if device == "cpu" else (7, 1024, 1024) if loop == "graph" else (10, 256, 64)
     )

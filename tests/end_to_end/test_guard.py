@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import h5py
 import pytest
 
 from gputui.config import presets, resolve
@@ -20,6 +21,8 @@ def project(folder):
     for name in [*names, "data/a.txt", "data/b.txt", "data/c.txt", "junk/deep/x.txt"]:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(f"the user's {name}")
+    with h5py.File(folder / "old/saved.h5", "w") as file:
+        file["the user's"] = [1]
     (folder / "latest").symlink_to("old")
     (folder / "shortcut").symlink_to("target.txt")
     return folder
@@ -34,7 +37,7 @@ def guarded(folder, *arguments):
     return run.output_path().read_text()
 
 
-@pytest.mark.parametrize("work", ["plain", "libraries"])
+@pytest.mark.parametrize("work", ["plain", "libraries", "arrays_and_images"])
 def test_a_trial_sees_what_it_would_bare_and_changes_nothing(tmp_path, work):
     arguments = ["-W", "ignore", str(SCRIPTS / "file_work.py"), work]
     bare = project(tmp_path / "bare")

@@ -139,6 +139,32 @@ def libraries():
     print(sorted(os.listdir("out")), len(os.listdir("data")))
 
 
+def arrays_and_images():
+    os.environ["OPENCV_LOG_LEVEL"] = "OFF"
+    import cv2
+    import h5py
+    import numpy as np
+
+    os.mkdir("out")
+    for name, mode in [
+        ("notes.txt", "w"),
+        ("out/new.h5", "x"),
+        ("old/saved.h5", "a"),
+        ("old/saved.h5", "r+"),
+    ]:
+        with h5py.File(name, mode=mode) as file:
+            file[mode] = np.ones(2)
+        with h5py.File(Path(name)) as file:
+            print(list(file))
+    image = np.zeros((16, 16, 3), "uint8")
+    print([cv2.imwrite(name, image) for name in ("sample.png", "out/sample.png", "missing/sample.png")])
+    print(cv2.imread("out/sample.png").shape, cv2.imread(""))
+    video = cv2.VideoWriter("clip.avi", cv2.VideoWriter.fourcc(*"MJPG"), 5, (16, 16))
+    video.write(image)
+    video.release()
+    print(os.path.getsize("clip.avi") > 0)
+
+
 def trackers():
     import mlflow
     import wandb

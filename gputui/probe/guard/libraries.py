@@ -19,6 +19,8 @@ class _Opener(NamedTuple):
     """With `position`, the argument that is the path."""
     writes: bool | None
     """None if the argument after the path is a mode that says so."""
+    raises: bool = True
+    """Whether a missing folder is an exception. OpenCV only returns False."""
 
 
 _BY_MODULE = {
@@ -40,6 +42,12 @@ _BY_MODULE = {
         _Opener("safe_open", 0, "filename", False),
     ],
     "pyarrow": [_Opener("memory_map", 0, "path", None), _Opener("OSFile", 0, "path", None)],
+    "h5py": [_Opener("File.__init__", 1, "name", None)],
+    "cv2": [
+        _Opener("imwrite", 0, "filename", True, raises=False),
+        _Opener("VideoWriter", 0, "filename", True, raises=False),
+        _Opener("imread", 0, "filename", False, raises=False),
+    ],
     "tokenizers": [
         _Opener("Tokenizer.save", 1, "path", True),
         _Opener("Tokenizer.from_file", 0, "path", False),
@@ -70,8 +78,16 @@ def _redirected(overlay: Overlay, opener: _Opener, original: Any) -> Any:
     def moved(path: Any, mode: Any) -> Any:
         if not isinstance(path, (str, os.PathLike)) or "://" in os.fspath(path):
             return path
+        try:
+            return place_for(path, mode)
+        except OSError:
+            if opener.raises:
+                raise
+            return os.path.join(os.devnull, os.path.basename(path))  # Nothing can be opened there.
+
+    def place_for(path: Any, mode: Any) -> Any:
         name = overlay.name_of(path)
-        if opener.writes or (opener.writes is None and set(mode) & set("wa+")):
+        if opener.writes or (opener.writes is None and set(mode or "r") & set("wxa+")):
             return overlay.place_to_write(name, keep=opener.writes is None and "w" not in mode)
         # torch.load goes by a file's ending, which a link's target may lack.
         return path if (place := overlay.place_of(name)) == name else place
@@ -91,7 +107,11 @@ def _redirected(overlay: Overlay, opener: _Opener, original: Any) -> Any:
 
 def _class_for(original: type, make: Callable[..., Any]) -> type:
     """A class whose instances are the original's, so that it serves in `isinstance` and in annotations."""
-    kind = type("StandIn", (type,), {"__instancecheck__": lambda _, one: isinstance(one, original)})
+    as_the_original = {
+        "__instancecheck__": lambda _, one: isinstance(one, original),
+        "__getattr__": lambda _, name: getattr(original, name),
+    }
+    kind = type("StandIn", (type,), as_the_original)
     members = {"__new__": lambda _, *arguments, **options: make(*arguments, **options)}
     return cast(type, kind(original.__name__, (), members))
 
