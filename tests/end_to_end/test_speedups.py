@@ -37,9 +37,16 @@ def test_the_pasted_code_does_the_same_under_trainer():
 
 
 def test_the_pasted_code_does_the_same_under_lightning():
-    code, applied, _ = assert_the_pasted_code_trains_to_the_same_weights(SIMPLE, "lightning", "telling")
-    assert IN_BF16_AND_CHANNELS_LAST in applied
-    assert "speed_up(model.net)" in code and "give it fused=True" in code
+    code, applied, by_hand = assert_the_pasted_code_trains_to_the_same_weights(SIMPLE, "lightning", "telling")
+    assert IN_BF16_AND_CHANNELS_LAST in applied and "speed_up(model.net)" in code
+    assert said(applied, "fused:") == said(by_hand, "fused:") == "True"
+
+
+def test_and_where_lightning_clips_the_gradients_of_a_fused_optimizer():
+    _, _, by_hand = assert_the_pasted_code_trains_to_the_same_weights(
+        "fused_optimizer", "lightning", "clipped"
+    )
+    assert said(by_hand, "fused:") == "True"
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")

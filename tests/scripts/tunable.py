@@ -161,7 +161,11 @@ def lightning():
     model, loader = Classifier(), make_loader()
     strategy, devices = ("ddp", 2) if "ddp" in traits else ("auto", 1)
     options = {"accelerator": device, "devices": devices, "strategy": strategy, "enable_progress_bar": False}
-    L.Trainer(max_steps=steps, **options).fit(model, loader)
+    if "clipped" in traits:
+        options |= {"precision": "bf16-mixed", "gradient_clip_val": 1.0}
+    fitter = L.Trainer(max_steps=steps, **options)
+    fitter.fit(model, loader)
+    print("fused:", fitter.optimizers[0].param_groups[0]["fused"])
     print("weights:", sum(weight.sum().item() for weight in model.parameters()))
 
 

@@ -95,8 +95,10 @@ class Recipe:
         is_made_later = statement.first_line <= made_at.get(frame.f_code, 0) <= statement.last_line
         if name and not is_made_later and _variable(name) not in statement.assigned:
             return [line.replace("{name}", name) for line in one.lines or one.module.by_hand(target)]
-        arguments, trainer = one.module.arguments(target), _trainer_in(frame)
-        if trainer and isinstance(target, torch.utils.data.DataLoader):
+        if isinstance(target, torch.optim.Optimizer):
+            return list(one.module.with_no_name(target))
+        arguments = one.module.arguments(target)
+        if trainer := _trainer_in(frame):
             return [
                 f"{trainer}.args.dataloader_{key} = {value}"
                 for key, value in _TRAINERS_NAMES.findall(arguments)

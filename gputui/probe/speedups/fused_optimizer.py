@@ -8,6 +8,12 @@ from typing import Any
 import torch
 
 _HAVE_ONE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+_FUSE = ["for group in {name}.param_groups:", "    group.update(fused=True, foreach=None)"]
+_MOVE_STEPS = [
+    "for weight, state in {name}.state.items():  # From a checkpoint.",
+    '    if "step" in state:',
+    '        state["step"] = state["step"].to(weight.device)',
+]
 
 
 def why_not(optimizer: Any) -> str | None:
@@ -35,18 +41,22 @@ def apply(optimizer: Any) -> None:
 
 
 def by_hand(optimizer: Any) -> list[str]:
-    lines = ["for group in {name}.param_groups:", "    group.update(fused=True, foreach=None)"]
-    if any("step" in state for state in optimizer.state.values()):
-        lines += [
-            "for weight, state in {name}.state.items():",
-            '    state["step"] = state["step"].to(weight.device)',
-        ]
-    return lines
+    has_resumed = any("step" in state for state in optimizer.state.values())
+    return _FUSE + _MOVE_STEPS if has_resumed else _FUSE
 
 
-def arguments(optimizer: Any) -> str:
-    """What to give it where it is made, if the script has no name for it."""
-    return "fused=True"
+def with_no_name(optimizer: Any) -> list[str]:
+    """For one that a library makes. Lightning refuses to clip the gradients of one made with fused=True."""
+    kind = type(optimizer).__name__
+    return [
+        "from torch.optim.optimizer import register_optimizer_step_pre_hook",
+        "",
+        "def fuse(optimizer, args, kwargs):",
+        f'    if type(optimizer).__name__ == "{kind}" and not optimizer.param_groups[0].get("fused"):',
+        *(f"        {line}".replace("{name}", "optimizer") for line in _FUSE + _MOVE_STEPS),
+        "",
+        "register_optimizer_step_pre_hook(fuse)",
+    ]
 
 
 def _is_torchs(optimizer: Any) -> bool:
