@@ -55,6 +55,7 @@ class Topic(Name):
     """The answer to a request for a profile that could not be taken."""
     NO_NSYS = "nsys", None
     SPEEDUP_NOT_APPLIED = "speedup", None
+    SPEEDUP_CHANGES_DATA = "speedup_data", None
 
 
 _DECLARED = {str(topic): topic for topic in Topic}

@@ -29,6 +29,9 @@ ENGINES = frozenset({SpeedUp.COMPILE, SpeedUp.CUDA_GRAPHS})
 """Those that compile the model."""
 DEFAULT_BUDGET_MINUTES = 10
 """For the search that `tune` makes among them."""
+CHANGED_WHILE_READ = (
+    "the script changes its dataset while it reads it, and workers go on with their old copies"
+)
 
 
 def in_order(names: Iterable[str]) -> list[SpeedUp]:

@@ -66,6 +66,8 @@ class LoaderReport(NamedTuple):
     batch_bytes: int
     fills_a_cache: bool = False
     """Whether its dataset, read in the script's own process, held more and more."""
+    changed_while_read: bool = False
+    """Whether the script changed its dataset while workers were reading their copies."""
 
 
 class TrialReport(NamedTuple):

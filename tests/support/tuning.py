@@ -44,8 +44,8 @@ def pasted(source, code):
     return "\n".join(lines) + "\n"
 
 
-def code_for(speedups, *arguments):
-    """The code that a trial with these speed-ups writes."""
+def trial_of(speedups, *arguments, file=SCRIPTS / "tunable.py", steps=12):
+    """The measurement of one real trial."""
     from gputui.config import presets, resolve
     from gputui.protocol.speedups import in_order
     from gputui.protocol.trials import Pace
@@ -54,8 +54,8 @@ def code_for(speedups, *arguments):
     from gputui.trials.tune.live_trial import LiveTrial, TrialState
     from support.processes import wait_for
 
-    config = resolve.resolve(presets.of_command([sys.executable, str(SCRIPTS / "tunable.py"), *arguments]))
-    request = TrialRequest(frozenset(in_order(speedups.split(","))), Pace(steps=12, least_s=0, most_s=600))
+    config = resolve.resolve(presets.of_command([sys.executable, str(file), *arguments]))
+    request = TrialRequest(frozenset(in_order(speedups.split(","))), Pace(steps=steps, least_s=0, most_s=600))
     trial = LiveTrial(request, config, HERE, has_company=False)
 
     def is_over():
@@ -66,11 +66,11 @@ def code_for(speedups, *arguments):
 
     wait_for(is_over, timeout=600)
     assert trial.measurement.failure is None, trial.measurement.failure
-    return trial.measurement.code
+    return trial.measurement
 
 
 def assert_the_pasted_code_trains_to_the_same_weights(speedups, *arguments):
-    code = code_for(speedups, *arguments)
+    code = trial_of(speedups, *arguments).code
     Path("pasted.py").write_text(pasted((SCRIPTS / "tunable.py").read_text(), code))
     verdict, applied = sped_up(speedups, *arguments)
     _, by_hand = sped_up(None, *arguments, file="pasted.py")

@@ -24,6 +24,7 @@ from gputui.probe.pacing.samples import LoaderLog, ready_batches
 from gputui.probe.patches import call_uncompiled, loop, wrap_for_good
 from gputui.probe.speedups.applier import Applier
 from gputui.probe.watcher import watcher
+from gputui.protocol.speedups import SpeedUp
 from gputui.protocol.trials import FINISHED, GO, REPORT, WAITING, WARM_STEPS, Pace, TrialReport
 
 _FEWEST_TIMED_STEPS = 6
@@ -61,7 +62,7 @@ class Pacer:
 
     def install(self) -> None:
         seeds.seed_the_start()
-        self._applier.on_optimizer = self._optimizer_made
+        self._applier.on_optimizer, self._applier.is_in_a_trial = self._optimizer_made, True
         for module in (torch.autograd, torch.autograd.graph):
             wrap_for_good(module, "_engine_run_backward", self._wrap_backward)
         wrap_for_good(DataLoader, "__iter__", self._wrap_start)
@@ -230,11 +231,15 @@ class Pacer:
     def _report(self) -> None:
         if os.getpid() != self._process:
             return
+        why_not = self._applier.why_not()
+        for log in self._logs:
+            if reason := log.why_no_workers(self._steps):
+                why_not.setdefault(SpeedUp.WORKERS, reason)
         report = TrialReport(
             warm_up_s=self._warm_up_s,
             compiles=loop.habits.compiles,
             compiling_steps=sorted(self._compiling_steps),
-            why_not={str(one): reason for one, reason in self._applier.why_not().items()},
+            why_not={str(one): reason for one, reason in why_not.items()},
             code=self._code,
             loaders=[log.report() for log in self._logs],
             steps_before_the_tail=self._tail.steps_before if self._tail else 0,

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from gputui.probe.speedups import snapshots
+from gputui.probe.speedups.habits import DatasetChanges, KeptBatches
 from gputui.protocol.trials import LoaderReport
 
 _VALUES_A_SAMPLE = 61
@@ -31,6 +32,10 @@ class LoaderLog:
         self.notes_samples = True
         self._loader = weakref.ref(loader)
         self._held_early: int | None = None
+        self._changes, self._next_look = DatasetChanges(), 1
+        self._kept = KeptBatches()
+        self._feeds_steps = False
+        """Whether steps are made during its passes, unlike during those of a validation's loader."""
         self._epochs: list[list[list[Any]]] = []
         """For each pass and each batch, an excerpt of each of its parts."""
         self._complete: list[bool] = []
@@ -49,10 +54,16 @@ class LoaderLog:
 
     def add(self, number: int, iterator: Any, batch: Any, steps_made: int) -> None:
         self.fetches += 1
+        self._feeds_steps = self._feeds_steps or steps_made > self.first_steps[number]
         if self.fetches == _FETCHES_TO_OPEN_FILES:
             self._held_early = self._held()
         if self.workers:
             self._ready.append((steps_made, ready_batches(iterator)))
+        if self.workers and self.fetches == self._next_look:  # Ever more rarely, so that no timing shows it.
+            self._changes.look(iterator._dataset)
+            self._next_look *= 2
+        if self._kept.follows(self.fetches):
+            self._kept.add([part for part in _parts(batch) if isinstance(part, torch.Tensor)], steps_made)
         self.notes_samples = self.notes_samples and self._samples < _MOST_SAMPLES
         if not self.notes_samples:
             return
@@ -68,6 +79,11 @@ class LoaderLog:
         loader = self._loader()
         return snapshots.amount_held([loader.dataset]) if loader is not None else 0
 
+    def why_no_workers(self, steps_made: int) -> str | None:
+        has_outlived_an_epoch = len(self._epochs) > 1
+        most_batches = None if has_outlived_an_epoch else self.batches_an_epoch
+        return self._kept.why_no_workers(steps_made, most_batches) if self._feeds_steps else None
+
     def report(self) -> LoaderReport:
         epochs = [[one for batch in epoch for one in _checksums(batch)] for epoch in self._epochs]
         return LoaderReport(
@@ -79,6 +95,7 @@ class LoaderLog:
             self._ready,
             self._batch_bytes,
             fills_a_cache=self._held_early is not None and self._held() - self._held_early > self.fetches / 2,
+            changed_while_read=self._changes.seen,
         )
 
 

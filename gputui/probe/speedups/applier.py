@@ -24,7 +24,7 @@ from gputui.probe.speedups.route import Route
 from gputui.probe.watcher import guarded, watcher
 from gputui.protocol.facts import Facts
 from gputui.protocol.notices import Topic
-from gputui.protocol.speedups import SpeedUp, in_order
+from gputui.protocol.speedups import CHANGED_WHILE_READ, SpeedUp, in_order
 
 _UPDATES_TO_MEET_ALL = 4
 """After so many updates of a new optimizer, the script has called all the models that it trains."""
@@ -41,6 +41,7 @@ class Applier:
         self.recipe = Recipe()
         self.on_optimizer: Callable[[Any], None] = lambda optimizer: None
         """Is given each one that the script makes."""
+        self.is_in_a_trial = False
         self._wanted = wanted
         self._applied: set[SpeedUp] = set()
         self._applicable: set[SpeedUp] = set()
@@ -48,6 +49,8 @@ class Applier:
         self._met: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._sources: set[tuple[int, int]] = set()
         """Those of the loaders that were read as training began. A script may make new ones each epoch."""
+        self._held: dict[tuple[int, int], Any] = {}
+        """The latest loader of each source, while it is needed. One with no name dies as its pass begins."""
         self._finder = ModelFinder(functools.partial(_safely, self._meet_model), self._refuse_model)
         self._updates_left = _UPDATES_TO_MEET_ALL
         self._has_said_what_is_left_out = False
@@ -85,8 +88,12 @@ class Applier:
         if id(loader) not in self._met and is_for_training and not link.in_data_worker():
             self._met[id(loader)] = loader
             self._sources.add(source)
+            if self.is_in_a_trial or self._updates_left > 0:
+                self._held[source] = loader
             for module in self._apply(table.FOR_LOADERS, loader):
                 self.recipe.add_object(loader, module)
+        if not watcher.steps_made:
+            self.recipe.note_first_pass(loader)
         datasets.before_a_pass(loader)
 
     def _meet_optimizer(self, optimizer: Any) -> None:
@@ -96,9 +103,13 @@ class Applier:
             for module in self._apply(table.FOR_OPTIMIZERS, optimizer):
                 # Now, while its state is only what a checkpoint has given it.
                 self.recipe.add_object(optimizer, module, module.by_hand(optimizer))
+        if datasets.any_has_changed_while_read():
+            guarded(watcher.notice)(Topic.SPEEDUP_CHANGES_DATA, f"Leave workers out: {CHANGED_WHILE_READ}.")
         self._updates_left -= 1
         if not self._updates_left:
             self._finder.rest()
+            if not self.is_in_a_trial:
+                self._held.clear()
             self._say_what_is_left_out()
 
     def _meet_weights(self, weights: list[torch.Tensor]) -> None:

@@ -13,7 +13,14 @@ from typing import Any, NamedTuple
 import torch
 
 from gputui.probe.speedups.lines import ModelLines
-from gputui.probe.speedups.places import Statement, names_in, statement_to_precede, users_frames
+from gputui.probe.speedups.places import (
+    Statement,
+    assignment_at,
+    line_that_changes,
+    names_in,
+    statement_to_precede,
+    users_frames,
+)
 from gputui.probe.speedups.route import Route
 from gputui.protocol.frames import Frame
 
@@ -26,7 +33,8 @@ class _Object(NamedTuple):
 
     target: weakref.ref[Any]
     module: ModuleType
-    lines: list[str] | None
+    lines: list[str]
+    """An optimizer's. A loader's depend on what has happened to it since."""
 
 
 class _Model(NamedTuple):
@@ -50,17 +58,21 @@ class Recipe:
         self._models: list[_Model] = []
         self._made_at: weakref.WeakKeyDictionary[Any, dict[CodeType, int]] = weakref.WeakKeyDictionary()
         """For each loader and optimizer, where each of the user's functions was when it was made."""
+        self._begun_at: weakref.WeakKeyDictionary[Any, dict[CodeType, int]] = weakref.WeakKeyDictionary()
+        """For each loader, the same for the pass that gave the first step its batch."""
 
     def note_making(self, target: Any) -> None:
-        self._made_at[target] = {frame.f_code: frame.f_lineno for frame in users_frames()}
+        self._made_at[target] = _users_lines()
+
+    def note_first_pass(self, loader: Any) -> None:
+        self._begun_at[loader] = _users_lines()
 
     def add_switch(self, lines: list[str]) -> None:
         self._once += lines
 
-    def add_object(self, target: Any, module: ModuleType, lines: list[str] | None = None) -> None:
-        """Without `lines`, they are asked for when the code is written."""
+    def add_object(self, target: Any, module: ModuleType, lines: Iterable[str] = ()) -> None:
         self._objects = _alive(self._objects)
-        self._objects.append(_Object(weakref.ref(target), module, lines))
+        self._objects.append(_Object(weakref.ref(target), module, list(lines)))
 
     def add_model(self, route: Route, parts: list[ModelLines]) -> None:
         self._once += [line for part in parts for line in part.once]
@@ -77,34 +89,63 @@ class Recipe:
         leading = targets[: len(models)] or targets
         frame = max(frames, key=lambda one: len(names_in(one, leading)))
         names = names_in(frame, targets)
-        statement = statement_to_precede(
-            frame, {_variable(names.get(id(one), "")) for one in targets[: len(models)]}
-        )
+        statement = statement_to_precede(frame, {_variable(names.get(id(one), "")) for one in leading})
         once = sorted(dict.fromkeys(self._once), key=lambda line: not line.startswith("from "))
         needs_torch = (once or models) and {**frame.f_globals, **frame.f_locals}.get("torch") is not torch
-        lines = [_heading(frame, statement), *(["import torch"] if needs_torch else []), *once]
+        lines = ["import torch", *once] if needs_torch else once
         blocks = (tuple(self._object_lines(one, frame, statement, names)) for one in objects)
         lines += [line for block in dict.fromkeys(blocks) for line in block]
-        return "\n".join([*lines, *_model_lines(models, names)])
+        lines += _model_lines(models, names)
+        has_code = any(line and not line.startswith("#") for line in lines)
+        return "\n".join([_heading(frame, statement), *lines] if has_code else lines)
 
     def _object_lines(
         self, one: _Object, frame: FrameType, statement: Statement, names: dict[int, str]
     ) -> list[str]:
         target = one.target()
-        name, made_at = names.get(id(target)), self._made_at.get(target, {})
-        is_made_later = statement.first_line <= made_at.get(frame.f_code, 0) <= statement.last_line
-        if name and not is_made_later and _variable(name) not in statement.assigned:
-            return [line.replace("{name}", name) for line in one.lines or one.module.by_hand(target)]
+        name, made_at = names.get(id(target), ""), self._made_at.get(target, {})
+        if statement.holds(made_at.get(frame.f_code, 0)) or _variable(name) in statement.assigned:
+            name = ""  # It is made later.
         if isinstance(target, torch.optim.Optimizer):
-            return list(one.module.with_no_name(target))
-        arguments = one.module.arguments(target)
+            lines = one.lines if name else one.module.with_no_name(target)
+            return [line.replace("{name}", name) for line in lines]
+        changed_at = _line_that_changes_its_dataset(target, frame, statement, names)
+        arguments, notes = one.module.arguments(target, changed_at), one.module.notes(target, changed_at)
+        restart = self._lines_to_restart(target, name, frame, statement) if name else None
+        if restart is not None:
+            return [*notes, f"vars({name}).update({arguments})", *restart]
         if trainer := _trainer_in(frame):
-            return [
-                f"{trainer}.args.dataloader_{key} = {value}"
-                for key, value in _TRAINERS_NAMES.findall(arguments)
-            ]
+            settings = _TRAINERS_NAMES.findall(arguments)
+            return [*notes, *(f"{trainer}.args.dataloader_{key} = {value}" for key, value in settings)]
         where = [f" at {Frame(code.co_filename, line)}," for code, line in made_at.items()][-1:]
-        return [f"# Where the {type(target).__name__} is made,{''.join(where)} give it {arguments}"]
+        return [f"# Where the {type(target).__name__} is made,{''.join(where)} give it {arguments}", *notes]
+
+    def _lines_to_restart(
+        self, loader: Any, name: str, frame: FrameType, statement: Statement
+    ) -> list[str] | None:
+        """New settings do not reach a pass that began above the statement. None if no line can redo it."""
+        begun_at = self._begun_at.get(loader)
+        if not begun_at or statement.holds(begun_at.get(frame.f_code, 0)):
+            return []
+        code, line = list(begun_at.items())[-1]
+        source = assignment_at(frame, line) if code is frame.f_code else None
+        return [source] if source and name in source else None
+
+
+def _users_lines() -> dict[CodeType, int]:
+    """Where each of the user's functions is now, from the outermost in."""
+    return {frame.f_code: frame.f_lineno for frame in users_frames()}
+
+
+def _line_that_changes_its_dataset(
+    loader: Any, frame: FrameType, statement: Statement, names: dict[int, str]
+) -> int | None:
+    """It may do so later than any trial has run, as when augmentation ends for the last epochs."""
+    dataset = loader.dataset
+    dataset_names = list(names_in(frame, [dataset, getattr(dataset, "dataset", dataset)]).values())
+    if id(loader) in names:
+        dataset_names.append(f"{names[id(loader)]}.dataset")
+    return line_that_changes(frame, statement, dataset_names)
 
 
 def _alive(entries: Iterable[Any]) -> list[Any]:

@@ -19,6 +19,7 @@ import torch
 from torch.utils.data import Subset
 
 from gputui.probe.speedups import snapshots
+from gputui.probe.speedups.habits import DatasetChanges
 
 _LONG_EPOCH_S = 20
 _REFERENCES_TO_A_DROPPED_ITERATOR = 2
@@ -32,6 +33,8 @@ class _History:
     began_at: float = 0
     kept: bool = False
     renewed: bool = False
+    changes: DatasetChanges | None = None
+    """If the loader had no workers of its own."""
 
 
 _histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
@@ -58,7 +61,7 @@ def is_on_a_gpu(dataset: Any) -> bool:
 
 
 def renew_workers_when_needed(loader: Any) -> None:
-    _histories[loader] = _History()
+    _histories[loader] = _History(changes=None if loader.num_workers else DatasetChanges())
 
 
 def kept_its_workers(loader: Any) -> bool:
@@ -67,7 +70,16 @@ def kept_its_workers(loader: Any) -> bool:
     return history is not None and history.kept and not history.renewed
 
 
+def any_has_changed_while_read() -> bool:
+    """Since the call before, among the loaders that had no workers."""
+    watched = [(loader, history.changes) for loader, history in _histories.items() if history.changes]
+    for loader, changes in watched:
+        changes.look(loader.dataset)
+    return any(changes.seen for _, changes in watched)
+
+
 def before_a_pass(loader: Any) -> None:
+    DatasetChanges.passes_begun += 1
     history = _histories.get(loader)
     if history is None:
         return

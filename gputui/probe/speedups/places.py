@@ -15,6 +15,7 @@ from gputui.protocol.frames import is_users
 
 _DEEPEST = 3
 _LOOPS = (ast.For, ast.While)
+_CHANGES = (ast.Assign, ast.AugAssign, ast.Expr)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -23,6 +24,9 @@ class Statement(NamedTuple):
     last_line: int
     assigned: set[str]
     """The variables that it sets."""
+
+    def holds(self, line: int) -> bool:
+        return self.first_line <= line <= self.last_line
 
 
 def users_frames() -> list[FrameType]:
@@ -75,16 +79,40 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 def statement_to_precede(frame: FrameType, variables: set[str]) -> Statement:
     """The outermost loop around the frame's line that sets none of the variables, or else the line's own."""
     line = frame.f_lineno
-    try:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
-    except (SyntaxError, ValueError):
-        return Statement(line, line, set())
-    around = [node for node in ast.walk(tree) if isinstance(node, ast.stmt) and _holds(node, line)]
+    around = [node for node in _statements(frame) if _holds(node, line)]
     scopes = [index for index, node in enumerate(around) if isinstance(node, _SCOPES)]
     around = around[scopes[-1] + 1 :] if scopes else around
     candidates = [_statement(node) for node in around if isinstance(node, _LOOPS) or node is around[-1]]
     fitting = [one for one in candidates if not one.assigned & variables]
     return (fitting or candidates[-1:] or [Statement(line, line, set())])[0]
+
+
+def assignment_at(frame: FrameType, line: int) -> str | None:
+    """The source of the statement on a line of the frame's file, if it is a plain assignment."""
+    around = [node for node in _statements(frame) if _holds(node, line)]
+    return ast.unparse(around[-1]) if around and isinstance(around[-1], ast.Assign) else None
+
+
+def line_that_changes(frame: FrameType, statement: Statement, names: Iterable[str]) -> int | None:
+    """The first in a statement that sets something inside one of the objects, or just calls its method."""
+    starts = tuple(name + mark for name in names for mark in ".[")
+    for node in _statements(frame):
+        if (
+            isinstance(node, _CHANGES)
+            and statement.holds(node.lineno)
+            and ast.unparse(node).startswith(starts)
+        ):
+            return node.lineno
+    return None
+
+
+def _statements(frame: FrameType) -> list[ast.stmt]:
+    """All in the frame's file, each before those inside it."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+    except (SyntaxError, ValueError):
+        return []
+    return [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
 
 
 def _holds(node: ast.stmt, line: int) -> bool:

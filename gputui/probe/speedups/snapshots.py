@@ -5,8 +5,11 @@ from __future__ import annotations
 import dis
 import functools
 import itertools
+import logging
 import sys
 import zlib
+from collections import deque
+from collections.abc import Callable
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -19,10 +22,16 @@ _MOST_ITEMS = 50
 _MOST_PARTS = 2_000
 _MEMOIZED: Any = type(functools.cache(len))
 _PLAIN = (int, float, str, bytes, type(None))
+_DATA_AND_CODE = (list, tuple, dict, deque, torch.utils.data.Dataset, type, FunctionType)
 
 
 def state_of(roots: list[Any]) -> list[object]:
     return [_summary(part) for part in parts(roots)]
+
+
+def own_state_of(dataset: Any) -> list[object]:
+    """Without the insides of other libraries' objects, such as a trainer's, which change at each step."""
+    return [_summary(part) for part in parts([dataset], _is_data_or_the_users)]
 
 
 def amount_held(roots: list[Any]) -> int:
@@ -38,26 +47,36 @@ def amount_held(roots: list[Any]) -> int:
     return amount
 
 
-def parts(roots: list[Any]) -> list[Any]:
+def parts(roots: list[Any], looks_into: Callable[[Any], bool] = lambda part: True) -> list[Any]:
     """The objects, and what they hold or their code names, from the nearest outwards."""
     found, seen = list(roots), set()
     for part in found:
         if len(found) > _MOST_PARTS:
             break
-        if not isinstance(part, _PLAIN) and id(part) not in seen:
+        if not isinstance(part, _PLAIN) and id(part) not in seen and looks_into(part):
             seen.add(id(part))
             found += _inside(part)
     return found
 
 
+def _is_data_or_the_users(value: Any) -> bool:
+    return isinstance(value, _DATA_AND_CODE) or _is_a_class_of_the_users(type(value))
+
+
+def _is_a_class_of_the_users(kind: type) -> bool:
+    return is_users(getattr(sys.modules.get(kind.__module__), "__file__", None) or "<built in>")
+
+
 def _inside(value: Any) -> list[Any]:
-    if _is_an_array(value):
+    if _is_an_array(value) or isinstance(value, logging.Logger):
         return []
     if isinstance(value, ModuleType):  # It may be the script's settings.
         members = vars(value) if is_users(vars(value).get("__file__") or "<built in>") else {}
         return [one for name, one in members.items() if not name.startswith("__")]
     if isinstance(value, (list, tuple)):
         return list(value[:: len(value) // _MOST_ITEMS + 1])
+    if isinstance(value, deque):
+        return [value[0], value[-1]] if value else []
     if isinstance(value, dict):
         return list(itertools.islice(value.values(), _MOST_ITEMS))
     if isinstance(value, MethodType):
@@ -65,10 +84,10 @@ def _inside(value: Any) -> list[Any]:
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, FunctionType):
-        return _named_by(value) if _is_the_users(value) else []
+        # A dataset may be made from a global `labels`, which the training loop then uses for each batch.
+        return _named_by(value) if _is_the_users(value) and value.__name__ != "__init__" else []
     if isinstance(value, type):
-        file = getattr(sys.modules.get(value.__module__), "__file__", None)
-        return [*vars(value).values(), *value.__bases__] if is_users(file or "<built in>") else []
+        return [*vars(value).values(), *value.__bases__] if _is_a_class_of_the_users(value) else []
     return [type(value), *getattr(value, "__dict__", {}).values()]
 
 
@@ -99,7 +118,7 @@ def _is_an_array(value: Any) -> bool:
 def _summary(value: Any) -> object:
     if isinstance(value, _PLAIN):
         return value
-    if isinstance(value, (list, tuple, dict, set)):
+    if isinstance(value, (list, tuple, dict, set, deque)):
         return id(value), len(value)
     if isinstance(value, torch.Tensor):
         return id(value), 0 if value.is_inference() else value._version

@@ -32,17 +32,19 @@ def apply(loader: Any) -> None:
     vars(loader).update(_settings(loader), _iterator=None)
 
 
-def by_hand(loader: Any) -> list[str]:
-    lines = [f"vars({{name}}).update({arguments(loader)})"]
-    if datasets.kept_its_workers(loader):
-        lines.insert(0, "# Leave persistent_workers out if the dataset ever changes between epochs.")
-    return lines
-
-
-def arguments(loader: Any) -> str:
-    """What to give it where it is made, if the script has no name for it."""
-    settings = _settings(loader) | {"persistent_workers": datasets.kept_its_workers(loader)}
+def arguments(loader: Any, changed_at: int | None) -> str:
+    """Its settings by hand. `changed_at` is a line of the training loop that may change its dataset."""
+    stay = datasets.kept_its_workers(loader) and not changed_at
+    settings = _settings(loader) | {"persistent_workers": stay}
     return ", ".join(f"{name}={value}" for name, value in settings.items() if value)
+
+
+def notes(loader: Any, changed_at: int | None) -> list[str]:
+    if not datasets.kept_its_workers(loader):
+        return []
+    if changed_at:
+        return [f"# No persistent_workers, as line {changed_at} may change the dataset. So this gains less."]
+    return ["# Leave persistent_workers out if the dataset ever changes between epochs."]
 
 
 def _settings(loader: Any) -> dict[str, Any]:

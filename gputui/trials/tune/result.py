@@ -157,7 +157,10 @@ def _row(search: SpeedSearch, name: SpeedUp, kept: Changes, result: TuneResult) 
         low, high = (f"{end:.2f}" for end in proof.ratio.interval)
         proved = listed(proof.changes) if len(proof.changes) > 1 else "it"
         gain = proof.ratio.value if len(proof.changes) == 1 else gain
-        return Tried(name, "no_gain", gain, f"{proved} gave {low} to {high} times in fresh runs")
+        words = f"{proved} gave {low} to {high} times in fresh runs"
+        if proof.was_cut:
+            return Tried(name, "not_tried", gain, f"{words}, and the budget ended before more were made")
+        return Tried(name, "no_gain", gain, words)
     if name is SpeedUp.COMPILE and SpeedUp.CUDA_GRAPHS in kept:
         return Tried(name, "no_gain", gain, "cuda_graphs includes it, and is faster")
     is_slower = gain is not None and gain < 1 / SMALLEST_GAIN

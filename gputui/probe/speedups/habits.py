@@ -1,0 +1,69 @@
+"""Two things that a script may do with a loader, which are harmless only as long as it has no workers."""
+
+from __future__ import annotations
+
+import math
+import resource
+import weakref
+from typing import Any
+
+import torch
+
+from gputui.probe.speedups import snapshots
+
+_FOLLOWED_FETCHES = (3, 4, 5)
+_STEPS_TO_LET_GO = 10
+
+
+class DatasetChanges:
+    """Whether the script changes a dataset in the middle of a pass, as it would a replay buffer.
+
+    It is for a loader that has workers, so that reading changes nothing in this process.
+    """
+
+    passes_begun = 0
+    """By all loaders. A dataset may change between its passes, and as an evaluation reads it."""
+
+    def __init__(self) -> None:
+        self.seen = False
+        self._state: list[object] = []
+        self._passes_then = -1
+
+    def look(self, dataset: Any) -> None:
+        state = snapshots.own_state_of(dataset)
+        self.seen = self.seen or (self._passes_then == self.passes_begun and state != self._state)
+        self._state, self._passes_then = state, self.passes_begun
+
+
+class KeptBatches:
+    """Whether the script holds on to its batches, as itertools.cycle does. It follows a few early ones."""
+
+    def __init__(self) -> None:
+        self._batches: list[list[weakref.ref[torch.Tensor]]] = []
+        self._steps_then = 0
+
+    def follows(self, fetch: int) -> bool:
+        return fetch in _FOLLOWED_FETCHES
+
+    def add(self, tensors: list[torch.Tensor], steps_made: int) -> None:
+        self._batches.append([weakref.ref(one) for one in tensors])
+        self._steps_then = steps_made
+
+    def why_no_workers(self, steps_made: int, most_batches: int | None) -> str | None:
+        """`most_batches` is how many it might come to hold, if there is an end to that."""
+        if len(self._batches) < len(_FOLLOWED_FETCHES) or steps_made < self._steps_then + _STEPS_TO_LET_GO:
+            return None
+        alive = [{id(one()) for one in batch if one() is not None} for batch in self._batches]
+        constants = set.intersection(*alive)
+        kept = min(len(batch - constants) for batch in alive)
+        if kept and all(one() is not None for batch in self._batches for one in batch):
+            return "the script keeps its batches, as itertools.cycle does, so they would fill shared memory"
+        # A pinned batch is a copy, which holds no file open.
+        if kept and not torch.cuda.is_initialized() and kept * (most_batches or math.inf) > _most_files() / 2:
+            return "the script keeps a part of each batch, and each from a worker would hold a file open"
+        return None
+
+
+def _most_files() -> float:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return math.inf if limit == resource.RLIM_INFINITY else limit

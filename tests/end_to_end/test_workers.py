@@ -1,0 +1,47 @@
+"""`workers`, on scripts that use their loaders in unusual ways."""
+
+import subprocess
+import sys
+
+import pytest
+
+from gputui.analysis.tuning import same_data
+from support.commands import SCRIPTS
+from support.tuning import pasted, sped_up, trial_of
+
+FILE = SCRIPTS / "loader_habits.py"
+
+
+def trial(speedups, habit):
+    return trial_of(speedups, habit, file=FILE, steps=30)
+
+
+@pytest.mark.parametrize(("habit", "is_harmful"), [("replay_buffer", True), ("ordinary", False)])
+def test_a_dataset_that_changes_while_it_is_read_is_seen_by_tune_and_in_a_run(habit, is_harmful):
+    baseline, with_workers = trial("", habit), trial("workers", habit)
+    found = same_data.difference([baseline.loaders], with_workers.loaders)
+    notices = sped_up("workers", habit, file=FILE)[0]["notices"]
+    assert "workers" not in baseline.why_not
+    assert (bool(found), len(notices)) == (is_harmful, int(is_harmful))
+    assert all("changes its dataset while it reads it" in words for words in filter(None, [found, *notices]))
+
+
+@pytest.mark.parametrize(
+    ("habit", "words"), [("cycle", "keeps its batches"), ("keeps_labels", "a file open")]
+)
+def test_workers_are_not_tried_on_a_script_that_keeps_its_batches(habit, words):
+    assert words in trial("", habit).why_not["workers"]
+
+
+@pytest.mark.parametrize("habit", ["ordinary", "early_iterator", "folds", "late_change"])
+def test_the_pasted_code_has_every_batch_come_from_a_worker(habit):
+    code = trial("workers", habit).code
+    command = [sys.executable, "-c", pasted(FILE.read_text(), code), habit]
+    assert "from workers: True" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "persistent_workers=" not in code
+    assert ("may change the dataset" in code) == (habit == "late_change")
+
+
+def test_code_that_is_only_a_comment_names_no_line_to_put_it_above():
+    (line,) = trial("workers", "replay_buffer").code.splitlines()
+    assert line.startswith("# Where the DataLoader is made, at")

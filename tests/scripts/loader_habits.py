@@ -1,0 +1,98 @@
+"""Ways to use a DataLoader that make workers harmful, or hard to add. The argument picks one."""
+
+import collections
+import itertools
+import logging
+import random
+import sys
+import time
+import types
+
+import torch
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+STEPS = 80
+logger = logging.getLogger("rows")
+settings = types.SimpleNamespace(delay_s=0.003, step=0)
+rows = torch.randn(400, 4)
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+from_workers = []
+
+
+class Rows(Dataset):
+    def __init__(self, size=100_000):
+        self.rows, self.size, self.noise = collections.deque(rows, maxlen=len(rows)), size, 1
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        logger.debug("reading %d", index)
+        time.sleep(settings.delay_s)
+        return random.choice(self.rows) + self.noise * torch.randn(4), get_worker_info() is not None
+
+
+def train(batch):
+    global rows
+    rows, is_from_a_worker = batch
+    from_workers.append(is_from_a_worker.all().item())
+    logging.getLogger(f"step {len(from_workers)}").info("trained")
+    optimizer.zero_grad()
+    model(rows).square().mean().backward()
+    optimizer.step()
+
+
+def ordinary():
+    dataset = Rows()
+    loader, settings.validation = DataLoader(dataset, batch_size=4), list(DataLoader(Rows(size=8)))
+    for batch in itertools.islice(loader, STEPS):
+        settings.step += 1
+        train(batch)
+
+
+def replay_buffer():
+    dataset = Rows()
+    for batch in itertools.islice(DataLoader(dataset, batch_size=4), STEPS):
+        dataset.rows.append(torch.randn(4))
+        train(batch)
+
+
+def cycle():
+    for batch in itertools.islice(itertools.cycle(DataLoader(Rows(), batch_size=4)), STEPS):
+        train(batch)
+
+
+def keeps_labels():
+    labels = []
+    for batch in itertools.islice(DataLoader(Rows(size=10**9), batch_size=4), STEPS):
+        labels.append(batch[1])
+        train(batch)
+
+
+def early_iterator():
+    loader = DataLoader(Rows(), batch_size=4)
+    batches = iter(loader)
+    for _ in range(STEPS):
+        train(next(batches))
+
+
+def folds():
+    for _ in range(2):
+        loader = DataLoader(Rows(size=2 * STEPS), batch_size=4)
+        for batch in loader:
+            train(batch)
+
+
+def late_change():
+    dataset = Rows(size=16)
+    loader = DataLoader(dataset, batch_size=4)
+    for epoch in range(STEPS // 4):
+        if epoch == 18:
+            dataset.noise = 0
+        for batch in loader:
+            train(batch)
+
+
+globals()[sys.argv[1]]()
+print("from workers:", all(from_workers))
