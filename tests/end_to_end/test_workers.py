@@ -42,6 +42,10 @@ def test_the_pasted_code_has_every_batch_come_from_a_worker(habit):
     assert ("may change the dataset" in code) == (habit == "late_change")
 
 
+def test_workers_that_stayed_stay_in_the_code_of_a_script_that_ends_before_its_trial():
+    assert "persistent_workers=True" in trial("workers", "short_epochs").code
+
+
 def test_code_that_is_only_a_comment_names_no_line_to_put_it_above():
     (line,) = trial("workers", "replay_buffer").code.splitlines()
     assert line.startswith("# Where the DataLoader is made, at")

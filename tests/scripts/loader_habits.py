@@ -84,6 +84,13 @@ def folds():
             train(batch)
 
 
+def short_epochs():
+    loader = DataLoader(Rows(size=32), batch_size=4)
+    for _ in range(3):
+        for batch in loader:
+            train(batch)
+
+
 def late_change():
     dataset = Rows(size=16)
     loader = DataLoader(dataset, batch_size=4)

@@ -124,6 +124,9 @@ class Pacer:
             return
         if self._process is None:
             self._begin()
+        if any(log.workers and log.first_steps[1:] == [steps] for log in self._logs):
+            # A second epoch shows whether workers can stay, and the script may end before the trial does.
+            self._write_the_code()
         if self._released_at is None:
             if steps >= WARM_STEPS:
                 self._wait_for_the_turn()

@@ -79,6 +79,9 @@ class LoaderLog:
         loader = self._loader()
         return snapshots.amount_held([loader.dataset]) if loader is not None else 0
 
+    def _has_grown_with_its_fetches(self) -> bool:
+        return self._held_early is not None and self._held() - self._held_early > self.fetches / 2
+
     def why_no_workers(self, steps_made: int) -> str | None:
         has_outlived_an_epoch = len(self._epochs) > 1
         most_batches = None if has_outlived_an_epoch else self.batches_an_epoch
@@ -94,7 +97,7 @@ class LoaderLog:
             self.prefetched,
             self._ready,
             self._batch_bytes,
-            fills_a_cache=self._held_early is not None and self._held() - self._held_early > self.fetches / 2,
+            fills_a_cache=self._feeds_steps and self._has_grown_with_its_fetches(),
             changed_while_read=self._changes.seen,
         )
 
