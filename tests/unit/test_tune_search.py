@@ -143,6 +143,15 @@ def test_an_idle_change_that_a_short_budget_leaves_in_is_never_shown_as_tested(b
     assert all("no time" in reasons(result)[name] for name in set(result.speedups) - {"workers", "bf16"})
 
 
+def test_a_gain_whose_proof_the_budget_cuts_is_not_called_no_gain():
+    results = [
+        tune(Script("workers", product(workers=1.3), 0.15, width=1), seed, 45)[0] for seed in range(20)
+    ]
+    cut = [one for one in results if "before more were made" in reasons(one)["workers"]]
+    assert cut and all(outcomes(one)["workers"] == "not_tried" and one.out_of_time for one in cut)
+    assert "not proved" in as_text(tuning.whole(cut[0], 200))
+
+
 def straying(runs):
     """The loss of these runs with bf16, counted from 0, is three times as high over a late sixth."""
     numbers = itertools.count()

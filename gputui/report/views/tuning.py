@@ -176,6 +176,8 @@ def tried_table(result: TuneResult, cells: int) -> list[Line]:
     rows = []
     for one in sorted(result.tried, key=lambda one: list(_OUTCOMES).index(one.outcome)):
         word, ink = _OUTCOMES[one.outcome]
+        if one.outcome == "not_tried" and one.speedup:
+            word = "– not proved"
         is_quiet = ink == "muted"
         rows.append(
             [
