@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from support.commands import gputui, script, strict_json, torchrun
-from support.tuning import assert_the_pasted_code_trains_to_the_same_weights, said, sped_up
+from support.tuning import assert_the_pasted_code_trains_to_the_same_weights, said, sped_up, trial_of
 
 SIMPLE = "workers,fused_optimizer,bf16,channels_last"
 IN_BF16_AND_CHANNELS_LAST, AS_IT_WAS = "pass True torch.bfloat16 False", "pass False torch.float32 True"
@@ -47,6 +47,11 @@ def test_and_where_lightning_clips_the_gradients_of_a_fused_optimizer():
         "fused_optimizer", "lightning", "clipped"
     )
     assert said(by_hand, "fused:") == "True"
+
+
+def test_no_code_fuses_an_optimizer_that_cannot_be_fused_along_with_one_that_can():
+    (line,) = trial_of("fused_optimizer", "two_kinds").code.splitlines()
+    assert line.startswith("# Where the SGD is made")
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")

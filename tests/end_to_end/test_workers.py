@@ -33,6 +33,10 @@ def test_workers_are_not_tried_on_a_script_that_keeps_its_batches(habit, words):
     assert words in trial("", habit).why_not["workers"]
 
 
+def test_tensors_that_the_dataset_holds_are_no_kept_batches():
+    assert "workers" not in trial("", "own_tensors").why_not
+
+
 @pytest.mark.parametrize("habit", ["ordinary", "early_iterator", "folds", "late_change"])
 def test_the_pasted_code_has_every_batch_come_from_a_worker(habit):
     code = trial("workers", habit).code
@@ -46,6 +50,7 @@ def test_workers_that_stayed_stay_in_the_code_of_a_script_that_ends_before_its_t
     assert "persistent_workers=True" in trial("workers", "short_epochs").code
 
 
-def test_code_that_is_only_a_comment_names_no_line_to_put_it_above():
-    (line,) = trial("workers", "replay_buffer").code.splitlines()
+@pytest.mark.parametrize("habit", ["replay_buffer", "wrapped_iterator"])
+def test_a_loader_that_no_added_line_could_reach_gets_only_a_comment(habit):
+    (line,) = trial("workers", habit).code.splitlines()
     assert line.startswith("# Where the DataLoader is made, at")

@@ -1,54 +1,76 @@
 """Ways to use a DataLoader that make workers harmful, or hard to add. The argument picks one."""
 
 import collections
+import dataclasses
+import io
 import itertools
 import logging
 import random
 import sys
 import time
-import types
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 STEPS = 80
 logger = logging.getLogger("rows")
-settings = types.SimpleNamespace(delay_s=0.003, step=0)
 rows = torch.randn(400, 4)
 model = torch.nn.Linear(4, 1)
 optimizer = torch.optim.SGD(model.parameters(), 1e-3)
 from_workers = []
 
 
+@dataclasses.dataclass
+class Settings:
+    delay_s: float = 0.003
+    step: int = 0
+
+
+settings = Settings()
+
+
 class Rows(Dataset):
     def __init__(self, size=100_000):
-        self.rows, self.size, self.noise = collections.deque(rows, maxlen=len(rows)), size, 1
+        self.rows, self.size, self.noise, self.file = self.load(), size, 1, None
+
+    def load(self):
+        return collections.deque(rows, maxlen=len(rows))
 
     def __len__(self):
         return self.size
 
     def __getitem__(self, index):
         logger.debug("reading %d", index)
+        self.file = self.file or io.StringIO()
         time.sleep(settings.delay_s)
         return random.choice(self.rows) + self.noise * torch.randn(4), get_worker_info() is not None
 
 
 def train(batch):
-    global rows
-    rows, is_from_a_worker = batch
+    x, is_from_a_worker = batch
     from_workers.append(is_from_a_worker.all().item())
     logging.getLogger(f"step {len(from_workers)}").info("trained")
     optimizer.zero_grad()
-    model(rows).square().mean().backward()
+    model(x).square().mean().backward()
     optimizer.step()
 
 
 def ordinary():
+    """Much changes around its dataset, and none of it reaches the samples."""
+    global rows
     dataset = Rows()
-    loader, settings.validation = DataLoader(dataset, batch_size=4), list(DataLoader(Rows(size=8)))
+    loader, validation = DataLoader(dataset, batch_size=4), list(DataLoader(Rows(size=8)))
     for batch in itertools.islice(loader, STEPS):
-        settings.step += 1
+        rows, settings.step = batch[0], settings.step + 1
         train(batch)
+        if settings.step == 2:
+            print("samples:", len(dataset[0]), len(validation))
+
+
+def own_tensors():
+    samples = [(row, torch.tensor(False)) for row in rows]
+    for batch in DataLoader(samples, batch_size=4, collate_fn=lambda some: tuple(zip(*some, strict=True))):
+        train([torch.stack(part) for part in batch])
 
 
 def replay_buffer():
@@ -75,6 +97,14 @@ def early_iterator():
     batches = iter(loader)
     for _ in range(STEPS):
         train(next(batches))
+
+
+def wrapped_iterator():
+    loader = DataLoader(Rows(), batch_size=4)
+    batches = iter(loader)
+    batches = itertools.islice(batches, STEPS)
+    for batch in batches:
+        train(batch)
 
 
 def folds():

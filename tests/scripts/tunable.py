@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 import os
 import sys
 import time
@@ -196,6 +197,15 @@ def odd():
     print("types:", prediction.logits.dtype, "bfloat16" in str(exported))
     print("late:", validation.num_workers, twin(images[0])[0].any().item())
     print("weights:", sum(weight.sum().item() for weight in recurrent.parameters()))
+
+
+def two_kinds():
+    """Its optimizers have no name, and one of them cannot be fused."""
+    words, head = nn.Embedding(9, 4, sparse=True), nn.Linear(4, 1)
+    optimizers = {torch.optim.SGD(part.parameters(), 1e-3) for part in (words, head)}
+    for _ in range(steps):
+        head(words(labels)).sum().backward()
+        list(map(operator.methodcaller("step"), optimizers))
 
 
 def faulty():

@@ -153,21 +153,26 @@ def test_a_gain_whose_proof_the_budget_cuts_is_not_called_no_gain():
 
 
 def straying(runs):
-    """The loss of these runs with bf16, counted from 0, is three times as high over a late sixth."""
+    """The loss of these runs with bf16, counted from 0, is nearly three times as high from step 50."""
     numbers = itertools.count()
 
     def losses(random, steps, changes):
         values = smooth_losses(random, steps, changes)
         if "bf16" in changes and next(numbers) in runs:
-            values[-steps // 6 :] *= 3
+            values[50:] *= 2.8
         return values
 
     return Script("bf16", product(bf16=2), 0.01, losses, width=8)
 
 
-def test_a_loss_that_strays_once_in_the_search_is_run_again_before_it_is_blamed():
-    assert outcomes(tune(straying({0}), 0)[0])["bf16"] == "kept"
-    assert outcomes(tune(straying({0, 1}), 0)[0])["bf16"] == "changes_results"
+@pytest.mark.parametrize(("runs", "is_left_to_the_proof"), [({0}, True), ({0, 1}, False)])
+def test_a_loss_that_strays_in_the_search_and_in_no_baseline_is_never_kept(runs, is_left_to_the_proof):
+    script = straying(runs)
+    result, spent_s = tune(script, 0)
+    assert outcomes(result)["bf16"] == "changes_results"
+    assert any(one.purpose == "proving" for one in script.log) == is_left_to_the_proof
+    for stop_after_s in range(5, int(spent_s), 10):
+        assert tune(straying(runs), 0, stop_after_s=stop_after_s)[0].speedups == []
 
 
 def test_one_that_strays_once_in_the_proof_is_blamed_only_against_more_baselines_and_is_never_kept():

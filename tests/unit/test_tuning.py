@@ -38,6 +38,16 @@ def test_a_run_that_runs_away_is_no_chance_however_noisy_the_baseline_is_elsewhe
     assert agreement.disagreement(runs[:4], runs[4:], screening=False).may_be_chance is False
 
 
+def test_a_noisy_start_does_not_excuse_one_run_whose_loss_rises_late():
+    random = np.random.default_rng(0)
+    runs = [
+        np.where(np.arange(300) < end, 2.3, 0.5) * random.normal(1, 0.05, 300) for end in range(15, 55, 5)
+    ]
+    assert agreement.disagreement(runs[::2], runs[1::2], screening=False) is None
+    runs[-1][200:] *= 1.5
+    assert "steps 201 to 250" in agreement.disagreement(runs[::2], runs[1::2], screening=False).words
+
+
 def test_a_floor_under_a_loss_that_falls_towards_zero_is_seen():
     def vanishing(random, steps, changes):
         return np.exp(-np.arange(steps) / 20 + random.normal(0, 0.1, steps))

@@ -65,17 +65,11 @@ def disagreement(
     noise = _noise(our_shares, ours, stretches, level) * _quantile(len(ours))
     allowance = _SCREENING_ALLOWANCE if screening else _ALLOWANCE
     gaps = their_shares - our_shares.mean(axis=0)
-
-    def strays(spread: Floats) -> np.ndarray:
-        limit = _STRAY_FACTOR * (spread * np.sqrt(1 / len(ours) + 1) + allowance)
-        return np.asarray(np.abs(gaps) > limit)
-
-    runs_away = (strays(noise) & (their_means > _RUNAWAY_FACTOR * level.max())).any(axis=0)
-    # If the baseline's runs stray anywhere, as at the end of a plateau, a single run may do so elsewhere.
-    alone = strays(noise.max()).any(axis=0)
-    usual_gap = np.abs(np.median(gaps, axis=0))
-    together = usual_gap > noise * np.sqrt(1 / len(ours) + 1 / len(theirs)) + allowance
-    apart = np.flatnonzero(runs_away | alone | together)
+    together = np.abs(gaps.mean(axis=0)) > noise * np.sqrt(1 / len(ours) + 1 / len(theirs)) + allowance
+    alone = np.abs(gaps) > _STRAY_FACTOR * (noise * np.sqrt(1 / len(ours) + 1) + allowance)
+    alone &= np.abs(gaps) > _STRAY_FACTOR * _widest_strays(our_shares)
+    runs_away = alone & (their_means > _RUNAWAY_FACTOR * level.max())
+    apart = np.flatnonzero(together | alone.any(axis=0))
     if not len(apart):
         return None
     index = apart[0]
@@ -93,6 +87,12 @@ def _noise(shares: Floats, losses: Floats, stretches: list[np.ndarray], level: F
     from_steps = np.array([by_step[stretch].mean() / len(stretch) for stretch in stretches]) / level**2
     noise: Floats = np.sqrt(np.maximum.reduce([own, nearby, from_steps]))
     return noise
+
+
+def _widest_strays(shares: Floats) -> Floats:
+    """How far a baseline has strayed in or beside each stretch. A rare jump adds little to the noise."""
+    own = np.abs(shares - shares.mean(axis=0)).max(axis=0)
+    return np.array([own[max(index - 1, 0) : index + 2].max() for index in range(len(own))])
 
 
 def _quantile(runs: int) -> float:

@@ -62,8 +62,7 @@ class LoaderLog:
         if self.workers and self.fetches == self._next_look:  # Ever more rarely, so that no timing shows it.
             self._changes.look(iterator._dataset)
             self._next_look *= 2
-        if self._kept.follows(self.fetches):
-            self._kept.add([part for part in _parts(batch) if isinstance(part, torch.Tensor)], steps_made)
+        self._kept.note(self.fetches, batch, steps_made)
         self.notes_samples = self.notes_samples and self._samples < _MOST_SAMPLES
         if not self.notes_samples:
             return

@@ -100,7 +100,10 @@ class Applier:
         if id(optimizer) not in self._met:
             self._met[id(optimizer)], self._updates_left = optimizer, _UPDATES_TO_MEET_ALL
             self._meet_weights([weight for group in optimizer.param_groups for weight in group["params"]])
-            for module in self._apply(table.FOR_OPTIMIZERS, optimizer):
+            modules = self._apply(table.FOR_OPTIMIZERS, optimizer)
+            if not modules:
+                self.recipe.note_leaving_alone(optimizer)
+            for module in modules:
                 # Now, while its state is only what a checkpoint has given it.
                 self.recipe.add_object(optimizer, module, module.by_hand(optimizer))
         if datasets.any_has_changed_while_read():

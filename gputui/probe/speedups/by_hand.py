@@ -15,10 +15,10 @@ import torch
 from gputui.probe.speedups.lines import ModelLines
 from gputui.probe.speedups.places import (
     Statement,
-    assignment_at,
     line_that_changes,
     names_in,
     statement_to_precede,
+    unused_iterator,
     users_frames,
 )
 from gputui.probe.speedups.route import Route
@@ -56,6 +56,7 @@ class Recipe:
         self._once: list[str] = []
         self._objects: list[_Object] = []
         self._models: list[_Model] = []
+        self._kinds_left_alone: set[type] = set()
         self._made_at: weakref.WeakKeyDictionary[Any, dict[CodeType, int]] = weakref.WeakKeyDictionary()
         """For each loader and optimizer, where each of the user's functions was when it was made."""
         self._begun_at: weakref.WeakKeyDictionary[Any, dict[CodeType, int]] = weakref.WeakKeyDictionary()
@@ -66,6 +67,10 @@ class Recipe:
 
     def note_first_pass(self, loader: Any) -> None:
         self._begun_at[loader] = _users_lines()
+
+    def note_leaving_alone(self, optimizer: Any) -> None:
+        """Lines that find an optimizer by its class would then also reach this one."""
+        self._kinds_left_alone.add(type(optimizer))
 
     def add_switch(self, lines: list[str]) -> None:
         self._once += lines
@@ -106,9 +111,14 @@ class Recipe:
         name, made_at = names.get(id(target), ""), self._made_at.get(target, {})
         if statement.holds(made_at.get(frame.f_code, 0)) or _variable(name) in statement.assigned:
             name = ""  # It is made later.
+        where = "".join([f" at {Frame(code.co_filename, line)}," for code, line in made_at.items()][-1:])
+        comment = f"# Where the {type(target).__name__} is made,{where}"
         if isinstance(target, torch.optim.Optimizer):
-            lines = one.lines if name else one.module.with_no_name(target)
-            return [line.replace("{name}", name) for line in lines]
+            if name:
+                return [line.replace("{name}", name) for line in one.lines]
+            if type(target) in self._kinds_left_alone:
+                return [f"{comment} {one.module.IN_WORDS}"]
+            return list(one.module.with_no_name(target))
         changed_at = _line_that_changes_its_dataset(target, frame, statement, names)
         arguments, notes = one.module.arguments(target, changed_at), one.module.notes(target, changed_at)
         restart = self._lines_to_restart(target, name, frame, statement) if name else None
@@ -117,8 +127,7 @@ class Recipe:
         if trainer := _trainer_in(frame):
             settings = _TRAINERS_NAMES.findall(arguments)
             return [*notes, *(f"{trainer}.args.dataloader_{key} = {value}" for key, value in settings)]
-        where = [f" at {Frame(code.co_filename, line)}," for code, line in made_at.items()][-1:]
-        return [f"# Where the {type(target).__name__} is made,{''.join(where)} give it {arguments}", *notes]
+        return [f"{comment} give it {arguments}", *notes]
 
     def _lines_to_restart(
         self, loader: Any, name: str, frame: FrameType, statement: Statement
@@ -128,8 +137,8 @@ class Recipe:
         if not begun_at or statement.holds(begun_at.get(frame.f_code, 0)):
             return []
         code, line = list(begun_at.items())[-1]
-        source = assignment_at(frame, line) if code is frame.f_code else None
-        return [source] if source and name in source else None
+        variable = unused_iterator(frame, name, line, statement) if code is frame.f_code else None
+        return [f"{variable} = iter({name})"] if variable else None
 
 
 def _users_lines() -> dict[CodeType, int]:

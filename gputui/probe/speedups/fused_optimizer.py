@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 _HAVE_ONE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+IN_WORDS = "set fused=True and foreach=None in each of its param_groups"
 _FUSE = ["for group in {name}.param_groups:", "    group.update(fused=True, foreach=None)"]
 _MOVE_STEPS = [
     "for weight, state in {name}.state.items():  # From a checkpoint.",

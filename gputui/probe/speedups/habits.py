@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import resource
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from gputui.probe.speedups import snapshots
+from gputui.probe.speedups import ingredients
 
 _FOLLOWED_FETCHES = (3, 4, 5)
 _STEPS_TO_LET_GO = 10
@@ -30,7 +31,7 @@ class DatasetChanges:
         self._passes_then = -1
 
     def look(self, dataset: Any) -> None:
-        state = snapshots.own_state_of(dataset)
+        state = ingredients.state_of(dataset)
         self.seen = self.seen or (self._passes_then == self.passes_begun and state != self._state)
         self._state, self._passes_then = state, self.passes_begun
 
@@ -41,12 +42,15 @@ class KeptBatches:
     def __init__(self) -> None:
         self._batches: list[list[weakref.ref[torch.Tensor]]] = []
         self._steps_then = 0
+        self._would_be_pinned = torch.cuda.is_initialized()
 
-    def follows(self, fetch: int) -> bool:
-        return fetch in _FOLLOWED_FETCHES
-
-    def add(self, tensors: list[torch.Tensor], steps_made: int) -> None:
-        self._batches.append([weakref.ref(one) for one in tensors])
+    def note(self, fetch: int, batch: Any, steps_made: int) -> None:
+        """Only its outermost tensors count. Those in a list of samples may belong to the dataset."""
+        if fetch not in _FOLLOWED_FETCHES:
+            return
+        is_a_sequence = isinstance(batch, (list, tuple))
+        values = batch.values() if isinstance(batch, Mapping) else batch if is_a_sequence else [batch]
+        self._batches.append([weakref.ref(one) for one in values if isinstance(one, torch.Tensor)])
         self._steps_then = steps_made
 
     def why_no_workers(self, steps_made: int, most_batches: int | None) -> str | None:
@@ -59,7 +63,7 @@ class KeptBatches:
         if kept and all(one() is not None for batch in self._batches for one in batch):
             return "the script keeps its batches, as itertools.cycle does, so they would fill shared memory"
         # A pinned batch is a copy, which holds no file open.
-        if kept and not torch.cuda.is_initialized() and kept * (most_batches or math.inf) > _most_files() / 2:
+        if kept and not self._would_be_pinned and kept * (most_batches or math.inf) > _most_files() / 2:
             return "the script keeps a part of each batch, and each from a worker would hold a file open"
         return None
 

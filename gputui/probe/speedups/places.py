@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import linecache
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType, ModuleType
@@ -87,10 +88,12 @@ def statement_to_precede(frame: FrameType, variables: set[str]) -> Statement:
     return (fitting or candidates[-1:] or [Statement(line, line, set())])[0]
 
 
-def assignment_at(frame: FrameType, line: int) -> str | None:
-    """The source of the statement on a line of the frame's file, if it is a plain assignment."""
-    around = [node for node in _statements(frame) if _holds(node, line)]
-    return ast.unparse(around[-1]) if around and isinstance(around[-1], ast.Assign) else None
+def unused_iterator(frame: FrameType, loader: str, line: int, before: Statement) -> str | None:
+    """The variable that a line sets to `iter(loader)`, if nothing uses it until the later statement."""
+    lines = linecache.getlines(frame.f_code.co_filename)[line - 1 : before.first_line - 1]
+    assignment = rf"(\w+) *= *iter\({re.escape(loader)}\) *(#.*)?"
+    found = re.fullmatch(assignment, lines[0].strip()) if lines else None
+    return found[1] if found and not re.search(rf"\b{found[1]}\b", "".join(lines[1:])) else None
 
 
 def line_that_changes(frame: FrameType, statement: Statement, names: Iterable[str]) -> int | None:

@@ -22,16 +22,10 @@ _MOST_ITEMS = 50
 _MOST_PARTS = 2_000
 _MEMOIZED: Any = type(functools.cache(len))
 _PLAIN = (int, float, str, bytes, type(None))
-_DATA_AND_CODE = (list, tuple, dict, deque, torch.utils.data.Dataset, type, FunctionType)
 
 
 def state_of(roots: list[Any]) -> list[object]:
-    return [_summary(part) for part in parts(roots)]
-
-
-def own_state_of(dataset: Any) -> list[object]:
-    """Without the insides of other libraries' objects, such as a trainer's, which change at each step."""
-    return [_summary(part) for part in parts([dataset], _is_data_or_the_users)]
+    return [summary(part) for part in parts(roots)]
 
 
 def amount_held(roots: list[Any]) -> int:
@@ -47,28 +41,27 @@ def amount_held(roots: list[Any]) -> int:
     return amount
 
 
-def parts(roots: list[Any], looks_into: Callable[[Any], bool] = lambda part: True) -> list[Any]:
-    """The objects, and what they hold or their code names, from the nearest outwards."""
+def parts(roots: list[Any], narrower: Callable[[Any], list[Any]] | None = None) -> list[Any]:
+    """The objects, and what they hold or their code names, from the nearest outwards.
+
+    `narrower` gives what is inside a part, in place of `inside`.
+    """
     found, seen = list(roots), set()
     for part in found:
         if len(found) > _MOST_PARTS:
             break
-        if not isinstance(part, _PLAIN) and id(part) not in seen and looks_into(part):
+        if not isinstance(part, _PLAIN) and id(part) not in seen:
             seen.add(id(part))
-            found += _inside(part)
+            found += (narrower or inside)(part)
     return found
 
 
-def _is_data_or_the_users(value: Any) -> bool:
-    return isinstance(value, _DATA_AND_CODE) or _is_a_class_of_the_users(type(value))
-
-
-def _is_a_class_of_the_users(kind: type) -> bool:
+def is_a_class_of_the_users(kind: type) -> bool:
     return is_users(getattr(sys.modules.get(kind.__module__), "__file__", None) or "<built in>")
 
 
-def _inside(value: Any) -> list[Any]:
-    if _is_an_array(value) or isinstance(value, logging.Logger):
+def inside(value: Any) -> list[Any]:
+    if is_an_array(value) or isinstance(value, logging.Logger):
         return []
     if isinstance(value, ModuleType):  # It may be the script's settings.
         members = vars(value) if is_users(vars(value).get("__file__") or "<built in>") else {}
@@ -85,13 +78,13 @@ def _inside(value: Any) -> list[Any]:
         return [value.func, value.args, value.keywords]
     if isinstance(value, FunctionType):
         # A dataset may be made from a global `labels`, which the training loop then uses for each batch.
-        return _named_by(value) if _is_the_users(value) and value.__name__ != "__init__" else []
+        return _named_by(value) if is_the_users(value) and value.__name__ != "__init__" else []
     if isinstance(value, type):
-        return [*vars(value).values(), *value.__bases__] if _is_a_class_of_the_users(value) else []
+        return [*vars(value).values(), *value.__bases__] if is_a_class_of_the_users(value) else []
     return [type(value), *getattr(value, "__dict__", {}).values()]
 
 
-def _is_the_users(function: FunctionType) -> bool:
+def is_the_users(function: FunctionType) -> bool:
     return is_users(function.__code__.co_filename)
 
 
@@ -111,17 +104,17 @@ def _global_names(code: CodeType) -> list[str]:
     return [one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL"]
 
 
-def _is_an_array(value: Any) -> bool:
+def is_an_array(value: Any) -> bool:
     return isinstance(value, torch.Tensor) or type(value).__name__ == "ndarray"
 
 
-def _summary(value: Any) -> object:
+def summary(value: Any) -> object:
     if isinstance(value, _PLAIN):
         return value
     if isinstance(value, (list, tuple, dict, set, deque)):
         return id(value), len(value)
     if isinstance(value, torch.Tensor):
         return id(value), 0 if value.is_inference() else value._version
-    if _is_an_array(value) and value.size:
+    if is_an_array(value) and value.size:
         return id(value), zlib.crc32(value.flat[:: value.size // _MOST_ITEMS + 1].tobytes())
     return id(value)

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from gputui.analysis.tuning import agreement, same_data
@@ -59,17 +60,23 @@ class Evidence:
         for changes in (
             self.trials if has_new_baselines else dict.fromkeys(one.changes for one in measurements)
         ):
-            if changes and (fault := self._fault_in(self.trials.get(changes, []))):
+            if changes and (fault := self._fault_in(changes)):
                 self.faults[changes] = fault
             else:
                 self.faults.pop(changes, None)
 
-    def _fault_in(self, trials: list[Measurement]) -> Fault | None:
-        """A loss that may have strayed by chance counts only if it has in most runs."""
-        faults = [fault for one in trials if (fault := fault_of(self.baselines, [one], screening=True))]
+    def _fault_in(self, changes: Changes) -> Fault | None:
+        """A loss that may have strayed by chance is left to the proof, unless it has in most runs."""
+        faults = self.faults_of_runs(changes)
         if certain := [fault for fault in faults if not fault.may_be_chance]:
             return certain[0]
-        return faults[0] if len(faults) > len(trials) / 2 else None
+        return faults[0] if len(faults) > len(self.trials.get(changes, [])) / 2 else None
+
+    def faults_of_runs(self, changes: Changes, more_baselines: Iterable[Measurement] = ()) -> list[Fault]:
+        """Those that show in single runs of a set."""
+        baselines = [*self.baselines, *more_baselines]
+        faults = (fault_of(baselines, [one], screening=True) for one in self.trials.get(changes, []))
+        return [fault for fault in faults if fault]
 
     @property
     def baselines(self) -> list[Measurement]:

@@ -14,7 +14,7 @@ FEWEST_PAIRS, USUAL_PAIRS = 2, 3
 _PAIRS_FOR_A_CLEAR_GAIN, _PAIRS_FOR_A_SMALL_GAIN = 4, 6
 _CLEAR_GAIN_IN_SPREADS = 5
 _WORTH_MORE_PAIRS = 1.1
-_EXTRA_BASELINES, _MOST_EXTRA_ROUNDS = 4, 2
+_EXTRA_BASELINES, _MOST_EXTRA_ROUNDS = 4, 3
 _LONG_STEPS, _LONG_RUN_S = 1000, 8.0
 """Short steps get a longer proof: so many, if the baseline makes them in so long."""
 _SHARE_TO_PLAN_ON = 0.85
@@ -61,10 +61,15 @@ class Proof:
         if ratio and ratio.outcome == "unclear" and ratio.value > _WORTH_MORE_PAIRS:
             yield from self._run_pairs(evidence, bench, pace, pairs)
         if self.trials and not self.fault:
-            self.fault = fault_of(self.baselines, self.trials, screening=False)
+            self.fault = self._judge(evidence, self.baselines)
             if self.fault and self.fault.may_be_chance:
                 yield from self._rule_out_chance(evidence, bench, pace)
         self.is_over = True
+
+    def _judge(self, evidence: Evidence, baselines: list[Measurement]) -> Fault | None:
+        """A run of this set that strayed in the search still counts, unless these baselines explain it."""
+        fault = fault_of(baselines, self.trials, screening=False)
+        return fault or next(iter(evidence.faults_of_runs(self.changes, baselines)), None)
 
     def _rule_out_chance(self, evidence: Evidence, bench: Bench, pace: Pace) -> Asking[None]:
         """Runs more baselines. If a script's loss jumps now and then, a few runs may all have missed that."""
@@ -76,14 +81,14 @@ class Proof:
             requests = [TrialRequest(BASELINE, one) for one in paces]
             runs = yield Round("measuring the loss's noise", requests, _LAST_MOMENTS_S, timed_s)
             baselines += [one for one in runs if one.is_timed and one.first_non_finite_step is None]
-            self.fault = fault_of(baselines, self.trials, screening=False)
+            self.fault = self._judge(evidence, baselines)
             if self.fault is None:
                 return
             # If the fault is real, the other changes need a proof of their own.
             if bench.left_s() < 2 * cost_s(evidence, bench, self.changes, pace, USUAL_PAIRS):
                 break
         strays = [one for one in self.trials if fault_of(baselines, [one], screening=False)]
-        if self.fault and len(strays) == 1 and len(baselines) < len(self.baselines) + _EXTRA_BASELINES:
+        if self.fault and len(strays) <= 1 and len(baselines) < len(self.baselines) + _EXTRA_BASELINES:
             doubt = "there was no time to see whether the baseline's strays as far"
             self.fault = Fault("not_tried", f"in one run, {self.fault.reason}; {doubt}")
 

@@ -95,7 +95,7 @@ def result_of(search: SpeedSearch, command: list[str], *, stopped: bool) -> Tune
 
 
 def _looks_faster(evidence: Evidence, changes: Changes) -> bool:
-    if not changes:
+    if not changes or evidence.faults_of_runs(changes):
         return False
     runs = len(evidence.baselines), len(evidence.trials[changes])
     return evidence.is_beyond_noise(evidence.gain(changes), runs, _CONFIDENCE_WITH_NO_PROOF)
