@@ -82,7 +82,7 @@ def disagreement(
 def _noise(shares: Floats, losses: Floats, stretches: list[np.ndarray], level: Floats) -> Floats:
     """The standard deviation of each stretch's mean. A few runs may agree by chance, so it has two floors."""
     own = shares.var(axis=0, ddof=1)
-    nearby = np.array([own[max(index - 1, 0) : index + 2].mean() for index in range(len(own))])
+    nearby = np.array([near.mean() for near in _with_neighbours(own)])
     by_step = losses.var(axis=0, ddof=1)
     from_steps = np.array([by_step[stretch].mean() / len(stretch) for stretch in stretches]) / level**2
     noise: Floats = np.sqrt(np.maximum.reduce([own, nearby, from_steps]))
@@ -92,7 +92,11 @@ def _noise(shares: Floats, losses: Floats, stretches: list[np.ndarray], level: F
 def _widest_strays(shares: Floats) -> Floats:
     """How far a baseline has strayed in or beside each stretch. A rare jump adds little to the noise."""
     own = np.abs(shares - shares.mean(axis=0)).max(axis=0)
-    return np.array([own[max(index - 1, 0) : index + 2].max() for index in range(len(own))])
+    return np.array([near.max() for near in _with_neighbours(own)])
+
+
+def _with_neighbours(values: Floats) -> list[Floats]:
+    return [values[max(index - 1, 0) : index + 2] for index in range(len(values))]
 
 
 def _quantile(runs: int) -> float:

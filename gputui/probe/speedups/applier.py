@@ -106,7 +106,8 @@ class Applier:
             for module in modules:
                 # Now, while its state is only what a checkpoint has given it.
                 self.recipe.add_object(optimizer, module, module.by_hand(optimizer))
-        if datasets.any_has_changed_while_read():
+        # In a trial the pacer looks for that, and for longer.
+        if not self.is_in_a_trial and datasets.any_has_changed_while_read():
             guarded(watcher.notice)(Topic.SPEEDUP_CHANGES_DATA, f"Leave workers out: {CHANGED_WHILE_READ}.")
         self._updates_left -= 1
         if not self._updates_left:

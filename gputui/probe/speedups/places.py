@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import linecache
 import re
 import sys
@@ -80,7 +81,7 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 def statement_to_precede(frame: FrameType, variables: set[str]) -> Statement:
     """The outermost loop around the frame's line that sets none of the variables, or else the line's own."""
     line = frame.f_lineno
-    around = [node for node in _statements(frame) if _holds(node, line)]
+    around = [node for node in _statements(frame.f_code.co_filename) if _holds(node, line)]
     scopes = [index for index, node in enumerate(around) if isinstance(node, _SCOPES)]
     around = around[scopes[-1] + 1 :] if scopes else around
     candidates = [_statement(node) for node in around if isinstance(node, _LOOPS) or node is around[-1]]
@@ -99,7 +100,7 @@ def unused_iterator(frame: FrameType, loader: str, line: int, before: Statement)
 def line_that_changes(frame: FrameType, statement: Statement, names: Iterable[str]) -> int | None:
     """The first in a statement that sets something inside one of the objects, or just calls its method."""
     starts = tuple(name + mark for name in names for mark in ".[")
-    for node in _statements(frame):
+    for node in _statements(frame.f_code.co_filename):
         if (
             isinstance(node, _CHANGES)
             and statement.holds(node.lineno)
@@ -109,10 +110,11 @@ def line_that_changes(frame: FrameType, statement: Statement, names: Iterable[st
     return None
 
 
-def _statements(frame: FrameType) -> list[ast.stmt]:
-    """All in the frame's file, each before those inside it."""
+@functools.cache
+def _statements(file: str) -> list[ast.stmt]:
+    """All in a file, each before those inside it."""
     try:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+        tree = ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):
         return []
     return [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]

@@ -36,6 +36,11 @@ def fault_of(baselines: list[Measurement], trials: list[Measurement], *, screeni
     return Fault("changes_results", found.words, may_be_chance=found.may_be_chance) if found else None
 
 
+def faults_of_each(baselines: list[Measurement], trials: list[Measurement]) -> list[Fault]:
+    """Those that show in a single trial."""
+    return [fault for one in trials if (fault := fault_of(baselines, [one], screening=True))]
+
+
 def steps_compared(baselines: list[Measurement], trials: list[Measurement]) -> int:
     return agreement.steps_in_common([one.losses for one in baselines], [one.losses for one in trials])
 
@@ -74,9 +79,7 @@ class Evidence:
 
     def faults_of_runs(self, changes: Changes, more_baselines: Iterable[Measurement] = ()) -> list[Fault]:
         """Those that show in single runs of a set."""
-        baselines = [*self.baselines, *more_baselines]
-        faults = (fault_of(baselines, [one], screening=True) for one in self.trials.get(changes, []))
-        return [fault for fault in faults if fault]
+        return faults_of_each([*self.baselines, *more_baselines], self.trials.get(changes, []))
 
     @property
     def baselines(self) -> list[Measurement]:

@@ -7,7 +7,7 @@ from gputui.analysis import statistics
 from gputui.analysis.tuning.measurement import BASELINE, Changes, Measurement
 from gputui.protocol.trials import Pace
 from gputui.trials.tune.bench import Asking, Bench, Round, TrialRequest
-from gputui.trials.tune.evidence import SMALLEST_GAIN, Evidence, Fault, fault_of
+from gputui.trials.tune.evidence import SMALLEST_GAIN, Evidence, Fault, fault_of, faults_of_each
 
 USUAL_STEPS = 300
 FEWEST_PAIRS, USUAL_PAIRS = 2, 3
@@ -126,9 +126,7 @@ class Proof:
                 self.trials.append(trial)
 
     def _faults(self, evidence: Evidence) -> list[Fault]:
-        """Those that show in a single trial."""
-        baselines = self.baselines + evidence.baselines
-        return [fault for one in self.trials if (fault := fault_of(baselines, [one], screening=True))]
+        return faults_of_each(self.baselines + evidence.baselines, self.trials)
 
     def _plan(self, evidence: Evidence, bench: Bench, pace: Pace) -> tuple[int, Pace]:
         """The most pairs and the longest runs that fit. Length comes first, as it shows a late divergence."""
