@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.commands import script, verdict_of
+from support.commands import script, torchrun, verdict_of
 from support.tuning import assert_the_pasted_code_trains_to_the_same_weights, said, sped_up
 
 pytestmark = pytest.mark.gpu
@@ -27,6 +27,14 @@ def test_cuda_graphs_work_under_a_framework_and_in_place_of_a_scripts_own_compil
     verdict, _ = sped_up(speedups, *arguments.split(), "cuda")
     assert (verdict["status"], verdict["notices"]) == ("passed", [])
     assert verdict["environment"]["speedups"] == speedups.split(",")
+
+
+def test_two_ranks_on_one_card_are_sped_up_and_train_as_they_do_bare():
+    verdict, lines = sped_up(ALL, "plain", "cuda", launcher=torchrun(2))
+    assert (verdict["status"], verdict["environment"]["world_size"]) == ("passed", 2)
+    assert verdict["environment"]["speedups"] == ALL.split(",")
+    _, bare = sped_up(None, "plain", "cuda")
+    assert float(said(lines, "weights:")) == pytest.approx(float(said(bare, "weights:")), abs=0.1)
 
 
 @pytest.mark.parametrize("traits", [[], ["compiled"]], ids=["eager", "compiled"])
