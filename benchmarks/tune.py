@@ -8,56 +8,28 @@ stay as it was. The printed code is then pasted in, and both forms are timed wit
 
 import argparse
 import json
-import re
-import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from by_hand import BareRun, copy_script, paste, steps_for
 from common import gputui, scratch_home
 
-HERE = Path(__file__).resolve().parent
 TARGETS = {"resnet": 2.5, "bert": 2.5, "cnn": 2.5, "gpt": 1.5, "gan": None, "lstm": None}
-OPTIMIZERS = {"gan": 2}
-TIMED_MS, MOST_STEPS = 2000, 900
-"""The form that is tuned by hand runs for so long, within the first of the CNN's epochs."""
-
-
-def pasted(source: str, code: str) -> str:
-    lines, number = source.splitlines(), int(re.match(r"# In \S+, above line (\d+):", code)[1])
-    indent = re.match(r"\s*", lines[number - 1])[0]
-    lines[number - 1 : number - 1] = [indent + line for line in code.splitlines()]
-    return "\n".join(lines) + "\n"
-
-
-def bare_runs(name: str, scripts: list[Path], updates: int) -> list[dict]:
-    """Starts the scripts side by side, and has them timed in turn."""
-    command = [sys.executable, str(HERE / "stopwatch.py"), str(updates), str(OPTIMIZERS.get(name, 1))]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
-    runs = [subprocess.Popen([*command, script], cwd=script.parent, **pipes) for script in scripts]
-    for run in runs:
-        if run.stdout.readline() != "warm\n":
-            raise SystemExit(f"{run.args[-1]} did not get through its first steps.")
-    figures = []
-    for run in runs:
-        print(file=run.stdin, flush=True)
-        figures.append(json.loads(run.stdout.readline()))
-        run.wait()
-    return figures
 
 
 def benchmark(name: str, budget: str, folder: Path) -> dict:
-    script = Path(shutil.copy(HERE / "scripts" / f"{name}.py", folder))
+    script = copy_script(name, folder)
     result = json.loads(
         gputui("tune", "--json", "--budget", budget, "--", sys.executable, script.name, cwd=folder)
     )
     result["left_behind"] = [path.name for path in folder.iterdir() if path != script]
     if result["speedups"]:
-        by_hand = script.with_name("by_hand.py")
-        by_hand.write_text(pasted(script.read_text(), result["code"]))
-        steps = max(result["steps_compared"], min(int(TIMED_MS / result["tuned_step_ms"]), MOST_STEPS))
-        result["bare"], result["by_hand"] = bare_runs(name, [script, by_hand], steps)
+        steps = steps_for(result["tuned_step_ms"], at_least=result["steps_compared"])
+        runs = [BareRun(name, one, steps) for one in (script, paste(script, result["code"]))]
+        for run in runs:
+            run.wait_until_warm()
+        result["bare"], result["by_hand"] = (run.figures() for run in runs)
     return result
 
 

@@ -33,6 +33,11 @@ def test_workers_are_not_tried_on_a_script_that_keeps_its_batches(habit, words):
     assert words in trial("", habit).why_not["workers"]
 
 
+def test_a_workers_transforms_run_none_of_the_probes_code():
+    _, lines = sped_up("workers", "module_as_a_transform", file=FILE)
+    assert {line for line in lines if line.startswith("a transform")} == {"a transform calls: __main__ torch"}
+
+
 def test_tensors_that_the_dataset_holds_are_no_kept_batches():
     assert "workers" not in trial("", "own_tensors").why_not
 

@@ -131,5 +131,20 @@ def late_change():
             train(batch)
 
 
+def module_as_a_transform():
+    def collate(samples):
+        """It also gives the packages whose code runs in a second call of a module."""
+        transform, packages = torch.nn.Identity(), set()
+        transform(samples)
+        sys.setprofile(lambda frame, *_: packages.add(frame.f_globals["__name__"].partition(".")[0]))
+        transform(samples)
+        sys.setprofile(None)
+        return torch.utils.data.default_collate(samples), sorted(packages)
+
+    for batch, packages in DataLoader(Rows(size=STEPS), batch_size=4, collate_fn=collate):
+        train(batch)
+        print("a transform calls:", *packages)
+
+
 globals()[sys.argv[1]]()
 print("from workers:", all(from_workers))

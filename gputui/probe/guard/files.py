@@ -64,7 +64,13 @@ def redirect(overlay: Overlay, temporary: str) -> None:
                     able.add(stand_ins[original])
     _put_temporary_files_in(temporary)
     _replace_the_kept_ones(stand_ins)
-    sys.addaudithook(files.refuse_a_real_write)
+
+    # It runs at every id(), and so at every hash of a tensor. A bound method would cost seven times as much.
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in _CHANGED_PATHS:
+            files.refuse_a_real_write(event, arguments)
+
+    sys.addaudithook(audit)
 
 
 class _StandIn:
@@ -243,10 +249,10 @@ class _Files:
 
     def refuse_a_real_write(self, event: str, arguments: tuple[Any, ...]) -> None:
         """For what goes around the functions above, such as io.FileIO and Python's writing of bytecode."""
-        if event not in _CHANGED_PATHS or (event == "open" and not arguments[2] & _WRITING_FLAGS):
+        if event == "open" and not arguments[2] & _WRITING_FLAGS:
             return
         # `open` tells of the path before it asks its opener, whose own call then comes here too.
-        if event == "open" and sys._getframe(1).f_code is _Files.open_file.__code__:
+        if event == "open" and sys._getframe(2).f_code is _Files.open_file.__code__:
             return
         for path in (arguments[index] for index in _CHANGED_PATHS[event]):
             if _is_path(path) and not self._may_really_change(os.fsdecode(path), is_folder="dir" in event):

@@ -69,13 +69,16 @@ class ModelFinder:
         # torch.compile keeps the `__call__` that it finds, so this is asked even after the looking.
         if self._calls_left <= 0 or getattr(self._running, "model", False):
             return False
+        if link.in_data_worker():  # It would look for ever, and slow each transform that is a module.
+            self.rest()
+            return False
         if id(module) in self._passed_through:
             return False
         if _only_passes_calls_on(module):
             self._passed_through[id(module)] = module
             return False
         weight = next(Module.parameters(module), None)
-        return weight is not None and not weight.is_meta and not link.in_data_worker()
+        return weight is not None and not weight.is_meta
 
     def _add(self, model: Any, arguments: Any, is_in_compiled_code: bool) -> None:
         self._seen[_key(model)] = model
