@@ -100,7 +100,16 @@ def test_the_change_that_crashes_a_bundle_is_found():
     result, _ = tune(script, seed=0)
     assert result.speedups == ["bf16"]
     assert [(row.name, row.reason) for row in result.tried if row.outcome == "failed"] == [
-        ("fused_optimizer", "It broke.")
+        ("fused_optimizer", "on top of workers: It broke.")
+    ]
+
+
+def test_a_change_that_crashes_only_beside_another_says_what_it_was_tried_with():
+    script = Script("bf16 compile", product(bf16=2), 0.01, fails=lambda changes: len(changes) == 2)
+    result, _ = tune(script, seed=0)
+    assert result.speedups == ["bf16"]
+    assert [(row.name, row.reason) for row in result.tried if row.outcome == "failed"] == [
+        ("compile", "on top of bf16: It broke.")
     ]
 
 

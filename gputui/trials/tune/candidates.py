@@ -5,7 +5,7 @@ graphs take the launches away. A bundle that does harm is taken apart, to find t
 """
 
 from gputui.analysis.tuning.measurement import BASELINE, Changes
-from gputui.protocol.speedups import ENGINES, SpeedUp, in_order
+from gputui.protocol.speedups import ENGINES, SpeedUp, in_order, listed
 from gputui.trials.tune.evidence import Evidence
 
 _WORKERS, _BF16 = frozenset({SpeedUp.WORKERS}), frozenset({SpeedUp.BF16})
@@ -78,5 +78,7 @@ def find_culprits(evidence: Evidence) -> list[Changes]:
         suspects = [SpeedUp.WORKERS] if fault.is_in_the_data else in_order(changes - base)
         if len(suspects) > 1:
             return _untried(evidence, [base | {one} for one in suspects])
+        if fault.outcome == "failed" and base:  # It may work alone.
+            fault = fault._replace(reason=f"on top of {listed(base)}: {fault.reason}")
         evidence.blamed[suspects[0]] = fault
     return []
