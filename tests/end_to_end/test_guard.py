@@ -55,7 +55,10 @@ def test_a_trial_makes_no_run_in_wandb_or_mlflow(tmp_path):
     )
 
 
-@pytest.mark.parametrize("way", ["io.FileIO('notes.txt', 'w')", "posix.remove('notes.txt')"])
+@pytest.mark.parametrize(
+    "way",
+    ["io.FileIO('notes.txt', 'w')", "posix.remove('notes.txt')", "open('notes.txt', 'w', opener=posix.open)"],
+)
 def test_a_write_that_goes_around_the_overlay_is_refused(tmp_path, way):
     assert "may not change this" in guarded(project(tmp_path / "mine"), "-c", f"import io, posix; {way}")
 

@@ -35,7 +35,13 @@ def test_workers_are_not_tried_on_a_script_that_keeps_its_batches(habit, words):
 
 def test_a_workers_transforms_run_none_of_the_probes_code():
     _, lines = sped_up("workers", "module_as_a_transform", file=FILE)
-    assert {line for line in lines if line.startswith("a transform")} == {"a transform calls: __main__ torch"}
+    assert ["gputui" in line for line in lines if line.startswith("a transform")] == [False] * 20
+
+
+def test_the_search_for_models_ends_in_a_script_with_no_optimizer():
+    verdict, lines = sped_up("bf16", "updates_by_hand", file=FILE)
+    assert verdict["environment"]["speedups"] == ["bf16"]
+    assert ["speedups" in line for line in lines[:20]] == [True] * 5 + [False] * 15
 
 
 def test_tensors_that_the_dataset_holds_are_no_kept_batches():

@@ -131,19 +131,30 @@ def late_change():
             train(batch)
 
 
-def module_as_a_transform():
-    def collate(samples):
-        """It also gives the packages whose code runs in a second call of a module."""
-        transform, packages = torch.nn.Identity(), set()
-        transform(samples)
-        sys.setprofile(lambda frame, *_: packages.add(frame.f_globals["__name__"].partition(".")[0]))
-        transform(samples)
-        sys.setprofile(None)
-        return torch.utils.data.default_collate(samples), sorted(packages)
+def collate_through_a_module(samples):
+    """It also gives the Python modules whose code runs in a second call of a transform."""
+    transform, callees = torch.nn.Identity(), set()
+    transform(samples)
+    sys.setprofile(lambda frame, *_: callees.add(frame.f_globals["__name__"]))
+    transform(samples)
+    sys.setprofile(None)
+    return torch.utils.data.default_collate(samples), sorted(callees)
 
-    for batch, packages in DataLoader(Rows(size=STEPS), batch_size=4, collate_fn=collate):
+
+def module_as_a_transform():
+    for batch, callees in DataLoader(Rows(size=STEPS), batch_size=4, collate_fn=collate_through_a_module):
         train(batch)
-        print("a transform calls:", *packages)
+        print("a transform calls:", *callees)
+
+
+def updates_by_hand():
+    global optimizer
+    optimizer = None
+    for batch, callees in DataLoader(Rows(size=STEPS), batch_size=4, collate_fn=collate_through_a_module):
+        model.zero_grad()
+        model(batch[0]).square().mean().backward()
+        model.weight.data -= 1e-3 * model.weight.grad
+        print("a transform calls:", *callees)
 
 
 globals()[sys.argv[1]]()

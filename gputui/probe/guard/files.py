@@ -251,8 +251,8 @@ class _Files:
         """For what goes around the functions above, such as io.FileIO and Python's writing of bytecode."""
         if event == "open" and not arguments[2] & _WRITING_FLAGS:
             return
-        # `open` tells of the path before it asks its opener, whose own call then comes here too.
-        if event == "open" and sys._getframe(2).f_code is _Files.open_file.__code__:
+        # `open` tells of the path before it asks its opener, whose own call then comes here with no mode.
+        if event == "open" and arguments[1] and sys._getframe(2).f_code is _Files.open_file.__code__:
             return
         for path in (arguments[index] for index in _CHANGED_PATHS[event]):
             if _is_path(path) and not self._may_really_change(os.fsdecode(path), is_folder="dir" in event):

@@ -76,7 +76,8 @@ class Overlay:
         folder = self._folders.get(head)
         if folder is None:
             folder = self._resolved(head, True, links_left)
-            if folder == head and stat.S_ISDIR(mode_of(head)):
+            has_no_link = folder == os.path.normpath(head) and ".." not in head
+            if has_no_link and stat.S_ISDIR(mode_of(head)):
                 self._folders[head] = folder
         if last in (".", ".."):
             return folder if last == "." else os.path.dirname(folder)

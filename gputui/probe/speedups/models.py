@@ -12,10 +12,11 @@ from torch.nn import Module
 
 from gputui.probe import link
 from gputui.probe.patches import call_uncompiled, never_compiled
+from gputui.probe.watcher import watcher
 
 _SHARDS = ("FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine")
-_MOST_CALLS = 1_000
-"""A script that has no optimizer is watched for so many calls of its models."""
+_MOST_STEPS, _MOST_CALLS = 4, 1_000
+"""Where no optimizer's update ends the looking, it ends after so many steps, or calls of the models."""
 _eval_frame = torch._C._dynamo.eval_frame
 
 
@@ -28,7 +29,7 @@ class ModelFinder:
         self._original: Any = Module.__call__
         self._seen: weakref.WeakValueDictionary[tuple[int, str], Any] = weakref.WeakValueDictionary()
         self._passed_through: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._calls_left = 0
+        self._calls_left = self._last_step = 0
         self._running = threading.local()
 
         def __call__(module: Any, /, *arguments: Any, **options: Any) -> Any:
@@ -52,7 +53,7 @@ class ModelFinder:
             never_compiled(method, with_callees=method is not _is_in_compiled_code)
 
     def look(self) -> None:
-        self._calls_left = _MOST_CALLS
+        self._calls_left, self._last_step = _MOST_CALLS, watcher.steps_made + _MOST_STEPS
         self._update()
 
     def rest(self) -> None:
@@ -60,6 +61,8 @@ class ModelFinder:
         self._update()
 
     def _update(self) -> None:
+        if watcher.steps_made >= self._last_step:
+            self._calls_left = 0
         is_looking = self._calls_left > 0 and not getattr(self._running, "model", False)
         # torch.export and torch.fx put functions of their own there for a while.
         if Module.__call__ in (self._original, self._stand_in):
