@@ -49,6 +49,33 @@ def test_a_trial_sees_what_it_would_bare_and_changes_nothing(tmp_path, work):
     assert (bare / "notes.txt").read_bytes() != (folder / "notes.txt").read_bytes()
 
 
+@pytest.mark.parametrize("swapper", ["this process", "a child"])
+@pytest.mark.parametrize("start", ["", "./"])
+def test_a_folder_that_has_become_a_link_is_no_way_to_the_real_files(tmp_path, start, swapper):
+    code = f"""if True:
+        import multiprocessing, os, shutil
+
+        def swap():
+            shutil.rmtree("{start}old")
+            if not os.path.exists("{start}old/model.txt"):
+                os.symlink(os.path.abspath("data"), "{start}old")
+
+        open("{start}old/model.txt").close()
+        if "{swapper}" == "a child":
+            child = multiprocessing.get_context("fork").Process(target=swap)
+            child.start()
+            child.join()
+        else:
+            swap()
+        os.remove("{start}old/a.txt")
+        with open("{start}old/b.txt", "a") as file:
+            file.write(" and more")
+        print(sorted(os.listdir("data")), open("data/b.txt").read())
+    """
+    printed = guarded(project(tmp_path / "mine"), "-c", code)
+    assert printed == "['b.txt', 'c.txt'] the user's data/b.txt and more\n"
+
+
 def test_a_trial_makes_no_run_in_wandb_or_mlflow(tmp_path):
     assert "tracked True False" in guarded(
         project(tmp_path / "mine"), str(SCRIPTS / "file_work.py"), "trackers"

@@ -74,10 +74,10 @@ class Overlay:
         if _is_a_device(path):
             return path
         folder = self._folders.get(head)
-        if folder is None:
+        # Any of the trial's processes may have put a link in its place. To do so, it has deleted the folder.
+        if folder is None or not self._is_a_real_folder(folder):
             folder = self._resolved(head, True, links_left)
-            has_no_link = folder == os.path.normpath(head) and ".." not in head
-            if has_no_link and stat.S_ISDIR(mode_of(head)):
+            if folder == os.path.normpath(head) and ".." not in head and self._is_a_real_folder(folder):
                 self._folders[head] = folder
         if last in (".", ".."):
             return folder if last == "." else os.path.dirname(folder)
@@ -162,7 +162,6 @@ class Overlay:
         if mode_of(name):
             _make_folders(os.path.dirname(written))
             posix.close(posix.open(self._mark(name), os.O_WRONLY | os.O_CREAT, 0o600))
-            self._folders.clear()
         if mode := mode_of(written):
             (posix.rmdir if stat.S_ISDIR(mode) else posix.unlink)(written)
 
