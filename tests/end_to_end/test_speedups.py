@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from support.commands import gputui, script, strict_json, torchrun
+from support.commands import SCRIPTS, gputui, script, strict_json, torchrun
 from support.tuning import assert_the_pasted_code_trains_to_the_same_weights, said, sped_up, trial_of
 
 SIMPLE = "workers,fused_optimizer,bf16,channels_last"
@@ -47,6 +47,23 @@ def test_and_where_lightning_clips_the_gradients_of_a_fused_optimizer():
         "fused_optimizer", "lightning", "clipped"
     )
     assert said(by_hand, "fused:") == "True"
+
+
+@pytest.mark.parametrize("loop", ["wgan", "accumulating_by_hand"])
+def test_a_model_that_is_trained_every_few_steps_is_sped_up(loop):
+    _, lines = sped_up("bf16", loop, file=SCRIPTS / "late_models.py")
+    assert {line for line in lines if line.startswith("second:")} == {"second: torch.bfloat16"}
+
+
+@pytest.mark.parametrize("loop", ["idle_optimizer", "bare_weights"])
+def test_the_search_for_models_ends_though_none_comes(loop):
+    _, lines = sped_up("bf16", loop, file=SCRIPTS / "late_models.py")
+    assert said(lines, "calls go to:") == "torch.nn.modules.module"
+
+
+def test_a_verdict_lists_no_speed_up_that_found_nothing_to_apply_to():
+    verdict, _ = sped_up("bf16", "bare_weights", file=SCRIPTS / "late_models.py")
+    assert verdict["environment"]["speedups"] == []
 
 
 def test_no_code_fuses_an_optimizer_that_cannot_be_fused_along_with_one_that_can():

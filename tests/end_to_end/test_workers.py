@@ -41,7 +41,7 @@ def test_a_workers_transforms_run_none_of_the_probes_code():
 def test_the_search_for_models_ends_in_a_script_with_no_optimizer():
     verdict, lines = sped_up("bf16", "updates_by_hand", file=FILE)
     assert verdict["environment"]["speedups"] == ["bf16"]
-    assert ["speedups" in line for line in lines[:20]] == [True] * 5 + [False] * 15
+    assert ["speedups" in line for line in lines[:20]] == [True] * 10 + [False] * 10
 
 
 def test_tensors_that_the_dataset_holds_are_no_kept_batches():

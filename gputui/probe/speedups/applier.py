@@ -47,6 +47,8 @@ class Applier:
         self._applicable: set[SpeedUp] = set()
         self._reasons: dict[SpeedUp, str] = {}
         self._met: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._unused: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """The optimizers that have yet to make an update."""
         self._sources: set[tuple[int, int]] = set()
         """Those of the loaders that were read as training began. A script may make new ones each epoch."""
         self._held: dict[tuple[int, int], Any] = {}
@@ -71,7 +73,7 @@ class Applier:
 
     def _optimizer_made(self, optimizer: Any) -> None:
         self.recipe.note_making(optimizer)
-        self._updates_left = _UPDATES_TO_MEET_ALL
+        self._unused[id(optimizer)], self._updates_left = optimizer, _UPDATES_TO_MEET_ALL
         self._finder.look()
         self.on_optimizer(optimizer)
 
@@ -99,6 +101,7 @@ class Applier:
     def _meet_optimizer(self, optimizer: Any) -> None:
         if id(optimizer) not in self._met:
             self._met[id(optimizer)], self._updates_left = optimizer, _UPDATES_TO_MEET_ALL
+            self._unused.pop(id(optimizer), None)
             self._meet_weights([weight for group in optimizer.param_groups for weight in group["params"]])
             modules = self._apply(table.FOR_OPTIMIZERS, optimizer)
             if not modules:
@@ -109,6 +112,8 @@ class Applier:
         # In a trial the pacer looks for that, and for longer.
         if not self.is_in_a_trial and datasets.any_has_changed_while_read():
             guarded(watcher.notice)(Topic.SPEEDUP_CHANGES_DATA, f"Leave workers out: {CHANGED_WHILE_READ}.")
+        if self._updates_left == 1 and self._unused and not self._finder.is_out_of_time():
+            return  # Its model may yet come, as a WGAN's generator does in every fifth step.
         self._updates_left -= 1
         if not self._updates_left:
             self._finder.rest()

@@ -15,8 +15,8 @@ from gputui.probe.patches import call_uncompiled, never_compiled
 from gputui.probe.watcher import watcher
 
 _SHARDS = ("FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine")
-_MOST_STEPS, _MOST_CALLS = 4, 1_000
-"""Where no optimizer's update ends the looking, it ends after so many steps, or calls of the models."""
+_MOST_STEPS, _MOST_CALLS = 10, 1_000
+"""Unless it is told to rest sooner, the looking ends after so many steps, or calls of the models."""
 _eval_frame = torch._C._dynamo.eval_frame
 
 
@@ -49,7 +49,8 @@ class ModelFinder:
                 self._update()
 
         self._stand_in = never_compiled(__call__)
-        for method in (ModelFinder._is_a_model, ModelFinder._update, _key, _is_in_compiled_code):
+        methods = (ModelFinder._is_a_model, ModelFinder.is_out_of_time, ModelFinder.rest, ModelFinder._update)
+        for method in (*methods, _key, _is_in_compiled_code):
             never_compiled(method, with_callees=method is not _is_in_compiled_code)
 
     def look(self) -> None:
@@ -60,9 +61,10 @@ class ModelFinder:
         self._calls_left = 0
         self._update()
 
+    def is_out_of_time(self) -> bool:
+        return self._calls_left <= 0 or watcher.steps_made >= self._last_step
+
     def _update(self) -> None:
-        if watcher.steps_made >= self._last_step:
-            self._calls_left = 0
         is_looking = self._calls_left > 0 and not getattr(self._running, "model", False)
         # torch.export and torch.fx put functions of their own there for a while.
         if Module.__call__ in (self._original, self._stand_in):
@@ -72,7 +74,8 @@ class ModelFinder:
         # torch.compile keeps the `__call__` that it finds, so this is asked even after the looking.
         if self._calls_left <= 0 or getattr(self._running, "model", False):
             return False
-        if link.in_data_worker():  # It would look for ever, and slow each transform that is a module.
+        # A worker makes no steps. It would look for ever, and slow each transform that is a module.
+        if self.is_out_of_time() or link.in_data_worker():
             self.rest()
             return False
         if id(module) in self._passed_through:
