@@ -7,7 +7,7 @@ from gputui.protocol.requests import WHOLE_RUN_KINDS, ProfileKind
 
 
 def why_not_now(run: RunData) -> str | None:
-    if not run.live or run.ended:
+    if not run.is_running:
         return "The run has ended. Start it again with --profile torch."
     if run.from_log or not run.traits.runs_here:
         return "These steps are read from printed text, so there is no torch to profile."

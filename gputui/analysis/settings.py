@@ -19,7 +19,6 @@ VERSIONS = ("device", "driver", "cuda", "torch", "transformers", "python")
 def environment_of(run: "RunData") -> Environment:
     """The device and the software that a run had."""
     facts, device, host = run.lead.facts, run.lead.device, run.nodes[0].host
-    may_yet_say = facts.speedups is None and run.live and not run.ended
     return Environment(
         device=device.name if device and device.name else None,
         device_kind=device.kind if device and device.name else None,
@@ -37,7 +36,7 @@ def environment_of(run: "RunData") -> Environment:
         weights=facts.weights,
         backend=facts.backend,
         # Until a script says which it has taken, those that were asked for stand in.
-        speedups=run.config.speedups if may_yet_say else facts.speedups or [],
+        speedups=run.config.speedups if facts.speedups is None and run.is_running else facts.speedups or [],
     )
 
 

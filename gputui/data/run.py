@@ -93,6 +93,11 @@ class RunData:
         return bool(joined) and all(node.exit for node in joined)
 
     @property
+    def is_running(self) -> bool:
+        """Whether its workload still runs. A run stays live for longer, while its verdict is written."""
+        return self.live and not self.ended
+
+    @property
     def exit(self) -> events.Exit | None:
         """How the workload ended: on the first node where it failed by itself, or else on the first node."""
         exits = [node.exit for _, node in sorted(self.nodes.items()) if node.exit]

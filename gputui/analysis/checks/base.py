@@ -26,7 +26,7 @@ def skip(name: str, why: str, limit: float | None = None, unit: str = "") -> Che
 
 def not_yet(run: RunData, name: str, limit: float | None = None, unit: str = "") -> Check:
     """A skip for a check whose evidence has not come. It is pending if the evidence still may."""
-    if run.live and not run.ended:
+    if run.is_running:
         return Check(name, "skip", None, limit, "the run is still going", unit, pending=True)
     return skip(name, "the run ended before it could be made", limit, unit)
 

@@ -36,7 +36,7 @@ def loss(run: RunData, metrics: Metrics) -> Check | None:
     if target is None:
         return skip("loss", "it did not start above 0, so it has no share to fall to")
     holds = math.isfinite(initial) and math.isfinite(final) and final < target
-    if not (ran_all_steps(run) or (holds and run.live and not run.ended)):
+    if not (ran_all_steps(run) or (holds and run.is_running)):
         return not_yet(run, "loss")
     if metrics.steps < 2:
         return skip("loss", "one step cannot show it falling")

@@ -32,7 +32,7 @@ class Measurer:
         self.facts: Facts = run.lead.facts
         self.profile: Profile | None = run.lead.profiles.get("torch")
         self.memory_profile: Profile | None = memory.profile(run)
-        self._most_steps = timing.SAMPLE_SIZE if run.live and not run.ended else None
+        self._most_steps = timing.SAMPLE_SIZE if run.is_running else None
         self._timed_steps, self._timed_ms = run.lead.timed_ms.thinned(self._most_steps)
 
     # Of any series

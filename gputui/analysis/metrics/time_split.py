@@ -46,7 +46,7 @@ def shares_pct(run: RunData) -> dict[str, float] | None:
     timed = run.lead.timed_ms
     if not (len(timed) and len(run.lead.series[StepSeries.FORWARD_MS])):
         return None
-    if run.live and not run.ended:
+    if run.is_running:
         totals_ms = recent(run).parts_ms.sum(axis=0)
     else:
         starts = np.arange(timed.span[0] - 1, timed.span[1], _BLOCK)

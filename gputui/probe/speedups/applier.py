@@ -73,7 +73,8 @@ class Applier:
 
     def _optimizer_made(self, optimizer: Any) -> None:
         self.recipe.note_making(optimizer)
-        self._unused[id(optimizer)], self._updates_left = optimizer, _UPDATES_TO_MEET_ALL
+        self._unused[id(optimizer)] = optimizer
+        self._updates_left = _UPDATES_TO_MEET_ALL
         self._finder.look()
         self.on_optimizer(optimizer)
 
