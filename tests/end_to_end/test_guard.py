@@ -76,6 +76,34 @@ def test_a_folder_that_has_become_a_link_is_no_way_to_the_real_files(tmp_path, s
     assert printed == "['b.txt', 'c.txt'] the user's data/b.txt and more\n"
 
 
+def test_a_link_that_has_been_a_folder_is_no_way_to_the_real_files(tmp_path):
+    code = """if True:
+        import os, shutil
+        os.remove("link")
+        shutil.copytree("junk", "link")
+        shutil.rmtree("link")
+        os.symlink(os.path.abspath("junk"), "link")
+        os.remove("link/deep/x.txt")
+        open("link/deep/y.txt", "w").close()
+        print(os.listdir("junk/deep"))
+    """
+    (project(tmp_path / "mine") / "link").symlink_to("junk")
+    assert guarded(tmp_path / "mine", "-c", code) == "['y.txt']\n"
+
+
+def test_random_work_on_files_folders_and_links_goes_as_it_does_bare(tmp_path):
+    for side in ("bare", "guarded"):
+        for seed in range(300):
+            folder = tmp_path / side / str(seed)
+            for name in ("old/model.txt", "old/deep/x.txt", "junk/deep/x.txt"):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_text(f"the user's {name}")
+            (folder / "latest").symlink_to("old")
+    work = str(SCRIPTS / "random_file_work.py")
+    bare = subprocess.check_output([sys.executable, work], cwd=tmp_path / "bare", text=True)
+    assert guarded(tmp_path / "guarded", work).splitlines() == bare.splitlines()
+
+
 def test_a_trial_makes_no_run_in_wandb_or_mlflow(tmp_path):
     assert "tracked True False" in guarded(
         project(tmp_path / "mine"), str(SCRIPTS / "file_work.py"), "trackers"

@@ -1,7 +1,8 @@
 """A trial's own view of the file system: the real files, with what it has written or deleted laid over them.
 
 The file /a/b that it writes is really FOLDER/written/a/b. If it deletes the real /a/b, the file
-FOLDER/deleted/CHECKSUM marks that. It is on disk, so all of the trial's processes have the same view.
+FOLDER/deleted/CHECKSUM marks that. If /a/b was a link, the file FOLDER/unlinked/a/b also hides all that it
+led to. All of this is on disk, so all of the trial's processes have the same view.
 
 A name here is an absolute path with no symbolic link in its folders, as the trial sees it.
 """
@@ -45,10 +46,11 @@ class Overlay:
         self._caches = Caches()
         folder = os.path.realpath(folder)
         self._written, self._deleted = f"{folder}/written", f"{folder}/deleted"
+        self._unlinked = f"{folder}/unlinked"
         self._shared = tuple(os.path.realpath(place) + "/" for place in shared)
         self._folders: dict[str, str] = {}
         """The names of real folders, by their paths. It saves following the links for each file."""
-        for one in (self._written, self._deleted):
+        for one in (self._written, self._deleted, self._unlinked):
             os.makedirs(one, exist_ok=True)
 
     # Names
@@ -122,7 +124,7 @@ class Overlay:
         return stat.S_ISDIR(mode_of(name)) and not self._is_deleted(name)
 
     def _is_deleted(self, name: str) -> bool:
-        return posix.access(self._mark(name), os.F_OK)
+        return posix.access(self._mark(name), os.F_OK) or _passes_through_a_file(self._unlinked + name)
 
     def _mark(self, name: str) -> str:
         return f"{self._deleted}/{sha1(os.fsencode(name), usedforsecurity=False).hexdigest()}"
@@ -159,11 +161,19 @@ class Overlay:
     def remove(self, name: str) -> None:
         """Removes a file, or a folder that is empty."""
         written = self._written + name
-        if mode_of(name):
-            _make_folders(os.path.dirname(written))
-            posix.close(posix.open(self._mark(name), os.O_WRONLY | os.O_CREAT, 0o600))
+        self._hide_the_real(name)
         if mode := mode_of(written):
             (posix.rmdir if stat.S_ISDIR(mode) else posix.unlink)(written)
+
+    def _hide_the_real(self, name: str) -> None:
+        mode = mode_of(name)
+        if not mode or self._is_deleted(name):
+            return
+        _make_folders(os.path.dirname(self._written + name))
+        if stat.S_ISLNK(mode):
+            _make_folders(os.path.dirname(self._unlinked + name))
+            _touch(self._unlinked + name)
+        _touch(self._mark(name))
 
     def move(self, source: str, target: str) -> None:
         """Moves a file over another, or a folder to where nothing is."""
@@ -176,6 +186,8 @@ class Overlay:
                     raise
                 _copy(old, new, mode_of(old), with_content=True, over=True)
                 posix.unlink(old)
+            if new != target:
+                self._hide_the_real(target)
         else:
             _make_folders(self.place_to_write(target, keep=False))
             for entry in self.entries(source):
@@ -188,6 +200,18 @@ class Overlay:
 
 def _is_a_device(path: str) -> bool:
     return path.startswith(_DEVICES) and not _LEADS_TO_FILES.match(path)
+
+
+def _passes_through_a_file(path: str) -> bool:
+    try:
+        posix.lstat(path)
+    except (OSError, ValueError) as error:
+        return isinstance(error, NotADirectoryError)
+    return False
+
+
+def _touch(path: str) -> None:
+    posix.close(posix.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
 
 
 def _make_folders(path: str) -> None:
