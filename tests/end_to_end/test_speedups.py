@@ -1,11 +1,14 @@
 """`gputui run --speedups`, and the code that does the same by hand."""
 
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from support.commands import SCRIPTS, gputui, script, strict_json, torchrun
-from support.tuning import assert_the_pasted_code_trains_to_the_same_weights, said, sped_up, trial_of
+from support.tuning import assert_the_pasted_code_trains_to_the_same_weights, pasted, said, sped_up, trial_of
 
 SIMPLE = "workers,fused_optimizer,bf16,channels_last"
 IN_BF16_AND_CHANNELS_LAST, AS_IT_WAS = "pass True torch.bfloat16 False", "pass False torch.float32 True"
@@ -47,6 +50,31 @@ def test_and_where_lightning_clips_the_gradients_of_a_fused_optimizer():
         "fused_optimizer", "lightning", "clipped"
     )
     assert said(by_hand, "fused:") == "True"
+
+
+@pytest.mark.parametrize("holder", ["[optimizer]", "{optimizer}"], ids=["named", "unnamed"])
+def test_the_pasted_code_leaves_the_scripts_variables_alone(holder):
+    source = f"""if True:
+        import torch
+        model = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.Adam(model.parameters())
+        optimizer.state[model.bias].update(
+            step=torch.tensor(9.0), exp_avg=torch.zeros(1), exp_avg_sq=torch.ones(1)
+        )
+        optimizers = {holder}
+        del optimizer
+        group = group_ = weight = state = fuse = speed_up = "mine"
+        for step in range(30):
+            output = model(torch.ones(4))
+            output.sum().backward()
+            next(iter(optimizers)).step()
+        print(output.dtype, next(iter(optimizers)).param_groups[0]["fused"])
+        print({{group, group_, weight, state, fuse, speed_up}})
+    """
+    Path("mine.py").write_text(source)
+    code = trial_of("fused_optimizer,bf16", file="mine.py").code
+    printed = subprocess.check_output([sys.executable, "-c", pasted(source, code)], text=True)
+    assert printed == "torch.float32 True\n{'mine'}\n" and "speed_up_(model)" in code
 
 
 @pytest.mark.parametrize("loop", ["wgan", "accumulating_by_hand"])

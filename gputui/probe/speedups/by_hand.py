@@ -15,6 +15,7 @@ import torch
 from gputui.probe.speedups.lines import ModelLines
 from gputui.probe.speedups.places import (
     Statement,
+    free_name,
     line_that_changes,
     names_in,
     statement_to_precede,
@@ -100,7 +101,7 @@ class Recipe:
         lines = ["import torch", *once] if needs_torch else once
         blocks = (tuple(self._object_lines(one, frame, statement, names)) for one in objects)
         lines += [line for block in dict.fromkeys(blocks) for line in block]
-        lines += _model_lines(models, names)
+        lines += _model_lines(models, frame, names)
         has_code = any(line and not line.startswith("#") for line in lines)
         return "\n".join([_heading(frame, statement), *lines] if has_code else lines)
 
@@ -115,10 +116,10 @@ class Recipe:
         comment = f"# Where the {type(target).__name__} is made,{where}"
         if isinstance(target, torch.optim.Optimizer):
             if name:
-                return [line.replace("{name}", name) for line in one.lines]
+                return _filled_in(one.lines, frame, name)
             if type(target) in self._kinds_left_alone:
                 return [f"{comment} {one.module.IN_WORDS}"]
-            return list(one.module.with_no_name(target))
+            return _filled_in(one.module.with_no_name(target), frame, name)
         changed_at = _line_that_changes_its_dataset(target, frame, statement, names)
         arguments, notes = one.module.arguments(target, changed_at), one.module.notes(target, changed_at)
         restart = self._lines_to_restart(target, name, frame, statement) if name else None
@@ -139,6 +140,15 @@ class Recipe:
         code, line = list(begun_at.items())[-1]
         variable = unused_iterator(frame, name, line, statement) if code is frame.f_code else None
         return [f"{variable} = iter({name})"] if variable else None
+
+
+def _filled_in(lines: list[str], frame: FrameType, name: str) -> list[str]:
+    """Puts the object's name for {name}, and a free one for each other word in braces."""
+
+    def filling(blank: re.Match[str]) -> str:
+        return name if blank[1] == "name" else free_name(frame, blank[1])
+
+    return [re.sub(r"\{(\w+)\}", filling, line) for line in lines]
 
 
 def _users_lines() -> dict[CodeType, int]:
@@ -180,11 +190,11 @@ def _trainer_in(frame: FrameType) -> str | None:
     return None
 
 
-def _model_lines(models: list[_Model], names: dict[int, str]) -> list[str]:
+def _model_lines(models: list[_Model], frame: FrameType, names: dict[int, str]) -> list[str]:
     """A function for each different way, and a call of it for each model."""
     lines = []
     for number, body in enumerate(dict.fromkeys(model.body for model in models), 1):
-        function = f"speed_up_{number}" if number > 1 else "speed_up"
+        function = free_name(frame, f"speed_up_{number}" if number > 1 else "speed_up")
         lines += ["", f"def {function}(model):", *(f"    {line}".rstrip() for line in body), ""]
         for target in (model.target() for model in models if model.body == body):
             unnamed = f"# Call {function} on the {type(target).__name__}, once it is made"

@@ -9,11 +9,12 @@ import torch
 
 _HAVE_ONE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 IN_WORDS = "set fused=True and foreach=None in each of its param_groups"
-_FUSE = ["for group in {name}.param_groups:", "    group.update(fused=True, foreach=None)"]
+# {name} is the optimizer. Each other word in braces becomes a name that the script does not use.
+_FUSE = ["for {group} in {name}.param_groups:", "    {group}.update(fused=True, foreach=None)"]
 _MOVE_STEPS = [
-    "for weight, state in {name}.state.items():  # From a checkpoint.",
-    '    if "step" in state:',
-    '        state["step"] = state["step"].to(weight.device)',
+    "for {weight}, {state} in {name}.state.items():  # From a checkpoint.",
+    '    if "step" in {state}:',
+    '        {state}["step"] = {state}["step"].to({weight}.device)',
 ]
 
 
@@ -52,11 +53,11 @@ def with_no_name(optimizer: Any) -> list[str]:
     return [
         "from torch.optim.optimizer import register_optimizer_step_pre_hook",
         "",
-        "def fuse(optimizer, args, kwargs):",
+        "def {fuse}(optimizer, args, kwargs):",
         f'    if type(optimizer).__name__ == "{kind}" and not optimizer.param_groups[0].get("fused"):',
         *(f"        {line}".replace("{name}", "optimizer") for line in _FUSE + _MOVE_STEPS),
         "",
-        "register_optimizer_step_pre_hook(fuse)",
+        "register_optimizer_step_pre_hook({fuse})",
     ]
 
 

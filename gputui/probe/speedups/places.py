@@ -61,6 +61,13 @@ def names_in(frame: FrameType, targets: Iterable[Any]) -> dict[int, str]:
     return found
 
 
+def free_name(frame: FrameType, wish: str) -> str:
+    """A name that added lines can set there, with no harm to the script's own variables."""
+    while wish in frame.f_globals or wish in frame.f_locals:
+        wish += "_"
+    return wish
+
+
 def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if issubclass(type(value), (type, ModuleType)):
         return
