@@ -29,6 +29,7 @@ _BAR = re.compile(
 )
 _NOT_THE_SCRIPTS = re.compile(
     r"^\s*(File \"|Traceback|wandb: |\w*(Error|Exception)\b.*: \w+ )|Warning: |mlflow\."
+    r"|\btorch/\S+\.py:\d+\] "  # torch's own log, where [0/1] numbers a compilation.
 )
 _NOT_SERIES = ("step", "epoch")
 

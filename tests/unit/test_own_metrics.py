@@ -307,6 +307,14 @@ def test_a_rounded_bar_over_a_loader_is_not_the_jobs_length_and_its_values_count
     assert sum(map(len, logged.curves(run).values())) <= 1
 
 
+def test_torchs_own_log_lines_give_no_count_and_no_metric():
+    line = (
+        "V0101 05:52:57.386000 6301 torch/_dynamo/guards.py:5396] [0/1] [__recompiles]     - 0/0: "
+        "tensor 'x' requires_grad mismatch. expected requires_grad=0"
+    )
+    assert list(OwnMetrics(0, None).read(events.Printed(t=1, lines=[(1, line)]))) == []
+
+
 def test_an_estimate_is_marked_and_a_stated_total_is_not():
     run = printing([(step, f"step {step}/500") for step in (80, 90, 100)])
     assert status.standing(run)[2:] == ("100/~500", "eta ~0:40")
