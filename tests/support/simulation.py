@@ -28,9 +28,10 @@ def rough_losses(random, steps, changes):
 
 
 def plateau_losses(random, steps, changes):
-    """As a BERT's from random weights: it leaves a plateau at about step 105, and some runs fall back."""
+    """As a BERT's from random weights: it leaves a plateau near step 105, and some runs fall back."""
     step = np.arange(steps)
     leaves_at = 105 + random.normal(0, 3) + (random.exponential(25) if random.random() < 0.2 else 0)
+    leaves_at -= random.uniform(0, 25) if random.random() < 0.15 else 0
     is_high = step < leaves_at
     if random.random() < 0.2:
         falls_at = leaves_at + random.uniform(10, 100)

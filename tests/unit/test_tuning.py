@@ -48,6 +48,19 @@ def test_a_noisy_start_does_not_excuse_one_run_whose_loss_rises_late():
     assert "steps 201 to 250" in agreement.disagreement(runs[::2], runs[1::2], screening=False).words
 
 
+def test_one_run_may_leave_a_plateau_early_but_not_all_and_none_for_a_level_of_its_own():
+    random = np.random.default_rng(0)
+
+    def leaving(at, steps=300, level=0.35):
+        return np.where(np.arange(steps) < at, 0.7, level) * random.normal(1, 0.03, steps)
+
+    baselines = [leaving(at) for at in (103, 105, 108)]
+    assert agreement.disagreement(baselines, [leaving(85, steps=101)], screening=True) is None
+    assert agreement.disagreement(baselines, [leaving(85, steps=101, level=0.1)], screening=True)
+    assert agreement.disagreement(baselines, [leaving(40) for _ in range(3)], screening=False)
+    assert agreement.disagreement(baselines, [leaving(300)], screening=True)
+
+
 def test_a_floor_under_a_loss_that_falls_towards_zero_is_seen():
     def vanishing(random, steps, changes):
         return np.exp(-np.arange(steps) / 20 + random.normal(0, 0.1, steps))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from gputui.data.series import Floats
 from gputui.units import number
@@ -68,6 +69,11 @@ def disagreement(
     together = np.abs(gaps.mean(axis=0)) > noise * np.sqrt(1 / len(ours) + 1 / len(theirs)) + allowance
     alone = np.abs(gaps) > _STRAY_FACTOR * (noise * np.sqrt(1 / len(ours) + 1) + allowance)
     alone &= np.abs(gaps) > _STRAY_FACTOR * _widest_strays(our_shares)
+    # One run may be early by luck, as at the end of a plateau. Several runs together may not.
+    is_early = (gaps < 0) & (their_means >= _lowest_to_come(baselines, stretches))
+    alone &= ~is_early
+    if len(theirs) == 1:
+        together &= ~is_early[0]
     runs_away = alone & (their_means > _RUNAWAY_FACTOR * level.max())
     apart = np.flatnonzero(together | alone.any(axis=0))
     if not len(apart):
@@ -93,6 +99,15 @@ def _widest_strays(shares: Floats) -> Floats:
     """How far a baseline has strayed in or beside each stretch. A rare jump adds little to the noise."""
     own = np.abs(shares - shares.mean(axis=0)).max(axis=0)
     return np.array([near.max() for near in _with_neighbours(own)])
+
+
+def _lowest_to_come(baselines: Sequence[Floats], stretches: list[np.ndarray]) -> Floats:
+    """For each stretch, the lowest mean that a baseline has over as many steps, there or later."""
+    lowest = []
+    for stretch in stretches:
+        rests = [losses[stretch[0] :] for losses in baselines if len(losses) > stretch[-1]]
+        lowest.append(min(sliding_window_view(rest, len(stretch)).mean(axis=1).min() for rest in rests))
+    return np.array(lowest)
 
 
 def _with_neighbours(values: Floats) -> list[Floats]:
