@@ -193,6 +193,13 @@ def test_one_that_strays_once_in_the_proof_is_blamed_only_against_more_baselines
     assert "no time to see whether the baseline's strays" in reasons(hurried)["bf16"]
 
 
+def test_a_budget_that_holds_only_some_of_those_baselines_blames_nothing():
+    script = straying({2})
+    result, _ = tune(script, 0, budget_s=200)
+    assert 1 <= sum(one.purpose == "measuring the loss's noise" for one in script.log) < 3
+    assert (outcomes(result)["bf16"], result.speedups, result.out_of_time) == ("not_tried", [], True)
+
+
 def test_a_stop_after_a_loss_has_strayed_in_the_proof_keeps_nothing():
     _, spent_s = tune(straying({2}), 0)
     for stop_after_s in range(60, int(spent_s), 10):

@@ -1,5 +1,6 @@
 """Confirming a set of speed-ups against the baseline, in fresh runs that take turns."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -87,10 +88,15 @@ class Proof:
             # If the fault is real, the other changes need a proof of their own.
             if bench.left_s() < 2 * cost_s(evidence, bench, self.changes, pace, USUAL_PAIRS):
                 break
-        strays = [one for one in self.trials if fault_of(baselines, [one], screening=False)]
-        if self.fault and len(strays) <= 1 and len(baselines) < len(self.baselines) + _EXTRA_BASELINES:
+        # Against fewer baselines, one stray is too often chance to be called harm.
+        has_made_all = len(baselines) - len(self.baselines) == _EXTRA_BASELINES * _MOST_EXTRA_ROUNDS
+        if self.fault and not has_made_all and self._agree_but_for_one(baselines):
             doubt = "there was no time to see whether the baseline's strays as far"
             self.fault = Fault("not_tried", f"in one run, {self.fault.reason}; {doubt}")
+
+    def _agree_but_for_one(self, baselines: list[Measurement]) -> bool:
+        rests = itertools.combinations(self.trials, max(len(self.trials) - 1, 1))
+        return any(fault_of(baselines, list(rest), screening=False) is None for rest in rests)
 
     def _run_pairs(self, evidence: Evidence, bench: Bench, pace: Pace, pairs: int) -> Asking[None]:
         timed_s = (evidence.step_ms(BASELINE) + evidence.step_ms(self.changes)) / 2000 * pace.steps
