@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from gputui.analysis import cards
 from gputui.analysis.checks import Checked
 from gputui.analysis.metrics.logged import rise_from_its_best
 from gputui.analysis.metrics.loss import decrease_pct
@@ -40,7 +41,8 @@ def headline(run: RunData, status: Status, cause: Cause | None, checked: Checked
         sentence = f"It ended well, but its main check was not made: {checked.why_no_pass}"
     else:
         sentence = PASS_SENTENCES[run.config.kind](run, metrics)
-    return f"{sentence}{_caveats(run)}.{_validation(run) if status == 'passed' else ''}"
+    more = _validation(run) + _speed(run, metrics) if status == "passed" else ""
+    return f"{sentence}{_caveats(run)}.{more}"
 
 
 def _progress(metrics: Metrics) -> str:
@@ -71,7 +73,20 @@ def _inference_works(run: RunData, metrics: Metrics) -> str:
     return f"Inference works on the {_device(run)}: the logits repeat over {passes}"
 
 
+def _cards_work(run: RunData, metrics: Metrics) -> str:
+    figures, link = metrics.cards or [], quantity(metrics.all_reduce_gb_per_s, "GB/s")
+    count = round(sum(1 / card.ranks_on_it for card in figures))
+    if count < len(figures):
+        on = f"the {_device(run)}" if count == 1 else plural(count, "card")
+        return f"The {len(figures)} ranks that share {on} compute correctly, and all-reduce at {link}"
+    speeds = [card.sustained_tflops or 0 for card in figures]
+    speed = f"{number(min(speeds))} to {quantity(max(speeds), 'TFLOP/s')}"
+    return f"All {count} cards compute correctly, at {speed} sustained, and all-reduce at {link}"
+
+
 def _card_works(run: RunData, metrics: Metrics) -> str:
+    if run.world_size > 1:
+        return _cards_work(run, metrics)
     speed, bandwidth = (
         quantity(metrics.sustained_tflops, "TFLOP/s"),
         quantity(metrics.memory_gb_per_s, "GB/s"),
@@ -90,6 +105,15 @@ def _validation(run: RunData) -> str:
         return ""
     best, latest = rise
     return f" Its validation loss ended at {number(latest)}, and was {number(best)} at its best."
+
+
+def _speed(run: RunData, metrics: Metrics) -> str:
+    """A sentence, where it is known whether the run is as fast as it should be."""
+    if lags := cards.lags(run):
+        return f" But {lags[0].card.title} has only {percent(lags[0].share_pct)} of the others' speed."
+    if metrics.reference_pct is None:
+        return ""
+    return f" It runs at {metrics.reference_pct:.0f}% of the reference for this card."
 
 
 PASS_SENTENCES: dict[Kind, Callable[[RunData, Metrics], str]] = {

@@ -46,8 +46,9 @@ def sample_of(metrics: Metrics) -> Sample | None:
     m = metrics
     if m.throughput_from_inputs:  # A second pass over the same batch could pass for more samples.
         return Sample(metrics.median_step_ms, None, None, m.peak_mem_gb, m.peak_ram_gb, m.mean_step_ms)
+    sizes = (m.peak_mem_gb, m.peak_ram_gb)
     return Sample(
-        metrics.median_step_ms, m.throughput, m.throughput_unit, m.peak_mem_gb, m.peak_ram_gb, m.mean_step_ms
+        metrics.median_step_ms, m.throughput, m.throughput_unit, *sizes, m.mean_step_ms, bool(m.warm_start)
     )
 
 

@@ -22,7 +22,9 @@ class Traits(NamedTuple):
     runs_here: bool = True
     """Whether it runs on this machine, so that it can be sampled, profiled and started again."""
     has_engines: bool = False
-    """Whether gputui owns a training loop, which it can capture, compile and run on several ranks."""
+    """Whether gputui owns a training loop, which it can capture, compile and spread over nodes."""
+    takes_ranks: bool = False
+    """Whether --nproc runs it on several ranks."""
     also_finite: tuple[StepSeries, ...] = ()
     """The series that must stay finite, besides the losses."""
     can_trace_nan: bool = True
@@ -39,6 +41,7 @@ TRAITS: dict[Kind, Traits] = {
         Source.TRAINING,
         (_ALL_STEPS,),
         has_engines=True,
+        takes_ranks=True,
         also_finite=(StepSeries.GRAD_NORM,),
         loads_a_model=True,
     ),
@@ -54,6 +57,7 @@ TRAITS: dict[Kind, Traits] = {
         Source.CARD,
         (_ALL_STEPS, "products repeat and match the CPU", "no ECC error, narrow link or slowdown"),
         can_trace_nan=False,
+        takes_ranks=True,
         reads_card_health=True,
     ),
     # A script's gradient norm may be inf: under fp16 it overflows routinely, and the step is skipped.

@@ -49,7 +49,7 @@ def resolve(
         (steps, params, checks), device = cpu, "cpu"
     ranks = (preset.settings | user).get("nproc")
     nproc = _ranks(ranks) if ranks else None
-    if ranks and nproc and params["engine"] == "graph":
+    if ranks and nproc and params.get("engine") == "graph":
         raise ranks.error("engine=graph cannot capture DDP's communication. Set engine to eager or compile.")
     return Config(
         kind=schema.schema_of(_workload(preset)).kind,
@@ -100,7 +100,7 @@ def editable(preset: Preset) -> dict[str, Field]:
         kind = inspect.StrType() if preset.command else inspect.AnyType()
         names = [key.removeprefix("params.") for key in preset.settings if key.startswith("params.")]
         fields |= {name: Field(name, kind, None, "") for name in names if name not in fields}
-    fields |= fields_of(workload.params) | ({"nproc": _NPROC} if workload.traits.has_engines else {})
+    fields |= fields_of(workload.params) | ({"nproc": _NPROC} if workload.traits.takes_ranks else {})
     checks = {f"checks.{name}": field for name, field in fields_of(workload.checks).items()}
     return fields | {
         key: f for key, f in checks.items() if not (preset.command and key == "checks.matches_cpu")

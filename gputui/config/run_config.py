@@ -38,6 +38,7 @@ class Sample(msgspec.Struct, frozen=True):
     peak_mem_gb: float | None = None
     peak_ram_gb: float | None = None
     mean_step_ms: float | None = None
+    warm_start: bool = False
 
 
 class Baseline(msgspec.Struct, frozen=True):

@@ -9,7 +9,7 @@ from gputui.config.kinds import TRAITS, Kind, Traits
 from gputui.protocol.requests import ProfileKind
 
 Steps = Annotated[int, Meta(ge=1, le=2**31 - 1, description="steps to run")]
-Nproc = Annotated[int | None, Meta(description="ranks on each node, under torchrun with DDP")]
+Nproc = Annotated[int | None, Meta(description="ranks on each node, under torchrun")]
 RamGb = Annotated[float, Meta(gt=0, description="RAM that the CPU settings need")]
 BatchSize = Annotated[int, Meta(ge=1, le=2**31 - 1, description="samples in a step")]
 SeqLen = Annotated[int, Meta(ge=1, le=2**20, description="tokens in a sample")]
@@ -167,6 +167,7 @@ class WorkloadSchema:
     kind: Kind = "training"
     size_params: tuple[str, ...] = ()
     """The parameters that set how much work an item takes. Two presets that differ in one are other work."""
+    needs_transformers: bool = False
 
     @property
     def traits(self) -> Traits:
@@ -174,7 +175,7 @@ class WorkloadSchema:
 
 
 WORKLOADS = {
-    "composed-loss": WorkloadSchema("composed_loss", ComposedLossParams),
+    "composed-loss": WorkloadSchema("composed_loss", ComposedLossParams, needs_transformers=True),
     "gpt": WorkloadSchema(
         "gpt", GptParams, size_params=("layers", "width", "heads", "seq_len", "vocab_size")
     ),
@@ -183,7 +184,12 @@ WORKLOADS = {
     ),
     "mlp": WorkloadSchema("mlp", MlpParams),
     "inference": WorkloadSchema(
-        "inference", InferenceParams, InferenceChecks, "inference", size_params=("seq_len",)
+        "inference",
+        InferenceParams,
+        InferenceChecks,
+        "inference",
+        size_params=("seq_len",),
+        needs_transformers=True,
     ),
     "card": WorkloadSchema("card", CardParams, CardChecks, "card", size_params=("size",)),
 }

@@ -81,6 +81,12 @@ class Facts(NamedTuple):
     to_host_gb_per_s: float | None = None
     product_error: float | None = None
     """The error of a matrix product against float64 on the CPU, as a share of what rounding allows."""
+    all_reduce_mb: float | None = None
+    all_reduce_ms: float | None = None
+    all_reduce_wrong: int | None = None
+    """How many of the sums that this rank got from an all-reduce were wrong."""
+    warm_start: bool | None = None
+    """Whether a preset's worker is a fork of the warm worker."""
 
     def known(self) -> dict[str, object]:
         """The fields that have a value."""

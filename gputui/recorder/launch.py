@@ -19,6 +19,7 @@ from gputui.errors import UsageError
 from gputui.interpreter import python_module
 from gputui.protocol import variables
 from gputui.protocol.trials import Orders
+from gputui.recorder.warm import WARM_WORKER
 from gputui.runs import store
 from gputui.runs.code import code_of
 from gputui.runs.folder import RunFolder
@@ -101,6 +102,9 @@ def start(
             descriptors.append(lifeline.theirs)
         folder.drop_verdict()  # The other nodes may have given up waiting for this one.
         arguments, handed = [str(folder.path), *map(str, [node, *descriptors])], _handed_over(config)
+        if (orders := WARM_WORKER.socket_for(config, inherited)) is not None:
+            descriptors.append(orders)
+            handed[variables.WARM_WORKER] = str(orders)
         inherited.pop(variables.TRIAL, None)
         if placement.trial:
             handed[variables.TRIAL] = placement.trial._replace(folder=str(folder.path)).encoded()

@@ -1,9 +1,7 @@
 """The recorder's descendants: keeping hold of them, telling them apart, and signalling them."""
 
-import ctypes
 import os
 import signal
-import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -12,14 +10,9 @@ from typing import Literal
 import psutil
 from psutil import Process
 
-_PR_SET_CHILD_SUBREAPER = 36
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "ash", "csh", "tcsh", "fish"}
-
-
-def adopt_orphans() -> None:
-    """Makes this process the parent of any grandchild whose parent dies, so that a stop still finds it."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+_borrowed: list[tuple[Process, Process]] = []
+"""Workers that are not the recorder's children, each with its keeper."""
 
 
 class Workload:
@@ -42,8 +35,20 @@ class Workload:
                 self.exit_code = os.waitstatus_to_exitcode(status)
 
 
+def borrow(pid: int, keeper_pid: int) -> None:
+    """Counts a worker among the descendants, with all that its keeper holds."""
+    with suppress(psutil.Error):  # It has ended already.
+        _borrowed.append((Process(pid), Process(keeper_pid)))
+
+
 def descendants() -> list[Process]:
-    return Process().children(recursive=True)
+    found = Process().children(recursive=True)
+    for worker, keeper in _borrowed:
+        held = []
+        with suppress(psutil.Error):
+            held = keeper.children(recursive=True)
+        found += held or alive([worker])  # The keeper may have been killed.
+    return found
 
 
 def alive(processes: Iterable[Process]) -> list[Process]:

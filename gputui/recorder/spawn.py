@@ -16,8 +16,7 @@ from gputui.runs.folder import RunFolder
 def spawn(folder: RunFolder, node: int, pipe: Path, stdin: int | None) -> "subprocess.Popen[bytes]":
     """Starts it in a process group of its own, as a shell would. A `stdin` of None is the recorder's."""
     config = folder.meta.config
-    environment = os.environ | {variables.PIPE: str(pipe), "PYTHONUNBUFFERED": "1"}
-    environment[variables.PROFILE] = profilers.options(folder)
+    environment = os.environ | own_variables(folder, pipe) | {"PYTHONUNBUFFERED": "1"}
     environment.pop(variables.INVOCATION, None)
     if config.command:
         command = json.loads(environment.pop(variables.COMMAND))
@@ -36,6 +35,11 @@ def spawn(folder: RunFolder, node: int, pipe: Path, stdin: int | None) -> "subpr
         return subprocess.Popen(
             command, stdin=stdin, stdout=output, stderr=output, env=environment, preexec_fn=os.setpgrp
         )
+
+
+def own_variables(folder: RunFolder, pipe: Path) -> dict[str, str]:
+    """The variables that tell any workload about its run."""
+    return {variables.PIPE: str(pipe), variables.PROFILE: profilers.options(folder)}
 
 
 def _probe_folder(scratch: Path) -> Path:

@@ -13,7 +13,7 @@ from gputui.analysis.verdict import Verdict
 from gputui.config.run_config import Config
 from gputui.errors import UsageError
 from gputui.protocol.trials import Orders
-from gputui.recorder import launch
+from gputui.recorder import launch, warm
 from gputui.runs.folder import DEFAULT_GRACE_S
 from gputui.runs.run import Run
 
@@ -114,6 +114,8 @@ class Trials:
                 notify_of_end="never",
                 trial=Orders() if trial.guarded else None,
             )
+            if warm.can_serve(trial.config):
+                warm.WARM_WORKER.start()
             folder = launch.start(
                 replace(trial.config, notify=self.notify), placement, lifeline=launch.Lifeline()
             )

@@ -15,6 +15,7 @@ from gputui.data.meta import Meta
 from gputui.errors import UsageError
 from gputui.protocol.requests import ProfileKind
 from gputui.recorder import launch
+from gputui.recorder.warm import WARM_WORKER
 from gputui.report.text.terminal import is_unicode
 from gputui.runs.folder import DEFAULT_GRACE_S, RunFolder
 from gputui.runs.history import RunList
@@ -72,6 +73,14 @@ class GpuTui(App[None]):
             self.open_run(self.watched[0])
         elif self._first_screen:
             self.push_screen(self._first_screen())
+
+    def on_unmount(self) -> None:
+        WARM_WORKER.stop()
+
+    def warm_up(self) -> None:
+        """Starts the warm worker, unless its imports would take a core from a preset that is being timed."""
+        if not any(folder.meta.config.traits.has_worker and folder.is_live() for folder in self.watched):
+            WARM_WORKER.start()
 
     def run_again(self, meta: Meta, *, always_ask: bool = False, profile: ProfileKind | None = None) -> None:
         """Runs it with the same settings or, after asking, with a profile as well."""

@@ -18,7 +18,7 @@ from gputui.protocol.facts import Facts
 from gputui.protocol.notices import Topic
 from gputui.protocol.requests import WHOLE_RUN_KINDS
 from gputui.protocol.stages import StageName
-from gputui.worker import devices, engines, training
+from gputui.worker import devices, engines, imports, training
 from gputui.worker.ranks import Ranks
 from gputui.workloads.base import CannotRun, Context, Measuring, Training
 
@@ -59,6 +59,8 @@ def _run(config: Config, sender: Sender) -> int:
         sender.facts(memory.held_facts(device))
     clock = StepClock(sender, device, planned=config.steps, also_finite=config.traits.also_finite)
     _measure(workload, config.steps or 0, clock)
+    if ranks:
+        ranks.leave()
     return 0
 
 
@@ -66,6 +68,10 @@ def _build(context: Context) -> Training | Measuring:
     schema, sender = schema_of(str(context.config.workload)), context.report
     params = msgspec.convert(context.config.params, schema.params)
     sender.stage(StageName.IMPORTING, "the workload")
+    if schema.needs_transformers:
+        imports.import_transformers()
+    if schema.traits.has_engines:
+        imports.import_for_optimizers()
     module = importlib.import_module(f"gputui.workloads.{schema.module}")
     sender.stage(StageName.LOADING, "the workload")
     torch.manual_seed(context.config.params["seed"])

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from gputui.config.schema import CardParams
@@ -13,6 +14,7 @@ from gputui.probe.steps.clock import StepClock
 from gputui.protocol.facts import Facts
 from gputui.protocol.series import StepSeries
 from gputui.protocol.stages import StageName
+from gputui.workloads import all_reduce
 from gputui.workloads.base import DTYPES, Context
 
 _PRODUCTS_AT_ONCE = 4
@@ -27,6 +29,7 @@ class CardTest:
         self._params = params
         self._device = device = context.device
         self._report = context.report
+        self._has_peers = (context.config.nproc or 1) > 1
         name = "fp32" if device.type == "cpu" else context.usable_dtype("bf16", "fp16")
         context.report.facts(Facts(dtype=name))
         self._left, self._right = torch.randn(2, params.size, params.size, dtype=DTYPES[name], device=device)
@@ -58,6 +61,10 @@ class CardTest:
             torch.mm(self._left, self._right, out=product)
 
     def _measure_once(self, clock: StepClock) -> None:
+        if self._has_peers:
+            # From this stage on, the recorder notices a stall. A bad link most often shows as one.
+            self._report.stage(StageName.WARMING_UP, "an all-reduce between the ranks")
+            self._report.facts(all_reduce.measure(self._device, self._params.copy_mb))
         self._report.stage(StageName.MEASURING, "a burst of products")
         # The best of a few: the first wakes the clocks, and the later ones meet the power cap.
         burst_s = min(_time_s(clock, self._multiply) for _ in range(_TRIES))
@@ -76,6 +83,8 @@ class CardTest:
             self._report.facts(
                 Facts(to_host_gb_per_s=gb_per_s(host, source), to_device_gb_per_s=gb_per_s(source, host))
             )
+        if self._has_peers:
+            dist.barrier()  # All cards are under load at once, as in a real job.
         self._report.stage(StageName.RUNNING, "products under sustained load")
 
     def _error(self) -> float:

@@ -20,6 +20,8 @@ class Checklist(NamedTuple):
 
 
 _LIMITS = (common.memory, common.stable, common.throttling)
+_REQUIRED_WHERE_THEY_APPLY = (card.all_reduce, gate.repeats, gate.slowdown)
+"""A gate that could not compare, for one, has not passed either."""
 
 CHECKLISTS: dict[Kind, Checklist] = {
     "training": Checklist(
@@ -45,6 +47,7 @@ CHECKLISTS: dict[Kind, Checklist] = {
             common.completed,
             common.finite,
             card.products,
+            card.all_reduce,
             card.burst,
             card.sustained,
             card.bandwidth,
@@ -74,8 +77,7 @@ def evaluate(run: RunData, metrics: Metrics) -> Checked:
     checklist = CHECKLISTS[run.config.kind]
     functions = (*checklist.shown, gate.repeats, gate.slowdown, gate.memory_growth)
     made = {function: check for function in functions if (check := function(run, metrics))}
-    # A gate that could not compare has not passed either.
-    required = [*checklist.required, *(one for one in (gate.repeats, gate.slowdown) if one in made)]
+    required = [*checklist.required, *(one for one in _REQUIRED_WHERE_THEY_APPLY if one in made)]
     if learning.learning in made and made[learning.learning].detail == learning.ONLY_ZEROS:
         required.append(learning.learning)
     reasons = (_why_not_passed(made.get(function)) for function in required)

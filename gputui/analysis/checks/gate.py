@@ -71,7 +71,13 @@ def memory_growth(run: RunData, metrics: Metrics) -> Check | None:
         return not_yet(run, "memory_growth")
     if run.on_cpu:
         what, now_gb, noise_gb = "RAM", metrics.peak_ram_gb, _RAM_NOISE_GB
-        before = [sample.peak_ram_gb for sample in baseline.samples if sample.peak_ram_gb]
+        # A fork holds only the pages of the libraries that it has used itself, and so less RAM.
+        alike = [sample for sample in baseline.samples if sample.warm_start == bool(metrics.warm_start)]
+        if not alike:
+            return skip(
+                "memory_growth", "only one of the runs came from the warm worker, and so held less RAM"
+            )
+        before = [sample.peak_ram_gb for sample in alike if sample.peak_ram_gb]
     else:
         what, now_gb, noise_gb = "VRAM", metrics.peak_mem_gb, 0
         before = [sample.peak_mem_gb for sample in baseline.samples if sample.peak_mem_gb]

@@ -4,13 +4,13 @@ import statistics
 
 import numpy as np
 
-from gputui.analysis import ranks, throttle, timing
+from gputui.analysis import cards, ranks, throttle, timing
 from gputui.analysis.findings.mistakes import at
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Finding
 from gputui.data.run import RunData
 from gputui.protocol.series import GpuSeries
-from gputui.units import card_name, milliseconds, percent
+from gputui.units import card_name, in_words, milliseconds, number, percent
 
 
 def gpu_unused(run: RunData, metrics: Metrics) -> Finding | None:
@@ -71,6 +71,21 @@ def shared_gpu(run: RunData, metrics: Metrics) -> Finding | None:
                 "Find them with nvidia-smi on the host, or take a free card with CUDA_VISIBLE_DEVICES.",
             )
     return None
+
+
+def lagging_card(run: RunData, metrics: Metrics) -> Finding | None:
+    if not (lags := cards.lags(run)):
+        return None
+    worst, title = lags[0], lags[0].card.title
+    more = f" So {'do' if len(lags) > 2 else 'does'} {in_words([lag.card.title for lag in lags[1:]])}."
+    return Finding(
+        "lagging_card",
+        f"{title[0].upper()}{title[1:]} lags the rest: {number(worst.value)} {worst.unit}, against "
+        f"{number(worst.others)}.{more if lags[1:] else ''}",
+        f"A job on several cards goes at the pace of the slowest, here {percent(worst.share_pct)}.",
+        "Look at its temperature, its power limit and other jobs on it. Leave it out with "
+        "CUDA_VISIBLE_DEVICES or, on a rented machine, ask for another.",
+    )
 
 
 def straggler(run: RunData, metrics: Metrics) -> Finding | None:

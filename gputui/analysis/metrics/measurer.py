@@ -4,10 +4,12 @@ from functools import cached_property
 
 import numpy as np
 
-from gputui.analysis import ranks, timing
+from gputui.analysis import cards, ranks, timing
 from gputui.analysis.metrics import energy, logged, loss, memory, progress, time_split, work
+from gputui.analysis.metrics.card_figures import CardFigures
 from gputui.analysis.metrics.summaries import Summary
 from gputui.analysis.metrics.table import METRICS, Metrics
+from gputui.analysis.reference import AgainstReference, against_reference
 from gputui.data.parts import Rank
 from gputui.data.run import RunData
 from gputui.data.series import Floats, Series
@@ -51,10 +53,6 @@ class Measurer:
         steps, values = self.lead.series[name].thinned(self._most_steps)
         return _median(values[self.lead.timed_ms.lookup(steps)[0]])
 
-    def second_half_median(self, name: StepSeries) -> float | None:
-        values = self.lead.series[name].y
-        return _median(values[len(values) // 2 :])
-
     def largest(self, name: StepSeries) -> float | None:
         """The largest value on any rank."""
         return _largest([rank.series[name] for rank in self._run.ranks.values()])
@@ -96,6 +94,26 @@ class Measurer:
 
     def slowest_rank(self) -> int | None:
         return ranks.slowest(self._run)
+
+    @cached_property
+    def against(self) -> AgainstReference | None:
+        return against_reference(self._run, self.step_percentile(50), self.sustained_tflops())
+
+    # The card check
+
+    def sustained_tflops(self) -> float | None:
+        return cards.sustained_tflops(self.lead)
+
+    def cards(self) -> list[CardFigures] | None:
+        return cards.figures(self._run) if self._run.traits.reads_card_health else None
+
+    def all_reduce_gb_per_s(self) -> float | None:
+        """The bus bandwidth, as NCCL's own tests give it: what a rank sends, over the slowest one's time."""
+        times_ms = [rank.facts.all_reduce_ms for rank in self._run.ranks.values()]
+        count = self._run.world_size
+        if not (self.facts.all_reduce_mb and all(times_ms)):
+            return None
+        return 2 * (count - 1) / count * self.facts.all_reduce_mb / max(filter(None, times_ms))
 
     # The run as a whole
 

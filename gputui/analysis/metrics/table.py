@@ -7,11 +7,12 @@ The keys are a contract: add to them, and rename nothing. The figures are shown 
 import math
 from dataclasses import dataclass, fields
 
+from gputui.analysis.metrics.card_figures import CardFigures
 from gputui.analysis.metrics.declaration import Column, Metric, metric
 from gputui.analysis.metrics.summaries import VAL_LOSS, Summary, leading
 from gputui.config.kinds import Kind
 from gputui.protocol.series import GpuSeries, HostSeries, StepSeries
-from gputui.units import UNKNOWN, clock, count, number, percent, quantity
+from gputui.units import UNKNOWN, clock, count, milliseconds, number, percent, quantity
 
 _MOST_OWN_FIGURES = 3
 
@@ -51,6 +52,12 @@ def _own_figures(logged: dict[str, Summary]) -> list[tuple[str, str]]:
             words += f", best {number(one.min)} at step {one.min_step:,}"
         figures.append((name, words))
     return figures
+
+
+def _reference_text(metrics: "Metrics") -> str:
+    tflops, version = metrics.reference_tflops, (metrics.reference_torch or "").partition("+")[0]
+    figure = quantity(tflops, "TFLOP/s") if tflops else milliseconds(metrics.reference_step_ms)
+    return f"{figure}, with torch {version}"
 
 
 def _activity_text(metrics: "Metrics") -> str:
@@ -107,6 +114,19 @@ class Metrics:
         "work", "FLOPs", lambda run: run.work.flops_per_step, text=_flops_text
     )
     mfu_pct: float | None = metric("MFU", "%", lambda run: run.work.mfu_pct())
+    reference_pct: float | None = metric("", "%", lambda run: run.against.speed_pct if run.against else None)
+    reference_step_ms: float | None = metric(
+        "", "ms", lambda run: run.against.reference.step_ms if run.against else None
+    )
+    reference_tflops: float | None = metric(
+        "", "TFLOP/s", lambda run: run.against.reference.tflops if run.against else None
+    )
+    reference_torch: str | None = metric(
+        "reference",
+        "",
+        lambda run: run.against.reference.torch if run.against else None,
+        text=_reference_text,
+    )
     computation_pct: float | None = metric(
         "computing",
         "%",
@@ -132,12 +152,12 @@ class Metrics:
 
     # The card check
     burst_tflops: float | None = metric("burst", "TFLOP/s", lambda run: run.facts.burst_tflops)
-    sustained_tflops: float | None = metric(
-        "sustained", "TFLOP/s", lambda run: run.second_half_median(StepSeries.TFLOPS)
-    )
+    sustained_tflops: float | None = metric("sustained", "TFLOP/s", lambda run: run.sustained_tflops())
     memory_gb_per_s: float | None = metric("memory", "GB/s", lambda run: run.facts.memory_gb_per_s)
     to_device_gb_per_s: float | None = metric("to device", "GB/s", lambda run: run.facts.to_device_gb_per_s)
     to_host_gb_per_s: float | None = metric("to host", "GB/s", lambda run: run.facts.to_host_gb_per_s)
+    all_reduce_gb_per_s: float | None = metric("all-reduce", "GB/s", lambda run: run.all_reduce_gb_per_s())
+    cards: list[CardFigures] | None = metric("", "", lambda run: run.cards())
 
     # Tiering and ranks
     device_tier_gb: float | None = metric(
@@ -206,6 +226,7 @@ class Metrics:
     parameters: int | None = metric("parameters", "", lambda run: run.facts.parameters, text=_parameters_text)
     total_parameters: int | None = metric("", "", lambda run: run.facts.total_parameters)
     model_load_s: float | None = metric("model load", "s", lambda run: run.facts.model_load_s)
+    warm_start: bool | None = metric("", "", lambda run: run.facts.warm_start)
     duration_s: float | None = metric(
         "whole run", "s", lambda run: run.duration_s(), text=lambda m: clock(m.duration_s or 0)
     )

@@ -5,12 +5,13 @@ import signal
 import time
 from importlib import import_module
 
-from gputui import events
+from gputui import events, linux
 from gputui.protocol import variables
 from gputui.protocol.notices import Topic
 from gputui.protocol.scratch import open_accounts
 from gputui.protocol.trials import Orders
 from gputui.recorder import processes, profilers
+from gputui.recorder.borrowed import borrow
 from gputui.recorder.deaths import unreported_failures
 from gputui.recorder.ending import Ending
 from gputui.recorder.forwarding import Forwarder
@@ -22,17 +23,21 @@ from gputui.recorder.spawn import spawn
 def record(recorder: Recorder) -> None:
     """Starts the job, and returns when it has ended."""
     folder, node, journal = recorder.folder, recorder.node, recorder.journal
-    processes.adopt_orphans()
+    linux.adopt_orphans()
     keyboard = Keyboard(folder) if folder.meta.takes_typing and node == 0 else None
+    workload: processes.Workload | None = borrow(recorder)
+    if workload is None and recorder.stop.asked:
+        journal.add(events.Exit(t=time.time(), node=node, code=-signal.SIGTERM, stopped=True))
+        return
     try:
-        process = spawn(folder, node, recorder.pipe.path, keyboard.stdin if keyboard else None)
+        stdin = keyboard.stdin if keyboard else None
+        workload = workload or processes.Workload(spawn(folder, node, recorder.pipe.path, stdin).pid)
     except OSError as error:
         journal.add(events.Failure(t=time.time(), kind="exception", message=f"it cannot start: {error}"))
         journal.add(events.Exit(t=time.time(), node=node, code=126))
         return
     if advice := profilers.nsys_advice(folder, os.environ.get(variables.INVOCATION, "gputui ...")):
         journal.add(events.Notice(t=time.time(), topic=Topic.NO_NSYS, text=advice))
-    workload = processes.Workload(process.pid)
     recorder.keyboard = keyboard
     if variables.TRIAL not in os.environ or Orders.decoded(os.environ[variables.TRIAL]).is_sampled:
         recorder.start_sampling()

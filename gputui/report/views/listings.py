@@ -105,7 +105,8 @@ def promises(config: Config) -> list[str]:
     rows = (
         (checks.max_loss_ratio is not None, f"loss below {spell(checks.max_loss_ratio)}× its start"),
         (checks.max_final_loss is not None, f"loss below {spell(checks.max_final_loss)}"),
-        ((config.nproc or 1) > 1, "all ranks end with the same weights"),
+        ((config.nproc or 1) > 1 and config.traits.has_engines, "all ranks end with the same weights"),
+        ((config.nproc or 1) > 1 and not config.traits.has_engines, "an all-reduce gives exact sums"),
         (checks.max_logit_drift is not None, "the logits repeat"),
         (
             checks.min_sustained_pct is not None,

@@ -1,6 +1,6 @@
 """A row for each rank with its GPU or, where one process uses several, a row for each GPU."""
 
-from gputui.analysis import ranks
+from gputui.analysis import cards, ranks
 from gputui.data.parts import Card, Rank
 from gputui.data.run import RunData
 from gputui.hardware import slowdowns
@@ -19,6 +19,8 @@ def count_rows(run: RunData) -> int:
 def title(run: RunData, slowest: int | None) -> str:
     if run.world_size == 1:
         return f"{count_rows(run)} GPUs"
+    if lags := cards.lags(run):
+        return f"{run.world_size} ranks, {lags[0].card.title} lags"
     return f"{run.world_size} ranks" + ("" if slowest is None else f", rank {slowest} is the slowest")
 
 
@@ -28,6 +30,8 @@ def rows(run: RunData, cells: int) -> list[Line]:
     if run.world_size == 1:
         heads = ["GPU", "card", "in use", "busy", "°C", "W", ""]
         return _table(heads, [_card_row(run, card) for card in run.used_cards], cells)
+    if run.traits.reads_card_health:
+        return _checked_cards(run, cells)
     slowest = ranks.slowest(run)
     heads = ["rank", "steps", "loss", "step", "work", "VRAM", "GPU", "busy", "°C", "W", ""]
     body = [
@@ -36,6 +40,19 @@ def rows(run: RunData, cells: int) -> list[Line]:
         if number in run.ranks or run.traits.has_worker
     ]
     return _table(heads, body, cells)
+
+
+def _checked_cards(run: RunData, cells: int) -> list[Line]:
+    heads = ["rank", "GPU", "TFLOP/s", "burst", "GB/s", "to device", "busy", "°C", "W", ""]
+    lagging, body = {lag.card.rank for lag in cards.lags(run)}, []
+    for one in cards.figures(run):
+        rank = run.ranks[one.rank]
+        notes = [f"{one.wrong_products:,} wrong"] if one.wrong_products else []
+        notes += ["◂ lags"] if one.rank in lagging else []
+        speeds = (one.sustained_tflops, one.burst_tflops, one.memory_gb_per_s, one.to_device_gb_per_s)
+        place = [str(one.rank), UNKNOWN if one.gpu is None else str(one.gpu)]
+        body.append([*place, *map(number, speeds), *_vitals(run, rank, run.card_of(rank), notes)])
+    return _table(heads, body, cells) if body else []
 
 
 def _table(heads: list[str], body: list[list[str]], cells: int) -> list[Line]:

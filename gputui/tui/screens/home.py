@@ -124,6 +124,7 @@ class HomeScreen(Page):
             self._latest.refresh()
             self.query_one("#latest", Lines).redraw()
             self._show_last_run()
+            self.gputui.warm_up()
 
     def _select(self) -> None:
         from gputui.config.resolve import editable, resolve

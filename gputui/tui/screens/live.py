@@ -261,6 +261,8 @@ class LiveScreen(Page):
     def _show_verdict_if_due(self) -> None:
         if self._verdict_due and not self.run.live and self.is_active:
             self._verdict_due = False
+            if self.run.traits.has_worker:  # It may be run again.
+                self.gputui.warm_up()
             self.action_verdict()
 
     def _after_verdict(self, destination: str | None) -> None:

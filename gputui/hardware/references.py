@@ -1,0 +1,48 @@
+"""How fast each preset ran on the cards that were really measured. benchmarks/presets.py writes the file."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+FILE = Path(__file__).with_name("references.json")
+
+
+class Work(msgspec.Struct, frozen=True, kw_only=True):
+    """What was run, and on which card. A run is held against a reference only if all of it is the same."""
+
+    card: str
+    workload: str
+    steps: int
+    params: dict[str, Any]
+    nproc: int | None = None
+    backend: str | None = None
+
+
+class Reference(msgspec.Struct, frozen=True, kw_only=True):
+    preset: str
+    work: Work
+    step_ms: float | None = None
+    """The median step. The card check has `tflops` in its place, as its steps last a set time."""
+    tflops: float | None = None
+    engine: str | None = None
+    power_limit_w: float | None = None
+    driver: str | None = None
+    cuda: str | None = None
+    torch: str | None = None
+    transformers: str | None = None
+    python: str | None = None
+    gputui: str | None = None
+    measured: str = ""
+    """The date."""
+
+
+@cache
+def all_references() -> list[Reference]:
+    return msgspec.json.decode(FILE.read_bytes(), type=list[Reference])
+
+
+def reference_for(work: Work) -> Reference | None:
+    """None for another card or other settings, never a guess."""
+    return next((one for one in all_references() if one.work == work), None)
