@@ -26,6 +26,10 @@ def headline(run: RunData, status: Status, cause: Cause | None, checked: Checked
     progress = _progress(metrics)
     if status == "running":
         return f"Still going, after {progress}."
+    if status == "stopped" and run.traits.is_anothers and run.stop_requested:
+        return (
+            f"Stopped watching{f' after {progress}' if metrics.steps else ''}. The process was left running."
+        )
     if status == "stopped":
         return f"Stopped after {progress}.{_why_killed(run)}"
     if status == "interrupted":
@@ -35,6 +39,8 @@ def headline(run: RunData, status: Status, cause: Cause | None, checked: Checked
         sentence = f"The {first.name} check failed: {first.detail.split('. ')[0]}"
         if others:
             sentence += f"; so did {', '.join(check.name for check in others)}"
+    elif status == "unchecked" and run.traits.is_anothers:
+        return _has_ended(run, checked, metrics)
     elif status == "unchecked":
         if doubts := [one.text for topic in _DOUBTS for one in run.notices if one.topic == topic]:
             return doubts[0]
@@ -50,6 +56,18 @@ def _progress(metrics: Metrics) -> str:
         return plural(metrics.steps, "step")
     about = "about " if metrics.total_steps_estimated else ""
     return f"{metrics.steps:,} of {about}{plural(metrics.total_steps, 'step')}"
+
+
+def _has_ended(run: RunData, checked: Checked, metrics: Metrics) -> str:
+    """What is known of a process that gputui did not start."""
+    finite = next(check for check in checked.checks if check.name == "finite")
+    seen = f"Its log shows {_finite_losses(metrics)}." if finite.status == "pass" else "No loss was seen."
+    if metrics.final_loss is not None and finite.status != "pass":
+        seen = f"Its losses could not be checked: {finite.detail}."
+    if metrics.total_steps and not metrics.total_steps_estimated and metrics.steps < metrics.total_steps:
+        seen += f" It stops at {_progress(metrics)}."
+    doubts = [one.text for topic in _DOUBTS for one in run.notices if one.topic == topic]
+    return " ".join(["The process has ended, and gputui cannot know its exit code.", seen, *doubts[:1]])
 
 
 def _why_killed(run: RunData) -> str:
@@ -122,6 +140,7 @@ PASS_SENTENCES: dict[Kind, Callable[[RunData, Metrics], str]] = {
     "card": _card_works,
     "command": lambda run, metrics: f"The command ended well, with {_finite_losses(metrics)}",
     "log": lambda run, metrics: f"The log shows {_finite_losses(metrics)}",
+    "attached": lambda run, metrics: f"Its log shows {_finite_losses(metrics)}",
 }
 
 

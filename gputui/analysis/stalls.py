@@ -32,6 +32,8 @@ def fatal(run: RunData) -> Cause | None:
 
 
 def describe(run: RunData, stall: StallReport) -> str:
+    if run.traits.is_anothers:
+        return f"its log has had no new step for {stall.seconds:.0f} s. It may hang, or hold its output back."
     if not run.traits.runs_here:
         return f"the log has had no new step for {stall.seconds:.0f} s. The job may have died."
     number = _culprit(run, stall)

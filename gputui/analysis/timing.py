@@ -14,7 +14,12 @@ NVML_LAG_S = 0.25
 
 
 def timed_window(run: RunData) -> tuple[float, float] | None:
-    """The Unix times from the start of the first timed step to the end of the last."""
+    """The Unix times from the start of the first timed step to the end of the last.
+
+    For a process that was running already, it is all the time for which it was watched.
+    """
+    if run.traits.is_anothers:
+        return run.meta.created, run.latest_t
     return window(run.lead, *run.lead.timed_ms.span) if len(run.lead.timed_ms) else None
 
 
@@ -51,6 +56,8 @@ def gpu_readings(run: RunData, name: GpuSeries) -> Floats:
     """The readings of the cards in use, during the longest stretch with no profiler."""
     steps = undisturbed_steps(run.lead)
     during = window(run.lead, *steps) if steps else None
+    if run.traits.is_anothers:
+        during = timed_window(run)
     if not (during and run.used_cards):
         return np.empty(0)
     start, end = during[0] + NVML_LAG_S, during[1]

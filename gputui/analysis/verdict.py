@@ -98,6 +98,8 @@ class Provenance(Code, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, meta: Meta) -> "Provenance":
+        if process := meta.config.process:
+            return cls(command=process.command, cwd=process.cwd)
         return cls(command=meta.config.command, cwd=meta.cwd, **structs.asdict(meta.code))
 
 

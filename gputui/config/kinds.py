@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from gputui.protocol.series import Source, StepSeries
 
-Kind = Literal["training", "inference", "card", "command", "log"]
+Kind = Literal["training", "inference", "card", "command", "log", "attached"]
 
 
 class Traits(NamedTuple):
@@ -20,7 +20,9 @@ class Traits(NamedTuple):
     has_own_exit_code: bool = False
     """Whether the user's program decides how it ends. Its exit code is passed on; its helpers may fail."""
     runs_here: bool = True
-    """Whether it runs on this machine, so that it can be sampled, profiled and started again."""
+    """Whether gputui starts it on this machine, so that it can be profiled and started again."""
+    is_anothers: bool = False
+    """Whether it is a process that gputui only looks at. It is sampled, and never signalled."""
     has_engines: bool = False
     """Whether gputui owns a training loop, which it can capture, compile and spread over nodes."""
     takes_ranks: bool = False
@@ -68,4 +70,5 @@ TRAITS: dict[Kind, Traits] = {
         has_own_exit_code=True,
     ),
     "log": Traits(Source.LOG, ("all losses are finite",), has_worker=False, runs_here=False),
+    "attached": Traits(Source.LOG, (), has_worker=False, runs_here=False, is_anothers=True),
 }

@@ -13,7 +13,7 @@ from msgspec import inspect
 from gputui.config import schema
 from gputui.config.located import Located
 from gputui.config.presets import Preset, Settings, of_command
-from gputui.config.run_config import Checks, Config, OnCpu
+from gputui.config.run_config import Attached, Checks, Config, OnCpu
 from gputui.config.values import Field, fields_of
 from gputui.errors import UsageError, suggest
 from gputui.hardware import host
@@ -72,6 +72,15 @@ def for_file(file: Path, pattern: str | None, changes: Mapping[str, str]) -> Con
     """The configuration for reading a log. It takes the same settings as a command."""
     config = resolve(of_command([str(file)], pattern), changes)
     return msgspec.structs.replace(config, kind="log", command=None, file=str(file.absolute()))
+
+
+def for_process(
+    process: Attached, log: Path | None = None, pattern: str | None = None, changes: Mapping[str, str] = {}
+) -> Config:
+    """The configuration for watching a process that is already running. It takes a command's settings."""
+    config = resolve(of_command([f"process {process.pid}"], pattern), changes)
+    file = str(log.absolute()) if log else None
+    return msgspec.structs.replace(config, kind="attached", command=None, file=file, process=process)
 
 
 def check_pattern(pattern: str | None) -> str | None:

@@ -50,6 +50,17 @@ class Baseline(msgspec.Struct, frozen=True):
     parameters: int | None = None
 
 
+class Attached(msgspec.Struct, frozen=True):
+    """A process that gputui did not start. Its id means it only together with its start."""
+
+    pid: int
+    started: float
+    user: str | None = None
+    command: list[str] = []
+    """With its secrets masked."""
+    cwd: str | None = None
+
+
 class OnCpu(msgspec.Struct, frozen=True):
     steps: int | None
     params: dict[str, Any]
@@ -86,6 +97,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     """A shell's line to run when the run ends or stalls. A stored run has only its program's name."""
     speedups: list[str] = []
     """Those that a command was asked to run with."""
+    process: Attached | None = None
 
     @property
     def traits(self) -> Traits:
@@ -103,7 +115,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def title(self) -> str:
         """The preset's name, or else that of the script or the file."""
-        words = self.command or [self.file or "run"]
+        words = self.command or (self.process and self.process.command) or [self.file or "run"]
         script = next((word for word in words if word.endswith((".py", ".sh")) and " " not in word), words[0])
         return self.preset or script.rpartition("/")[2]
 

@@ -147,6 +147,7 @@ class RunData:
                 self.ranks[event.rank].stage = event
             case events.Device():
                 self.ranks[event.rank].device = event
+                self._drop_notices(Topic.UNKNOWN_CARD)
             case events.FactsRecord():
                 rank = self.ranks[event.rank]
                 rank.facts = event.added_to(rank.facts)
@@ -255,9 +256,14 @@ class RunData:
         self.stalls = [resuming.shifted(one, by) for one in self.stalls]
         self.learning = [resuming.shifted(one, by) for one in self.learning]
 
+    def _drop_notices(self, topic: Topic) -> None:
+        self.notices = [notice for notice in self.notices if notice.topic != topic]
+
     def _add_notice(self, notice: events.Notice) -> None:
         if notice.topic == Topic.NO_PROFILE:
             self.profile_answers.append(notice)
+        if notice.topic == Topic.LOSS_SOURCE:
+            self._drop_notices(Topic.LOSS_SOURCE)
         # Each rank may say the same.
         if all((notice.topic, notice.text) != (known.topic, known.text) for known in self.notices):
             self.notices.append(notice)

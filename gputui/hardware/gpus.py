@@ -15,6 +15,12 @@ _PCI_CLASSES = {
 }
 
 
+class GpuProcess(NamedTuple):
+    pid: int | None
+    """As the host counts. None where the driver gives no real id."""
+    used_bytes: int | None
+
+
 class GpuReader(Protocol):
     """One card. Any call may block for good if the driver hangs, so make it on a daemon thread."""
 
@@ -22,6 +28,9 @@ class GpuReader(Protocol):
 
     def sample(self, *, health: bool = False, own_pids: set[int] | None = None) -> events.GpuSample:
         """Reads the card. `health` adds its link and errors, and `own_pids` a count of its processes."""
+
+    def processes(self) -> list[GpuProcess] | None:
+        """Those that compute on it. None if the driver does not say."""
 
 
 class Gpus(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any
 import pynvml
 
 from gputui import events
+from gputui.hardware.gpus import GpuProcess
 from gputui.protocol.series import GpuSeries
 
 _GPM_METRICS = {GpuSeries.SM_PCT: 2, GpuSeries.TENSOR_PCT: 5, GpuSeries.DRAM_PCT: 10}
@@ -90,20 +91,33 @@ class NvmlCard:
             readings |= self._processes(own_pids)
         return events.GpuSample.of(now, index, readings)
 
-    def _processes(self, own_pids: set[int]) -> dict[GpuSeries, Any]:
-        """Counts the card's processes. Their ids are not kept: in a container they are the host's."""
-        if time.monotonic() - self._counted_at < _COUNT_EVERY_S:
-            return {}
-        self._counted_at = time.monotonic()
+    def processes(self) -> list[GpuProcess] | None:
         found = self._ask(
             lambda h: pynvml.nvmlDeviceGetComputeRunningProcesses(h),
             lambda h: pynvml.nvmlDeviceGetComputeRunningProcesses_v2(h),
         )
         if found is None:
+            return None
+        listed = [
+            # Under WSL the driver does not know the memory.
+            GpuProcess(None if one.pid in _NO_PROCESS else one.pid, getattr(one, "usedGpuMemory", None))
+            for one in found
+        ]
+        return [one for one in listed if one.pid] or listed
+
+    def _processes(self, own_pids: set[int]) -> dict[GpuSeries, Any]:
+        """Counts the card's processes. Their ids are not kept: in a container they are the host's."""
+        if time.monotonic() - self._counted_at < _COUNT_EVERY_S:
             return {}
-        found = [process for process in found if process.pid not in _NO_PROCESS] or found
-        own = [process for process in found if process.pid in own_pids]
-        return {GpuSeries.PROCESSES: len(found), GpuSeries.OWN_PROCESSES: len(own)}
+        self._counted_at = time.monotonic()
+        if (found := self.processes()) is None:
+            return {}
+        own_bytes = [process.used_bytes for process in found if process.pid in own_pids]
+        return {
+            GpuSeries.PROCESSES: len(found),
+            GpuSeries.OWN_PROCESSES: len(own_bytes),
+            GpuSeries.OWN_BYTES: sum(filter(None, own_bytes)) or None,
+        }
 
     def _health(self) -> dict[GpuSeries, Any]:
         uncorrected, since_load = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC

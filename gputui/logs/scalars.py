@@ -73,10 +73,12 @@ class Scalars:
         self._parts = [
             tag for tag in tags if meaning_of_name(tag).role == "part" and not is_of_validation(tag)
         ]
-        self._loss = _the_loss(tags, self._parts) if wanted_loss is None else choice.named(wanted_loss, tags)
-        if wanted_loss is not None and self._loss is None:
+        self.loss_tag = (
+            _the_loss(tags, self._parts) if wanted_loss is None else choice.named(wanted_loss, tags)
+        )
+        if wanted_loss is not None and self.loss_tag is None:
             raise choice.no_such_loss(wanted_loss, tags)
-        self._leader = self._loss or max(self._parts or tags, key=lambda tag: len(tags[tag]))
+        self._leader = self.loss_tag or max(self._parts or tags, key=lambda tag: len(tags[tag]))
         self._axis = _Axis(tags[self._leader])
         self.columns: dict[SeriesName, Column] = {}
         self._fill_columns()
@@ -100,7 +102,7 @@ class Scalars:
         declared = self._declared_names()
         for tag, column in by_tag.items():
             self.columns[declared.get(tag) or stored_name(tag, Source.LOG)] = column
-            if tag == self._loss and meaning_of_name(tag).role not in ("loss", "average"):
+            if tag == self.loss_tag and meaning_of_name(tag).role not in ("loss", "average"):
                 self.columns[stored_name(tag, Source.LOG)] = column
         for total, is_validation in ((StepSeries.LOSS, False), (StepSeries.VAL_LOSS, True)):
             parts = [
@@ -123,7 +125,7 @@ class Scalars:
     def _declared_names(self) -> dict[str, SeriesName]:
         """The tags that are gputui's own series. Of several that could be one, the longest is."""
         tags = self._board.tags
-        names: dict[str, SeriesName] = {self._loss: StepSeries.LOSS} if self._loss else {}
+        names: dict[str, SeriesName] = {self.loss_tag: StepSeries.LOSS} if self.loss_tag else {}
         for tag in sorted(tags, key=lambda tag: (meaning_of_name(tag).is_test, -len(tags[tag]))):
             means = meaning_of_name(tag)
             if means.role in ("val_loss", "known") and means.name and means.name not in names.values():

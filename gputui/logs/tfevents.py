@@ -73,53 +73,68 @@ def is_event_file(content: Content) -> bool:
 
 
 def read(content: Content) -> EventFile:
-    file, bad = EventFile(content.path), 0
-    for data, stated_checksum in _records(content, file):
+    parser = EventParser(content.path)
+    for chunk in content.chunks():
+        parser.feed(chunk)
+    file = parser.result()
+    file.damage = content.damage or file.damage
+    return file
+
+
+class EventParser:
+    """Takes a file's bytes as they come."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = EventFile(path)
+        self._buffer = bytearray()
+        self._bad_records = 0
+        self._has_a_bad_header = False
+
+    def feed(self, chunk: bytes) -> None:
+        self._buffer += chunk
+        for data, stated_checksum in self._records():
+            self._take(data, stated_checksum)
+
+    def result(self) -> EventFile:
+        """What it has held so far."""
+        file = self._file
+        file.is_cut_off = bool(self._buffer)
+        if self._has_a_bad_header or self._bad_records:
+            how_many = "some" if self._has_a_bad_header else f"{self._bad_records:,}"
+            file.damage = f"{file.path.name} is damaged, and {how_many} of its records had to be left out."
+        return file
+
+    def _take(self, data: bytes, stated_checksum: int) -> None:
+        file = self._file
         try:
             time, step, scalars = _scalars_in(data)
         except (ValueError, IndexError, struct.error):
-            bad += 1
-            continue
+            self._bad_records += 1
+            return
         if (scalars or len(data) <= _LARGEST_ALWAYS_CHECKED) and checksum(data) != stated_checksum:
-            bad += 1
-            continue
+            self._bad_records += 1
+            return
         if not scalars:
             _note_settings(data, file)
         for tag, value in scalars:
             if tag not in file.tags:
                 if len(file.tags) == _MOST_TAGS:
-                    raise UsageError(f"{content.path} has over {_MOST_TAGS:,} tags, which is the limit.")
+                    raise UsageError(f"{file.path} has over {_MOST_TAGS:,} tags, which is the limit.")
                 file.tags[tag] = Points()
             file.tags[tag].add(time, step, value)
-    if bad and not file.damage:
-        file.damage = f"{content.path.name} is damaged, and {bad:,} of its records had to be left out."
-    file.damage = content.damage or file.damage
-    return file
 
-
-def _note_settings(event: bytes, file: EventFile) -> None:
-    start = event[:200]
-    file.has_hparams = file.has_hparams or b"_hparams_/" in start
-    is_a_trainers = b"args/text_summary" in start and b'"logging_strategy"' in event
-    if is_a_trainers and (found := _MAX_STEPS.search(event)):
-        file.trainers_max_steps = int(found[1])
-
-
-def _records(content: Content, file: EventFile) -> Iterator[tuple[bytes, int]]:
-    """Each record's data and checksum. After a damaged header it looks for the next good one."""
-    buffer = bytearray()
-    for chunk in content.chunks():
-        buffer += chunk
-        at = 0
+    def _records(self) -> Iterator[tuple[bytes, int]]:
+        """Each whole record's data and checksum. After a damaged header it looks for the next good one."""
+        buffer, at = self._buffer, 0
         while (start := at + _HEADER.size) <= len(buffer):
             length = _length_in(bytes(buffer[at:start]))
             if length is None:
-                file.damage = f"{content.path.name} is damaged, and some of its records had to be left out."
+                self._has_a_bad_header = True
                 at = _next_likely_header(buffer, at + 1)
                 continue
             if length > MAX_DOCUMENT_BYTES:
                 raise UsageError(
-                    f"{content.path} has a record that claims to be {megabytes(length)}. "
+                    f"{self._file.path} has a record that claims to be {megabytes(length)}. "
                     f"The limit is {megabytes(MAX_DOCUMENT_BYTES)}."
                 )
             end = start + length + _CHECKSUM_BYTES
@@ -131,7 +146,14 @@ def _records(content: Content, file: EventFile) -> Iterator[tuple[bytes, int]]:
             )
             at = end
         del buffer[:at]
-    file.is_cut_off = bool(buffer)
+
+
+def _note_settings(event: bytes, file: EventFile) -> None:
+    start = event[:200]
+    file.has_hparams = file.has_hparams or b"_hparams_/" in start
+    is_a_trainers = b"args/text_summary" in start and b'"logging_strategy"' in event
+    if is_a_trainers and (found := _MAX_STEPS.search(event)):
+        file.trainers_max_steps = int(found[1])
 
 
 def _next_likely_header(buffer: bytearray, at: int) -> int:

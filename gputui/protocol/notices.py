@@ -34,6 +34,11 @@ class Topic(Name):
     """No number of a log is taken as the loss. With no loss, the run cannot pass anyway."""
     ABOUT_THE_FILE = "file", None
     """How a log was read: which of several runs it is, or that it was resumed or overwritten."""
+    LOSS_SOURCE = "loss_source", None
+    """The file that an attached process's loss is read from, or why there is none. The latest one holds."""
+    UNKNOWN_CARD = "card", None
+    """It cannot be told which card an attached process is on."""
+    PARTLY_SEEN = "partly_seen", None
     NO_INSPECTION = "inspection", None
     """The search for silent mistakes has met an error."""
     BAD_LOGGED_VALUE = "log", None

@@ -149,6 +149,8 @@ class GpuSeries(SampledSeries):
     """How many processes compute on the card."""
     OWN_PROCESSES = "own_processes", "", int
     """How many of them are known to be the workload's. In a container NVML's ids may match none."""
+    OWN_BYTES = "own_bytes", "B", int
+    """The VRAM of those, with their CUDA contexts."""
     PCIE_WIDTH = "pcie_width", "lanes", int
     ECC_ERRORS = "ecc_errors", "", int
     """Uncorrected errors since the driver was loaded."""

@@ -10,14 +10,15 @@ from pathlib import Path
 from gputui import events
 from gputui.protocol import variables
 from gputui.recorder.recorder import Recorder
-from gputui.recorder.sources import job, log
+from gputui.recorder.sources import job, log, process
 from gputui.runs.folder import RunFolder
 
 
 def main() -> None:
     folder = RunFolder(Path(sys.argv[1]))
     node, heartbeat, *lifeline = map(int, sys.argv[2:])
-    source = job if folder.meta.config.traits.runs_here else log
+    traits = folder.meta.config.traits
+    source = job if traits.runs_here else process if traits.is_anothers else log
     # A process that the command has left running may still write there.
     with tempfile.TemporaryDirectory(prefix="gputui-", ignore_cleanup_errors=True) as scratch:
         recorder = Recorder(folder, node, heartbeat, next(iter(lifeline), None), Path(scratch))

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 
 import psutil
 
@@ -14,7 +15,9 @@ _RESCAN_S = 2.0
 class Census:
     """A scan reads every process on the machine. Between scans, only the new ones are read."""
 
-    def __init__(self) -> None:
+    def __init__(self, scan: Callable[[], list[psutil.Process]] | None = None) -> None:
+        """`scan` lists the job's processes. By default they are the recorder's descendants."""
+        self._scan = scan or descendants
         self._processes: list[psutil.Process] = []
         self._all_pids: set[int] = set()
         self._scan_again_at = 0.0
@@ -22,7 +25,7 @@ class Census:
     def take(self) -> list[psutil.Process]:
         now, all_pids = time.monotonic(), set(psutil.pids())
         if now >= self._scan_again_at or self._any_is_the_jobs(all_pids - self._all_pids):
-            self._processes = descendants()
+            self._processes = self._scan()
             self._scan_again_at = now + _RESCAN_S
         else:
             self._processes = [process for process in self._processes if process.pid in all_pids]

@@ -28,7 +28,16 @@ _NON_FINITE = re.compile(rb"nan\b|inf\b")
 class Follower:
     """Reads a growing file on a thread, so that a flood of output cannot hold up the pipe or a stop."""
 
-    def __init__(self, path: Path, pattern: str | None, add: Callable[[events.Record], None]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        pattern: str | None,
+        add: Callable[[events.Record], None],
+        *,
+        has_backlog: bool = False,
+    ) -> None:
+        """With `has_backlog`, what the file holds now is of the past, and gets no time of arrival."""
+        self._has_backlog = has_backlog
         self.wants_steps = True
         self._path = path
         self._reader = LogReader(pattern)
@@ -61,7 +70,10 @@ class Follower:
                     if not self.wants_steps:
                         return
                     self._reader.feed(chunk)
-                    self._pass_on(self._reader.records(live=True))
+                    self._pass_on(self._reader.records(live=not self._has_backlog))
+                if self._has_backlog:
+                    self._has_backlog = False
+                    self._warn_of_earlier_jobs()
                 if tail.may_have_lost_lines and not has_warned:
                     has_warned = True
                     self._add(events.Notice(t=time.time(), topic=Topic.DROPPED, text=_LINES_LOST))
@@ -71,6 +83,11 @@ class Follower:
                 if ending or time.monotonic() > self._first_step_at + _PROBES_HEAD_START_S:
                     self._pass_on(self._reader.remarks("--pattern"))
                 self._ending.wait(_INTERVAL_S)
+
+    def _warn_of_earlier_jobs(self) -> None:
+        if (step := self._reader.went_back_at) is not None:
+            words = f"The log's count goes back at step {step:,}. What comes before may be an earlier job's."
+            self._add(events.Notice(t=time.time(), topic=Topic.ABOUT_THE_FILE, text=words))
 
     def _pass_on(self, records: Iterable[events.Record]) -> None:
         for record in records:

@@ -14,6 +14,7 @@ from gputui import events
 from gputui.protocol.facts import Facts
 from gputui.protocol.requests import STACK
 from gputui.protocol.stages import StageName
+from gputui.recorder.census import Census
 from gputui.recorder.follower import Follower
 from gputui.recorder.journal import Journal
 from gputui.recorder.keyboard import Keyboard
@@ -86,15 +87,30 @@ class Recorder:
     def reads_printed_steps(self) -> bool:
         return self._follower is not None and self._follower.wants_steps and self.stepped_at > -math.inf
 
-    def start_sampling(self) -> None:
+    def start_sampling(self, census: Census | None = None) -> None:
         traits = self.config.traits
         self._sampler = Sampler(
-            self.journal, self.node, health=traits.reads_card_health, expects_probe=not traits.has_worker
+            self.journal,
+            self.node,
+            census or Census(),
+            health=traits.reads_card_health,
+            expects_probe=traits.has_own_exit_code,
         )
+        if traits.is_anothers:  # It is most likely training already, and may never show a step.
+            self._sampler.training_started()
 
-    def start_reading(self, text_file: Path) -> None:
+    def stop_sampling(self) -> None:
+        if self._sampler:
+            self._sampler.close()
+
+    def start_reading(self, text_file: Path, *, has_backlog: bool = False) -> None:
         """Takes steps from a growing file, until the probe sends some."""
-        self._follower = Follower(text_file, self.config.pattern, self._add_logged)
+        self._follower = Follower(text_file, self.config.pattern, self.add_logged, has_backlog=has_backlog)
+
+    def take(self, record: events.Record) -> None:
+        """Records what the recorder has found out for a process that sends nothing."""
+        self.journal.add(record)
+        self._act_on(record)
 
     def tick(self) -> None:
         """Waits briefly for something to happen, and does all the routine work."""
@@ -135,8 +151,7 @@ class Recorder:
 
     def drain(self) -> None:
         """Stops sampling, and reads what is left in the pipe and in the file."""
-        if self._sampler:
-            self._sampler.close()
+        self.stop_sampling()
         if self.keyboard:
             self.keyboard.forget()
         while select.select([self.pipe], [], [], 0)[0]:
@@ -190,29 +205,32 @@ class Recorder:
                 self._printed.put(record)
                 continue
             self.journal.add_line(line, routine=isinstance(record, events.Routine))
-            match record:
-                case events.Steps(step=steps, come_from_the_probe=True):
-                    if self._follower and self._follower.wants_steps:
-                        self._follower.wants_steps = False
-                        self._stalls = StallWatch(self._stalls.checks, self.node, self.now)
-                    self._printed.stepped(max(steps, default=0))
-                    self._stepped(max(steps, default=0))
-                case events.Stage(name=StageName.WARMING_UP):
-                    self._stepped(0)
-                case events.Failure():
-                    self.heard_failure = True
-                case events.Account(attempt=attempt):
-                    self.last_attempt = max(self.last_attempt, attempt)
-                    self.closed_accounts[record.process] = record
-                case events.FactsRecord() if self._sampler:
-                    for uuid in record.added_to(Facts()).other_cards or ():
-                        self._sampler.follow(uuid)
-                case events.Device(kind=kind, uuid=uuid):
-                    self._stalls.checks = self.config.for_device(kind).checks
-                    if uuid and self._sampler:
-                        self._sampler.follow(uuid)
+            self._act_on(record)
 
-    def _add_logged(self, record: events.Record) -> None:
+    def _act_on(self, record: events.Record | None) -> None:
+        match record:
+            case events.Steps(step=steps, come_from_the_probe=True):
+                if self._follower and self._follower.wants_steps:
+                    self._follower.wants_steps = False
+                    self._stalls = StallWatch(self._stalls.checks, self.node, self.now)
+                self._printed.stepped(max(steps, default=0))
+                self._stepped(max(steps, default=0))
+            case events.Stage(name=StageName.WARMING_UP):
+                self._stepped(0)
+            case events.Failure():
+                self.heard_failure = True
+            case events.Account(attempt=attempt):
+                self.last_attempt = max(self.last_attempt, attempt)
+                self.closed_accounts[record.process] = record
+            case events.FactsRecord() if self._sampler:
+                for uuid in record.added_to(Facts()).other_cards or ():
+                    self._sampler.follow(uuid)
+            case events.Device(kind=kind, uuid=uuid):
+                self._stalls.checks = self.config.for_device(kind).checks
+                if uuid and self._sampler:
+                    self._sampler.follow(uuid)
+
+    def add_logged(self, record: events.Record) -> None:
         self.journal.add(record)
         if isinstance(record, events.Steps):
             self._stepped(record.step[-1])

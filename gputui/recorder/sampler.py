@@ -20,7 +20,10 @@ _SLOWEST_S = 5.0
 
 
 class Sampler:
-    def __init__(self, journal: Journal, node: int, *, health: bool, expects_probe: bool) -> None:
+    def __init__(
+        self, journal: Journal, node: int, census: Census, *, health: bool, expects_probe: bool
+    ) -> None:
+        self._census = census
         self._absence = AbsenceWatch() if expects_probe else None
         self._health = health
         self._journal = journal
@@ -80,10 +83,8 @@ class Sampler:
             self._repeat(sample, _FASTEST_S)
 
     def _sample_host(self) -> None:
-        census = Census()
-
         def sample() -> None:
-            processes = census.take()
+            processes = self._census.take()
             if reading := self._usage.read(processes):
                 self._add(reading)
             if self._absence and (notice := self._absence.look(processes)) and not self._closed:

@@ -66,6 +66,10 @@ def _proportional_bytes(processes: list[psutil.Process]) -> int | None:
             total += process.memory_full_info().pss
         except psutil.NoSuchProcess:
             continue
+        except psutil.AccessDenied:
+            if psutil.LINUX:
+                continue  # It is another user's. Counted in full, each fork would add its parent's RAM again.
+            return None
         except (psutil.Error, AttributeError):
             return None
     return total

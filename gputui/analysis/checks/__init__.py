@@ -64,6 +64,10 @@ CHECKLISTS: dict[Kind, Checklist] = {
     "log": Checklist(
         required=(command.finite,), shown=(command.finite, learning.learning, command.loss, *_LIMITS)
     ),
+    "attached": Checklist(
+        required=(command.unknown_exit, command.finite),
+        shown=(command.unknown_exit, command.finite, learning.learning, command.loss, *_LIMITS),
+    ),
 }
 
 

@@ -21,6 +21,11 @@ def exit_code(run: RunData, metrics: Metrics) -> Check | None:
     return judged("exit", ending.code == 0, f"the command {how}")
 
 
+def unknown_exit(run: RunData, metrics: Metrics) -> Check | None:
+    """A killed process leaves a log that looks healthy. So one that gputui did not start never passes."""
+    return skip("exit", "only the parent of a process can know its exit code")
+
+
 def finite(run: RunData, metrics: Metrics) -> Check | None:
     if nans.non_finite(run):
         return common.finite(run, metrics)

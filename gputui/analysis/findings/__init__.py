@@ -47,8 +47,13 @@ _FINDERS = (
 _BY_DESIGN: dict[Kind, tuple[Callable[[RunData, Metrics], Finding | None], ...]] = {
     "inference": (waiting.host_sync,),
     "card": (waiting.host_sync, waiting.launch_bound, spikes.step_spikes),
+    "attached": (waiting.launch_bound,),
 }
-"""What a kind of run does on purpose, and is not told about. These wait for the device to time it."""
+"""What a kind of run is not told about.
+
+The first two wait for the device on purpose, to time it. From outside, a process that waits for Python cannot
+be told from one that waits for data.
+"""
 _EXPLAINS = {
     "input_bound": ("launch_bound", "host_sync"),
     "grads_not_cleared": ("loss_spike",),

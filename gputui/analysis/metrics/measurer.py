@@ -149,6 +149,12 @@ class Measurer:
         ]
         return max((peak for peak in peaks if peak is not None), default=None)
 
+    def process_vram_gb(self) -> float | None:
+        """The most that NVML gave for an attached process on one card. Other runs have torch's count."""
+        cards = self._run.used_cards if self._run.traits.is_anothers else []
+        peak_bytes = _largest([card.series[GpuSeries.OWN_BYTES] for card in cards])
+        return None if peak_bytes is None else peak_bytes / GB
+
     def memory_split_gb(self) -> dict[str, float] | None:
         return memory.split_gb(self._run)
 

@@ -199,6 +199,7 @@ class Metrics:
     memory_by_line_gb: dict[str, float] | None = metric(
         "", "GB", lambda run: run.memory_profile.lines_gb if run.memory_profile else None
     )
+    process_vram_gb: float | None = metric("its VRAM", "GB", lambda run: run.process_vram_gb())
     peak_ram_gb: float | None = metric(
         "peak RAM",
         "GB",

@@ -1,1 +1,1 @@
-"""What can be recorded, one file for each: a job that gputui starts, and a log."""
+"""What can be recorded, one file for each: a job that gputui starts, a process that it did not, and a log."""

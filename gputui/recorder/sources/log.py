@@ -1,46 +1,28 @@
 """Recording a log or a metrics file: all at once, or as it grows."""
 
-import codecs
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 from gputui import events
 from gputui.config.secrets import masked_text
-from gputui.encodings import encoding_of
 from gputui.errors import UsageError
 from gputui.logs import endings, files, search
 from gputui.protocol.notices import Topic
 from gputui.recorder.journal import Journal
+from gputui.recorder.output_copy import OutputCopy
 from gputui.recorder.recorder import Recorder
 from gputui.runs.folder import RunFolder
-from gputui.runs.rotation import RotatingTail
 from gputui.runs.tail import end_of
 
 _KEPT_OUTPUT_CHARS = 1_000_000
 _OVERWRITTEN = "The file was truncated or overwritten. What it has held since follows the earlier steps."
 
 
-class _Copy:
-    """Copies what a log gains to the run's output, which so keeps the lines that a rotation takes away."""
-
-    def __init__(self, path: Path, folder: RunFolder) -> None:
-        self.tail = RotatingTail(path, backlog_bytes=endings.TAIL_BYTES)
-        self._output_path = folder.output_path()
-        self._decoder: codecs.IncrementalDecoder | None = None
-
-    def catch_up(self, *, is_last: bool = False) -> None:
-        for chunk in self.tail.chunks(is_last=is_last):
-            self._decoder = self._decoder or codecs.getincrementaldecoder(encoding_of(chunk))("replace")
-            # The journal reports a full disk.
-            with suppress(OSError), self._output_path.open("ab") as output:
-                output.write(self._decoder.decode(chunk).encode())
-
-
 def record(recorder: Recorder) -> None:
     """Follows the file until the run is stopped or removed."""
     folder, config = recorder.folder, recorder.folder.meta.config
-    copy, has_warned = _Copy(Path(config.file or ""), folder), False
+    copy, has_warned = OutputCopy(Path(config.file or ""), folder), False
     recorder.start_reading(Path(config.file or ""))
     with closing(copy.tail):
         while not recorder.stop.asked and folder.meta_path.exists():
@@ -54,7 +36,7 @@ def record(recorder: Recorder) -> None:
         recorder.drain()
         copy.catch_up(is_last=True)
     text = end_of(folder.output_path(), endings.TAIL_BYTES).decode(errors="replace")
-    _conclude(recorder.journal, endings.read(text, config.pattern), stopped=True)
+    conclude(recorder.journal, endings.read(text, config.pattern), stopped=True)
 
 
 def import_into(folder: RunFolder, log: files.Log | None = None, loss: str | None = None) -> None:
@@ -77,7 +59,7 @@ def import_into(folder: RunFolder, log: files.Log | None = None, loss: str | Non
     if ending == endings.LastWords() and outcome.cut_short:
         journal.add(files.notice(Topic.CUT_SHORT, outcome.cut_short))
     folder.output_path().write_text(outcome.last_text[-_KEPT_OUTPUT_CHARS:], encoding="utf-8", newline="")
-    _conclude(journal, ending, stopped=False)
+    conclude(journal, ending, stopped=False)
     journal.flush()
     if journal.problem:
         raise UsageError(f"Cannot write a run in {folder.path}: {journal.problem}.")
@@ -90,7 +72,7 @@ def add_notice(folder: RunFolder, topic: Topic, text: str) -> None:
     journal.flush()
 
 
-def _conclude(journal: Journal, ending: endings.LastWords, *, stopped: bool) -> None:
+def conclude(journal: Journal, ending: endings.LastWords, *, stopped: bool) -> None:
     """Records how the log says that the job ended."""
     if ending.failure:
         journal.add(ending.failure)

@@ -14,6 +14,10 @@ _MOST_COMMAND_LINES = 3
 def facts(verdict: Verdict, *, in_full: bool = False) -> list[tuple[str, str]]:
     """The label and the text of all that is known. A built-in workload runs none of the user's code."""
     source, digits = verdict.source, None if in_full else _COMMIT_DIGITS
+    if process := verdict.config.process:
+        whose = f"{process.pid}, of {process.user}" if process.user else str(process.pid)
+        seen = {"command": shlex.join(process.command), "process": whose, "folder": process.cwd}
+        return [(label, value) for label, value in seen.items() if value]
     if verdict.config.file:
         return [("file", verdict.config.file)]
     if verdict.config.has_built_in_workload:
@@ -38,6 +42,8 @@ def summary(verdict: Verdict, cells: int, *, whole_command: bool = True) -> list
         lines[-1] = fit(lines[-1], cells - 2) + muted(" …")
     if speedups := known.get("speed-ups"):
         lines += hanging(muted("  with "), text(f"--speedups {speedups}"), cells)
+    if process := known.get("process"):
+        lines += hanging(muted("  as "), muted(f"process {process}"), cells)
     if folder := known.get("folder"):
         commit = f" at commit {known['commit']}" if "commit" in known else ""
         room = max(cells - len(commit) - len("  in "), 12)

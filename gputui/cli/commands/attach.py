@@ -1,0 +1,52 @@
+"""`gputui attach`."""
+
+from pathlib import Path
+
+import click
+
+from gputui.cli import options
+
+
+@click.command()
+@click.argument("pid", type=click.IntRange(1))
+@click.option(
+    "--log",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="The log or event file that has its loss, if that is not found.",
+)
+@options.pattern_option
+@options.notify_option
+@options.set_option
+@options.name_option
+@options.headless_option
+@options.detach_option
+@options.json_option
+def attach(
+    pid: int,
+    log: Path | None,
+    pattern: str | None,
+    notify: str | None,
+    assignments: tuple[str, ...],
+    name: str | None,
+    headless: bool,
+    detach: bool,
+    as_json: bool,
+) -> int:
+    """Watch a process that is already running.
+
+    It shows its card, its CPU and its RAM, and the loss in the log or event file that it writes. Nothing is
+    injected and no signal is sent: a stop ends only the watching.
+    """
+    from msgspec.structs import replace
+
+    from gputui.cli.watch import start_and_watch
+    from gputui.config.resolve import for_process
+    from gputui.logs.content import check_readable
+    from gputui.recorder.attached.target import describe
+    from gputui.recorder.launch import Placement
+
+    if log:
+        check_readable(log)
+    config = replace(for_process(describe(pid), log, pattern, options.changes(assignments)), notify=notify)
+    return start_and_watch(config, Placement(name), headless=headless, detach=detach, as_json=as_json)

@@ -1,0 +1,81 @@
+"""Which process is meant, and whether it is still there."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from gputui.config.run_config import Attached
+from gputui.config.secrets import masked
+from gputui.errors import UsageError
+from gputui.hardware.jobs import owner_of
+from gputui.recorder.processes import alive
+
+_SAME_START_S = 1.5
+"""A start time counts from the time of the boot, which moves a little as the clock is set."""
+
+
+def describe(pid: int, started: float | None = None) -> Attached:
+    """Raises UsageError if there is no such process. With `started`, a later one with its id is none."""
+    try:
+        process = psutil.Process(_process_of_thread(pid))
+        owner = owner_of(process)
+        is_there = bool(alive([process])) and (started is None or _is_the_same(process, started))
+    except psutil.AccessDenied:
+        raise UsageError(f"The system hides process {pid} from you. Attach as its user.") from None
+    except (psutil.Error, OverflowError):
+        is_there = False
+    if not is_there:
+        raise UsageError(
+            f"There is no process {pid}. It may have ended. In a container, nvidia-smi shows the host's ids: "
+            "the home screen of `gputui` lists the container's own."
+        )
+    if owner.pid == os.getpid():
+        raise UsageError(f"Process {pid} is gputui itself.")
+    cwd = None
+    with suppress(psutil.Error):
+        cwd = os.fsencode(process.cwd()).decode(errors="replace")
+    return Attached(owner.pid, owner.started, owner.user, masked(owner.command), cwd)
+
+
+def find(attached: Attached) -> psutil.Process | None:
+    """None once it has ended, even if another process has its id by now."""
+    with suppress(psutil.Error):
+        process = psutil.Process(attached.pid)
+        if alive([process]) and _is_the_same(process, attached.started):
+            return process
+    return None
+
+
+def family_of(process: psutil.Process) -> list[psutil.Process]:
+    """It and its descendants, but for this recorder, which is one of those if it watches a shell."""
+    with suppress(psutil.Error):
+        return [one for one in [process, *process.children(recursive=True)] if one.pid != os.getpid()]
+    return []
+
+
+def fellow_ranks(process: psutil.Process) -> list[psutil.Process]:
+    """The other ranks of its torchrun. Often only rank 0 logs."""
+    with suppress(psutil.Error):
+        if "TORCHELASTIC_RUN_ID" in process.environ() and (launcher := process.parent()):
+            return [one for one in launcher.children() if one != process]
+    return []
+
+
+def status_field(pid: int, name: str) -> list[str]:
+    """The words of a line in Linux's description of a process, or none."""
+    with suppress(OSError):
+        for line in Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines():
+            if line.startswith(f"{name}:"):
+                return line.split()[1:]
+    return []
+
+
+def _process_of_thread(pid: int) -> int:
+    """htop lists threads under ids of their own."""
+    return int(next(iter(status_field(pid, "Tgid")), pid))
+
+
+def _is_the_same(process: psutil.Process, started: float) -> bool:
+    return bool(abs(process.create_time() - started) < _SAME_START_S)
