@@ -80,10 +80,7 @@ LIGHT = _theme("gputui-light", _LIGHT, "#fbfcfe", "#edf0f6", "#d6e4f3")
 
 @cache
 def style(ink: str, bold: bool, dark: bool) -> Style:
-    name, _, fill = ink.partition("-")
-    color = Color.parse((_DARK if dark else _LIGHT)[name])
-    if fill:
-        color = color.blend(Color.parse(str((DARK if dark else LIGHT).background)), 0.55)
+    color = Color.parse((_DARK if dark else _LIGHT)[ink])
     return Style(color=color.rich_color, bold=bold or None)
 
 

@@ -11,8 +11,12 @@ from hypothesis import strategies as st
 from gputui import units
 from gputui.data.series import Series
 from gputui.report.charts import axes, chart
+from gputui.report.panels import machine
+from gputui.report.panels.panel import View
 from gputui.report.text import lines
 from gputui.runs.output import Output
+from gputui.runs.run import Run
+from support.recordings import recording
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, suppress_health_check=list(HealthCheck))
 
@@ -39,9 +43,7 @@ def drawn(values, columns=60, rows=12, smooth=False, **options):
 )
 @pytest.mark.filterwarnings("error")
 def test_any_series_draws_at_any_size(values, columns, rows, log, smooth, limit):
-    picture = drawn(
-        values, columns, rows, smooth, log=log, cursor=1, fill=True, limit=limit and (limit, "limit")
-    )
+    picture = drawn(values, columns, rows, smooth, log=log, cursor=1, limit=limit and (limit, "limit"))
     assert len(picture) == rows
     assert all(lines.width(line) <= columns for line in picture)
 
@@ -129,3 +131,10 @@ def test_output_is_shown_as_plain_text(tmp_path):
         file.write(b"\xa9")
     output.refresh()
     assert output.lines == ["[rank0] [/b]", "99%", "\ufffd café"]
+
+
+def test_a_flat_line_has_nothing_under_it():
+    run = Run(recording("gpu-check"))
+    vram = machine.memory(run, run.verdict().metrics, View()).chart
+    rows = [lines.unstyled(line) for line in chart.draw(vram, 40, 16)]
+    assert sum(bool(re.search("[⠁-⣿]", row)) for row in rows) <= len(vram.curves)

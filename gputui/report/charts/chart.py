@@ -11,7 +11,6 @@ from gputui.report.text.lines import Line, Span, gap
 
 MARKERS = ("braille", "·", "+", "o", "*", "#", "~", "=")
 """What tells curves apart where there is no colour."""
-_BLANK = Span(" ")
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,6 @@ class Chart:
     include: tuple[float, ...] = ()
     """Values that a linear axis must reach, such as 0."""
     log: bool = False
-    fill: bool = False
     limit: tuple[float, str] | None = None
     cursor: float | None = None
     point: tuple[float, float, str] | None = None
@@ -71,8 +69,6 @@ def draw(chart: Chart, columns: int, rows: int) -> list[Line]:
     if chart.cursor is not None and (column := x_axis.cell(chart.cursor, width)) is not None:
         for row in grid:
             row[column] = Span(row[column].text.strip() or "┊", bold=True)
-    if chart.fill and strokes:
-        _fill_under(grid, strokes[0])
     if chart.point:
         x, y, ink = chart.point
         column, level = x_axis.cell(x, width), y_axis.cell(y, height)
@@ -131,14 +127,6 @@ def _draw_limit(grid: list[list[Span]], dot: int | None, labels: tuple[str, ...]
             row[column] = Span(label[column - start], "warn")
         elif cell.text == " ":
             row[column] = Span("⡀⠄⠂⠁"[dot % 4], "warn")
-
-
-def _fill_under(grid: list[list[Span]], stroke: canvas.Stroke) -> None:
-    for column in range(len(grid[0])):
-        drawn = [index for index, row in enumerate(grid) if row[column].ink == stroke.ink]
-        for row in grid[: min(drawn, default=0)]:
-            if row[column] == _BLANK:
-                row[column] = Span("⢕", f"{stroke.ink}-fill")
 
 
 def _merged(cells: list[Span]) -> Line:

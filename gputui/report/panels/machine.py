@@ -61,15 +61,8 @@ class Timeline:
         cursor = None if moment is None else moment - origin
         return cls(origin, (0, end - origin), moment or (end if finished else None), cursor)
 
-    def chart(self, curves: list[Curve], include: tuple[float, ...], view: View) -> Chart:
-        return Chart(
-            curves=curves,
-            x_range=self.x_range,
-            seconds=True,
-            include=include,
-            fill=view.color,
-            cursor=self.cursor,
-        )
+    def chart(self, curves: list[Curve], include: tuple[float, ...]) -> Chart:
+        return Chart(curves=curves, x_range=self.x_range, seconds=True, include=include, cursor=self.cursor)
 
 
 def memory(run: RunData, metrics: Metrics, view: View) -> Panel:
@@ -90,7 +83,7 @@ def memory(run: RunData, metrics: Metrics, view: View) -> Panel:
         curves.append(view.curve(used, len(curves), "s5", shift=timeline.origin, scale=1 / GB))
     total_gb = _gb((card.info.memory_bytes if card else None) or (device.memory_bytes if device else None))
     limit = run.config.checks.max_peak_mem_gb
-    chart = timeline.chart(curves, (0,), view)
+    chart = timeline.chart(curves, (0,))
     panel = Panel(
         name="VRAM",
         readings=[_share(legend[0][3], total_gb), muted(f"limit {limit:g}") if limit is not None else []],
@@ -136,7 +129,7 @@ def utilization(run: RunData, metrics: Metrics, view: View) -> Panel:
     return Panel(
         name="GPU" if len(run.cards) == 1 else f"GPU {card.info.index}",
         readings=readings,
-        chart=replace(timeline.chart(curves, (0, 100), view), fill=view.color and len(shown) == 1),
+        chart=timeline.chart(curves, (0, 100)),
         caption=vitals + legend,
         short_caption=vitals,
     )
@@ -178,7 +171,7 @@ def _ram(run: RunData, timeline: Timeline, view: View) -> Panel:
     return Panel(
         name="RAM",
         readings=[_share(_gb(series.at(timeline.moment)), _gb(host.ram_bytes if host else None))],
-        chart=timeline.chart([view.curve(series, 0, "s4", shift=timeline.origin, scale=1 / GB)], (0,), view),
+        chart=timeline.chart([view.curve(series, 0, "s4", shift=timeline.origin, scale=1 / GB)], (0,)),
         caption=[muted(f"No VRAM: {_why_no_gpu(run)}")],
     )
 
@@ -191,7 +184,7 @@ def _cpu(run: RunData, timeline: Timeline, view: View) -> Panel:
     return Panel(
         name="CPU",
         readings=[strong(_whole(series.at(timeline.moment), "%")) + cores],
-        chart=timeline.chart([view.curve(series, 0, "s3", shift=timeline.origin)], (0, 100), view),
+        chart=timeline.chart([view.curve(series, 0, "s3", shift=timeline.origin)], (0, 100)),
         caption=[muted(f"No GPU chart: {_why_no_gpu(run)}")],
     )
 

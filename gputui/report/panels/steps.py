@@ -120,7 +120,6 @@ def step_time(run: RunData, metrics: Metrics, view: View, name: str = "Step time
             x_range=step_range(run),
             include=(0,),
             log=view.log,
-            fill=view.color,
             cursor=view.cursor,
         ),
         split=bar.parts,

@@ -32,7 +32,6 @@ def throughput(run: RunData, metrics: Metrics, view: View) -> Panel:
             x_range=step_range(run),
             include=(0,),
             log=view.log,
-            fill=view.color,
             cursor=view.cursor,
         ),
         caption=[

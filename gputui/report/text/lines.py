@@ -13,7 +13,7 @@ SERIES_INKS = ("s1", "s2", "s3", "s4", "s5", "s6", "s7", "s8")
 class Span(NamedTuple):
     text: str
     ink: str = "text"
-    """text, muted, faint, accent, good, warn, bad, one of SERIES_INKS, or one of those plus "-fill"."""
+    """text, muted, faint, accent, good, warn, bad, or one of SERIES_INKS."""
     bold: bool = False
 
 
