@@ -90,6 +90,11 @@ class Comparison(Struct, frozen=True, kw_only=True):
         return [*(self.ranking.notes if self.ranking else []), *self.notes]
 
     @property
+    def lacks_an_error_bar(self) -> bool:
+        """Whether some speed is compared with one run a side, so that repeats would add to it."""
+        return any(map(_lacks_an_error_bar, self.groups))
+
+    @property
     def baseline(self) -> int:
         return next(index for index, row in enumerate(self.groups) if row.outcome == "baseline")
 
@@ -204,7 +209,7 @@ def _notes(
     groups: Sequence[Group], rows: list[GroupResult], baseline: int, runs: Sequence[RunData]
 ) -> list[str]:
     notes = []
-    if any(row.outcome != "baseline" and row.speedup and row.interval is None for row in rows):
+    if any(map(_lacks_an_error_bar, rows)):
         notes.append("With one run a side there is no error bar, and identical runs can differ by 15%.")
     if len({bool(group.typical.metrics.profile_ms) for group in groups}) > 1:
         notes.append("Only some runs were profiled, and on a GPU that slows their later steps.")
@@ -224,6 +229,10 @@ def _notes(
             if step is not None:
                 notes.append(f"The loss of {row.label} parts from the baseline's at step {step:,}.")
     return notes
+
+
+def _lacks_an_error_bar(row: GroupResult) -> bool:
+    return row.outcome != "baseline" and row.speedup is not None and row.interval is None
 
 
 def _other_size(verdict: Verdict, baseline: Verdict) -> str | None:

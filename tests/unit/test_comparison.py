@@ -7,13 +7,17 @@ import pytest
 from scipy import stats as reference
 
 from gputui.analysis import statistics
-from gputui.analysis.comparison import compare
+from gputui.analysis.comparison import Group, compare
 from gputui.analysis.judge import judge
 from gputui.analysis.same_work import why_other_work
 from gputui.config.presets import load, of_command
 from gputui.config.resolve import resolve
 from gputui.config.run_config import Baseline, Sample
 from gputui.errors import UsageError
+from gputui.report.export.markdown import comparison_text
+from gputui.report.panels.panel import View
+from gputui.report.text.terminal import as_text
+from gputui.report.views.comparison import as_lines
 from gputui.runs.references import baseline_of, grouped, typical_runs
 from gputui.runs.run import Run
 from support.recordings import both, check_statuses, command, recording, replacing, rewriting, steps, written
@@ -41,6 +45,26 @@ def test_a_larger_batch_with_a_longer_step_is_ahead_and_one_run_has_no_error_bar
     assert list(comparison.differences) == ["torch"]
     assert len(comparison.notes) == 1
     assert "no error bar" in comparison.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("repeats", "sentence"),
+    [
+        ([1, 1], "Speed is by throughput."),
+        ([3, 3], "Speed is by throughput, with its 95% interval."),
+        ([1, 1, 3], "Speed is by throughput, with its 95% interval where there are repeats."),
+    ],
+)
+def test_an_interval_is_named_only_where_one_is_shown(repeats, sentence):
+    verdicts = [Run(recording(f"hrm-baseline-{number}")).verdict() for number in (1, 2, 3)]
+    comparison = compare([Group(f"g{index}", verdicts[:count]) for index, count in enumerate(repeats)])
+    assert sentence in as_text(as_lines(comparison, 200, View()))
+    assert sentence in comparison_text(comparison)
+
+
+def test_repeats_are_not_offered_for_speeds_that_cannot_be_compared():
+    assert compared(recording(), recording()).lacks_an_error_bar
+    assert not compared(recording(), recording("tiny-gpt")).lacks_an_error_bar
 
 
 def test_samples_that_were_counted_from_the_inputs_do_not_fool_the_gate():

@@ -63,8 +63,16 @@ def row_order(comparison: Comparison) -> list[int]:
     return ranking.order if ranking and ranking.was_asked_for else list(range(len(comparison.groups)))
 
 
+def speed_measure(comparison: Comparison) -> str:
+    """What the column of speeds is measured by. It names an interval only if the column shows one."""
+    if not any(row.interval for row in comparison.groups):
+        return comparison.judged_on
+    where = " where there are repeats" if comparison.lacks_an_error_bar else ""
+    return f"{comparison.judged_on}, with its 95% interval{where}"
+
+
 def method(comparison: Comparison) -> str:
-    speed, ranking = f"Speed is by {comparison.judged_on}, with its 95% interval.", comparison.ranking
+    speed, ranking = f"Speed is by {speed_measure(comparison)}.", comparison.ranking
     if ranking is None:
         return speed
     goal = ranking.goal

@@ -148,7 +148,7 @@ class CompareScreen(Page):
             muted(f"by {'time' if self._by_time else 'step'}"),
             text("the code differs", "warn") if same_code.differences(verdicts_of(self._groups)) else [],
             muted(f"{ranking.goal.direction} {ranking.goal.name} is best") if ranking else [],
-            muted(f"speed is by {self.comparison.judged_on}, with its 95% interval"),
+            muted(f"speed is by {report.speed_measure(self.comparison)}"),
         ]
         return [fit_parts(parts, cells)]
 
@@ -156,6 +156,6 @@ class CompareScreen(Page):
         comparison = self.comparison
         lines = [*report.figures(comparison, cells, self._view), [], *report.differences(comparison, cells)]
         lines += report.notes(comparison, cells)
-        if any(row.interval is None and row.outcome != "baseline" for row in comparison.groups):
+        if comparison.lacks_an_error_bar:
             lines.append(strong("r", "accent") + muted(f" runs each {REPEATS} times, for error bars."))
         return lines
