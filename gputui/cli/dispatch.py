@@ -1,4 +1,4 @@
-"""All commands, and how their errors reach the user."""
+"""Running a command, and how its errors reach the user."""
 
 import os
 import signal
@@ -6,44 +6,10 @@ import sys
 
 import click
 
-from gputui.cli.commands import (
-    compare,
-    completion,
-    doctor,
-    export,
-    fit,
-    presets,
-    profile,
-    rm,
-    root,
-    run,
-    runs,
-    show,
-    stop,
-    sweep,
-    tune,
-)
-from gputui.cli.commands.open import open_file
+from gputui.cli.commands.root import gputui
 from gputui.errors import UsageError
 
-for _command in (
-    compare.compare,
-    completion.completion,
-    fit.fit,
-    sweep.sweep,
-    tune.tune,
-    doctor.doctor,
-    export.export,
-    presets.presets,
-    profile.profile,
-    rm.rm,
-    run.run,
-    open_file,
-    runs.runs,
-    show.show,
-    stop.stop,
-):
-    root.gputui.add_command(_command)
+gputui.add_listed_commands()
 
 
 def _arguments() -> list[str]:
@@ -55,7 +21,7 @@ def _arguments() -> list[str]:
 
 def dispatch() -> None:
     try:
-        sys.exit(root.gputui.main(_arguments(), prog_name="gputui", standalone_mode=False))
+        sys.exit(gputui.main(_arguments(), prog_name="gputui", standalone_mode=False))
     except BrokenPipeError:
         os._exit(128 + signal.SIGPIPE)
     except (UsageError, click.ClickException, OSError, UnicodeError) as error:

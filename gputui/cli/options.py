@@ -31,7 +31,8 @@ markdown_option = click.option("--markdown", is_flag=True, help="Print the compa
 profile_option = click.option(
     "--profile",
     type=click.Choice(PROFILE_KINDS),
-    help="Profile a few steps, or trace the first NaN or the VRAM.",
+    metavar="KIND",
+    help="Profile by torch, python or nvtx, or trace nan or memory.",
 )
 name_option = click.option("--name", metavar="TEXT", help="A name for the run.")
 by_option = click.option(

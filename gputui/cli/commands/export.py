@@ -5,16 +5,21 @@ import sys
 import click
 
 from gputui.cli import completers
+from gputui.cli.help import GroupedCommand
 from gputui.errors import UsageError
 
+_FORMATS = ("csv", "markdown", "text", "html", "tensorboard", "mlflow", "wandb")
 
-@click.command()
+
+@click.command(cls=GroupedCommand)
 @click.argument("reference", metavar="RUN", shell_complete=completers.runs)
 @click.option(
     "--to",
     "kind",
     required=True,
-    type=click.Choice(["csv", "markdown", "text", "html", "tensorboard", "mlflow", "wandb"]),
+    type=click.Choice(_FORMATS),
+    metavar="FORMAT",
+    help=f"One of {', '.join(_FORMATS)}.",
 )
 @click.option(
     "-o", "--output", type=click.Path(), help="A file, by default stdout; or a tracker's folder or URI."

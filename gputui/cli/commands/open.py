@@ -5,10 +5,11 @@ from pathlib import Path
 import click
 
 from gputui.cli import options
+from gputui.cli.help import GroupedCommand
 from gputui.errors import UsageError
 
 
-@click.command("open")
+@click.command("open", cls=GroupedCommand)
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--follow", is_flag=True, help="Go on reading as the file grows, until stopped.")
 @click.option("--run", "only", metavar="NAME", help="Of several runs in it, read only this one.")

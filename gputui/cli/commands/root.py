@@ -4,12 +4,18 @@ import click
 
 from gputui import __version__
 from gputui.cli import completers, options
+from gputui.cli.help import RootCommand
 from gputui.errors import UsageError
 
 
-@click.group(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=RootCommand, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.option(
-    "--preset", metavar="NAME_OR_FILE", shell_complete=completers.presets, help="Start this preset at once."
+    "--preset",
+    metavar="P",
+    shell_complete=completers.presets,
+    help="Start this preset, or YAML file, at once.",
 )
 @options.preset_options
 @options.gate_options

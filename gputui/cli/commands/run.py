@@ -3,9 +3,10 @@
 import click
 
 from gputui.cli import completers, options
+from gputui.cli.help import GroupedCommand
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(cls=GroupedCommand, context_settings={"allow_interspersed_args": False})
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
 @options.set_option
 @click.option("--steps", metavar="N", help="How many steps to expect, for the progress bar.")

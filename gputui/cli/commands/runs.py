@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING
 import click
 
 from gputui.cli import options
+from gputui.cli.help import GroupedCommand
 
 if TYPE_CHECKING:
     from gputui.analysis.goals import Goal
     from gputui.analysis.verdict import Verdict
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @click.argument("words", metavar="[WORD...]", nargs=-1)
 @click.option("--filter", "filters", multiple=True, metavar="WORDS", help="The same as giving the words.")
 @click.option("-n", "--limit", type=click.IntRange(1, 10**9), metavar="N", help="List only the first N.")

@@ -6,6 +6,7 @@ import time
 import click
 
 from gputui.cli import completers, options
+from gputui.cli.help import GroupedCommand
 from gputui.errors import UsageError
 
 _KILLING_TAKES_S = 120
@@ -13,7 +14,7 @@ _KILLING_TAKES_S = 120
 _QUIET_S = 0.5
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @click.argument("reference", metavar="RUN", shell_complete=completers.runs)
 @click.option(
     "--grace",

@@ -3,10 +3,11 @@
 import click
 
 from gputui.cli import completers, options
+from gputui.cli.help import GroupedCommand
 from gputui.errors import UsageError
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(cls=GroupedCommand, context_settings={"allow_interspersed_args": False})
 @click.argument("command", metavar="[-- COMMAND...]", nargs=-1)
 @click.option(
     "--preset",
