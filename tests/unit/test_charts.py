@@ -138,3 +138,17 @@ def test_a_flat_line_has_nothing_under_it():
     vram = machine.memory(run, run.verdict().metrics, View()).chart
     rows = [lines.unstyled(line) for line in chart.draw(vram, 40, 16)]
     assert sum(bool(re.search("[⠁-⣿]", row)) for row in rows) <= len(vram.curves)
+
+
+@pytest.mark.parametrize(
+    ("words", "cells", "shown"),
+    [
+        ("loss 4.91 at last", 9, "loss …"),
+        ("loss 4.91 at last", 10, "loss 4.91…"),
+        ("lr 1.5e-4", 7, "lr …"),
+        ("rate 12.5k a second", 10, "rate …"),
+        ("run-20240101", 8, "run-202…"),
+    ],
+)
+def test_a_line_is_never_cut_inside_a_number(words, cells, shown):
+    assert lines.unstyled(lines.fit(lines.text(words), cells)) == shown

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gputui.plaintext import plain
 
 SERIES_INKS = ("s1", "s2", "s3", "s4", "s5", "s6", "s7", "s8")
+_NUMBER_AT_THE_END = re.compile(r"(?<= )[-+]?\d[\d.,:/e+-]*$")
 
 
 class Span(NamedTuple):
@@ -53,10 +54,15 @@ def join(parts: Iterable[Line], cells: int = 2) -> Line:
 
 
 def fit(line: Line, cells: int) -> Line:
-    """Cuts a line to a width, with an ellipsis."""
+    """Cuts a line to a width, with an ellipsis. A number is never cut, as it would read as another."""
     if width(line) <= cells:
         return line
-    return [*_split(line, cells - 1)[0], Span("…", "muted")] if cells > 0 else []
+    if cells <= 0:
+        return []
+    head, tail = _split(line, cells - 1)
+    if unstyled(tail)[:1].strip() and (number := _NUMBER_AT_THE_END.search(unstyled(head))):
+        head = _split(head, width(head) - _cells(number[0]))[0]
+    return [*head, Span("…", "muted")]
 
 
 def shortened(name: str, cells: int) -> str:

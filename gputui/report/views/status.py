@@ -148,23 +148,25 @@ def header(run: RunData, verdict: Verdict, cells: int) -> Line:
 
 def progress(run: RunData) -> Line:
     """The progress line of a headless run."""
+    return join(progress_parts(run))
+
+
+def progress_parts(run: RunData) -> list[Line]:
     lead, now = run.lead, standing(run)
     if not lead.steps or run.is_stopping:
-        return join([strong(run.meta.name, "accent"), muted(stage(run))])
+        return [strong(run.meta.name, "accent"), muted(stage(run))]
     value, step_ms = loss.late(run), lead.series[StepSeries.STEP_MS].last
     validation = logged.curves(run).get(VAL_LOSS)
-    return join(
-        [
-            strong(run.meta.name, "accent"),
-            meter(now.share, 16) if now.share is not None else [],
-            text(f"step {now.steps.removeprefix('step ')}"),
-            muted(now.epoch) if now.epoch else [],
-            text(f"loss {number(value)}") if value is not None else [],
-            text(f"val {number(validation.last)}") if validation else [],
-            text(f"{number(step_ms)} ms") if step_ms is not None else [],
-            muted(now.eta) if now.eta else [],
-        ]
-    )
+    return [
+        strong(run.meta.name, "accent"),
+        meter(now.share, 16) if now.share is not None else [],
+        text(f"step {now.steps.removeprefix('step ')}"),
+        muted(now.epoch) if now.epoch else [],
+        text(f"loss {number(value)}") if value is not None else [],
+        text(f"val {number(validation.last)}") if validation else [],
+        text(f"{number(step_ms)} ms") if step_ms is not None else [],
+        muted(now.eta) if now.eta else [],
+    ]
 
 
 def check_strip(checks: list[Check], cells: int) -> Line:

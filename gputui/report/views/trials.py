@@ -14,17 +14,16 @@ from gputui.units import milliseconds, plural, quantity
 
 
 def progress(trials: Trials) -> Line:
+    return join(progress_parts(trials))
+
+
+def progress_parts(trials: Trials) -> list[Line]:
     done, total = len(trials.finished), trials.total
-    where = f"trial {done + 1}" + (f"/{total}" if total else "") if trials.current else f"{done} trials"
-    return join(
-        [
-            meter(done / total, 10) if total else [],
-            text(where),
-            status.progress(trials.current)
-            if trials.current
-            else muted("stopped" if trials.stopped else "done"),
-        ]
-    )
+    bar = meter(done / total, 10) if total else []
+    if not trials.current:
+        return [bar, text(plural(done, "trial")), muted("stopped" if trials.stopped else "done")]
+    where = f"trial {done + 1}" + (f"/{total}" if total else "")
+    return [bar, text(where), *status.progress_parts(trials.current)]
 
 
 def warning(trials: Trials) -> str | None:
