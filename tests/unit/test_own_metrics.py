@@ -490,6 +490,11 @@ def test_only_a_positive_loss_changes_by_a_percentage(first, last, change):
     assert readings_of(panels.loss, run)[-1] == change
 
 
+def test_a_change_that_rounds_to_nothing_gets_no_arrow():
+    run = new_run(loss=lambda step: 1.012 if step < 50 else 1.011)
+    assert readings_of(panels.loss, run) == ["1.01", ""]
+
+
 @pytest.mark.parametrize(
     ("last_ms", "readings"),
     [(15, ["15.0 ms", "median 14.0", "p95 14.0"]), (1690, ["1.69 s", "median 14.0 ms", "p95 14.0 ms"])],

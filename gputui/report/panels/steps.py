@@ -77,7 +77,7 @@ def _change(run: RunData, value: float | None) -> Line:
     arrow, ink = ("▼", "good") if drop_pct > 0 else ("▲", "warn")
     # A percentage says nothing about a loss that can be negative, such as a policy's.
     amount = f"from {number(early)}" if min(early, value) < 0 else percent(abs(drop_pct))
-    return text(f"{arrow} {amount}", ink)
+    return [] if amount == percent(0) else text(f"{arrow} {amount}", ink)
 
 
 def _at(series: Series, view: View) -> float | None:
