@@ -18,6 +18,12 @@ from gputui.units import age, count, milliseconds, number, quantity
 
 RUN_COLUMNS = ("id", "name", "status", "steps", "step", "loss", "VRAM", "age")
 _GOAL_COLUMN = RUN_COLUMNS.index("loss") + 1
+_FIRST_TO_GO = ("VRAM", "steps", "age", "step", "loss")
+_COLUMNS_OF_ORDERS = {"step time": "step"}
+"""Where an order is not named as its column is."""
+_NAME_CELLS = 14
+"""Columns are left out until this much of each name shows."""
+_LEAST_NAME_CELLS = 8
 _LONGEST_HEADING = 16
 _SHORT_COMMIT = 7
 ORDERS: dict[str, Callable[[Verdict], Any]] = {
@@ -44,21 +50,38 @@ def run_cells(verdict: Verdict) -> list[Line]:
     ]
 
 
-def runs(verdicts: list[Verdict], cells: int, *, heads: bool = True, by: Goal | None = None) -> list[Line]:
-    """A table of runs. The names get the room that the other columns leave."""
-    rows = [[*map(muted, RUN_COLUMNS)], *(run_cells(verdict) for verdict in verdicts)]
+def runs(
+    verdicts: list[Verdict], cells: int, *, heads: bool = True, by: Goal | None = None, order: str = ""
+) -> list[Line]:
+    """A table of runs. The names get the room that the other columns leave.
+
+    Where that is too little, whole columns are left out, but not the one of the `order` that they are in.
+    """
+    rows = [run_cells(verdict) for verdict in verdicts]
+    columns = {name: [muted(name), *(row[index] for row in rows)] for index, name in enumerate(RUN_COLUMNS)}
+    names = list(RUN_COLUMNS)
     if goal := by or (goals.default(verdicts) if heads else None):
-        column = [fit(muted(goal.name), _LONGEST_HEADING), *(_goal_cell(v, goal) for v in verdicts)]
-        for row, cell in zip(rows, column, strict=True):
-            # The loss that ranks is not that of the last batch, and takes its place.
-            row[_GOAL_COLUMN - (goal.name == goals.LOSS) : _GOAL_COLUMN] = [cell]
+        columns["goal"] = [fit(muted(goal.name), _LONGEST_HEADING), *(_goal_cell(v, goal) for v in verdicts)]
+        # The loss that ranks is not that of the last batch, and takes its place.
+        names[_GOAL_COLUMN - (goal.name == goals.LOSS) : _GOAL_COLUMN] = ["goal"]
         if not any(verdict.metrics.peak_mem_gb for verdict in verdicts):
-            rows = [[*row[:-2], row[-1]] for row in rows]  # Makes room, by leaving out an empty VRAM.
-    rows = rows if heads else rows[1:]
-    others = sum(max(map(width, column)) + 2 for i, column in enumerate(zip(*rows, strict=True)) if i != 1)
-    for row in rows:
-        row[1] = fit(row[1], max(cells - others, 8))
-    return table(rows, cells, "lll".ljust(len(rows[0]) if rows else 0, "r"), wrap_last=False)
+            names.remove("VRAM")  # Makes room, by leaving out an empty column.
+    shown = {name: columns[name] if heads else columns[name][1:] for name in names}
+    wanted = min(max(map(width, shown["name"]), default=0), _NAME_CELLS)
+    for name in _FIRST_TO_GO:
+        if _room_for_names(shown, cells) < wanted and name != _COLUMNS_OF_ORDERS.get(order, order):
+            shown.pop(name, None)
+    room = max(_room_for_names(shown, cells), _LEAST_NAME_CELLS)
+    shown["name"] = [fit(cell, room) for cell in shown["name"]]
+    return table(
+        list(zip(*shown.values(), strict=True)), cells, "lll".ljust(len(shown), "r"), wrap_last=False
+    )
+
+
+def _room_for_names(columns: dict[str, list[Line]], cells: int) -> int:
+    return cells - sum(
+        max(map(width, column), default=0) + 2 for name, column in columns.items() if name != "name"
+    )
 
 
 def _goal_cell(verdict: Verdict, goal: Goal) -> Line:
