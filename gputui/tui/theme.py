@@ -63,8 +63,6 @@ def _theme(name: str, inks: dict[str, str], background: str, surface: str, panel
         panel=panel,
         variables={
             "border-blurred": inks["faint"],
-            "footer-background": surface,
-            "footer-description-foreground": inks["muted"],
             "block-cursor-background": panel,
             "block-cursor-foreground": inks["accent"],
             "block-cursor-blurred-background": surface,

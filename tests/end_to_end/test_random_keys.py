@@ -12,7 +12,7 @@ from gputui.recorder import launch
 from gputui.tui.app import GpuTui
 from gputui.tui.screens import verdict as verdict_screen
 from support.commands import ROOT
-from support.recordings import recording
+from support.recordings import live, recording
 from support.screens import until
 
 SEEDS = range(int(os.environ.get("RANDOM_KEY_SEEDS", 2)))
@@ -59,13 +59,6 @@ SCENES = {
 def send_at_once(app, keys):
     for key in keys:
         app.post_message(events.Key(key, SYMBOLS.get(key, key if len(key) == 1 else None)))
-
-
-def live(name):
-    """A recording that has not ended, and whose heartbeat this process holds."""
-    folder = recording(name, lambda record: record["type"] != "exit")
-    folder.claim(0)
-    return folder
 
 
 @pytest.fixture

@@ -115,7 +115,9 @@ async def test_a_on_a_verdict_asks_tunes_and_then_starts_the_real_run(monkeypatc
         await sees(pilot, "10 minutes at most")
         await pilot.press("y")
         assert "baseline" in await sees(pilot, "workers")
-        assert "The losses agree" in await sees(pilot, "faster", timeout=620)
+        screen = await sees(pilot, "faster", timeout=620)
+        assert "The losses agree" in screen
+        assert "\n  start-up  " in screen and "\n  r         starts gputui run" in screen
         assert len(store.scan()[0]) == 1
         await pilot.press("r")
         await until(pilot, lambda: len(store.scan()[0]) == 2)

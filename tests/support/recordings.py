@@ -33,6 +33,13 @@ def recording(name="qwen-smoke", edit=None, config=None):
     return RunFolder(path)
 
 
+def live(name):
+    """A recording that has not ended, and whose heartbeat this process holds."""
+    folder = recording(name, lambda record: record["type"] != "exit")
+    folder.claim(0)
+    return folder
+
+
 def records_of(name):
     return [json.loads(line) for line in (RECORDINGS / name / "events.0.jsonl").read_text().splitlines()]
 

@@ -190,10 +190,10 @@ def tried_table(result: TuneResult, cells: int) -> list[Line]:
     return table(rows, cells, "llr")
 
 
-def costs(result: TuneResult, cells: int) -> list[Line]:
-    """What the speed-ups cost, and what the proof does not cover."""
+def costs(result: TuneResult, cells: int, *more_rows: list[Line]) -> list[Line]:
+    """What the speed-ups cost, and what the proof does not cover. Further rows line up with these."""
     if not result.speedups:
-        return []
+        return table(more_rows, cells)
     rows = [("start-up", _start_up(result))]
     if result.baseline_peak_mem_gb and result.tuned_peak_mem_gb:
         rows.append(
@@ -208,7 +208,7 @@ def costs(result: TuneResult, cells: int) -> list[Line]:
     rows.append(("proof", f"{proof}A short trial cannot vouch for the final accuracy."))
     if result.out_of_time:
         rows.append(("budget", f"It ended before the search did. {_MORE_TIME}"))
-    return table([[muted(name), text(words)] for name, words in rows], cells)
+    return table([*([muted(name), text(words)] for name, words in rows), *more_rows], cells)
 
 
 def _start_up(result: TuneResult) -> str:

@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, cast
 
-from textual import events
 from textual.screen import Screen
-from textual.widgets import Footer
 
+from gputui.tui.widgets.footer import KeyFooter
 from gputui.tui.widgets.lines import Canvas
 
 if TYPE_CHECKING:
@@ -28,10 +27,6 @@ class Page(Screen[str | None]):
     def on_mount(self) -> None:
         self.app.theme_changed_signal.subscribe(self, lambda _: self.redraw())
 
-    def on_resize(self, event: events.Resize) -> None:
-        for keys in self.query(Footer):
-            keys.compact = event.size.width < 110
-
     def action_leave(self, answer: str | None = None) -> None:
         if self.is_active:
             self.dismiss(answer)
@@ -41,5 +36,5 @@ class Page(Screen[str | None]):
             canvas.redraw()
 
 
-def footer() -> Footer:
-    return Footer(show_command_palette=False, compact=True)
+def footer() -> KeyFooter:
+    return KeyFooter()

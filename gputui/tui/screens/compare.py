@@ -21,6 +21,7 @@ from gputui.report.views import comparison as report
 from gputui.report.views import profile
 from gputui.runs.references import typical_runs
 from gputui.trials.sweep import Sweep, meta_of, repeats_of
+from gputui.tui.keys import CHARTS, COMPARISON, GENERAL, grouped
 from gputui.tui.screens.base import Page, footer
 from gputui.tui.screens.dialogs import Sheet
 from gputui.tui.screens.goal import NO_GOAL, RANK, GoalDialog
@@ -32,17 +33,23 @@ REPEATS = 5
 
 class CompareScreen(Page):
     BINDINGS: ClassVar[list[BindingType]] = [
-        RANK,
-        Binding("b", "baseline", "baseline", tooltip="Make the next one the baseline"),
-        Binding("r", "repeat", "repeat", tooltip=f"Run each {REPEATS} times in turns, for error bars"),
-        Binding("x", "axis", "step/time", tooltip="Chart by step or by time"),
-        Binding("p", "operators", "operators", tooltip="Compare the profiles, operator by operator"),
-        Binding("n", "next_charts", "more", tooltip="The other two charts"),
-        Binding("1", "zoom(0)", "zoom", key_display="1-4", tooltip="Zoom to a panel, or back"),
-        *(Binding(str(index + 1), f"zoom({index})", show=False) for index in range(1, 4)),
-        Binding("l", "toggle_view('log')", "log", tooltip="Log scale"),
-        Binding("m", "toggle_view('smooth')", show=False, tooltip="Smooth the curves"),
-        Binding("escape", "back", show=False, tooltip="Drop the zoom, then go back"),
+        *grouped(
+            COMPARISON,
+            RANK,
+            Binding("b", "baseline", "baseline", tooltip="Make the next one the baseline"),
+            Binding("r", "repeat", "repeat", tooltip=f"Run each {REPEATS} times in turns, for error bars"),
+            Binding("p", "operators", "operators", tooltip="Compare the profiles, operator by operator"),
+        ),
+        *grouped(
+            CHARTS,
+            Binding("n", "next_charts", "more", tooltip="The other two charts"),
+            Binding("x", "axis", "step/time", tooltip="Chart by step or by time"),
+            Binding("1", "zoom(0)", "zoom", key_display="1-4", tooltip="Zoom to a panel, or back"),
+            *(Binding(str(index + 1), f"zoom({index})", show=False) for index in range(1, 4)),
+            Binding("l", "toggle_view('log')", "log", tooltip="Log scale"),
+            Binding("m", "toggle_view('smooth')", "smooth", tooltip="Smooth the curves"),
+        ),
+        Binding("escape", "back", "back", tooltip="Drop the zoom, then go back", group=GENERAL),
     ]
 
     def __init__(self, groups: list[Group], by: Goal | None = None) -> None:

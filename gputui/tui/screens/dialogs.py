@@ -1,6 +1,7 @@
 """Small questions, and the list of keys."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from textual import events
@@ -11,6 +12,7 @@ from textual.dom import DOMNode
 from textual.screen import ModalScreen, Screen
 
 from gputui.report.text.lines import Line, muted, strong, table, text, wrap
+from gputui.tui import keys
 from gputui.tui.screens.base import STYLES
 from gputui.tui.widgets.lines import Lines
 
@@ -58,13 +60,8 @@ class Choice(Dialog[str]):
 
 
 def bindings_of(screen: Screen[Any]) -> list[tuple[str, Binding, DOMNode]]:
-    """The keys, binding and owner of each action that applies now. Ours are those that have a tooltip."""
-    actions: dict[str, tuple[list[str], Binding, DOMNode]] = {}
-    for node, binding, enabled, _ in screen.active_bindings.values():
-        if enabled and binding.tooltip and not binding.system and node in (screen, screen.app):
-            keys = actions.setdefault(binding.action, ([], binding, node))[0]
-            keys.append(screen.app.get_key_display(binding))
-    return [(" ".join(dict.fromkeys(keys)), binding, node) for keys, binding, node in actions.values()]
+    """The keys, binding and owner of each action that applies now."""
+    return [(" ".join(one.keys), one.binding, one.node) for one in keys.explained_actions(screen)]
 
 
 class Sheet(Dialog[None]):
@@ -79,10 +76,19 @@ class Sheet(Dialog[None]):
 
     def compose(self) -> ComposeResult:
         with VerticalScroll(classes="dialog") as box:
-            box.border_title, box.border_subtitle = self._heading, "esc close"
+            box.border_title = self._heading
             yield Lines(self._source)
+
+    def on_resize(self) -> None:
+        self.call_after_refresh(self._name_the_keys)
+
+    def _name_the_keys(self) -> None:
+        for box in self.query(VerticalScroll):
+            box.border_subtitle = "↑ ↓ scroll  esc close" if box.max_scroll_y else "esc close"
 
 
 def help_for(screen: Screen[Any]) -> Sheet:
-    rows = [[strong(keys, "accent"), text(binding.tooltip)] for keys, binding, _ in bindings_of(screen)]
-    return Sheet("Keys", lambda cells: table(rows, cells, "r"))
+    actions = keys.explained_actions(screen)
+    return Sheet("Keys", partial(keys.help_lines, actions, spaced=screen.has_class("-tall"))).add_class(
+        "-help"
+    )

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from textual import events
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
+from textual.binding import BindingType
 from textual.containers import VerticalScroll
 
 from gputui.analysis.profiling import why_not_now
@@ -24,6 +24,7 @@ from gputui.runs.folder import DEFAULT_GRACE_S
 from gputui.runs.run import Run
 from gputui.tui.screens.base import Page, footer
 from gputui.tui.screens.dialogs import KILL, Choice, Sheet
+from gputui.tui.screens.live_keys import LIVE_KEYS
 from gputui.tui.screens.profile import ProfileScreen
 from gputui.tui.screens.search import MetricSearch
 from gputui.tui.screens.verdict import VerdictScreen
@@ -40,37 +41,7 @@ _SLOWEST_S = 1.5
 
 class LiveScreen(Page):
     AUTO_FOCUS = ""
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("s", "stop", "stop", tooltip="Stop the run"),
-        Binding("k", "kill", "kill", tooltip="Kill the run that is stopping"),
-        Binding("d", "detach", "detach", tooltip="Quit, and let the run go on"),
-        Binding("v", "verdict", "verdict", tooltip="Show the verdict"),
-        Binding("1", "zoom(0)", "zoom", key_display="1-4", tooltip="Zoom to a panel, or back"),
-        *(Binding(str(index + 1), f"zoom({index})", show=False) for index in range(1, MOST_PER_PAGE)),
-        Binding("left", "cursor(-1)", show=False, tooltip="Move the cursor back"),
-        Binding("right", "cursor(1)", show=False, tooltip="Move the cursor on"),
-        Binding("shift+left", "cursor(-10)", show=False, tooltip="Move the cursor far back"),
-        Binding("shift+right", "cursor(10)", show=False, tooltip="Move the cursor far on"),
-        Binding("l", "toggle_view('log')", "log", tooltip="Log scale"),
-        Binding("m", "toggle_view('smooth')", show=False, tooltip="Smooth the curves"),
-        Binding("h", "toggle_view('channels')", show=False, tooltip="Hide or show the loss channels"),
-        Binding("n", "turn_page(1)", "more", tooltip="Next page of charts"),
-        Binding("N", "turn_page(-1)", show=False, tooltip="Previous page of charts"),
-        # With priority, as for typing below.
-        Binding("slash", "search", show=False, key_display="/", priority=True, tooltip="Find a metric"),
-        Binding("o", "output", "output", tooltip="Show or hide the workload's output"),
-        # With priority, so that keys which arrive in the same burst are typed and not taken as commands.
-        Binding("i", "type", show=False, priority=True, tooltip="Type a line to the command"),
-        Binding("p", "profile('torch')", "profile", tooltip="Profile the next steps, or show the profile"),
-        Binding("y", "profile('python')", show=False, tooltip="The same for Python, with pyinstrument"),
-        Binding("f", "findings", show=False, tooltip="Show the findings in full"),
-        Binding("g", "ranks", show=False, tooltip="Hide or show the ranks and their GPUs"),
-        Binding("up", "scroll_output(-1)", show=False, tooltip="Scroll the output or the ranks up"),
-        Binding("down", "scroll_output(1)", show=False, tooltip="Scroll the output or the ranks down"),
-        Binding("pageup", "scroll_output(-10)", show=False),
-        Binding("pagedown", "scroll_output(10)", show=False),
-        Binding("escape", "back", show=False, tooltip="Drop the cursor, then the zoom, then go back"),
-    ]
+    BINDINGS: ClassVar[list[BindingType]] = LIVE_KEYS
 
     def __init__(self, run: Run) -> None:
         super().__init__()

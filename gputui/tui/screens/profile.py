@@ -14,6 +14,7 @@ from gputui.report.text.terminal import no_color
 from gputui.report.views import profile as report
 from gputui.report.views import profile_groups as groups
 from gputui.runs.run import Run
+from gputui.tui.keys import GENERAL, LIST, LOOK, RUN, grouped
 from gputui.tui.screens.base import footer
 from gputui.tui.screens.filtered import FILTER, FilteredPage
 from gputui.tui.widgets.lines import Lines
@@ -25,16 +26,25 @@ class ProfileScreen(FilteredPage):
     """Shows profiles. It answers with the kind of another profile to take, or None."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("k", "group('names')", "names", tooltip="The raw names, or back to the kinds"),
-        Binding("m", "group('modules')", "modules", tooltip="The time by module, or back to the kinds"),
-        Binding("n,tab", "next_view", "view", tooltip="Kernels, operators or Python"),
-        Binding("s", "sort", "sort", tooltip="Sort by the next column"),
-        FILTER,
-        Binding("enter,space", "fold", "open", tooltip="Open the kind, the numbered blocks or the call"),
-        Binding("g", "next_rank", "rank", tooltip="The next rank"),
-        Binding("p", "leave('torch')", "again", tooltip="Profile the next steps with torch.profiler"),
-        Binding("y", "leave('python')", "python", tooltip="Profile the next steps with pyinstrument"),
-        Binding("escape", "back", "back", tooltip="Drop the filter, then go back"),
+        *grouped(
+            LOOK,
+            Binding("n,tab", "next_view", "view", tooltip="Kernels, operators or Python"),
+            Binding("k", "group('names')", "names", tooltip="The raw names, or back to the kinds"),
+            Binding("m", "group('modules')", "modules", tooltip="The time by module, or back to the kinds"),
+            Binding("g", "next_rank", "rank", tooltip="The next rank"),
+        ),
+        *grouped(
+            LIST,
+            Binding("enter,space", "fold", "open", tooltip="Open the kind, the numbered blocks or the call"),
+            FILTER,
+            Binding("s", "sort", "sort", tooltip="Sort by the next column"),
+        ),
+        *grouped(
+            RUN,
+            Binding("p", "leave('torch')", "again", tooltip="Profile the next steps with torch.profiler"),
+            Binding("y", "leave('python')", "python", tooltip="Profile the next steps with pyinstrument"),
+        ),
+        Binding("escape", "back", "back", tooltip="Drop the filter, then go back", group=GENERAL),
     ]
 
     def __init__(self, run: Run, kind: ProfileKind = "torch") -> None:

@@ -16,6 +16,7 @@ from gputui.report.views import listings
 from gputui.runs import store
 from gputui.runs.folder import RunFolder
 from gputui.runs.history import RunList
+from gputui.tui.keys import GENERAL, LIST, RUN, grouped
 from gputui.tui.screens.ask import Ask
 from gputui.tui.screens.base import footer
 from gputui.tui.screens.dialogs import Choice
@@ -29,17 +30,27 @@ _AGES_CHANGE_S = 60
 
 class RunsScreen(FilteredPage):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "open", "open", tooltip="Open the run"),
-        Binding("space", "mark", "mark", tooltip="Mark the run, or unmark it"),
-        Binding("c", "compare", "compare", tooltip="Compare the marked runs"),
-        FILTER,
-        Binding("s", "sort", "sort", tooltip="Sort by the next column"),
-        RANK,
-        Binding("S", "reverse", show=False, tooltip="Reverse the order"),
-        Binding("n", "rename", show=False, tooltip="Rename the run"),
-        Binding("r", "again", show=False, tooltip="Run it again with the same settings"),
-        Binding("d,delete", "delete", "delete", tooltip="Delete the marked runs, or this one"),
-        Binding("escape", "back", show=False, tooltip="Drop the filter, then go back"),
+        *grouped(
+            RUN,
+            Binding("enter", "open", "open", tooltip="Open the run"),
+            Binding("space", "mark", "mark", tooltip="Mark the run, or unmark it"),
+            Binding("c", "compare", "compare", tooltip="Compare the marked runs"),
+        ),
+        *grouped(
+            LIST,
+            FILTER,
+            Binding("s", "sort", "sort", tooltip="Sort by the next column"),
+            Binding("S", "reverse", show=False, tooltip="Reverse the order"),
+            RANK,
+        ),
+        # After the list's keys, as these are the first to leave a narrow footer.
+        *grouped(
+            RUN,
+            Binding("d,delete", "delete", "delete", tooltip="Delete the marked runs, or this one"),
+            Binding("n", "rename", "rename", tooltip="Rename the run"),
+            Binding("r", "again", "again", tooltip="Run it again with the same settings"),
+        ),
+        Binding("escape", "back", "back", tooltip="Drop the filter, then go back", group=GENERAL),
     ]
 
     def __init__(self, latest: RunList) -> None:
@@ -166,6 +177,7 @@ class RunsScreen(FilteredPage):
         return [join([strong("Runs", "accent"), text(counted), order, marked])]
 
     def lines(self, cells: int) -> list[Line]:
-        heads, *rows = listings.runs([verdict for _, verdict in self._shown], cells - 2, by=self._goal)
+        verdicts, order = [verdict for _, verdict in self._shown], "" if self._goal else self._order
+        heads, *rows = listings.runs(verdicts, cells - 2, by=self._goal, order=order)
         marks = [strong("● " if folder.path in self._marked else "  ", "warn") for folder, _ in self._shown]
         return [text("  ") + heads, *(mark + row for mark, row in zip(marks, rows, strict=True))]

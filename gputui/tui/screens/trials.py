@@ -12,12 +12,13 @@ from gputui.errors import UsageError
 from gputui.report.panels.pages import main_panels
 from gputui.report.panels.panel import Panel, View
 from gputui.report.text import marks
-from gputui.report.text.lines import Line, fit, join, muted, strong
+from gputui.report.text.lines import Line, fit_parts, muted, strong
 from gputui.report.text.terminal import no_color
 from gputui.report.views import trials as report
 from gputui.trials.fit import Fit
 from gputui.trials.runner import Trials
 from gputui.trials.sweep import Sweep
+from gputui.tui.keys import GENERAL, RUN
 from gputui.tui.screens.base import Page, footer
 from gputui.tui.screens.compare import CompareScreen
 from gputui.tui.widgets.lines import Lines
@@ -26,8 +27,8 @@ from gputui.tui.widgets.panel import PanelView
 
 class TrialsScreen(Page):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("s,escape", "stop", "stop", tooltip="Stop, and keep the finished trials"),
-        Binding("escape", "leave", "back", tooltip="Go back"),
+        Binding("s,escape", "stop", "stop", tooltip="Stop, and keep the finished trials", group=RUN),
+        Binding("escape", "leave", "back", tooltip="Go back", group=GENERAL),
     ]
 
     def __init__(self, trials: Trials) -> None:
@@ -38,8 +39,7 @@ class TrialsScreen(Page):
         self._charts = Grid(*(PanelView(partial(self._panel, slot)) for slot in range(2)), id="panels")
 
     def compose(self) -> ComposeResult:
-        title = strong(self.trials.title, "accent")
-        yield Lines(lambda cells: [fit(join([title, report.progress(self.trials)]), cells)], classes="bar")
+        yield Lines(self._title, classes="bar")
         yield self._charts
         self._list.border_title = "Finished trials"
         yield self._list
@@ -70,6 +70,9 @@ class TrialsScreen(Page):
             self.refresh_bindings()
             if isinstance(trials, Sweep) and trials.groups():
                 self.app.switch_screen(CompareScreen(trials.groups(), trials.goal))
+
+    def _title(self, cells: int) -> list[Line]:
+        return [fit_parts([strong(self.trials.title, "accent"), *report.progress_parts(self.trials)], cells)]
 
     def _panel(self, slot: int) -> Panel | None:
         run = self.trials.current

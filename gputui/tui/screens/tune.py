@@ -9,11 +9,12 @@ from textual.containers import Container, VerticalScroll
 from gputui.errors import UsageError
 from gputui.report.panels import tuning as charts
 from gputui.report.panels.panel import View
-from gputui.report.text.lines import Line, fit, hanging, join, muted, strong, text, wrap
+from gputui.report.text.lines import Line, fit, join, muted, strong, text, wrap
 from gputui.report.text.terminal import no_color
 from gputui.report.views import tuning as report
 from gputui.report.views import verdict as verdict_parts
 from gputui.trials.tune.tuner import Tuner
+from gputui.tui.keys import CHARTS, GENERAL, RUN, grouped
 from gputui.tui.screens.base import Page, footer
 from gputui.tui.widgets.lines import Lines
 from gputui.tui.widgets.panel import PanelView
@@ -23,11 +24,14 @@ _POLL_S, _REDRAW_S = 0.1, 0.5
 
 class TuneScreen(Page):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("r", "start", "run it", tooltip="Start the real run, with the speed-ups that were kept"),
-        Binding("c", "copy", "copy code", tooltip="Copy the lines that do the same without gputui"),
-        Binding("l", "flip_log", "log", tooltip="Draw the losses on a log scale, or back"),
-        Binding("s,escape", "stop", "stop", tooltip="Stop, and show the best so far"),
-        Binding("escape", "leave", "back", tooltip="Go back"),
+        *grouped(
+            RUN,
+            Binding("r", "start", "run it", tooltip="Start the real run, with the speed-ups that were kept"),
+            Binding("c", "copy", "copy code", tooltip="Copy the lines that do the same without gputui"),
+            Binding("s,escape", "stop", "stop", tooltip="Stop, and show the best so far"),
+        ),
+        Binding("l", "flip_log", "log", tooltip="Draw the losses on a log scale, or back", group=CHARTS),
+        Binding("escape", "leave", "back", tooltip="Go back", group=GENERAL),
     ]
 
     def __init__(self, tuner: Tuner) -> None:
@@ -125,11 +129,7 @@ class TuneScreen(Page):
         lines = report.headline(result, cells)
         if result.command:
             offer = muted("starts ") + text(result.command)
-            lines += [
-                [],
-                *report.costs(result, cells),
-                *hanging(strong("r".ljust(11), "accent"), offer, cells),
-            ]
+            lines += [[], *report.costs(result, cells, [strong("r", "accent"), offer])]
         return lines
 
     def _code(self, cells: int) -> list[Line]:
