@@ -51,6 +51,7 @@ MORE_SCENES = {
     "found": ("qwen-eager", 45, []),
     "tiers": ("hrm-tiered-1", 50, []),
     "card": ("gpu-check", None, ["v"]),
+    "details": ("qwen-smoke", None, ["enter"]),
     "inference": ("phi2-inference", None, ["v"]),
     "edit": (None, None, ["down", "e", "down", "down"]),
     "help": ("qwen-smoke", 38, ["?"]),

@@ -44,6 +44,12 @@ def main_panels(run: RunData) -> list[PanelMaker]:
     return list(MAIN_PANELS[run.config.kind])
 
 
+def leading_panel(run: RunData, metrics: Metrics, view: View) -> Panel | None:
+    """The loss, or the first main panel that has a chart in its place. A run with no step has none."""
+    panels = (make(run, metrics, view) for make in main_panels(run) if run.lead.steps)
+    return next((panel for panel in panels if panel.chart), None)
+
+
 def pages(run: RunData) -> list[list[PanelMaker]]:
     """The panels of each page. The first has the main ones, and the others have a chart for each metric."""
     result = [_first_page(run)]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gputui.protocol.series import Phase
 from gputui.report.panels.panel import View, stacked_bar
-from gputui.report.text.lines import Line, Span, flow, muted, text
+from gputui.report.text.lines import Line, Span, flow, join, muted, text, width
 
 INKS = {
     Phase.DATA: "s3",
@@ -23,6 +23,7 @@ _SHORT = {
     Phase.CHECKPOINT: "save",
 }
 _MOST_IN_SHORT = 4
+_LEAST_BAR_CELLS = 12
 
 
 class TimeBar(NamedTuple):
@@ -42,10 +43,13 @@ def of_a_step(parts_ms: dict[Phase, float], view: View) -> TimeBar:
 
 
 def lines(time_pct: dict[str, float] | None, cells: int, view: View) -> list[Line]:
-    if not time_pct:
-        return []
-    bar = of_shares(time_pct, view)
-    return [stacked_bar(bar.parts, cells), *flow(bar.legend, cells)]
+    """The bar beside its legend, if the legend leaves it room."""
+    bar = of_shares(time_pct or {}, view)
+    legend = join(bar.legend)
+    room = cells - width(legend) - 2
+    if not legend or room < _LEAST_BAR_CELLS:
+        return flow(bar.legend, cells)
+    return [join([stacked_bar(bar.parts, room), legend])]
 
 
 def _bar(sizes: dict[Phase, float], labels: dict[Phase, str], view: View) -> TimeBar:

@@ -1,5 +1,7 @@
 """The parts of a verdict, for the verdict screen and for text."""
 
+from collections.abc import Iterable
+
 from gputui.analysis.checks.learning import WEIGHTS_CHANGE
 from gputui.analysis.verdict import Check, Finding, Verdict
 from gputui.report.text import marks
@@ -7,6 +9,7 @@ from gputui.report.text.lines import Line, flow, hanging, join, muted, strong, t
 from gputui.units import in_words, number, quantity
 
 _STACK_LINES = 14
+_MOST_PASSED_IN_FULL = 3
 
 
 def value_text(check: Check) -> str:
@@ -26,8 +29,28 @@ def limit_text(check: Check) -> str:
 
 
 def checks(verdict: Verdict, cells: int) -> list[Line]:
+    return _check_rows(verdict.checks, cells)
+
+
+def brief_checks(verdict: Verdict, cells: int) -> list[Line]:
+    """The checks that did not pass in full and then, if there are many others, only their names."""
+    passed = [check for check in verdict.checks if check.status == "pass"]
+    if len(passed) <= _MOST_PASSED_IN_FULL:
+        return checks(verdict, cells)
+    others = [check for check in verdict.checks if check.status != "pass"]
+    others.sort(key=lambda check: check.status != "fail")
+    return _check_rows(others, cells) + flow(map(marks.check_mark, passed), cells)
+
+
+def details(verdict: Verdict, cells: int) -> list[Line]:
+    """What a short screen leaves out: every check in full, and the versions."""
+    versions = pairs(software(verdict), cells)
+    return [*checks(verdict, cells), [], *versions] if versions else checks(verdict, cells)
+
+
+def _check_rows(listed: Iterable[Check], cells: int) -> list[Line]:
     rows = []
-    for check in verdict.checks:
+    for check in listed:
         value = strong(value_text(check), "bad" if check.status == "fail" else "text")
         said = check.value is None or (check.unit == "steps" and check.status == "fail")
         measured = [] if said else join([value, text(limit_text(check))], 1)
@@ -46,7 +69,15 @@ def software(verdict: Verdict) -> list[tuple[str, str]]:
 
 
 def pairs(items: list[tuple[str, str]], cells: int) -> list[Line]:
-    return flow((muted(f"{label} ") + strong(value) for label, value in items), cells, 3)
+    """Labels and values side by side. One that is longer than a line wraps, so that no number is cut."""
+    pieces = (piece for label, value in items for piece in wrap(muted(f"{label} ") + strong(value), cells))
+    return flow(pieces, cells, 3)
+
+
+def figures_within(figures: list[tuple[str, str]], cells: int, rows: int) -> list[Line]:
+    """The figures as a table if that fits in the rows, or else side by side."""
+    listed = table([[muted(label), strong(value)] for label, value in figures], cells)
+    return listed if len(listed) <= rows else pairs(figures, cells)
 
 
 def notices(verdict: Verdict, cells: int) -> list[Line]:

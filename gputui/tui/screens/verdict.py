@@ -37,9 +37,11 @@ from gputui.report.views import verdict as parts
 from gputui.runs import store
 from gputui.runs.run import Run
 from gputui.trials.sweep import Sweep, with_and_without
+from gputui.tui.keys import GENERAL, LOOK, RUN, grouped
 from gputui.tui.screens.base import Page, footer
-from gputui.tui.screens.dialogs import Choice
+from gputui.tui.screens.dialogs import Choice, Sheet
 from gputui.tui.screens.profile import ProfileScreen
+from gputui.tui.widgets.glance import Glance
 from gputui.tui.widgets.lines import Lines
 from gputui.tui.widgets.recap import Recap
 
@@ -54,16 +56,23 @@ class VerdictScreen(Page):
     """
 
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("a", "try_remedy", "try it", tooltip="Try a finding's remedy, as an A/B sweep"),
-        Binding("a", "tune", "tune", tooltip="Find what makes this command faster, and prove it"),
-        Binding("w", "explain", "why", tooltip="Run it again with the profile that finds the cause"),
-        Binding("p", "profile", "profile", tooltip="See the profile"),
-        Binding("r", "again", "again", tooltip="Run it again with the same settings"),
-        Binding("c", "compare", "compare", tooltip="Compare with the previous run of this preset"),
-        Binding("v", "leave('charts')", "charts", tooltip="See the charts"),
-        Binding("o", "leave('output')", "output", tooltip="See the workload's output"),
-        Binding("x", "export", "export", tooltip="Export the run to a file"),
-        Binding("escape", "leave", "back", tooltip="Go back"),
+        *grouped(
+            RUN,
+            Binding("a", "try_remedy", "try it", tooltip="Try a finding's remedy, as an A/B sweep"),
+            Binding("a", "tune", "tune", tooltip="Find what makes this command faster, and prove it"),
+            Binding("w", "explain", "why", tooltip="Run it again with the profile that finds the cause"),
+            Binding("r", "again", "again", tooltip="Run it again with the same settings"),
+        ),
+        *grouped(
+            LOOK,
+            Binding("p", "profile", "profile", tooltip="See the profile"),
+            Binding("v", "leave('charts')", "charts", tooltip="See the charts"),
+            Binding("o", "leave('output')", "output", tooltip="See the workload's output"),
+            Binding("c", "compare", "compare", tooltip="Compare with the previous run of this preset"),
+            Binding("x", "export", "export", tooltip="Export the run to a file"),
+            Binding("enter", "details", show=False, tooltip="See every check in full, and the versions"),
+        ),
+        Binding("escape", "leave", "back", tooltip="Go back", group=GENERAL),
     ]
 
     def __init__(self, run: Run, verdict: Verdict) -> None:
@@ -76,7 +85,8 @@ class VerdictScreen(Page):
         verdict = self.verdict
         yield Lines(self._title, classes="bar")
         with VerticalScroll(id="sheet"):
-            yield Lines(self._headline, id="headline")
+            is_crowded = bool(verdict.findings or verdict.cause or verdict.notices)
+            yield Lines(self._headline, id="headline").set_class(is_crowded, "-crowded")
             if self._advice(80):
                 yield Lines(self._advice, id="advice")
             held = partial(memory.details, verdict, view=View(color=not no_color()))
@@ -86,14 +96,26 @@ class VerdictScreen(Page):
                 yield Lines(partial(parts.stack, verdict), "Stack", classes="framed")
             if verdict.findings:
                 yield Lines(self._findings, "Findings", id="findings", classes="framed")
+            # The styles show either the brief parts or, on a tall screen, the facts and the recap.
+            yield from self._brief_parts()
             with Container(id="facts"):
                 yield Lines(partial(parts.checks, verdict), "Checks", id="made", classes="framed")
                 yield Lines(self._figures, "Figures", id="figures", classes="framed")
             yield Lines(self._notices, id="notices")
+            yield Lines(self._time_bar, id="time")
             if source.summary(verdict, 80):
                 yield Lines(partial(source.summary, verdict, whole_command=False), id="source")
             yield Recap(4, self.run)
         yield footer()
+
+    def _brief_parts(self) -> ComposeResult:
+        """The chart and the figures come first, unless a check has failed."""
+        verdict = self.verdict
+        checks = Lines(partial(parts.brief_checks, verdict), "Checks", id="brief", classes="framed")
+        checks.border_subtitle = "enter details"
+        glance = [Glance(self.run, verdict)] if verdict.figures or self.run.lead.steps else []
+        failed = any(check.status == "fail" for check in verdict.checks)
+        yield from [checks, *glance] if failed else [*glance, checks]
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         applies = {
@@ -111,6 +133,9 @@ class VerdictScreen(Page):
             self.gputui.complain(error)
         else:
             self.gputui.run_trials(Sweep(variants, _REPEATS), [self.run.meta])
+
+    def action_details(self) -> None:
+        self.app.push_screen(Sheet("Checks", partial(parts.details, self.verdict)).add_class("-broad"))
 
     def action_tune(self) -> None:
         self.gputui.tune(self.run.meta)
@@ -213,13 +238,13 @@ class VerdictScreen(Page):
             words = [[], *words]  # Beside the middle row of the letters.
         return [pad(large or [], indent) + (line or []) for large, line in zip_longest(letters, words)]
 
+    def _time_bar(self, cells: int) -> list[Line]:
+        return time_bar.lines(self.verdict.metrics.time_pct, cells, View(color=not no_color()))
+
     def _figures(self, cells: int) -> list[Line]:
         figures, software = self.verdict.figures, parts.software(self.verdict)
         if not self.has_class("-wide"):
-            # A tall screen has this bar under its chart of the step time.
-            time_pct = None if self.has_class("-tall") else self.verdict.metrics.time_pct
-            bar = time_bar.lines(time_pct, cells, View(color=not no_color()))
-            return parts.pairs(figures, cells) + bar + parts.pairs(software, cells)
+            return parts.pairs(figures, cells) + parts.pairs(software, cells)
         left = table([[muted(label), strong(value)] for label, value in figures], cells)
         indent = max(map(width, left), default=0) + 4
         if cells - indent < 34:
