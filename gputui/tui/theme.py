@@ -63,8 +63,6 @@ def _theme(name: str, inks: dict[str, str], background: str, surface: str, panel
         panel=panel,
         variables={
             "border-blurred": inks["faint"],
-            "footer-background": surface,
-            "footer-description-foreground": inks["muted"],
             "block-cursor-background": panel,
             "block-cursor-foreground": inks["accent"],
             "block-cursor-blurred-background": surface,
@@ -80,10 +78,7 @@ LIGHT = _theme("gputui-light", _LIGHT, "#fbfcfe", "#edf0f6", "#d6e4f3")
 
 @cache
 def style(ink: str, bold: bool, dark: bool) -> Style:
-    name, _, fill = ink.partition("-")
-    color = Color.parse((_DARK if dark else _LIGHT)[name])
-    if fill:
-        color = color.blend(Color.parse(str((DARK if dark else LIGHT).background)), 0.55)
+    color = Color.parse((_DARK if dark else _LIGHT)[ink])
     return Style(color=color.rich_color, bold=bold or None)
 
 
