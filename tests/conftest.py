@@ -10,6 +10,7 @@ from functools import cache
 
 import pytest
 
+from gputui.recorder.warm import WARM_WORKER
 from gputui.runs import store
 from support.commands import SCRIPTS
 from support.processes import wait_for
@@ -49,6 +50,7 @@ def home(tmp_path, monkeypatch):
     home = tmp_path / "home"
     monkeypatch.setenv("GPUTUI_HOME", str(home))
     monkeypatch.setenv("OMP_NUM_THREADS", os.environ.get("OMP_NUM_THREADS", "1"))
+    monkeypatch.setenv("GPUTUI_COLD", "1")  # Or each test of a screen would import torch.
     monkeypatch.delenv("NO_COLOR", raising=False)
     monkeypatch.chdir(tmp_path)
     yield home
@@ -57,6 +59,14 @@ def home(tmp_path, monkeypatch):
     for folder in live:
         folder.request_stop()
     wait_for(lambda: not any(folder.is_live() for folder in live))
+
+
+@pytest.fixture
+def warm_worker(monkeypatch):
+    """Lets the test have a warm worker, as a user does."""
+    monkeypatch.delenv("GPUTUI_COLD")
+    yield
+    WARM_WORKER.stop()
 
 
 @pytest.fixture

@@ -14,13 +14,13 @@ NVML_LAG_S = 0.25
 
 
 def timed_window(run: RunData) -> tuple[float, float] | None:
-    """The Unix times from the start of the first timed step to the end of the last.
-
-    For a process that was running already, it is all the time for which it was watched.
-    """
-    if run.traits.is_anothers:
-        return run.meta.created, run.latest_t
+    """The Unix times from the start of the first timed step to the end of the last."""
     return window(run.lead, *run.lead.timed_ms.span) if len(run.lead.timed_ms) else None
+
+
+def busy_window(run: RunData) -> tuple[float, float] | None:
+    """When the card's readings are the job's. A process that was running already is taken to be busy."""
+    return (run.meta.created, run.latest_t) if run.traits.is_anothers else timed_window(run)
 
 
 def window(rank: Rank, first: float, last: float) -> tuple[float, float] | None:
@@ -57,7 +57,7 @@ def gpu_readings(run: RunData, name: GpuSeries) -> Floats:
     steps = undisturbed_steps(run.lead)
     during = window(run.lead, *steps) if steps else None
     if run.traits.is_anothers:
-        during = timed_window(run)
+        during = busy_window(run)
     if not (during and run.used_cards):
         return np.empty(0)
     start, end = during[0] + NVML_LAG_S, during[1]

@@ -8,6 +8,7 @@ import click
 COMMANDS = {
     "Start and watch": {
         "run": "Watch any training command, with no change to it.",
+        "attach": "Watch a process that is already running.",
         "open": "Read a log, a metrics file or an output folder as a run.",
         "show": "Open a run, or go back to a live one.",
         "stop": "Stop a live run.",

@@ -8,6 +8,9 @@ from gputui.config.kinds import TRAITS, Kind, Traits
 from gputui.config.schema import WORKLOADS, Profiling
 from gputui.protocol.requests import ProfileKind
 
+_SAME_START_S = 1.5
+"""A process's start counts from the time of the boot, which moves a little as the clock is set."""
+
 
 class Checks(msgspec.Struct, frozen=True):
     """The limits of a run's checks. None turns a check off."""
@@ -59,6 +62,9 @@ class Attached(msgspec.Struct, frozen=True):
     command: list[str] = []
     """With its secrets masked."""
     cwd: str | None = None
+
+    def is_same(self, pid: int, started: float) -> bool:
+        return pid == self.pid and abs(started - self.started) < _SAME_START_S
 
 
 class OnCpu(msgspec.Struct, frozen=True):

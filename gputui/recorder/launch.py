@@ -73,10 +73,9 @@ def start(
     config: Config, placement: Placement = HERE, *, lifeline: Lifeline | None = None, stdin: Stdin = "empty"
 ) -> RunFolder:
     """Makes a run and starts it. Without a `lifeline` it outlives this process."""
-    if placement.cwd and not os.path.isdir(placement.cwd):
-        raise UsageError(f"The run's working folder, {placement.cwd}, is gone.")
+    _check_folder(placement.cwd)
     if config.command:
-        _check_command(config.command, placement.cwd)
+        check_command(config.command, placement.cwd)
     else:
         stdin = "empty"
     inherited = environment.restored(placement.variables)
@@ -181,9 +180,16 @@ def check_repeatable(config: Config) -> None:
         raise UsageError("The command held a secret, which was not stored. Start it from the shell.")
 
 
-def _check_command(command: list[str], cwd: str | None) -> None:
+def _check_folder(cwd: str | None) -> None:
+    if cwd and not os.path.isdir(cwd):
+        raise UsageError(f"The run's working folder, {cwd}, is gone.")
+
+
+def check_command(command: list[str], cwd: str | None) -> None:
+    """Raises UsageError if it cannot be started there."""
+    _check_folder(cwd)
     program = os.path.join(cwd or "", command[0]) if "/" in command[0] else command[0]
     if not shutil.which(program):
-        script = command[0].endswith(".py") and os.path.isfile(program)
+        script = command[0].endswith(".py") and os.path.isfile(os.path.join(cwd or "", command[0]))
         hint = f" Try `python {command[0]}`." if script else ""
         raise UsageError(f"Cannot run '{command[0]}': it was not found, or is not executable.{hint}")

@@ -3,11 +3,12 @@
 import dataclasses
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
 from gputui.analysis.verdict import Verdict
+from gputui.config.secrets import MASK
 from gputui.errors import UsageError
 from gputui.runs import store
 from gputui.runs.folder import RunFolder
@@ -31,6 +32,11 @@ def with_logged(folder: RunFolder, verdict: Verdict) -> Verdict:
     return msgspec.structs.replace(verdict, metrics=metrics)
 
 
+class RecentCommand(NamedTuple):
+    line: str
+    cwd: str
+
+
 class RunList:
     """All runs, newest first, kept up to date by reading only what is new or still going."""
 
@@ -49,6 +55,18 @@ class RunList:
                 runs.append((folder, self.verdict(folder)) if folder else self._finished[name])
         self.runs = sorted(runs, key=lambda pair: -pair[1].created)
         return [id(verdict) for _, verdict in before] != [id(verdict) for _, verdict in self.runs]
+
+    def recent_commands(self, most: int) -> list[RecentCommand]:
+        """The latest different commands that the user has run. One that held a secret cannot run again."""
+        from gputui.config.typed import line_of
+
+        metas = (folder.meta for folder, _ in self.runs)
+        recent = [
+            RecentCommand(line_of(meta.config.command), meta.cwd)
+            for meta in metas
+            if meta.config.command and not (meta.config.preset or meta.sweep or meta.config.nnodes > 1)
+        ]
+        return [one for one in dict.fromkeys(recent) if MASK not in one.line and "\n" not in one.line][:most]
 
     def add_logged(self) -> None:
         """Makes the older runs fit to be ranked."""

@@ -26,6 +26,7 @@ from gputui.units import plural
 
 if TYPE_CHECKING:
     from gputui.analysis.goals import Goal
+    from gputui.hardware.jobs import GpuJob
     from gputui.trials.runner import Trials
     from gputui.trials.tune.tuner import Tuner
 
@@ -178,6 +179,23 @@ class GpuTui(App[None]):
             self.pop_screen()
         self.open_run(folder)
 
+    def attach(self, job: "GpuJob") -> None:
+        """Starts to watch one of the processes that the home screen lists."""
+        from gputui.config.resolve import for_process
+        from gputui.recorder.attached.target import describe
+        from gputui.report.views.jobs import why_not_watchable
+
+        try:
+            if job.owner is None:
+                raise UsageError(why_not_watchable(job))
+            process = describe(job.owner.pid)
+            if not process.is_same(job.owner.pid, job.owner.started):
+                raise UsageError(f"Process {process.pid} has ended, and another has its id now.")
+        except UsageError as error:
+            self.complain(error)
+            return
+        self.start_run(for_process(process))
+
     def open_run(self, folder: RunFolder) -> None:
         # Imported late, so that the home screen does not wait for numpy and plotext.
         from gputui.runs.run import Run
@@ -213,6 +231,8 @@ class GpuTui(App[None]):
         else:
             what = f"{live[0].meta.name} is" if len(live) == 1 else f"{plural(len(live), 'run')} are"
             answers = {"d": "detach: quit, and let it go on", "s": "stop it, and quit"}
+            if all(folder.meta.config.traits.is_anothers for folder in live):
+                answers = {"d": "quit, and go on recording", "s": "stop watching, and quit; the job goes on"}
             self.push_screen(Choice(f"{what} still going.", answers), partial(self._leave, live))
 
     def _leave(self, live: list[RunFolder], answer: str | None) -> None:
@@ -220,6 +240,8 @@ class GpuTui(App[None]):
             self.exit()
         elif answer == "s" and all(self.stop_run(folder) for folder in live):
             self.set_interval(0.1, lambda: None if any(folder.is_live() for folder in live) else self.exit())
+            if all(folder.meta.config.traits.is_anothers for folder in live):
+                return
             question = f"Stopping. A command gets {DEFAULT_GRACE_S:g} s to save and leave."
             answers = {"k": KILL, "d": "quit now, and let it finish"}
             self.push_screen(Choice(question, answers), partial(self._hurry, live))

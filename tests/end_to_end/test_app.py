@@ -22,7 +22,7 @@ def endless():
     return launch.start(resolve(presets.load("tiny-gpt"), changes, "cpu"))
 
 
-async def test_edit_start_watch_and_get_a_verdict(plant):
+async def test_edit_start_watch_and_get_a_verdict(plant, warm_worker):
     plant("wait_for_file('go on'); os.remove('go on')", step=5)
     async with GpuTui(device="cpu").run_test(size=(80, 24)) as pilot:
         await sees(pilot, "steps 250")
@@ -43,6 +43,7 @@ async def test_edit_start_watch_and_get_a_verdict(plant):
     assert [
         (run.stored_verdict().metrics.steps, run.meta.config.params["lr"]) for run in store.scan()[0]
     ] == [(12, 0)] * 2
+    assert all(run.stored_verdict().metrics.warm_start for run in store.scan()[0])
 
 
 async def test_stop_asks_first_and_keeps_the_steps():

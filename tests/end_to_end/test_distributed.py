@@ -89,3 +89,18 @@ def test_the_documented_workload_runs_on_two_ranks_and_ranks_that_differ_fail(tm
         18 * 128 + 1,
         "samples/s",
     )
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_the_card_check_sums_over_its_ranks_and_notices_a_wrong_sum(importable, is_broken):
+    if is_broken:
+        code = "real = dist.all_reduce; dist.all_reduce = lambda values: (real(values), values[7].add_(1))"
+        importable(
+            "sitecustomize",
+            f"import os\nif os.environ.get('RANK') == '1': import torch.distributed as dist; {code}",
+        )
+    settings = sets(steps=4, size=128, copy_mb=1, round_s=0.01)
+    verdict = verdict_of("--preset", "gpu-check", "--nproc", "2", "--device", "cpu", *settings)
+    assert statuses(verdict)["all_reduce"] == ("fail" if is_broken else "pass")
+    assert ("rank 1 got 6 wrong sums" in verdict["headline"]) == is_broken
+    assert [card["rank"] for card in verdict["metrics"]["cards"]] == [0, 1]

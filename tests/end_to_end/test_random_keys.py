@@ -39,6 +39,7 @@ MARK_TWO = ["r", "space", "space"]
 # For each screen: the recording to open, whether it is live, and the keys that lead there.
 SCENES = {
     "HomeScreen": (None, False, []),
+    "CommandDialog": (None, False, ["c"]),
     "EditScreen": (None, False, ["e"]),
     "Palette": (None, False, ["ctrl+p"]),
     "Sheet": (None, False, ["question_mark"]),

@@ -1,7 +1,8 @@
 """Stands in for NVML, and replays the readings of a recorded run on a real card.
 
-SCRIPTED_NVML is JSON: `cards` (how many), `readings` (fields to replace in each reading), `pids`, and `fail`
-(a function's name to the name of the NVML error that it raises, or to "block", "junk" or "missing").
+SCRIPTED_NVML is JSON: `cards` (how many), `readings` (fields to replace in each reading), `pids` (for all
+cards, or a list for each), `pid_bytes` (the VRAM of each), and `fail` (a function's name to the name of the
+NVML error that it raises, or to "block", "junk" or "missing").
 A call that blocks first makes the file nvml-is-blocked in the working folder.
 """
 
@@ -45,6 +46,11 @@ def _utilization(handle):
     return SimpleNamespace(gpu=_now["busy_pct"])
 
 
+def _processes(handle):
+    pids = _pids[handle] if _pids and isinstance(_pids[0], list) else _pids
+    return [SimpleNamespace(pid=pid, usedGpuMemory=_script.get("pid_bytes")) for pid in pids]
+
+
 def _metrics(request):
     names = {2: "sm_pct", 5: "tensor_pct", 10: "dram_pct"}
     for metric in request.metrics[: request.numMetrics]:
@@ -79,7 +85,7 @@ _functions = {
     "nvmlDeviceGetCurrPcieLinkWidth": lambda handle: _health["pcie_width"],
     "nvmlDeviceGetTotalEccErrors": lambda handle, kind, counter: _health["ecc_errors"],
     "nvmlDeviceGetRemappedRows": lambda handle: (_health["remapped_rows"], 0, _health["remap_unfinished"], 0),
-    "nvmlDeviceGetComputeRunningProcesses": lambda handle: [SimpleNamespace(pid=pid) for pid in _pids],
+    "nvmlDeviceGetComputeRunningProcesses": _processes,
     "nvmlDeviceGetComputeRunningProcesses_v2": lambda handle: None,
     "nvmlGpmQueryDeviceSupport": lambda handle: SimpleNamespace(isSupportedDevice=1),
     "nvmlGpmSampleAlloc": lambda: globals()["c_nvmlGpmSample_t"](),

@@ -47,6 +47,10 @@ class PseudoTerminal:
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
+    @property
+    def shell_pid(self):
+        return self._shell.pid
+
     def screen(self):
         with self._lock:
             return "\n".join(self._screen.display)

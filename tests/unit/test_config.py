@@ -73,7 +73,7 @@ def test_a_file_reads_the_same_however_it_was_saved(read, content):
         ("workload: gone.py:build", "cannot read"),
         ("extends: hrm-baseline\nparams: {heads: 7}", "not a multiple of heads"),
         ("extends: ddp-mlp\nnproc: 100000", "ranks at most"),
-        ("extends: gpu-check\nnproc: 2", "no setting 'nproc'"),
+        ("extends: gpt2-inference\nnproc: 2", "no setting 'nproc'"),
         ("steps: 5", "needs 'workload'"),
         ("extends: mine.yaml", "extends this preset in turn"),
         ("", "has 0"),

@@ -129,7 +129,7 @@ def no_slowdown(run: RunData, metrics: Metrics) -> Check | None:
         return skip("throttling", ONLY_A_LOG)
     if run.on_cpu:
         return skip("throttling", ON_CPU)
-    window = timing.timed_window(run)
+    window = timing.busy_window(run)
     found = [throttle.sustained(card, window) if window else None for card in run.used_cards]
     for card, reasons in zip(run.used_cards, found, strict=True):
         if reasons:

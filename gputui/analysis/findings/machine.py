@@ -32,7 +32,7 @@ def gpu_unused(run: RunData, metrics: Metrics) -> Finding | None:
 
 
 def throttled(run: RunData, metrics: Metrics) -> Finding | None:
-    window = timing.timed_window(run)
+    window = timing.busy_window(run)
     for card in run.used_cards:
         if window and (reasons := throttle.sustained(card, window)):
             vitals = [
@@ -51,7 +51,7 @@ def throttled(run: RunData, metrics: Metrics) -> Finding | None:
 
 
 def shared_gpu(run: RunData, metrics: Metrics) -> Finding | None:
-    window = timing.timed_window(run)
+    window = timing.busy_window(run)
     if not window:
         return None
     for card in run.used_cards:

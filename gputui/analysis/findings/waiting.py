@@ -32,13 +32,20 @@ def input_bound(run: RunData, metrics: Metrics) -> Finding | None:
     lasting_pct = min(split.of(part).share_pct(Phase.DATA) for part in (slice(half), slice(half, None)))
     if not ((share_pct >= 30 and wait_ms >= 2) or (share_pct >= 15 and wait_ms >= 5)) or lasting_pct < 10:
         return None
+    advice = (
+        "Give the DataLoader more num_workers, with pin_memory and persistent_workers, or prepare the data "
+        "ahead of time. Data that is already in memory is quickest with no workers."
+    )
+    if SpeedUp.WORKERS in (run.lead.facts.speedups or ()):
+        advice = (
+            "The loader has its workers already. Prepare the data ahead of time, or do that work on the GPU."
+        )
     return Finding(
         "input_bound",
         f"A step waits {milliseconds(wait_ms)} for data, {percent(share_pct)} of its time"
         f"{_when(run, split)}.",
         "Nothing trains while it waits, so a faster card would not help.",
-        "Give the DataLoader more num_workers, with pin_memory and persistent_workers, or prepare the data "
-        "ahead of time. Data that is already in memory is quickest with no workers.",
+        advice,
         speedups(run, SpeedUp.WORKERS),
     )
 

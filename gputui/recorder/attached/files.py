@@ -37,7 +37,7 @@ class Written:
     """Whether its stdout or its stderr ends up there."""
 
     def path(self) -> Path:
-        """Its own name, unless the file is deleted or in a container. Raises OSError if it is out of reach."""
+        """Its own name, unless it is deleted or in a container. Raises OSError if it is out of reach."""
         for way in (self.name, self.link):
             with suppress(OSError):
                 if _identity(os.stat(way)) == self.identity:

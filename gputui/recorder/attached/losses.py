@@ -140,7 +140,9 @@ class LossFinder:
         if not files.can_look_into(pid):
             return f"Its files cannot be seen, as it is another user's. {_NAME_ONE}"
         where = files.where_output_goes(pid)
-        return f"Its output goes to {where}, which gputui cannot read, and no log has a loss so far. {_NAME_ONE}"
+        return (
+            f"Its output goes to {where}, which gputui cannot read, and no log has a loss so far. {_NAME_ONE}"
+        )
 
     def _say(self, topic: Topic, text: str | None) -> None:
         if text and text != self._said:

@@ -12,16 +12,13 @@ from gputui.errors import UsageError
 from gputui.hardware.jobs import owner_of
 from gputui.recorder.processes import alive
 
-_SAME_START_S = 1.5
-"""A start time counts from the time of the boot, which moves a little as the clock is set."""
 
-
-def describe(pid: int, started: float | None = None) -> Attached:
-    """Raises UsageError if there is no such process. With `started`, a later one with its id is none."""
+def describe(pid: int) -> Attached:
+    """Raises UsageError if there is no such process."""
     try:
         process = psutil.Process(_process_of_thread(pid))
         owner = owner_of(process)
-        is_there = bool(alive([process])) and (started is None or _is_the_same(process, started))
+        is_there = bool(alive([process]))
     except psutil.AccessDenied:
         raise UsageError(f"The system hides process {pid} from you. Attach as its user.") from None
     except (psutil.Error, OverflowError):
@@ -43,7 +40,7 @@ def find(attached: Attached) -> psutil.Process | None:
     """None once it has ended, even if another process has its id by now."""
     with suppress(psutil.Error):
         process = psutil.Process(attached.pid)
-        if alive([process]) and _is_the_same(process, attached.started):
+        if alive([process]) and attached.is_same(process.pid, process.create_time()):
             return process
     return None
 
@@ -75,7 +72,3 @@ def status_field(pid: int, name: str) -> list[str]:
 def _process_of_thread(pid: int) -> int:
     """htop lists threads under ids of their own."""
     return int(next(iter(status_field(pid, "Tgid")), pid))
-
-
-def _is_the_same(process: psutil.Process, started: float) -> bool:
-    return bool(abs(process.create_time() - started) < _SAME_START_S)

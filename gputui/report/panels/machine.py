@@ -11,6 +11,7 @@ from gputui.data.parts import Card
 from gputui.data.run import RunData
 from gputui.data.series import Series
 from gputui.hardware import slowdowns
+from gputui.protocol.notices import Topic
 from gputui.protocol.series import GpuSeries, HostSeries, StepSeries
 from gputui.report.charts.chart import Chart, Curve
 from gputui.report.panels.panel import Panel, View
@@ -58,6 +59,8 @@ class Timeline:
         finished = not run.live or run.lead.steps == run.exact_steps
         end = ends.last if finished and ends.last else run.latest_t
         moment = ends.at(view.cursor) if view.cursor else None
+        if run.traits.is_anothers:  # Its steps came before it was watched, or come in bursts.
+            origin, end = run.meta.created, run.latest_t
         cursor = None if moment is None else moment - origin
         return cls(origin, (0, end - origin), moment or (end if finished else None), cursor)
 
@@ -69,7 +72,7 @@ def memory(run: RunData, metrics: Metrics, view: View) -> Panel:
     timeline, card = Timeline.of(run, view), _card(run)
     series, device = run.lead.series, run.lead.device
     if not len(series[StepSeries.PEAK_MEM_GB]) and not (card and len(card.series[GpuSeries.USED_BYTES])):
-        return _ram(run, timeline, view)
+        return ram(run, metrics, view)
     curves: list[Curve] = []
     legend: list[tuple[int, str, str, float | None]] = []
     for name, label, ink in _ALLOCATOR_CURVES:
@@ -78,6 +81,9 @@ def memory(run: RunData, metrics: Metrics, view: View) -> Panel:
             curves.append(
                 _by_time(view.curve(series[name], len(curves), ink), series[StepSeries.TIME], timeline)
             )
+    if card and run.traits.is_anothers and len(own := card.series[GpuSeries.OWN_BYTES]):
+        legend.append((len(curves), "s4", "this process", _gb(own.at(timeline.moment))))
+        curves.append(view.curve(own, len(curves), "s4", shift=timeline.origin, scale=1 / GB))
     if card and len(used := card.series[GpuSeries.USED_BYTES]):
         legend.append((len(curves), "s5", "whole device", _gb(used.at(timeline.moment))))
         curves.append(view.curve(used, len(curves), "s5", shift=timeline.origin, scale=1 / GB))
@@ -111,7 +117,7 @@ def _with_the_split(panel: Panel, split_gb: dict[str, float], view: View) -> Pan
 def utilization(run: RunData, metrics: Metrics, view: View) -> Panel:
     timeline, card = Timeline.of(run, view), _card(run)
     if card is None:
-        return _cpu(run, timeline, view)
+        return cpu(run, metrics, view)
     if card.lost:
         return Panel(name="GPU", readings=[strong("lost", "bad")], why_empty="The GPU fell off the bus.")
     shown = [
@@ -130,13 +136,27 @@ def utilization(run: RunData, metrics: Metrics, view: View) -> Panel:
         name="GPU" if len(run.cards) == 1 else f"GPU {card.info.index}",
         readings=readings,
         chart=timeline.chart(curves, (0, 100)),
-        caption=vitals + legend,
-        short_caption=vitals,
+        caption=_of_the_host(run, timeline) + vitals + legend,
+        short_caption=_of_the_host(run, timeline) + vitals,
     )
+
+
+def _of_the_host(run: RunData, timeline: Timeline) -> list[Line]:
+    """An attached process's CPU and RAM, whose charts may be on a later page."""
+    series = run.nodes[0].series
+    cpu_pct, ram_gb = (
+        series[HostSeries.CPU_PCT].at(timeline.moment),
+        _gb(series[HostSeries.RAM_BYTES].at(timeline.moment)),
+    )
+    if not run.traits.is_anothers or cpu_pct is None:
+        return []
+    return [muted("CPU ") + text(_whole(cpu_pct, "%")), muted("RAM ") + text(f"{number(ram_gb)} GB")]
 
 
 def _card(run: RunData) -> Card | None:
     """The card to chart. Until a rank names its own, the fullest one is the best guess."""
+    if run.traits.is_anothers:  # It may be on none.
+        return next(iter(run.used_cards), None)
     unnamed = run.lead.device is None or run.lead.device.kind == "unknown"
     if unnamed and run.config.device != "cpu" and (not run.traits.has_worker or len(run.cards) == 1):
         return _fullest(run.cards.values())
@@ -164,7 +184,8 @@ def _vitals(card: Card, moment: float | None) -> list[Line]:
     ]
 
 
-def _ram(run: RunData, timeline: Timeline, view: View) -> Panel:
+def ram(run: RunData, metrics: Metrics, view: View) -> Panel:
+    timeline = Timeline.of(run, view)
     series, host = run.nodes[0].series[HostSeries.RAM_BYTES], run.nodes[0].host
     if not len(series):
         return Panel(name="RAM", why_empty=status.waiting_for(run, "memory reading"))
@@ -172,11 +193,12 @@ def _ram(run: RunData, timeline: Timeline, view: View) -> Panel:
         name="RAM",
         readings=[_share(_gb(series.at(timeline.moment)), _gb(host.ram_bytes if host else None))],
         chart=timeline.chart([view.curve(series, 0, "s4", shift=timeline.origin, scale=1 / GB)], (0,)),
-        caption=[muted(f"No VRAM: {_why_no_gpu(run)}")],
+        caption=[] if _card(run) else [muted(f"No VRAM: {_why_no_gpu(run)}")],
     )
 
 
-def _cpu(run: RunData, timeline: Timeline, view: View) -> Panel:
+def cpu(run: RunData, metrics: Metrics, view: View) -> Panel:
+    timeline = Timeline.of(run, view)
     series, host = run.nodes[0].series[HostSeries.CPU_PCT], run.nodes[0].host
     if not len(series):
         return Panel(name="CPU", why_empty=status.waiting_for(run, "CPU reading"))
@@ -185,7 +207,7 @@ def _cpu(run: RunData, timeline: Timeline, view: View) -> Panel:
         name="CPU",
         readings=[strong(_whole(series.at(timeline.moment), "%")) + cores],
         chart=timeline.chart([view.curve(series, 0, "s3", shift=timeline.origin)], (0, 100)),
-        caption=[muted(f"No GPU chart: {_why_no_gpu(run)}")],
+        caption=[] if _card(run) else [muted(f"No GPU chart: {_why_no_gpu(run)}")],
     )
 
 
@@ -195,6 +217,8 @@ def _why_no_gpu(run: RunData) -> str:
         return "running on the CPU"
     if host and host.nvml_problem:
         return host.nvml_problem
+    if run.traits.is_anothers:
+        return "its card is not known" if run.has_notice(Topic.UNKNOWN_CARD) else "it is on no GPU"
     return "NVML does not list this device" if run.lead.device else "no device chosen yet"
 
 

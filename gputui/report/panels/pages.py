@@ -21,6 +21,7 @@ MOST_PER_PAGE = 5
 _USUAL_PER_PAGE = 4
 PanelMaker = Callable[[RunData, Metrics, View], Panel]
 
+_HOST: tuple[PanelMaker, ...] = (machine.ram, machine.cpu)
 _MACHINE = (machine.memory, machine.utilization)
 MAIN_PANELS: dict[Kind, tuple[PanelMaker, ...]] = {
     "training": (steps.loss, steps.step_time, *_MACHINE),
@@ -28,6 +29,7 @@ MAIN_PANELS: dict[Kind, tuple[PanelMaker, ...]] = {
     "card": (workloads.products, workloads.bandwidth, *_MACHINE),
     "command": (steps.loss, steps.step_time, *_MACHINE),
     "log": (steps.loss, steps.step_time),  # A log says nothing about this machine.
+    "attached": (steps.loss, steps.step_time, *_MACHINE),
 }
 
 
@@ -41,7 +43,18 @@ class Listed(NamedTuple):
 
 
 def main_panels(run: RunData) -> list[PanelMaker]:
-    return list(MAIN_PANELS[run.config.kind])
+    """Where a process shows no loss or no step time from outside, its RAM and its CPU take their places."""
+    panels = list(MAIN_PANELS[run.config.kind])
+    if _has_both_card_and_host(run):
+        series = run.lead.series
+        panels[0] = panels[0] if len(series[StepSeries.LOSS]) else machine.ram
+        panels[1] = panels[1] if len(series[StepSeries.STEP_MS]) else machine.cpu
+    return panels
+
+
+def _has_both_card_and_host(run: RunData) -> bool:
+    """Without a card, the host's charts are main panels anyway."""
+    return run.traits.is_anothers and bool(run.used_cards)
 
 
 def leading_panel(run: RunData, metrics: Metrics, view: View) -> Panel | None:
@@ -59,6 +72,8 @@ def pages(run: RunData) -> list[list[PanelMaker]]:
             if place[0] == len(result):
                 result.append([])
             result[place[0]].append(partial(steps.single, name, series, units.get(name, "")))
+    if _has_both_card_and_host(run) and (rest := [one for one in _HOST if one not in result[0]]):
+        result.append(rest)
     return result
 
 

@@ -34,6 +34,8 @@ def stage(run: RunData) -> str:
     if run.is_stopping:
         return stopping(run)
     if current is None:
+        if run.traits.is_anothers:
+            return "looking for its loss"
         return "starting" if run.traits.has_worker else "waiting for the first step"
     words = f"{current.name} {current.detail}".strip()
     if current.done_bytes is not None:
@@ -54,6 +56,8 @@ def stopping(run: RunData) -> str:
 
 
 def stop_line(run: RunData, cells: int) -> Line:
+    if run.traits.is_anothers:
+        return fit(text("● ending the watch; the process goes on", "warn"), cells)
     return spread(text(f"● {stopping(run)}", "warn"), strong("k", "accent") + muted(" kill at once"), cells)
 
 
@@ -102,6 +106,7 @@ def identity(run: RunData, verdict: Verdict) -> list[Line]:
     fell_back = where.engine == "eager" and run.has_notice(Topic.ENGINE_FALLBACK)
     return [
         strong(verdict.name, "accent"),
+        muted(f"process {verdict.config.process.pid}") if verdict.config.process else [],
         text("random weights", "warn") if where.weights == "random" else [],
         text("eager fallback", "warn") if fell_back else [],
         text(f"sped up: {','.join(where.speedups)}", "good") if where.speedups else [],

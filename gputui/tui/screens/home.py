@@ -1,8 +1,8 @@
-"""The home screen: the machine, the presets and the latest runs."""
+"""The home screen: the machine, its jobs, the presets and the latest runs."""
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from rich.text import Text
 from textual.app import ComposeResult
@@ -18,22 +18,42 @@ from gputui.plaintext import plain
 from gputui.report.text.lines import Line, gap, hanging, muted, spread, strong, text, wrap
 from gputui.report.views import listings
 from gputui.runs.history import RunList
+from gputui.tui.keys import LOOK, RUN, grouped
 from gputui.tui.screens.base import Page, footer
 from gputui.tui.widgets.gpu_strip import GpuStrip
 from gputui.tui.widgets.lines import Lines
 from gputui.tui.widgets.options import Options
 from gputui.tui.widgets.recap import Recap
 
+if TYPE_CHECKING:
+    from gputui.tui.widgets.jobs import JobList
+
 _RECAP_STEPS = 20_000
+_RECENT_COMMANDS = 8
 
 
 class HomeScreen(Page):
     CSS_PATH = None
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "start", "start", priority=True, tooltip="Start the preset"),
-        Binding("e", "edit", "edit", tooltip="Edit the preset's settings"),
-        Binding("r", "runs", "runs", tooltip="Open the list of all runs"),
-        Binding("l", "last", "last run", tooltip="Open the latest run"),
+        *grouped(
+            RUN,
+            Binding("enter", "start", "start", priority=True, tooltip="Start the preset"),
+            Binding("enter", "watch", "watch", priority=True, tooltip="Watch the job, without touching it"),
+            Binding("e", "edit", "edit", tooltip="Edit the preset's settings"),
+            # With priority, so that keys which arrive in the same burst are typed and not taken as commands.
+            Binding("c", "command", "command", priority=True, tooltip="Type a command, or pick a recent one"),
+        ),
+        *grouped(
+            LOOK,
+            Binding(
+                "j", "jobs", "jobs", priority=True, tooltip="Go to the GPUs' jobs, or back to the presets"
+            ),
+            Binding("r", "runs", "runs", tooltip="Open the list of all runs"),
+            Binding("l", "last", "last run", tooltip="Open the latest run"),
+        ),
+        # With priority, or an Enter in the same burst would overtake them and take the wrong row.
+        Binding("up", "move(-1)", show=False, priority=True),
+        Binding("down", "move(1)", show=False, priority=True),
     ]
 
     def __init__(self, device: str, latest: RunList) -> None:
@@ -44,6 +64,7 @@ class HomeScreen(Page):
         self._hints: dict[str, str] = {}
         self._latest = latest
         self._strip = GpuStrip()
+        self._jobs: JobList | None = None
         self._recap = Recap(2)
         self._list = Options(*(Text(plain(name), no_wrap=True) for name in self._names), classes="framed")
         self._details = VerticalScroll(Lines(self._describe), id="details", classes="framed")
@@ -71,6 +92,45 @@ class HomeScreen(Page):
     def on_gpu_strip_read(self) -> None:
         if self._described[1] != self._kind:
             self._select()
+        if self._strip.jobs or self._jobs:
+            self._show_jobs()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        on_jobs = self._jobs is not None and self.focused is self._jobs
+        applies = {
+            "start": not on_jobs,
+            "edit": not on_jobs,
+            "watch": on_jobs,
+            "move": on_jobs or self.focused is self._list,
+            "jobs": self.has_class("-jobs"),
+        }
+        return applies.get(action, True)
+
+    def action_move(self, rows: int) -> None:
+        if self._jobs and self.focused is self._jobs:
+            self._jobs.action_move(rows)
+        elif rows > 0:
+            self._list.action_cursor_down()
+        else:
+            self._list.action_cursor_up()
+
+    def action_jobs(self) -> None:
+        self.set_focus(self._list if self.focused is self._jobs else self._jobs)
+
+    def action_watch(self) -> None:
+        if self._jobs and (job := self._jobs.chosen):
+            self._latest.refresh()
+            if folder := self._jobs.run_of(job):
+                self.gputui.open_run(folder)
+            else:
+                self.gputui.attach(job)
+
+    def action_command(self) -> None:
+        from gputui.tui.screens.command import CommandDialog
+
+        self._latest.refresh()
+        dialog = CommandDialog(self._latest.recent_commands(_RECENT_COMMANDS))
+        self.app.push_screen(dialog, lambda typed: self.gputui.start_run(*typed) if typed else None)
 
     def action_start(self) -> None:
         self._select()
@@ -126,6 +186,22 @@ class HomeScreen(Page):
             self._show_last_run()
             self.gputui.warm_up()
 
+    def _show_jobs(self) -> None:
+        """The list is made when there is a first job, so that the first frame does not wait for it."""
+        from gputui.tui.widgets.jobs import JobList
+
+        jobs = self._strip.jobs
+        if self._jobs is None:
+            self._jobs = JobList(self._latest)
+            self.mount(self._jobs, after=self._strip)
+        # A list that has the focus stays, or an Enter that was meant for a job would start a preset.
+        is_shown = bool(jobs) or self.focused is self._jobs
+        self._jobs.show(jobs)
+        if is_shown != self.has_class("-jobs"):
+            self.set_class(is_shown, "-jobs")
+            self.refresh_bindings()
+            self.query_one("#latest", Lines).redraw()
+
     def _select(self) -> None:
         from gputui.config.resolve import editable, resolve
 
@@ -163,7 +239,8 @@ class HomeScreen(Page):
 
     def _runs(self, cells: int) -> list[Line]:
         tall = self.has_class("-tall")
-        verdicts = [verdict for _, verdict in self._latest.runs[: 6 if tall else 3]]
+        count = (6 if tall else 3) - (2 if self.has_class("-jobs") else 0)
+        verdicts = [verdict for _, verdict in self._latest.runs[:count]]
         return (
             listings.runs(verdicts, cells, heads=tall) if verdicts else [muted("None yet. Enter starts one.")]
         )

@@ -1,6 +1,7 @@
 """All of the machine's GPUs, live."""
 
 import threading
+from typing import TYPE_CHECKING
 
 from textual.message import Message
 from textual.screen import Screen
@@ -12,6 +13,9 @@ from gputui.report.views.gpus import CardReading, gpu_strip
 from gputui.tui.widgets.lines import Lines
 from gputui.units import GB, plural
 
+if TYPE_CHECKING:
+    from gputui.hardware.jobs import GpuJob
+
 _INTERVAL_S = 1.0
 
 
@@ -22,6 +26,7 @@ class GpuStrip(Lines):
     def __init__(self) -> None:
         super().__init__(self._lines, "Machine", classes="framed")
         self.has_gpu: bool | None = None
+        self.jobs: list[GpuJob] = []
         self._readings: list[CardReading] = []
         self._problem: str | None = None
         self._gone = threading.Event()
@@ -34,12 +39,17 @@ class GpuStrip(Lines):
         self._gone.set()
 
     def _watch(self, screen: Screen[object]) -> None:
+        from gputui.hardware.jobs import JobFinder
+
         gpus = find_gpus()
+        finder = JobFinder(gpus.cards)
         self._problem = gpus.problem
         self.has_gpu = bool(gpus.cards) or installed_gpu() is not None or host.is_apple_silicon()
         while True:
             if screen.is_active or not self._readings:
                 self._readings = [(card.info, card.sample()) for card in gpus.cards]
+                self.post_message(self.Read())
+                self.jobs = finder.jobs()  # After the cards are shown, as it may take longer.
                 self.post_message(self.Read())
             if not gpus.cards or self._gone.wait(_INTERVAL_S):
                 return

@@ -30,10 +30,14 @@ class Rows(ScrollView, can_focus=True):
         )
     ]
 
-    def __init__(self, source: Callable[[int], list[Line]], id: str | None = None) -> None:
+    def __init__(
+        self, source: Callable[[int], list[Line]], id: str | None = None, *, marks_always: bool = True
+    ) -> None:
+        """Without `marks_always`, the cursor shows only while the list has the focus."""
         super().__init__(id=id, classes="framed")
         self.cursor = 0
         self._source = source
+        self._marks_always = marks_always
         self._lines: list[Line] = []
 
     def reload(self) -> None:
@@ -58,7 +62,7 @@ class Rows(ScrollView, can_focus=True):
         index = 0 if y == 0 else y + self.scroll_offset.y  # The heads stay in place.
         if index >= len(self._lines):
             return strip([], self)
-        chosen = index == self.cursor + 1
+        chosen = index == self.cursor + 1 and (self._marks_always or self.has_focus)
         row = strip([Span("▸" if chosen else " ", "accent"), *self._lines[index]], self)
         if not chosen:
             return row

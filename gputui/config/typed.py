@@ -1,0 +1,37 @@
+"""A command as a person types it, and as a list of words."""
+
+import re
+import shlex
+import shutil
+
+from gputui.errors import UsageError
+
+_FOR_A_SHELL = re.compile(r"[|&;<>()$`*?~#{}\[\]]")
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+_SINGLY_QUOTED = re.compile(r"'[^']*'")
+
+
+def words_of(line: str) -> list[str]:
+    """The command that does what the line would do in a shell. A plain one runs without any."""
+    try:
+        words = shlex.split(line)
+    except ValueError as error:
+        raise UsageError(f"The command cannot be split into words: {str(error).lower()}.") from None
+    if not words:
+        raise UsageError("Type a command, such as `python train.py`.")
+    if _FOR_A_SHELL.search(line if '"' in line else _SINGLY_QUOTED.sub("", line)):
+        return ["bash" if shutil.which("bash") else "sh", "-c", line.strip()]
+    return ["env", *words] if _ASSIGNMENT.match(words[0]) else words
+
+
+def line_of(words: list[str]) -> str:
+    """The line that `words_of` turns into these words, or into words that do the same."""
+    if len(words) == 3 and words[:2] == ["bash", "-c"] and _FOR_A_SHELL.search(words[2]):
+        return words[2]
+    return shlex.join(words[1:] if words[0] == "env" and _ASSIGNMENT.match("".join(words[1:2])) else words)
+
+
+def script_in(line: str) -> str | None:
+    """The name of the script, which a run of a shell would not have as its own."""
+    found = re.search(r"[\w.-]+\.(py|sh)\b", line)
+    return found[0] if found else None

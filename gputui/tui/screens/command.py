@@ -1,0 +1,95 @@
+"""Typing a command to start, or choosing a recent one."""
+
+import os
+from typing import ClassVar, NamedTuple
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Vertical
+from textual.widgets import Input
+
+from gputui.config import presets, typed
+from gputui.config.resolve import resolve
+from gputui.config.run_config import Config
+from gputui.errors import UsageError
+from gputui.recorder import launch
+from gputui.report.text.lines import Line, fit, muted, shortened, strong, text, wrap
+from gputui.runs.history import RecentCommand
+from gputui.tui.screens.dialogs import Dialog
+from gputui.tui.widgets.lines import Lines
+
+
+class TypedCommand(NamedTuple):
+    config: Config
+    placement: launch.Placement
+
+
+class CommandDialog(Dialog[TypedCommand]):
+    DEFAULT_CSS = """
+    CommandDialog { align: center middle; }
+    CommandDialog Vertical.dialog { width: 100; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape", "cancel", "cancel"),
+        Binding("up", "choose(-1)", show=False),
+        Binding("down", "choose(1)", show=False),
+    ]
+
+    def __init__(self, recent: list[RecentCommand]) -> None:
+        super().__init__()
+        self._recent = recent
+        self._chosen: int | None = None
+        """The recent command that the line came from, and whose folder it runs in."""
+        self._problem: str | None = None
+        self._entry = Input(placeholder="python train.py", compact=True, select_on_focus=False)
+        self._below = Lines(self._lines)
+
+    def compose(self) -> ComposeResult:
+        box = Vertical(self._entry, self._below, classes="dialog")
+        box.border_title = "Start a command"
+        box.border_subtitle = f"{'↑↓ recent  ' if self._recent else ''}enter start  esc cancel"
+        yield box
+
+    def action_choose(self, by: int) -> None:
+        places = [None, *range(len(self._recent))]
+        self._chosen = places[(places.index(self._chosen) + by) % len(places)]
+        if self._recent:
+            self._entry.value = "" if self._chosen is None else self._recent[self._chosen].line
+            self._entry.action_end()
+        self._below.redraw()
+
+    def on_input_changed(self, event: Input.Changed) -> None:
+        event.stop()
+        self._problem = None
+        if not self._entry.value:
+            self._chosen = None
+        self._below.redraw()
+
+    def on_input_submitted(self, event: Input.Submitted) -> None:
+        """A line that cannot start stays, to be corrected."""
+        event.stop()
+        line = self._entry.value
+        try:
+            words = typed.words_of(line)
+            launch.check_command(words, self._folder)
+        except UsageError as error:
+            self._problem = str(error)
+            self._below.redraw()
+            return
+        placement = launch.Placement(typed.script_in(line), cwd=self._folder)
+        self.answer(TypedCommand(resolve(presets.of_command(words)), placement))
+
+    @property
+    def _folder(self) -> str:
+        return os.getcwd() if self._chosen is None else self._recent[self._chosen].cwd
+
+    def _lines(self, cells: int) -> list[Line]:
+        lines = [muted(f"in {shortened(self._folder, cells - 3)}")]
+        if self._problem:
+            lines += wrap(text(self._problem, "bad"), cells)
+        if self._recent:
+            lines += [[], muted("Recent")]
+        for index, recent in enumerate(self._recent):
+            row = strong(f"▸ {recent.line}", "accent") if index == self._chosen else text(f"  {recent.line}")
+            lines.append(fit(row, cells))
+        return lines

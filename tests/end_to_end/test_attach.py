@@ -1,0 +1,158 @@
+"""Watching processes that gputui did not start."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from msgspec.structs import replace
+
+from gputui.config.resolve import for_process
+from gputui.protocol.series import GpuSeries, HostSeries, StepSeries
+from gputui.recorder import launch
+from gputui.recorder.attached.target import describe
+from gputui.runs import store
+from gputui.runs.run import Run
+from support.commands import SCRIPTED_NVML, SCRIPTS, gputui, statuses, verdict_of
+from support.processes import wait_for
+
+FIRST_STEPS, ALL_STEPS = 30, 60
+JOB = f"{sys.executable} {SCRIPTS / 'outsider.py'}"
+
+
+@pytest.fixture
+def job():
+    """Starts tests/scripts/outsider.py in a shell, and waits until it has made its first steps."""
+    started = []
+
+    def start(arguments):
+        started.append(subprocess.Popen(f"{JOB} {arguments}", shell=True, start_new_session=True))
+        return int(wait_for(lambda: Path("pid").exists() and Path("pid").read_text()))
+
+    yield start
+    for shell in started:
+        if shell.poll() is None:
+            os.killpg(shell.pid, signal.SIGKILL)
+        shell.wait()
+
+
+def attached(pid, *options, until=lambda run: run.lead.steps >= FIRST_STEPS):
+    run = Run(store.find(gputui("attach", pid, "--detach", *options).stdout.strip()))
+    wait_for(lambda: (run.refresh(), until(run))[1], describe=lambda: run.notices)
+    return run
+
+
+def finished(run):
+    Path("go on").touch()
+    wait_for(lambda: (run.refresh(), not run.live)[1])
+    return run.verdict()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "source"),
+    [
+        ("print > out.txt", "out.txt"),
+        ("print 2>&1 | cat | tee piped.log > /dev/null", "piped.log"),
+        ("logging > /dev/null", "logs/train.log"),
+        ("deleted > gone.log", "gone.log (deleted)"),
+        ("child > out.txt", "out.txt"),
+        ("tensorboard > /dev/null", "runs/a/events.out.tfevents."),
+    ],
+)
+def test_the_loss_is_read_from_its_beginning_and_the_end_is_never_a_pass(job, arguments, source):
+    run = attached(job(arguments))
+    verdict = finished(run)
+    assert list(run.lead.series[StepSeries.LOSS].y) == [
+        round(10 / step, 3) for step in range(1, ALL_STEPS + 1)
+    ]
+    assert (verdict.status, verdict.exit_code) == ("unchecked", 0)
+    assert "has ended, and gputui cannot know its exit code. Its log shows finite" in verdict.headline
+    assert [notice for notice in verdict.notices if f"read from {Path.cwd()}/{source}" in notice]
+    assert len(run.nodes[0].series[HostSeries.RAM_BYTES])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        ("print nan > out.txt", "failed", "NaN at step 45"),
+        ("tensorboard nan > /dev/null", "failed", "NaN at step 45"),
+        ("print raise > out.txt 2> err.txt", "crashed", "KeyError: 'mine'"),
+        ("tensorboard raise > /dev/null 2> err.txt", "crashed", "KeyError: 'mine'"),
+        ("print kill > out.txt & wait", "unchecked", "cannot know its exit code"),
+    ],
+)
+def test_how_it_ended_is_read_from_its_files(job, arguments, status, words):
+    verdict = finished(attached(job(arguments)))
+    assert (verdict.status, words in verdict.headline) == (status, True), verdict.headline
+
+
+def test_a_stop_ends_only_the_watching_and_the_job_loses_nothing_and_gets_no_signal(job):
+    pid = job("print 2>&1 | (while read line; do echo $line >> through.txt; done)")
+    run = attached(pid, until=lambda run: run.notices)
+    assert "goes to a pipe, which gputui cannot read" in run.notices[0].text
+    assert "The process was left running" in gputui("stop", run.meta.id, "--grace", "0").stdout
+    Path("go on").touch()
+    wait_for(lambda: len(Path("through.txt").read_text().splitlines()) == ALL_STEPS)
+    assert not Path("signalled").exists()
+
+
+def test_a_log_can_be_named_and_secrets_are_not_stored(job):
+    pid = job("print --api-key hunter2 | (while read line; do echo $line >> through.txt; done)")
+    wait_for(Path("through.txt").exists)
+    verdict = finished(attached(pid, "--log", "through.txt"))
+    assert (verdict.name, verdict.source.command[-1]) == ("outsider.py", "***")
+    assert "hunter2" not in Path(verdict.path, "meta.json").read_text()
+
+
+def test_another_processs_event_file_in_the_same_folder_is_not_taken(job):
+    job("tensorboard > /dev/null")
+    with subprocess.Popen(["sleep", "600"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as sleeper:
+        run = attached(sleeper.pid, until=lambda run: run.notices)
+        sleeper.kill()
+        verdict = finished(run)
+    assert (verdict.metrics.steps, verdict.status) == (0, "unchecked")
+    assert "No loss was seen" in verdict.headline
+
+
+def test_a_later_process_with_the_same_id_is_not_watched(job):
+    process = describe(job("print > out.txt"))
+    folder = launch.start(for_process(replace(process, started=process.started - 100)))
+    wait_for(lambda: not folder.is_live())
+    verdict = folder.stored_verdict()
+    assert (verdict.metrics.steps, verdict.notices) == (
+        0,
+        ["The process had ended before it could be looked at."],
+    )
+
+
+def test_a_process_that_is_not_there_is_an_error():
+    with subprocess.Popen(["true"]) as zombie:
+        wait_for(lambda: psutil.Process(zombie.pid).status() == psutil.STATUS_ZOMBIE)
+        for pid in (zombie.pid, 2**22 + 1, 10**30):
+            done = gputui("attach", pid)
+            assert (done.returncode, f"There is no process {pid}" in done.stderr) == (2, True)
+    assert not store.scan()[0]
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_only_the_card_that_nvml_lists_it_on_is_its_card(job, monkeypatch, is_listed):
+    pid = job("print > out.txt")
+    script = {"cards": 2, "pids": [[2**22 + 1], [pid] * is_listed], "pid_bytes": 3 * 10**9}
+    monkeypatch.setenv("SCRIPTED_NVML", json.dumps(script))
+    monkeypatch.setenv("PYTHONPATH", str(SCRIPTED_NVML), prepend=os.pathsep)
+
+    def is_known(run):
+        own = [len(card.series[GpuSeries.OWN_BYTES]) for card in run.used_cards]
+        return any(own) if is_listed else run.has_notice("card")
+
+    run = attached(pid, until=is_known)
+    finished(run)
+    verdict = verdict_of("show", run.meta.id)
+    assert [card.info.index for card in run.used_cards] == [1] * is_listed
+    assert verdict["metrics"]["process_vram_gb"] == (3 if is_listed else None)
+    assert statuses(verdict)["exit"] == "skip"
+    assert ("this process 3.00" in gputui("show", run.meta.id).stdout) == is_listed

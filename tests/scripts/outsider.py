@@ -1,0 +1,47 @@
+"""A job that gputui has not started. Halfway it writes its id to `pid`, and waits for the file `go on`.
+
+Its arguments: how it logs, and how it goes wrong.
+"""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+way, fault = [*sys.argv[1:], ""][:2]
+if way == "child":
+    sys.exit(subprocess.call([sys.executable, __file__, "print", "as_a_child"]))
+for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCONT):
+    signal.signal(number, lambda *_: Path("signalled").touch())
+if way == "deleted":
+    os.remove("gone.log")
+if way == "logging":
+    os.mkdir("logs")
+    logging.basicConfig(filename="logs/train.log", level=logging.INFO)
+    Path("data.csv").write_text("step,loss\n" + "1,5\n" * 500)
+    only_read = open("data.csv")  # noqa: SIM115
+if way == "tensorboard":
+    from torch.utils.tensorboard import SummaryWriter
+
+    writer = SummaryWriter("runs/a")
+
+for step in range(1, 61):
+    loss = float("nan") if (fault, step) == ("nan", 45) else round(10 / step, 3)
+    if way == "tensorboard":
+        writer.add_scalar("Loss/train", loss, step)
+        writer.flush()
+    elif way == "logging":
+        logging.info("step %d loss %s", step, loss)
+    else:
+        print(f"step {step} loss {loss}", flush=True)
+    if step == 30:
+        Path("pid").write_text(str(os.getppid() if fault == "as_a_child" else os.getpid()))
+        while not Path("go on").exists():
+            time.sleep(0.05)
+    if (fault, step) == ("raise", 45):
+        raise KeyError("mine")
+    if (fault, step) == ("kill", 45):
+        os.kill(os.getpid(), signal.SIGKILL)
