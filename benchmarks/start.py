@@ -19,20 +19,20 @@ from gputui.runs.run import Run
 DOWN = "\x1b[B"
 
 
-def timed(screen: Screen, began: float) -> tuple[float, float]:
+def timed(preset: str, screen: Screen, began: float) -> tuple[float, float]:
     """The seconds from `began` to the end of the run's first step, and to its verdict on the screen."""
     screen.seconds_to("Verdict")
     verdict_s = time.time() - began
     run = Run(store.find("last"))
-    if run.verdict().status != "passed":
-        raise SystemExit(run.verdict().headline)
+    if run.meta.name != preset or not run.verdict().passed:
+        raise SystemExit(f"{run.meta.name}: {run.verdict().headline}")
     return run.lead.series[StepSeries.TIME].first - began, verdict_s
 
 
 def cold(preset: str) -> tuple[float, float]:
     began = time.time()
     with Screen([*GPUTUI, "--preset", preset]) as screen:
-        return timed(screen, began)
+        return timed(preset, screen, began)
 
 
 def wait_until_warm(screen: Screen) -> list[psutil.Process]:
@@ -49,7 +49,7 @@ def warm(preset: str, screen: Screen) -> tuple[float, float]:
     screen.watch(0.5)
     began = time.time()
     screen.press("\r")
-    times = timed(screen, began)
+    times = timed(preset, screen, began)
     screen.press("\x1b")
     screen.seconds_to("Latest runs")
     return times
@@ -67,6 +67,7 @@ def main() -> None:
         print(f"The warm worker is idle after {time.time() - began - 1:.1f} s, and holds {ram_mb:.0f} MB.")
         print("| Preset | To | Cold | Warm | Ratio |\n" + "| --- " * 5 + "|")
         for preset in arguments.presets:
+            warm(preset, screen)  # The very first run also fills the driver's and the disk's caches.
             pairs = [(cold(preset), warm(preset, screen)) for _ in range(arguments.repeat)]
             for index, goal in enumerate(("the first step", "the verdict")):
                 cold_s, warm_s = (statistics.median(pair[side][index] for pair in pairs) for side in (0, 1))

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gputui.data.run import RunData
-from gputui.hardware.references import Reference, Work, reference_for
+from gputui.hardware.references import PresetWork, Reference, reference_for
 
 _NO_MATTER_FOR_SPEED = ("seed", "weights")
 
@@ -13,7 +13,7 @@ class AgainstReference(NamedTuple):
     speed_pct: float
 
 
-def work_of(run: RunData) -> Work | None:
+def work_of(run: RunData) -> PresetWork | None:
     """None for a run whose speed is not that of a preset on one kind of card."""
     config, device = run.config, run.lead.device
     if not (device and config.workload and config.steps and config.has_built_in_workload):
@@ -21,7 +21,7 @@ def work_of(run: RunData) -> Work | None:
     names = {rank.device.name for rank in run.ranks.values() if rank.device}
     if len(names) > 1 or config.nnodes > 1 or config.profile.kind or run.lead.profiles:
         return None
-    return Work(
+    return PresetWork(
         card=device.name,
         workload=config.workload,
         steps=config.steps,

@@ -9,7 +9,7 @@ import msgspec
 FILE = Path(__file__).with_name("references.json")
 
 
-class Work(msgspec.Struct, frozen=True, kw_only=True):
+class PresetWork(msgspec.Struct, frozen=True, kw_only=True):
     """What was run, and on which card. A run is held against a reference only if all of it is the same."""
 
     card: str
@@ -22,7 +22,7 @@ class Work(msgspec.Struct, frozen=True, kw_only=True):
 
 class Reference(msgspec.Struct, frozen=True, kw_only=True):
     preset: str
-    work: Work
+    work: PresetWork
     step_ms: float | None = None
     """The median step. The card check has `tflops` in its place, as its steps last a set time."""
     tflops: float | None = None
@@ -43,6 +43,6 @@ def all_references() -> list[Reference]:
     return msgspec.json.decode(FILE.read_bytes(), type=list[Reference])
 
 
-def reference_for(work: Work) -> Reference | None:
+def reference_for(work: PresetWork) -> Reference | None:
     """None for another card or other settings, never a guess."""
     return next((one for one in all_references() if one.work == work), None)

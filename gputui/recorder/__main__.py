@@ -5,12 +5,13 @@ import sys
 import tempfile
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 from gputui import events
 from gputui.protocol import variables
-from gputui.recorder.recorder import Recorder
-from gputui.recorder.sources import job, log, process
+from gputui.recorder.ordering import order_a_worker
+from gputui.recorder.pipe import Pipe
 from gputui.runs.folder import RunFolder
 
 
@@ -18,13 +19,20 @@ def main() -> None:
     folder = RunFolder(Path(sys.argv[1]))
     node, heartbeat, *lifeline = map(int, sys.argv[2:])
     traits = folder.meta.config.traits
-    source = job if traits.runs_here else process if traits.is_anothers else log
+    source = "job" if traits.runs_here else "process" if traits.is_anothers else "log"
     # A process that the command has left running may still write there.
     with tempfile.TemporaryDirectory(prefix="gputui-", ignore_cleanup_errors=True) as scratch:
-        recorder = Recorder(folder, node, heartbeat, next(iter(lifeline), None), Path(scratch))
+        # Not in the run folder: a network file system may not have FIFOs.
+        pipe = Pipe(Path(scratch, "pipe"))
+        ordered = order_a_worker(folder, pipe.path)
+        from gputui.recorder.recorder import Recorder
+
+        recorder = Recorder(folder, node, heartbeat, next(iter(lifeline), None), pipe)
+        recorder.ordered = ordered
         if notifier := os.environ.pop(variables.NOTIFIER, None):
             recorder.on_stall = partial(_tell_of_stall, int(notifier))
-        source.record(recorder)
+        # Only this source, as the others would have a job wait for numpy.
+        import_module(f"gputui.recorder.sources.{source}").record(recorder)
         recorder.journal.close()
         if folder.meta_path.exists():
             recorder.wait_for_other_nodes()

@@ -4,6 +4,7 @@ import math
 import os
 import select
 import signal
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -40,15 +41,16 @@ _LONGEST_TICK_S = 1.0
 
 class Recorder:
     def __init__(
-        self, folder: RunFolder, node: int, heartbeat: int, lifeline: int | None, scratch: Path
+        self, folder: RunFolder, node: int, heartbeat: int, lifeline: int | None, pipe: Pipe
     ) -> None:
         """`heartbeat` is the locked file's descriptor. `lifeline` is a pipe that closes with the viewer."""
         self.folder = folder
         self.config = folder.meta.config
         self.node = node
         self.journal = Journal(folder, node)
-        # Not in the run folder: a network file system may not have FIFOs.
-        self.pipe = Pipe(scratch / "pipe")
+        self.pipe = pipe
+        self.ordered: socket.socket | None = None
+        """Where the warm worker answers, if the run's worker was ordered from it."""
         self.heard_failure = False
         """Whether a training process has said why it is dying."""
         self.closed_accounts: dict[int, events.Account] = {}

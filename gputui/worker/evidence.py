@@ -3,6 +3,7 @@
 import copy
 import hashlib
 from collections import Counter
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -13,18 +14,29 @@ from gputui.workloads.base import Batch, Training, dtype_name
 _SAMPLED_WEIGHTS = 1_000_000
 
 
-def cpu_reference(training: Training, batch: Batch) -> dict[str, float]:
-    """The losses of an fp32 copy of the model on the CPU."""
+def cpu_reference(training: Training, batch: Batch) -> Callable[[], dict[str, float]]:
+    """Copies the model to the CPU. Returns a function that gives the copy's losses in fp32.
+
+    That function never touches the device or the model itself.
+    """
     # Told what each tensor's copy is, deepcopy takes no second copy on the device.
     copies: dict[int, Tensor] = {id(buffer): _on_cpu(buffer) for buffer in training.model.buffers()}
     copies |= {id(weight): nn.Parameter(_on_cpu(weight)) for weight in training.model.parameters()}
     objective = Objective(copy.deepcopy(training.model, copies), training.cpu_loss or training.loss)
-    with torch.no_grad():
-        return {column_for(name): float(value) for name, value in objective(*map(_on_cpu, batch)).items()}
+    inputs = [_in_fp32(_on_cpu(tensor)) for tensor in batch]
+
+    @torch.no_grad()
+    def losses() -> dict[str, float]:
+        return {column_for(name): float(value) for name, value in objective.float()(*inputs).items()}
+
+    return losses
 
 
 def _on_cpu(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach().to("cpu", copy=True)
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _in_fp32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
 
 

@@ -8,7 +8,7 @@ from importlib import import_module
 
 from gputui.workloads.architectures import ARCHITECTURES
 
-_NOT_NEEDED = ("sklearn",)
+_NOT_NEEDED = ("sklearn", "scipy", "torchaudio")
 """transformers imports these wherever they are installed, although no built-in workload uses them."""
 
 

@@ -1,5 +1,6 @@
 """The training loop of every preset."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
 
@@ -48,9 +49,9 @@ def train(
             weights_dtype=evidence.weights_dtype(training.model),
         )
     )
+    reference = None
     if config.checks.matches_cpu and device.type != "cpu" and not (ranks and ranks.rank):
-        sender.stage(StageName.CHECKING, "step 1 on the CPU, for reference")
-        sender.facts(Facts(cpu_reference=evidence.cpu_reference(training, batch)))
+        reference = _start_the_cpu_reference(training, batch, config, sender)
     initial_weights = evidence.sample_weights(training.model)
 
     if device.type != "cpu":
@@ -70,6 +71,8 @@ def train(
             # The device always has the next step queued, and a graph is read before it runs again.
             clock.send_arrived(max_ahead=graphs.COPIES - 1)
             if clock.steps == 1:
+                if reference:
+                    sender.facts(Facts(cpu_reference=reference.result()))
                 changed = evidence.sample_weights(training.model) != initial_weights
                 sender.facts(Facts(weights_changed_pct=100 * float(changed.float().mean())))
         clock.send_arrived(max_ahead=0)
@@ -82,6 +85,21 @@ def train(
         sender.facts(Facts(weights_digest=evidence.digest(training.model)))
         ranks.leave()
     return not clock.saw_non_finite
+
+
+def _start_the_cpu_reference(
+    training: Training, batch: Batch, config: Config, sender: Sender
+) -> Future[dict[str, float]]:
+    """It runs beside step 1, which is not timed, and mostly waits for the device's kernels to load."""
+    sender.stage(StageName.CHECKING, "step 1 on the CPU, for reference")
+    pool = ThreadPoolExecutor(1)
+    reference = pool.submit(evidence.cpu_reference(training, batch))
+    # The compiler and the profilers hook every module, and a user's loss may not bear two threads.
+    runs_alone = (
+        config.params["engine"] == "compile" or config.profile.kind or not config.has_built_in_workload
+    )
+    pool.shutdown(wait=bool(runs_alone))
+    return reference
 
 
 def _measure_memory_at_the_first_update(

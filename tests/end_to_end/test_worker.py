@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from gputui.worker import evidence
+from gputui.workload import Training
 from support.commands import SCRIPTED_NVML, gputui, series_of, sets, statuses, tiny, verdict_of
 
 no_gpu_here = pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a torch with no GPU")
@@ -127,3 +129,14 @@ def test_files_in_the_working_folder_do_not_shadow_modules(tmp_path):
     for name in ("torch", "psutil"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('shadowed')")
     assert verdict_of(*tiny(), code=0)["passed"]
+
+
+def test_the_cpu_reference_is_in_fp32_and_of_the_weights_as_they_were():
+    model, batch = torch.nn.Linear(64, 1).bfloat16(), torch.randn(8, 64).bfloat16()
+    expected = (batch.float() @ model.weight.float().T + model.bias.float()).square().mean().item()
+    training = Training(
+        model=model, batch=list, loss=lambda model, x: model(x).square().mean(), optimizer=None
+    )
+    reference = evidence.cpu_reference(training, (batch,))
+    model.weight.data.zero_()
+    assert (reference(), model.weight.dtype) == ({"loss": pytest.approx(expected, rel=1e-6)}, torch.bfloat16)

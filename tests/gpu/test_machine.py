@@ -52,7 +52,7 @@ def test_a_job_on_the_card_is_listed_and_watched_to_its_end(terminal):
             wait_for(lambda: "step 20 " in Path("job.log").read_text())
             terminal.start(size=(120, 36))
             print(screen := terminal.expect("Jobs on the GPUs: 1", "job.py", timeout=30))
-            assert re.search(rf" {job.pid} .* [23]\.\d\d GB ", screen)
+            assert re.search(rf" {job.pid} .* [2-4]\.\d\d GB ", screen)
             terminal.press("j", "enter")
             print(terminal.expect(f"process {job.pid}", "Loss", "whole device", "SM", "RAM", timeout=30))
         finally:

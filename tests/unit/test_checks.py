@@ -8,7 +8,8 @@ from gputui import events
 from gputui.analysis.checks import CHECKLISTS, Checklist
 from gputui.analysis.judge import judge
 from gputui.config.kinds import TRAITS
-from gputui.config.resolve import for_file, parse_assignments
+from gputui.config.resolve import for_file, for_process, parse_assignments
+from gputui.config.run_config import Attached
 from gputui.hardware import ratings
 from gputui.protocol.notices import Topic
 from gputui.runs.folder import RunFolder
@@ -124,7 +125,12 @@ def test_without_its_main_check_a_run_is_unchecked():
     assert (verdict.status, verdict.passed, verdict.exit_code) == ("unchecked", False, 0)
 
 
-@pytest.mark.parametrize("kind", TRAITS)
+def test_an_attached_process_never_passes_however_healthy_its_log():
+    verdict = judge(written(for_process(Attached(1, 0)), steps(from_log=True, loss=[2, 1])))
+    assert (verdict.status, check_statuses(verdict)["finite"]) == ("unchecked", "pass")
+
+
+@pytest.mark.parametrize("kind", [kind for kind, traits in TRAITS.items() if not traits.is_anothers])
 def test_a_run_whose_main_check_is_absent_does_not_pass(kind, monkeypatch):
     def healthy():
         if kind == "log":

@@ -68,7 +68,7 @@ def shared_gpu(run: RunData, metrics: Metrics) -> Finding | None:
                 "shared_gpu",
                 f"GPU {card.info.index} is shared with {who}{'' if known else ' (owner unknown)'}.",
                 "They compete for its time and memory, so this run's speed and readings are not its own.",
-                "Find them with nvidia-smi on the host, or take a free card with CUDA_VISIBLE_DEVICES.",
+                "Find them on gputui's home screen, or take a free card with CUDA_VISIBLE_DEVICES.",
             )
     return None
 

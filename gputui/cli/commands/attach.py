@@ -5,9 +5,10 @@ from pathlib import Path
 import click
 
 from gputui.cli import options
+from gputui.cli.help import GroupedCommand
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @click.argument("pid", type=click.IntRange(1))
 @click.option(
     "--log",

@@ -32,7 +32,7 @@ _SAMPLE_BYTES = 200_000
 _NAME_ONE = "`gputui attach --log FILE` takes the loss from a file that you name."
 
 
-class LossFinder:
+class LossWatch:
     """It works on a thread, as a search can hang on a network file system."""
 
     def __init__(

@@ -11,7 +11,7 @@ from gputui.logs import endings
 from gputui.protocol.notices import Topic
 from gputui.recorder.attached import files, target
 from gputui.recorder.attached.cards import CardFinder
-from gputui.recorder.attached.losses import LossFinder
+from gputui.recorder.attached.losses import LossWatch
 from gputui.recorder.census import Census
 from gputui.recorder.output_copy import OutputCopy
 from gputui.recorder.processes import alive
@@ -41,7 +41,7 @@ def record(recorder: Recorder) -> None:
     cards = CardFinder(process, recorder.take)
     named = Path(config.file) if config.file else None
     follow_text = partial(recorder.start_reading, has_backlog=True)
-    losses = LossFinder(process, named, config.pattern, recorder.add_logged, follow_text)
+    losses = LossWatch(process, named, config.pattern, recorder.add_logged, follow_text)
     copies: dict[Path, OutputCopy] = {}
 
     def tick(*, is_last: bool = False) -> None:

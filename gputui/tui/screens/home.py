@@ -22,7 +22,7 @@ from gputui.tui.keys import LOOK, RUN, grouped
 from gputui.tui.screens.base import Page, footer
 from gputui.tui.widgets.gpu_strip import GpuStrip
 from gputui.tui.widgets.lines import Lines
-from gputui.tui.widgets.options import Options
+from gputui.tui.widgets.options import Names
 from gputui.tui.widgets.recap import Recap
 
 if TYPE_CHECKING:
@@ -37,23 +37,19 @@ class HomeScreen(Page):
     BINDINGS: ClassVar[list[BindingType]] = [
         *grouped(
             RUN,
-            Binding("enter", "start", "start", priority=True, tooltip="Start the preset"),
-            Binding("enter", "watch", "watch", priority=True, tooltip="Watch the job, without touching it"),
+            # Without priority, or it would overtake an arrow in the same burst and take the wrong row.
+            Binding("enter", "start", "start", tooltip="Start the preset"),
+            Binding("enter", "watch", "watch", tooltip="Watch the job, without touching it"),
             Binding("e", "edit", "edit", tooltip="Edit the preset's settings"),
             # With priority, so that keys which arrive in the same burst are typed and not taken as commands.
             Binding("c", "command", "command", priority=True, tooltip="Type a command, or pick a recent one"),
         ),
         *grouped(
             LOOK,
-            Binding(
-                "j", "jobs", "jobs", priority=True, tooltip="Go to the GPUs' jobs, or back to the presets"
-            ),
+            Binding("j", "jobs", "jobs", tooltip="Go to the GPUs' jobs, or back to the presets"),
             Binding("r", "runs", "runs", tooltip="Open the list of all runs"),
             Binding("l", "last", "last run", tooltip="Open the latest run"),
         ),
-        # With priority, or an Enter in the same burst would overtake them and take the wrong row.
-        Binding("up", "move(-1)", show=False, priority=True),
-        Binding("down", "move(1)", show=False, priority=True),
     ]
 
     def __init__(self, device: str, latest: RunList) -> None:
@@ -66,7 +62,7 @@ class HomeScreen(Page):
         self._strip = GpuStrip()
         self._jobs: JobList | None = None
         self._recap = Recap(2)
-        self._list = Options(*(Text(plain(name), no_wrap=True) for name in self._names), classes="framed")
+        self._list = Names(*(Text(plain(name), no_wrap=True) for name in self._names), classes="framed")
         self._details = VerticalScroll(Lines(self._describe), id="details", classes="framed")
         self._described: tuple[Config | UsageError, str | None] = (UsageError(), None)
 
@@ -101,18 +97,9 @@ class HomeScreen(Page):
             "start": not on_jobs,
             "edit": not on_jobs,
             "watch": on_jobs,
-            "move": on_jobs or self.focused is self._list,
             "jobs": self.has_class("-jobs"),
         }
         return applies.get(action, True)
-
-    def action_move(self, rows: int) -> None:
-        if self._jobs and self.focused is self._jobs:
-            self._jobs.action_move(rows)
-        elif rows > 0:
-            self._list.action_cursor_down()
-        else:
-            self._list.action_cursor_up()
 
     def action_jobs(self) -> None:
         self.set_focus(self._list if self.focused is self._jobs else self._jobs)

@@ -120,6 +120,7 @@ class VerdictScreen(Page):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         applies = {
             "try_remedy": self._remedy is not None,
+            "again": not self.run.traits.is_anothers,
             "tune": self._can_be_tuned,
             "explain": self._explaining_profile is not None,
             "profile": bool({"torch", "python"} & self.run.lead.profiles.keys()),

@@ -16,3 +16,10 @@ def can_page(options: OptionList) -> bool:
 class Options(OptionList):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return action not in PAGE_ACTIONS or can_page(self)
+
+
+class Names(Options):
+    """A list that leaves Enter to its screen."""
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "select" and super().check_action(action, parameters)
