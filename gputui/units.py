@@ -74,7 +74,7 @@ def plural(amount: int, noun: str) -> str:
 
 
 def in_words(parts: list[str]) -> str:
-    """As in "a, b and c"."""
+    """Joins parts as in "a, b and c"."""
     return f"{', '.join(parts[:-1])} and {parts[-1]}" if len(parts) > 1 else "".join(parts)
 
 

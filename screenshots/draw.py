@@ -18,6 +18,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 TESTS = HERE.parent / "tests"
 sys.path.insert(0, str(TESTS / "scripted"))
+os.environ |= {"SCRIPTED_NVML": '{"pids": []}', "GPUTUI_COLD": "1"}
 
 from tuning import RecordedTuner  # noqa: E402
 

@@ -44,7 +44,7 @@ def figures(run: RunData) -> list[CardFigures]:
                 name=device.name,
                 ranks_on_it=sharers[device.host, device.uuid],
                 burst_tflops=rank.facts.burst_tflops,
-                sustained_tflops=sustained_tflops(rank),
+                sustained_tflops=_sustained_tflops(rank),
                 memory_gb_per_s=rank.facts.memory_gb_per_s,
                 to_device_gb_per_s=rank.facts.to_device_gb_per_s,
                 to_host_gb_per_s=rank.facts.to_host_gb_per_s,
@@ -54,7 +54,7 @@ def figures(run: RunData) -> list[CardFigures]:
     return found
 
 
-def sustained_tflops(rank: Rank) -> float | None:
+def _sustained_tflops(rank: Rank) -> float | None:
     """The median of the second half of the steps, when the card is warm."""
     values = rank.series[StepSeries.TFLOPS].y
     return float(np.median(values[len(values) // 2 :])) if len(values) else None

@@ -132,7 +132,10 @@ def _spellings(name: str, known: Sequence[str]) -> list[str]:
 
 
 def _is_short_for(wanted: tuple[str, ...], name: str) -> bool:
-    """As acc is for val_acc. A loss is never a guess, since val_loss_box is only a part of one."""
+    """Whether the words are short for a metric's name.
+
+    As acc is for val_acc. A loss is never a guess, since val_loss_box is only a part of one.
+    """
     return bool(set(wanted) - _SPLITS) and set(wanted) < set(_meaning(name)) and not is_loss(name)
 
 

@@ -26,7 +26,7 @@ def headline(run: RunData, status: Status, cause: Cause | None, checked: Checked
     progress = _progress(metrics)
     if status == "running":
         return f"Still going, after {progress}."
-    if status == "stopped" and run.traits.is_anothers and run.stop_requested:
+    if status == "stopped" and run.traits.is_attached and run.stop_requested:
         return (
             f"Stopped watching{f' after {progress}' if metrics.steps else ''}. The process was left running."
         )
@@ -39,16 +39,20 @@ def headline(run: RunData, status: Status, cause: Cause | None, checked: Checked
         sentence = f"The {first.name} check failed: {first.detail.split('. ')[0]}"
         if others:
             sentence += f"; so did {', '.join(check.name for check in others)}"
-    elif status == "unchecked" and run.traits.is_anothers:
+    elif status == "unchecked" and run.traits.is_attached:
         return _has_ended(run, checked, metrics)
     elif status == "unchecked":
-        if doubts := [one.text for topic in _DOUBTS for one in run.notices if one.topic == topic]:
+        if doubts := _doubts(run):
             return doubts[0]
         sentence = f"It ended well, but its main check was not made: {checked.why_no_pass}"
     else:
         sentence = PASS_SENTENCES[run.config.kind](run, metrics)
     more = _validation(run) + _speed(run, metrics) if status == "passed" else ""
     return f"{sentence}{_caveats(run)}.{more}"
+
+
+def _doubts(run: RunData) -> list[str]:
+    return [notice.text for topic in _DOUBTS for notice in run.notices if notice.topic == topic]
 
 
 def _progress(metrics: Metrics) -> str:
@@ -66,8 +70,7 @@ def _has_ended(run: RunData, checked: Checked, metrics: Metrics) -> str:
         seen = f"Its losses could not be checked: {finite.detail}."
     if metrics.total_steps and not metrics.total_steps_estimated and metrics.steps < metrics.total_steps:
         seen += f" It stops at {_progress(metrics)}."
-    doubts = [one.text for topic in _DOUBTS for one in run.notices if one.topic == topic]
-    return " ".join(["The process has ended, and gputui cannot know its exit code.", seen, *doubts[:1]])
+    return " ".join(["The process has ended, and gputui cannot know its exit code.", seen, *_doubts(run)[:1]])
 
 
 def _why_killed(run: RunData) -> str:
@@ -93,7 +96,7 @@ def _inference_works(run: RunData, metrics: Metrics) -> str:
 
 def _cards_work(run: RunData, metrics: Metrics) -> str:
     figures, link = metrics.cards or [], quantity(metrics.all_reduce_gb_per_s, "GB/s")
-    count = round(sum(1 / card.ranks_on_it for card in figures))
+    count = round(sum(1 / card.ranks_on_it for card in figures))  # The ranks on a card add up to one.
     if count < len(figures):
         on = f"the {_device(run)}" if count == 1 else plural(count, "card")
         return f"The {len(figures)} ranks that share {on} compute correctly, and all-reduce at {link}"

@@ -116,7 +116,7 @@ def _lasting_nan_norm(run: RunData, rank: Rank) -> int | None:
 
 
 def first_origin(run: RunData) -> events.Origin | None:
-    """Of several ranks', the earliest. The others may have got the NaN with that one's gradients."""
+    """The earliest origin on any rank. The others may have got the NaN with that one's gradients."""
     order = get_args(NanPlace)
     return min(run.origins, key=lambda one: (one.step, order.index(one.where), one.rank), default=None)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from gputui.data.run import RunData
 from gputui.hardware.references import PresetWork, Reference, reference_for
 
-_NO_MATTER_FOR_SPEED = ("seed", "weights")
+_PARAMS_THAT_LEAVE_SPEED_ALONE = ("seed", "weights")
 
 
 class AgainstReference(NamedTuple):
@@ -14,7 +14,7 @@ class AgainstReference(NamedTuple):
 
 
 def work_of(run: RunData) -> PresetWork | None:
-    """None for a run whose speed is not that of a preset on one kind of card."""
+    """What the run did, as a key for the references. None unless it is a preset on one kind of card."""
     config, device = run.config, run.lead.device
     if not (device and config.workload and config.steps and config.has_built_in_workload):
         return None
@@ -25,14 +25,16 @@ def work_of(run: RunData) -> PresetWork | None:
         card=device.name,
         workload=config.workload,
         steps=config.steps,
-        params={key: value for key, value in config.params.items() if key not in _NO_MATTER_FOR_SPEED},
+        params={
+            key: value for key, value in config.params.items() if key not in _PARAMS_THAT_LEAVE_SPEED_ALONE
+        },
         nproc=config.nproc,
         backend=run.lead.facts.backend,
     )
 
 
 def against_reference(run: RunData, step_ms: float | None, tflops: float | None) -> AgainstReference | None:
-    """None until all steps have run, as the reference is that of a whole run."""
+    """The run's speed as a share of its reference. None until all steps have run."""
     work = work_of(run) if run.lead.steps == run.exact_steps else None
     reference = reference_for(work) if work else None
     if reference and reference.tflops and tflops:

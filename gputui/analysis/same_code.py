@@ -26,5 +26,5 @@ def differences(verdicts: Sequence[Verdict]) -> dict[str, list[str | None]]:
 
 
 def what_differs(verdicts: Sequence[Verdict]) -> str | None:
-    """As in "the commit and the script"."""
+    """Names what differs in the runs' code, such as "the commit and the script"."""
     return in_words([_PARTS[part] for part in differences(verdicts)]) or None

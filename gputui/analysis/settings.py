@@ -43,12 +43,15 @@ def environment_of(run: "RunData") -> Environment:
 def sample_of(metrics: Metrics) -> Sample | None:
     if not metrics.median_step_ms or metrics.median_step_ms < 0:
         return None
-    m = metrics
-    if m.throughput_from_inputs:  # A second pass over the same batch could pass for more samples.
-        return Sample(metrics.median_step_ms, None, None, m.peak_mem_gb, m.peak_ram_gb, m.mean_step_ms)
-    sizes = (m.peak_mem_gb, m.peak_ram_gb)
+    is_counted = not metrics.throughput_from_inputs  # A second pass over a batch could pass for more samples.
     return Sample(
-        metrics.median_step_ms, m.throughput, m.throughput_unit, *sizes, m.mean_step_ms, bool(m.warm_start)
+        median_step_ms=metrics.median_step_ms,
+        throughput=metrics.throughput if is_counted else None,
+        throughput_unit=metrics.throughput_unit if is_counted else None,
+        peak_mem_gb=metrics.peak_mem_gb,
+        peak_ram_gb=metrics.peak_ram_gb,
+        mean_step_ms=metrics.mean_step_ms,
+        warm_start=bool(metrics.warm_start),
     )
 
 

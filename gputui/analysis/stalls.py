@@ -32,7 +32,7 @@ def fatal(run: RunData) -> Cause | None:
 
 
 def describe(run: RunData, stall: StallReport) -> str:
-    if run.traits.is_anothers:
+    if run.traits.is_attached:
         return f"its log has had no new step for {stall.seconds:.0f} s. It may hang, or hold its output back."
     if not run.traits.runs_here:
         return f"the log has had no new step for {stall.seconds:.0f} s. The job may have died."

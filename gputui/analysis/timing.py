@@ -20,7 +20,7 @@ def timed_window(run: RunData) -> tuple[float, float] | None:
 
 def busy_window(run: RunData) -> tuple[float, float] | None:
     """When the card's readings are the job's. A process that was running already is taken to be busy."""
-    return (run.meta.created, run.latest_t) if run.traits.is_anothers else timed_window(run)
+    return (run.meta.created, run.latest_t) if run.traits.is_attached else timed_window(run)
 
 
 def window(rank: Rank, first: float, last: float) -> tuple[float, float] | None:
@@ -56,7 +56,7 @@ def gpu_readings(run: RunData, name: GpuSeries) -> Floats:
     """The readings of the cards in use, during the longest stretch with no profiler."""
     steps = undisturbed_steps(run.lead)
     during = window(run.lead, *steps) if steps else None
-    if run.traits.is_anothers:
+    if run.traits.is_attached:
         during = busy_window(run)
     if not (during and run.used_cards):
         return np.empty(0)

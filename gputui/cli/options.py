@@ -48,7 +48,7 @@ notify_option = click.option(
 def preset_options(command: Command) -> Command:
     for option in (
         click.option("--device", default="auto", metavar="D", help="auto, cpu, cuda, cuda:N, mps or xpu."),
-        click.option("--nproc", metavar="N", help="Train on N ranks, under torchrun with DDP."),
+        click.option("--nproc", metavar="N", help="Run on N ranks, under torchrun."),
         click.option("--steps", metavar="N", help="Short for --set steps=N."),
         profile_option,
         set_option,

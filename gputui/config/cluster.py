@@ -19,8 +19,12 @@ def on_nodes(
     if nnodes == 1 and not options:
         return config
     starts_its_own_ranks = config.command is not None and not options
-    if not (config.traits.has_engines or starts_its_own_ranks):
-        raise UsageError(f"Only a training preset runs under torchrun, and {config.preset} is not one.")
+    if config.traits.takes_ranks and not config.traits.has_engines and nnodes > 1:
+        raise UsageError(f"{config.preset} tests one machine. Run it on each node by itself.")
+    if not (config.traits.takes_ranks or starts_its_own_ranks):
+        raise UsageError(
+            f"Only training and the card check run under torchrun, and {config.preset} is neither."
+        )
     if nnodes > 1 and run_id is None:
         raise UsageError("Several nodes need the same --run-id, and GPUTUI_HOME in a folder that they share.")
     if starts_its_own_ranks:

@@ -21,7 +21,7 @@ class Traits(NamedTuple):
     """Whether the user's program decides how it ends. Its exit code is passed on; its helpers may fail."""
     runs_here: bool = True
     """Whether gputui starts it on this machine, so that it can be profiled and started again."""
-    is_anothers: bool = False
+    is_attached: bool = False
     """Whether it is a process that gputui only looks at. It is sampled, and never signalled."""
     has_engines: bool = False
     """Whether gputui owns a training loop, which it can capture, compile and spread over nodes."""
@@ -70,5 +70,5 @@ TRAITS: dict[Kind, Traits] = {
         has_own_exit_code=True,
     ),
     "log": Traits(Source.LOG, ("all losses are finite",), has_worker=False, runs_here=False),
-    "attached": Traits(Source.LOG, (), has_worker=False, runs_here=False, is_anothers=True),
+    "attached": Traits(Source.LOG, (), has_worker=False, runs_here=False, is_attached=True),
 }

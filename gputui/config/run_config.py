@@ -54,7 +54,7 @@ class Baseline(msgspec.Struct, frozen=True):
 
 
 class Attached(msgspec.Struct, frozen=True):
-    """A process that gputui did not start. Its id means it only together with its start."""
+    """A process that gputui did not start. It is known by its id and its start time, as ids are reused."""
 
     pid: int
     started: float

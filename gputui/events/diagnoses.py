@@ -70,7 +70,7 @@ class Learning(RankRecord, kw_only=True):
 
 
 class Checksums(RankRecord, kw_only=True):
-    """Of some of a rank's weights, at the start of a step. Rank 0's first record also has their names."""
+    """Checksums of some of a rank's weights as a step starts. Rank 0's first also has their names."""
 
     step: int
     weights: list[int]

@@ -30,7 +30,7 @@ class GpuReader(Protocol):
         """Reads the card. `health` adds its link and errors, and `own_pids` a count of its processes."""
 
     def processes(self) -> list[GpuProcess] | None:
-        """Those that compute on it. None if the driver does not say."""
+        """The processes that compute on the card. None if the driver does not say."""
 
 
 class Gpus(NamedTuple):

@@ -7,6 +7,11 @@ from pathlib import Path
 from gputui.units import GB
 
 _RANK_RAM_GB = 0.5
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+"""For versions 2 and 1 of cgroups: the limit's file, the usage's, and the cache that would give way."""
 
 
 def cores() -> int:
@@ -33,6 +38,28 @@ def available_bytes() -> int:
     import psutil
 
     return min(int(psutil.virtual_memory().available), ram_bytes())
+
+
+def spare_bytes(cgroups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> int:
+    """`available_bytes`, or less where a container or a scheduler's job is close to its own limit."""
+    spare = available_bytes()
+    with suppress(OSError):
+        for line in own.read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if files := _CGROUP_FILES.get(controllers):
+                group = Path(name.lstrip("/"))
+                folders = (cgroups / controllers / one for one in (group, *group.parents))
+                spare = min(spare, *(_room_in(folder, *files, otherwise=spare) for folder in folders))
+    return spare
+
+
+def _room_in(folder: Path, limit: str, usage: str, cache: str, *, otherwise: int) -> int:
+    try:
+        statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+        used = int((folder / usage).read_text()) - int(statistics.get(cache, 0))
+        return int((folder / limit).read_text()) - used
+    except (OSError, ValueError):  # It has no limit.
+        return otherwise
 
 
 def ram_warning(needed_gb: float | None) -> str | None:

@@ -44,5 +44,5 @@ def all_references() -> list[Reference]:
 
 
 def reference_for(work: PresetWork) -> Reference | None:
-    """None for another card or other settings, never a guess."""
+    """The reference for exactly this work. Another card or other settings get None, never a guess."""
     return next((one for one in all_references() if one.work == work), None)

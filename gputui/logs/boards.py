@@ -48,7 +48,7 @@ class Board:
         return is_one_more_result or (starts_later and new.times[0] >= old.times[-1])
 
     def _is_a_later_jobs(self, file: EventFile) -> bool:
-        """For a file with other tags. It may as well be a second writer's, or a test's."""
+        """Whether a file with other tags is a later job's, and not a second writer's or a test's."""
         old, new = _training_curves(self.tags), _training_curves(file.tags)
         if not (old and new) or self.folder in file.path.parent.parents:
             return False

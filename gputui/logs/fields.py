@@ -181,7 +181,7 @@ def meaning(key: str) -> Meaning:
 
 @lru_cache(maxsize=4096)
 def meaning_of_name(name: str) -> Meaning:
-    """For a column or a tag, where all the words are the name's own."""
+    """What the name of a column or a tag means. All its words belong to the name."""
     name = re.sub(r"[()\[\]*]", " ", name)
     means = meaning(name)
     if means.role in ("other", "nothing", "metric") or (means.role == "loss" and not is_plain_loss(means)):

@@ -153,7 +153,7 @@ class OwnMetrics:
 
 
 def _counts_batches(count: Count) -> bool:
-    """As a bar does, or "batch 3/20", "[3/20]" or "Test: [3/20]"."""
+    """Whether it counts batches, as a bar does, or "batch 3/20", "[3/20]" or "Test: [3/20]"."""
     return bool(count.total and (count.unit in ("bar", "batch", "") or pairs.split_in(count.unit)))
 
 

@@ -131,7 +131,7 @@ def _is_a_counter(phrase: str) -> bool:
 
 
 def _is_a_bare_count(key: _Key, phrase: str, found: re.Match[str]) -> bool:
-    """As in "[3/25]", "Test: [10/196]" or "eval @ 200"."""
+    """Whether it is a count with no name of its own, as in "[3/25]", "Test: [10/196]" or "eval @ 200"."""
     if not key.words:
         return bool(found["total"])
     return len(meaning_of(phrase)) == 1 and split_in(phrase) is not None and found["number"].isdigit()

@@ -142,7 +142,7 @@ def _of_other_runs(texts: list[Path], logs: list[Log]) -> list[Path]:
 
 
 def _newest_part_first(path: Path) -> tuple[float, int]:
-    """Of files that changed in one tick of the clock, train.log.2 is older than train.log.1."""
+    """A sort key. Of files that changed in one tick of the clock, train.log.2 is older than train.log.1."""
     number = re.search(r"\.(\d{1,9})$", _unpacked_name(path))
     return _age(path), int(number[1]) if number else 0
 

@@ -219,7 +219,7 @@ def _read_trainers_progress(line: str, reading: Reading) -> None:
 
 
 def _seconds(duration: str) -> float:
-    """Of "1 day, 2:03:04" or "1d 2h 3m 4s"."""
+    """The seconds in "1 day, 2:03:04" or "1d 2h 3m 4s"."""
     duration = re.sub(r"(\d+):(\d+):(\d+)", r"\1h \2m \3s", duration)
     units = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
     return sum(float(count) * units[unit] for count, unit in re.findall(r"(\d+\.?\d*) ?([dhms])", duration))

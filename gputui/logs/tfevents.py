@@ -205,7 +205,7 @@ def _scalars_in(event: bytes) -> tuple[float, int, list[tuple[str, float]]]:
 
 
 def _only_number_in(tensor: bytes) -> float | None:
-    """None for a tensor of text, or of several numbers, such as a histogram."""
+    """The value of a tensor that holds one number. None for text, or a histogram."""
     fields = list(_fields(tensor))
     dtype = _signed(dict(fields).get(_DTYPE, b"\0"))
     if dtype not in _DTYPES:

@@ -49,7 +49,7 @@ def leave_the_exit_code(path: str, code: int | None) -> None:
 
 
 def before_a_child_ends(finish: Callable[[], None]) -> None:
-    """For a process of multiprocessing's."""
+    """Calls `finish` before a child process of multiprocessing exits."""
     process = sys.modules.get("multiprocessing.process")
     if process and process.parent_process():
         from multiprocessing import util

@@ -69,7 +69,7 @@ class RankClaim:
 
     @classmethod
     def take(cls, rank: int) -> RankClaim | None:
-        """None if another process is running as that rank now."""
+        """Claims a rank. Returns None if another process is running as that rank now."""
         descriptor = os.open(beside_the_pipe(f"rank.{rank}"), os.O_RDWR | os.O_CREAT, 0o600)
         try:
             # A POSIX lock, which forked DataLoader workers do not inherit.

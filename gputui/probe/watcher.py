@@ -46,7 +46,7 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(_kept))
 
 
 def keep_for_ever(holder: object) -> None:
-    """For what holds CUDA events. To free them aborts a forked child, and warns after a CUDA error."""
+    """Keeps CUDA events alive. Freeing them aborts a forked child, and warns after a CUDA error."""
     _kept.append(holder)
 
 

@@ -6,7 +6,10 @@ from typing import Literal, NamedTuple
 
 
 class Facts(NamedTuple):
-    """None means unknown. A later record fills in or replaces single fields of an earlier one."""
+    """What is known of a process.
+
+    None means unknown. A later record fills in or replaces single fields of an earlier one.
+    """
 
     engine: str | None = None
     dtype: str | None = None

@@ -29,7 +29,7 @@ class Frame(NamedTuple):
 
     @property
     def short(self) -> str:
-        """As in train.py:24."""
+        """The file's name and the line, as in train.py:24."""
         return f"{self.file.rpartition('/')[2]}:{self.line}"
 
 

@@ -39,6 +39,7 @@ class Topic(Name):
     UNKNOWN_CARD = "card", None
     """It cannot be told which card an attached process is on."""
     PARTLY_SEEN = "partly_seen", None
+    """An attached process is another user's, so the pages that it shares cannot be counted."""
     NO_INSPECTION = "inspection", None
     """The search for silent mistakes has met an error."""
     BAD_LOGGED_VALUE = "log", None

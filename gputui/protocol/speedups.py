@@ -41,5 +41,5 @@ def in_order(names: Iterable[str]) -> list[SpeedUp]:
 
 
 def listed(names: Iterable[str]) -> str:
-    """As --speedups takes them."""
+    """The names in one word, as --speedups takes them."""
     return ",".join(in_order(names))

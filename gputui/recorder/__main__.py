@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 from gputui import events
 from gputui.protocol import variables
@@ -18,21 +19,18 @@ from gputui.runs.folder import RunFolder
 def main() -> None:
     folder = RunFolder(Path(sys.argv[1]))
     node, heartbeat, *lifeline = map(int, sys.argv[2:])
-    traits = folder.meta.config.traits
-    source = "job" if traits.runs_here else "process" if traits.is_anothers else "log"
     # A process that the command has left running may still write there.
     with tempfile.TemporaryDirectory(prefix="gputui-", ignore_cleanup_errors=True) as scratch:
         # Not in the run folder: a network file system may not have FIFOs.
         pipe = Pipe(Path(scratch, "pipe"))
         ordered = order_a_worker(folder, pipe.path)
-        from gputui.recorder.recorder import Recorder
+        from gputui.recorder.recorder import Recorder  # After the order, so that the worker starts meanwhile.
 
         recorder = Recorder(folder, node, heartbeat, next(iter(lifeline), None), pipe)
         recorder.ordered = ordered
         if notifier := os.environ.pop(variables.NOTIFIER, None):
             recorder.on_stall = partial(_tell_of_stall, int(notifier))
-        # Only this source, as the others would have a job wait for numpy.
-        import_module(f"gputui.recorder.sources.{source}").record(recorder)
+        _source_of(folder).record(recorder)
         recorder.journal.close()
         if folder.meta_path.exists():
             recorder.wait_for_other_nodes()
@@ -40,6 +38,14 @@ def main() -> None:
             if node == 0 or not folder.is_live(apart_from=node):
                 _write_verdict(folder)
     folder.heartbeat_path(node).unlink(missing_ok=True)
+
+
+def _source_of(folder: RunFolder) -> ModuleType:
+    """Imports only the one that the run needs, as the others would have a job wait for numpy."""
+    traits = folder.meta.config.traits
+    if traits.is_attached:
+        return import_module("gputui.recorder.sources.process")
+    return import_module("gputui.recorder.sources.job" if traits.runs_here else "gputui.recorder.sources.log")
 
 
 def _tell_of_stall(notifier: int, stall: events.Stall) -> None:

@@ -39,7 +39,8 @@ def borrow(recorder: Recorder) -> BorrowedWorkload | None:
     while not (_has_come(answers) or recorder.stop.asked):
         recorder.tick()
         recorder.signals.take()  # There is no job yet to pass any to, but they can stop the run.
-    if _has_come(answers) and (pids := answers.recv(MOST_BYTES).split()):
+    # One number alone is the exit code of a fork that could not start.
+    if _has_come(answers) and len(pids := answers.recv(MOST_BYTES).split()) == 2:
         return BorrowedWorkload(int(pids[0]), int(pids[1]), answers)
     answers.close()
     return None

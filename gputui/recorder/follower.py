@@ -36,7 +36,7 @@ class Follower:
         *,
         has_backlog: bool = False,
     ) -> None:
-        """With `has_backlog`, what the file holds now is of the past, and gets no time of arrival."""
+        """With `has_backlog`, the lines that are already in the file get no time of arrival."""
         self._has_backlog = has_backlog
         self.wants_steps = True
         self._path = path

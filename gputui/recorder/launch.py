@@ -172,7 +172,7 @@ def check_repeatable(config: Config) -> None:
     """Raises UsageError if a stored run cannot be started again."""
     if config.nnodes > 1:
         raise UsageError("A run on several nodes has to be started on each of them.")
-    if config.traits.is_anothers:
+    if config.traits.is_attached:
         raise UsageError("gputui did not start this process, so it cannot start it again. Try `gputui run`.")
     if not config.traits.runs_here:
         raise UsageError("This run was read from a file, so there is nothing to start.")

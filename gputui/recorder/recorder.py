@@ -98,7 +98,7 @@ class Recorder:
             health=traits.reads_card_health,
             expects_probe=traits.has_own_exit_code,
         )
-        if traits.is_anothers:  # It is most likely training already, and may never show a step.
+        if traits.is_attached:  # It is most likely training already, and may never show a step.
             self._sampler.training_started()
 
     def stop_sampling(self) -> None:

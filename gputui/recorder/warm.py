@@ -37,7 +37,7 @@ class WarmWorker:
             self.stop()
         if self._process or sys.platform != "linux" or os.environ.get(variables.COLD):
             return
-        if host.available_bytes() < _LEAST_FREE_RAM_BYTES:
+        if host.spare_bytes() < _LEAST_FREE_RAM_BYTES:
             return
         self._environment = dict(os.environ)
         environment = self._environment | {"PYTHONUNBUFFERED": "1"}

@@ -19,8 +19,8 @@ from gputui.recorder.warm import WARM_WORKER
 from gputui.report.text.terminal import is_unicode
 from gputui.runs.folder import DEFAULT_GRACE_S, RunFolder
 from gputui.runs.history import RunList
-from gputui.tui import theme
-from gputui.tui.screens.dialogs import KILL, Choice, bindings_of, help_for
+from gputui.tui import keys, theme
+from gputui.tui.screens.dialogs import KILL, Choice, help_for
 from gputui.tui.screens.home import HomeScreen
 from gputui.units import plural
 
@@ -231,7 +231,7 @@ class GpuTui(App[None]):
         else:
             what = f"{live[0].meta.name} is" if len(live) == 1 else f"{plural(len(live), 'run')} are"
             answers = {"d": "detach: quit, and let it go on", "s": "stop it, and quit"}
-            if all(folder.meta.config.traits.is_anothers for folder in live):
+            if all(folder.meta.config.traits.is_attached for folder in live):
                 answers = {"d": "quit, and go on recording", "s": "stop watching, and quit; the job goes on"}
             self.push_screen(Choice(f"{what} still going.", answers), partial(self._leave, live))
 
@@ -240,7 +240,7 @@ class GpuTui(App[None]):
             self.exit()
         elif answer == "s" and all(self.stop_run(folder) for folder in live):
             self.set_interval(0.1, lambda: None if any(folder.is_live() for folder in live) else self.exit())
-            if all(folder.meta.config.traits.is_anothers for folder in live):
+            if all(folder.meta.config.traits.is_attached for folder in live):
                 return
             question = f"Stopping. A command gets {DEFAULT_GRACE_S:g} s to save and leave."
             answers = {"k": KILL, "d": "quit now, and let it finish"}
@@ -290,5 +290,6 @@ class GpuTui(App[None]):
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         """The palette's commands: what the keys of the screen do."""
-        for keys, binding, node in bindings_of(screen):
-            yield SystemCommand(binding.tooltip, keys, partial(self.run_action, binding.action, node))
+        for action in keys.explained_actions(screen):
+            run = partial(self.run_action, action.binding.action, action.node)
+            yield SystemCommand(action.binding.tooltip, " ".join(action.keys), run)

@@ -35,7 +35,9 @@ class Ranks:
             sender.notice(
                 Topic.GLOO_BACKEND, "The ranks share cards, which NCCL refuses, so they talk through gloo."
             )
-        sender.stage(StageName.CONNECTING, f"{self.world_size} ranks over {backend}")
+        # From a warm-up on, the recorder notices a stall. The card check wants that: a bad link often hangs.
+        stage = StageName.WARMING_UP if config.traits.reads_card_health else StageName.CONNECTING
+        sender.stage(stage, f"{self.world_size} ranks over {backend}")
         dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
         sender.facts(Facts(backend=backend))
 

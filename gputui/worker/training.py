@@ -19,6 +19,9 @@ from gputui.worker.ranks import Ranks
 from gputui.worker.step import TrainingStep, column_for
 from gputui.workloads.base import Batch, Training
 
+_SHORT_PASS = 1e11
+"""In weights times tokens. Beside step 1, a longer pass on a few cores would look like a stall."""
+
 
 def train(
     training: Training, config: Config, device: torch.device, sender: Sender, ranks: Ranks | None
@@ -90,15 +93,14 @@ def train(
 def _start_the_cpu_reference(
     training: Training, batch: Batch, config: Config, sender: Sender
 ) -> Future[dict[str, float]]:
-    """It runs beside step 1, which is not timed, and mostly waits for the device's kernels to load."""
+    """Starts the CPU's forward pass. A short one runs beside step 1, which is not timed."""
     sender.stage(StageName.CHECKING, "step 1 on the CPU, for reference")
     pool = ThreadPoolExecutor(1)
     reference = pool.submit(evidence.cpu_reference(training, batch))
+    work = sum(weight.numel() for weight in training.model.parameters()) * (training.items_per_step or 1)
     # The compiler and the profilers hook every module, and a user's loss may not bear two threads.
-    runs_alone = (
-        config.params["engine"] == "compile" or config.profile.kind or not config.has_built_in_workload
-    )
-    pool.shutdown(wait=bool(runs_alone))
+    hooks_modules = config.params["engine"] == "compile" or config.profile.kind is not None
+    pool.shutdown(wait=work > _SHORT_PASS or hooks_modules or not config.has_built_in_workload)
     return reference
 
 

@@ -46,7 +46,7 @@ class SecondStage:
         self._was_asked = False
 
     def take(self, received: Received) -> bool:
-        """Passes an order on, and says whether it is still there to get it."""
+        """Passes an order on. Returns False if the fork has ended."""
         self._signal(signal.SIGCONT)
         self._was_asked = True
         try:
@@ -57,7 +57,7 @@ class SecondStage:
         return True
 
     def pause(self) -> None:
-        """Its imports would take a core from a run that is being timed. But not if a run waits for them."""
+        """Suspends its imports while a run is timed, unless they are done or a run waits for them."""
         if not self._was_asked and not select.select([self.orders], [], [], 0)[0]:
             self._signal(signal.SIGSTOP)
 
@@ -166,12 +166,14 @@ def _become_the_worker(received: Received) -> None:
     """Gives this process all that a worker gets from its recorder."""
     order = received.order
     os.setpgrp()
-    os.chdir(order.cwd)
     os.environ.update(order.variables)
     sys.argv[1:] = [order.meta_path]
     forking.reseed()
-    # This fails if the recorder has stopped waiting.
-    received.answers.send(b"%d %d" % (os.getpid(), os.getppid()))
+    try:
+        os.chdir(order.cwd)
+        received.answers.send(b"%d %d" % (os.getpid(), os.getppid()))
+    except OSError:  # The recorder has stopped waiting, or will start a worker itself.
+        os._exit(1)
     # Until now the output has gone to a file, which holds any warnings of the imports.
     with suppress(OSError):
         os.write(received.output, os.pread(2, MOST_BYTES, 0))

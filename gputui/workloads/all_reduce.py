@@ -14,6 +14,7 @@ _PERIOD = 251
 """The values are small whole numbers, whose sums fp32 holds exactly, in any order."""
 
 
+@torch.inference_mode(False)  # gloo writes the sums on a thread of its own, which is not in that mode.
 def measure(device: torch.device, most_mb: int) -> Facts:
     """Sums a buffer over all ranks several times. Every rank must call it."""
     size_mb, ranks = min(most_mb, _MOST_MB[dist.get_backend()]), dist.get_world_size()

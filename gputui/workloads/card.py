@@ -62,8 +62,7 @@ class CardTest:
 
     def _measure_once(self, clock: StepClock) -> None:
         if self._has_peers:
-            # From this stage on, the recorder notices a stall. A bad link most often shows as one.
-            self._report.stage(StageName.WARMING_UP, "an all-reduce between the ranks")
+            self._report.stage(StageName.MEASURING, "an all-reduce between the ranks")
             self._report.facts(all_reduce.measure(self._device, self._params.copy_mb))
         self._report.stage(StageName.MEASURING, "a burst of products")
         # The best of a few: the first wakes the clocks, and the later ones meet the power cap.

@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -80,6 +82,7 @@ def test_the_loss_is_read_from_its_beginning_and_the_end_is_never_a_pass(job, ar
     [
         ("print nan > out.txt", "failed", "NaN at step 45"),
         ("tensorboard nan > /dev/null", "failed", "NaN at step 45"),
+        ("tensorboard nan folds > /dev/null", "failed", "NaN at step 45"),
         ("print raise > out.txt 2> err.txt", "crashed", "KeyError: 'mine'"),
         ("tensorboard raise > /dev/null 2> err.txt", "crashed", "KeyError: 'mine'"),
         ("print kill > out.txt & wait", "unchecked", "cannot know its exit code"),
@@ -111,6 +114,8 @@ def test_a_log_can_be_named_and_secrets_are_not_stored(job):
 def test_another_processs_event_file_in_the_same_folder_is_not_taken(job):
     job("tensorboard > /dev/null")
     with subprocess.Popen(["sleep", "600"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as sleeper:
+        (theirs,) = Path("runs/a").iterdir()
+        shutil.copy(theirs, f"events.out.tfevents.{int(time.time()) + 1}.another-host.{sleeper.pid}.0")
         run = attached(sleeper.pid, until=lambda run: run.notices)
         sleeper.kill()
         verdict = finished(run)

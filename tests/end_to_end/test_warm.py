@@ -135,6 +135,18 @@ def test_a_run_that_waits_for_the_imports_can_be_stopped_and_starts_cold_if_they
     assert (ended(waiting).status, ended(waiting).metrics.warm_start) == ("passed", False)
 
 
+def test_an_order_that_was_given_up_leaves_nothing_in_a_later_runs_output(importable):
+    wait = "if 'worker.warm' in str(sys.orig_argv): wait_for_file('go on')"
+    importable("sitecustomize", f"import sys\nfrom pacing import wait_for_file\n{wait}")
+    WARM_WORKER.start()
+    stopped = start()
+    stopped.request_stop()
+    assert ended(stopped).status == "stopped"
+    Path("go on").touch()
+    for later in (start(10), start(10)):
+        assert (ended(later).metrics.warm_start, later.output_path().read_text()) == (True, "")
+
+
 def test_a_run_starts_cold_with_other_variables_and_after_imported_code_has_changed(importable):
     importable("sitecustomize", "print('version 1')")
     WARM_WORKER.start()

@@ -23,15 +23,20 @@ if way == "logging":
     logging.basicConfig(filename="logs/train.log", level=logging.INFO)
     Path("data.csv").write_text("step,loss\n" + "1,5\n" * 500)
     only_read = open("data.csv")  # noqa: SIM115
+    Path("results.log").write_text("".join(f"step {step} loss 5\n" for step in range(500)))
+    os.utime("results.log", (0, 0))
+    of_an_earlier_job = open("results.log", "a")  # noqa: SIM115
 if way == "tensorboard":
     from torch.utils.tensorboard import SummaryWriter
 
     writer = SummaryWriter("runs/a")
 
 for step in range(1, 61):
+    if way == "tensorboard" and step == 41 and "folds" in sys.argv:
+        writer = SummaryWriter("runs/b")
     loss = float("nan") if (fault, step) == ("nan", 45) else round(10 / step, 3)
     if way == "tensorboard":
-        writer.add_scalar("Loss/train", loss, step)
+        writer.add_scalar("Loss/train", loss, step - 40 if step > 40 and "folds" in sys.argv else step)
         writer.flush()
     elif way == "logging":
         logging.info("step %d loss %s", step, loss)

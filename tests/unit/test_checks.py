@@ -130,7 +130,7 @@ def test_an_attached_process_never_passes_however_healthy_its_log():
     assert (verdict.status, check_statuses(verdict)["finite"]) == ("unchecked", "pass")
 
 
-@pytest.mark.parametrize("kind", [kind for kind, traits in TRAITS.items() if not traits.is_anothers])
+@pytest.mark.parametrize("kind", [kind for kind, traits in TRAITS.items() if not traits.is_attached])
 def test_a_run_whose_main_check_is_absent_does_not_pass(kind, monkeypatch):
     def healthy():
         if kind == "log":

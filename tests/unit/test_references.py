@@ -124,6 +124,7 @@ def test_healthy_cards_pass_with_a_row_each():
     assert (verdict.status, verdict.findings, len(ranks.rows(run, 76))) == ("passed", [], 5)
     assert verdict.headline.startswith("All 4 cards compute correctly")
     assert verdict.metrics.all_reduce_gb_per_s == 2 * 3 / 4 * 256
+    assert verdict.metrics.sustained_tflops == verdict.metrics.cards[2].sustained_tflops
     assert [card.gpu for card in verdict.metrics.cards] == [0, 1, 2, 3]
 
 

@@ -125,7 +125,7 @@ def throttling(run: RunData, metrics: Metrics) -> Check | None:
 
 
 def no_slowdown(run: RunData, metrics: Metrics) -> Check | None:
-    if not (run.traits.runs_here or run.traits.is_anothers):
+    if not (run.traits.runs_here or run.traits.is_attached):
         return skip("throttling", ONLY_A_LOG)
     if run.on_cpu:
         return skip("throttling", ON_CPU)

@@ -74,9 +74,7 @@ def memory_growth(run: RunData, metrics: Metrics) -> Check | None:
         # A fork holds only the pages of the libraries that it has used itself, and so less RAM.
         alike = [sample for sample in baseline.samples if sample.warm_start == bool(metrics.warm_start)]
         if not alike:
-            return skip(
-                "memory_growth", "only one of the runs came from the warm worker, and so held less RAM"
-            )
+            return skip("memory_growth", "only one run was a warm start, so their RAM cannot be compared")
         before = [sample.peak_ram_gb for sample in alike if sample.peak_ram_gb]
     else:
         what, now_gb, noise_gb = "VRAM", metrics.peak_mem_gb, 0

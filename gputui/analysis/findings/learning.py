@@ -68,7 +68,10 @@ def _has_a_new_model_soon(rank: Rank, step: float) -> bool:
 
 
 def _is_a_new_model(rank: Rank, step: float) -> bool:
-    """As in the next fold: it has a warm-up step, or a log's counter and loss go back to their start."""
+    """Whether a new model starts at this step.
+
+    As in the next fold: it has a warm-up step, or a log's counter and loss go back to their start.
+    """
     if len(rank.series[StepSeries.WARMUP].values_between(step - 10, step)):
         return True
     loss, printed = rank.series[StepSeries.LOSS], rank.series[StepSeries.PRINTED_STEP]

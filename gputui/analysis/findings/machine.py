@@ -77,11 +77,12 @@ def lagging_card(run: RunData, metrics: Metrics) -> Finding | None:
     if not (lags := cards.lags(run)):
         return None
     worst, title = lags[0], lags[0].card.title
-    more = f" So {'do' if len(lags) > 2 else 'does'} {in_words([lag.card.title for lag in lags[1:]])}."
+    others = [lag.card.title for lag in lags[1:]]
+    more = f" Also slow: {in_words(others)}." if others else ""
     return Finding(
         "lagging_card",
         f"{title[0].upper()}{title[1:]} lags the rest: {number(worst.value)} {worst.unit}, against "
-        f"{number(worst.others)}.{more if lags[1:] else ''}",
+        f"{number(worst.others)}.{more}",
         f"A job on several cards goes at the pace of the slowest, here {percent(worst.share_pct)}.",
         "Look at its temperature, its power limit and other jobs on it. Leave it out with "
         "CUDA_VISIBLE_DEVICES or, on a rented machine, ask for another.",

@@ -1,5 +1,6 @@
 """The calculations that the metrics table refers to."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -97,15 +98,19 @@ class Measurer:
 
     @cached_property
     def against(self) -> AgainstReference | None:
-        return against_reference(self._run, self.step_percentile(50), self.sustained_tflops())
+        return against_reference(
+            self._run, self.step_percentile(50), self.lowest(lambda card: card.sustained_tflops)
+        )
 
     # The card check
 
-    def sustained_tflops(self) -> float | None:
-        return cards.sustained_tflops(self.lead)
-
+    @cached_property
     def cards(self) -> list[CardFigures] | None:
         return cards.figures(self._run) if self._run.traits.reads_card_health else None
+
+    def lowest(self, figure_of: Callable[[CardFigures], float | None]) -> float | None:
+        """A figure of the card that is worst at it."""
+        return min(filter(None, map(figure_of, self.cards or ())), default=None)
 
     def all_reduce_gb_per_s(self) -> float | None:
         """The bus bandwidth, as NCCL's own tests give it: what a rank sends, over the slowest one's time."""
@@ -151,7 +156,7 @@ class Measurer:
 
     def process_vram_gb(self) -> float | None:
         """The most that NVML gave for an attached process on one card. Other runs have torch's count."""
-        cards = self._run.used_cards if self._run.traits.is_anothers else []
+        cards = self._run.used_cards if self._run.traits.is_attached else []
         peak_bytes = _largest([card.series[GpuSeries.OWN_BYTES] for card in cards])
         return None if peak_bytes is None else peak_bytes / GB
 

@@ -21,6 +21,6 @@ class Summary:
 
 
 def leading(names: Iterable[str]) -> list[str]:
-    """Those that measure how good the model is: the validation loss, other held-out ones, then the rest."""
+    """The metrics that say how good the model is: validation loss, other held-out ones, then the rest."""
     results = [name for name in names if name == VAL_LOSS or is_a_result(name)]
     return sorted(results, key=lambda name: (name != VAL_LOSS, not is_held_out(name)))

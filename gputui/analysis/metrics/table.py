@@ -150,14 +150,24 @@ class Metrics:
         "decode", "tokens/s", lambda run: run.timed_median(StepSeries.DECODE_TOKENS_PER_S)
     )
 
-    # The card check
-    burst_tflops: float | None = metric("burst", "TFLOP/s", lambda run: run.facts.burst_tflops)
-    sustained_tflops: float | None = metric("sustained", "TFLOP/s", lambda run: run.sustained_tflops())
-    memory_gb_per_s: float | None = metric("memory", "GB/s", lambda run: run.facts.memory_gb_per_s)
-    to_device_gb_per_s: float | None = metric("to device", "GB/s", lambda run: run.facts.to_device_gb_per_s)
-    to_host_gb_per_s: float | None = metric("to host", "GB/s", lambda run: run.facts.to_host_gb_per_s)
+    # The card check. Of several cards, each figure is the lowest.
+    burst_tflops: float | None = metric(
+        "burst", "TFLOP/s", lambda run: run.lowest(lambda card: card.burst_tflops)
+    )
+    sustained_tflops: float | None = metric(
+        "sustained", "TFLOP/s", lambda run: run.lowest(lambda card: card.sustained_tflops)
+    )
+    memory_gb_per_s: float | None = metric(
+        "memory", "GB/s", lambda run: run.lowest(lambda card: card.memory_gb_per_s)
+    )
+    to_device_gb_per_s: float | None = metric(
+        "to device", "GB/s", lambda run: run.lowest(lambda card: card.to_device_gb_per_s)
+    )
+    to_host_gb_per_s: float | None = metric(
+        "to host", "GB/s", lambda run: run.lowest(lambda card: card.to_host_gb_per_s)
+    )
     all_reduce_gb_per_s: float | None = metric("all-reduce", "GB/s", lambda run: run.all_reduce_gb_per_s())
-    cards: list[CardFigures] | None = metric("", "", lambda run: run.cards())
+    cards: list[CardFigures] | None = metric("", "", lambda run: run.cards)
 
     # Tiering and ranks
     device_tier_gb: float | None = metric(

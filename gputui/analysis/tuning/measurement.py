@@ -58,7 +58,7 @@ def losses_of(run: RunData) -> Floats:
 
 
 def _data_share(run: RunData) -> float:
-    """Of the steps after the wait for its turn. Only some steps have their phases timed."""
+    """The share of a trial's own steps that waits for data. Only some steps have their phases timed."""
     series = run.lead.series
     steps, waits_ms = series[StepSeries.DATA_MS].between(run.steps_before + WARM_STEPS + 1, run.lead.steps)
     found, step_ms = series[StepSeries.STEP_MS].lookup(steps)

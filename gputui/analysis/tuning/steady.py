@@ -22,7 +22,7 @@ class SteadyTimes(NamedTuple):
 
 
 def times(step_ms: Floats, report: TrialReport, pace: Pace) -> SteadyTimes | None:
-    """None if it has too few steps."""
+    """A trial's step times after its warm-up. None if it has too few steps."""
     if len(step_ms) < _FIRST_TIMED + _FEWEST_STEPS:
         return None
     step_ms, usual_ms = step_ms.copy(), float(np.median(step_ms[_FIRST_TIMED:]))

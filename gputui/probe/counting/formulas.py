@@ -38,7 +38,7 @@ def product(result: Shape, inner: Any, *, batched: bool = False) -> Flops:
 
 
 def convolution(result: Shape, weight: Shape) -> Flops:
-    """For a transposed convolution, give its input as `result`."""
+    """The FLOPs of a convolution. For a transposed one, give its input as `result`."""
     return product(result, math.prod(weight[1:]))
 
 

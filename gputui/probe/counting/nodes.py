@@ -39,7 +39,10 @@ class Pass:
         self.nodes = [node for node in self.graph.inputs if leaf_of(node) is None]
 
     def work(self, node: Node) -> NodeWork | None:
-        """None for a node that has no products. Raises Uncountable for one that may have some."""
+        """The work of one node of the autograd graph.
+
+        None for a node that has no products. Raises Uncountable for one that may have some.
+        """
         name = operation(node)
         formula = _attention if name.startswith("ScaledDotProduct") else _FORMULAS.get(name)
         if formula is None:
@@ -69,7 +72,7 @@ class Pass:
         return signs
 
     def lookups(self) -> Iterator[Lookup]:
-        """Those in tables that are trained, in the order of the forward pass."""
+        """The lookups in tables that are trained, in the order of the forward pass."""
         embeddings = [node for node in self.nodes if operation(node) == "Embedding"]
         for node in sorted(embeddings, key=lambda one: one._sequence_nr()):
             if table := _operand(node, 0):

@@ -117,7 +117,7 @@ class PassCount:
 
 
 def shapes_of(calls: Sequence[ModelCall]) -> Shapes:
-    """Those of all the inputs, and of the ids that are looked up, which a decoder may make for itself."""
+    """The shapes of all inputs, and of the ids that are looked up, which a decoder may make itself."""
     if len(calls) > MANY_CALLS:
         return (len(calls),), (sum(call.size for call in calls),)
     shapes = [shape for call in calls for shape in call.shapes or (call.shape,) if shape]

@@ -78,7 +78,10 @@ class Scaling:
         return was_short or not (self._was_short and is_rare)
 
     def estimate(self, size: Size, shapes: Shapes) -> Estimate | None:
-        """None if it is not known for these shapes. Raises Uncountable if it is known for none."""
+        """Estimates the work for these shapes.
+
+        None if it is not known for these shapes. Raises Uncountable if it is known for none.
+        """
         self._settle()
         if self.follows_the_input:
             forward, backward = scaled(self._first, size)

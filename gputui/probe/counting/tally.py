@@ -102,7 +102,10 @@ class Tally:
                 self.wanted.discard((call.model, call.has_grad))
 
     def flops(self, seen: SeenPass) -> float | None:
-        """None while a call has not been observed. Raises Uncountable if they can never be known."""
+        """The FLOPs of a pass.
+
+        None while a call has not been observed. Raises Uncountable if they can never be known.
+        """
         plan, used, beside = seen.plan, seen.used, seen.beside
         for reason in (plan.uncountable, *(call.uncountable for call in (*used, *(beside or ())))):
             if reason:

@@ -89,7 +89,7 @@ class _StandIn:
 
 
 def _replace_the_kept_ones(stand_ins: dict[Any, _StandIn]) -> None:
-    """For classes that have taken the functions before now, as when a .pth file imports their module."""
+    """Patches classes that took the real functions earlier, as when a .pth file imports their module."""
     for module, name in (("pathlib", "_NormalAccessor"), ("tempfile", "_TemporaryFileCloser")):
         owner = getattr(sys.modules.get(module), name, None)
         for key, member in list(vars(owner).items()) if owner else ():
@@ -248,7 +248,7 @@ class _Files:
         posix.chdir(self._to_read(path))
 
     def refuse_a_real_write(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """For what goes around the functions above, such as io.FileIO and Python's writing of bytecode."""
+        """Stops a write that goes around the functions above, as io.FileIO and bytecode files do."""
         if event == "open" and not arguments[2] & _WRITING_FLAGS:
             return
         # `open` tells of the path before it asks its opener, whose own call then comes here with no mode.

@@ -104,7 +104,7 @@ def parts_of(batch: Any) -> Iterator[Any]:
 
 
 def _checksum(batch: Any) -> int | None:
-    """None if it holds anything that cannot be read at once on the host."""
+    """A checksum of a batch. None if it holds anything that cannot be read at once on the host."""
     checksum = 0
     for _, part in zip(range(_MOST_PARTS), parts_of(batch)):
         if isinstance(part, torch.Tensor):

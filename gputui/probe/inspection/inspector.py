@@ -184,7 +184,7 @@ class Inspector:
 
     @_optional
     def update_without_a_pass(self, optimizer: Any) -> None:
-        """For an update before the process's first backward pass."""
+        """Notes an update that comes before the process's first backward pass."""
         self._idle_updates += 1
         if self._idle_updates < _LEAST_IDLE_UPDATES:
             return

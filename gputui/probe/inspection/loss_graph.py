@@ -114,7 +114,7 @@ def _broadcasts(graph: Graph) -> Iterator[_Suspect]:
 
 
 def _broadcast_under_a_mean(graph: Graph, loss: Node, errors: Node) -> Iterator[_Suspect]:
-    """For a loss with no reduction of its own, for l1_loss, and for `((a - b) ** 2).mean()`."""
+    """Finds a broadcast in an unreduced loss, in l1_loss, or in `((a - b) ** 2).mean()`."""
     if operation(errors) in _ELEMENTWISE_LOSSES:
         yield from _expanded(graph, loss, graph.inputs[errors])
     elif operation(errors) in ("Pow", "Abs") and operation(difference := graph.inputs[errors][0]) == "Sub":

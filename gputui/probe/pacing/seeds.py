@@ -20,7 +20,7 @@ _LAST_BIT = 2**-23
 
 
 def seed_the_start() -> None:
-    """For a script that sets no seed. Its ranks differ, as they would without one."""
+    """Seeds a script that sets no seed itself. Its ranks differ, as they would without one."""
     seed = int(os.environ.get("RANK") or 0)
     _seed_all(seed)
     if "numpy.random" not in sys.modules:

@@ -162,7 +162,7 @@ def current_site() -> Site:
 
 
 def _line_that_calls_a_layer(frame: FrameType | None) -> Frame | None:
-    """For one of torch's own layers: the line in the module around it, or else the user's."""
+    """The line that calls one of torch's layers: in the module around it, or else in the user's code."""
     while frame and not is_model_code(frame.f_code.co_filename):
         frame = frame.f_back
     line = Frame(frame.f_code.co_filename, frame.f_lineno) if frame else None

@@ -48,7 +48,10 @@ def by_hand(optimizer: Any) -> list[str]:
 
 
 def with_no_name(optimizer: Any) -> list[str]:
-    """For one that a library makes. Lightning refuses to clip the gradients of one made with fused=True."""
+    """The lines to paste where the script has no name for its optimizer.
+
+    For one that a library makes. Lightning refuses to clip the gradients of one made with fused=True.
+    """
     kind = type(optimizer).__name__
     return [
         "from torch.optim.optimizer import register_optimizer_step_pre_hook",

@@ -32,7 +32,7 @@ class Statement(NamedTuple):
 
 
 def users_frames() -> list[FrameType]:
-    """Those of the calling thread, from the outermost in."""
+    """The frames of the user's own code on the calling thread, from the outermost in."""
     frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe()
     while frame:

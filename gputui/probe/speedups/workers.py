@@ -65,7 +65,7 @@ def _workers_for_a_rank() -> int:
 
 
 def _cores() -> int:
-    """Those that the process may use. A container may see far more than its quota."""
+    """The cores that the process may use. A container may see far more than its quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     try:
         with open("/sys/fs/cgroup/cpu.max") as file:

@@ -53,7 +53,7 @@ class _Copy(NamedTuple):
 
 
 def queue_of(device: torch.device | None) -> DeviceQueue | None:
-    """None for a CPU, and for a script that has no torch."""
+    """The device's queue of work. None for a CPU, and for a script that has no torch."""
     if device is None or device.type == "cpu":
         return None
     from gputui.probe.steps.device_queue import CudaQueue, DeviceQueue, MpsQueue

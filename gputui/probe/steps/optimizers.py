@@ -55,7 +55,7 @@ class Optimizers:
 
 
 def trained_weights(weights: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
-    """Those that an update can change, by id. If there is none, all of them."""
+    """The weights that an update can change, by id. If there is none, all of them."""
     by_id = {id(weight): weight for weight in weights}
     return {key: one for key, one in by_id.items() if one.requires_grad or one.grad is not None} or by_id
 

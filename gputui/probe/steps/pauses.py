@@ -155,7 +155,7 @@ class Pauses:
         return Stretch(tracker.clock.steps, tracker.clock.mark_count, is_named)
 
     def _close(self, stretch: Stretch, phase: Phase, last_mark: int | None) -> None:
-        """None for `last_mark` means now."""
+        """Ends a stretch at a mark, or now if `last_mark` is None."""
         tracker = self._timeable()
         if tracker and tracker.clock.steps == stretch.step:
             if last_mark is None:

@@ -29,7 +29,7 @@ def local(tensor: Any) -> torch.Tensor:
 
 
 def share_of(tensor: Any) -> tuple[list[int], float] | None:
-    """For a DTensor whose sum needs other ranks: all those ranks, and the weight of this one's values."""
+    """The ranks that a partial DTensor must be summed over, and the weight of this rank's values."""
     placements = getattr(tensor, "placements", ())
     split = [index for index, placement in enumerate(placements) if not placement.is_replicate()]
     if not split:

@@ -10,11 +10,12 @@ from pathlib import Path
 from gputui import events
 from gputui.logs import boards
 from gputui.logs.boards import Board
+from gputui.logs.fields import is_of_validation
 from gputui.logs.reader import steps_records
 from gputui.logs.scalars import Scalars
 from gputui.logs.steps import Values
 from gputui.logs.tfevents import EventParser
-from gputui.protocol.logged import SeriesName
+from gputui.protocol.logged import SeriesName, must_be_finite
 from gputui.protocol.notices import Topic
 from gputui.protocol.reporters import Witness
 from gputui.protocol.series import StepSeries
@@ -22,13 +23,15 @@ from gputui.runs.tail import Tail
 
 
 class GrowingBoard:
-    """Of several runs in the files, it follows the latest that has a loss, and then keeps to that."""
+    """It follows the first run that has a loss. Runs that come after it, such as folds, go on in a row."""
 
     def __init__(self) -> None:
-        self.followed: Path | None = None
-        """The first file of that run."""
+        self.followed: list[Path] = []
+        """The first file of each of those runs."""
         self._files: dict[Path, tuple[Tail, EventParser]] = {}
         self._loss_tag: str | None = None
+        self._steps_before = 0
+        """The steps of the runs before the latest."""
         self._sent_up_to: defaultdict[SeriesName, int] = defaultdict(int)
         self._said: set[str] = set()
 
@@ -46,41 +49,63 @@ class GrowingBoard:
             for chunk in tail.chunks():
                 has_grown = True
                 parser.feed(chunk)
-        if not (has_grown and (found := self._the_run())):
+        if not has_grown:
             return
-        board, scalars = found
+        # Copies, as sorting them into runs renames their tags.
+        files = [replace(parser.result()) for _, parser in self._files.values()]
+        latest: Board | None = None
+        for board in boards.boards_of([file for file in files if file.tags], may_merge_up_to=Path("/")):
+            names = [file.path for file in board.files]
+            if board.tags and (not self.followed or self.followed[-1] in names):
+                yield from self._read(board)
+                latest = board if self.followed else None
+            elif latest and self._comes_after(board, latest):
+                self.followed.append(names[0])
+                self._steps_before = max(self._sent_up_to.values())
+                yield from self._read(board)
+                latest = board
+            elif not set(names) & set(self.followed):
+                yield from self._nan_beside(board)
+
+    def _comes_after(self, board: Board, earlier: Board) -> bool:
+        """Another rank's run, or that of a writer for validation, goes on beside it instead."""
+        tag = self._loss_tag
+        if tag not in board.tags or tag not in earlier.tags or is_of_validation(board.folder.name):
+            return False
+        return len(board.tags[tag]) > 1 and board.tags[tag].times[0] > earlier.tags[tag].times[-1]
+
+    def _read(self, board: Board) -> Iterator[events.Record]:
+        scalars = Scalars(board, self._loss_tag if self._loss_tag in board.tags else None)
+        if StepSeries.LOSS not in scalars.columns:
+            return
+        self.followed, self._loss_tag = self.followed or [board.files[0].path], scalars.loss_tag
         yield from self._new_steps(scalars)
         for file in board.files:
             if file.damage and self._is_news("damage"):
                 yield events.Notice(t=time.time(), topic=Topic.UNREAD_LOSS, text=file.damage)
-            if (file.trainers_max_steps or 0) > 0 and self._is_news("total"):
-                yield events.Progress(t=time.time(), by=Witness.LOG, total_steps=file.trainers_max_steps)
-
-    def _the_run(self) -> tuple[Board, Scalars] | None:
-        # Copies, as sorting them into runs renames their tags.
-        files = [replace(parser.result()) for _, parser in self._files.values()]
-        found = boards.boards_of([file for file in files if file.tags], may_merge_up_to=Path("/"))
-        for board in reversed(found):
-            if not board.tags or self.followed not in (None, *(file.path for file in board.files)):
-                continue
-            scalars = Scalars(board, self._loss_tag if self._loss_tag in board.tags else None)
-            if StepSeries.LOSS in scalars.columns:
-                self.followed, self._loss_tag = self.followed or board.files[0].path, scalars.loss_tag
-                return board, scalars
-        return None
+            if (steps := file.trainers_max_steps or 0) > 0 and self._is_news(f"total of {file.path}"):
+                yield events.Progress(t=time.time(), by=Witness.LOG, total_steps=self._steps_before + steps)
 
     def _new_steps(self, scalars: Scalars) -> Iterator[events.Record]:
         rows: defaultdict[int, Values] = defaultdict(dict)
         for name, column in scalars.columns.items():
             sent_up_to = self._sent_up_to[name]
-            for step, value in column.items():
+            for own_step, value in column.items():
+                step = self._steps_before + own_step
                 if step > sent_up_to:
                     rows[step][name] = value
                 elif name == StepSeries.LOSS and not math.isfinite(value) and self._is_news("nan"):
                     # The job may have gone back, to steps that were finite when they were sent.
                     yield events.NonFinite(t=time.time(), step=step, name=str(name), value=value)
-            self._sent_up_to[name] = max([sent_up_to, *column])
+            self._sent_up_to[name] = max(sent_up_to, self._steps_before + max(column, default=0))
         yield from steps_records(rows)
+
+    def _nan_beside(self, board: Board) -> Iterator[events.Record]:
+        """A run that is not charted must not hide a NaN."""
+        for tag, points in board.tags.items():
+            if must_be_finite(tag) and not all(map(math.isfinite, points.values)) and self._is_news("beside"):
+                words = f"{tag} is not always finite in {board.folder}, which it also writes."
+                yield events.Notice(t=time.time(), topic=Topic.PRINTED_NAN, text=words)
 
     def _is_news(self, about: str) -> bool:
         is_news = about not in self._said

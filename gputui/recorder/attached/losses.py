@@ -21,13 +21,16 @@ from gputui.logs.reader import LogReader
 from gputui.protocol.notices import Topic
 from gputui.protocol.series import StepSeries
 from gputui.recorder.attached import files, target
+from gputui.recorder.attached.event_files import EventFileSearch
 from gputui.recorder.attached.files import Written
 from gputui.recorder.attached.growing_board import GrowingBoard
+from gputui.units import plural
 
 _INTERVAL_S = 0.5
 _SHARE_OF_TIME = 0.03
 """Searching and rereading each slow down until they take no more than this share of a core."""
-_SEARCH_FOR_MORE_S = 15
+_LONGEST_PAUSE_S = 15
+"""The searches come further and further apart, up to this."""
 _SAMPLE_BYTES = 200_000
 _NAME_ONE = "`gputui attach --log FILE` takes the loss from a file that you name."
 
@@ -48,7 +51,7 @@ class LossWatch:
         """The text files that may show how it ends: its stdout and its stderr, or else its log."""
         self._process, self._named, self._pattern = process, named, pattern
         self._add, self._follow_text = add, follow_text
-        self._board = GrowingBoard()
+        self._board, self._event_files = GrowingBoard(), EventFileSearch()
         self._texts: dict[Written, Path | None] = {}
         """The files that could be logs, each with its lasting path if it is an output."""
         self._reads_text = False
@@ -67,13 +70,14 @@ class LossWatch:
             self._say(Topic.DROPPED, "Its files could not be read to their ends in time.")
 
     def _run(self) -> None:
-        search_at, is_last = 0.0, False
+        first_at = search_at = time.monotonic()
+        is_last = False
         try:
             while not (self._reads_text or is_last):
                 is_last, began = self._ending.is_set(), time.monotonic()
                 if began >= search_at or is_last:
                     self._search()
-                    pause_s = _SEARCH_FOR_MORE_S if self._board.followed else 0
+                    pause_s = min((began - first_at) / 4, _LONGEST_PAUSE_S)
                     search_at = began + max((time.monotonic() - began) / _SHARE_OF_TIME, pause_s)
                 began = time.monotonic()
                 self._read()
@@ -83,7 +87,9 @@ class LossWatch:
 
     def _search(self) -> None:
         family = [*target.family_of(self._process), *target.fellow_ranks(self._process)]
-        for file in files.open_for_writing(family) + ([] if self._named else files.event_files_of(family)):
+        if not self._named:
+            self._event_files.note(family)
+        for file in files.open_for_writing(family) + self._event_files.find():
             with suppress(OSError):
                 if "tfevents" not in Path(file.name).name:
                     self._note_text(file)
@@ -102,7 +108,9 @@ class LossWatch:
         for record in self._board.records():
             self._add(record)
         if self._board.followed:
-            self._say(Topic.LOSS_SOURCE, f"Its loss is read from {self._board.followed}.")
+            first, *later = self._board.followed
+            more = f", and from {plural(len(later), 'later run')} of it, in a row" if later else ""
+            self._say(Topic.LOSS_SOURCE, f"Its loss is read from {first}{more}.")
         elif self._named and self._named not in self._board:
             self._start_on_text(self._named, str(self._named))
         elif best := self._text_with_the_most_losses():
@@ -112,9 +120,12 @@ class LossWatch:
 
     def _text_with_the_most_losses(self) -> Written | None:
         losses = {}
-        for file, path in list(self._texts.items()):
+        for file, lasting_path in list(self._texts.items()):
             try:
-                losses[file] = _losses_in(path or file.path(), self._pattern, self._ending.is_set())
+                path = lasting_path or file.path()
+                # What it has not written to since its start is an earlier job's.
+                if path.stat().st_mtime >= self._process.create_time():
+                    losses[file] = _losses_in(path, self._pattern, self._ending.is_set())
             except (OSError, UsageError):
                 if not file.is_output:
                     del self._texts[file]

@@ -37,7 +37,7 @@ def describe(pid: int) -> Attached:
 
 
 def find(attached: Attached) -> psutil.Process | None:
-    """None once it has ended, even if another process has its id by now."""
+    """The process, or None once it has ended, even if another has its id by now."""
     with suppress(psutil.Error):
         process = psutil.Process(attached.pid)
         if alive([process]) and attached.is_same(process.pid, process.create_time()):
@@ -46,7 +46,7 @@ def find(attached: Attached) -> psutil.Process | None:
 
 
 def family_of(process: psutil.Process) -> list[psutil.Process]:
-    """It and its descendants, but for this recorder, which is one of those if it watches a shell."""
+    """The process and its descendants. This recorder is left out, as it descends from a watched shell."""
     with suppress(psutil.Error):
         return [one for one in [process, *process.children(recursive=True)] if one.pid != os.getpid()]
     return []
@@ -60,6 +60,14 @@ def fellow_ranks(process: psutil.Process) -> list[psutil.Process]:
     return []
 
 
+def host_name(process: psutil.Process) -> str | None:
+    """The name that the process has for this machine. In a container it is the container's."""
+    with suppress(OSError, psutil.Error):
+        if not os.path.samefile(f"/proc/{process.pid}/ns/uts", "/proc/self/ns/uts"):
+            return process.environ().get("HOSTNAME")
+    return os.uname().nodename
+
+
 def status_field(pid: int, name: str) -> list[str]:
     """The words of a line in Linux's description of a process, or none."""
     with suppress(OSError):
@@ -71,4 +79,5 @@ def status_field(pid: int, name: str) -> list[str]:
 
 def _process_of_thread(pid: int) -> int:
     """htop lists threads under ids of their own."""
-    return int(next(iter(status_field(pid, "Tgid")), pid))
+    group = status_field(pid, "Tgid")
+    return int(group[0]) if group else pid

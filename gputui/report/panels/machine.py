@@ -59,7 +59,7 @@ class Timeline:
         finished = not run.live or run.lead.steps == run.exact_steps
         end = ends.last if finished and ends.last else run.latest_t
         moment = ends.at(view.cursor) if view.cursor else None
-        if run.traits.is_anothers:  # Its steps came before it was watched, or come in bursts.
+        if run.traits.is_attached:  # Its steps came before it was watched, or come in bursts.
             origin, end = run.meta.created, run.latest_t
         cursor = None if moment is None else moment - origin
         return cls(origin, (0, end - origin), moment or (end if finished else None), cursor)
@@ -81,7 +81,7 @@ def memory(run: RunData, metrics: Metrics, view: View) -> Panel:
             curves.append(
                 _by_time(view.curve(series[name], len(curves), ink), series[StepSeries.TIME], timeline)
             )
-    if card and run.traits.is_anothers and len(own := card.series[GpuSeries.OWN_BYTES]):
+    if card and run.traits.is_attached and len(own := card.series[GpuSeries.OWN_BYTES]):
         legend.append((len(curves), "s4", "this process", _gb(own.at(timeline.moment))))
         curves.append(view.curve(own, len(curves), "s4", shift=timeline.origin, scale=1 / GB))
     if card and len(used := card.series[GpuSeries.USED_BYTES]):
@@ -136,26 +136,24 @@ def utilization(run: RunData, metrics: Metrics, view: View) -> Panel:
         name="GPU" if len(run.cards) == 1 else f"GPU {card.info.index}",
         readings=readings,
         chart=timeline.chart(curves, (0, 100)),
-        caption=_of_the_host(run, timeline) + vitals + legend,
-        short_caption=_of_the_host(run, timeline) + vitals,
+        caption=_host_readings(run, timeline) + vitals + legend,
+        short_caption=_host_readings(run, timeline) + vitals,
     )
 
 
-def _of_the_host(run: RunData, timeline: Timeline) -> list[Line]:
+def _host_readings(run: RunData, timeline: Timeline) -> list[Line]:
     """An attached process's CPU and RAM, whose charts may be on a later page."""
     series = run.nodes[0].series
-    cpu_pct, ram_gb = (
-        series[HostSeries.CPU_PCT].at(timeline.moment),
-        _gb(series[HostSeries.RAM_BYTES].at(timeline.moment)),
-    )
-    if not run.traits.is_anothers or cpu_pct is None:
+    cpu_pct = series[HostSeries.CPU_PCT].at(timeline.moment)
+    if not run.traits.is_attached or cpu_pct is None:
         return []
+    ram_gb = _gb(series[HostSeries.RAM_BYTES].at(timeline.moment))
     return [muted("CPU ") + text(_whole(cpu_pct, "%")), muted("RAM ") + text(f"{number(ram_gb)} GB")]
 
 
 def _card(run: RunData) -> Card | None:
     """The card to chart. Until a rank names its own, the fullest one is the best guess."""
-    if run.traits.is_anothers:  # It may be on none.
+    if run.traits.is_attached:  # It may be on none.
         return next(iter(run.used_cards), None)
     unnamed = run.lead.device is None or run.lead.device.kind == "unknown"
     if unnamed and run.config.device != "cpu" and (not run.traits.has_worker or len(run.cards) == 1):
@@ -217,7 +215,7 @@ def _why_no_gpu(run: RunData) -> str:
         return "running on the CPU"
     if host and host.nvml_problem:
         return host.nvml_problem
-    if run.traits.is_anothers:
+    if run.traits.is_attached:
         return "its card is not known" if run.has_notice(Topic.UNKNOWN_CARD) else "it is on no GPU"
     return "NVML does not list this device" if run.lead.device else "no device chosen yet"
 

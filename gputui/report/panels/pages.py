@@ -54,7 +54,7 @@ def main_panels(run: RunData) -> list[PanelMaker]:
 
 def _has_both_card_and_host(run: RunData) -> bool:
     """Without a card, the host's charts are main panels anyway."""
-    return run.traits.is_anothers and bool(run.used_cards)
+    return run.traits.is_attached and bool(run.used_cards)
 
 
 def leading_panel(run: RunData, metrics: Metrics, view: View) -> Panel | None:

@@ -62,8 +62,9 @@ def runs(
     names = list(RUN_COLUMNS)
     if goal := by or (goals.default(verdicts) if heads else None):
         columns["goal"] = [fit(muted(goal.name), _LONGEST_HEADING), *(_goal_cell(v, goal) for v in verdicts)]
-        # The loss that ranks is not that of the last batch, and takes its place.
-        names[_GOAL_COLUMN - (goal.name == goals.LOSS) : _GOAL_COLUMN] = ["goal"]
+        names.insert(_GOAL_COLUMN, "goal")
+        if goal.name == goals.LOSS:  # The loss that ranks is not that of the last batch, and takes its place.
+            names.remove("loss")
         if not any(verdict.metrics.peak_mem_gb for verdict in verdicts):
             names.remove("VRAM")  # Makes room, by leaving out an empty column.
     shown = {name: columns[name] if heads else columns[name][1:] for name in names}

@@ -21,7 +21,7 @@ def title(verdict: Verdict) -> str:
 
 
 def details(verdict: Verdict, cells: int, view: View) -> list[Line]:
-    """For a run that ran out of memory or has a memory profile. Others have the split in their panel."""
+    """What held the VRAM, after running out or a memory profile. Other runs show that in their panel."""
     split, lines = verdict.metrics.memory_gb, []
     if split and (_ran_out(verdict) or verdict.metrics.memory_by_line_gb):
         marks = swatches(view)

@@ -21,7 +21,10 @@ class KindRow(NamedTuple):
 
 
 def kind_of_row(row: Operator) -> str | None:
-    """None for a range that does no work of its own. An older profile has only the names to go by."""
+    """The kind of work that a row of a profile does.
+
+    None for a range that does no work of its own. An older profile has only the names to go by.
+    """
     if row.kind or not (row.kernel or is_an_operator(row.name)):
         return row.kind
     return kind_of(row.name, kernel=row.kernel)

@@ -34,7 +34,7 @@ def stage(run: RunData) -> str:
     if run.is_stopping:
         return stopping(run)
     if current is None:
-        if run.traits.is_anothers:
+        if run.traits.is_attached:
             return "looking for its loss"
         return "starting" if run.traits.has_worker else "waiting for the first step"
     words = f"{current.name} {current.detail}".strip()
@@ -56,7 +56,7 @@ def stopping(run: RunData) -> str:
 
 
 def stop_line(run: RunData, cells: int) -> Line:
-    if run.traits.is_anothers:
+    if run.traits.is_attached:
         return fit(text("● ending the watch; the process goes on", "warn"), cells)
     return spread(text(f"● {stopping(run)}", "warn"), strong("k", "accent") + muted(" kill at once"), cells)
 
@@ -118,7 +118,7 @@ def identity(run: RunData, verdict: Verdict) -> list[Line]:
 
 
 def short_identity(run: RunData, verdict: Verdict, cells: int, *more: Line) -> Line:
-    """As much of it as fits. That a run is sped up is said even where the names have no room."""
+    """As much of `identity` as fits. That a run is sped up is said even where the names have no room."""
     name, *rest = filter(None, identity(run, verdict))
     if (speedups := verdict.environment.speedups) and width(join([name, rest[0]])) > cells:
         rest[0] = text(plural(len(speedups), "speed-up"), "good")

@@ -84,7 +84,7 @@ def progress(tuner: Tuner) -> Line:
 
 
 def trial_line(trial: Measurement, earlier: Sequence[Measurement]) -> Line:
-    """For a log of the trials as they end."""
+    """The line that is printed for a trial when it ends."""
     if not trial.is_timed:
         return join([text(label(trial.changes)), text(f"✗ {trial.failure}", "bad")])
     baseline_ms = _mean_ms([one for one in earlier if not one.changes])

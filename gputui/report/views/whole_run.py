@@ -50,7 +50,7 @@ def headline(verdict: Verdict, cells: int) -> list[Line]:
 
 
 def plots(run: Run, verdict: Verdict, cells: int, *, color: bool) -> list[Line]:
-    if not (run.lead.steps or run.traits.is_anothers):
+    if not (run.lead.steps or run.traits.is_attached):
         return []
     across = 2 if cells >= _TWO_ACROSS_FROM else 1
     columns = (cells - 4 * (across - 1)) // across

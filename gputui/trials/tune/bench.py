@@ -49,7 +49,7 @@ class Bench:
 
 
 def _next_start_s(like: list[Measurement]) -> float:
-    """That of the slowest set. A later start is quicker than the first, which may have had to compile."""
+    """How long the slowest set will take to start. The first start may have had to compile."""
     starts: dict[Changes, list[float]] = {}
     for one in like:
         starts.setdefault(one.changes, []).append(one.start_s)

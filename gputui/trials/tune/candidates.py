@@ -18,7 +18,7 @@ _ROOM_FOR_ALL = 4
 
 
 def next_sets(evidence: Evidence, usable: Changes, width: int) -> list[Changes]:
-    """None are left when the list is empty. It notes in the evidence which changes are to blame."""
+    """The sets of changes to try next, if any are left. It notes in the evidence which are to blame."""
     if suspects := find_culprits(evidence):
         return suspects
     usable -= evidence.culprits

@@ -37,7 +37,7 @@ def fault_of(baselines: list[Measurement], trials: list[Measurement], *, screeni
 
 
 def faults_of_each(baselines: list[Measurement], trials: list[Measurement]) -> list[Fault]:
-    """Those that show in a single trial."""
+    """The faults that show in a single trial."""
     return [fault for one in trials if (fault := fault_of(baselines, [one], screening=True))]
 
 
@@ -78,7 +78,7 @@ class Evidence:
         return faults[0] if len(faults) > len(self.trials.get(changes, [])) / 2 else None
 
     def faults_of_runs(self, changes: Changes, more_baselines: Iterable[Measurement] = ()) -> list[Fault]:
-        """Those that show in single runs of a set."""
+        """The faults that show in single runs of a set."""
         return faults_of_each([*self.baselines, *more_baselines], self.trials.get(changes, []))
 
     @property

@@ -42,7 +42,7 @@ class Proof:
 
     @property
     def ratio(self) -> statistics.Ratio | None:
-        """None until there are enough pairs."""
+        """The gain and its interval. None until there are enough pairs."""
         if len(self.trials) < FEWEST_PAIRS or self.fault or self.baseline_failure:
             return None
         return statistics.ratio(

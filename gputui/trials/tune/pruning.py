@@ -28,7 +28,7 @@ class Pruning:
 
     @property
     def needed(self) -> Changes:
-        """Those that have been shown to add to the others."""
+        """The changes that have been shown to add to the others."""
         return self.kept - self.undecided
 
     def run(self) -> Asking[None]:
@@ -73,7 +73,10 @@ class Pruning:
         return change == max(means, key=means.__getitem__)
 
     def _restore_what_was_needed(self) -> Asking[None]:
-        """Of two changes that do the same, each looks idle beside the other, and so both may have gone."""
+        """Puts back a change that was dropped wrongly.
+
+        Of two changes that do the same, each looks idle beside the other, and so both may have gone.
+        """
         evidence = self._evidence
         while self.kept != self._whole:
             if self.kept not in evidence.trials:

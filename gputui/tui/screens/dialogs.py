@@ -8,7 +8,6 @@ from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
-from textual.dom import DOMNode
 from textual.screen import ModalScreen, Screen
 
 from gputui.report.text.lines import Line, muted, strong, table, text, wrap
@@ -57,11 +56,6 @@ class Choice(Dialog[str]):
         rows.append([strong("esc", "accent"), muted("cancel")])
         details = [*self._details(cells), []] if self._details else []
         return [*wrap(strong(self._question), cells), [], *details, *table(rows, cells, "r")]
-
-
-def bindings_of(screen: Screen[Any]) -> list[tuple[str, Binding, DOMNode]]:
-    """The keys, binding and owner of each action that applies now."""
-    return [(" ".join(one.keys), one.binding, one.node) for one in keys.explained_actions(screen)]
 
 
 class Sheet(Dialog[None]):

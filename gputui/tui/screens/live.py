@@ -89,7 +89,7 @@ class LiveScreen(Page):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         applies = {
             "stop": self.run.live,
-            "kill": self.run.live and self.run.is_stopping and not self.run.traits.is_anothers,
+            "kill": self.run.live and self.run.is_stopping and not self.run.traits.is_attached,
             "type": self.run.live and self.run.traits.has_own_exit_code and not self._typed.display,
             "search": not self._typed.display,
             "detach": self.run.live,
@@ -102,7 +102,7 @@ class LiveScreen(Page):
         return applies.get(action, True)
 
     def action_stop(self) -> None:
-        if self.run.traits.is_anothers:
+        if self.run.traits.is_attached:
             self._ask_to_stop("Stop watching", {"y": "stop watching; the process goes on"})
         elif self.run.is_stopping:
             self.action_kill()

@@ -32,7 +32,7 @@ from gputui.report.text.lines import (
     wrap,
 )
 from gputui.report.text.terminal import no_color
-from gputui.report.views import memory, source, status, time_bar
+from gputui.report.views import memory, ranks, source, status, time_bar
 from gputui.report.views import verdict as parts
 from gputui.runs import store
 from gputui.runs.run import Run
@@ -96,6 +96,8 @@ class VerdictScreen(Page):
                 yield Lines(partial(parts.stack, verdict), "Stack", classes="framed")
             if verdict.findings:
                 yield Lines(self._findings, "Findings", id="findings", classes="framed")
+            if self.run.traits.reads_card_health and self.run.world_size > 1:
+                yield Lines(partial(ranks.rows, self.run), ranks.title(self.run, None), classes="framed")
             # The styles show either the brief parts or, on a tall screen, the facts and the recap.
             yield from self._brief_parts()
             with Container(id="facts"):
@@ -120,7 +122,7 @@ class VerdictScreen(Page):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         applies = {
             "try_remedy": self._remedy is not None,
-            "again": not self.run.traits.is_anothers,
+            "again": not self.run.traits.is_attached,
             "tune": self._can_be_tuned,
             "explain": self._explaining_profile is not None,
             "profile": bool({"torch", "python"} & self.run.lead.profiles.keys()),

@@ -17,7 +17,7 @@ class JobList(Rows):
 
     @property
     def chosen(self) -> GpuJob | None:
-        return next(iter(self._jobs[self.cursor :]), None)
+        return self._jobs[self.cursor] if self.cursor < len(self._jobs) else None
 
     def run_of(self, job: GpuJob) -> RunFolder | None:
         return run_of(job.owner, self._latest.runs) if job.owner else None
