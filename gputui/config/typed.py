@@ -7,6 +7,7 @@ import shutil
 from gputui.errors import UsageError
 
 _FOR_A_SHELL = re.compile(r"[|&;<>()$`*?~#{}\[\]]")
+_PIPEFAIL = ("-o", "pipefail")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _SINGLY_QUOTED = re.compile(r"'[^']*'")
 
@@ -19,15 +20,20 @@ def words_of(line: str) -> list[str]:
         raise UsageError(f"The command cannot be split into words: {str(error).lower()}.") from None
     if not words:
         raise UsageError("Type a command, such as `python train.py`.")
+    if re.search(r"(?<!\\)&\s*$", line):
+        raise UsageError("Leave out the &. The run goes on by itself if you detach or close the terminal.")
     if _FOR_A_SHELL.search(line if '"' in line else _SINGLY_QUOTED.sub("", line)):
-        return ["bash" if shutil.which("bash") else "sh", "-c", line.strip()]
+        if not shutil.which("bash"):
+            return ["sh", "-c", line.strip()]
+        # Or the exit code would be that of tee, and hide a crash.
+        return ["bash", *(_PIPEFAIL if re.search(r"\|&?\s*tee\b", line) else ()), "-c", line.strip()]
     return ["env", *words] if _ASSIGNMENT.match(words[0]) else words
 
 
 def line_of(words: list[str]) -> str:
     """The line that `words_of` turns into these words, or into words that do the same."""
-    if len(words) == 3 and words[:2] == ["bash", "-c"] and _FOR_A_SHELL.search(words[2]):
-        return words[2]
+    if words[:-1] in (["bash", "-c"], ["bash", *_PIPEFAIL, "-c"]) and _FOR_A_SHELL.search(words[-1]):
+        return words[-1]
     return shlex.join(words[1:] if words[0] == "env" and _ASSIGNMENT.match("".join(words[1:2])) else words)
 
 

@@ -36,6 +36,8 @@ class Topic(Name):
     """How a log was read: which of several runs it is, or that it was resumed or overwritten."""
     LOSS_SOURCE = "loss_source", None
     """The file that an attached process's loss is read from, or why there is none. The latest one holds."""
+    LATER_LOG = "later_log", NOT_RECORDED
+    """An attached process has closed the log that is charted, and writes losses to another."""
     UNKNOWN_CARD = "card", None
     """It cannot be told which card an attached process is on."""
     PARTLY_SEEN = "partly_seen", None

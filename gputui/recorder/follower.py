@@ -1,7 +1,6 @@
 """Reading a command's output as it runs: for its steps, or only for a NaN once its probe sees the steps."""
 
 import math
-import re
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -10,19 +9,19 @@ from pathlib import Path
 
 from gputui import events
 from gputui.config.secrets import masked_text
-from gputui.logs.reader import LogReader, ends_of
-from gputui.logs.text import TextReader
-from gputui.plaintext import plain
-from gputui.protocol.logged import must_be_finite
+from gputui.logs.printed_nan import NanSearch
+from gputui.logs.reader import LogReader
 from gputui.protocol.notices import Topic
+from gputui.protocol.stages import StageName
 from gputui.runs.rotation import RotatingTail
 from gputui.runs.tail import Tail
 
 _INTERVAL_S = 0.2
+_LONG_BACKLOG_BYTES = 1_000_000
 _PROBES_HEAD_START_S = 3
 """Remarks on printed steps wait so long, as the probe's steps may yet replace those."""
 _LINES_LOST = "Lines may be missing: the log was rotated or overwritten, and no readable copy lies beside it."
-_NON_FINITE = re.compile(rb"nan\b|inf\b")
+_NOT_READ = "The watching was stopped before all of its log had been read."
 
 
 class Follower:
@@ -34,10 +33,12 @@ class Follower:
         pattern: str | None,
         add: Callable[[events.Record], None],
         *,
-        has_backlog: bool = False,
+        backlog_from: int | None = None,
     ) -> None:
-        """With `has_backlog`, the lines that are already in the file get no time of arrival."""
-        self._has_backlog = has_backlog
+        """With `backlog_from`, it starts at that offset, and what is there gets no time of arrival."""
+        self._backlog_from = backlog_from
+        self._has_backlog = backlog_from is not None
+        self._gives_up = self._has_gone_back = False
         self.wants_steps = True
         self._path = path
         self._reader = LogReader(pattern)
@@ -46,6 +47,10 @@ class Follower:
         self._ending = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
+
+    def give_up_the_backlog(self) -> None:
+        """A long one takes minutes, which nobody wants to wait for after a stop."""
+        self._gives_up = True
 
     def finish(self, meanwhile: Callable[[], object]) -> None:
         """Reads to the end, as the last lines may hold the NaN."""
@@ -64,15 +69,22 @@ class Follower:
 
     def _read_steps(self) -> None:
         ending = has_warned = False
-        with closing(RotatingTail(self._path)) as tail:
+        if self._has_backlog:
+            self._add(events.Stage(t=time.time(), name=StageName.LOADING, detail="its log"))
+        with closing(RotatingTail(self._path, offset=self._backlog_from or 0)) as tail:
             while self.wants_steps and not ending:
                 for chunk in tail.chunks(is_last=(ending := self._ending.is_set())):
                     if not self.wants_steps:
                         return
                     self._reader.feed(chunk)
                     self._pass_on(self._reader.records(live=not self._has_backlog))
+                    if self._gives_up and self._has_backlog and len(chunk) >= _LONG_BACKLOG_BYTES:
+                        self._add(events.Notice(t=time.time(), topic=Topic.DROPPED, text=_NOT_READ))
+                        return
                 if self._has_backlog:
                     self._has_backlog = False
+                    self._add(events.Stage(t=time.time(), name=StageName.TRAINING))
+                if self._backlog_from is not None:
                     self._warn_of_earlier_jobs()
                 if tail.may_have_lost_lines and not has_warned:
                     has_warned = True
@@ -85,7 +97,8 @@ class Follower:
                 self._ending.wait(_INTERVAL_S)
 
     def _warn_of_earlier_jobs(self) -> None:
-        if (step := self._reader.went_back_at) is not None:
+        if (step := self._reader.went_back_at) is not None and not self._has_gone_back:
+            self._has_gone_back = True
             words = f"The log's count goes back at step {step:,}. What comes before may be an earlier job's."
             self._add(events.Notice(t=time.time(), topic=Topic.ABOUT_THE_FILE, text=words))
 
@@ -97,31 +110,11 @@ class Follower:
 
     def _look_for_nan(self) -> None:
         """Looks for a printed NaN. The probe sees only what is backpropagated, so no validation loss."""
-        tail, ending, unfinished = Tail(self._path), False, b""
+        tail, search, ending = Tail(self._path), NanSearch(), False
         while not ending:
             ending = self._ending.wait(_INTERVAL_S)
             for chunk in tail.chunks():
-                data = (unfinished + chunk).replace(b"\r", b"\n")
-                unfinished = data.rpartition(b"\n")[2][-4_000:]
-                if _may_hold_nan(data) and (line := _nan_in(data)):
+                if line := search.feed(chunk):
                     words = f"It printed a loss that is not finite: {masked_text(line.strip())[:160]}"
                     self._add(events.Notice(t=time.time(), topic=Topic.PRINTED_NAN, text=words))
                     return
-
-
-def _may_hold_nan(data: bytes) -> bool:
-    """A quick look, which spares nearly all output the slow reading."""
-    lower = data.lower()
-    return b"loss" in lower and _NON_FINITE.search(lower) is not None
-
-
-def _nan_in(data: bytes) -> str | None:
-    for raw in data.split(b"\n"):
-        if _may_hold_nan(raw):
-            line = plain(ends_of(raw.decode(errors="replace")))
-            reading = TextReader().read(line)
-            # A progress bar may show NaN until it has a first value.
-            values = reading.values if reading and not (reading.redrawn and not reading.counter) else {}
-            if any(must_be_finite(name) and not math.isfinite(value) for name, value in values.items()):
-                return line
-    return None

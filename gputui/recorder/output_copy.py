@@ -11,8 +11,8 @@ from gputui.runs.rotation import RotatingTail
 
 
 class OutputCopy:
-    def __init__(self, path: Path, folder: RunFolder) -> None:
-        self.tail = RotatingTail(path, backlog_bytes=endings.TAIL_BYTES)
+    def __init__(self, path: Path, folder: RunFolder, offset: int = 0) -> None:
+        self.tail = RotatingTail(path, backlog_bytes=endings.TAIL_BYTES, offset=offset)
         self._output_path = folder.output_path()
         self._decoder: codecs.IncrementalDecoder | None = None
 

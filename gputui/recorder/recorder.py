@@ -105,9 +105,13 @@ class Recorder:
         if self._sampler:
             self._sampler.close()
 
-    def start_reading(self, text_file: Path, *, has_backlog: bool = False) -> None:
+    def start_reading(self, text_file: Path, backlog_from: int | None = None) -> None:
         """Takes steps from a growing file, until the probe sends some."""
-        self._follower = Follower(text_file, self.config.pattern, self.add_logged, has_backlog=has_backlog)
+        self._follower = Follower(text_file, self.config.pattern, self.add_logged, backlog_from=backlog_from)
+
+    def give_up_the_backlog(self) -> None:
+        if self._follower:
+            self._follower.give_up_the_backlog()
 
     def take(self, record: events.Record) -> None:
         """Records what the recorder has found out for a process that sends nothing."""

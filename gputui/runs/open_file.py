@@ -28,7 +28,10 @@ class OpenFile:
         """When it had last been written to, as of the last look."""
 
     def skip_to_last(self, size_bytes: int) -> None:
-        self.offset = max(os.fstat(self._descriptor).st_size - size_bytes, 0) // 2 * 2
+        self.skip_to(max((os.fstat(self._descriptor).st_size - size_bytes) // 2 * 2, self.offset))
+
+    def skip_to(self, offset: int) -> None:
+        self.offset = offset
         self.mark = os.pread(
             self._descriptor, min(self.offset, _MARK_BYTES), max(self.offset - _MARK_BYTES, 0)
         )

@@ -29,8 +29,8 @@ _Listing = dict[Path, tuple[int, int]]
 
 
 class RotatingTail:
-    def __init__(self, path: Path, backlog_bytes: int | None = None) -> None:
-        """With `backlog_bytes`, it skips all but so much of what the file holds now."""
+    def __init__(self, path: Path, backlog_bytes: int | None = None, offset: int = 0) -> None:
+        """It starts at `offset`, but with `backlog_bytes` skips all but so much of what is there now."""
         self.overwrites = 0
         """How often the file was truncated with no copy in sight."""
         self.may_have_lost_lines = False
@@ -49,6 +49,7 @@ class RotatingTail:
         self._looks_waited = 0
         with suppress(OSError):
             self._file = OpenFile(path)
+            self._file.skip_to(offset)
             if backlog_bytes is not None:
                 self._file.skip_to_last(backlog_bytes)
 

@@ -83,6 +83,7 @@ def test_the_loss_is_read_from_its_beginning_and_the_end_is_never_a_pass(job, ar
         ("print nan > out.txt", "failed", "NaN at step 45"),
         ("tensorboard nan > /dev/null", "failed", "NaN at step 45"),
         ("tensorboard nan folds > /dev/null", "failed", "NaN at step 45"),
+        ("tensorboard stop_at_nan > out.txt", "failed", "out.txt has a loss that is not finite: Loss is nan"),
         ("print raise > out.txt 2> err.txt", "crashed", "KeyError: 'mine'"),
         ("tensorboard raise > /dev/null 2> err.txt", "crashed", "KeyError: 'mine'"),
         ("print kill > out.txt & wait", "unchecked", "cannot know its exit code"),
@@ -91,6 +92,25 @@ def test_the_loss_is_read_from_its_beginning_and_the_end_is_never_a_pass(job, ar
 def test_how_it_ended_is_read_from_its_files(job, arguments, status, words):
     verdict = finished(attached(job(arguments)))
     assert (verdict.status, words in verdict.headline) == (status, True), verdict.headline
+
+
+@pytest.mark.parametrize(("fault", "status"), [("", "unchecked"), ("nan", "failed"), ("raise", "crashed")])
+def test_an_earlier_jobs_nan_and_crash_in_the_same_file_are_not_this_ones(job, fault, status):
+    crash = 'Traceback (most recent call last):\n  File "old.py", line 1, in <module>\nValueError: old\n'
+    Path("nohup.out").write_text("step 1 loss 7\nstep 2 loss nan\nstep 3 loss nan\n" + crash)
+    run = attached(job(f"print {fault} >> nohup.out 2>&1"))
+    verdict = finished(run)
+    assert (verdict.status, run.lead.series[StepSeries.LOSS].first) == (status, 10)
+    assert "ValueError" not in verdict.headline
+    assert "taken for an earlier job's" in " ".join(verdict.notices)
+
+
+def test_a_job_that_has_printed_nothing_is_not_blamed_for_an_old_crash():
+    Path("nohup.out").write_text('Traceback (most recent call last):\n  File "a.py", line 1\nKeyError: 1\n')
+    with open("nohup.out", "a") as output, subprocess.Popen(["sleep", "600"], stdout=output) as sleeper:
+        run = attached(sleeper.pid, until=lambda run: run.notices)
+        sleeper.kill()
+        assert finished(run).status == "unchecked"
 
 
 def test_a_stop_ends_only_the_watching_and_the_job_loses_nothing_and_gets_no_signal(job):

@@ -35,6 +35,9 @@ for step in range(1, 61):
     if way == "tensorboard" and step == 41 and "folds" in sys.argv:
         writer = SummaryWriter("runs/b")
     loss = float("nan") if (fault, step) == ("nan", 45) else round(10 / step, 3)
+    if (fault, step) == ("stop_at_nan", 45):
+        print("Loss is nan, stopping training")
+        sys.exit(1)
     if way == "tensorboard":
         writer.add_scalar("Loss/train", loss, step - 40 if step > 40 and "folds" in sys.argv else step)
         writer.flush()

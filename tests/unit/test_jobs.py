@@ -83,14 +83,17 @@ def test_a_schedulers_job_that_is_nearly_full_has_no_ram_to_spare(tmp_path):
         ("python train.py --only 'a*'", ["python", "train.py", "--only", "a*"]),
         ("A=1 python train.py", ["env", "A=1", "python", "train.py"]),
         ("python ~/train.py", ["bash", "-c", "python ~/train.py"]),
-        ("cd a && python train.py | tee log", ["bash", "-c", "cd a && python train.py | tee log"]),
+        ("python train.py | tee log", ["bash", "-o", "pipefail", "-c", "python train.py | tee log"]),
     ],
 )
 def test_a_typed_line_gets_a_shell_only_if_it_needs_one_and_is_offered_as_it_was_typed(line, words):
     assert (typed.words_of(line), typed.line_of(words)) == (words, line)
 
 
-@pytest.mark.parametrize(("line", "words"), [(" ", "Type a command"), ("python 'a", "no closing quotation")])
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [(" ", "Type a command"), ("python a.py &", "Leave out"), ("python 'a", "no closing quotation")],
+)
 def test_a_line_that_is_no_command_is_refused(line, words):
     with pytest.raises(UsageError, match=words):
         typed.words_of(line)

@@ -53,7 +53,8 @@ def all_reduce(run: RunData, metrics: Metrics) -> Check | None:
     if None in wrong:
         return not_yet(run, "all_reduce")
     facts = run.lead.facts
-    speed = f"{quantity(facts.all_reduce_mb, 'MB')} in {milliseconds(facts.all_reduce_ms)}"
+    slowest_ms = max(rank.facts.all_reduce_ms or 0 for rank in run.ranks.values())
+    speed = f"{quantity(facts.all_reduce_mb, 'MB')} in {milliseconds(slowest_ms)}"
     return judged("all_reduce", True, f"exact on all {len(wrong)} ranks, {speed} over {facts.backend}")
 
 

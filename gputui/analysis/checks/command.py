@@ -29,6 +29,9 @@ def unknown_exit(run: RunData, metrics: Metrics) -> Check | None:
 def finite(run: RunData, metrics: Metrics) -> Check | None:
     if nans.non_finite(run):
         return common.finite(run, metrics)
+    printed_nan = next((notice for notice in run.notices if notice.topic == Topic.PRINTED_NAN), None)
+    if printed_nan and run.traits.is_attached:  # From outside, every loss is a printed one.
+        return judged("finite", False, printed_nan.text.removesuffix("."))
     losses = len(run.lead.series[StepSeries.LOSS])
     if not losses:
         why = "no training loss was seen" if metrics.steps else "no training step was seen"

@@ -27,6 +27,7 @@ class Written:
     identity: tuple[int, int]
     is_output: bool = field(default=False, compare=False)
     """Whether its stdout or its stderr ends up there."""
+    appends: bool = field(default=False, compare=False)
 
     def path(self) -> Path:
         """Its own name, unless it is deleted or in a container. Raises OSError if it is out of reach."""
@@ -41,6 +42,11 @@ class Written:
         if (path := self.path()) == Path(self.name):
             return path
         return Path(f"/proc/self/fd/{os.open(path, os.O_RDONLY | os.O_NONBLOCK)}")
+
+
+def named(path: Path) -> Written:
+    """A file that the user has named. All of it counts."""
+    return Written(os.path.realpath(path), str(path), identity_of(path.stat()))
 
 
 def can_look_into(pid: int) -> bool:
@@ -72,7 +78,8 @@ def open_for_writing(processes: Iterable[psutil.Process]) -> list[Written]:
                 is_output = link.name in ("1", "2") or pipes_passed > 0
                 if stat.S_ISREG(status.st_mode):
                     with suppress(OSError):
-                        found.append(Written(os.readlink(link), link.path, identity_of(status), is_output))
+                        name, appends = os.readlink(link), bool(_flags_of(pid, link.name) & os.O_APPEND)
+                        found.append(Written(name, link.path, identity_of(status), is_output, appends))
                 elif stat.S_ISFIFO(status.st_mode) and is_output:
                     pipes.add(identity_of(status))
         pids = _copiers_that_read(pipes) if pipes else []
@@ -84,13 +91,13 @@ def _descriptors(pid: int, mode: int) -> Iterator[tuple["os.DirEntry[str]", os.s
     with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as links:
         for link in links:
             with suppress(OSError):
-                if _mode_of(pid, link.name) in (mode, os.O_RDWR):
+                if _flags_of(pid, link.name) & os.O_ACCMODE in (mode, os.O_RDWR):
                     yield link, os.stat(link.path)
 
 
-def _mode_of(pid: int, descriptor: str) -> int:
+def _flags_of(pid: int, descriptor: str) -> int:
     flags = re.search(r"flags:\s*([0-7]+)", Path(f"/proc/{pid}/fdinfo/{descriptor}").read_text())
-    return int(flags[1], 8) & os.O_ACCMODE if flags else os.O_RDONLY
+    return int(flags[1], 8) if flags else os.O_RDONLY
 
 
 def _copiers_that_read(pipes: set[tuple[int, int]]) -> list[int]:

@@ -1,7 +1,7 @@
 """Finding the file that has a process's loss, and reading it from its beginning.
 
-It looks again and again until one has: the process may still be loading. Event files come before text,
-as they have exact values and times.
+It looks again and again: the process may still be loading, or may go on to another file. Event files come
+before text, as they have exact values and times. The logs that are not charted are searched for a NaN.
 """
 
 import os
@@ -14,16 +14,16 @@ from pathlib import Path
 import psutil
 
 from gputui import events
+from gputui.config.secrets import masked_text
 from gputui.errors import UsageError
 from gputui.logs import tfevents
 from gputui.logs.content import Content
-from gputui.logs.reader import LogReader
 from gputui.protocol.notices import Topic
-from gputui.protocol.series import StepSeries
 from gputui.recorder.attached import files, target
 from gputui.recorder.attached.event_files import EventFileSearch
 from gputui.recorder.attached.files import Written
 from gputui.recorder.attached.growing_board import GrowingBoard
+from gputui.recorder.attached.text_file import TextFile
 from gputui.units import plural
 
 _INTERVAL_S = 0.5
@@ -31,7 +31,6 @@ _SHARE_OF_TIME = 0.03
 """Searching and rereading each slow down until they take no more than this share of a core."""
 _LONGEST_PAUSE_S = 15
 """The searches come further and further apart, up to this."""
-_SAMPLE_BYTES = 200_000
 _NAME_ONE = "`gputui attach --log FILE` takes the loss from a file that you name."
 
 
@@ -44,21 +43,26 @@ class LossWatch:
         named: Path | None,
         pattern: str | None,
         add: Callable[[events.Record], None],
-        follow_text: Callable[[Path], None],
+        follow_text: Callable[[Path, int], None],
     ) -> None:
-        """`named` is the log that the user has given."""
-        self.outputs: list[Path] = []
-        """The text files that may show how it ends: its stdout and its stderr, or else its log."""
+        """`named` is the log that the user has given. `follow_text` reads a file from an offset on."""
         self._process, self._named, self._pattern = process, named, pattern
         self._add, self._follow_text = add, follow_text
         self._board, self._event_files = GrowingBoard(), EventFileSearch()
-        self._texts: dict[Written, Path | None] = {}
-        """The files that could be logs, each with its lasting path if it is an output."""
-        self._reads_text = False
-        self._said: str | None = None
+        self._texts: dict[Written, TextFile] = {}
+        self._open: list[Written] = []
+        self._followed_text: TextFile | None = None
+        self._said: dict[Topic, str] = {}
         self._ending = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
+
+    @property
+    def outputs(self) -> list[TextFile]:
+        """The files that may show how it ends: its stdout, its stderr, and the log that is charted."""
+        return [
+            text for text in list(self._texts.values()) if text.file.is_output or text is self._followed_text
+        ]
 
     def finish(self, meanwhile: Callable[[], object], patience_s: float) -> None:
         """Has it look once more, as the last lines may hold the NaN."""
@@ -73,81 +77,113 @@ class LossWatch:
         first_at = search_at = time.monotonic()
         is_last = False
         try:
-            while not (self._reads_text or is_last):
+            while not is_last:
                 is_last, began = self._ending.is_set(), time.monotonic()
-                if began >= search_at or is_last:
+                if is_due := began >= search_at or is_last:
                     self._search()
                     pause_s = min((began - first_at) / 4, _LONGEST_PAUSE_S)
                     search_at = began + max((time.monotonic() - began) / _SHARE_OF_TIME, pause_s)
                 began = time.monotonic()
-                self._read()
+                self._read(is_last, is_due)
                 self._ending.wait(max(_INTERVAL_S, (time.monotonic() - began) / _SHARE_OF_TIME))
         except Exception as error:
             self._say(Topic.PROBE_OFF, f"The log reader gave up: {error}")
 
     def _search(self) -> None:
         family = [*target.family_of(self._process), *target.fellow_ranks(self._process)]
-        if not self._named:
+        self._open, event_files = files.open_for_writing(family), []
+        wants_event_files = not (self._named or self._pattern or self._followed_text)
+        if wants_event_files:
             self._event_files.note(family)
-        for file in files.open_for_writing(family) + self._event_files.find():
+            event_files = self._event_files.find()
+        for file in [*self._open, *event_files]:
             with suppress(OSError):
                 if "tfevents" not in Path(file.name).name:
                     self._note_text(file)
-                elif not (self._named or self._pattern or Path(file.name) in self._board):
+                elif wants_event_files and Path(file.name) not in self._board:
                     self._board.add_file(Path(file.name), file.lasting_path())
-        if self._named and self._named not in self._board and tfevents.is_event_file(Content(self._named)):
-            self._board.add_file(self._named, self._named)
 
-    def _note_text(self, file: Written) -> None:
-        """Only an output is held on to at once. Any other file could be a checkpoint."""
+    def _note_text(self, file: Written) -> TextFile:
         if file not in self._texts:
-            self._texts[file] = file.lasting_path() if file.is_output else None
-            self.outputs = list(filter(None, self._texts.values()))
+            self._texts[file] = TextFile(file, self._process.create_time(), self._pattern)
+        return self._texts[file]
 
-    def _read(self) -> None:
-        for record in self._board.records():
+    def _read(self, is_last: bool, has_searched: bool) -> None:
+        if self._named and not (self._followed_text or self._named in self._board):
+            if tfevents.is_event_file(Content(self._named)):
+                self._board.add_file(self._named, self._named)
+            else:
+                self._follow(self._note_text(files.named(self._named)))
+        for record in () if self._followed_text else self._board.records():
             self._add(record)
         if self._board.followed:
             first, *later = self._board.followed
             more = f", and from {plural(len(later), 'later run')} of it, in a row" if later else ""
             self._say(Topic.LOSS_SOURCE, f"Its loss is read from {first}{more}.")
-        elif self._named and self._named not in self._board:
-            self._start_on_text(self._named, str(self._named))
-        elif best := self._text_with_the_most_losses():
-            self._start_on_text(self._texts[best] or best.lasting_path(), best.name)
-        else:
-            self._say(Topic.LOSS_SOURCE, self._why_no_loss())
+        elif self._followed_text is None:
+            best = None if self._named else self._text_with_the_most_losses(is_last)
+            if best and best.settle_start(is_complete=is_last):
+                self._follow(best)
+            else:
+                self._say(Topic.LOSS_SOURCE, self._why_no_loss(best))
+        elif has_searched and self._followed_text.file not in self._open and not self._named:
+            self._mention_a_later_log(self._followed_text, is_last)
+        self._look_for_nan_elsewhere(is_last)
 
-    def _text_with_the_most_losses(self) -> Written | None:
+    def _text_with_the_most_losses(self, is_last: bool) -> TextFile | None:
         losses = {}
-        for file, lasting_path in list(self._texts.items()):
+        for file, text in list(self._texts.items()):
             try:
-                path = lasting_path or file.path()
-                # What it has not written to since its start is an earlier job's.
-                if path.stat().st_mtime >= self._process.create_time():
-                    losses[file] = _losses_in(path, self._pattern, self._ending.is_set())
+                if text is not self._followed_text:
+                    losses[text] = text.count_losses(is_complete=is_last)
             except (OSError, UsageError):
                 if not file.is_output:
                     del self._texts[file]
         return max(filter(losses.__getitem__, losses), key=losses.__getitem__, default=None)
 
-    def _start_on_text(self, path: Path, name: str) -> None:
-        self._reads_text = True
-        if not any(_is_same_file(path, output) for output in self.outputs):
-            self.outputs = [*self.outputs, path]
-        self._say(Topic.LOSS_SOURCE, f"Its loss is read from {name}.")
-        self._follow_text(path)
+    def _follow(self, text: TextFile) -> None:
+        with suppress(OSError):
+            text.hold()
+        self._followed_text = text
+        self._say(Topic.LOSS_SOURCE, f"Its loss is read from {text.file.name}.")
+        if text.has_left_out_a_nan:
+            words = "The log's lines up to a NaN are left out. Its count starts again after them"
+            self._say(Topic.DROPPED, f"{words}, so they are taken for an earlier job's.")
+        if os.path.exists(f"{text.path}.1"):
+            self._say(Topic.ABOUT_THE_FILE, f"What was rotated to {text.path.name}.1 before now is left out.")
+        self._follow_text(text.path, text.start)
 
-    def _why_no_loss(self) -> str | None:
+    def _mention_a_later_log(self, followed: TextFile, is_last: bool) -> None:
+        later = None if Topic.LATER_LOG in self._said else self._text_with_the_most_losses(is_last)
+        # After a rotation the new file has the old one's name, and is followed.
+        if later and later.file in self._open and later.file.name != followed.file.name:
+            self._say(Topic.LATER_LOG, f"It has gone on in {later.file.name}, which is not charted.")
+
+    def _look_for_nan_elsewhere(self, is_last: bool) -> None:
+        if not (self._board.followed or self._followed_text) or Topic.PRINTED_NAN in self._said:
+            return
+        for text in self._texts.values():
+            is_due = text.is_a_log and text is not self._followed_text
+            if is_due and text.settle_start(is_complete=is_last) and (line := text.new_nan()):
+                name, quoted = Path(text.file.name).name, masked_text(line.strip())[:160]
+                self._say(Topic.PRINTED_NAN, f"{name} has a loss that is not finite: {quoted}")
+                return
+
+    def _why_no_loss(self, undecided: TextFile | None) -> str | None:
         pid = self._process.pid
-        if self._ending.is_set() and self._said:
+        if self._ending.is_set() and Topic.LOSS_SOURCE in self._said:
             return None  # Nothing can be seen of a process that has ended.
+        if undecided:
+            return (
+                f"{undecided.file.name} ends in a NaN. The next loss will tell if that is an earlier job's."
+            )
         if self._named:
             return f"{self._named} has no loss so far."
-        if output := next((file for file in self._texts if file.is_output), None):
-            if not os.access(self._texts[output] or "", os.R_OK):
-                return f"Its output goes to {output.name}, which you may not read."
-            return f"No loss has shown in {output.name} so far. Python holds output back, unless it has -u."
+        if outputs := self.outputs:
+            name = outputs[0].file.name
+            if not os.access(outputs[0].path, os.R_OK):
+                return f"Its output goes to {name}, which you may not read."
+            return f"No loss has shown in {name} so far. Python holds output back without -u. {_NAME_ONE}"
         if not files.can_look_into(pid):
             return f"Its files cannot be seen, as it is another user's. {_NAME_ONE}"
         where = files.where_output_goes(pid)
@@ -156,28 +192,6 @@ class LossWatch:
         )
 
     def _say(self, topic: Topic, text: str | None) -> None:
-        if text and text != self._said:
-            self._said = text
+        if text and text != self._said.get(topic):
+            self._said[topic] = text
             self._add(events.Notice(t=time.time(), topic=topic, text=text.encode(errors="replace").decode()))
-
-
-def _losses_in(path: Path, pattern: str | None, is_complete: bool) -> int:
-    """How many losses the two ends of a text file have. Raises UsageError for any other kind of file."""
-    content = Content(path)
-    if content.is_packed or b"\0" in content.head.lstrip(b"\0"):
-        raise UsageError(f"{path} is not text.")
-    sample = content.last_text(_SAMPLE_BYTES).encode()
-    if content.size > _SAMPLE_BYTES:  # A table's heading is at its start.
-        sample = content.head.rpartition(b"\n")[0] + b"\n" + sample.partition(b"\n")[2]
-    reader = LogReader(pattern)
-    reader.feed(sample)
-    reader.finish(is_cut_off=not is_complete)
-    steps = [record for record in reader.records(live=False) if isinstance(record, events.Steps)]
-    return sum(loss is not None for one in steps for loss in one.series.get(StepSeries.LOSS, ()))
-
-
-def _is_same_file(one: Path, other: Path) -> bool:
-    try:
-        return one.samefile(other)
-    except OSError:
-        return False

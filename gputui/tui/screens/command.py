@@ -31,8 +31,8 @@ class CommandDialog(Dialog[TypedCommand]):
     """
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "cancel", "cancel"),
-        Binding("up", "choose(-1)", show=False),
-        Binding("down", "choose(1)", show=False),
+        Binding("up", "choose(1)", show=False),
+        Binding("down", "choose(-1)", show=False),
     ]
 
     def __init__(self, recent: list[RecentCommand]) -> None:
@@ -42,20 +42,22 @@ class CommandDialog(Dialog[TypedCommand]):
         """The recent command that the line came from, and whose folder it runs in."""
         self._problem: str | None = None
         self._entry = Input(placeholder="python train.py", compact=True, select_on_focus=False)
-        self._below = Lines(self._lines)
+        self._above, self._below = Lines(self._recent_lines), Lines(self._lines)
 
     def compose(self) -> ComposeResult:
-        box = Vertical(self._entry, self._below, classes="dialog")
+        box = Vertical(self._above, self._entry, self._below, classes="dialog")
         box.border_title = "Start a command"
         box.border_subtitle = f"{'↑↓ recent  ' if self._recent else ''}enter start  esc cancel"
         yield box
 
     def action_choose(self, by: int) -> None:
-        places = [None, *range(len(self._recent))]
-        self._chosen = places[(places.index(self._chosen) + by) % len(places)]
+        """Either arrow starts at the latest command, as ↑ does in a shell."""
+        index = 0 if self._chosen is None else min(self._chosen + by, len(self._recent) - 1)
+        self._chosen = index if self._recent and index >= 0 else None
         if self._recent:
             self._entry.value = "" if self._chosen is None else self._recent[self._chosen].line
             self._entry.action_end()
+        self._above.redraw()
         self._below.redraw()
 
     def on_input_changed(self, event: Input.Changed) -> None:
@@ -63,6 +65,7 @@ class CommandDialog(Dialog[TypedCommand]):
         self._problem = None
         if not self._entry.value:
             self._chosen = None
+        self._above.redraw()
         self._below.redraw()
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
@@ -87,9 +90,12 @@ class CommandDialog(Dialog[TypedCommand]):
         lines = [muted(f"in {shortened(self._folder, cells - 3)}")]
         if self._problem:
             lines += wrap(text(self._problem, "bad"), cells)
-        if self._recent:
-            lines += [[], muted("Recent")]
+        return lines
+
+    def _recent_lines(self, cells: int) -> list[Line]:
+        """The latest is nearest to the line below."""
+        lines = []
         for index, recent in enumerate(self._recent):
             row = strong(f"▸ {recent.line}", "accent") if index == self._chosen else text(f"  {recent.line}")
             lines.append(fit(row, cells))
-        return lines
+        return [muted("Recent"), *reversed(lines), []] if lines else []

@@ -1,0 +1,129 @@
+"""A text file that a process writes, and how much of it is that process's.
+
+Only a file that is open for appending, such as nohup.out, can hold an earlier job's lines.
+"""
+
+import re
+
+from gputui import events
+from gputui.errors import UsageError
+from gputui.logs import endings, printed_nan
+from gputui.logs.content import Content
+from gputui.logs.reader import LogReader
+from gputui.logs.reading import Reading
+from gputui.protocol.series import StepSeries
+from gputui.recorder.attached.files import Written
+from gputui.runs.tail import Tail
+
+_SAMPLE_BYTES = 200_000
+_CLOCK_SLACK_S = 1
+"""A process's start is known only as exactly as the time of the boot."""
+_LINE = re.compile(rb"[^\r\n]*[\r\n]")
+_LIKE_A_LOG = re.compile(r".*\.(log|out|err|txt)")
+
+
+class TextFile:
+    def __init__(self, file: Written, process_started: float, pattern: str | None) -> None:
+        """Only an output is held on to at once. Any other file could be a checkpoint."""
+        self.file = file
+        self.path = file.lasting_path() if file.is_output else file.path()
+        status = self.path.stat()
+        self.first_size = status.st_size if file.appends else 0
+        """What it held when it was first seen, if that could be an earlier job's."""
+        self.start = self.first_size if status.st_mtime < process_started - _CLOCK_SLACK_S else 0
+        """Where the process's own lines begin."""
+        self.has_left_out_a_nan = False
+        self._is_settled = not file.appends or self.start > 0
+        self._pattern = pattern
+        self._tail: Tail | None = None
+        self._search = printed_nan.NanSearch()
+
+    @property
+    def is_a_log(self) -> bool:
+        return self.file.is_output or _LIKE_A_LOG.fullmatch(self.file.name) is not None
+
+    def hold(self) -> None:
+        """Makes `path` outlive the process."""
+        if not self.file.is_output:
+            self.path = self.file.lasting_path()
+
+    def count_losses(self, *, is_complete: bool) -> int:
+        """How many its two ends have. Raises UsageError if it is not text, or not there any more."""
+        if not self.file.is_output:
+            self.path = self.file.path()
+        content = Content(self.path)
+        if content.is_packed or b"\0" in content.head.lstrip(b"\0"):
+            raise UsageError(f"{self.path} is not text.")
+        own_bytes = max(content.size - self.start, 0)
+        sample = content.last_text(min(own_bytes, _SAMPLE_BYTES)).encode() if own_bytes else b""
+        if content.size > _SAMPLE_BYTES and not self.start:  # A table's heading is at its start.
+            sample = content.head.rpartition(b"\n")[0] + b"\n" + sample.partition(b"\n")[2]
+        reader = LogReader(self._pattern)
+        reader.feed(sample)
+        reader.finish(is_cut_off=not is_complete)
+        steps = [record for record in reader.records(live=False) if isinstance(record, events.Steps)]
+        return sum(loss is not None for one in steps for loss in one.series.get(StepSeries.LOSS, ()))
+
+    def settle_start(self, *, is_complete: bool) -> bool:
+        """Leaves out an earlier job that ended in NaN. Returns False while that cannot be told yet.
+
+        After such a NaN comes a finite loss whose step is no later. After a job's own, the steps go on.
+        """
+        if self._is_settled:
+            return True
+        nan, end = self._last_nan()
+        if nan and (following := self._next_reading(end)):
+            if not printed_nan.has_nan(following) and _place(following) <= _place(nan) != (0, 0):
+                self.start, self.has_left_out_a_nan = end, True
+        elif nan and not is_complete:
+            return False
+        self._is_settled = True
+        return True
+
+    def new_nan(self) -> str | None:
+        """A line with a loss that is not finite, among those that it has gained."""
+        self._tail = self._tail or Tail(self.path, self.start)
+        return next(filter(None, map(self._search.feed, self._tail.chunks())), None)
+
+    def last_words(self) -> endings.LastWords:
+        """How it says that the job ended. An error that was there from the first look may be another's."""
+        if self.first_size and (new := self._ending_after(self.first_size)) != endings.LastWords():
+            return new
+        ending = self._ending_after(self.start)
+        if self.first_size:
+            return endings.LastWords(unknown_error=ending.failure.message if ending.failure else None)
+        return ending
+
+    def _ending_after(self, offset: int) -> endings.LastWords:
+        tail = Tail(self.path, offset)
+        tail.skip_to_last(endings.TAIL_BYTES)
+        return endings.read(b"".join(tail.chunks()).decode(errors="replace"), self._pattern)
+
+    def _last_nan(self) -> tuple[Reading | None, int]:
+        """The last NaN in what it held at first, and where that line ends."""
+        found: tuple[Reading | None, int] = (None, 0)
+        offset, unfinished = 0, b""
+        for chunk in Tail(self.path).chunks():
+            data = unfinished + chunk
+            whole = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1 or len(data)
+            lines = list(_LINE.finditer(data, 0, whole)) if printed_nan.may_hold_nan(data) else []
+            for line in reversed(lines):
+                if offset + line.start() < self.first_size and printed_nan.may_hold_nan(line[0]):
+                    reading = printed_nan.reading_of(line[0].strip())
+                    if printed_nan.has_nan(reading):
+                        found = reading, offset + line.end()
+                        break
+            offset, unfinished = offset + whole, data[whole:]
+        return found
+
+    def _next_reading(self, offset: int) -> Reading | None:
+        for raw in Tail(self.path, offset).lines():
+            for part in raw.split(b"\r"):
+                reading = printed_nan.reading_of(part) if b"loss" in part.lower() else None
+                if reading and StepSeries.LOSS in reading.values:
+                    return reading
+        return None
+
+
+def _place(reading: Reading) -> tuple[float, int]:
+    return reading.epoch or 0, reading.counter or 0
