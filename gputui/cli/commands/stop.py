@@ -49,7 +49,7 @@ def stop(reference: str, grace_s: float | None, as_json: bool) -> None:
             waited_s = time.monotonic() - started
             if waited_s > grace_s + _KILLING_TAKES_S:
                 raise UsageError(f"Run {folder.meta.id} was asked to stop, but is still going.")
-            if _QUIET_S < waited_s < grace_s:
+            if _QUIET_S < waited_s < grace_s and not folder.meta.config.traits.is_attached:
                 waiting = f"Waiting up to {grace_s - waited_s:.0f} s for it to save and leave."
                 progress.show(
                     text(f"{waiting} `gputui stop {folder.meta.id} --grace 0` kills it."), "stopping"

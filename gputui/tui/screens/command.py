@@ -25,10 +25,6 @@ class TypedCommand(NamedTuple):
 
 
 class CommandDialog(Dialog[TypedCommand]):
-    DEFAULT_CSS = """
-    CommandDialog { align: center middle; }
-    CommandDialog Vertical.dialog { width: 100; }
-    """
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "cancel", "cancel"),
         Binding("up", "choose(1)", show=False),
