@@ -33,7 +33,10 @@ def cpu_reference(training: Training, batch: Batch) -> Callable[[], dict[str, fl
 
 
 def _on_cpu(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True)
+    if tensor.layout != torch.strided or not tensor.is_floating_point():
+        return tensor.detach().to("cpu", copy=True)
+    # A copy into fresh memory spends most of its time on page faults, on one core. Zeroing uses all cores.
+    return torch.zeros_like(tensor, device="cpu").copy_(tensor.detach())
 
 
 def _in_fp32(tensor: Tensor) -> Tensor:

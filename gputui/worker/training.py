@@ -74,10 +74,10 @@ def train(
             # The device always has the next step queued, and a graph is read before it runs again.
             clock.send_arrived(max_ahead=graphs.COPIES - 1)
             if clock.steps == 1:
-                if reference:
-                    sender.facts(Facts(cpu_reference=reference.result()))
                 changed = evidence.sample_weights(training.model) != initial_weights
                 sender.facts(Facts(weights_changed_pct=100 * float(changed.float().mean())))
+                if reference:
+                    sender.facts(Facts(cpu_reference=reference.result()))
         clock.send_arrived(max_ahead=0)
         clock.close()
     except BaseException:

@@ -1,5 +1,6 @@
 """The app, by keyboard."""
 
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -67,6 +68,17 @@ async def test_detaching_leaves_the_run_going(keys):
         assert app.return_code == 0
     assert folder.is_live()
     assert not folder.stop_requested()
+
+
+async def test_the_verdict_does_not_wait_for_the_next_redraw(monkeypatch):
+    for name in ("_FASTEST_S", "_SLOWEST_S"):
+        monkeypatch.setattr(f"gputui.tui.screens.live.{name}", 10**6)
+    folder = recording()
+    heartbeat = folder.claim(0)
+    async with GpuTui(folder).run_test() as pilot:
+        assert "Verdict" not in await sees(pilot, "detach")
+        os.close(heartbeat)
+        await sees(pilot, "Verdict")
 
 
 async def test_the_charts_of_a_gpu_run_and_their_keys():

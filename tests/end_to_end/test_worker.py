@@ -131,9 +131,11 @@ def test_files_in_the_working_folder_do_not_shadow_modules(tmp_path):
     assert verdict_of(*tiny(), code=0)["passed"]
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
 def test_the_cpu_reference_is_in_fp32_and_of_the_weights_as_they_were():
     model, batch = torch.nn.Linear(64, 1).bfloat16(), torch.randn(8, 64).bfloat16()
     expected = (batch.float() @ model.weight.float().T + model.bias.float()).square().mean().item()
+    model.register_buffer("edges", torch.eye(3).to_sparse_csr())
     training = Training(
         model=model, batch=list, loss=lambda model, x: model(x).square().mean(), optimizer=None
     )

@@ -9,6 +9,7 @@ from textual import events
 from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.containers import VerticalScroll
+from textual.timer import Timer
 
 from gputui.analysis.profiling import why_not_now
 from gputui.errors import UsageError
@@ -37,6 +38,7 @@ _FASTEST_S = 0.25
 _CPU_SHARE = 0.04
 """Redraws slow down until they take no more than this share of a core."""
 _SLOWEST_S = 1.5
+_END_POLL_S = 0.1
 
 
 class LiveScreen(Page):
@@ -50,6 +52,7 @@ class LiveScreen(Page):
         self.view = View(color=not no_color())
         self._verdict_due = True
         self._cpu_s = time.process_time()
+        self._next_tick: Timer | None = None
         self._charts = Charts(run, lambda make: make(self.run, self.verdict.metrics, self.view))
         self._output = OutputPane(run.folder.output_path())
         self._typed = TypedLine(run.folder, self._output.echo)
@@ -73,6 +76,7 @@ class LiveScreen(Page):
 
     def on_mount(self) -> None:
         self._arrange()
+        self._end_poll = self.set_interval(_END_POLL_S, self._notice_the_end)
         self._tick()
 
     def on_resize(self, event: events.Resize) -> None:
@@ -184,6 +188,12 @@ class LiveScreen(Page):
         else:
             self.action_leave()
 
+    def _notice_the_end(self) -> None:
+        """Redraws can be far apart, and the verdict does not wait for the next one."""
+        if self._next_tick and not self.run.folder.is_live():
+            self._next_tick.stop()
+            self._tick()
+
     def _tick(self) -> None:
         was_live, was_stopping = self.run.live, self.run.is_stopping
         if self.run.refresh():
@@ -194,9 +204,12 @@ class LiveScreen(Page):
             self._output.poll()
         if self.run.live:
             cpu_s, self._cpu_s = self._cpu_s, time.process_time()
-            self.set_timer(min(max((self._cpu_s - cpu_s) / _CPU_SHARE, _FASTEST_S), _SLOWEST_S), self._tick)
-        elif was_live:
-            self._typed.close()
+            delay_s = min(max((self._cpu_s - cpu_s) / _CPU_SHARE, _FASTEST_S), _SLOWEST_S)
+            self._next_tick = self.set_timer(delay_s, self._tick)
+        else:
+            self._end_poll.pause()
+            if was_live:
+                self._typed.close()
         if (was_live, was_stopping) != (self.run.live, self.run.is_stopping):
             self.refresh_bindings()
         self._show_verdict_if_due()
