@@ -33,10 +33,10 @@ SCENES = {
     "tune": TUNING,
     "home": (None, None, ["down"]),
     "live": ("qwen-smoke", 38, []),
-    "verdict": ("qwen-smoke", None, []),
+    "verdict": ("qwen-smoke-warm", None, []),
     "finding": ("qwen-eager", None, []),
     "profile": ("profiled", None, ["p"]),
-    "compare": (None, None, ["r", "slash", *"hrm", "enter", "S", "home", *["space"] * 6, "c"]),
+    "compare": (None, None, ["r", "slash", *"batch_size", "enter", "S", "home", *["space"] * 6, "c", "m"]),
 }
 MORE_SCENES = {
     "loading": ("qwen-smoke", 0, ["o"]),
@@ -52,6 +52,7 @@ MORE_SCENES = {
     "found": ("qwen-eager", 45, []),
     "tiers": ("hrm-tiered-1", 50, []),
     "card": ("gpu-check", None, ["v"]),
+    "cards": ("gpu-check-two-ranks", None, []),
     "details": ("qwen-smoke", None, ["enter"]),
     "inference": ("phi2-inference", None, ["v"]),
     "edit": (None, None, ["down", "e", "down", "down"]),
@@ -77,7 +78,7 @@ async def shoot(scene: tuple, size: tuple[int, int], theme: str, target: Path) -
     with tempfile.TemporaryDirectory() as home:
         os.environ["GPUTUI_HOME"] = home
         # Those cut short for a sweep, and the scripts, would crowd the presets out of the home screen's list.
-        left_out = () if recording or "r" in keys else ("hrm-*", "script-*")
+        left_out = () if recording or "r" in keys else ("batch-*", "hrm-*", "script-*")
         shutil.copytree(TESTS / "recordings", store.root(), ignore=shutil.ignore_patterns(*left_out))
         folder = RunFolder(store.root() / recording) if recording else None
         heartbeat = None if step is None else rewind(folder, step)
