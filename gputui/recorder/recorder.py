@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 
 from gputui import events
@@ -69,7 +68,6 @@ class Recorder:
         self._beat_at = 0.0
         self._awake_s, self._ticked_at = 0.0, time.monotonic()
         self._give_up_at = math.inf
-        self._last_step: int | None = None
         self._stalls = StallWatch(self.config.checks, node, self.now)
         self._sampler: Sampler | None = None
         self._follower: Follower | None = None
@@ -223,9 +221,6 @@ class Recorder:
                     self._stalls = StallWatch(self._stalls.checks, self.node, self.now)
                 self._printed.stepped(max(steps, default=0))
                 self._stepped(max(steps, default=0))
-                if self._last_step in steps:
-                    # The verdict's imports are made while the worker gives the GPU back.
-                    import_module("gputui.runs.run")
             case events.Stage(name=StageName.WARMING_UP):
                 self._stepped(0)
             case events.Failure():
@@ -237,9 +232,7 @@ class Recorder:
                 for uuid in record.added_to(Facts()).other_cards or ():
                     self._sampler.follow(uuid)
             case events.Device(kind=kind, uuid=uuid):
-                config = self.config.for_device(kind)
-                self._stalls.checks = config.checks
-                self._last_step = config.steps if config.traits.has_worker else None
+                self._stalls.checks = self.config.for_device(kind).checks
                 if uuid and self._sampler:
                     self._sampler.follow(uuid)
 

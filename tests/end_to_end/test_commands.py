@@ -279,6 +279,24 @@ def test_a_preset_saves_a_command_whose_printed_losses_are_checked():
     assert "read from its output" in verdict["headline"]
 
 
+def test_a_command_that_ends_before_the_recorder_looks_keeps_its_exit_code(importable):
+    importable(
+        "sitecustomize",
+        """
+import os, subprocess
+start = subprocess.Popen.__init__
+def start_and_let_it_end(self, words, **options):
+    start(self, words, **options)
+    if words == ["sh", "-c", "exit 7"]:
+        open("waited", "w").close()
+        os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+subprocess.Popen.__init__ = start_and_let_it_end
+""",
+    )
+    done = gputui("run", "--", "sh", "-c", "exit 7")
+    assert (done.returncode, Path("waited").exists()) == (7, True)
+
+
 def test_a_command_that_does_not_exist_makes_no_run():
     done = gputui("run", "--", "no-such-program")
     assert (done.returncode, store.scan()[0]) == (2, [])

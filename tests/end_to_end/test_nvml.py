@@ -112,10 +112,11 @@ def test_ids_that_stand_for_no_process_are_not_counted_beside_real_ones(script):
     assert read()[1][0]["processes"] == 1
 
 
-def test_eight_cards_and_shared_memory_fit_on_a_small_home_screen(script, terminal):
-    script(cards=8, fail={"nvmlDeviceGetMemoryInfo": "NOT_SUPPORTED@7"})
+@pytest.mark.parametrize(("jobs", "words"), [({"pids": []}, "Passes when"), ({}, "Jobs on the GPUs: 8")])
+def test_eight_cards_and_shared_memory_fit_on_a_small_home_screen(script, terminal, jobs, words):
+    script(cards=8, fail={"nvmlDeviceGetMemoryInfo": "NOT_SUPPORTED@7"}, **jobs)
     terminal.start(size=(80, 24))
-    terminal.expect("Passes when", "shared", "Latest runs", *(f"{index} H200" for index in range(8)))
+    terminal.expect(words, "shared", "gpu-check", "Latest runs", *(f"{index} H200" for index in range(8)))
 
 
 async def test_eight_ranks_and_their_cards_fit_on_a_small_live_screen():

@@ -30,8 +30,10 @@ def record(recorder: Recorder) -> None:
         journal.add(events.Exit(t=time.time(), node=node, code=-signal.SIGTERM, stopped=True))
         return
     try:
-        stdin = keyboard.stdin if keyboard else None
-        workload = workload or processes.Workload(spawn(folder, node, recorder.pipe.path, stdin).pid)
+        if workload is None:
+            # It stays in a variable: a Popen that is dropped collects its process, and with it the exit code.
+            process = spawn(folder, node, recorder.pipe.path, keyboard.stdin if keyboard else None)
+            workload = processes.Workload(process.pid)
     except OSError as error:
         journal.add(events.Failure(t=time.time(), kind="exception", message=f"it cannot start: {error}"))
         journal.add(events.Exit(t=time.time(), node=node, code=126))
