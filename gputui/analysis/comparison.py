@@ -168,7 +168,7 @@ def compare(
         groups=rows,
         differences=differences | same_code.differences(typical),
         flags=flags,
-        notes=_code_notes(groups) + _notes(groups, rows, baseline, runs),
+        notes=_code_notes(groups) + _notes(groups, rows, baseline, runs) + _ram_notes(groups, by),
         ranking=_ranking(groups, by),
         shown_by_flags=["command", *(key for v in typical for key in v.config.params)] if flags else [],
     )
@@ -203,6 +203,13 @@ def _code_notes(groups: Sequence[Group]) -> list[str]:
         if parts := same_code.what_differs(group.verdicts):
             notes.append(f"The code differs between the repeats of {group.label}, in {parts}.")
     return notes
+
+
+def _ram_notes(groups: Sequence[Group], by: Goal | None) -> list[str]:
+    starts = {bool(verdict.metrics.warm_start) for verdict in verdicts_of(groups)}
+    if by and by.name == "peak_ram_gb" and len(starts) > 1:
+        return ["Only some runs came from the warm worker, and those show less RAM for the same work."]
+    return []
 
 
 def _notes(

@@ -70,7 +70,7 @@ def _follow(run: Run, node: int, *, to_stderr: bool) -> None:
                     if finding.kind not in said:
                         said.add(finding.kind)
                         progress.say(finding_line(finding))
-            if run.is_stopping:
+            if run.is_stopping and not run.traits.is_attached:
                 progress.show(status.progress(run) + muted("; a second Ctrl+C kills it"), "stopping")
             else:
                 progress.show(status.progress(run), run.lead.stage.name if run.lead.stage else "")

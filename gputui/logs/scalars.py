@@ -83,9 +83,15 @@ class Scalars:
         self.columns: dict[SeriesName, Column] = {}
         self._fill_columns()
 
-    def notices(self) -> Iterator[events.Notice]:
+    @property
+    def has_named_losses(self) -> bool:
+        """Whether it has training losses with names of their own, such as a generator's."""
+        return bool(self._parts)
+
+    def notices(self, option: str = "--loss NAME") -> Iterator[events.Notice]:
+        """`option` is how the user can choose the loss."""
         if StepSeries.LOSS not in self.columns and (
-            notice := choice.no_loss(self._parts, self.columns, "--loss NAME")
+            notice := choice.no_loss(self._parts, self.columns, option)
         ):
             yield notice
 

@@ -83,6 +83,8 @@ def test_the_loss_is_read_from_its_beginning_and_the_end_is_never_a_pass(job, ar
         ("print nan > out.txt", "failed", "NaN at step 45"),
         ("tensorboard nan > /dev/null", "failed", "NaN at step 45"),
         ("tensorboard nan folds > /dev/null", "failed", "NaN at step 45"),
+        ("print nan gan > out.txt", "failed", "loss_g became NaN at step 45"),
+        ("tensorboard nan gan > /dev/null", "failed", "train/g_loss became NaN at step 45"),
         ("tensorboard stop_at_nan > out.txt", "failed", "out.txt has a loss that is not finite: Loss is nan"),
         ("print raise > out.txt 2> err.txt", "crashed", "KeyError: 'mine'"),
         ("tensorboard raise > /dev/null 2> err.txt", "crashed", "KeyError: 'mine'"),
@@ -103,6 +105,44 @@ def test_an_earlier_jobs_nan_and_crash_in_the_same_file_are_not_this_ones(job, f
     assert (verdict.status, run.lead.series[StepSeries.LOSS].first) == (status, 10)
     assert "ValueError" not in verdict.headline
     assert "taken for an earlier job's" in " ".join(verdict.notices)
+
+
+@pytest.mark.parametrize("way", ["logging", "tensorboard"])
+def test_one_loss_at_start_up_does_not_decide_which_file_is_charted(job, way):
+    run = attached(job(f"{way} resumed > out.txt"), until=lambda run: "only 1 loss" in str(run.notices))
+    assert (finished(run).metrics.steps, run.lead.series[StepSeries.LOSS].first) == (ALL_STEPS, 10)
+
+
+def test_a_nan_in_an_event_file_is_seen_although_a_text_is_charted():
+    code = """
+import time, pathlib
+from torch.utils.tensorboard import SummaryWriter
+print(*(f"step {step} loss {1 / step}" for step in range(1, 31)), sep="\\n", flush=True)
+while not pathlib.Path("go on").exists():
+    time.sleep(0.05)
+with SummaryWriter("runs/a") as writer:
+    writer.add_scalar("val_loss", float("nan"), 30)
+"""
+    with open("out.txt", "w") as output, subprocess.Popen([sys.executable, "-c", code], stdout=output) as job:
+        verdict = finished(attached(job.pid))
+    assert (verdict.status, "val_loss is not always finite" in verdict.headline) == ("failed", True)
+
+
+@pytest.mark.parametrize(
+    ("after", "status"),
+    [
+        (["Epoch 1 done, train loss 3", "Epoch 2 Step 1 loss 2"], "failed"),
+        (["Initial loss: 4", "Epoch 1 Step 1 loss 2"], "unchecked"),
+        (["loss 4", "loss 3", "loss 2"], "unchecked"),
+    ],
+)
+def test_only_a_count_that_starts_again_makes_a_nan_an_earlier_jobs(after, status):
+    lines = ["Epoch 1 Step 1 loss 3", "Epoch 1 Step 2 loss nan"]
+    with open("job.log", "a") as output, subprocess.Popen(["sleep", "600"], stdout=output) as sleeper:
+        print(*lines, *after, sep="\n", file=output, flush=True)
+        run = attached(sleeper.pid, until=lambda run: run.notices)
+        sleeper.kill()
+        assert finished(run).status == status
 
 
 def test_a_job_that_has_printed_nothing_is_not_blamed_for_an_old_crash():

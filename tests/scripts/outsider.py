@@ -31,6 +31,12 @@ if way == "tensorboard":
 
     writer = SummaryWriter("runs/a")
 
+if "resumed" in sys.argv:
+    print("Resumed from last.pt (epoch 3, loss 0.521)", flush=True)
+    Path("pid").write_text(str(os.getpid()))
+    while not Path("go on").exists():
+        time.sleep(0.05)
+
 for step in range(1, 61):
     if way == "tensorboard" and step == 41 and "folds" in sys.argv:
         writer = SummaryWriter("runs/b")
@@ -38,7 +44,13 @@ for step in range(1, 61):
     if (fault, step) == ("stop_at_nan", 45):
         print("Loss is nan, stopping training")
         sys.exit(1)
-    if way == "tensorboard":
+    if "gan" in sys.argv and way == "tensorboard":
+        writer.add_scalar("train/d_loss", 1 / step, step)
+        writer.add_scalar("train/g_loss", loss, step)
+        writer.flush()
+    elif "gan" in sys.argv:
+        print(f"[{step}/60] Loss_D: {1 / step:.4f} Loss_G: {loss:.4f}", flush=True)
+    elif way == "tensorboard":
         writer.add_scalar("Loss/train", loss, step - 40 if step > 40 and "folds" in sys.argv else step)
         writer.flush()
     elif way == "logging":

@@ -8,6 +8,7 @@ from scipy import stats as reference
 
 from gputui.analysis import statistics
 from gputui.analysis.comparison import Group, compare
+from gputui.analysis.goals import Goal
 from gputui.analysis.judge import judge
 from gputui.analysis.same_work import why_other_work
 from gputui.config.presets import load, of_command
@@ -60,6 +61,13 @@ def test_an_interval_is_named_only_where_one_is_shown(repeats, sentence):
     comparison = compare([Group(f"g{index}", verdicts[:count]) for index, count in enumerate(repeats)])
     assert sentence in as_text(as_lines(comparison, 200, View()))
     assert sentence in comparison_text(comparison)
+
+
+@pytest.mark.parametrize(("other", "is_warned"), [("qwen-smoke-warm", True), ("qwen-smoke", False)])
+def test_a_ranking_by_ram_says_if_only_some_runs_were_warm(other, is_warned):
+    groups = [Group("one", [judge(Run(recording()))]), Group("other", [judge(Run(recording(other)))])]
+    assert ("warm worker" in str(compare(groups, by=Goal("peak_ram_gb")).notes)) == is_warned
+    assert "warm worker" not in str(compare(groups).notes)
 
 
 def test_repeats_are_not_offered_for_speeds_that_cannot_be_compared():

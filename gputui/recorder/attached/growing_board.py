@@ -29,6 +29,7 @@ class GrowingBoard:
         self.followed: list[Path] = []
         """The first file of each of those runs."""
         self._files: dict[Path, tuple[Tail, EventParser]] = {}
+        self._boards: list[Board] = []
         self._loss_tag: str | None = None
         self._steps_before = 0
         """The steps of the runs before the latest."""
@@ -44,17 +45,10 @@ class GrowingBoard:
 
     def records(self) -> Iterator[events.Record]:
         """What is new. There is nothing until a loss has come."""
-        has_grown = False
-        for tail, parser in self._files.values():
-            for chunk in tail.chunks():
-                has_grown = True
-                parser.feed(chunk)
-        if not has_grown:
+        if not self._catch_up():
             return
-        # Copies, as sorting them into runs renames their tags.
-        files = [replace(parser.result()) for _, parser in self._files.values()]
         latest: Board | None = None
-        for board in boards.boards_of([file for file in files if file.tags], may_merge_up_to=Path("/")):
+        for board in self._boards:
             names = [file.path for file in board.files]
             if board.tags and (not self.followed or self.followed[-1] in names):
                 yield from self._read(board)
@@ -67,6 +61,35 @@ class GrowingBoard:
             elif not set(names) & set(self.followed):
                 yield from self._nan_beside(board)
 
+    def settle_for_named_losses(self) -> Iterator[events.Record]:
+        """Follows the first run that has several losses and no total, as a GAN's has, if there is one."""
+        for board in self._boards:
+            if board.tags and (scalars := Scalars(board)).has_named_losses:
+                self.followed = [board.files[0].path]
+                yield from scalars.notices("`gputui open --loss NAME`")
+                yield from self._read(board)
+                return
+
+    def nans(self) -> Iterator[events.Record]:
+        """Tells of a NaN in any run, for when the loss is charted from elsewhere."""
+        self._catch_up()
+        unsearched, self._boards = self._boards, []  # They come back when a file grows.
+        for board in unsearched:
+            yield from self._nan_beside(board)
+
+    def _catch_up(self) -> bool:
+        """Reads what the files have gained, and says whether there was anything."""
+        has_grown = False
+        for tail, parser in self._files.values():
+            for chunk in tail.chunks():
+                has_grown = True
+                parser.feed(chunk)
+        if has_grown:
+            # Copies, as sorting them into runs renames their tags.
+            files = [replace(parser.result()) for _, parser in self._files.values()]
+            self._boards = boards.boards_of([file for file in files if file.tags], may_merge_up_to=Path("/"))
+        return has_grown
+
     def _comes_after(self, board: Board, earlier: Board) -> bool:
         """Another rank's run, or that of a writer for validation, goes on beside it instead."""
         tag = self._loss_tag
@@ -76,7 +99,7 @@ class GrowingBoard:
 
     def _read(self, board: Board) -> Iterator[events.Record]:
         scalars = Scalars(board, self._loss_tag if self._loss_tag in board.tags else None)
-        if StepSeries.LOSS not in scalars.columns:
+        if StepSeries.LOSS not in scalars.columns and not self.followed:
             return
         self.followed, self._loss_tag = self.followed or [board.files[0].path], scalars.loss_tag
         yield from self._new_steps(scalars)

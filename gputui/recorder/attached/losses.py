@@ -7,7 +7,7 @@ before text, as they have exact values and times. The logs that are not charted 
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,6 +31,9 @@ _SHARE_OF_TIME = 0.03
 """Searching and rereading each slow down until they take no more than this share of a core."""
 _LONGEST_PAUSE_S = 15
 """The searches come further and further apart, up to this."""
+_START_UP_S = 600
+_ENOUGH_DURING_START_UP = 3
+"""Until then a file needs so many losses. One or two may be a resumed checkpoint's, or an initial one."""
 _NAME_ONE = "`gputui attach --log FILE` takes the loss from a file that you name."
 
 
@@ -92,7 +95,7 @@ class LossWatch:
     def _search(self) -> None:
         family = [*target.family_of(self._process), *target.fellow_ranks(self._process)]
         self._open, event_files = files.open_for_writing(family), []
-        wants_event_files = not (self._named or self._pattern or self._followed_text)
+        wants_event_files = not (self._named or self._pattern)
         if wants_event_files:
             self._event_files.note(family)
             event_files = self._event_files.find()
@@ -114,23 +117,44 @@ class LossWatch:
                 self._board.add_file(self._named, self._named)
             else:
                 self._follow(self._note_text(files.named(self._named)))
-        for record in () if self._followed_text else self._board.records():
-            self._add(record)
+        self._add_all(self._board.nans() if self._followed_text else self._board.records())
+        if not (self._board.followed or self._followed_text):
+            self._choose_a_file(is_last)
         if self._board.followed:
             first, *later = self._board.followed
             more = f", and from {plural(len(later), 'later run')} of it, in a row" if later else ""
             self._say(Topic.LOSS_SOURCE, f"Its loss is read from {first}{more}.")
-        elif self._followed_text is None:
-            best = None if self._named else self._text_with_the_most_losses(is_last)
-            if best and best.settle_start(is_complete=is_last):
-                self._follow(best)
-            else:
-                self._say(Topic.LOSS_SOURCE, self._why_no_loss(best))
-        elif has_searched and self._followed_text.file not in self._open and not self._named:
-            self._mention_a_later_log(self._followed_text, is_last)
+        elif (text := self._followed_text) and has_searched and not (text.file in self._open or self._named):
+            self._mention_a_later_log(text, is_last)
         self._look_for_nan_elsewhere(is_last)
 
-    def _text_with_the_most_losses(self, is_last: bool) -> TextFile | None:
+    def _add_all(self, records: Iterable[events.Record]) -> None:
+        for record in records:
+            self._add(record)
+
+    def _choose_a_file(self, is_last: bool) -> None:
+        """For when no event file has a plain loss."""
+        best, losses = (None, 0) if self._named else self._text_with_the_most_losses(is_last)
+        is_starting_up = not is_last and time.time() - self._process.create_time() < _START_UP_S
+        if best and (losses >= _ENOUGH_DURING_START_UP or not is_starting_up):
+            if best.settle_start(is_complete=is_last):
+                self._follow(best)
+            else:
+                words = "ends in a NaN. The next loss will tell if that is an earlier job's."
+                self._say(Topic.LOSS_SOURCE, f"{best.file.name} {words}")
+            return
+        self._add_all(self._board.settle_for_named_losses())
+        if self._board.followed:
+            return
+        if is_last:
+            self._add_all(self._board.nans())
+        if best:
+            words = f"has only {plural(losses, 'loss value')} so far, and another file may yet have more"
+            self._say(Topic.LOSS_SOURCE, f"{best.file.name} {words}. {_NAME_ONE}")
+        else:
+            self._say(Topic.LOSS_SOURCE, self._why_no_loss())
+
+    def _text_with_the_most_losses(self, is_last: bool) -> tuple[TextFile | None, int]:
         losses = {}
         for file, text in list(self._texts.items()):
             try:
@@ -139,7 +163,8 @@ class LossWatch:
             except (OSError, UsageError):
                 if not file.is_output:
                     del self._texts[file]
-        return max(filter(losses.__getitem__, losses), key=losses.__getitem__, default=None)
+        best = max(losses, key=losses.__getitem__, default=None)
+        return (best, losses[best]) if best and losses[best] else (None, 0)
 
     def _follow(self, text: TextFile) -> None:
         with suppress(OSError):
@@ -154,13 +179,14 @@ class LossWatch:
         self._follow_text(text.path, text.start)
 
     def _mention_a_later_log(self, followed: TextFile, is_last: bool) -> None:
-        later = None if Topic.LATER_LOG in self._said else self._text_with_the_most_losses(is_last)
+        later = None if Topic.LATER_LOG in self._said else self._text_with_the_most_losses(is_last)[0]
         # After a rotation the new file has the old one's name, and is followed.
         if later and later.file in self._open and later.file.name != followed.file.name:
             self._say(Topic.LATER_LOG, f"It has gone on in {later.file.name}, which is not charted.")
 
     def _look_for_nan_elsewhere(self, is_last: bool) -> None:
-        if not (self._board.followed or self._followed_text) or Topic.PRINTED_NAN in self._said:
+        # Until a file is chosen, any could yet be the one that is charted.
+        if not (self._board.followed or self._followed_text or is_last) or Topic.PRINTED_NAN in self._said:
             return
         for text in self._texts.values():
             is_due = text.is_a_log and text is not self._followed_text
@@ -169,14 +195,10 @@ class LossWatch:
                 self._say(Topic.PRINTED_NAN, f"{name} has a loss that is not finite: {quoted}")
                 return
 
-    def _why_no_loss(self, undecided: TextFile | None) -> str | None:
+    def _why_no_loss(self) -> str | None:
         pid = self._process.pid
         if self._ending.is_set() and Topic.LOSS_SOURCE in self._said:
             return None  # Nothing can be seen of a process that has ended.
-        if undecided:
-            return (
-                f"{undecided.file.name} ends in a NaN. The next loss will tell if that is an earlier job's."
-            )
         if self._named:
             return f"{self._named} has no loss so far."
         if outputs := self.outputs:

@@ -4,18 +4,21 @@ Only a file that is open for appending, such as nohup.out, can hold an earlier j
 """
 
 import re
+from collections.abc import Iterator
 
 from gputui import events
 from gputui.errors import UsageError
 from gputui.logs import endings, printed_nan
 from gputui.logs.content import Content
+from gputui.logs.fields import is_of_validation
 from gputui.logs.reader import LogReader
 from gputui.logs.reading import Reading
-from gputui.protocol.series import StepSeries
+from gputui.protocol.logged import must_be_finite
 from gputui.recorder.attached.files import Written
 from gputui.runs.tail import Tail
 
 _SAMPLE_BYTES = 200_000
+_MOST_SUMMARIES = 2
 _CLOCK_SLACK_S = 1
 """A process's start is known only as exactly as the time of the boot."""
 _LINE = re.compile(rb"[^\r\n]*[\r\n]")
@@ -48,7 +51,10 @@ class TextFile:
             self.path = self.file.lasting_path()
 
     def count_losses(self, *, is_complete: bool) -> int:
-        """How many its two ends have. Raises UsageError if it is not text, or not there any more."""
+        """How many steps at its two ends have a training loss, or one of several such as a GAN's.
+
+        Raises UsageError if it is not text, or not there any more.
+        """
         if not self.file.is_output:
             self.path = self.file.path()
         content = Content(self.path)
@@ -62,7 +68,7 @@ class TextFile:
         reader.feed(sample)
         reader.finish(is_cut_off=not is_complete)
         steps = [record for record in reader.records(live=False) if isinstance(record, events.Steps)]
-        return sum(loss is not None for one in steps for loss in one.series.get(StepSeries.LOSS, ()))
+        return sum(map(_steps_with_a_loss, steps))
 
     def settle_start(self, *, is_complete: bool) -> bool:
         """Leaves out an earlier job that ended in NaN. Returns False while that cannot be told yet.
@@ -72,7 +78,7 @@ class TextFile:
         if self._is_settled:
             return True
         nan, end = self._last_nan()
-        if nan and (following := self._next_reading(end)):
+        if nan and (following := self._reading_after(nan, end)):
             if not printed_nan.has_nan(following) and _place(following) <= _place(nan) != (0, 0):
                 self.start, self.has_left_out_a_nan = end, True
         elif nan and not is_complete:
@@ -116,13 +122,32 @@ class TextFile:
             offset, unfinished = offset + whole, data[whole:]
         return found
 
-    def _next_reading(self, offset: int) -> Reading | None:
+    def _reading_after(self, nan: Reading, offset: int) -> Reading | None:
+        """The next loss that can show whether the count went back. An epoch's summary cannot."""
+        uncounted = []
+        for reading in self._losses_from(offset):
+            if reading.counter is not None or nan.counter is None:
+                return reading
+            uncounted.append(reading)
+            if len(uncounted) > _MOST_SUMMARIES:  # These are the steps of a job that prints no count.
+                return uncounted[0]
+        return None
+
+    def _losses_from(self, offset: int) -> Iterator[Reading]:
         for raw in Tail(self.path, offset).lines():
             for part in raw.split(b"\r"):
                 reading = printed_nan.reading_of(part) if b"loss" in part.lower() else None
-                if reading and StepSeries.LOSS in reading.values:
-                    return reading
-        return None
+                if reading and any(map(_is_a_training_loss, reading.values)):
+                    yield reading
+
+
+def _is_a_training_loss(name: str) -> bool:
+    return must_be_finite(name) and not is_of_validation(name)
+
+
+def _steps_with_a_loss(steps: events.Steps) -> int:
+    losses = [values for name, values in steps.series.items() if _is_a_training_loss(name)]
+    return max((sum(value is not None for value in values) for values in losses), default=0)
 
 
 def _place(reading: Reading) -> tuple[float, int]:
