@@ -52,6 +52,7 @@ def test_getting_started(walk):
     for recording, words in {
         "tiny-gpt": "Training works on the H200",
         "gpu-check": "H100 80GB HBM3 computes correctly",
+        "qwen-smoke-warm": "100% of the reference for this card",
         "script-slow-data": "▲ input_bound",
         "script-oom": "Out of memory",
         "script-nans": "nans.py:71",
