@@ -10,7 +10,7 @@ from gputui.runs.run import Run
 from gputui.tui import keys
 from gputui.tui.app import GpuTui
 from gputui.tui.screens.runs import RunsScreen
-from support.recordings import RECORDINGS, live, recording, rewriting
+from support.recordings import live, recording, rewriting
 from support.screens import sees, shown, until
 
 SMALLEST = (80, 24)
@@ -121,8 +121,15 @@ async def test_a_failed_check_comes_before_the_chart():
 
 
 async def test_a_narrow_list_of_runs_drops_columns_and_keeps_the_one_it_is_sorted_by():
-    for path in RECORDINGS.iterdir():
-        recording(path.name)
+    for name in (
+        "phi2-inference",
+        "tiny-gpt",
+        "hrm-tiered-1",
+        "script-logged",
+        "script-nans",
+        "script-resumed",
+    ):
+        recording(name)
     async with GpuTui().run_test(size=SMALLEST) as pilot:
         await pilot.press("r")
         screen = await sees(pilot, "phi2-inference")
