@@ -5,7 +5,6 @@ from msgspec.structs import replace
 from gputui import events
 from gputui.analysis import advice, nans, recovery, stalls
 from gputui.analysis.verdict import Cause
-from gputui.config.secrets import masked_text
 from gputui.data.run import RunData
 from gputui.protocol.deaths import BY_NAME, Depth, depth_of
 from gputui.protocol.stages import StageName
@@ -97,7 +96,7 @@ def survived(run: RunData) -> list[tuple[float, str]]:
     ]
     for failure in [one for one in failures if not recovery.only_lost_a_peer(one)] or failures:
         who = f"rank {failure.rank}" if run.world_size > 1 else "a process"
-        message = masked_text(failure.message).rstrip(".")
+        message = failure.message.rstrip(".")
         if failure.kind == "oom":
             message = f"out of memory, as {message}"
         if recovery.recovered(run, failure):
@@ -118,7 +117,7 @@ def _follows_from_a_signal(failure: events.Failure) -> bool:
 def _from_failure(run: RunData, failure: events.Failure) -> Cause:
     failure = _explanation(run, failure) or failure
     step, death = failure.step or _step_under_way(run, failure.rank), recovery.death_of(failure)
-    message = masked_text(failure.message).rstrip(".")
+    message = failure.message.rstrip(".")
     many = failure.rank_is_printed or (
         len(run.ranks) > 1 and not (failure.only_explains and failure.rank == 0)
     )
@@ -140,7 +139,7 @@ def _from_failure(run: RunData, failure: events.Failure) -> Cause:
         message = f"An exception ended {who} {_when(step)}: {message}"
     elif failure.kind == "signal":
         message = f"{message} ended {who} {_when(step)}. {_SIGNAL_HINTS.get(message, '')}".rstrip(". ")
-    stack = failure.stack and masked_text(failure.stack)
+    stack = failure.stack
     return Cause(failure.kind, step, f"{message}.", stack, advice.for_failure(run, failure, death))
 
 

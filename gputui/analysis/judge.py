@@ -3,6 +3,7 @@
 from gputui.analysis import accounts, causes, checks, findings, nans, settings, stalls
 from gputui.analysis.checks import gate
 from gputui.analysis.headline import headline
+from gputui.analysis.metrics import loss
 from gputui.analysis.metrics.measurer import measure
 from gputui.analysis.verdict import Cause, Provenance, Status, Verdict
 from gputui.data.run import RunData
@@ -14,7 +15,7 @@ def judge(run: RunData) -> Verdict:
     checked = checks.evaluate(run, metrics)
     cause = causes.cause(run)
     status = _status(run, cause, checked)
-    return Verdict(
+    verdict = Verdict(
         id=run.meta.id,
         name=run.meta.name,
         path=run.path,
@@ -33,6 +34,7 @@ def judge(run: RunData) -> Verdict:
         source=Provenance.of(run.meta),
         command_exit_code=_command_exit_code(run),
     )
+    return verdict.without_secrets()
 
 
 def warnings(run: RunData) -> list[str]:
@@ -48,10 +50,10 @@ def warnings(run: RunData) -> list[str]:
     sentences = [words for _, words in sorted(said)]
     if run.ended and (restarts := accounts.restarts(run)):
         sentences.append(f"torchrun restarted the job {plural(restarts, 'time')}. All attempts are in a row.")
-    sentences += filter(None, [accounts.unwatched_ranks(run), gate.changes(run)])
+    sentences += filter(None, [loss.notice(run), accounts.unwatched_ranks(run), gate.changes(run)])
     if (origin := nans.first_origin(run)) and not nans.non_finite(run):
         sentences.append(nans.origin_sentence(run, origin, f"The first {nans.spelt(origin.value)}"))
-    if run.live and run.write_problem:
+    if run.write_problem and (run.live or run.ended):  # Otherwise it is the headline.
         sentences.append(run.write_problem)
     return sentences
 

@@ -6,6 +6,7 @@ from msgspec import Struct, structs
 
 from gputui.analysis.metrics.table import Metrics
 from gputui.config.run_config import Config
+from gputui.config.secrets import masked
 from gputui.data.meta import Code, Meta
 from gputui.events import FORMAT
 from gputui.protocol.failures import CauseKind
@@ -14,6 +15,7 @@ from gputui.protocol.mistakes import NanPlace
 Status = Literal["passed", "unchecked", "failed", "crashed", "stopped", "running", "interrupted"]
 
 EXIT_USAGE = 2
+_TEXTS = ("name", "headline", "cause", "findings", "notices", "stalls")
 _EXIT_CODES: dict[Status, int] = {
     "passed": 0,
     "unchecked": 0,
@@ -128,6 +130,13 @@ class Verdict(Struct, frozen=True, kw_only=True):
     def figures(self) -> list[tuple[str, str]]:
         """The label and the text of each figure that is known."""
         return self.metrics.figures(self.config.kind)
+
+    def without_secrets(self) -> "Verdict":
+        """Every screen and export draws on a verdict, and an older run's records may hold secrets."""
+        texts = {name: masked(getattr(self, name)) for name in _TEXTS}
+        config = self.config.without_secrets()
+        source = structs.replace(self.source, command=masked(self.source.command))
+        return structs.replace(self, config=config, source=source, **texts)
 
     @property
     def exit_code(self) -> int:

@@ -6,7 +6,8 @@ import sys
 
 
 def has_terminal() -> bool:
-    return os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb"
+    """The app draws on stderr."""
+    return all(map(os.isatty, (0, 1, 2))) and os.environ.get("TERM") != "dumb"
 
 
 def main() -> None:

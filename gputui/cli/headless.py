@@ -16,7 +16,6 @@ from gputui.report.views import status
 from gputui.report.views.verdict import finding_line
 from gputui.runs.folder import RunFolder
 from gputui.runs.run import Run
-from gputui.runs.tail import Tail
 
 _POLL_S = 0.05
 
@@ -46,7 +45,7 @@ def print_verdict(run: Run, *, as_json: bool, run_was_followed: bool = False) ->
 
 def _follow(run: Run, node: int, *, to_stderr: bool) -> None:
     relay = sys.stderr if to_stderr else sys.stdout
-    output, progress = Tail(run.folder.output_path(node)), ProgressDisplay()
+    output, progress = run.folder.tail(run.folder.output_path(node)), ProgressDisplay()
     mid_line = False
     said: set[str] = set()
     looked_at = time.monotonic()

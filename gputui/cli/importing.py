@@ -51,8 +51,8 @@ def store_runs(config: Config, name: str | None, only: str | None, loss: str | N
                     raise
                 store.remove(folders.pop())
                 continue
-            if path.is_dir() and (words := beside.error_beside(log, path.resolve())):
-                log_source.add_notice(folders[-1], Topic.UNKNOWN_ERROR, words)
+            if path.is_dir() and (notice := beside.error_beside(log, path.resolve())):
+                log_source.add_notice(folders[-1], notice.topic, notice.text)
         if not folders:
             raise NoMetrics(path, config.pattern)
     except (UsageError, OSError, KeyboardInterrupt):

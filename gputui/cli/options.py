@@ -34,6 +34,9 @@ profile_option = click.option(
     metavar="KIND",
     help="Profile by torch, python or nvtx, or trace nan or memory.",
 )
+unconfined_option = click.option(
+    "--unconfined", is_flag=True, help="Run trials even if the kernel cannot keep them from your files."
+)
 name_option = click.option("--name", metavar="TEXT", help="A name for the run.")
 by_option = click.option(
     "--by", metavar="NAME[:max]", help="Rank by a metric's best value: the lowest, or with :max the highest."

@@ -6,6 +6,7 @@ import msgspec
 
 from gputui.config.kinds import TRAITS, Kind, Traits
 from gputui.config.schema import WORKLOADS, Profiling
+from gputui.config.secrets import masked
 from gputui.protocol.requests import ProfileKind
 
 _SAME_START_S = 1.5
@@ -124,6 +125,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         words = self.command or (self.process and self.process.command) or [self.file or "run"]
         script = next((word for word in words if word.endswith((".py", ".sh")) and " " not in word), words[0])
         return self.preset or script.rpartition("/")[2]
+
+    def without_secrets(self) -> "Config":
+        return msgspec.structs.replace(self, command=masked(self.command), params=masked(self.params))
 
     def without_repeats(self) -> "Config":
         """The settings for a run that stands by itself. The line for --notify was not stored."""

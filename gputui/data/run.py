@@ -54,7 +54,7 @@ class RunData:
         """Whether a recorder is still at work."""
         self.stop_requested = False
         self.write_problem: str | None = None
-        """Why the recorder cannot write the run, as a sentence."""
+        """What is wrong with the run's files, and how to mend it."""
         self.lead_number = 0
 
     @property

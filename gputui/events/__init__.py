@@ -1,6 +1,7 @@
 """The records of a run's events file. docs/run-folder.md describes the format."""
 
 import math
+import time
 from typing import Any
 
 import msgspec
@@ -12,6 +13,8 @@ from gputui.events.nodes import Exit, Gpu, GpuSample, Host, HostSample, Stall, S
 from gputui.events.profiles import Call, Operator, Profile
 from gputui.events.progress import Progress
 from gputui.events.ranks import Account, Device, FactsRecord, NonFinite, Notice, Stack, Stage, Steps
+from gputui.protocol.limits import Limit
+from gputui.protocol.notices import Topic
 
 __all__ = [
     "FORMAT",
@@ -48,6 +51,7 @@ __all__ = [
     "Steps",
     "Stopping",
     "decode",
+    "dropped",
     "to_json",
 ]
 
@@ -70,6 +74,11 @@ def decode(line: bytes) -> Event | None:
         return _decoder.decode(line)
     except (ValueError, msgspec.DecodeError, RecursionError):
         return None
+
+
+def dropped(limit: Limit) -> Notice:
+    """The notice that a limit has been reached, which bars a PASS."""
+    return Notice(t=time.time(), topic=Topic.DROPPED, text=limit.value)
 
 
 def to_json(value: object, *, pretty: bool = False) -> bytes:

@@ -64,6 +64,10 @@ class Learning(RankRecord, kw_only=True):
     zero_rate: bool = False
     only_decays: bool = False
     """Whether there have been 20 updates or more, and every gradient in each was exactly 0."""
+    dead_steps: int = 0
+    """In its last record: for how many steps at the end every gradient was exactly 0, after some were not."""
+    longest_pause: int = 0
+    """Then also the longest earlier stretch of such steps that was seen."""
     bad_weight: str | None = None
     bad_by_step: int | None = None
     """The step at which a weight was found to have turned NaN or inf."""

@@ -15,9 +15,10 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from gputui.hardware import host, slowdowns
+from gputui.hardware import slowdowns
 from gputui.hardware.gpus import find_gpus, installed_gpu
 from gputui.interpreter import python_module
+from gputui.protocol import resources
 from gputui.protocol.series import GpuSeries
 from gputui.units import GB, plural, quantity
 
@@ -36,7 +37,8 @@ def examine(runs_folder: Path) -> list[Diagnosis]:
     # On a thread, as an NVML call can block for good.
     nvml: Future[list[Diagnosis]] = Future()
     Thread(target=lambda: nvml.set_result(list(_nvml())), daemon=True).start()
-    machine = f"{platform.system()}, {plural(host.cores(), 'core')}, {host.ram_bytes() / GB:.0f} GB of RAM"
+    cores, ram_gb = plural(resources.cores(), "core"), resources.ram_bytes() / GB
+    machine = f"{platform.system()}, {cores}, {ram_gb:.0f} GB of RAM"
     results = [
         Diagnosis("machine", "ok", machine),
         Diagnosis("python", "ok", f"{platform.python_version()} at {sys.executable}"),

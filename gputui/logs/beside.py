@@ -5,11 +5,13 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from gputui.config.secrets import masked_text
+from gputui import events
 from gputui.errors import UsageError
 from gputui.logs import endings
 from gputui.logs.content import Content
-from gputui.logs.files import EventLog, Log
+from gputui.logs.files import EventLog, Log, notice
+from gputui.protocol.limits import Limit
+from gputui.protocol.notices import Topic
 
 _TEXT = re.compile(
     r"(.*\.(log|out|err|stdout|stderr|[eo]\d+)|std(out|err)|.*(log|out|err|train|console).*\.txt)(\.gz)?",
@@ -19,7 +21,7 @@ _LIKE_A_LOG = re.compile(
     r"\.out\b|log|metric|history|progress|loss|results\.csv|trainer_state", re.IGNORECASE
 )
 _SLACK_S = 60
-_MOST_LOGS = 16
+_MOST_LOGS = 256
 
 
 def is_named_like_a_log(path: Path) -> bool:
@@ -53,7 +55,7 @@ def share_out(paths: list[Path], logs: list[Log]) -> None:
             log.beside.append(path)
 
 
-def error_beside(log: Log, top: Path) -> str | None:
+def error_beside(log: Log, top: Path) -> events.Notice | None:
     """Says so if one of the text logs beside a run ends in a crash. It is named as seen from `top`."""
     for path in log.beside[:_MOST_LOGS]:
         with suppress(OSError, UsageError):
@@ -62,8 +64,9 @@ def error_beside(log: Log, top: Path) -> str | None:
                 content.check()
             if failure := endings.read(content.last_text(endings.TAIL_BYTES)).failure:
                 name = path.relative_to(top) if path.is_relative_to(top) else path.name
-                return f"{name}, in the same folder, ends with an error: {masked_text(failure.message)}"
-    return None
+                words = f"{name}, in the same folder, ends with an error: {failure.message}"
+                return notice(Topic.UNKNOWN_ERROR, words)
+    return events.dropped(Limit.LOGS_BESIDE) if len(log.beside) > _MOST_LOGS else None
 
 
 def _own_files(log: Log) -> list[Path]:

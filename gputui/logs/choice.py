@@ -47,9 +47,9 @@ class Candidates:
             elif not self._counted_losses:
                 self._early_losses += 1
             return
-        if len(self._times) > _MOST_NAMES:
-            return
         for name, value in (reading.values | reading.stand_ins).items():
+            if name not in self._times and len(self._times) > _MOST_NAMES and not is_loss(name):
+                continue
             if value == self._latest.get(name) and not reading.has_a_place:
                 continue
             self._latest[name] = value

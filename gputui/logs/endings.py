@@ -8,7 +8,6 @@ from typing import NamedTuple
 from gputui import events
 from gputui.logs.progress import ProgressLine, progress_in
 from gputui.logs.raised import Raised, signs_of
-from gputui.logs.reader import ends_of
 from gputui.logs.signs import Sign, sign_in
 from gputui.logs.survival import sort_out
 from gputui.logs.tracebacks import Traceback, Tracebacks
@@ -16,6 +15,7 @@ from gputui.plaintext import plain
 from gputui.protocol import deaths, frames
 from gputui.protocol.deaths import Depth
 from gputui.protocol.failures import MAX_MESSAGE_CHARS, MAX_STACK_CHARS, with_place
+from gputui.protocol.limits import ends_of
 
 TAIL_BYTES = 4_000_000
 """The ranks of a large job can print megabytes after the first error."""

@@ -15,12 +15,11 @@ from gputui.logs.pairs import Count, Pair
 from gputui.logs.passes import PassSorter, PrintedLine, Value, value_of
 from gputui.logs.rounded_bars import count_in, is_rounded
 from gputui.plaintext import plain
-from gputui.protocol.metric_names import SPLITS, is_held_out, meaning_of
+from gputui.protocol.limits import MOST_NAMES, Drops, KeptNames
+from gputui.protocol.metric_names import SPLITS, meaning_of
 from gputui.protocol.reporters import Reporter, Witness
 
-_MOST_NAMES = 100
 _MOST_EARLY_VALUES = 10_000
-_MOST_CHARS = 4_000
 _COUNT = r"(?:\d{1,15}|\d{1,3}(?:\.\d{1,2})?[kMGT]?)"
 _BAR = re.compile(
     r"(?P<label>[^|]{0,200}?)\s*"
@@ -39,13 +38,13 @@ _Values = defaultdict[str, list[tuple[int, float]]]
 class OwnMetrics:
     """Reads one rank's lines."""
 
-    def __init__(self, rank: int, pattern: str | None) -> None:
-        self._rank = rank
+    def __init__(self, rank: int, pattern: str | None, drops: Drops | None = None) -> None:
+        self._rank, self._drops = rank, drops or Drops()
         self._pattern = re.compile(pattern) if pattern else None
         self._matched: set[str] = set()
         """The pattern's groups that a training process has printed."""
         self._counters, self._length = Counters(), Length()
-        self._names: set[str] = set()
+        self._names = KeptNames(self._drops)
         self._early: defaultdict[str, list[Value]] = defaultdict(list)
         """What came before the first step. It is a setting, unless it comes again."""
         self._on_bars: dict[str, str] = {}
@@ -56,7 +55,7 @@ class OwnMetrics:
     def read(self, record: events.Printed) -> Iterator[events.Record]:
         values: defaultdict[Reporter, _Values] = defaultdict(lambda: defaultdict(list))
         for step, raw in record.lines:
-            line = "\t".join(map(plain, raw[:_MOST_CHARS].split("\t")))
+            line = "\t".join(map(plain, raw.split("\t")))
             by_pattern = self._by_pattern(line)
             for pair in self._unless_repeated(by_pattern, line, "pattern"):
                 values[Reporter.PATTERN][pair.name].append((step, pair.value))
@@ -73,7 +72,9 @@ class OwnMetrics:
         """Applies the pattern to lines whose steps are not known, for the groups that have no better ones."""
         matched: _Values = defaultdict(list)
         for line in lines:
-            for pair in self._by_pattern(plain(line.rstrip("\r").rpartition("\r")[2][:_MOST_CHARS])):
+            for pair in self._by_pattern(
+                plain(self._drops.within_the_limit(line.rstrip("\r").rpartition("\r")[2]))
+            ):
                 if pair.name not in self._matched:
                     matched[pair.name].append((step, pair.value))
         yield from self._records({Reporter.PATTERN_IN_OUTPUT: matched})
@@ -118,7 +119,7 @@ class OwnMetrics:
         if not _BAR.match(line):
             return found
         new = [pair for pair in found if self._on_bars.get(owner + pair.name) != repr(pair.value)]
-        if len(self._on_bars) < 2 * _MOST_NAMES:
+        if len(self._on_bars) < 2 * MOST_NAMES:
             self._on_bars |= {owner + pair.name: repr(pair.value) for pair in new}
         return new
 
@@ -132,17 +133,13 @@ class OwnMetrics:
 
     def _add(self, values: dict[Reporter, _Values], one: Value, *, is_early: bool) -> None:
         name = one.pair.name
-        if name not in self._names:
-            if is_early:
-                has_room = name in self._early or len(self._early) < 10 * _MOST_NAMES
-                if has_room and math.isfinite(one.pair.value) and len(self._early[name]) < _MOST_EARLY_VALUES:
-                    self._early[name].append(one)
-                return
-            if len(self._names) >= _MOST_NAMES and not (
-                is_held_out(name) and len(self._names) < 2 * _MOST_NAMES
-            ):
-                return
-            self._names.add(name)
+        if is_early and name not in self._names:
+            has_room = name in self._early or len(self._early) < 2 * MOST_NAMES
+            if has_room and math.isfinite(one.pair.value) and len(self._early[name]) < _MOST_EARLY_VALUES:
+                self._early[name].append(one)
+            return
+        if not self._names.admits(name):
+            return
         for value in [*self._early.pop(name, []), one]:
             values[value.by][name].append((value.step, value.pair.value))
 

@@ -3,13 +3,12 @@
 import math
 import re
 
-from gputui.logs.reader import ends_of
 from gputui.logs.reading import Reading
 from gputui.logs.text import TextReader
 from gputui.plaintext import plain
 from gputui.protocol.logged import must_be_finite
 
-_NON_FINITE = re.compile(rb"nan\b|inf\b")
+_NON_FINITE = re.compile(rb"(nan|inf|infinity)\b")
 _MOST_UNFINISHED_BYTES = 4_000
 
 
@@ -34,7 +33,7 @@ def may_hold_nan(data: bytes) -> bool:
 
 
 def text_of(raw: bytes) -> str:
-    return plain(ends_of(raw.decode(errors="replace")))
+    return plain(raw.decode(errors="replace"))
 
 
 def reading_of(raw: bytes) -> Reading | None:

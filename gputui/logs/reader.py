@@ -21,13 +21,12 @@ from gputui.logs.text import TextReader, is_closing_average, number, unreadable_
 from gputui.logs.totals import Totals
 from gputui.logs.trainer import TrainerSteps
 from gputui.plaintext import plain
+from gputui.protocol.limits import Drops, ends_of
 from gputui.protocol.logged import stored_name
 from gputui.protocol.notices import Topic
 from gputui.protocol.reporters import Witness
 from gputui.protocol.series import Source, StepSeries
 
-MAX_LINE_CHARS = 4_000
-_MAX_ROW_CHARS = 200_000
 _ROWS_IN_A_RECORD = 500
 _MAX_COMPLAINTS = 3
 _HOLD_S = 0.5
@@ -38,14 +37,6 @@ _BOXED_SOURCE = re.compile(r"│ [ ❱]{2,}\d+ (│|\w+ = )")
 _PROMISING = re.compile(
     rf"loss|step|iter|it/s|s/it|epoch|episode|trl:|tel:|^(test|val|eval).*: *$|{MAY_NAME_A_METRIC}"
 )
-
-
-def ends_of(line: str, most_chars: int = MAX_LINE_CHARS) -> str:
-    """A line, or both ends of a very long one. It is cut at spaces, so that no number is cut in two."""
-    if len(line) <= most_chars:
-        return line
-    half = most_chars // 2
-    return f"{line[:half].rpartition(' ')[0]} {line[1 - half :].split(' ', 1)[-1]}"
 
 
 def steps_records(rows: Mapping[int, Values], *, live: bool = False) -> Iterator[events.Steps]:
@@ -66,7 +57,8 @@ def _ends_a_step(row: Values) -> bool:
 
 class LogReader:
     def __init__(self, pattern: str | None = None, loss: choice.LossChoice | None = None) -> None:
-        self.axis = StepAxis(loss)
+        self._drops = Drops()
+        self.axis = StepAxis(loss, self._drops)
         self.totals = Totals()
         self.read_a_document = False
         """Whether it was fed one JSON document, which has no place for an error."""
@@ -93,8 +85,9 @@ class LogReader:
     def feed(self, data: bytes) -> None:
         if self._decoder is None:
             self._decoder = codecs.getincrementaldecoder(encoding_of(data))("replace")
-        *lines, unfinished = _BREAK.split(self._unfinished + self._decoder.decode(data))
-        self._unfinished, self._fed_at = ends_of(unfinished, _MAX_ROW_CHARS), time.monotonic()
+        first, *others = _BREAK.split(self._decoder.decode(data))
+        *lines, unfinished = [self._unfinished + first, *others]
+        self._unfinished, self._fed_at = self._drops.within_the_limit(unfinished), time.monotonic()
         self.bytes_since_a_step += len(data)
         for line in lines:
             self._take(line)
@@ -105,7 +98,7 @@ class LogReader:
         if self._pattern or not isinstance(rows, list):
             return False
         for row in rows:
-            if isinstance(row, dict) and not is_closing_average(line := ends_of(json.dumps(row))):
+            if isinstance(row, dict) and not is_closing_average(line := json.dumps(row)):
                 self._line += 1
                 self._add(self._read_text(line))
         self.read_a_document = True
@@ -136,9 +129,10 @@ class LogReader:
         self._complaints = []
 
     def remarks(self, option: str) -> Iterator[events.Record]:
-        """What is newly known of the job's length and of its loss. `option` chooses a loss."""
+        """What is newly known of the job's length, its loss and what was dropped. `option` chooses a loss."""
         if not self.axis.found:
             return
+        yield from map(events.dropped, self._drops.take())
         length, chosen = self.totals.length, self.axis.choice
         if self._trainer.bar and self._trainer.bar.total:
             length.stated_steps = self._trainer.bar.total
@@ -184,10 +178,11 @@ class LogReader:
 
     def _take(self, line: str) -> None:
         self._line += 1
+        line = self._drops.within_the_limit(line)
         if self._pattern:
             self._read(line)
         elif line:
-            for whole in self._blocks.lines_after(ends_of(line, _MAX_ROW_CHARS)):
+            for whole in self._blocks.lines_after(line):
                 self._read(whole)
 
     def _read(self, raw: str) -> None:
@@ -195,17 +190,16 @@ class LogReader:
         is_source, self._follows_a_frame = self._follows_a_frame and "    " in raw, _FRAME_END in raw
         if is_source or ("│ " in raw and _BOXED_SOURCE.search(raw)):
             return
-        line = ends_of(raw)
-        self.totals.note_line(line)
-        self._trainer.note_line(line)
-        is_promising = _PROMISING.search(line.lower()) is not None
-        if not (is_promising or self._table or self._yolo or self._pattern or len(raw) > MAX_LINE_CHARS):
+        ends = ends_of(raw)
+        self.totals.note_line(ends)
+        self._trainer.note_line(ends)
+        is_promising = _PROMISING.search(raw.lower()) is not None
+        if not (is_promising or self._table or self._yolo or self._pattern):
             return
-        row = "\t".join(map(plain, raw.split("\t")))
-        line = ends_of(row)
+        line = "\t".join(map(plain, raw.split("\t")))
         if self._pattern:
             self._add(self._by_pattern(self._pattern, line))
-        elif not (self._read_as_yolos(line) or self._read_as_a_row(row)) and is_promising:
+        elif not (self._read_as_yolos(ends_of(line)) or self._read_as_a_row(line)) and is_promising:
             reading = self._read_text(line)
             # A bar that is drawn below another is an evaluation's.
             if self._text.bar and not raw.endswith(_CURSOR_UP):

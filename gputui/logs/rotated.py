@@ -5,9 +5,9 @@ import re
 from gputui.encodings import encoding_of
 from gputui.logs.content import HEAD_BYTES, Content
 from gputui.logs.files import TextLog
-from gputui.logs.reader import ends_of
 from gputui.logs.text import TextReader
 from gputui.plaintext import plain
+from gputui.protocol.limits import ends_of
 
 _BACKUPS_END = re.compile(r"([._-]\d[\d._-]*)?(\.gz)?$")
 

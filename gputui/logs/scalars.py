@@ -16,8 +16,8 @@ from gputui import events
 from gputui.logs import choice, ultralytics
 from gputui.logs.boards import Board
 from gputui.logs.fields import is_of_validation, meaning_of_name
-from gputui.logs.steps import MAX_SERIES
 from gputui.logs.tfevents import Points
+from gputui.protocol.limits import Drops, KeptNames
 from gputui.protocol.logged import SeriesName, is_loss, prefixed, stored_name
 from gputui.protocol.series import Source, StepSeries
 
@@ -81,6 +81,7 @@ class Scalars:
         self._leader = self.loss_tag or max(self._parts or tags, key=lambda tag: len(tags[tag]))
         self._axis = _Axis(tags[self._leader])
         self.columns: dict[SeriesName, Column] = {}
+        self._drops = Drops()
         self._fill_columns()
 
     @property
@@ -90,6 +91,7 @@ class Scalars:
 
     def notices(self, option: str = "--loss NAME") -> Iterator[events.Notice]:
         """`option` is how the user can choose the loss."""
+        yield from map(events.dropped, self._drops.take())
         if StepSeries.LOSS not in self.columns and (
             notice := choice.no_loss(self._parts, self.columns, option)
         ):
@@ -102,9 +104,8 @@ class Scalars:
             tags,
             key=lambda tag: (tag != self._leader, not is_loss(tag), meaning_of_name(tag).role == "other"),
         )
-        for index, tag in enumerate(ranked):
-            if index < MAX_SERIES or (is_loss(tag) and not np.isfinite(tags[tag].values).all()):
-                by_tag[tag] = self._column(tag)
+        for tag in filter(KeptNames(self._drops).admits, ranked):
+            by_tag[tag] = self._column(tag)
         declared = self._declared_names()
         for tag, column in by_tag.items():
             self.columns[declared.get(tag) or stored_name(tag, Source.LOG)] = column

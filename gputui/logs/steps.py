@@ -26,10 +26,10 @@ import math
 from gputui.logs.choice import Candidates, LossChoice
 from gputui.logs.reading import AVERAGE_LOSS, TEST_LOSS, Reading
 from gputui.logs.restarts import Restart
+from gputui.protocol.limits import Drops, KeptNames
 from gputui.protocol.logged import SeriesName, is_loss, must_be_finite, prefixed
 from gputui.protocol.series import StepSeries
 
-MAX_SERIES = 200
 _MOST_HELD_BACK = 1_000
 _LEAST_WHOLE_SECONDS = 5
 """A step time is taken from a clock that counts whole seconds only over so long a stretch."""
@@ -38,7 +38,7 @@ Values = dict[SeriesName, float]
 
 
 class StepAxis:
-    def __init__(self, choice: LossChoice | None = None) -> None:
+    def __init__(self, choice: LossChoice | None, drops: Drops) -> None:
         """`choice` fixes the loss beforehand."""
         self.step = 0
         self.found = False
@@ -49,6 +49,7 @@ class StepAxis:
         self.restart = Restart()
         self.names: dict[SeriesName, None] = {}
         """Those of the series so far, in order."""
+        self._kept = KeptNames(drops)
         self.is_fixed = choice is not None
         self._rows: dict[int, Values] = {}
         """The values that have not been taken yet, by step."""
@@ -250,8 +251,7 @@ class StepAxis:
         """Adds values to a step. A NaN that is already there stays."""
         for name, value in values.items():
             if name not in self.names:
-                is_needed = isinstance(name, StepSeries) or (is_loss(name) and not math.isfinite(value))
-                if len(self.names) >= MAX_SERIES and not is_needed:
+                if not (isinstance(name, StepSeries) or self._kept.admits(name)):
                     continue
                 self.names[name] = None
             row = self._rows.setdefault(step, {})

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from gputui.logs.fields import NOTHING, SPLIT_KEYS, VALIDATION, FieldRole, Meaning, meaning_of_name
 from gputui.logs.reading import Reading, from_fields
+from gputui.protocol.limits import MOST_LINE_CHARS
 
 _NUMBER = re.compile(r"[-+]?((\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII)
 _A_VALUE = re.compile(r"([:=] *[\"']?|loss +(is +)?)[-+]?(\.?(\d|nan|inf)|\*\*)", re.IGNORECASE)
@@ -19,6 +20,8 @@ _NAMES_RUNS = re.compile(r'"?[a-z_][a-z_/ ()]*"?[,;\t].* - ', re.IGNORECASE)
 _ENDS_IN_A_NUMBER = re.compile(r"[ :=]\[?[-+]?\d[\d./e%-]*\]?$")
 _IS_COUNTED = re.compile(r"^\[?\d+ ?/ ?\d+\]?$")
 _SPACES = "  "
+
+csv.field_size_limit(MOST_LINE_CHARS)  # A row with a longer text in it would be left out in silence.
 
 
 class Table:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gputui.logs.dialects import reworded
 from gputui.logs.fields import SPLIT_KEYS, VALIDATION, FieldRole, Meaning, in_validation, meaning
 from gputui.logs.reading import Reading, from_fields
+from gputui.protocol.limits import ends_of
 from gputui.protocol.logged import is_loss
 from gputui.protocol.series import StepSeries
 
@@ -31,8 +32,9 @@ _COUNT = r"\d{1,15}"
 _BAR = re.compile(
     rf"(?P<label>.*?)\s*(?<!\d)(?:\d{{1,3}}%\|[^|]*\|\s*(?P<at>{_COUNT})/(?P<of>{_COUNT})"
     rf"|(?P<count>{_COUNT})it)"
-    r" \[(?P<rest>.*)"
+    r" \["
 )
+_BAR_LIES_WITHIN = 4_000
 _RATE = re.compile(r"([\d.]+) ?(s/(?:it|step|batch)|(?:it|step|batch)/s)")
 _KERAS = re.compile(r"\s*(\d{1,15})/(\d{1,15}|Unknown) (?:\[[=>.]+\]|[━─]+|- \d{1,15}s)")
 _PER_STEP = re.compile(
@@ -144,7 +146,7 @@ class TextReader:
         if header := _EPOCH_HEADER.match(line):
             self._epoch, self._keras_total = int(header[1]), None
             return None
-        if "[" in line and (bar := _BAR.match(line)):
+        if "[" in line and (bar := _BAR.match(line, 0, _BAR_LIES_WITHIN)):
             return self._read_bar(bar)
         if is_closing_average(line) or _WANDB_SUMMARY.search(line):
             return None
@@ -168,13 +170,13 @@ class TextReader:
             reading.take_as_average(reading.values.pop(StepSeries.LOSS, None))
         if "{" in line:
             _read_trainers_progress(line, reading)
-        reading.awaits_count = reading.counter is None and _HUGGING_FACE.search(line) is not None
+        reading.awaits_count = reading.counter is None and _HUGGING_FACE.search(ends_of(line)) is not None
         if reading.epoch is None:
             reading.epoch = self._epoch
         return reading
 
     def _read_bar(self, bar: re.Match[str]) -> Reading | None:
-        label, (inside, _, after) = bar["label"], bar["rest"].partition("]")
+        label, (inside, _, after) = bar["label"], bar.string[bar.end() :].partition("]")
         count, total, rate = int(bar["at"] or bar["count"]), int(bar["of"] or 0), _RATE.search(inside)
         step_ms = None
         if rate and rate[1].count(".") < 2 and rate[1] != "." and (value := float(rate[1])):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from contextlib import suppress
 
 from gputui.probe import link
 from gputui.probe.sender import Sender
@@ -53,4 +54,5 @@ class Ledger:
             blind_updates=self.blind_updates,
         )
         if self._sender.flush(patience_s):
-            os.unlink(self._path)
+            with suppress(FileNotFoundError):
+                os.unlink(self._path)

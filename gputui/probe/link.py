@@ -6,7 +6,9 @@ import fcntl
 import mmap
 import os
 import sys
+import time
 import zlib
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from gputui.protocol import scratch, variables
@@ -15,6 +17,9 @@ if TYPE_CHECKING:
     from gputui.probe.sender import Sender
 
 _OLDEST_PYTHON = (3, 9)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_NEW_PIPE_PATIENCE_S = 2
+_has_given_up = False
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -43,28 +48,46 @@ def in_data_worker() -> bool:
 
 
 def beside_the_pipe(name: str) -> str:
-    return os.path.join(os.path.dirname(os.environ[variables.PIPE]), name)
+    """If the folder has been cleaned away, this makes it again."""
+    folder = os.path.dirname(os.environ[variables.PIPE])
+    os.makedirs(folder, 0o700, exist_ok=True)
+    return os.path.join(folder, name)
 
 
 def show_arrival() -> mmap.mmap | None:
     """Maps the file that tells the recorder that the probe is in this process. Keep the result."""
     if sys.version_info < _OLDEST_PYTHON:
         return None
-    with open(beside_the_pipe(scratch.ARRIVED_FILE), "rb") as file:
+    with open(os.path.join(_PACKAGE, scratch.ARRIVED_FILE), "rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def connect(rank: int | None = None) -> Sender:
     from gputui.probe.sender import Sender
 
-    return Sender(os.environ[variables.PIPE], rank_and_size()[0] if rank is None else rank)
+    path = os.environ[variables.PIPE]
+    if not (os.path.exists(path) or _has_given_up):
+        _wait_for_a_new_pipe(path)
+    return Sender(path, rank_and_size()[0] if rank is None else rank)
+
+
+def _wait_for_a_new_pipe(path: str) -> None:
+    """The recorder makes one once the folder is there again, unless it has ended."""
+    global _has_given_up
+    beside_the_pipe("")
+    deadline = time.monotonic() + _NEW_PIPE_PATIENCE_S
+    while not os.path.exists(path) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    if not os.path.exists(path):
+        _has_given_up = True
+        os.rmdir(os.path.dirname(path))
 
 
 class RankClaim:
     """The right to send steps as a rank. Its file holds the number of the last step that was sent."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+    def __init__(self, rank: int, descriptor: int) -> None:
+        self._rank, self._descriptor = rank, descriptor
         self.earlier_steps = int(os.read(descriptor, 20) or 0)
 
     @classmethod
@@ -77,10 +100,15 @@ class RankClaim:
         except OSError:
             os.close(descriptor)
             return None
-        return cls(descriptor)
+        return cls(rank, descriptor)
 
     def note_sent(self, step: int) -> None:
-        os.pwrite(self._descriptor, b"%20d" % step, 0)
+        with suppress(OSError):  # A full disk must not end the sending.
+            os.pwrite(self._descriptor, b"%20d" % step, 0)
 
     def release(self) -> None:
+        was_cleaned_away = not os.fstat(self._descriptor).st_nlink
+        if was_cleaned_away and (again := RankClaim.take(self._rank)):
+            again.note_sent(int(os.pread(self._descriptor, 20, 0) or 0))
+            again.release()
         os.close(self._descriptor)

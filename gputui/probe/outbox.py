@@ -9,19 +9,23 @@ import re
 import time
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, Literal
 
+from gputui.protocol.limits import Drops, KeptNames, Limit
 from gputui.protocol.notices import Topic
 from gputui.protocol.reporters import Reporter, Witness
 
 _MOST_VALUES = 100_000
-_MOST_WRITES = 200_000
-_LINES_IN_A_BURST = 10_000
-_LINES_PER_S = 500
+_MOST_WAITING_CHARS = 20_000_000
+_CHARS_FOR_A_WRITE = 100
+"""What one takes in memory, apart from its text."""
+_LINES_IN_A_BURST = 50_000
+_LINES_PER_S = 1_000
 """Of a longer flood, a sample is sent, and the lines about validation."""
-_MOST_CHARS = 4_000
+_MOST_EARLY_LINES = 10_000
 _MOST_COMPLAINTS = 3
 _BREAK = re.compile(r"[\r\n]")
 _A_NUMBER = re.compile(r"\d|nan|inf|val|test|train", re.IGNORECASE)
@@ -33,10 +37,14 @@ Collected = tuple[Literal["logged", "printed", "progress", "notice"], dict[str, 
 
 class Outbox:
     def __init__(self) -> None:
-        self.values: deque[tuple[Reporter, str, int, float]] = deque(maxlen=_MOST_VALUES)
+        self.drops = Drops()
+        self.names = KeptNames(self.drops)
+        """Those of the metrics that libraries were given."""
+        self._values: deque[tuple[Reporter, str, int, float]] = deque()
         """Each with its name and its step."""
-        self.writes: deque[tuple[int, int, str]] = deque(maxlen=_MOST_WRITES)
+        self._writes: deque[tuple[int, int, str]] = deque()
         """The descriptor, the step and the text of each write to stdout or stderr."""
+        self._waiting_chars = 0
         self.began_after = 0
         """The last step of the processes that trained before this one."""
         self.sends_lines = True
@@ -47,6 +55,21 @@ class Outbox:
         self._sent: dict[Witness, dict[str, int | None]] = {}
         self._made_at = self._next_progress_at = self._counted_at = time.monotonic()
         self._allowance: float = _LINES_IN_A_BURST
+
+    def add_value(self, reporter: Reporter, name: str, step: int, value: float) -> None:
+        if len(self._values) < _MOST_VALUES:
+            self._values.append((reporter, name, step, value))
+        else:
+            self.drops.add(Limit.VALUES)
+
+    def add_write(self, descriptor: int, step: int, text: str) -> None:
+        if self._waiting_chars > _MOST_WAITING_CHARS:
+            if step:
+                self.drops.add(Limit.LINES)
+                return
+            self._take_writes()  # What is printed only before the first step is no metric.
+        self._waiting_chars += len(text) + _CHARS_FOR_A_WRITE
+        self._writes.append((descriptor, step, text))
 
     def say(self, witness: Witness, **progress: int | None) -> None:
         """Sets some fields of a `progress` record. Its steps count from this process's first."""
@@ -64,17 +87,20 @@ class Outbox:
             yield "notice", {"topic": Topic.BAD_LOGGED_VALUE, "text": words}
         yield from self._progress(everything)
         by_reporter: dict[Reporter, dict[str, list[list[float]]]] = {}
-        for _ in range(len(self.values)):
-            reporter, name, step, value = self.values.popleft()
+        for _ in range(len(self._values)):
+            reporter, name, step, value = self._values.popleft()
             by_reporter.setdefault(reporter, {}).setdefault(name, []).append(
                 [max(step, self.began_after), value]
             )
         for reporter, values in by_reporter.items():
             yield "logged", {"by": reporter, "values": values}
         if not self.sends_lines:
-            self.writes.clear()
-        if lines := self._affordable([one for one in self._lines(everything) if _A_NUMBER.search(one[1])]):
-            lines = [(max(step, self.began_after), line[:_MOST_CHARS]) for step, line in lines]
+            self._take_writes()
+        lines = [one for one in self._lines(everything) if _A_NUMBER.search(one[1])]
+        # The lines from before the first step are mostly settings, so a sample of them loses no metric.
+        early = _thinned([one for one in lines if one[0] <= self.began_after], _MOST_EARLY_LINES)
+        if lines := early + self._affordable([one for one in lines if one[0] > self.began_after]):
+            lines = [(max(step, self.began_after), self.drops.within_the_limit(line)) for step, line in lines]
             yield "printed", {"lines": lines, "began_after": self.began_after}
 
     def _affordable(self, lines: list[tuple[int, str]]) -> list[tuple[int, str]]:
@@ -82,6 +108,8 @@ class Outbox:
         self._allowance = min(self._allowance + _LINES_PER_S * (self._counted_at - before), _LINES_IN_A_BURST)
         kept = _thinned(lines, max(int(self._allowance), 50))
         self._allowance = max(self._allowance - len(kept), 0)
+        if len(kept) < len(lines):
+            self.drops.add(Limit.LINES)
         return kept
 
     def _progress(self, everything: bool) -> Iterator[Collected]:
@@ -101,15 +129,21 @@ class Outbox:
         if now >= self._next_progress_at:
             self._next_progress_at = now + (now - self._made_at) / 500
 
+    def _take_writes(self) -> list[tuple[int, int, str]]:
+        writes, self._waiting_chars = [], 0
+        with suppress(IndexError):  # The other thread has taken the rest.
+            for _ in range(len(self._writes)):
+                writes.append(self._writes.popleft())
+        return writes
+
     def _lines(self, everything: bool) -> Iterator[tuple[int, str]]:
         """Each with the step of its last text. A progress bar ends its line only when it draws the next."""
-        writes = [self.writes.popleft() for _ in range(len(self.writes))]
-        for (stream, step), group in groupby(writes, itemgetter(0, 1)):
+        for (stream, step), group in groupby(self._take_writes(), itemgetter(0, 1)):
             first, *others = _BREAK.split("".join(map(itemgetter(2), group)))
             line_step, line = self._unfinished.get(stream, (step, ""))
             *ended, last = [(step if first else line_step, line + first), *((step, one) for one in others)]
             yield from ended
-            self._unfinished[stream] = last[0], last[1][:_MOST_CHARS]
+            self._unfinished[stream] = last[0], self.drops.within_the_limit(last[1])
         for stream, (_, line) in list(self._unfinished.items()):
             if everything or line.rstrip().endswith("]"):
                 yield self._unfinished.pop(stream)

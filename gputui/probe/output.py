@@ -12,7 +12,6 @@ from typing import Any
 
 from gputui.probe.watcher import watcher
 
-_LONGEST_WRITE = 10_000
 _passing_on: set[int] = set()
 """The threads in which a library is handing its metrics on to others, or printing them."""
 
@@ -68,4 +67,4 @@ def _write(
 
 def note(descriptor: int, text: str) -> None:
     if not (watcher.off or get_ident() in _passing_on):
-        watcher.outbox.writes.append((descriptor, watcher.logging_step(), text[:_LONGEST_WRITE]))
+        watcher.outbox.add_write(descriptor, watcher.logging_step(), text)

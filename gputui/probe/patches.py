@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from gputui.probe import failure
-from gputui.probe.boot import AfterImport
+from gputui.probe.startup.sitecustomize import AfterImport
 from gputui.probe.steps.loop import Loop
 from gputui.probe.watcher import guarded, watcher
 from gputui.protocol.series import Phase

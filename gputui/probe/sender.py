@@ -15,12 +15,14 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal
 
 from gputui.probe.outbox import Outbox
 from gputui.protocol import requests, variables
 from gputui.protocol.facts import Facts
+from gputui.protocol.limits import Drops, Limit
 from gputui.protocol.logged import SeriesName
 from gputui.protocol.notices import Topic
 from gputui.protocol.requests import ProfileKind, ProfileOptions
@@ -90,7 +92,7 @@ class Sender:
         """Queues a step's number and its Unix time, for a step whose values will come later."""
         self._wake = threading.Event()
         self._closing = False
-        self._dropped = 0
+        self._drops = Drops()
         self.lost = False
         self.sends_steps = True
         """False in a process whose losses are only checked, as another sends steps under its rank."""
@@ -126,9 +128,9 @@ class Sender:
         self.send("failure", **description._asdict(), **about_the_process)
 
     def row(self, step: int, values: StepValues) -> None:
-        """Queues some values of a step. If the queue is full they are dropped, and `flush` says so."""
+        """Queues some values of a step. If the queue is full they are dropped."""
         if self.lost or len(self._queue) >= _MAX_QUEUED:
-            self._dropped += 1
+            self._drops.add(Limit.STEPS)
         elif self.sends_steps:
             self._queue.append((step, values))
 
@@ -136,16 +138,12 @@ class Sender:
         """`row`, for steps that follow one another from `first` on."""
         steps = list(range(first, first + len(next(iter(series.values())))))
         if self.lost or len(self._queue) >= _MAX_QUEUED:
-            self._dropped += len(steps)
+            self._drops.add(Limit.STEPS)
         elif self.sends_steps:
             self._queue.append(self._record("steps", {"step": steps, "series": series}))
 
     def flush(self, timeout_s: float) -> bool:
         """Waits until all that is queued is in the pipe, and says whether it is."""
-        if self._dropped:
-            words = f"The recorder fell behind, and {self._dropped:,} steps were not recorded."
-            self.notice(Topic.DROPPED, words)
-            self._dropped = 0
         written = threading.Event()
         self._queue.append(written)
         self._wake.set()
@@ -212,6 +210,8 @@ class Sender:
             is_flushing = any(isinstance(item, threading.Event) for item in items)
             for record_type, fields in self.outbox.collect(everything=is_flushing):
                 yield self._record(record_type, fields)
+        for limit in self._drops.take() + (self.outbox.drops.take() if self.outbox else []):
+            yield self._record("notice", {"topic": Topic.DROPPED, "text": limit.value})
         for item in items:
             if rows and (not isinstance(item, tuple) or len(rows) == _MAX_ROWS):
                 yield self._columns(rows)
@@ -258,11 +258,13 @@ class _Requests:
         self._read = self._size()
 
     def new(self) -> list[str]:
-        if self._size() <= self._read:
-            return []
-        with open(self._path, "rb") as file:
-            file.seek(self._read)
-            data = file.read()
+        size, data = self._size(), b""
+        if size < self._read:  # It was cleaned away.
+            self._read = 0
+        if size > self._read:
+            with suppress(OSError), open(self._path, "rb") as file:
+                file.seek(self._read)
+                data = file.read()
         self._read += len(data)
         return data.decode().split()
 

@@ -18,8 +18,8 @@ class Topic(Name):
 
     PROBE_OFF = "probe", NOT_RECORDED
     """The probe or the log reader has stopped, in at least one process."""
-    DROPPED = "dropped", NOT_RECORDED
-    """Records were lost, to a slow recorder or a full disk."""
+    DROPPED = "dropped", "some of what it reported was not recorded"
+    """Something was lost to one of the limits in limits.py."""
     UNREAD_LOSS = "unread", NOT_RECORDED
     """A log has something that is not a number where a loss belongs."""
     PRINTED_NAN = "printed", "it trained on finite losses, but printed one that is not"
@@ -62,8 +62,10 @@ class Topic(Name):
     NO_PROFILE = "no_profile", None
     """The answer to a request for a profile that could not be taken."""
     NO_NSYS = "nsys", None
+    GUARD = "guard", None
+    """Keeping a trial from the user's files is the likely reason why it has failed."""
     SPEEDUP_NOT_APPLIED = "speedup", None
-    SPEEDUP_CHANGES_DATA = "speedup_data", None
+    SPEEDUP_CHANGES_DATA = "speedup_data", "`workers` made it train on other data than it would have"
 
 
 _DECLARED = {str(topic): topic for topic in Topic}

@@ -8,7 +8,9 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-ARRIVED_FILE = "gputui-probe-arrived"
+STARTUP_FOLDER = "probe/startup"
+"""The folder of the package that goes on a watched command's PYTHONPATH."""
+ARRIVED_FILE = f"{STARTUP_FOLDER}/sitecustomize.py"
 """A process maps this file when the probe arrives in it, so it shows in its memory map and its forks'."""
 
 _OPEN = "open"

@@ -27,11 +27,14 @@ class SpeedUp(Name):
 
 ENGINES = frozenset({SpeedUp.COMPILE, SpeedUp.CUDA_GRAPHS})
 """Those that compile the model."""
+LOWER_PRECISION = frozenset({SpeedUp.TF32, SpeedUp.BF16})
+"""Those that change the maths. No short trial can show that a model ends up as good."""
 DEFAULT_BUDGET_MINUTES = 10
 """For the search that `tune` makes among them."""
 CHANGED_WHILE_READ = (
     "the script changes its dataset while it reads it, and workers go on with their old copies"
 )
+COUNTS_ITS_READS = "its dataset counts the samples that it reads, and each worker would count for itself"
 
 
 def in_order(names: Iterable[str]) -> list[SpeedUp]:

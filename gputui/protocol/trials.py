@@ -8,6 +8,7 @@ file, and stands still until it is killed. The files lie in its run folder.
 from __future__ import annotations
 
 import json
+import os
 from typing import NamedTuple
 
 WAITING, GO, FINISHED, REPORT = "trial.waiting", "trial.go", "trial.finished", "trial.json"
@@ -34,6 +35,11 @@ class Pace(NamedTuple):
 class Orders(NamedTuple):
     pace: Pace | None = None
     folder: str = ""
+    """Its run folder."""
+    is_confined: bool = True
+    """False only where the kernel cannot confine it, and the user has accepted that."""
+    caches: dict[str, str] = {}  # noqa: RUF012  A tuple's default, which nothing changes.
+    """The folders of the caches that it may fill, by the variables that name them."""
 
     @property
     def is_sampled(self) -> bool:
@@ -45,8 +51,35 @@ class Orders(NamedTuple):
 
     @classmethod
     def decoded(cls, text: str) -> Orders:
-        pace, folder = json.loads(text)
-        return cls(Pace(*pace) if pace else None, folder)
+        pace, *others = json.loads(text)
+        return cls(Pace(*pace) if pace else None, *others)
+
+
+class TrialFolder:
+    """Where a trial's own files lie, in the recorder's scratch folder. They go when it ends."""
+
+    def __init__(self, scratch: str) -> None:
+        scratch = os.path.realpath(scratch)
+        self.overlay, self.mlflow = f"{scratch}/overlay", f"{scratch}/mlflow"
+        self.written = f"{self.overlay}/written"
+        """The file /a/b that the trial writes is really written/a/b."""
+        self.temporary = f"{scratch}/tmp"
+        self.outside_writes = f"{scratch}/outside-writes"
+        """A line for each OutsideWrite."""
+        self.shared_memory = f"{scratch}/shared-memory"
+        """The paths that it has made in /dev/shm, each ended by a NUL."""
+
+
+class OutsideWrite(NamedTuple):
+    """A write outside the trial's folder, by a program or a compiled library."""
+
+    program: str
+    path: str
+    was_refused: bool
+    """Otherwise it was redirected."""
+
+    def encoded(self) -> str:
+        return json.dumps(self)
 
 
 class LoaderReport(NamedTuple):
@@ -68,6 +101,7 @@ class LoaderReport(NamedTuple):
     """Whether its dataset, read in the script's own process, held more and more."""
     changed_while_read: bool = False
     """Whether the script changed its dataset while workers were reading their copies."""
+    counts_its_reads: bool = False
 
 
 class TrialReport(NamedTuple):

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import tempfile
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
@@ -11,23 +10,24 @@ from types import ModuleType
 
 from gputui import events
 from gputui.protocol import variables
+from gputui.recorder.job_output import JobOutput
 from gputui.recorder.ordering import order_a_worker
-from gputui.recorder.pipe import Pipe
+from gputui.recorder.scratch import Scratch
 from gputui.runs.folder import RunFolder
 
 
 def main() -> None:
     folder = RunFolder(Path(sys.argv[1]))
     node, heartbeat, *lifeline = map(int, sys.argv[2:])
-    # A process that the command has left running may still write there.
-    with tempfile.TemporaryDirectory(prefix="gputui-", ignore_cleanup_errors=True) as scratch:
-        # Not in the run folder: a network file system may not have FIFOs.
-        pipe = Pipe(Path(scratch, "pipe"))
-        ordered = order_a_worker(folder, pipe.path)
+    folder.hold(node)
+    scratch = Scratch()
+    try:
+        output = JobOutput(folder, node) if folder.meta.config.traits.runs_here else None
+        ordered = order_a_worker(folder, scratch.pipe.path, output.descriptor) if output else None
         from gputui.recorder.recorder import Recorder  # After the order, so that the worker starts meanwhile.
 
-        recorder = Recorder(folder, node, heartbeat, next(iter(lifeline), None), pipe)
-        recorder.ordered = ordered
+        recorder = Recorder(folder, node, heartbeat, next(iter(lifeline), None), scratch)
+        recorder.ordered, recorder.output = ordered, output
         if notifier := os.environ.pop(variables.NOTIFIER, None):
             recorder.on_stall = partial(_tell_of_stall, int(notifier))
         _source_of(folder).record(recorder)
@@ -37,7 +37,9 @@ def main() -> None:
             # Node 0 writes it, unless another node has outlasted its patience.
             if node == 0 or not folder.is_live(apart_from=node):
                 _write_verdict(folder)
-    folder.heartbeat_path(node).unlink(missing_ok=True)
+    finally:
+        scratch.remove()
+    folder.release(node, heartbeat)
 
 
 def _source_of(folder: RunFolder) -> ModuleType:
@@ -61,7 +63,8 @@ def _write_verdict(folder: RunFolder) -> None:
 
     run = Run(folder)
     if run.ended:
-        folder.write_verdict(judge(run))
+        with suppress(OSError):  # With no room for it, a reader judges the events again.
+            folder.write_verdict(judge(run))
 
 
 if __name__ == "__main__":

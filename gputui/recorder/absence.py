@@ -8,7 +8,7 @@ import psutil
 
 from gputui import events
 from gputui.protocol.notices import Topic
-from gputui.protocol.scratch import ARRIVED_FILE
+from gputui.protocol.scratch import ARRIVED_FILE, STARTUP_FOLDER
 from gputui.recorder.processes import is_python
 
 _TORCH = b"libtorch_python"
@@ -52,7 +52,7 @@ def _memory_map(process: psutil.Process) -> bytes:
 
 def _why(process: psutil.Process) -> str:
     with suppress(psutil.Error):
-        if "gputui-" not in process.environ().get("PYTHONPATH", ""):
+        if STARTUP_FOLDER not in process.environ().get("PYTHONPATH", ""):
             return "The command has replaced PYTHONPATH. Add to it instead, as in PYTHONPATH=.:$PYTHONPATH."
     return (
         "It comes through PYTHONPATH, which Python ignores under -I, -E and -S. It needs Python 3.9, and no "

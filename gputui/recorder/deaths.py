@@ -5,14 +5,12 @@ from msgspec.structs import replace
 from gputui import events
 from gputui.logs import endings
 from gputui.logs.signs import LIGHTNINGS_SIGTERM
-from gputui.protocol.scratch import exit_file
 from gputui.recorder.recorder import Recorder
-from gputui.runs.tail import end_of
 
 
 def unreported_failures(recorder: Recorder, code: int, cut_off: bool) -> list[events.Failure]:
     """`code` is the command's. `cut_off` says that a process never closed its account."""
-    text = end_of(recorder.folder.output_path(recorder.node), endings.TAIL_BYTES).decode(errors="replace")
+    text = recorder.read_output().last(endings.TAIL_BYTES).decode(errors="replace")
     hidden = [] if code else _hidden_exits(recorder)
     cut_off = cut_off or "Segmentation fault" in text.rstrip().rpartition("\n")[2]
     cut_off = cut_off or LIGHTNINGS_SIGTERM.search(text[-10_000:]) is not None
@@ -33,9 +31,7 @@ def _hidden_exits(recorder: Recorder) -> list[events.Failure]:
     """The training processes that exited with a code other than 0."""
     found = []
     for account in recorder.closed_accounts.values():
-        path = recorder.pipe.path.with_name(exit_file(account.process))
-        written = path.read_bytes() if path.exists() else b""
-        if written and (code := written[0]):
+        if code := recorder.scratch.exit_code_of(account.process):
             failure = events.Failure(
                 t=account.t,
                 rank=account.rank,

@@ -13,7 +13,6 @@ from psutil import Process
 from gputui import events
 from gputui.protocol import requests
 from gputui.protocol.notices import Topic
-from gputui.protocol.scratch import open_accounts
 from gputui.recorder import processes, programs
 from gputui.recorder.forwarding import Forwarder
 from gputui.recorder.processes import Workload, alive, catches, ignores, send
@@ -43,6 +42,11 @@ class Ending:
         self.killed = was_running and self._workload.exit_code is None
         self._kill_the_rest()
 
+    def end_trial(self) -> None:
+        """A guarded trial has nothing to save, and leaves nothing running."""
+        self.killed = self._workload.exit_code is None
+        self._kill_the_rest()
+
     def end_command(self) -> None:
         code, stop = self._workload.exit_code, self._recorder.stop
         if code is not None and code >= 0 and not stop.asked:
@@ -63,7 +67,7 @@ class Ending:
         return [process for process in alive(processes.descendants()) if not self._spares(process)]
 
     def _trainers(self, among: list[Process]) -> list[Process]:
-        pids = {account.process for account in open_accounts(str(self._recorder.pipe.path.parent))}
+        pids = {account.process for account in self._recorder.scratch.open_accounts()}
         return [process for process in among if process.pid in pids]
 
     def _outliving(self, *, well: bool) -> Callable[[Process], bool]:

@@ -3,25 +3,24 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 
 from gputui import events
-from gputui.config.secrets import masked_text
+from gputui.config.secrets import masked
 from gputui.logs.printed_nan import NanSearch
 from gputui.logs.reader import LogReader
+from gputui.protocol.limits import Limit
 from gputui.protocol.notices import Topic
 from gputui.protocol.stages import StageName
 from gputui.runs.rotation import RotatingTail
-from gputui.runs.tail import Tail
+from gputui.runs.tail import StoredTail
 
 _INTERVAL_S = 0.2
 _LONG_BACKLOG_BYTES = 1_000_000
 _PROBES_HEAD_START_S = 3
 """Remarks on printed steps wait so long, as the probe's steps may yet replace those."""
-_LINES_LOST = "Lines may be missing: the log was rotated or overwritten, and no readable copy lies beside it."
-_NOT_READ = "The watching was stopped before all of its log had been read."
 
 
 class Follower:
@@ -29,7 +28,7 @@ class Follower:
 
     def __init__(
         self,
-        path: Path,
+        text: Path | StoredTail,
         pattern: str | None,
         add: Callable[[events.Record], None],
         *,
@@ -40,7 +39,7 @@ class Follower:
         self._has_backlog = backlog_from is not None
         self._gives_up = self._has_gone_back = False
         self.wants_steps = True
-        self._path = path
+        self._text = text
         self._reader = LogReader(pattern)
         self._add = add
         self._first_step_at = math.inf
@@ -71,7 +70,7 @@ class Follower:
         ending = has_warned = False
         if self._has_backlog:
             self._add(events.Stage(t=time.time(), name=StageName.LOADING, detail="its log"))
-        with closing(RotatingTail(self._path, offset=self._backlog_from or 0)) as tail:
+        with closing(self._open()) as tail:
             while self.wants_steps and not ending:
                 for chunk in tail.chunks(is_last=(ending := self._ending.is_set())):
                     if not self.wants_steps:
@@ -79,7 +78,7 @@ class Follower:
                     self._reader.feed(chunk)
                     self._pass_on(self._reader.records(live=not self._has_backlog))
                     if self._gives_up and self._has_backlog and len(chunk) >= _LONG_BACKLOG_BYTES:
-                        self._add(events.Notice(t=time.time(), topic=Topic.DROPPED, text=_NOT_READ))
+                        self._add(events.dropped(Limit.BACKLOG))
                         return
                 if self._has_backlog:
                     self._has_backlog = False
@@ -88,13 +87,18 @@ class Follower:
                     self._warn_of_earlier_jobs()
                 if tail.may_have_lost_lines and not has_warned:
                     has_warned = True
-                    self._add(events.Notice(t=time.time(), topic=Topic.DROPPED, text=_LINES_LOST))
+                    self._add(events.dropped(Limit.ROTATION))
                 if ending:
                     self._reader.finish()
                 self._pass_on(self._reader.records(live=True))
                 if ending or time.monotonic() > self._first_step_at + _PROBES_HEAD_START_S:
                     self._pass_on(self._reader.remarks("--pattern"))
                 self._ending.wait(_INTERVAL_S)
+
+    def _open(self) -> "RotatingTail | _Output":
+        if isinstance(self._text, Path):
+            return RotatingTail(self._text, offset=self._backlog_from or 0)
+        return _Output(self._text)
 
     def _warn_of_earlier_jobs(self) -> None:
         if (step := self._reader.went_back_at) is not None and not self._has_gone_back:
@@ -110,11 +114,26 @@ class Follower:
 
     def _look_for_nan(self) -> None:
         """Looks for a printed NaN. The probe sees only what is backpropagated, so no validation loss."""
-        tail, search, ending = Tail(self._path), NanSearch(), False
+        tail, search, ending = self._open(), NanSearch(), False
         while not ending:
             ending = self._ending.wait(_INTERVAL_S)
             for chunk in tail.chunks():
                 if line := search.feed(chunk):
-                    words = f"It printed a loss that is not finite: {masked_text(line.strip())[:160]}"
+                    words = f"It printed a loss that is not finite: {masked(line.strip())[:160]}"
                     self._add(events.Notice(t=time.time(), topic=Topic.PRINTED_NAN, text=words))
                     return
+
+
+class _Output:
+    """A job's stored output from its start, read as a log is. It is never rotated."""
+
+    may_have_lost_lines = False
+
+    def __init__(self, tail: StoredTail) -> None:
+        self._tail, tail.offset = tail, 0
+
+    def chunks(self, *, is_last: bool = False) -> Iterator[bytes]:
+        return self._tail.chunks()
+
+    def close(self) -> None:
+        """It holds nothing open."""

@@ -1,59 +1,60 @@
 """Appending to a run's events file."""
 
-import os
-import tempfile
 import threading
-import time
-import weakref
-from contextlib import suppress
+from collections.abc import Collection
 
 from gputui import events
-from gputui.protocol.notices import Topic
+from gputui.config.secrets import masked
+from gputui.protocol.limits import Limit
 from gputui.runs.folder import RunFolder
+from gputui.runs.overflow import OverflowingFile
 
 _MAX_BACKLOG_BYTES = 64_000_000
 
 
 class Journal:
-    """Writes a node's records. What a full disk refuses is kept, and written once there is room."""
+    """Writes a node's records. What no disk has room for is kept, and written once one has."""
 
-    def __init__(self, folder: RunFolder, node: int) -> None:
-        self._folder = folder
-        self._path = folder.events_path(node)
-        self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        # The app may import many logs. A recorder's threads may write until its very end.
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
+    def __init__(self, folder: RunFolder, node: int, secrets: Collection[str] = ()) -> None:
+        """`secrets` are those of the job's command and environment, which an error may repeat."""
+        self._folder, self._secrets = folder, secrets
+        self._file = OverflowingFile(folder.events_path(node))
         self._backlog = bytearray()
         self._lock = threading.Lock()
         self._overflowed = False
         self.written_bytes = 0
-        self.problem: str | None = None
+
+    @property
+    def problem(self) -> str | None:
+        return self._file.problem
 
     def add(self, record: events.Record) -> None:
-        self.add_line(events.to_json(record), routine=isinstance(record, events.Routine))
+        routine = isinstance(record, events.Routine)
+        self._add(events.to_json(record if routine else masked(record, self._secrets)), routine=routine)
 
-    def add_line(self, line: bytes, *, routine: bool) -> None:
+    def add_as_sent(self, line: bytes, record: events.Record | None) -> None:
+        """Adds a line from the pipe, and the record that it holds. A damaged one holds none."""
+        if isinstance(record, events.Routine):
+            self._add(line, routine=True)  # It has only numbers.
+        elif record is None:
+            self._add(masked(line.decode(errors="replace"), self._secrets).encode(), routine=False)
+        else:
+            self.add(record)
+
+    def _add(self, line: bytes, *, routine: bool) -> None:
         with self._lock:
             if not (routine and self.problem) or len(self._backlog) < _MAX_BACKLOG_BYTES:
                 self._backlog += line + b"\n"
             elif not self._overflowed:
                 self._overflowed = True
-                words = f"The events could not be written for too long ({self.problem}), and some are lost."
-                self._backlog += (
-                    events.to_json(events.Notice(t=time.time(), topic=Topic.DROPPED, text=words)) + b"\n"
-                )
+                self._backlog += events.to_json(events.dropped(Limit.EVENTS)) + b"\n"
 
     def flush(self) -> None:
         with self._lock:
             before = self.problem
-            try:
-                while self._backlog:
-                    count = os.write(self._descriptor, self._backlog)
-                    self.written_bytes += count
-                    del self._backlog[:count]
-                self.problem = None
-            except OSError as error:
-                self.problem = error.strerror
+            count = self._file.write(self._backlog) if self._backlog else 0
+            self.written_bytes += count
+            del self._backlog[:count]
         if self.problem != before:
             words = (
                 f"The run cannot be written: {self.problem}. Its steps wait in memory until there is room."
@@ -61,18 +62,11 @@ class Journal:
             self._folder.report_problem(self.problem and words)
 
     def close(self) -> None:
-        """Writes what is left.
-
-        If the disk is still full it goes to the temporary folder, which may be on another.
-        """
+        """Writes what is left."""
         self.flush()
-        if not self.problem:
-            return
-        words = f"The run could not be written: {self.problem}."
-        with (
-            suppress(OSError),
-            tempfile.NamedTemporaryFile(prefix="gputui-", delete=False, buffering=0) as file,
-        ):
-            if file.write(self._backlog) == len(self._backlog):
-                words += f" To mend it, make room and run: cat {file.name} >> {self._path}"
-        self._folder.report_problem(words)
+        with self._lock:
+            self._file.move_back()
+        if self.problem:
+            self._folder.report_problem(
+                f"The run's end is lost: {self.problem}. The temporary folder had no room for it either."
+            )

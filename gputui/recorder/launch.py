@@ -99,6 +99,7 @@ def start(
         descriptors = [folder.claim(node)]
         if lifeline:
             descriptors.append(lifeline.theirs)
+            folder.hold(node)  # If the run seemed to have ended, this process would end, and the job with it.
         folder.drop_verdict()  # The other nodes may have given up waiting for this one.
         arguments, handed = [str(folder.path), *map(str, [node, *descriptors])], _handed_over(config)
         if (orders := WARM_WORKER.socket_for(config, inherited)) is not None:

@@ -8,7 +8,7 @@ import tempfile
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from gputui.config.secrets import MASK, masked_text, program_only
+from gputui.config.secrets import MASK, masked, program_only
 from gputui.plaintext import plain
 from gputui.protocol import variables
 from gputui.units import signal_name
@@ -69,7 +69,7 @@ def _run(command: str, news: News) -> str | None:
 
 def _without_secrets(said: str, command: str) -> str:
     """Masks each address and each long word of the command's arguments, which an error may repeat."""
-    said = re.sub(r"(\w+://)\S+", rf"\1{MASK}", masked_text(said))
+    said = re.sub(r"(\w+://)\S+", rf"\1{MASK}", masked(said))
     arguments = command.strip().removeprefix(program_only(command).removesuffix(MASK).strip())
     for word in sorted(_LONG_WORD.findall(arguments), key=len, reverse=True):
         said = said.replace(word, MASK)

@@ -11,7 +11,7 @@ from gputui.recorder.spawn import own_variables
 from gputui.runs.folder import RunFolder
 
 
-def order_a_worker(folder: RunFolder, pipe: Path) -> socket.socket | None:
+def order_a_worker(folder: RunFolder, pipe: Path, output: int) -> socket.socket | None:
     """Returns the socket for the answers, or None if the run has no warm worker."""
     if (descriptor := os.environ.pop(variables.WARM_WORKER, None)) is None:
         return None
@@ -19,12 +19,8 @@ def order_a_worker(folder: RunFolder, pipe: Path) -> socket.socket | None:
     try:
         order = Order(str(folder.meta_path), os.getcwd(), own_variables(folder, pipe), needs_transformers)
         answers, theirs = connected_pair()
-        with (
-            theirs,
-            socket.socket(fileno=int(descriptor)) as orders,
-            folder.output_path().open("ab") as output,
-        ):
-            socket.send_fds(orders, [order.encoded()], [theirs.fileno(), output.fileno()])
+        with theirs, socket.socket(fileno=int(descriptor)) as orders:
+            socket.send_fds(orders, [order.encoded()], [theirs.fileno(), output])
     except OSError:
         return None
     return answers

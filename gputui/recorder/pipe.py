@@ -22,29 +22,34 @@ class Pipe:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        os.mkfifo(path, 0o600)
-        # Opened for writing too, so that it never reads as ended between two writers.
-        self._descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
-        with suppress(OSError, AttributeError):
-            fcntl.fcntl(self._descriptor, fcntl.F_SETPIPE_SZ, _CAPACITY_BYTES)
-        self._unfinished = b""
+        self.descriptors: dict[int, bytes] = {}
+        """Each with the start of a line that has not ended. Each cleaning of the folder adds one."""
         self._parts: defaultdict[bytes, list[bytes]] = defaultdict(list)
+        self.make()
 
-    def fileno(self) -> int:
-        return self._descriptor
+    def make(self) -> None:
+        os.mkfifo(self.path, 0o600)
+        # Opened for writing too, so that it never reads as ended between two writers.
+        descriptor = os.open(self.path, os.O_RDWR | os.O_NONBLOCK)
+        with suppress(OSError, AttributeError):
+            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _CAPACITY_BYTES)
+        self.descriptors[descriptor] = b""
 
     def ask(self, request: str) -> None:
         """Sends a request to every rank, whose probe watches a file beside the pipe for new lines."""
-        with suppress(OSError), self.path.with_name(REQUESTS_FILE).open("a") as file:
-            file.write(request + "\n")
+        with suppress(OSError):
+            self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            with self.path.with_name(REQUESTS_FILE).open("a") as file:
+                file.write(request + "\n")
 
     def records(self) -> Iterator[bytes]:
         """The records that are complete. Each comes as lines of `PID+part`, then `PID=last part`."""
-        try:
-            data = os.read(self._descriptor, _CAPACITY_BYTES)
-        except BlockingIOError:
-            return
-        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
+        lines: list[bytes] = []
+        for descriptor, unfinished in self.descriptors.items():
+            with suppress(BlockingIOError):
+                data = unfinished + os.read(descriptor, _CAPACITY_BYTES)
+                *whole, self.descriptors[descriptor] = data.split(b"\n")
+                lines += whole
         for line in lines:
             if frame := _FRAME.match(line):
                 self._parts[frame[1]].append(line[frame.end() :])

@@ -5,10 +5,10 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 from gputui import events
 from gputui.logs.own_metrics import OwnMetrics
+from gputui.protocol.limits import Drops, Limit
 from gputui.protocol.notices import Topic
 from gputui.runs.tail import Tail
 
@@ -19,17 +19,20 @@ _INTERVAL_S = 0.2
 class PrintedLines:
     """Reads on a thread, so that a flood of output cannot hold up the pipe."""
 
-    def __init__(self, pattern: str | None, output: Path, add: Callable[[events.Record], None]) -> None:
-        self._pattern, self._output, self._add = pattern, Tail(output), add
+    def __init__(self, pattern: str | None, output: Tail, add: Callable[[events.Record], None]) -> None:
+        self._pattern, self._output, self._add = pattern, output, add
         self._readers: dict[int, OwnMetrics] = {}
         self._waiting: queue.Queue[events.Printed] = queue.Queue(_MOST_WAITING)
+        self._drops = Drops()
         self._step = 0
         self._is_ending = False
         self._thread = threading.Thread(target=self._run, daemon=True)
 
     def put(self, record: events.Printed) -> None:
-        with suppress(queue.Full):
+        try:
             self._waiting.put_nowait(record)
+        except queue.Full:
+            self._drops.add(Limit.LINES)
         self._start()
 
     def stepped(self, step: int) -> None:
@@ -56,14 +59,20 @@ class PrintedLines:
                 with suppress(queue.Empty):
                     self._read(self._waiting.get(timeout=_INTERVAL_S if self._pattern else None))
                 self._search_the_output()
+                self._say_what_is_dropped()
             self._search_the_output()
+            self._say_what_is_dropped()
         except Exception as error:
             words = f"The script's printed metrics could not be read: {error!r}."
-            self._add(events.Notice(t=time.time(), topic=Topic.BAD_LOGGED_VALUE, text=words))
+            self._add(events.Notice(t=time.time(), topic=Topic.PROBE_OFF, text=words))
+
+    def _say_what_is_dropped(self) -> None:
+        for limit in self._drops.take():
+            self._add(events.dropped(limit))
 
     def _reader(self, rank: int) -> OwnMetrics:
         if rank not in self._readers:
-            self._readers[rank] = OwnMetrics(rank, self._pattern)
+            self._readers[rank] = OwnMetrics(rank, self._pattern, self._drops)
         return self._readers[rank]
 
     def _read(self, record: events.Printed) -> None:

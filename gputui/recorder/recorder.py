@@ -1,5 +1,6 @@
 """What recording a run on one node takes, whatever is being recorded. The sources drive it."""
 
+import json
 import math
 import os
 import select
@@ -12,20 +13,24 @@ from contextlib import suppress
 from pathlib import Path
 
 from gputui import events
+from gputui.config.secrets import secrets_in
+from gputui.protocol import variables
 from gputui.protocol.facts import Facts
+from gputui.protocol.limits import Limit
 from gputui.protocol.requests import STACK
 from gputui.protocol.stages import StageName
 from gputui.recorder.census import Census
 from gputui.recorder.follower import Follower
+from gputui.recorder.job_output import JobOutput
 from gputui.recorder.journal import Journal
 from gputui.recorder.keyboard import Keyboard
-from gputui.recorder.pipe import Pipe
 from gputui.recorder.printed import PrintedLines
 from gputui.recorder.sampler import Sampler
+from gputui.recorder.scratch import Scratch
 from gputui.recorder.stalls import StallWatch
 from gputui.recorder.stops import Signals, Stop
 from gputui.runs.folder import RunFolder
-from gputui.runs.tail import Tail
+from gputui.runs.tail import StoredTail, Tail
 
 _TICK_S = 0.1
 _HEARTBEAT_S = 2.0
@@ -41,14 +46,18 @@ _LONGEST_TICK_S = 1.0
 
 class Recorder:
     def __init__(
-        self, folder: RunFolder, node: int, heartbeat: int, lifeline: int | None, pipe: Pipe
+        self, folder: RunFolder, node: int, heartbeat: int, lifeline: int | None, scratch: Scratch
     ) -> None:
         """`heartbeat` is the locked file's descriptor. `lifeline` is a pipe that closes with the viewer."""
         self.folder = folder
         self.config = folder.meta.config
         self.node = node
-        self.journal = Journal(folder, node)
-        self.pipe = pipe
+        self.journal = Journal(
+            folder, node, secrets_in(json.loads(os.environ.get(variables.COMMAND, "[]")), os.environ)
+        )
+        self.scratch, self.pipe = scratch, scratch.pipe
+        self.output: JobOutput | None = None
+        """The job's stdout and stderr, if the recorder starts it."""
         self.ordered: socket.socket | None = None
         """Where the warm worker answers, if the run's worker was ordered from it."""
         self.heard_failure = False
@@ -71,7 +80,7 @@ class Recorder:
         self._stalls = StallWatch(self.config.checks, node, self.now)
         self._sampler: Sampler | None = None
         self._follower: Follower | None = None
-        self._printed = PrintedLines(self.config.pattern, folder.output_path(node), self.journal.add)
+        self._printed = PrintedLines(self.config.pattern, self.read_output(), self.journal.add)
         self._cached_bytes = 0
         self._caching: threading.Thread | None = None
         self._requests = Tail(folder.requests_path)
@@ -105,9 +114,13 @@ class Recorder:
         if self._sampler:
             self._sampler.close()
 
-    def start_reading(self, text_file: Path, backlog_from: int | None = None) -> None:
-        """Takes steps from a growing file, until the probe sends some."""
-        self._follower = Follower(text_file, self.config.pattern, self.add_logged, backlog_from=backlog_from)
+    def read_output(self) -> StoredTail:
+        """A new reader of the job's stored output."""
+        return self.folder.tail(self.folder.output_path(self.node))
+
+    def start_reading(self, text: Path | StoredTail, backlog_from: int | None = None) -> None:
+        """Takes steps from a growing log or from the job's output, until the probe sends some."""
+        self._follower = Follower(text, self.config.pattern, self.add_logged, backlog_from=backlog_from)
 
     def give_up_the_backlog(self) -> None:
         if self._follower:
@@ -121,12 +134,13 @@ class Recorder:
     def tick(self) -> None:
         """Waits briefly for something to happen, and does all the routine work."""
         lifeline = [] if self.signals.lifeline is None else [self.signals.lifeline]
-        ready, _, _ = select.select([self.pipe.fileno(), self._woken, *lifeline], [], [], _TICK_S)
+        ready, _, _ = select.select([*self.pipe.descriptors, self._woken, *lifeline], [], [], _TICK_S)
         if self._woken in ready:
             os.read(self._woken, 4096)
         before, self._ticked_at = self._ticked_at, time.monotonic()
         if self.stop.asked or not self.suspended:
             self._awake_s += min(self._ticked_at - before, _LONGEST_TICK_S)
+        self.scratch.look()
         self._relay()
         if self.signals.lifeline in ready:
             self.signals.read_lifeline()
@@ -160,8 +174,10 @@ class Recorder:
         self.stop_sampling()
         if self.keyboard:
             self.keyboard.forget()
-        while select.select([self.pipe], [], [], 0)[0]:
+        while select.select(list(self.pipe.descriptors), [], [], 0)[0]:
             self._relay()
+        if self.output and not self.output.wait_until_stored(meanwhile=self.tick):
+            self.journal.add(events.dropped(Limit.OUTPUT))
         if self._follower:
             self._follower.finish(meanwhile=self.tick)
         self._printed.finish(meanwhile=self.tick)
@@ -210,7 +226,7 @@ class Recorder:
             if isinstance(record, events.Printed):
                 self._printed.put(record)
                 continue
-            self.journal.add_line(line, routine=isinstance(record, events.Routine))
+            self.journal.add_as_sent(line, record)
             self._act_on(record)
 
     def _act_on(self, record: events.Record | None) -> None:
@@ -228,6 +244,7 @@ class Recorder:
             case events.Account(attempt=attempt):
                 self.last_attempt = max(self.last_attempt, attempt)
                 self.closed_accounts[record.process] = record
+                self.scratch.note_closed(record)
             case events.FactsRecord() if self._sampler:
                 for uuid in record.added_to(Facts()).other_cards or ():
                     self._sampler.follow(uuid)

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 
 from gputui import events
-from gputui.hardware import host
 from gputui.hardware.gpus import find_gpus
+from gputui.protocol import resources
 from gputui.recorder.absence import AbsenceWatch
 from gputui.recorder.census import Census
 from gputui.recorder.journal import Journal
@@ -31,7 +31,7 @@ class Sampler:
         self._uuids: set[str] = set()
         self._training_since: float | None = None
         self._closed = False
-        self._usage = Usage(host.cores())
+        self._usage = Usage(resources.cores())
         self._changed = threading.Condition()
         self._add_host()
         for target in (self._sample_gpus, self._sample_host):
@@ -62,8 +62,8 @@ class Sampler:
             events.Host(
                 t=time.time(),
                 name=os.uname().nodename,
-                cores=host.cores(),
-                ram_bytes=host.ram_bytes(),
+                cores=resources.cores(),
+                ram_bytes=resources.ram_bytes(),
                 driver=driver,
                 nvml_problem=nvml_problem,
             )

@@ -10,9 +10,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from gputui.config.run_config import Config
-from gputui.hardware import host
 from gputui.interpreter import python_module
-from gputui.protocol import variables
+from gputui.protocol import resources, variables
 from gputui.protocol.warm import OUTDATED, connected_pair
 from gputui.units import GB
 
@@ -37,7 +36,7 @@ class WarmWorker:
             self.stop()
         if self._process or sys.platform != "linux" or os.environ.get(variables.COLD):
             return
-        if host.spare_bytes() < _LEAST_FREE_RAM_BYTES:
+        if resources.spare_ram_bytes() < _LEAST_FREE_RAM_BYTES:
             return
         self._environment = dict(os.environ)
         environment = self._environment | {"PYTHONUNBUFFERED": "1"}

@@ -2,7 +2,10 @@
 
 import fcntl
 import os
+import re
+import shlex
 import time
+import weakref
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -14,11 +17,22 @@ from gputui.data.meta import Meta
 from gputui.errors import UsageError
 from gputui.events import FORMAT, to_json
 from gputui.protocol.requests import ProfileKind
+from gputui.runs.overflow import LINK_SUFFIX, overflow_of
+from gputui.runs.tail import StoredTail
 
 HEARTBEAT_TIMEOUT_S = 30
 DEFAULT_GRACE_S = 120.0
 END_OF_INPUT = "\x04"
 """As a typed line, it closes the command's stdin."""
+_OWN_FILE = re.compile(
+    r"(events\.\d+\.jsonl|output(\.\d+)?\.log)(\.rest)?|meta\.json|verdict\.json|cache\.npz|recorder\.log"
+    r"|heartbeat\.\d+|pipe\.\d+\.\d+|stop(\.[\d.e+-]+|\.inf)?|input|abort|requests|problem"
+    r"|notify\.log|notified\.[\w.-]+|trial\.(waiting|go|finished|json|json\.draft)"
+    r"|\.+(meta|verdict|cache)\.[\w.]+"  # Drafts.
+)
+_OWN_PROFILE = re.compile(
+    r"torch-step\d+-rank\d+\.(json|csv)|python-step\d+\.(html|txt)|memory-\w+-rank\d+\.pickle|nsys-node\d+\.[\w-]+"
+)
 
 
 class _Versioned(msgspec.Struct):
@@ -28,6 +42,7 @@ class _Versioned(msgspec.Struct):
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._held: dict[Path, int] = {}
 
     @cached_property
     def meta(self) -> Meta:
@@ -68,10 +83,29 @@ class RunFolder:
         return self.path / f"events.{node}.jsonl"
 
     def events_paths(self) -> list[Path]:
-        return sorted(self.path.glob("events.*.jsonl"))
+        held = (path for path in self._held if path.name.startswith("events."))
+        return sorted({*self.path.glob("events.*.jsonl"), *held})
 
     def output_path(self, node: int = 0) -> Path:
         return self.path / (f"output.{node}.log" if node else "output.log")
+
+    def hold(self, node: int) -> None:
+        """Keeps a node's files open, so that its run can be followed to the end if the store is removed."""
+        for path in (self.events_path(node), self.output_path(node), self.heartbeat_path(node)):
+            self._held[path] = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)
+            weakref.finalize(self, os.close, self._held[path]).atexit = False
+
+    def tail(self, path: Path, offset: int = 0) -> StoredTail:
+        """A reader of its events or its output. It must not outlive this object."""
+        return StoredTail(path, offset, self._held.get(path))
+
+    def note_output_pipe(self, node: int, inode: int) -> None:
+        """Notes the pipe that is a live job's stdout, by which its processes are known."""
+        with suppress(OSError):
+            (self.path / f"pipe.{node}.{inode}").touch()
+
+    def has_output_pipe(self, inode: int) -> bool:
+        return any(self.path.glob(f"pipe.*.{inode}"))
 
     def write_meta(self, meta: Meta) -> None:
         self._replace(self.meta_path, meta)
@@ -98,7 +132,8 @@ class RunFolder:
         except (OSError, ValueError, msgspec.DecodeError):
             return None
         source = Provenance.of(self.meta)  # An older verdict has none.
-        return msgspec.structs.replace(verdict, name=self.meta.name, path=str(self.path), source=source)
+        verdict = msgspec.structs.replace(verdict, name=self.meta.name, path=str(self.path), source=source)
+        return verdict.without_secrets()
 
     def verdict_lacks(self, key: str) -> bool:
         """Whether the stored verdict was written before verdicts had this key."""
@@ -158,15 +193,39 @@ class RunFolder:
             (self.path / "problem").unlink(missing_ok=True)
             if words:
                 (self.path / "problem").symlink_to(words)
-        if words and not self.problem():  # A long target needs a block of its own, and a short one none.
+        # A long target needs a block of its own, and a short one none.
+        if words and not (self.path / "problem").is_symlink():
             with suppress(OSError):
                 (self.path / "problem").symlink_to(words.partition(". ")[0][:58] + ".")
 
     def problem(self) -> str | None:
-        try:
-            return os.readlink(self.path / "problem")
-        except OSError:
-            return None
+        """What is wrong with the run's files, and how to mend it."""
+        if self._held and not self.meta_path.exists():
+            return f"The run's folder, {self.path}, was removed meanwhile. So nothing of the run is kept."
+        sentences = []
+        with suppress(OSError):
+            sentences.append(os.readlink(self.path / "problem"))
+        return " ".join(sentences + self._about_the_overflows()) or None
+
+    def _about_the_overflows(self) -> list[str]:
+        commands, lost = {}, []
+        for link in sorted(self.path.glob(f"*{LINK_SUFFIX}")):
+            with suppress(OSError):
+                path = link.with_suffix("")
+                if (overflow := overflow_of(path)) is None or path.stat().st_size > overflow.start:
+                    continue  # It has been mended.
+                if overflow.path.exists():
+                    commands[path.name] = f"cat {shlex.quote(str(overflow.path))} >> {shlex.quote(str(path))}"
+                else:
+                    lost.append(path.name)
+        sentences = [f"The store had no room, and the end of {' and '.join(lost)} is lost."] if lost else []
+        if commands:
+            sentences.append(
+                f"The store had no room for the end of {' and '.join(commands)}, which is lost once the "
+                f"temporary folder is cleaned. To keep it, make room after the run and run: "
+                + " && ".join(commands.values())
+            )
+        return sentences
 
     def claim_notification(self, about: str) -> bool:
         """Whether this node is the first that would send it. If that cannot be told, twice beats never."""
@@ -200,8 +259,28 @@ class RunFolder:
         os.write(descriptor, os.uname().nodename.encode())
         return descriptor
 
+    def release(self, node: int, heartbeat: int) -> None:
+        """Ends a claim. The run is over for that node."""
+        with suppress(OSError):
+            for path in (*self.path.glob(f"pipe.{node}.*"), self.heartbeat_path(node)):
+                path.unlink(missing_ok=True)
+        os.close(heartbeat)
+
     def is_live(self, apart_from: int | None = None) -> bool:
-        return any(_beats(p) for p in self.path.glob("heartbeat.*") if p.suffix != f".{apart_from}")
+        held = {path: one for path, one in self._held.items() if path.name.startswith("heartbeat.")}
+        paths = [path for path in {*self.path.glob("heartbeat.*"), *held} if path.suffix != f".{apart_from}"]
+        return any(_beats(path) or (path in held and _is_locked(held[path])) for path in paths)
+
+    def own_files(self) -> list[Path]:
+        """All that gputui has written for this run, overflows too. meta.json comes last."""
+        paths = [
+            path for path in self.path.iterdir() if _OWN_FILE.fullmatch(path.name) and not _is_a_folder(path)
+        ]
+        overflows = [overflow_of(path) for path in paths]
+        if _is_a_folder(self.profiles):
+            paths += [path for path in self.profiles.iterdir() if _OWN_PROFILE.fullmatch(path.name)]
+        paths += [overflow.path for overflow in overflows if overflow and overflow.path.exists()]
+        return sorted(paths, key=lambda path: path == self.meta_path)
 
     def _replace(self, path: Path, value: object) -> None:
         draft = path.with_name(f".{path.name}.{os.getpid()}")
@@ -217,8 +296,17 @@ def _beats(heartbeat: Path) -> bool:
     with suppress(OSError), heartbeat.open("rb") as file:
         if file.read() != os.uname().nodename.encode():
             return time.time() - os.fstat(file.fileno()).st_mtime < HEARTBEAT_TIMEOUT_S
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
+        return _is_locked(file.fileno())
     return False
+
+
+def _is_locked(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _is_a_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()

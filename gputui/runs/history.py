@@ -1,7 +1,6 @@
 """The verdicts of stored runs. A finished run costs one small file, and no import of numpy."""
 
 import dataclasses
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -42,18 +41,25 @@ class RunList:
 
     def __init__(self) -> None:
         self.runs: list[tuple[RunFolder, Verdict]] = []
+        self.unreadable: list[store.UnreadableRun] = []
         self._finished: dict[str, tuple[RunFolder, Verdict]] = {}
         self._completed: set[str] = set()
         self._unfinished: dict[Path, tuple[Run, Verdict]] = {}
 
     def refresh(self) -> bool:
         """Reads the store again, and says whether anything changed."""
-        runs, before = [], self.runs
-        for name in store.names():
-            with suppress(UsageError):  # A damaged run does not hide the others.
-                folder = RunFolder(store.root() / name) if name not in self._finished else None
+        runs, before, unreadable_before = [], self.runs, [run.reason for run in self.unreadable]
+        self.unreadable = []
+        for name in sorted(store.names()):
+            folder = RunFolder(store.root() / name) if name not in self._finished else None
+            try:
                 runs.append((folder, self.verdict(folder)) if folder else self._finished[name])
+            except UsageError:  # A damaged run does not hide the others.
+                if unreadable := store.why_unreadable(RunFolder(store.root() / name)):
+                    self.unreadable.append(unreadable)
         self.runs = sorted(runs, key=lambda pair: -pair[1].created)
+        if unreadable_before != [run.reason for run in self.unreadable]:
+            return True
         return [id(verdict) for _, verdict in before] != [id(verdict) for _, verdict in self.runs]
 
     def recent_commands(self, most: int) -> list[RecentCommand]:

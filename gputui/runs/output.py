@@ -7,7 +7,8 @@ from collections import deque
 from pathlib import Path
 
 from gputui.plaintext import plain
-from gputui.runs.tail import Tail, end_of
+from gputui.runs.overflow import overflow_of
+from gputui.runs.tail import StoredTail
 
 MAX_LINES = 2_000
 _MAX_LINE_CHARS = 2_000
@@ -18,7 +19,7 @@ _PROMPT_QUIET_S = 1
 
 class Output:
     def __init__(self, path: Path) -> None:
-        self._tail = Tail(path)
+        self._tail = StoredTail(path)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._lines: deque[str] = deque(maxlen=MAX_LINES)
         self._unfinished = ""
@@ -46,11 +47,11 @@ class Output:
 
 def prompt_in(path: Path, answered_at: float) -> str | None:
     """The output's last line, if it reads like a question and nothing has been printed or typed since."""
-    line = end_of(path, 200).decode(errors="replace").rpartition("\n")[2]
+    line = StoredTail(path).last(200).decode(errors="replace").rpartition("\n")[2]
     if "\r" in line or not _PROMPT.search(plain(line)):
         return None
     try:
-        printed_at = path.stat().st_mtime
+        printed_at = (overflow.path if (overflow := overflow_of(path)) else path).stat().st_mtime
     except OSError:
         return None
     return plain(line).strip() if answered_at < printed_at < time.time() - _PROMPT_QUIET_S else None

@@ -8,20 +8,20 @@ from gputui.analysis.verdict import Verdict
 from gputui.data.run import RunData
 from gputui.runs import cache
 from gputui.runs.folder import RunFolder
-from gputui.runs.tail import Tail
+from gputui.runs.tail import StoredTail
 
 
 class Run(RunData):
     def __init__(self, folder: RunFolder) -> None:
         super().__init__(folder.meta, str(folder.path))
         self.folder = folder
-        self._tails: dict[Path, Tail] = {}
+        self._tails: dict[Path, StoredTail] = {}
         self._kept: list[events.Event] = []
         """The records that are not columns, for the cache."""
         if cached := cache.restore(folder.path, self):
             self._kept = cached.kept
             paths = {folder.path / name: offset for name, offset in cached.read_to.items()}
-            self._tails = {path: Tail(path, offset) for path, offset in paths.items()}
+            self._tails = {path: folder.tail(path, offset) for path, offset in paths.items()}
         cached_bytes = self._read_bytes
         self.refresh()
         if self._read_bytes - cached_bytes > cache.WORTH_IT_BYTES:
@@ -35,7 +35,7 @@ class Run(RunData):
         self.live = self.folder.is_live()
         self.write_problem = self.folder.problem()
         for path in self.folder.events_paths():
-            for line in self._tails.setdefault(path, Tail(path)).lines():
+            for line in self._tails.setdefault(path, self.folder.tail(path)).lines():
                 self._take(line)
         # Asked last: a request to stop comes before the exit that it causes.
         self.stop_requested = self.folder.stop_requested()

@@ -3,7 +3,9 @@
 import os
 import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -36,16 +38,15 @@ def create(
 
     Of several nodes that make the same run, the first wins and the others join it.
     """
-    if config.command:
-        params = {key: masked([f"--{key}", value])[1] for key, value in config.params.items()}
-        config = msgspec.structs.replace(config, command=masked(config.command), params=params)
+    if config.command:  # A workload reads its parameters from the stored ones.
+        config = config.without_secrets()
     if config.notify:
         config = msgspec.structs.replace(config, notify=program_only(config.notify))
     folder = RunFolder((within or root()) / (run_id or os.urandom(4).hex()))
     meta = Meta(
         format=FORMAT,
         id=folder.path.name,
-        name=name or config.title,
+        name=masked(name or config.title),
         created=time.time(),
         gputui=__version__,
         cwd=cwd or os.getcwd(),
@@ -82,16 +83,42 @@ def names() -> list[str]:
         return []
 
 
-def scan() -> tuple[list[RunFolder], list[str]]:
-    """The runs that can be read, newest first, and what is wrong with each of the others."""
-    dated, problems = [], []
-    for path in root().glob("*/meta.json"):
-        folder = RunFolder(path.parent)
-        try:
-            dated.append((folder.meta.created, folder))
-        except UsageError as error:
-            problems.append(str(error))
-    return [folder for _, folder in sorted(dated, key=lambda pair: -pair[0])], problems
+class UnreadableRun(NamedTuple):
+    folder: RunFolder
+    reason: str
+
+    @property
+    def brief_reason(self) -> str:
+        """Without the folder's path, for a row that has its name."""
+        return self.reason.replace(f"{self.folder.path}/", "").replace(str(self.folder.path), "It")
+
+
+def scan() -> tuple[list[RunFolder], list[UnreadableRun]]:
+    """The runs that can be read, newest first, and the others."""
+    readable, others = [], []
+    for name in sorted(names()):
+        folder = RunFolder(root() / name)
+        if unreadable := why_unreadable(folder):
+            others.append(unreadable)
+        elif folder.meta_path.exists():
+            readable.append(folder)
+    return sorted(readable, key=lambda folder: -folder.meta.created), others
+
+
+def why_unreadable(folder: RunFolder) -> UnreadableRun | None:
+    """None also for what is no run at all, or is only just being made."""
+    try:
+        _ = folder.meta
+    except UsageError as error:
+        return UnreadableRun(folder, str(error)) if _has_been_a_run(folder) else None
+    return None
+
+
+def _has_been_a_run(folder: RunFolder) -> bool:
+    try:
+        return any(not path.name.startswith(".") for path in folder.own_files())
+    except OSError as error:
+        return isinstance(error, PermissionError)
 
 
 def find(reference: str) -> RunFolder:
@@ -103,7 +130,11 @@ def matching(reference: str) -> list[RunFolder]:
     """Every run that a reference can mean, newest first. Only a name can mean several."""
     if not reference:
         raise UsageError("The name of the run is empty.")
-    if "/" not in reference and (root() / reference / "meta.json").exists():
+    if (
+        "/" not in reference
+        and reference not in (".", "..")
+        and _has_been_a_run(RunFolder(root() / reference))
+    ):
         return [RunFolder(root() / reference)]
     runs, _ = scan()
     if named := runs[:1] if reference == "last" else [run for run in runs if run.meta.name == reference]:
@@ -130,7 +161,7 @@ def previous(meta: Meta) -> RunFolder | None:
 
 def rename(folder: RunFolder, name: str) -> None:
     try:
-        folder.write_meta(msgspec.structs.replace(folder.meta, name=name))
+        folder.write_meta(msgspec.structs.replace(folder.meta, name=masked(name)))
         if verdict := folder.stored_verdict():
             folder.write_verdict(verdict)
     except OSError as error:
@@ -141,16 +172,29 @@ def check_removable(folder: RunFolder) -> None:
     if folder.is_live():
         raise UsageError(f"Run {folder.path.name} is still going. Stop it first with `gputui stop`.")
     # Inside the store even a damaged run may go. Outside it, the folder must prove to be a run.
-    if folder.path.parent.resolve() != root().resolve() or not folder.meta_path.exists():
+    if folder.path.parent.resolve() != root().resolve() or not _has_been_a_run(folder):
         _ = folder.meta
 
 
-def remove(folder: RunFolder) -> None:
+def remove(folder: RunFolder) -> list[str]:
+    """Removes gputui's files, and the folder if they were all. Returns the names of what is left in it."""
     check_removable(folder)
     try:
         if folder.path.is_symlink():
             folder.path.unlink()
-        else:
-            shutil.rmtree(folder.path)
+            return []
+        for path in folder.own_files():
+            path.unlink(missing_ok=True)
+        with suppress(OSError):
+            folder.profiles.rmdir()
+        left = sorted(os.listdir(folder.path))
+        if not left:
+            folder.path.rmdir()
     except OSError as error:
         raise UsageError(f"Cannot remove {folder.path}: {error.strerror}.") from None
+    return left
+
+
+def about_what_is_left(folder: RunFolder, left: list[str]) -> str:
+    more = f" and {len(left) - 3:,} more" if len(left) > 3 else ""
+    return f"{folder.path} stays, with what is not gputui's: {', '.join(left[:3])}{more}."

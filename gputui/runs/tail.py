@@ -1,16 +1,19 @@
 """Reading a file that is still growing."""
 
+import os
 from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
+
+from gputui.runs.overflow import overflow_of
 
 _CHUNK_BYTES = 1 << 20
 
 
 def end_of(path: Path, size_bytes: int) -> bytes:
     """A file's last bytes, or none if it cannot be read."""
-    tail = Tail(path)
-    tail.skip_to_last(size_bytes)
-    return b"".join(tail.chunks())
+    return Tail(path).last(size_bytes)
 
 
 class Tail:
@@ -49,10 +52,57 @@ class Tail:
 
     def skip_to_last(self, size_bytes: int) -> bool:
         """Jumps ahead if more than this is unread, and says whether it did."""
-        try:
-            start = self.path.stat().st_size - size_bytes
-        except OSError:
-            return False
+        start = self._size() - size_bytes
         skipped = start > self.offset
         self.offset = max(self.offset, start)
         return skipped
+
+    def last(self, size_bytes: int) -> bytes:
+        self.skip_to_last(size_bytes)
+        return b"".join(self.chunks())
+
+    def _size(self) -> int:
+        try:
+            return self.path.stat().st_size
+        except OSError:
+            return 0
+
+
+class _Part(NamedTuple):
+    descriptor: int
+    start: int
+    end: int
+
+
+class StoredTail(Tail):
+    """For a run's events or its output, which only grow, but may go on in an overflow."""
+
+    def __init__(self, path: Path, offset: int = 0, held: int | None = None) -> None:
+        """`held` is a descriptor of the file, through which it is read even after it has been removed."""
+        super().__init__(path, offset)
+        self._held = held
+
+    def chunks(self) -> Iterator[bytes]:
+        with suppress(OSError), ExitStack() as stack:
+            for descriptor, start, end in self._parts(stack):
+                while start <= self.offset < end:
+                    chunk = os.pread(descriptor, min(_CHUNK_BYTES, end - self.offset), self.offset - start)
+                    if not chunk:
+                        break
+                    self.offset += len(chunk)
+                    yield chunk
+
+    def _size(self) -> int:
+        with ExitStack() as stack:
+            return max((part.end for part in self._parts(stack)), default=0)
+
+    def _parts(self, stack: ExitStack) -> list[_Part]:
+        """The overflow is opened first: if it is gone by then, the file has all of it."""
+        parts: list[_Part] = []
+        for path, start in filter(None, [overflow_of(self.path), (self.path, 0)]):
+            with suppress(OSError):
+                descriptor = self._held if path == self.path else None
+                if descriptor is None:
+                    descriptor = stack.enter_context(path.open("rb", buffering=0)).fileno()
+                parts.insert(0, _Part(descriptor, start, start + os.fstat(descriptor).st_size))
+        return parts

@@ -1,6 +1,7 @@
 """Which live run, if any, a process on a GPU belongs to."""
 
 import os
+import stat
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -17,8 +18,7 @@ def run_of(owner: Owner, runs: Iterable[tuple[RunFolder, Verdict]]) -> RunFolder
                 return folder
             continue
         with suppress(OSError):
-            if any(
-                os.path.samefile(f"/proc/{owner.pid}/fd/{stream}", folder.output_path()) for stream in (1, 2)
-            ):
+            streams = (os.stat(f"/proc/{owner.pid}/fd/{stream}") for stream in (1, 2))
+            if any(stat.S_ISFIFO(one.st_mode) and folder.has_output_pipe(one.st_ino) for one in streams):
                 return folder
     return None

@@ -5,10 +5,13 @@ from typing import Literal
 
 from msgspec import Struct
 
+from gputui.analysis.tuning.measurement import with_the_guards_part
 from gputui.analysis.verdict import Verdict
 from gputui.config.presets import Preset
 from gputui.config.resolve import editable, resolve
 from gputui.events import FORMAT
+from gputui.protocol.trials import Orders
+from gputui.recorder import guarded
 from gputui.trials.runner import Plan, Trial, Trials
 
 NO_BOUND = 2**30
@@ -65,15 +68,18 @@ class Fit(Trials):
         device: str,
         bounds: tuple[int, int],
         headroom: float,
+        may_go_unconfined: bool = False,
     ) -> None:
+        """Raises UsageError if a command's trials could change the user's files."""
         self.result = FitResult(key=key)
         self._preset, self._device, self._bounds, self._headroom = preset, device, bounds, headroom
         self._changes = {key: value for key, value in _UNCHECKED.items() if key in editable(preset)} | dict(
             changes
         )
-        self._steps = (
-            resolve(preset, {"steps": str(TRIAL_STEPS), **changes, key: str(bounds[0])}, device).steps or 1
-        )
+        first = resolve(preset, {"steps": str(TRIAL_STEPS), **changes, key: str(bounds[0])}, device)
+        self._steps, self._orders = first.steps or 1, None
+        if not first.traits.has_worker:
+            self._orders = Orders(is_confined=guarded.can_confine(may_go_without=may_go_unconfined))
         super().__init__()
 
     def plan(self) -> Plan:
@@ -108,9 +114,8 @@ class Fit(Trials):
         config = resolve(
             self._preset, self._changes | {result.key: str(value), "steps": str(steps)}, self._device
         )
-        is_command = not config.traits.has_worker
         verdict = yield Trial(
-            f"{result.key}={value}", config, stop_after=steps if is_command else None, guarded=is_command
+            f"{result.key}={value}", config, stop_after=steps if self._orders else None, orders=self._orders
         )
         cause = verdict.cause.kind if verdict.cause else None
         died = cause is not None or verdict.status == "interrupted"
@@ -123,7 +128,10 @@ class Fit(Trials):
         )
         result.trials.append(Attempt(value, verdict.id, outcome, *speed, m.peak_mem_gb, confirming))
         if outcome == "failed":
-            raise _OtherFailure(f"{result.key}={value}: {verdict.headline}")
+            assert self.latest
+            raise _OtherFailure(
+                with_the_guards_part(f"{result.key}={value}: {verdict.headline}", self.latest)
+            )
         if verdict.environment.device_kind == "cpu" and self._bounds[1] == NO_BOUND:
             raise _OtherFailure(NEEDS_A_BOUND)
         result.smallest_oom = min((t.value for t in result.trials if t.outcome == "oom"), default=None)

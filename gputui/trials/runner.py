@@ -27,8 +27,8 @@ class Trial:
     """The steps after which to kill a command that would not end by itself."""
     variables: dict[str, str] | None = None
     """The stored variables of the run that it repeats."""
-    guarded: bool = False
-    """Whether what a command writes is kept from the user's files, and thrown away."""
+    orders: Orders | None = None
+    """For a command whose writes are to be kept from the user's files, and thrown away."""
 
 
 Plan = Generator[Trial, Verdict, None]
@@ -49,6 +49,8 @@ class Trials:
         self.id = os.urandom(4).hex()
         self.finished: list[Verdict] = []
         self.current: Run | None = None
+        self.latest: Run | None = None
+        """The trial that has ended last."""
         self.stopped = False
         self.done = False
         self.on_done: Callable[[], None] = lambda: None
@@ -97,7 +99,7 @@ class Trials:
                     # A script that could save would write a trial's weights over its real checkpoint.
                     run.folder.request_stop(0 if self._cut_short else self.grace_s)
                 return
-            verdict, self.current = run.verdict(), None
+            verdict, self.latest, self.current = run.verdict(), run, None
             # Stopped by hand, here or with `gputui stop`: half a trial is no measurement.
             if verdict.status == "stopped" and not self._cut_short:
                 self.stopped = True
@@ -112,7 +114,7 @@ class Trials:
                 sweep=self.id,
                 variables=trial.variables,
                 notify_of_end="never",
-                trial=Orders() if trial.guarded else None,
+                trial=trial.orders,
             )
             if warm.can_serve(trial.config):
                 warm.WARM_WORKER.start()

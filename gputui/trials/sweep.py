@@ -13,7 +13,7 @@ from gputui.config.presets import Preset
 from gputui.config.resolve import resolve
 from gputui.config.run_config import Config
 from gputui.config.schema import Profiling
-from gputui.config.secrets import masked_text
+from gputui.config.secrets import masked
 from gputui.config.values import spell
 from gputui.data.meta import Meta
 from gputui.errors import UsageError
@@ -60,7 +60,7 @@ def variants(
         chosen = dict(zip(vary, values, strict=True))
         config = resolve(preset, {**changes, **chosen}, device)
         words = [config.title] if len(presets) > 1 or not vary else []
-        words += [masked_text(f"{key}={value}") for key, value in chosen.items()]
+        words += [masked(f"{key}={value}") for key, value in chosen.items()]
         trials.append(Trial(" ".join(words), config))
     return distinct(trials)
 

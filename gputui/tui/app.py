@@ -108,26 +108,29 @@ class GpuTui(App[None]):
     def tune(self, meta: Meta) -> None:
         """Asks, and then tunes the command of a stored run."""
         from gputui.protocol.speedups import DEFAULT_BUDGET_MINUTES
+        from gputui.recorder import guarded
         from gputui.report.views import again
         from gputui.trials.tune.tuner import Tuner
         from gputui.tui.screens.tune import TuneScreen
 
         try:
             launch.check_repeatable(meta.config)
-            tuner = Tuner(meta.config, launch.Placement(meta.name, cwd=meta.cwd, variables=meta.variables))
+            guarded.can_confine(may_go_without=False)
         except UsageError as error:
             self.complain(error)
             return
         question = (
             f"Tune {meta.name}? That starts it many times, for {DEFAULT_BUDGET_MINUTES} minutes at most. "
-            "What the trials write from Python is thrown away."
+            "What the trials write is thrown away."
         )
 
         def answered(answer: str | None) -> None:
             if answer:
-                self.push_screen(TuneScreen(tuner))
+                place = launch.Placement(meta.name, cwd=meta.cwd, variables=meta.variables)
+                self.push_screen(TuneScreen(Tuner(meta.config, place, lowers_precision=answer == "l")))
 
-        self.push_screen(Choice(question, {"y": "tune it"}, partial(again.commands, [meta])), answered)
+        answers = {"y": "tune it", "l": "also try tf32 and bf16, which lower the precision"}
+        self.push_screen(Choice(question, answers, partial(again.commands, [meta])), answered)
 
     def _ask_to_start(
         self, question: str, metas: Sequence[Meta], start: Callable[[], object], *, always_ask: bool = False

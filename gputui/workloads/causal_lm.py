@@ -11,8 +11,8 @@ import torch._dynamo  # Now, as in torch 2.6 importing it under the meta device 
 import transformers
 from torch import Tensor
 
-from gputui.hardware import host
 from gputui.probe import failure
+from gputui.protocol import resources
 from gputui.protocol.facts import Facts
 from gputui.protocol.notices import Topic
 from gputui.protocol.stages import StageName
@@ -92,7 +92,7 @@ def _check_room(config: Any, needs: Needs, context: Context) -> None:
         outline = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     size_gb = sum(weight.numel() for weight in outline.parameters()) * DTYPES[needs.dtype].itemsize / 1e9
     on_gpu = context.device.type == "cuda"
-    room_gb = (_free_bytes(context.device) if on_gpu else host.ram_bytes()) / 1e9
+    room_gb = (_free_bytes(context.device) if on_gpu else resources.ram_bytes()) / 1e9
     if size_gb > room_gb:
         room = f"the card has {room_gb:.1f} GB free" if on_gpu else f"the machine has {room_gb:.1f} GB of RAM"
         raise CannotRun(
@@ -104,7 +104,7 @@ def _free_bytes(device: torch.device) -> int:
     free_bytes = torch.cuda.mem_get_info(device)[0]
     if getattr(torch.cuda.get_device_properties(device), "is_integrated", False):
         # A GB10 or a Jetson shares the host's RAM, and CUDA counts the page cache as taken.
-        return max(free_bytes, host.available_bytes())
+        return max(free_bytes, resources.spare_ram_bytes())
     return free_bytes
 
 

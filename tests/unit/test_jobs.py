@@ -10,8 +10,9 @@ import pytest
 
 from gputui.config import typed
 from gputui.errors import UsageError
-from gputui.hardware import host, jobs
+from gputui.hardware import jobs
 from gputui.hardware.gpus import GpuProcess
+from gputui.protocol import resources
 from gputui.recorder.usage import Usage
 from support.processes import wait_for
 
@@ -73,7 +74,7 @@ def test_a_schedulers_job_that_is_nearly_full_has_no_ram_to_spare(tmp_path):
         (tmp_path / folder / "memory.current").write_text("31700")
         (tmp_path / folder / "memory.stat").write_text("anon 31500\ninactive_file 200\n")
     (tmp_path / "own").write_text("0::/job/step\n")
-    assert host.spare_bytes(tmp_path, tmp_path / "own") == 500
+    assert resources.spare_ram_bytes(tmp_path, tmp_path / "own") == 500
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def test_no_code_asks_which_kind_of_run_it_has():
 
 
 def test_each_variable_is_spelt_in_one_place():
-    places = ["gputui/__init__.py", "gputui/probe/boot.py", "gputui/protocol/variables.py"]
+    places = ["gputui/__init__.py", "gputui/probe/startup/sitecustomize.py", "gputui/protocol/variables.py"]
     assert files_with(r'"GPUTUI_[A-Z]+"') == places
     assert re.findall(r'"(GPUTUI_[A-Z]+)"', SOURCES[places[1]]) == [variables.TRIAL]
 

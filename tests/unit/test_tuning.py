@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 from gputui.analysis.tuning import agreement, same_data, steady
-from gputui.errors import UsageError
 from gputui.protocol.trials import LoaderReport, Pace, TrialReport
-from gputui.trials.tune.guardable import check_guardable
 from support.simulation import (
     rough_losses,
     smooth_losses,
@@ -136,23 +134,3 @@ def test_compiling_again_counts_as_start_up():
 def test_batches_that_were_made_during_the_wait_are_no_gain():
     ready = [(step, max(50 - step // 2, 0)) for step in range(100)]
     assert times([10] * 100, [loader([0], workers=1, ready=ready)]).step_ms == pytest.approx(20, rel=0.05)
-
-
-@pytest.mark.parametrize(
-    "command", ["python -I a.py", "/bin/python3.11 -u -sE a.py", "env PYTHONPATH=. python a.py"]
-)
-def test_a_command_that_shuts_the_guard_out_is_refused(command):
-    with pytest.raises(UsageError, match="cannot be kept from your files"):
-        check_guardable(command.split())
-    check_guardable(["sh", "-c", "PYTHONPATH=.:$PYTHONPATH python a.py -I"])
-    check_guardable(["python", "-u", "a.py", "-E"])
-
-
-def test_so_is_a_shell_script_that_replaces_the_path(tmp_path):
-    (tmp_path / "run.sh").write_text(
-        "# PYTHONPATH=old\nexport PYTHONPATH=$(pwd):${PYTHONPATH}\npython a.py\n"
-    )
-    check_guardable(["bash", "run.sh"])
-    (tmp_path / "run.sh").write_text("export PYTHONPATH=$(pwd)\npython a.py\n")
-    with pytest.raises(UsageError, match=r"run\.sh replaces PYTHONPATH"):
-        check_guardable(["bash", "run.sh"])

@@ -5,6 +5,7 @@ import numpy as np
 from gputui import events
 from gputui.analysis import nans
 from gputui.analysis.checks.base import judged, not_yet, skip
+from gputui.analysis.checks.dead_gradients import dead_gradients
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Check
 from gputui.data.run import RunData
@@ -49,6 +50,7 @@ def learning(run: RunData, metrics: Metrics) -> Check | None:
         _only_decay,
         _printed_standstill,
         _printed_collapse,
+        dead_gradients,
     ):
         if problem := find(run):
             return judged("learning", False, problem)

@@ -3,11 +3,11 @@
 import math
 
 from gputui.analysis.checks.base import ON_CPU, judged, not_yet, ran_all_steps, skip
+from gputui.analysis.metrics.loss import of_the_lead
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Check
 from gputui.data.parts import Rank
 from gputui.data.run import RunData
-from gputui.protocol.series import StepSeries
 from gputui.units import number
 
 CPU_TOLERANCES = {"bf16": (5e-2, 2e-3), "autocast": (5e-3, 1e-3), "fp32": (1e-3, 1e-5)}
@@ -52,7 +52,7 @@ def loss(run: RunData, metrics: Metrics) -> Check | None:
 
 def loss_target(run: RunData) -> float | None:
     """What the loss must end below: the stricter of the two limits."""
-    checks, initial = run.config.checks, run.lead.series[StepSeries.LOSS].first
+    checks, initial = run.config.checks, of_the_lead(run).first
     targets = [] if checks.max_final_loss is None else [checks.max_final_loss]
     if checks.max_loss_ratio is not None and initial is not None and 0 < initial < math.inf:
         targets.append(checks.max_loss_ratio * initial)

@@ -4,6 +4,7 @@ import numpy as np
 
 from gputui.analysis.findings.episodes import plays_episodes
 from gputui.analysis.metrics.table import Metrics
+from gputui.analysis.metrics.turns import regular_loss
 from gputui.analysis.verdict import Finding
 from gputui.data.parts import Rank
 from gputui.data.run import RunData
@@ -20,11 +21,11 @@ _LEAST_LOSSES = 8
 
 
 def loss_spike(run: RunData, metrics: Metrics) -> Finding | None:
-    loss = run.lead.series[StepSeries.LOSS]
+    loss = regular_loss(run, run.lead_number)
     if len(loss) < _LEAST_LOSSES or loss.first_non_finite():
         return None
     with np.errstate(all="ignore"):
-        what = _divergence(run.lead) or _largest_spike(run.lead)
+        what = _divergence(run.lead, loss) or _largest_spike(run.lead, loss)
     # A policy's loss is a sum over an episode, and grows as the agent gets better.
     if what is None or plays_episodes(run):
         return None
@@ -34,8 +35,7 @@ def loss_spike(run: RunData, metrics: Metrics) -> Finding | None:
     )
 
 
-def _divergence(rank: Rank) -> str | None:
-    loss = rank.series[StepSeries.LOSS]
+def _divergence(rank: Rank, loss: Series) -> str | None:
     early, late = float(np.abs(loss.y[:20]).max()), float(loss.y[-5:].min())
     if len(loss) < 30 or not 0 < 100 * early < late or _is_a_range_test(rank, rank.steps):
         return None
@@ -43,8 +43,7 @@ def _divergence(rank: Rank) -> str | None:
     return f"The loss diverged after step {steps[values <= early][-1]:,.0f}, and is now {number(loss.last)}."
 
 
-def _largest_spike(rank: Rank) -> str | None:
-    loss = rank.series[StepSeries.LOSS]
+def _largest_spike(rank: Rank, loss: Series) -> str | None:
     steps, values = loss.outline()
     candidates = steps[np.argsort(-np.diff(values))[:_CANDIDATES] + 1]
     unplanned = [

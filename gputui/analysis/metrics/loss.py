@@ -6,17 +6,19 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from gputui.analysis.metrics import scripts_loss, turns
+from gputui.analysis.metrics.scripts_loss import OwnLoss
 from gputui.data.run import RunData
 from gputui.data.series import Floats, Series
-from gputui.protocol.series import StepSeries
 
+BACKPROPAGATED = "backpropagated_loss"
 _MOST_AT_THE_START = 20
 _MOST_AT_THE_END = 50
 
 
 class _Mean(NamedTuple):
-    made_from: tuple[int, ...]
-    """The steps before a resume, and the ranks."""
+    made_from: tuple[object, ...]
+    """The steps before a resume, and the ranks' curves."""
     series: Series
 
 
@@ -24,12 +26,39 @@ _means: WeakKeyDictionary[RunData, _Mean] = WeakKeyDictionary()
 
 
 def curve(run: RunData) -> Series:
-    """The mean over the ranks. Those that share their samples have equal losses, or none."""
-    losses = {number: rank.series[StepSeries.LOSS] for number, rank in sorted(run.ranks.items())}
+    """The loss that is shown."""
+    own = shown_instead(run)
+    return own.series if own else _mean_over_the_ranks(run)
+
+
+def of_the_lead(run: RunData) -> Series:
+    """The same, of the first rank alone."""
+    own = shown_instead(run)
+    return own.series if own else turns.regular_loss(run, run.lead_number)
+
+
+def shown_instead(run: RunData) -> OwnLoss | None:
+    """The loss that the script reports, if that lastingly differs from what it backpropagates."""
+    seen = [turns.regular_loss(run, run.lead_number), _mean_over_the_ranks(run)]
+    return scripts_loss.that_disagrees(run, seen[:1] if seen[0] is seen[1] else seen)
+
+
+def notice(run: RunData) -> str | None:
+    if shown_instead(run) is None:
+        return None
+    return (
+        "The loss that the script reports differs from what it backpropagates. "
+        f"The script's own is shown and checked, and the other is in the exports as {BACKPROPAGATED}."
+    )
+
+
+def _mean_over_the_ranks(run: RunData) -> Series:
+    """Those that share their samples have equal losses, or none."""
+    losses = {number: turns.regular_loss(run, number) for number in sorted(run.ranks)}
     losses = {number: series for number, series in losses.items() if len(series)}
     if len(losses) < 2:
-        return run.lead.series[StepSeries.LOSS]
-    made_from = (run.steps_before, *losses)
+        return turns.regular_loss(run, run.lead_number)
+    made_from = (run.steps_before, *losses.values())
     if run not in _means or _means[run].made_from != made_from:
         _means[run] = _Mean(made_from, Series())
     ends = [series.span[1] for series in losses.values()]
@@ -53,7 +82,7 @@ def _window(run: RunData, count: int) -> int:
     """A preset's ends are what its check compares, and a log's lines are often means already."""
     if run.traits.has_worker:
         return 1
-    return min(max(count // (50 if run.from_log else 10), 1), _MOST_AT_THE_END)
+    return min(max(count // (50 if run.from_log or shown_instead(run) else 10), 1), _MOST_AT_THE_END)
 
 
 def _mean_of(values: Floats) -> float | None:

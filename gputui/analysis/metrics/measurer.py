@@ -40,14 +40,15 @@ class Measurer:
 
     # Of any series
 
-    def first(self, name: StepSeries) -> float | None:
-        return self.lead.series[name].first
-
     def last(self, name: StepSeries) -> float | None:
         return self.lead.series[name].last
 
-    def decrease_pct(self, name: StepSeries) -> float | None:
-        return loss.decrease_pct(self.first(name), self.last(name))
+    @cached_property
+    def losses(self) -> Series:
+        return loss.of_the_lead(self._run)
+
+    def loss_decrease_pct(self) -> float | None:
+        return loss.decrease_pct(self.losses.first, self.losses.last)
 
     def timed_median(self, name: StepSeries) -> float | None:
         """The median over the steps that count for the statistics."""

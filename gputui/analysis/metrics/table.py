@@ -180,17 +180,17 @@ class Metrics:
     )
 
     # Learning
-    initial_loss: float | None = metric("", "", lambda run: run.first(StepSeries.LOSS))
+    initial_loss: float | None = metric("", "", lambda run: run.losses.first)
     final_loss: float | None = metric(
         "loss",
         "",
-        lambda run: run.last(StepSeries.LOSS),
+        lambda run: run.losses.last,
         text=lambda m: " to ".join(map(number, m.loss_ends)),
         column=Column(""),
     )
     early_loss: float | None = metric("", "", lambda run: run.early_loss())
     late_loss: float | None = metric("", "", lambda run: run.late_loss(), column=Column("loss", place=60))
-    loss_decrease_pct: float | None = metric("", "%", lambda run: run.decrease_pct(StepSeries.LOSS))
+    loss_decrease_pct: float | None = metric("", "%", lambda run: run.loss_decrease_pct())
     logged: dict[str, Summary] = metric("", "", lambda run: run.logged, default=dict)
     all_grads_finite: bool | None = metric("", "", lambda run: run.always_true(StepSeries.FINITE_GRADS))
     weights_changed_pct: float | None = metric("", "%", lambda run: run.facts.weights_changed_pct)

@@ -8,6 +8,7 @@ from gputui.analysis.tuning import steady
 from gputui.analysis.verdict import Verdict
 from gputui.data.run import RunData
 from gputui.data.series import Floats
+from gputui.protocol.notices import Topic
 from gputui.protocol.series import StepSeries
 from gputui.protocol.speedups import SpeedUp
 from gputui.protocol.trials import WARM_STEPS, LoaderReport, Pace, TrialReport
@@ -57,6 +58,11 @@ def losses_of(run: RunData) -> Floats:
     return run.lead.series[StepSeries.LOSS].y.copy()
 
 
+def with_the_guards_part(failure: str, run: RunData) -> str:
+    """Adds which write of a trial is the likely reason for its failure, and what to run instead."""
+    return " ".join([failure, *(notice.text for notice in run.notices if notice.topic == Topic.GUARD)])
+
+
 def _data_share(run: RunData) -> float:
     """The share of a trial's own steps that waits for data. Only some steps have their phases timed."""
     series = run.lead.series
@@ -78,10 +84,12 @@ def measured(
     losses = losses_of(run)
     died = verdict.cause is not None and verdict.cause.kind != "nan"
     if died or verdict.status == "interrupted" or verdict.command_exit_code:
-        return Measurement(changes=changes, failure=verdict.headline, losses=losses)
+        return Measurement(
+            changes=changes, failure=with_the_guards_part(verdict.headline, run), losses=losses
+        )
     if report is None or run.from_log is not False or not len(losses):
         hint = "" if len(losses) else " If it resumes from a finished checkpoint, move that away first."
-        return Measurement(changes=changes, failure=NEEDS_TORCH + hint)
+        return Measurement(changes=changes, failure=with_the_guards_part(NEEDS_TORCH + hint, run))
     times = steady.times(run.lead.series[StepSeries.STEP_MS].y, report, pace)
     if times is None:
         words = f"It ended after {plural(run.steps_made, 'step')}, which is too few to time."

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from gputui.protocol.speedups import CHANGED_WHILE_READ
+from gputui.protocol.speedups import CHANGED_WHILE_READ, COUNTS_ITS_READS
 from gputui.protocol.trials import LoaderReport
 
 _Loaders = Sequence[LoaderReport]
@@ -22,6 +22,8 @@ def difference(baselines: Sequence[_Loaders], trial: _Loaders) -> str | None:
 
 def _stale_copies(ours: _Loaders, loader: LoaderReport) -> str | None:
     """If the script has workers of its own, it has chosen that."""
+    if loader.counts_its_reads:
+        return COUNTS_ITS_READS
     return CHANGED_WHILE_READ if loader.changed_while_read and not ours[0].workers else None
 
 

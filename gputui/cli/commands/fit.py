@@ -19,6 +19,7 @@ from gputui.errors import UsageError
     "--max", "most", type=click.IntRange(1, 10**9), metavar="N", help="An upper bound. A CPU needs one."
 )
 @click.option("--headroom", type=click.IntRange(0, 90), default=10, metavar="PCT", help="To leave spare; 10.")
+@options.unconfined_option
 @options.preset_options
 @options.headless_option
 @options.json_option
@@ -28,6 +29,7 @@ def fit(
     key: str,
     most: int | None,
     headroom: float,
+    unconfined: bool,
     assignments: tuple[str, ...],
     device: str,
     headless: bool,
@@ -59,7 +61,9 @@ def fit(
     if on_cpu and most is None:
         raise UsageError(NEEDS_A_BOUND)
     most = most or NO_BOUND
-    search = Fit(preset, key, changes, device, (min(max(int(start), 1), most), most), headroom / 100)
+    search = Fit(
+        preset, key, changes, device, (min(max(int(start), 1), most), most), headroom / 100, unconfined
+    )
     trials.watch(search, headless=headless, as_json=as_json)
     if as_json:
         options.print_json(search.result)

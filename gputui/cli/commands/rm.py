@@ -21,5 +21,7 @@ def rm(references: tuple[str, ...]) -> None:
         store.check_removable(folder)
         folders[folder.path] = folder
     for folder in folders.values():
-        store.remove(folder)
-        click.echo(f"Removed {folder.path.name}.")
+        left = store.remove(folder)
+        click.echo(
+            f"Removed {folder.path.name}." + (f" {store.about_what_is_left(folder, left)}" if left else "")
+        )

@@ -30,15 +30,16 @@ def runs(
 
     from gputui.analysis import goals, ranking
     from gputui.cli.outlet import warn
+    from gputui.report.text.lines import wrap
     from gputui.report.text.terminal import Terminal
     from gputui.report.views import listings
     from gputui.runs import store
     from gputui.runs.history import verdict_in, with_logged
 
     goal, wanted = None if by is None else goals.parse(by), " ".join([*words, *filters])
-    folders, problems = store.scan()
-    for problem in problems:
-        click.echo(f"gputui: {problem}", err=True)
+    folders, unreadable = store.scan()
+    for run in () if sys.stdout.isatty() and not as_json else unreadable:
+        click.echo(f"gputui: {run.reason}", err=True)  # Whoever filters the list would miss its row.
     found = ((folder, v) for folder in folders if listings.matches(v := verdict_in(folder), wanted))
     if goal and (verdicts := [with_logged(folder, verdict) for folder, verdict in found]):
         goal = goals.resolve(goal, verdicts)
@@ -46,11 +47,19 @@ def runs(
         warn(filter(None, [ranking.direction_hint(goal)]))
     else:
         verdicts = [verdict for _, verdict in islice(found, limit)]
+    room = None if limit is None else limit - len(verdicts)
+    unreadable = listings.unreadable_runs(unreadable, wanted)[:room]
     if as_json:
-        options.print_json(_with_values(verdicts, goal) if goal else verdicts)
-    elif verdicts:
+        others = [
+            {"id": run.folder.path.name, "name": run.folder.path.name, "path": str(run.folder.path)}
+            | {"status": listings.UNREADABLE, "passed": False, "headline": run.reason}
+            for run in unreadable
+        ]
+        options.print_json([*(_with_values(verdicts, goal) if goal else verdicts), *others])
+    elif verdicts or unreadable:
         terminal = Terminal(sys.stdout)
-        terminal.print(listings.runs(verdicts, terminal.width, by=goal))
+        rows = [line for run in unreadable for line in wrap(listings.unreadable_row(run), terminal.width)]
+        terminal.print([*(listings.runs(verdicts, terminal.width, by=goal) if verdicts else []), *rows])
     elif folders:
         click.echo(f"No run matches {wanted!r}.", err=True)
     else:

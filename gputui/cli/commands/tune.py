@@ -10,7 +10,7 @@ import click
 
 from gputui.cli import completers, options
 from gputui.errors import UsageError
-from gputui.protocol.speedups import DEFAULT_BUDGET_MINUTES, SpeedUp
+from gputui.protocol.speedups import DEFAULT_BUDGET_MINUTES
 
 if TYPE_CHECKING:
     from gputui.trials.tune.tuner import Tuner
@@ -28,17 +28,32 @@ _POLL_S = 0.05
     help=f"The most that it may take; {DEFAULT_BUDGET_MINUTES}.",
 )
 @click.option("--only", metavar="A,B", shell_complete=completers.speedups, help="Try only these speed-ups.")
+@click.option("--lower-precision", is_flag=True, help="Also try tf32 and bf16, which change the maths.")
+@options.unconfined_option
 @options.headless_option
 @options.json_option
-def tune(command: tuple[str, ...], budget: float, only: str | None, headless: bool, as_json: bool) -> int:
+def tune(
+    command: tuple[str, ...],
+    budget: float,
+    only: str | None,
+    lower_precision: bool,
+    unconfined: bool,
+    headless: bool,
+    as_json: bool,
+) -> int:
     """Find what makes a training command faster, with no change to it, and prove it."""
     from gputui.config import presets, resolve, speedups
     from gputui.trials.tune.tuner import Tuner
 
     if not 0 < budget < math.inf:
         raise UsageError(f"--budget takes a number of minutes above 0, not {budget:g}.")
-    allowed = list(SpeedUp) if only is None else speedups.parse(only, "--only")
-    tuner = Tuner(resolve.resolve(presets.of_command(command)), budget_s=60 * budget, allowed=allowed)
+    tuner = Tuner(
+        resolve.resolve(presets.of_command(command)),
+        budget_s=60 * budget,
+        only=None if only is None else speedups.parse(only, "--only"),
+        lowers_precision=lower_precision,
+        may_go_unconfined=unconfined,
+    )
     if options.wants_app(headless, as_json):
         from gputui.cli.app import open_app
         from gputui.tui.screens.tune import TuneScreen

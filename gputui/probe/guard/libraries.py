@@ -87,8 +87,11 @@ def _redirected(overlay: Overlay, opener: _Opener, original: Any) -> Any:
 
     def place_for(path: Any, mode: Any) -> Any:
         name = overlay.name_of(path)
-        if opener.writes or (opener.writes is None and set(mode or "r") & set("wxa+")):
-            return overlay.place_to_write(name, keep=opener.writes is None and "w" not in mode)
+        letters = set(mode or "r") if opener.writes is None else set()
+        if opener.writes or "w" in letters:
+            return overlay.place_to_write(name, keep=False)
+        if letters & set("xa+"):
+            return overlay.place_to_update(name)
         # torch.load goes by a file's ending, which a link's target may lack.
         return path if (place := overlay.place_of(name)) == name else place
 
@@ -124,7 +127,7 @@ def _redirect_sqlite(overlay: Overlay, module: ModuleType) -> None:
         text = os.fsdecode(database)
         path, mark, query = text[5:].partition("?") if text.startswith("file:") else (text, "", "")
         if path not in ("", ":memory:") and "mode=ro" not in query and "mode=memory" not in query:
-            place = overlay.place_to_write(overlay.name_of(path), keep=True)
+            place = overlay.place_to_update(overlay.name_of(path))
             database = f"file:{place}{mark}{query}" if text.startswith("file:") else place
         return original(database, *arguments, **options)
 

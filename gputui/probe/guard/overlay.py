@@ -14,11 +14,11 @@ import os
 import posix
 import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from hashlib import sha1
+from threading import get_ident
 from typing import Any
-
-from gputui.probe.guard.shared import Caches
 
 _DEVICES = ("/dev/", "/proc/", "/sys/")
 _LEADS_TO_FILES = re.compile(r"/dev/shm|/proc/[^/]+/(cwd|root)")
@@ -41,13 +41,17 @@ def mode_of(real_path: str) -> int:
 class Overlay:
     """It calls posix, whose functions stay as they are when those of os are replaced."""
 
-    def __init__(self, folder: str, shared: Iterable[str]) -> None:
-        """`shared` are gputui's own folders, which the trial really writes to."""
-        self._caches = Caches()
+    def __init__(
+        self,
+        folder: str,
+        is_shared: Callable[[str], bool],
+        is_copied_on_write: Callable[[str], bool] = lambda name: False,
+    ) -> None:
+        """`is_shared` says where it really writes, and `is_copied_on_write` what the kernel sees to."""
+        self._is_shared, self._is_copied_on_write = is_shared, is_copied_on_write
         folder = os.path.realpath(folder)
         self._written, self._deleted = f"{folder}/written", f"{folder}/deleted"
         self._unlinked = f"{folder}/unlinked"
-        self._shared = tuple(os.path.realpath(place) + "/" for place in shared)
         self._folders: dict[str, str] = {}
         """The names of real folders, by their paths. It saves following the links for each file."""
         for one in (self._written, self._deleted, self._unlinked):
@@ -73,7 +77,7 @@ class Overlay:
         head, _, last = path.rstrip("/").rpartition("/")
         if not last:
             return "/"
-        if _is_a_device(path):
+        if is_a_device(path):
             return path
         folder = self._folders.get(head)
         # Any of the trial's processes may have put a link in its place. To do so, it has deleted the folder.
@@ -92,9 +96,7 @@ class Overlay:
 
     def is_shared(self, name: str) -> bool:
         """Whether the trial may really change it."""
-        return (
-            (name + "/").startswith(self._shared) or _is_a_device(name) or self._caches.takes_this_write(name)
-        )
+        return is_a_device(name) or self._is_shared(name)
 
     # Reading
 
@@ -119,6 +121,10 @@ class Overlay:
     def has_changed(self, folder: str) -> bool:
         """Whether the trial has written or deleted something in it."""
         return stat.S_ISDIR(mode_of(self._written + folder))
+
+    def is_a_users_file(self, name: str) -> bool:
+        """Whether it is a real file that the trial has left alone so far, and may not change."""
+        return self.place_of(name) == name and stat.S_ISREG(mode_of(name)) and not self.is_shared(name)
 
     def _is_a_real_folder(self, name: str) -> bool:
         return stat.S_ISDIR(mode_of(name)) and not self._is_deleted(name)
@@ -146,11 +152,15 @@ class Overlay:
         _make_folders(os.path.dirname(written))
         if place == name and stat.S_ISDIR(mode):
             _make_folders(written)
-        elif place == name and stat.S_ISLNK(mode):
-            posix.symlink(posix.readlink(name), written)
         elif place == name and mode:
             _copy(name, written, mode, with_content=keep)
         return written
+
+    def place_to_update(self, name: str) -> str:
+        """Where to open it for reading and writing. It may well only be read, so it is not copied yet."""
+        if self._is_copied_on_write(name) and self.is_a_users_file(name):
+            return name
+        return self.place_to_write(name, keep=True)
 
     def _make_shared_parents(self, name: str) -> None:
         """A cache may lie in a folder that the trial has made, and so is not really there."""
@@ -179,11 +189,7 @@ class Overlay:
         """Moves a file over another, or a folder to where nothing is."""
         if not stat.S_ISDIR(self.mode(source)):
             old, new = self.place_to_write(source, keep=True), self.place_to_write(target, keep=False)
-            try:
-                posix.replace(old, new)
-            except OSError as error:
-                if error.errno != errno.EXDEV:
-                    raise
+            if not rename_in_place(old, new):
                 _copy(old, new, mode_of(old), with_content=True, over=True)
                 posix.unlink(old)
             if new != target:
@@ -198,7 +204,22 @@ class Overlay:
             posix.rmdir(source)
 
 
-def _is_a_device(path: str) -> bool:
+def is_within(name: str, folders: Iterable[str]) -> bool:
+    return any(f"{name}/".startswith(folder.rstrip("/") + "/") for folder in folders)
+
+
+def rename_in_place(old: str, new: str) -> bool:
+    """Returns False, with nothing done, where that would take a copy."""
+    try:
+        posix.replace(old, new)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        return False
+    return True
+
+
+def is_a_device(path: str) -> bool:
     return path.startswith(_DEVICES) and not _LEADS_TO_FILES.match(path)
 
 
@@ -224,16 +245,26 @@ def _make_folders(path: str) -> None:
 
 
 def _copy(source: str, target: str, mode: int, *, with_content: bool, over: bool = False) -> None:
+    """Copies a file or a link. No process sees half of the copy, and without `over` the first one wins."""
+    draft = f"{os.path.dirname(target)}/.gputui-{os.getpid()}-{get_ident()}"
     try:
-        flags = os.O_WRONLY | os.O_CREAT | (os.O_TRUNC if over else os.O_EXCL)
-        writing = posix.open(target, flags, stat.S_IMODE(mode))
-    except FileExistsError:
-        return
-    try:
-        if with_content:
-            _pour(source, writing)
+        if stat.S_ISLNK(mode):
+            posix.symlink(posix.readlink(source), draft)
+        else:
+            writing = posix.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, stat.S_IMODE(mode))
+            try:
+                if with_content:
+                    _pour(source, writing)
+            finally:
+                posix.close(writing)
+        if over:
+            posix.replace(draft, target)
+        else:
+            with suppress(FileExistsError):
+                posix.link(draft, target, follow_symlinks=False)
     finally:
-        posix.close(writing)
+        with suppress(FileNotFoundError):
+            posix.unlink(draft)
 
 
 def _pour(source: str, writing: int) -> None:

@@ -4,7 +4,8 @@ It is in one of three states:
 
 - close: for the first steps of a new optimizer, the graph of each pass and every update are looked into.
 - waiting: every update is looked at, until a weight has changed and no model is in doubt over its mode.
-- far: the weights are checked at ever longer intervals, and the steps between them take the shortcut.
+- far: the weights and the gradients are checked at ever longer intervals, and the steps between them take
+  the shortcut.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from gputui.probe import failure, memory, summaries
+from gputui.probe import failure, memory
 from gputui.probe.graph import Graph
 from gputui.probe.inspection.clipping import Clipping
 from gputui.probe.inspection.data import DataWatch
@@ -263,22 +264,19 @@ class Inspector:
         keys, is_close = list(weights), self.is_close
 
         def use(sizes: Numbers) -> None:
-            self.learning.note_gradients(sizes)
             if is_close:
                 self._gradients.updated(keys, sizes)
 
         if is_close:
             self._strays.after_update(weights)
-        if is_close or self.learning.wants_gradients:
-            gradients = {key: one.grad for key, one in weights.items() if one.grad is not None}
-            self._later.read(summaries.largest(gradients), use)
+        self.learning.look_at_gradients(weights, self._step, use)
 
     def _look_at_weights(self, weights: dict[int, Any], steps: int) -> None:
         if self.learning.wants_weights:
             self.learning.compare(weights, steps)
         now = time.monotonic()
         if steps >= self._check_step or now > self._checked_at + _CHECK_EVERY_S:
-            self._check_step, self._checked_at = steps + max(steps // 4, 4), now
+            self._check_step, self._checked_at = steps + max(steps // 8, 4), now
             self.learning.check_finite(weights, steps)
 
     def _measure_memory(self, optimizer: Any) -> None:

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Callable
 from functools import partial
 from typing import Any, get_args
 
 from gputui.probe import summaries
 from gputui.probe.graph import Graph
+from gputui.probe.inspection.dead_gradients import DeadGradients
 from gputui.probe.inspection.later import Later, Numbers
 from gputui.probe.modules import Models
 from gputui.probe.watcher import watcher
@@ -30,6 +32,8 @@ class LearningWatch:
         self.not_finite: dict[int, tuple[str | None, int]] = {}
         """By id, the weights that have turned NaN or inf: the name of each, and the step that showed it."""
         self._later = later
+        self._dead = DeadGradients()
+        self._gradients_on_their_way = 0
         self._checksums: dict[int, int] = {}
         self._unchanged_steps = self._updates = 0
         self._is_blind = False
@@ -50,6 +54,8 @@ class LearningWatch:
     @property
     def wants_gradients(self) -> bool:
         is_worth_following = self._updates_keep_grads or self._updates < _MOST_ZERO_UPDATES
+        if self._dead.is_following or self._gradients_on_their_way:
+            return True
         return self.wants_weights or (self._gradients == "zero" and is_worth_following)
 
     def begin(self, weights: dict[int, Any], step: int) -> None:
@@ -98,7 +104,22 @@ class LearningWatch:
     def check_finite(self, weights: dict[int, Any], step: int) -> None:
         self._later.read(summaries.largest(weights), partial(self._checked, step))
 
-    def note_gradients(self, sizes: Numbers) -> None:
+    def look_at_gradients(self, weights: dict[int, Any], step: int, use: Callable[[Numbers], None]) -> None:
+        """`use` also gets the largest value of each, when those have come."""
+
+        def note(sizes: Numbers) -> None:
+            self._gradients_on_their_way -= is_a_sample
+            self._note_gradients(step, sizes)
+            use(sizes)
+
+        # The steps after a sample are looked at too, in case it turns out to be the start of a stretch.
+        is_a_sample = not self.wants_gradients
+        self._gradients_on_their_way += is_a_sample
+        gradients = {key: one.grad for key, one in weights.items() if one.grad is not None}
+        self._later.read(summaries.largest(gradients), note)
+
+    def _note_gradients(self, step: int, sizes: Numbers) -> None:
+        self._dead.note(step, are_alive=any(sizes.values()))
         state: GradientState = "finite" if any(sizes.values()) else "zero" if sizes else "none"
         if not all(map(math.isfinite, sizes.values())):
             state = "not_finite"
@@ -120,6 +141,8 @@ class LearningWatch:
             "obstacle": None if self.has_changed else self._obstacle(),
             "zero_rate": self._has_stepped and not (self._has_a_rate or self.has_changed),
             "only_decays": self._only_decays(),
+            "dead_steps": self._dead.steps if final else 0,
+            "longest_pause": self._dead.longest_pause if final and self._dead.steps else 0,
             "bad_weight": name,
             "bad_by_step": step,
         }

@@ -191,7 +191,9 @@ class Pacer:
     def _workers_are_busy(self) -> bool:
         iterators = [one for one, (log, _) in list(self._passes.items()) if log.workers]
         return any(
-            ready_batches(one) < one._send_idx - one._rcvd_idx for one in iterators if not one._shutdown
+            ready_batches(one) < one._send_idx - one._rcvd_idx
+            for one in iterators
+            if not getattr(one, "_shutdown", True)
         )
 
     def _has_run_enough(self, steps: int, seconds: float) -> bool:

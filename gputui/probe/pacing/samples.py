@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from gputui.probe.speedups import snapshots
-from gputui.probe.speedups.habits import DatasetChanges, KeptBatches
+from gputui.probe.speedups import datasets, snapshots
+from gputui.probe.speedups.kept_batches import KeptBatches
 from gputui.protocol.trials import LoaderReport
 
 _VALUES_A_SAMPLE = 61
@@ -32,7 +32,7 @@ class LoaderLog:
         self.notes_samples = True
         self._loader = weakref.ref(loader)
         self._held_early: int | None = None
-        self._changes, self._next_look = DatasetChanges(), 1
+        self._freshness = datasets.freshness_of(loader)
         self._kept = KeptBatches()
         self._feeds_steps = False
         """Whether steps are made during its passes, unlike during those of a validation's loader."""
@@ -57,11 +57,8 @@ class LoaderLog:
         self._feeds_steps = self._feeds_steps or steps_made > self.first_steps[number]
         if self.fetches == _FETCHES_TO_OPEN_FILES:
             self._held_early = self._held()
-        if self.workers:
+        if self.workers and not getattr(iterator, "_shutdown", True):
             self._ready.append((steps_made, ready_batches(iterator)))
-        if self.workers and self.fetches == self._next_look:  # Ever more rarely, so that no timing shows it.
-            self._changes.look(iterator._dataset)
-            self._next_look *= 2
         self._kept.note(self.fetches, batch, steps_made)
         self.notes_samples = self.notes_samples and self._samples < _MOST_SAMPLES
         if not self.notes_samples:
@@ -97,7 +94,8 @@ class LoaderLog:
             self._ready,
             self._batch_bytes,
             fills_a_cache=self._feeds_steps and self._has_grown_with_its_fetches(),
-            changed_while_read=self._changes.seen,
+            changed_while_read=bool(self._freshness and self._freshness.changed_while_read),
+            counts_its_reads=bool(self._freshness and self._freshness.counts_its_reads),
         )
 
 

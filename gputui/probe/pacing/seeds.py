@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from gputui.probe.boot import AfterImport
+from gputui.probe.startup.sitecustomize import AfterImport
 
 _LAST_BIT = 2**-23
 

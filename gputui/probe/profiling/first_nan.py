@@ -20,7 +20,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.overrides import TorchFunctionMode
 
 from gputui.probe import failure, link, summaries
-from gputui.probe.boot import AfterImport
 from gputui.probe.graph import Graph, Node, operation
 from gputui.probe.modules import Models
 from gputui.probe.profiling import dataflow
@@ -28,6 +27,7 @@ from gputui.probe.profiling.backward_flow import BackwardFlow
 from gputui.probe.profiling.dataflow import Dataflow, Made
 from gputui.probe.profiling.whole_run import Vigil
 from gputui.probe.sender import Send
+from gputui.probe.startup.sitecustomize import AfterImport
 from gputui.probe.steps.optimizers import trained_weights, weights_of
 from gputui.protocol import frames
 from gputui.protocol.mistakes import NanPlace

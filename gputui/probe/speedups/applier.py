@@ -17,14 +17,14 @@ from torch.utils.data import DataLoader
 
 from gputui.probe import failure, link
 from gputui.probe.patches import call_uncompiled, never_compiled, wrap_for_good
-from gputui.probe.speedups import datasets, table
+from gputui.probe.speedups import datasets, fused_optimizer, table
 from gputui.probe.speedups.by_hand import Recipe
 from gputui.probe.speedups.models import ModelFinder
 from gputui.probe.speedups.route import Route
 from gputui.probe.watcher import guarded, watcher
 from gputui.protocol.facts import Facts
 from gputui.protocol.notices import Topic
-from gputui.protocol.speedups import CHANGED_WHILE_READ, SpeedUp, in_order
+from gputui.protocol.speedups import SpeedUp, in_order
 
 _UPDATES_TO_MEET_ALL = 4
 """After so many updates of a new optimizer, the script has called all the models that it trains."""
@@ -65,9 +65,11 @@ class Applier:
 
     def install(self) -> None:
         self._finder.look()
-        _call_around(DataLoader, "__init__", after=self.recipe.note_making)
+        _call_around(DataLoader, "__init__", after=lambda loader, _: self.recipe.note_making(loader))
         _call_around(DataLoader, "__iter__", before=self._meet_loader, after=datasets.after_a_pass_has_begun)
-        _call_around(torch.optim.Optimizer, "__init__", after=self._optimizer_made)
+        _call_around(
+            torch.optim.Optimizer, "__init__", after=lambda optimizer, _: self._optimizer_made(optimizer)
+        )
         never_compiled(Applier._before_update)
         register_optimizer_step_pre_hook(self._before_update)
 
@@ -79,8 +81,12 @@ class Applier:
         self.on_optimizer(optimizer)
 
     def _before_update(self, optimizer: Any, arguments: Any, options: Any) -> None:
-        if not torch.compiler.is_compiling() and (self._updates_left or id(optimizer) not in self._met):
+        if torch.compiler.is_compiling():
+            return
+        if self._updates_left or id(optimizer) not in self._met:
             call_uncompiled(functools.partial(_safely, self._meet_optimizer, optimizer))
+        if SpeedUp.FUSED_OPTIMIZER in self._applied:
+            call_uncompiled(functools.partial(_safely, fused_optimizer.check_the_layouts, optimizer))
 
     # Meeting
 
@@ -110,9 +116,6 @@ class Applier:
             for module in modules:
                 # Now, while its state is only what a checkpoint has given it.
                 self.recipe.add_object(optimizer, module, module.by_hand(optimizer))
-        # In a trial the pacer looks for that, and for longer.
-        if not self.is_in_a_trial and datasets.any_has_changed_while_read():
-            guarded(watcher.notice)(Topic.SPEEDUP_CHANGES_DATA, f"Leave workers out: {CHANGED_WHILE_READ}.")
         if self._updates_left == 1 and self._unused and not self._finder.is_out_of_time():
             return  # Its model may yet come, as a WGAN's generator does in every fifth step.
         self._updates_left -= 1
@@ -189,9 +192,12 @@ def _call_around(
     owner: Any,
     name: str,
     before: Callable[[Any], None] | None = None,
-    after: Callable[[Any], None] | None = None,
+    after: Callable[[Any, Any], None] | None = None,
 ) -> None:
-    """Gives an object to a function before or after each call of one of its methods, for good."""
+    """Gives an object to a function before or after each call of one of its methods, for good.
+
+    `after` also gets the result.
+    """
 
     def make(original: Any) -> Any:
         def method(self: Any, *arguments: Any, **options: Any) -> Any:
@@ -199,7 +205,7 @@ def _call_around(
                 call_uncompiled(functools.partial(_safely, before, self))
             result = original(self, *arguments, **options)
             if after and not torch.compiler.is_compiling():
-                call_uncompiled(functools.partial(_safely, after, self))
+                call_uncompiled(functools.partial(_safely, after, self, result))
             return result
 
         return method

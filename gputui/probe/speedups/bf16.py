@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from gputui.probe.speedups.lines import TREE_MAP, ModelLines, for_each_output
@@ -21,14 +23,28 @@ def why_not(route: Route) -> str | None:
 
 
 def apply(route: Route) -> None:
-    route.fast = torch.autocast(route.device_type, dtype=torch.bfloat16)(route.fast)
+    call, device_type = route.fast, route.device_type
+
+    def in_bf16(*args: Any, **kwargs: Any) -> Any:
+        # A new one for each call, as it holds the state to go back to, and a model may call itself. With its
+        # cache, a weight that is first used under no_grad would get no gradient before torch 2.13.
+        with torch.autocast(device_type, dtype=torch.bfloat16, cache_enabled=False):
+            return call(*args, **kwargs)
+
+    route.fast = in_bf16
     route.output_changes.append(lambda t: t.float() if t.dtype in (torch.bfloat16, torch.half) else t)
 
 
 def by_hand(route: Route) -> ModelLines:
     return ModelLines(
         once=[TREE_MAP],
-        setup=[f'fast = torch.autocast("{route.device_type}", dtype=torch.bfloat16)(fast)'],
+        setup=[
+            "without_autocast = fast",
+            "",
+            "def fast(*args, **kwargs):",
+            f'    with torch.autocast("{route.device_type}", dtype=torch.bfloat16, cache_enabled=False):',
+            "        return without_autocast(*args, **kwargs)",
+        ],
         after=[
             "in_fp32 = lambda t: t.float() if t.dtype in (torch.bfloat16, torch.half) else t",
             for_each_output("in_fp32"),

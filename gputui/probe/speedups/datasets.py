@@ -2,7 +2,8 @@
 
 A worker has its own copy of the dataset, and workers that stay all feed one iterator. So a loader gets new
 workers if the script has changed its dataset, or starts a second pass while it still reads the first. After a
-long epoch it gets them in any case, as that costs little and no change can then be missed.
+long epoch it gets them in any case, as that costs little and no change can then be missed. fresh_batches.py
+sees to a change in the middle of a pass.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ import torch
 from torch.utils.data import Subset
 
 from gputui.probe.speedups import snapshots
-from gputui.probe.speedups.habits import DatasetChanges
+from gputui.probe.speedups.fresh_batches import WITH_NO_WORKERS, Freshness, was_replaced
 
 _LONG_EPOCH_S = 20
 _REFERENCES_TO_A_DROPPED_ITERATOR = 2
@@ -33,7 +34,7 @@ class _History:
     began_at: float = 0
     kept: bool = False
     renewed: bool = False
-    changes: DatasetChanges | None = None
+    freshness: Freshness | None = None
     """If the loader had no workers of its own."""
 
 
@@ -61,7 +62,7 @@ def is_on_a_gpu(dataset: Any) -> bool:
 
 
 def renew_workers_when_needed(loader: Any) -> None:
-    _histories[loader] = _History(changes=None if loader.num_workers else DatasetChanges())
+    _histories[loader] = _History(freshness=None if loader.num_workers else Freshness(loader))
 
 
 def kept_its_workers(loader: Any) -> bool:
@@ -70,22 +71,22 @@ def kept_its_workers(loader: Any) -> bool:
     return history is not None and history.kept and not history.renewed
 
 
-def any_has_changed_while_read() -> bool:
-    """Since the call before, among the loaders that had no workers."""
-    watched = [(loader, history.changes) for loader, history in _histories.items() if history.changes]
-    for loader, changes in watched:
-        changes.look(loader.dataset)
-    return any(changes.seen for _, changes in watched)
+def freshness_of(loader: Any) -> Freshness | None:
+    history = _histories.get(loader)
+    return history.freshness if history else None
 
 
 def before_a_pass(loader: Any) -> None:
-    DatasetChanges.passes_begun += 1
+    Freshness.passes_begun += 1
     history = _histories.get(loader)
     if history is None:
         return
+    if history.freshness and history.freshness.has_given_up:
+        vars(loader).update(WITH_NO_WORKERS)
+        return
     state, now = snapshots.state_of([loader.dataset, loader.collate_fn]), time.monotonic()
     if loader._iterator is not None:
-        if state != history.state or _is_still_read(loader):
+        if state != history.state or was_replaced(loader._iterator) or _is_still_read(loader):
             loader._iterator, history.renewed = None, True
         elif now - history.began_at > _LONG_EPOCH_S:
             loader._iterator = None
@@ -94,8 +95,10 @@ def before_a_pass(loader: Any) -> None:
     history.state, history.began_at = state, now
 
 
-def after_a_pass_has_begun(loader: Any) -> None:
-    """Before torch 2.13, a script would wait at its exit for 5 s for each worker that stays and pins."""
+def after_a_pass_has_begun(loader: Any, iterator: Any) -> None:
+    if freshness := freshness_of(loader):
+        freshness.follow(loader, iterator)
+    # Before torch 2.13, a script would wait at its exit for 5 s for each worker that stays and pins.
     if loader in _histories:
         atexit.unregister(_end_the_workers)
         atexit.register(_end_the_workers, os.getpid())  # After torch's own function, and so run before it.

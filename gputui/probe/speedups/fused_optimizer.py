@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import inspect
+import weakref
 from typing import Any
 
 import torch
+
+from gputui.probe.watcher import guarded, watcher
+from gputui.protocol.notices import Topic
 
 _HAVE_ONE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 IN_WORDS = "set fused=True and foreach=None in each of its param_groups"
@@ -16,6 +20,13 @@ _MOVE_STEPS = [
     '    if "step" in {state}:',
     '        {state}["step"] = {state}["step"].to({weight}.device)',
 ]
+_OTHER_LAYOUTS = (
+    "a weight lies in memory otherwise than its gradient, as a slice does, and the kernel would mix them up"
+)
+_layouts: weakref.WeakKeyDictionary[Any, list[tuple[torch.Tensor, tuple[int, ...]]]] = (
+    weakref.WeakKeyDictionary()
+)
+"""By optimizer that was fused here, each weight that has a layout, and its strides at that time."""
 
 
 def why_not(optimizer: Any) -> str | None:
@@ -31,6 +42,14 @@ def why_not(optimizer: Any) -> str | None:
         return "fused SGD with momentum raises if a weight gets its first gradient late"
     if not all(map(_can_be_fused, weights)):
         return "some weights are sparse, complex or sharded, or on neither a CPU nor an NVIDIA GPU"
+    for weight in weights:
+        partners = [weight.grad, *optimizer.state.get(weight, {}).values()]
+        laid_out = [one for one in partners if isinstance(one, torch.Tensor) and one.shape == weight.shape]
+        # A slice's gradient and state are dense, and so have the layout of a new tensor like it.
+        if not all(
+            _lies_like(one, weight.stride()) for one in [torch.empty_like(weight, device="meta"), *laid_out]
+        ):
+            return _OTHER_LAYOUTS
     return None
 
 
@@ -40,6 +59,36 @@ def apply(optimizer: Any) -> None:
     for weight, state in optimizer.state.items():  # From a checkpoint.
         if "step" in state:
             state["step"] = state["step"].to(weight.device)
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    _layouts[optimizer] = [(weight, weight.stride()) for weight in weights if weight.dim()]
+
+
+def check_the_layouts(optimizer: Any) -> None:
+    """Call it before each update. A script may set gradients of its own, or lay its weights out anew."""
+    for weight, strides in _layouts.get(optimizer, ()):
+        gradient = weight.grad
+        if gradient is None or (_lies_like(gradient, strides) and _lies_like(weight, strides)):
+            continue
+        del _layouts[optimizer]
+        for group in optimizer.param_groups:
+            group["fused"] = None
+        for state in optimizer.state.values():
+            if "step" in state and not any(group.get("capturable") for group in optimizer.param_groups):
+                state["step"] = state["step"].cpu()
+        guarded(watcher.notice)(
+            Topic.SPEEDUP_NOT_APPLIED, f"fused_optimizer was taken back: {_OTHER_LAYOUTS}."
+        )
+        return
+
+
+def _lies_like(tensor: torch.Tensor, strides: tuple[int, ...]) -> bool:
+    """The stride of an axis of length 1 means nothing."""
+    if tensor.is_sparse:
+        return False
+    own = tensor.stride()
+    return own == strides or all(
+        size == 1 or one == other for size, one, other in zip(tensor.shape, own, strides)
+    )
 
 
 def by_hand(optimizer: Any) -> list[str]:

@@ -127,6 +127,10 @@ class Batches:
             if len(feeding) > 1 and any(other.dataset != epoch.dataset for other in feeding):
                 epoch.ran_beside_another = True
 
+    def count_used(self) -> int:
+        """How many batches the passes since the last update have trained on."""
+        return len(self._used)
+
     def forget_used(self) -> None:
         self._used = []
 

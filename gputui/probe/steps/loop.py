@@ -15,6 +15,7 @@ from typing import Any
 
 from gputui.probe.inspection.inspector import Inspector
 from gputui.probe.steps import tensors
+from gputui.probe.steps.accumulation import divisor_of
 from gputui.probe.steps.call_count import CallCount
 from gputui.probe.steps.figures import Figures
 from gputui.probe.steps.forward import ModuleCalls
@@ -62,6 +63,8 @@ class Loop:
     def optimizer_made(self, optimizer: Any) -> None:
         self._optimizers.add(optimizer)
         self.inspector.optimizer_made(optimizer)
+        self._updates.cached.look_again()
+        self._updates.groups.pop(id(optimizer), None)
         self.lengths.model_changed()
         self.figures.counter.optimizer_made()
         # Before any training, a library may run one update only to create the optimizer's state.
@@ -109,7 +112,12 @@ class Loop:
             if found is None or watcher.tracker is None:
                 return False
             tracker, (grade, kept) = watcher.tracker, found
-        in_closure = self._add_pass(tracker, grade, kept).update_depth > 0
+        if grade is Grade.LOSS and self.losses.is_plain:
+            grade = self._updates.cached.grade_of(arguments[0], watcher.passes.current().grade)
+        passes = self._add_pass(tracker, grade, kept)
+        if grade is Grade.LOSS and loss is not None:
+            passes.divisor = divisor_of(loss)
+        in_closure = passes.update_depth > 0
         if self.figures.counter.is_listening:
             self.figures.counter.before_pass(BackwardCall(*arguments, **options), trains=grade.trains)
         if grade.trains and not self.inspector.free_steps():

@@ -28,7 +28,9 @@ class Grade(IntEnum):
     """`autograd.grad` for parameters."""
     PER_SAMPLE = 5
     """`backward` from several values, each with a weight."""
-    LOSS = 6
+    CACHED = 6
+    """`backward` from a loss that stops at embeddings, whose gradients a later pass takes on."""
+    LOSS = 7
 
     @property
     def trains(self) -> bool:
@@ -43,6 +45,8 @@ class Passes:
         self.count = 0
         self.grade = Grade.UNREAD
         self.losses: list[Any] = []
+        self.divisor: float | None = None
+        """What the script divided those losses by, if anything."""
         self.cleared = 0
         """How many of the losses, from the first on, are of passes whose gradients were cleared."""
         self.gradient: Any = None
@@ -84,7 +88,7 @@ class Passes:
     def take(self) -> list[Any]:
         losses = self.losses
         self.count, self.grade, self.losses = 0, Grade.UNREAD, []
-        self.cleared, self.gradient, self.held_ends = 0, None, []
+        self.cleared, self.gradient, self.held_ends, self.divisor = 0, None, [], None
         return losses
 
 

@@ -24,6 +24,13 @@ class Scaled(NamedTuple):
     factor: float
 
 
+def times(value: Any, factor: float) -> float | Scaled:
+    """A float, a scalar on the device or a Scaled one, times a factor."""
+    if isinstance(value, float):
+        return value * factor
+    return Scaled(value.tensor, value.factor * factor) if isinstance(value, Scaled) else Scaled(value, factor)
+
+
 class LossSlots:
     """A ring on the device. Each slot holds a 1 and a loss, until the ring has been copied."""
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from gputui.probe.steps.accumulation import divisor_of
 from gputui.probe.steps.batches import Batches
 from gputui.probe.steps.losses import LossFinder
 from gputui.probe.steps.passes import Grade
@@ -35,6 +36,7 @@ class Shortcut:
         batches: Batches,
         optimizer: Any,
         most_passes: int,
+        usual_passes: int,
         most_steps: int,
     ) -> None:
         self.passes, self.thread = watcher.passes.current(), get_ident()
@@ -42,6 +44,8 @@ class Shortcut:
         self._tracker, self._clock = tracker, tracker.clock
         self._losses, self._batches = losses, batches
         self._optimizer, self._most_passes = id(optimizer), most_passes
+        self._group_size = usual_passes if usual_passes > 1 else 0
+        """How many passes it accumulates, if it does."""
         self._device_index = watcher.gpu.index if watcher.gpu else -1
         if watcher.gpu and self._clock.slots is None:
             self._clock.slots = LossSlots(losses.dtype, watcher.gpu)
@@ -120,7 +124,11 @@ class Shortcut:
             or _dispatch_modes()
         ):
             return None
-        return self._losses.plainly_unscaled(loss) if self._losses.has_scaled else loss
+        if self._losses.has_scaled:
+            loss = self._losses.plainly_unscaled(loss)
+        if self._group_size and not self.passes.count and loss is not None:
+            self.passes.divisor = divisor_of(loss)
+        return loss
 
     def after_update(self, optimizer: Any) -> bool:
         passes, clock, now, on_cpu = self.passes, self._clock, time.time(), self._slots is None
@@ -130,6 +138,7 @@ class Shortcut:
                     id(optimizer) != self._optimizer
                     or passes.update_depth != 1
                     or not passes.count
+                    or (self._group_size and passes.count != self._group_size)
                     or clock.steps >= self._last_step
                     or (now >= self._until and self._is_for_the_tracker())
                     or get_ident() != self.thread

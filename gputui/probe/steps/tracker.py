@@ -7,9 +7,8 @@ The tracker is in one of two states:
 - idle: a step has just ended. An update leads to idle if it ends the step, and otherwise to mid-round.
 - mid-round (`_last_update` is set): an optimizer has had its turn, and another may follow in the same step.
 
-An update ends the step if its optimizer is the only one, or is known to be the last of a round. Which one is
-last is learnt when an optimizer comes a second time. The step is then ended after the fact, at the time of
-the update before.
+An update ends the step if its optimizer is the only one, or is known to be the last of a round: see
+rounds.py.
 """
 
 from __future__ import annotations
@@ -25,6 +24,7 @@ from gputui.probe.sender import Sender, StepValues
 from gputui.probe.steps.clock import StepClock
 from gputui.probe.steps.plain import SLOTS
 from gputui.probe.steps.readout import Stamp
+from gputui.probe.steps.rounds import Rounds
 from gputui.protocol.facts import Facts
 from gputui.protocol.logged import UNCOUNTED_LOSS, SeriesName, optimizer_loss
 from gputui.protocol.series import StepSeries
@@ -38,12 +38,6 @@ _PHASES_WITH_A_LOADER_EVERY_S = 0.15
 """The waits for data come in bursts, and their mean takes more samples than a median does."""
 _ALWAYS_DETAILED_STEPS = 30
 _MEAN_OVER_STEPS = 50
-
-
-class _Turn(NamedTuple):
-    number: int
-    losses: list[Any]
-    alone: bool
 
 
 class Moment(NamedTuple):
@@ -77,12 +71,7 @@ class StepTracker:
         self._sender = sender
         self._first_step = clock.steps
         self._scalars: list[tuple[SeriesName, Any]] = []
-        self._turns: dict[int, int] = {}
-        """Each optimizer's number by its id, counted from 1 in the order of their first updates."""
-        self._round: list[_Turn] = []
-        """The turns that optimizers have had in the step under way."""
-        self._last_turn: int | None = None
-        """The number of the optimizer that ends a round, once that is known."""
+        self._rounds = Rounds()
         self._last_update: Moment | None = None
         self._ended_at = self._mean_step_s = 0.0
         self._paced_steps = -1
@@ -91,6 +80,10 @@ class StepTracker:
     @property
     def is_mid_round(self) -> bool:
         return self._last_update is not None
+
+    @property
+    def has_several_optimizers(self) -> bool:
+        return len(self._rounds.numbers) > 1
 
     def check_only(self, losses: list[Any]) -> None:
         """Checks losses for NaN that are no part of any step's."""
@@ -102,23 +95,25 @@ class StepTracker:
 
     def begin_update(self, optimizer: int) -> None:
         """Ends the step under way if this optimizer has had its turn in it."""
-        turn = self._turns.get(optimizer)
-        if any(taken.number == turn for taken in self._round):
-            self._last_turn = self._round[-1].number
+        number = self._rounds.numbers.get(optimizer)
+        if number and self._rounds.has_had_its_turns(number):
             self.end_round()
 
     def end_update(self, optimizer: int, losses: list[Any], alone: bool, at: Moment | None = None) -> None:
         """Gives an optimizer its turn, now or `at` a past moment. `alone` says that no other can follow."""
         at = at or Moment(self.clock.now(), time.time())
-        turn = self._turns.get(optimizer) or self._add_optimizer(optimizer, alone)
-        if alone and not self._round:
+        rounds = self._rounds
+        if alone and optimizer not in rounds.numbers:
+            self.end_round()  # The optimizers of a round that is under way are gone.
+        number = rounds.numbers.get(optimizer) or self._add_optimizer(optimizer, alone)
+        if alone and not rounds.is_under_way:
             self._end_step(losses, *at)
             return
-        self._round.append(_Turn(turn, losses, alone))
+        rounds.add_turn(number, losses)
         self._last_update = at
-        if alone or turn == self._last_turn:
+        if alone or number == rounds.last:
             self.end_round()
-        elif self._last_turn is None:
+        elif rounds.last is None:
             # The step may turn out to have ended here, and later marks would then lie outside it.
             self.times_phases = False
 
@@ -126,14 +121,20 @@ class StepTracker:
         """Ends the step at its last update, if it has had one."""
         if self._last_update is None:
             return
-        turns, update, self._round, self._last_update = self._round, self._last_update, [], None
-        for turn in turns:
-            if len(self._turns) > 1 and not (turn.alone or self.losses_are_shares):
-                self._scalars += [(optimizer_loss(turn.number), loss) for loss in turn.losses]
-        self._end_step([loss for turn in turns for loss in turn.losses], *update)
+        turns, update, self._last_update = self._rounds.end(), self._last_update, None
+        self._scalars += self._own_losses(turns)
+        self._end_step([loss for losses in turns.values() for loss in losses], *update)
+
+    def _own_losses(self, turns: dict[int, list[Any]]) -> list[tuple[SeriesName, Any]]:
+        if not self.has_several_optimizers or self.losses_are_shares:
+            return []
+        return [(optimizer_loss(number), loss) for number, losses in turns.items() for loss in losses]
 
     def finish(self, unfinished: list[Any], patience_s: float) -> bool:
         """Sends all that is left, and waits so long for the device. Says whether everything has arrived."""
+        if self._rounds.is_only_a_tail and self._rounds.last and not self.losses_are_shares:
+            self._last_update = None
+            self.clock.annotate(self.clock.steps, self._own_losses(self._rounds.end()))
         self.end_round()
         self.clock.end_marks()
         if unfinished:
@@ -153,9 +154,9 @@ class StepTracker:
 
     def _add_optimizer(self, optimizer: int, alone: bool) -> int:
         if alone:
-            self._turns = {}  # A script that trains one model after another starts afresh with each.
+            self._rounds.start_afresh()  # The script trains one model after another.
         self.values[StepSeries.WARMUP] = 1
-        turn = self._turns[optimizer] = len(self._turns) + 1
+        turn = self._rounds.numbers[optimizer] = len(self._rounds.numbers) + 1
         if turn > 1 and self._sender.sends_steps:
             self._sender.facts(Facts(channels={optimizer_loss(number): 1.0 for number in range(1, turn + 1)}))
         return turn

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from gputui.probe.steps.accumulation import Groups
+from gputui.probe.steps.cached_gradients import CachedGradients
 from gputui.probe.steps.clearing import Clearing
 from gputui.probe.steps.figures import Figures
 from gputui.probe.steps.forward import ForwardWatch
@@ -46,6 +49,9 @@ class Updates:
     ) -> None:
         self.silent = SilentUpdates(optimizers.first_weight)
         self.clearing = Clearing(optimizers)
+        self.cached = CachedGradients(optimizers)
+        self.groups: defaultdict[int, Groups] = defaultdict(Groups)
+        """By each optimizer's id."""
         self.has_fetched = False
         """Whether a batch has come since the latest pass. It shows that a change in doubt ended a step."""
         self._habits, self._optimizers, self._losses = habits, optimizers, losses
@@ -113,11 +119,17 @@ class Updates:
             tracker.begin_update(key)
         if skipped:
             tracker.values[StepSeries.SKIPPED] = 1
+        have_own_batches = self._figures.batches.count_used() >= passes.count
         self._figures.add_to_step(tracker, optimizer, alone=alone)
         is_usual = hooked and alone and passes.grade is Grade.LOSS and self._losses.is_plain
         if hooked:
             tracker.check_only(self.clearing.take_cleared(passes))
         steps = tracker.clock.steps
+        groups = self.groups[key]
+        if passes.grade is Grade.LOSS and not self._habits.several_threads:
+            passes.losses = groups.scaled(
+                tracker, passes.losses, passes.divisor, have_own_batches=have_own_batches
+            )
         tracker.end_update(key, passes.take(), alone, at)
         ended_steps, is_between_steps = tracker.clock.steps - steps_before, tracker.clock.steps > steps
         counter.updated(tracker, ended_steps, is_between_steps=is_between_steps, is_late=not hooked)
@@ -128,8 +140,10 @@ class Updates:
             self._forward.disarm()
             most_passes = 1 if self.clearing.one_pass_is_usual else self._habits.overdue_after
             batches = self._figures.batches
-            watcher.shortcut = Shortcut(tracker, self._losses, batches, optimizer, most_passes, free_steps)
+            watcher.shortcut = Shortcut(
+                tracker, self._losses, batches, optimizer, most_passes, groups.usual_size, free_steps
+            )
 
     def _can_take_a_shortcut(self) -> bool:
-        needs_watching = self._habits.had_a_closure or self.clearing.steps_to_watch
+        needs_watching = self._habits.had_a_closure or self.clearing.steps_to_watch or self.cached.are_used
         return self._habits.allows_shortcuts and len(watcher.passes) == 1 and not needs_watching

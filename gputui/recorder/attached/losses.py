@@ -14,10 +14,11 @@ from pathlib import Path
 import psutil
 
 from gputui import events
-from gputui.config.secrets import masked_text
+from gputui.config.secrets import masked
 from gputui.errors import UsageError
 from gputui.logs import tfevents
 from gputui.logs.content import Content
+from gputui.protocol.limits import Limit
 from gputui.protocol.notices import Topic
 from gputui.recorder.attached import files, target
 from gputui.recorder.attached.event_files import EventFileSearch
@@ -74,7 +75,7 @@ class LossWatch:
         while self._thread.is_alive() and time.monotonic() < deadline:
             meanwhile()
         if self._thread.is_alive():
-            self._say(Topic.DROPPED, "Its files could not be read to their ends in time.")
+            self._say(Topic.DROPPED, Limit.BACKLOG.value)
 
     def _run(self) -> None:
         first_at = search_at = time.monotonic()
@@ -191,7 +192,7 @@ class LossWatch:
         for text in self._texts.values():
             is_due = text.is_a_log and text is not self._followed_text
             if is_due and text.settle_start(is_complete=is_last) and (line := text.new_nan()):
-                name, quoted = Path(text.file.name).name, masked_text(line.strip())[:160]
+                name, quoted = Path(text.file.name).name, masked(line.strip())[:160]
                 self._say(Topic.PRINTED_NAN, f"{name} has a loss that is not finite: {quoted}")
                 return
 

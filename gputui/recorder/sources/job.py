@@ -6,24 +6,30 @@ import time
 from importlib import import_module
 
 from gputui import events, linux
+from gputui.logs import endings
 from gputui.protocol import variables
 from gputui.protocol.notices import Topic
-from gputui.protocol.scratch import open_accounts
 from gputui.protocol.trials import Orders
 from gputui.recorder import processes, profilers
 from gputui.recorder.borrowed import borrow
 from gputui.recorder.deaths import unreported_failures
 from gputui.recorder.ending import Ending
 from gputui.recorder.forwarding import Forwarder
+from gputui.recorder.guarded import GuardedTrial
 from gputui.recorder.keyboard import Keyboard
 from gputui.recorder.recorder import Recorder
 from gputui.recorder.spawn import spawn
+
+_LAST_LINES = 3
 
 
 def record(recorder: Recorder) -> None:
     """Starts the job, and returns when it has ended."""
     folder, node, journal = recorder.folder, recorder.node, recorder.journal
+    assert recorder.output
     linux.adopt_orphans()
+    is_a_trial = variables.TRIAL in os.environ
+    trial = GuardedTrial(recorder.scratch.path, recorder.config.command or []) if is_a_trial else None
     keyboard = Keyboard(folder) if folder.meta.takes_typing and node == 0 else None
     workload: processes.Workload | None = borrow(recorder)
     if workload is None and recorder.stop.asked:
@@ -32,7 +38,8 @@ def record(recorder: Recorder) -> None:
     try:
         if workload is None:
             # It stays in a variable: a Popen that is dropped collects its process, and with it the exit code.
-            process = spawn(folder, node, recorder.pipe.path, keyboard.stdin if keyboard else None)
+            stdin = keyboard.stdin if keyboard else None
+            process = spawn(folder, node, recorder.pipe.path, stdin, recorder.output.descriptor)
             workload = processes.Workload(process.pid)
     except OSError as error:
         journal.add(events.Failure(t=time.time(), kind="exception", message=f"it cannot start: {error}"))
@@ -41,23 +48,27 @@ def record(recorder: Recorder) -> None:
     if advice := profilers.nsys_advice(folder, os.environ.get(variables.INVOCATION, "gputui ...")):
         journal.add(events.Notice(t=time.time(), topic=Topic.NO_NSYS, text=advice))
     recorder.keyboard = keyboard
-    if variables.TRIAL not in os.environ or Orders.decoded(os.environ[variables.TRIAL]).is_sampled:
+    if not trial or Orders.decoded(os.environ[variables.TRIAL]).is_sampled:
         recorder.start_sampling()
     if not recorder.config.traits.has_worker:
-        recorder.start_reading(folder.output_path(node))
+        recorder.start_reading(recorder.read_output())
     # Import numpy while the workload starts. Earlier it would delay that, and later the verdict.
     import_module("gputui.runs.run")
-    stopped, killed = _supervise(recorder, workload)
+    stopped, killed = _supervise(recorder, workload, trial)
     recorder.drain()
     cut_off = _close_open_accounts(recorder)
     code = -signal.SIGKILL if workload.exit_code is None else workload.exit_code
     if not stopped:
         for failure in unreported_failures(recorder, code, cut_off):
             journal.add(failure)
+        if trial and (code or recorder.heard_failure or recorder.stepped_at < 0):
+            _say_of_the_guard(recorder, trial.explain(_last_words(recorder)))
     journal.add(events.Exit(t=time.time(), node=node, code=code, stopped=stopped, killed=stopped and killed))
 
 
-def _supervise(recorder: Recorder, workload: processes.Workload) -> tuple[bool, bool]:
+def _supervise(
+    recorder: Recorder, workload: processes.Workload, trial: GuardedTrial | None
+) -> tuple[bool, bool]:
     """Waits until the job ends or must end, and ends what is left. Says if it was stopped, and killed."""
     forwarder = Forwarder(recorder, workload.pid)
     ending = Ending(recorder, workload, forwarder)
@@ -67,10 +78,16 @@ def _supervise(recorder: Recorder, workload: processes.Workload) -> tuple[bool, 
             forwarder.pass_on()
             if not forwarder.is_leaving:
                 recorder.watch_for_trouble()
+            if trial and (why := trial.why_it_must_end()):
+                _say_of_the_guard(recorder, why)
+                ending.end_trial()
         forwarder.note_last_signals()
         stopped = workload.exit_code is None or forwarder.interrupted
     finally:
-        if not recorder.config.traits.has_worker:
+        if trial:
+            ending.end_trial()
+            trial.clean_up()
+        elif not recorder.config.traits.has_worker:
             ending.end_command()
         else:
             if recorder.config.nnodes > 1 and workload.exit_code != 0:
@@ -79,9 +96,21 @@ def _supervise(recorder: Recorder, workload: processes.Workload) -> tuple[bool, 
     return stopped, ending.killed
 
 
+def _last_words(recorder: Recorder) -> str:
+    """The last lines of the output, and the error that it ends with."""
+    text = recorder.read_output().last(endings.TAIL_BYTES).decode(errors="replace")
+    failure = endings.read(text, recorder.config.pattern).failure
+    return "\n".join([*text.rstrip().splitlines()[-_LAST_LINES:], failure.message if failure else ""])
+
+
+def _say_of_the_guard(recorder: Recorder, words: str | None) -> None:
+    if words:
+        recorder.journal.add(events.Notice(t=time.time(), topic=Topic.GUARD, text=words))
+
+
 def _close_open_accounts(recorder: Recorder) -> bool:
     """Records each process that never said that it had sent everything. Says if one of the last try did."""
-    accounts = open_accounts(str(recorder.pipe.path.parent))
+    accounts = recorder.scratch.open_accounts()
     for one in accounts:
         began, attempt = one.began_ms / 1000, one.attempt
         recorder.journal.add(

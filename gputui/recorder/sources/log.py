@@ -5,7 +5,6 @@ from contextlib import closing
 from pathlib import Path
 
 from gputui import events
-from gputui.config.secrets import masked_text
 from gputui.errors import UsageError
 from gputui.logs import endings, files, search
 from gputui.protocol.notices import Topic
@@ -65,7 +64,7 @@ def import_into(folder: RunFolder, log: files.Log | None = None, loss: str | Non
         raise UsageError(f"Cannot write a run in {folder.path}: {journal.problem}.")
 
 
-def add_notice(folder: RunFolder, topic: Topic, text: str) -> None:
+def add_notice(folder: RunFolder, topic: str, text: str) -> None:
     """Adds a remark on the file to a run that has been imported."""
     journal = Journal(folder, 0)
     journal.add(files.notice(topic, text))
@@ -77,8 +76,7 @@ def conclude(journal: Journal, ending: endings.LastWords, *, stopped: bool) -> N
     if ending.failure:
         journal.add(ending.failure)
     elif ending.unknown_error:
-        quoted = masked_text(ending.unknown_error)
-        words = f"The log has an error near its end, which may have ended the job: {quoted}"
+        words = f"The log has an error near its end, which may have ended the job: {ending.unknown_error}"
         journal.add(files.notice(Topic.UNKNOWN_ERROR, words))
     was_stopped = (stopped or ending.was_interrupted) and not ending.failure
     journal.add(events.Exit(t=time.time(), code=1 if ending.failure else 0, stopped=was_stopped))

@@ -7,7 +7,7 @@ from typing import TextIO
 
 import numpy as np
 
-from gputui.analysis.metrics import logged
+from gputui.analysis.metrics import logged, loss
 from gputui.analysis.verdict import Verdict
 from gputui.data.series import Series
 from gputui.plaintext import plain
@@ -46,6 +46,8 @@ def write_csv(run: Run, verdict: Verdict, file: TextIO) -> None:
 def _recorded(run: Run) -> dict[str, Series]:
     """The lead's columns, and then each of the job's own metrics that is not among them."""
     columns = {name: column for name, column in run.lead.columns.items() if len(column)}
+    if StepSeries.LOSS in columns and (shown := loss.of_the_lead(run)) is not columns[StepSeries.LOSS]:
+        columns |= {StepSeries.LOSS: _by_step(shown), loss.BACKPROPAGATED: columns[StepSeries.LOSS]}
     for name, curve in logged.curves(run).items():
         if name not in columns and not any(curve is column for column in columns.values()):
             columns[name] = _by_step(curve)

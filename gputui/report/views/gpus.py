@@ -1,7 +1,8 @@
 """The home screen's strip of GPUs."""
 
 from gputui import events
-from gputui.hardware import host, slowdowns
+from gputui.hardware import slowdowns
+from gputui.protocol import resources
 from gputui.protocol.series import GpuSeries
 from gputui.report.text.lines import Line, fit, fit_parts, gap, join, meter, muted, pad, strong, text
 from gputui.units import GB, UNKNOWN, card_name
@@ -31,7 +32,9 @@ def _card(info: events.Gpu, sample: events.GpuSample, cells: int) -> Line:
         used = text(f"{used_bytes / GB:4.1f}") + muted(f"/{info.memory_bytes / GB:.0f} GB")
         parts.append(_meter("VRAM", used_bytes / info.memory_bytes, bar_cells, "s4") + used)
     else:
-        parts.append(muted(f"shared {host.ram_bytes() / GB:.0f} GB" if not info.memory_bytes else UNKNOWN))
+        parts.append(
+            muted(f"shared {resources.ram_bytes() / GB:.0f} GB" if not info.memory_bytes else UNKNOWN)
+        )
     for series in (GpuSeries.TEMPERATURE_C, GpuSeries.POWER_W):
         if (value := sample.get(series)) is not None:
             parts.append(text(f"{value:.0f} {series.unit}"))

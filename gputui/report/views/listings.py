@@ -14,8 +14,10 @@ from gputui.config.values import spell
 from gputui.report.text import marks
 from gputui.report.text.lines import Line, fit, flow, muted, strong, table, text, width, wrap
 from gputui.runs.folder import RunFolder
+from gputui.runs.store import UnreadableRun
 from gputui.units import age, count, milliseconds, number, quantity
 
+UNREADABLE = "unreadable"
 RUN_COLUMNS = ("id", "name", "status", "steps", "step", "loss", "VRAM", "age")
 _GOAL_COLUMN = RUN_COLUMNS.index("loss") + 1
 _FIRST_TO_GO = ("VRAM", "steps", "age", "step", "loss")
@@ -77,6 +79,16 @@ def runs(
     return table(
         list(zip(*shown.values(), strict=True)), cells, "lll".ljust(len(shown), "r"), wrap_last=False
     )
+
+
+def unreadable_runs(runs: list[UnreadableRun], words: str) -> list[UnreadableRun]:
+    """Those that have each word in their id or their status."""
+    wanted = words.lower().split()
+    return [run for run in runs if all(word in f"{run.folder.path.name} {UNREADABLE}" for word in wanted)]
+
+
+def unreadable_row(run: UnreadableRun) -> Line:
+    return muted(run.folder.path.name) + text(f"  ? {UNREADABLE}  ", "bad") + text(run.brief_reason)
 
 
 def _room_for_names(columns: dict[str, list[Line]], cells: int) -> int:

@@ -39,13 +39,8 @@ _STATES = {
     TrialState.WAITING: muted("waiting"),
 }
 _STATE_CELLS, _LONGEST_HARM = 8, 90
-_MAY_BE_THE_GUARD = re.compile(
-    r"(?i)no such file|not found|not exist|permission|NoneType|mlflow|wandb|sqlite"
-)
-_GUARD_HINT = (
-    "If it works by itself, the cause may be that a trial's files are kept apart from yours, where compiled "
-    "code cannot find them, or that its wandb and MLflow start empty."
-)
+_ABOUT_A_TRACKER = re.compile(r"(?i)mlflow|wandb")
+_TRACKER_HINT = "If it works by itself, the cause may be that a trial's wandb and MLflow start empty."
 _MORE_TIME = "A larger --budget may find more."
 _WORTH_SAYING_S = 0.5
 
@@ -140,8 +135,16 @@ def _mean_ms(trials: Sequence[Measurement]) -> float | None:
 
 
 def headline(result: TuneResult, cells: int) -> list[Line]:
+    lines = _outcome(result, cells)
+    if names := result.lower_precision:
+        hint = f"`tune --lower-precision` also tries {' and '.join(names)}, which could gain more."
+        lines += wrap(muted(hint), cells)
+    return lines
+
+
+def _outcome(result: TuneResult, cells: int) -> list[Line]:
     if result.failure:
-        hint = wrap(muted(_GUARD_HINT), cells) if _MAY_BE_THE_GUARD.search(result.failure) else []
+        hint = wrap(muted(_TRACKER_HINT), cells) if _ABOUT_A_TRACKER.search(result.failure) else []
         return (
             hanging(strong("✗ ", "bad"), strong("It cannot be tuned. ", "bad") + text(result.failure), cells)
             + hint

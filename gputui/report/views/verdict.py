@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from gputui.analysis.checks.learning import WEIGHTS_CHANGE
 from gputui.analysis.verdict import Check, Finding, Verdict
+from gputui.protocol.speedups import LOWER_PRECISION
 from gputui.report.text import marks
 from gputui.report.text.lines import Line, flow, hanging, join, muted, strong, table, text, wrap
 from gputui.units import in_words, number, quantity
@@ -119,9 +120,9 @@ def findings(verdict: Verdict, cells: int) -> list[Line]:
         lines += hanging(muted("  why   "), text(finding.why), cells)
         lines += hanging(muted("  next  "), text(finding.next), cells)
         if names := (finding.remedy or {}).get("speedups"):
-            lines += hanging(
-                muted("  try   "), text(f"--speedups {names}, or let `gputui tune` choose."), cells
-            )
+            option = " --lower-precision" if LOWER_PRECISION.intersection(names.split(",")) else ""
+            advice = f"--speedups {names}, or let `gputui tune{option}` choose."
+            lines += hanging(muted("  try   "), text(advice), cells)
     return lines
 
 

@@ -1,6 +1,8 @@
 """One trial's process, from its launch to its measurement."""
 
+import signal
 import time
+from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
 
@@ -45,10 +47,14 @@ class LiveTrial:
         self._was_cut, self._cut_warming_s = False, 0.0
         speedups = [str(one) for one in in_order(request.changes)]
         placement = launch.Placement(
-            cwd=place.cwd, variables=place.variables, store=place.store, trial=Orders(request.pace)
+            cwd=place.cwd,
+            variables=place.variables,
+            store=place.store,
+            trial=(place.trial or Orders())._replace(pace=request.pace),
         )
         config = msgspec.structs.replace(config, speedups=speedups)
-        self.run = Run(launch.start(config, placement, lifeline=launch.Lifeline()))
+        self._lifeline = launch.Lifeline()
+        self.run = Run(launch.start(config, placement, lifeline=self._lifeline))
 
     @property
     def quiet_s(self) -> float:
@@ -65,8 +71,7 @@ class LiveTrial:
         if not self.run.live:
             self.measurement, self.state = self._measure(), TrialState.OVER
         elif notice := next((one for one in self.run.notices if one.topic in _SIGNS_OF_NO_PROBE), None):
-            unguarded = " It ran with no guard until now, and may have changed files."
-            self.fail(notice.text + (unguarded if notice.topic == Topic.PROBE_ABSENT else ""))
+            self.fail(notice.text)
         elif self.state is TrialState.WARMING and self._file(WAITING).exists():
             self.state, self._start_s = TrialState.WAITING, time.monotonic() - self._launched_at
         elif self.state is TrialState.WARMING and len(self.run.lead.series[StepSeries.LOSS]) > _RUNAWAY_STEPS:
@@ -83,7 +88,8 @@ class LiveTrial:
 
     def release(self) -> None:
         """Gives it its turn."""
-        self._file(GO).touch()
+        with suppress(OSError):  # Its folder was cleaned away, and it is about to fail.
+            self._file(GO).touch()
         self.state, self._moved_at = TrialState.TIMED, time.monotonic()
 
     def cut(self) -> None:
@@ -100,7 +106,7 @@ class LiveTrial:
             self._end()
 
     def _end(self) -> None:
-        self.run.folder.request_stop(0)
+        self._lifeline.send(signal.SIGKILL)
         self.state = TrialState.ENDING
 
     def _file(self, name: str) -> Path:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from gputui.analysis.tuning.measurement import BASELINE, Changes, Measurement
 from gputui.config.secrets import masked
 from gputui.events import FORMAT
-from gputui.protocol.speedups import ENGINES, SpeedUp, in_order, listed
+from gputui.protocol.speedups import ENGINES, LOWER_PRECISION, SpeedUp, in_order, listed
 from gputui.trials.tune import candidates
 from gputui.trials.tune.evidence import SMALLEST_GAIN, Evidence, steps_compared
 from gputui.trials.tune.search import SpeedSearch
@@ -48,6 +48,8 @@ class TuneResult(Struct, kw_only=True):
     baseline_step_ms: float | None = None
     tuned_step_ms: float | None = None
     tried: list[Tried] = []
+    lower_precision: list[str] = []
+    """The speed-ups that apply and could gain more, but were not tried as they change the maths."""
     command: str | None = None
     code: str = ""
     confirmed: bool = False
@@ -91,6 +93,9 @@ def result_of(search: SpeedSearch, command: list[str], *, stopped: bool) -> Tune
         result.speedups = [str(one) for one in in_order(kept)]
         result.command = shlex.join(["gputui", "run", "--speedups", listed(kept), "--", *masked(command)])
     result.tried = [_row(search, one, kept, result) for one in SpeedUp]
+    if evidence.baselines and not (search.failure or candidates.only_waits_for_data(evidence)):
+        left_out = in_order(LOWER_PRECISION - search.allowed)
+        result.lower_precision = [str(one) for one in left_out if one not in search.why_not]
     return result
 
 
@@ -134,7 +139,10 @@ def _peak_gb(trials: list[Measurement]) -> float | None:
 def _row(search: SpeedSearch, name: SpeedUp, kept: Changes, result: TuneResult) -> Tried:
     evidence = search.evidence
     if name not in search.allowed:
-        return Tried(name, "not_tried", None, "--only leaves it out")
+        needs_the_option = "it changes the maths, so it takes --lower-precision"
+        return Tried(
+            name, "not_tried", None, needs_the_option if name in LOWER_PRECISION else "--only leaves it out"
+        )
     if reason := search.why_not.get(name):
         return Tried(name, "not_applicable", None, reason)
     if name in search.cleared:

@@ -5,7 +5,7 @@ import re
 from gputui.analysis.tuning.measurement import Measurement
 from gputui.analysis.verdict import Verdict
 from gputui.data.run import RunData
-from gputui.hardware import host
+from gputui.protocol import resources
 from gputui.protocol.series import GpuSeries, StepSeries
 from gputui.units import GB
 
@@ -33,7 +33,9 @@ def width_for(run: RunData, verdict: Verdict, baseline: Measurement) -> int:
         return 1
     batch_gb = sum(loader.batch_bytes for loader in baseline.loaders) / GB
     ram_gb = _GROWTH * (verdict.metrics.peak_ram_gb or 4) + _COMPILER_RAM_GB + _BATCHES_IN_FLIGHT * batch_gb
-    limits = [_MOST, host.cores(), _SHARE_OF_RAM * host.available_bytes() / GB / ram_gb]
+    limits = [_MOST, resources.cores(), _SHARE_OF_RAM * resources.spare_ram_bytes() / GB / ram_gb]
+    if batch_gb:
+        limits.append(resources.spare_shared_memory_bytes() / GB / (_BATCHES_IN_FLIGHT * batch_gb))
     if device.kind == "cuda":
         held_gb = float(run.lead.series[StepSeries.RESERVED_GB].y.max(initial=0))
         used = [float(card.series[GpuSeries.USED_BYTES].y.max(initial=0)) / GB for card in run.used_cards]

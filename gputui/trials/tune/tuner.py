@@ -13,11 +13,11 @@ from gputui.analysis.verdict import Verdict
 from gputui.config.run_config import Checks, Config
 from gputui.config.schema import Profiling
 from gputui.errors import UsageError
-from gputui.protocol.speedups import DEFAULT_BUDGET_MINUTES, SpeedUp
-from gputui.recorder import launch
+from gputui.protocol.speedups import DEFAULT_BUDGET_MINUTES, LOWER_PRECISION, SpeedUp
+from gputui.protocol.trials import Orders
+from gputui.recorder import guarded, launch
 from gputui.trials.tune import room
 from gputui.trials.tune.bench import Bench, TrialRequest
-from gputui.trials.tune.guardable import check_guardable
 from gputui.trials.tune.heats import Heats
 from gputui.trials.tune.live_trial import LiveTrial
 from gputui.trials.tune.result import TrialSummary, TuneResult, result_of
@@ -31,14 +31,17 @@ class Tuner:
         place: launch.Placement = launch.HERE,
         *,
         budget_s: float = 60 * DEFAULT_BUDGET_MINUTES,
-        allowed: Iterable[SpeedUp] = SpeedUp,
+        only: Iterable[SpeedUp] | None = None,
+        lowers_precision: bool = False,
+        may_go_unconfined: bool = False,
     ) -> None:
-        """The budget counts from the first `poll`."""
+        """The budget counts from the first `poll`. Raises UsageError if trials cannot be confined."""
         self.config, self.place = config.without_repeats(), place
         self.command = config.command or []
-        check_guardable(self.command, place.cwd)
+        self._orders = Orders(is_confined=guarded.can_confine(may_go_without=may_go_unconfined))
+        allowed = frozenset(SpeedUp) - LOWER_PRECISION if only is None else frozenset(only)
         self.bench = Bench(budget_s, lambda: budget_s - self.elapsed_s)
-        self.search = SpeedSearch(frozenset(allowed), self.bench)
+        self.search = SpeedSearch(allowed | LOWER_PRECISION if lowers_precision else allowed, self.bench)
         self.heats = Heats(self.bench, self._start)
         self.heats.on_measured = self._note
         self.measurements: list[Measurement] = []
@@ -103,7 +106,10 @@ class Tuner:
     def _start(self, request: TrialRequest, has_company: bool) -> LiveTrial:
         assert self._store
         place = launch.Placement(
-            cwd=self.place.cwd, variables=self.place.variables, store=Path(self._store.name)
+            cwd=self.place.cwd,
+            variables=self.place.variables,
+            store=Path(self._store.name),
+            trial=self._orders,
         )
         config = replace(self.config, baseline=None, profile=Profiling(), checks=Checks())
         return LiveTrial(request, config, place, has_company=has_company)

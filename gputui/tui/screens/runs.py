@@ -11,7 +11,7 @@ from textual.binding import Binding, BindingType
 from gputui.analysis.goals import Goal
 from gputui.analysis.verdict import Verdict
 from gputui.errors import UsageError
-from gputui.report.text.lines import Line, join, muted, strong, text
+from gputui.report.text.lines import Line, fit, join, muted, strong, text
 from gputui.report.views import listings
 from gputui.runs import store
 from gputui.runs.folder import RunFolder
@@ -57,6 +57,8 @@ class RunsScreen(FilteredPage):
         super().__init__()
         self._latest = latest
         self._shown: list[tuple[RunFolder, Verdict]] = []
+        self._unreadable: list[store.UnreadableRun] = []
+        """Their rows follow the others'."""
         self._marked: dict[Path, RunFolder] = {}
         self._drawn_at = 0.0
         self._order, self._reverse = "started", False
@@ -76,6 +78,7 @@ class RunsScreen(FilteredPage):
         chosen, self._drawn_at = self._chosen, time.monotonic()
         order = self._goal or self._order
         self._shown = listings.selected(self._latest.runs, self.filter.value, order, self._reverse)
+        self._unreadable = listings.unreadable_runs(self._latest.unreadable, self.filter.value)
         paths = [folder.path for folder, _ in self._shown]
         if chosen and chosen.path in paths:
             self.rows.cursor = paths.index(chosen.path)
@@ -84,6 +87,8 @@ class RunsScreen(FilteredPage):
     def action_open(self) -> None:
         if self._chosen:
             self.gputui.open_run(self._chosen)
+        elif run := self._chosen_unreadable:
+            self.gputui.complain(run.reason)
 
     def action_mark(self) -> None:
         if folder := self._chosen:
@@ -121,12 +126,14 @@ class RunsScreen(FilteredPage):
             self.gputui.run_again(folder.meta, always_ask=True)
 
     def action_delete(self) -> None:
-        if doomed := list(self._marked.values()) or [folder for folder in [self._chosen] if folder]:
-            what = (
-                f"{doomed[0].meta.name} ({doomed[0].meta.id})"
-                if len(doomed) == 1
-                else plural(len(doomed), "run")
-            )
+        doomed = list(self._marked.values()) or [folder for folder in [self._chosen] if folder]
+        if not doomed and (run := self._chosen_unreadable):
+            doomed, what = [run.folder], run.folder.path.name
+        elif len(doomed) == 1:
+            what = f"{doomed[0].meta.name} ({doomed[0].meta.id})"
+        else:
+            what = plural(len(doomed), "run")
+        if doomed:
             self.app.push_screen(
                 Choice(f"Delete {what}?", {"y": "delete, for good"}), partial(self._delete, doomed)
             )
@@ -134,6 +141,11 @@ class RunsScreen(FilteredPage):
     @property
     def _chosen(self) -> RunFolder | None:
         return self._shown[self.rows.cursor][0] if self.rows.cursor < len(self._shown) else None
+
+    @property
+    def _chosen_unreadable(self) -> store.UnreadableRun | None:
+        index = self.rows.cursor - len(self._shown)
+        return self._unreadable[index] if 0 <= index < len(self._unreadable) else None
 
     def _poll(self) -> None:
         self._latest.refresh()
@@ -161,7 +173,8 @@ class RunsScreen(FilteredPage):
     def _delete(self, doomed: list[RunFolder], answer: str | None) -> None:
         for folder in doomed if answer else ():
             try:
-                store.remove(folder)
+                if left := store.remove(folder):
+                    self.notify(store.about_what_is_left(folder, left), markup=False)
                 self._marked.pop(folder.path, None)
             except UsageError as error:
                 self.gputui.complain(error)
@@ -174,10 +187,12 @@ class RunsScreen(FilteredPage):
         if self._goal:
             order = muted(f"by {self._goal.name}, {self._goal.direction} first")
         marked = text(f"{len(self._marked)} marked", "warn") if self._marked else []
-        return [join([strong("Runs", "accent"), text(counted), order, marked])]
+        unreadable = text(f"{len(self._unreadable)} unreadable", "bad") if self._unreadable else []
+        return [join([strong("Runs", "accent"), text(counted), unreadable, order, marked])]
 
     def lines(self, cells: int) -> list[Line]:
         verdicts, order = [verdict for _, verdict in self._shown], "" if self._goal else self._order
         heads, *rows = listings.runs(verdicts, cells - 2, by=self._goal, order=order)
         marks = [strong("● " if folder.path in self._marked else "  ", "warn") for folder, _ in self._shown]
-        return [text("  ") + heads, *(mark + row for mark, row in zip(marks, rows, strict=True))]
+        others = [fit(text("  ") + listings.unreadable_row(run), cells) for run in self._unreadable]
+        return [text("  ") + heads, *(mark + row for mark, row in zip(marks, rows, strict=True)), *others]

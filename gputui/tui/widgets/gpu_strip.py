@@ -8,6 +8,7 @@ from textual.screen import Screen
 
 from gputui.hardware import host
 from gputui.hardware.gpus import find_gpus, installed_gpu
+from gputui.protocol import resources
 from gputui.report.text.lines import Line, muted, strong, text, wrap
 from gputui.report.views.gpus import CardReading, gpu_strip
 from gputui.tui.widgets.lines import Lines
@@ -66,5 +67,5 @@ class GpuStrip(Lines):
             return wrap(
                 strong("No GPU readings. ", "warn") + text(f"{self._problem or 'NVML lists none'}."), cells
             )
-        machine = f"{plural(host.cores(), 'core')}, {host.ram_bytes() / GB:.0f} GB of RAM"
+        machine = f"{plural(resources.cores(), 'core')}, {resources.ram_bytes() / GB:.0f} GB of RAM"
         return wrap(strong("No GPU. ", "warn") + text("Presets run on the CPU: ") + muted(machine), cells)

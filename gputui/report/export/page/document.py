@@ -9,7 +9,6 @@ from gputui import __version__
 from gputui.analysis.metrics.summaries import VAL_LOSS
 from gputui.analysis.metrics.table import throughput_text
 from gputui.analysis.verdict import Verdict
-from gputui.config.secrets import masked_text
 from gputui.config.values import spell
 from gputui.data.run import RunData
 from gputui.report.export.page import charts
@@ -130,7 +129,7 @@ def _notices(verdict: Verdict) -> Element | None:
 def _stack(verdict: Verdict) -> Element | None:
     """The cause's stack, without the lines that only underline."""
     whole = verdict.cause.stack if verdict.cause else None
-    rows = [row for row in masked_text(whole or "").splitlines() if row.strip(" ^~")]
+    rows = [row for row in (whole or "").splitlines() if row.strip(" ^~")]
     return tag("pre.card", "\n".join(rows)) if rows else None
 
 

@@ -44,6 +44,16 @@ class AfterImport:
             sys.meta_path.remove(self)
 
 
+class _FindsGputui:
+    """The command's Python may lack gputui. Putting our site-packages on its path would shadow its own."""
+
+    @staticmethod
+    def find_spec(name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        if name != "gputui":
+            return None
+        return PathFinder.find_spec(name, [os.path.abspath(os.path.join(__file__, "../../../.."))])
+
+
 class _AfterTorch(AfterImport):
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
         if name == "torch":
@@ -78,7 +88,7 @@ def _install(torch: "ModuleType") -> None:
 
 
 def _guard_a_trial() -> None:
-    """A trial must leave no trace, so one that cannot be guarded does not run."""
+    """A trial whose writes cannot be redirected does not run: its trackers would be the real ones."""
     try:
         from gputui.probe.guard import install
 
@@ -127,7 +137,7 @@ _kept = []  # type: list[object]
 _after_torch = _AfterTorch({"torch": _install})
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _after_torch)
+    sys.meta_path[:0] = [_after_torch, _FindsGputui]
     atexit.register(_report_exception)
     if _TRIAL_VARIABLE in os.environ:
         _guard_a_trial()

@@ -1,113 +1,24 @@
-"""Python's file functions, made to work on the overlay. An audit hook refuses the writes that go around."""
+"""The operations of `os` and `open`, done on the overlay."""
 
 from __future__ import annotations
 
-import builtins
 import errno
-import functools
 import io
 import os
 import posix
 import stat
-import sys
-import tempfile
-from collections.abc import Callable
-from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from gputui.probe.guard.listing import Listing
-from gputui.probe.guard.overlay import Overlay, failure, mode_of
+from gputui.probe.guard.overlay import Overlay, failure, rename_in_place
 
+WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _open = io.open
-_WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-_CHANGED_PATHS = {
-    "open": (0,),
-    "os.mkdir": (0,),
-    "os.remove": (0,),
-    "os.rmdir": (0,),
-    "os.rename": (0, 1),
-    "os.truncate": (0,),
-}
-"""The audit events that can change a file, and which of their arguments are paths."""
 
 
-def redirect(overlay: Overlay, temporary: str) -> None:
-    """Replaces the functions, for good. Temporary files go to a folder that is removed with the trial."""
-    os.makedirs(temporary, exist_ok=True)
-    files = _Files(overlay)
-    replacements: dict[str, Callable[..., Any]] = {
-        "open": files.open_descriptor,
-        "listdir": files.listdir,
-        "scandir": files.scandir,
-        "mkdir": files.mkdir,
-        "remove": files.remove,
-        "unlink": files.remove,
-        "rmdir": files.rmdir,
-        "rename": files.rename,
-        "replace": files.rename,
-        "symlink": files.symlink,
-        "link": files.link,
-        "chdir": files.chdir,
-        "getcwd": lambda: overlay.as_seen(posix.getcwd()),
-    }
-    for name in ("stat", "lstat", "readlink", "access", "statvfs", "listxattr", "getxattr"):
-        replacements[name] = functools.partial(files.look, name)
-    for name in ("chmod", "chown", "utime", "truncate", "setxattr", "removexattr", "mkfifo"):
-        replacements[name] = functools.partial(files.change, name)
-    stand_ins: dict[Any, _StandIn] = {_open: _StandIn(io, "open", files.open_file)}
-    builtins.open = stand_ins[_open]
-    for name, replacement in replacements.items():
-        if original := getattr(os, name, None):
-            stand_ins[original] = _StandIn(os, name, replacement)
-            for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-                if original in able:
-                    able.add(stand_ins[original])
-    _put_temporary_files_in(temporary)
-    _replace_the_kept_ones(stand_ins)
-
-    # It runs at every id(), and so at every hash of a tensor. A bound method would cost seven times as much.
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _CHANGED_PATHS:
-            files.refuse_a_real_write(event, arguments)
-
-    sys.addaudithook(audit)
-
-
-class _StandIn:
-    """It takes a builtin's place. Like that, it is pickled by its name and does not become a method."""
-
-    def __init__(self, module: ModuleType, name: str, function: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, getattr(module, name))
-        self._function, self._name, self.__module__ = function, name, module.__name__
-        setattr(module, name, self)
-
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        return self._function(*arguments, **options)
-
-    def __reduce__(self) -> str:
-        return self._name
-
-
-def _replace_the_kept_ones(stand_ins: dict[Any, _StandIn]) -> None:
-    """Patches classes that took the real functions earlier, as when a .pth file imports their module."""
-    for module, name in (("pathlib", "_NormalAccessor"), ("tempfile", "_TemporaryFileCloser")):
-        owner = getattr(sys.modules.get(module), name, None)
-        for key, member in list(vars(owner).items()) if owner else ():
-            if isinstance(member, BuiltinFunctionType):
-                setattr(owner, key, stand_ins.get(member, member))
-            elif isinstance(member, FunctionType) and member.__defaults__:
-                member.__defaults__ = tuple(stand_ins.get(one, one) for one in member.__defaults__)
-
-
-def _put_temporary_files_in(folder: str) -> None:
-    """Compiled libraries write to them too, so they must be real. `gettempdir` stays, as caches lie there."""
-    sanitize, usual = vars(tempfile)["_sanitize_params"], tempfile.gettempdir()
-
-    def sanitize_params(prefix: Any, suffix: Any, dir: Any) -> Any:
-        prefix, suffix, dir, kind = sanitize(prefix, suffix, dir)
-        return prefix, suffix, folder if dir == usual else dir, kind
-
-    vars(tempfile)["_sanitize_params"] = sanitize_params
+def may_only_read(flags: int) -> bool:
+    """Whether a file that is there, and is opened with these flags, may well stay as it is."""
+    return not flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL)
 
 
 def _is_path(value: Any) -> bool:
@@ -121,7 +32,7 @@ def _is_the_same_file(path: Any, other: str) -> bool:
         return False
 
 
-class _Files:
+class Operations:
     def __init__(self, overlay: Overlay) -> None:
         self._overlay = overlay
 
@@ -131,12 +42,14 @@ class _Files:
         place = self._overlay.place_of(self._overlay.name_of(path, dir_fd, follow=follow))
         return os.fsencode(place) if isinstance(path, bytes) else place
 
-    def _to_open(self, path: Any, flags: int, dir_fd: int | None = None) -> Any:
-        if not (_is_path(path) and flags & _WRITING_FLAGS):
+    def place_to_open(self, path: Any, flags: int, dir_fd: int | None = None) -> Any:
+        if not (_is_path(path) and flags & WRITING_FLAGS):
             return self._to_read(path, dir_fd, not flags & os.O_NOFOLLOW)
         name = self._overlay.name_of(path, dir_fd)
         if flags & os.O_EXCL and flags & os.O_CREAT and self._overlay.mode(name):
             raise failure(errno.EEXIST, path)
+        if may_only_read(flags):
+            return self._overlay.place_to_update(name)
         return self._overlay.place_to_write(name, keep=not flags & os.O_TRUNC)
 
     def open_file(self, file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
@@ -151,7 +64,7 @@ class _Files:
 
     def open_descriptor(self, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
         try:
-            return posix.open(self._to_open(path, flags, dir_fd), flags, mode, dir_fd=dir_fd)
+            return posix.open(self.place_to_open(path, flags, dir_fd), flags, mode, dir_fd=dir_fd)
         except OSError as error:
             error.filename = os.fspath(path)
             raise
@@ -233,11 +146,11 @@ class _Files:
         overlay = self._overlay
         source, is_folder = self._existing(src, src_dir_fd)
         target = overlay.name_of(dst, dst_dir_fd, follow=False)
-        if overlay.is_shared(source) and overlay.is_shared(target):
-            posix.replace(source, target)
-        elif target.startswith(source + "/"):
+        if overlay.is_shared(source) and overlay.is_shared(target) and rename_in_place(source, target):
+            return
+        if target.startswith(source + "/"):
             raise failure(errno.EINVAL, src)
-        elif target != source:
+        if target != source:
             if is_folder and overlay.mode(target):
                 self.rmdir(target)
             elif stat.S_ISDIR(overlay.mode(target)):
@@ -246,22 +159,3 @@ class _Files:
 
     def chdir(self, path: Any) -> None:
         posix.chdir(self._to_read(path))
-
-    def refuse_a_real_write(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """Stops a write that goes around the functions above, as io.FileIO and bytecode files do."""
-        if event == "open" and not arguments[2] & _WRITING_FLAGS:
-            return
-        # `open` tells of the path before it asks its opener, whose own call then comes here with no mode.
-        if event == "open" and arguments[1] and sys._getframe(2).f_code is _Files.open_file.__code__:
-            return
-        for path in (arguments[index] for index in _CHANGED_PATHS[event]):
-            if _is_path(path) and not self._may_really_change(os.fsdecode(path), is_folder="dir" in event):
-                raise PermissionError(errno.EACCES, "A trial of gputui's may not change this", path)
-
-    def _may_really_change(self, path: str, *, is_folder: bool) -> bool:
-        overlay = self._overlay
-        if overlay.as_seen(path) != path or overlay.is_shared(name := overlay.name_of(path)):
-            return True
-        mode = mode_of(name)
-        is_above_a_cache = is_folder and not mode and overlay.has_changed(name)
-        return is_above_a_cache or stat.S_ISFIFO(mode)

@@ -1,4 +1,4 @@
-"""Two things that a script may do with a loader, which are harmless only as long as it has no workers."""
+"""Noticing that a script keeps its batches, which is harmless only as long as its loader has no workers."""
 
 from __future__ import annotations
 
@@ -10,30 +10,8 @@ from typing import Any
 
 import torch
 
-from gputui.probe.speedups import ingredients
-
 _FOLLOWED_FETCHES = (3, 4, 5)
 _STEPS_TO_LET_GO = 10
-
-
-class DatasetChanges:
-    """Whether the script changes a dataset in the middle of a pass, as it would a replay buffer.
-
-    It is for a loader that has workers, so that reading changes nothing in this process.
-    """
-
-    passes_begun = 0
-    """By all loaders. A dataset may change between its passes, and as an evaluation reads it."""
-
-    def __init__(self) -> None:
-        self.seen = False
-        self._state: list[object] = []
-        self._passes_then = -1
-
-    def look(self, dataset: Any) -> None:
-        state = ingredients.state_of(dataset)
-        self.seen = self.seen or (self._passes_then == self.passes_begun and state != self._state)
-        self._state, self._passes_then = state, self.passes_begun
 
 
 class KeptBatches:

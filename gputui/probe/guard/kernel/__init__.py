@@ -1,0 +1,1 @@
+"""Confining a trial with Landlock and seccomp. It runs in the process that starts the trial's command."""

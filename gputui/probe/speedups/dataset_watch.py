@@ -1,0 +1,134 @@
+"""Noticing that a script has changed its dataset, cheaply enough to look before every batch.
+
+It tells apart two kinds of change. One is to what the samples are made from: the methods and attributes that
+the code for reading names. The other is to anything else that the dataset reaches, such as the insides of a
+library's transform, which may matter, or a step counter in the script's settings, which does not.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections import deque
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from torch.utils.data import Dataset
+
+from gputui.probe.speedups import snapshots
+
+_READERS = frozenset(
+    {"__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "__call__", "forward"}
+)
+_CONTAINERS = (list, tuple, dict, deque)
+_MANY_ITEMS = 50
+_LOOKED_AT_ALWAYS, _LOOKED_AT_IN_TURN = 64, 8
+"""So many of the nearest parts before each batch, and so many of the others."""
+
+
+class Change(NamedTuple):
+    reaches_the_samples: bool
+    may_be_late: bool
+    """Whether it was in a part that is not looked at before each batch."""
+
+
+class _Part:
+    """An object, and what it held when the watch began."""
+
+    def __init__(self, value: Any, inside: Callable[[Any], list[Any]], *, reaches_the_samples: bool) -> None:
+        self.value, self.reaches_the_samples, self._inside = value, reaches_the_samples, inside
+        self.members, self._summary = inside(value), snapshots.summary(value)
+
+    def has_changed(self) -> bool:
+        if snapshots.summary(self.value) != self._summary:
+            return True
+        before, self.members = self.members, self._inside(self.value)
+        if len(before) == len(self.members) and all(map(operator.is_, before, self.members)):
+            return False
+        return _values(before) != _values(self.members)
+
+
+class DatasetWatch:
+    def __init__(self, roots: list[Any], restless: set[int]) -> None:
+        """`restless` gets the id of each part that has changed and may not matter. Those are ignored."""
+        narrow = _what_samples_are_made_from(roots)
+        parts = [_Part(one, narrow, reaches_the_samples=True) for one in _distinct(roots, narrow)]
+        covered = {id(part.value): len(part.members) for part in parts}
+        for value in _distinct(roots, snapshots.inside):
+            part = _Part(value, snapshots.inside, reaches_the_samples=False)
+            if id(value) not in restless and covered.get(id(value)) != len(part.members):
+                parts.append(part)
+        parts = [part for part in parts if _can_change(part)]
+        self._restless, self._nearest = restless, parts[:_LOOKED_AT_ALWAYS]
+        self._others = itertools.cycle(parts[_LOOKED_AT_ALWAYS:])
+
+    def change(self) -> Change | None:
+        """Since the watch began."""
+        for index, part in enumerate([*self._nearest, *itertools.islice(self._others, _LOOKED_AT_IN_TURN)]):
+            if part.has_changed():
+                if not part.reaches_the_samples:
+                    self._restless.add(id(part.value))
+                return Change(part.reaches_the_samples, may_be_late=index >= _LOOKED_AT_ALWAYS)
+        return None
+
+
+def numbers_of(dataset: Any) -> list[int]:
+    """The whole numbers among the variables that its samples are made from."""
+    narrow = _what_samples_are_made_from([dataset])
+    return [part for part in snapshots.parts([dataset], narrow) if type(part) is int]
+
+
+def _what_samples_are_made_from(roots: list[Any]) -> Callable[[Any], list[Any]]:
+    """A narrower `snapshots.inside`."""
+    names = _READERS
+    while True:
+        inside = functools.partial(_inside, names)
+        parts = snapshots.parts(roots, inside)
+        functions = [one for one in parts if isinstance(one, FunctionType) and snapshots.is_the_users(one)]
+        found = names.union(*(_names_in(one.__code__) for one in functions))
+        if found == names:
+            return inside
+        names = found
+
+
+def _distinct(roots: list[Any], inside: Callable[[Any], list[Any]]) -> list[Any]:
+    return list({id(part): part for part in snapshots.parts(roots, inside)}.values())
+
+
+def _can_change(part: _Part) -> bool:
+    if isinstance(part.value, (list, dict, set, deque)) or snapshots.is_an_array(part.value):
+        return True
+    return bool(part.members) and not isinstance(part.value, (tuple, int, float, str, bytes, type(None)))
+
+
+def _values(members: list[Any]) -> list[object]:
+    """Without open files and without None, since a dataset may open its file only when it is first read."""
+    return [snapshots.summary(one) for one in members if one is not None and not hasattr(type(one), "close")]
+
+
+def _inside(names: frozenset[str], value: Any) -> list[Any]:
+    if isinstance(value, (*_CONTAINERS, FunctionType)):
+        return snapshots.inside(value)
+    if isinstance(value, type):
+        if not snapshots.is_a_class_of_the_users(value):
+            return []
+        return [*(member for name, member in vars(value).items() if name in names), *value.__bases__]
+    if isinstance(value, property):
+        return [value.fget]
+    if not (isinstance(value, Dataset) or snapshots.is_a_class_of_the_users(type(value))):
+        return []
+    members = getattr(value, "__dict__", {})
+    # A write to a large array can be missed, but not the position that a buffer keeps beside it.
+    takes_all = isinstance(value, Dataset) or any(map(_is_large, members.values()))
+    return [type(value), *(member for name, member in members.items() if takes_all or name in names)]
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(one) for one in code.co_consts if isinstance(one, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _is_large(value: Any) -> bool:
+    return snapshots.is_an_array(value) or (isinstance(value, _CONTAINERS) and len(value) > _MANY_ITEMS)

@@ -1,0 +1,109 @@
+"""The recorder's part in guarding a trial of `tune` or `fit`. gputui/probe/guard has the rest."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from gputui.errors import UsageError
+from gputui.interpreter import python_module
+from gputui.protocol.trials import OutsideWrite, TrialFolder
+from gputui.runs.tail import end_of
+from gputui.units import GB
+
+LAUNCHER = python_module("gputui.probe.guard.launcher", is_bare=True)
+_LEAST_FREE_BYTES = GB
+_LAST_WRITES_BYTES = 100_000
+_ABOUT_A_FILE = re.compile(
+    r"(?i)no such file|not found|not exist|permission denied|not permitted|bad file descriptor|os error"
+    r"|errno|unable to open|(can ?not|can't|could not|couldn't|failed to) (open|create|find|read|write|stat)"
+)
+_A_PATH = re.compile(r"[^\s'\"‘’`:,()\[\]]+")
+
+
+def can_confine(*, may_go_without: bool) -> bool:
+    """Raises UsageError if the kernel cannot, and the user has not accepted that."""
+    if (reason := _why_the_kernel_cannot_confine()) and not may_go_without:
+        raise UsageError(
+            f"This system cannot keep a trial from your files: {reason}. With --unconfined, `tune` and "
+            "`fit` run all the same. What Python writes is then still kept apart, but a shell or a compiled "
+            "library changes your real files."
+        )
+    return reason is None
+
+
+@cache
+def _why_the_kernel_cannot_confine() -> str | None:
+    with tempfile.TemporaryDirectory(prefix="gputui-") as scratch:
+        done = subprocess.run([*LAUNCHER, "--check", scratch], capture_output=True, text=True, check=False)
+    return done.stderr.strip().rpartition("\n")[2] or "its check was killed" if done.returncode else None
+
+
+class GuardedTrial:
+    def __init__(self, scratch: Path, command: list[str]) -> None:
+        self._scratch, self._folder, self._command = scratch, TrialFolder(str(scratch)), command
+        self._least_free_bytes = min(_LEAST_FREE_BYTES, shutil.disk_usage(scratch).free / 2)
+
+    def why_it_must_end(self) -> str | None:
+        """What it writes was meant for another disk, and others need the temporary folder too."""
+        with suppress(OSError):
+            if shutil.disk_usage(self._scratch).free < self._least_free_bytes:
+                return (
+                    f"The trial was ended as {self._scratch.parent}, where its writes go, is nearly full. "
+                    "Set TMPDIR to a folder with more room."
+                )
+        return None
+
+    def explain(self, last_words: str) -> str | None:
+        """Which write has ended a trial, if one has, and what to do. `last_words` are its errors."""
+        errors = "\n".join(line for line in last_words.splitlines() if _ABOUT_A_FILE.search(line))
+        writes = self._latest_writes()
+        suspects = writes if errors else [write for write in writes if write.was_refused]
+        named = [write for write in suspects if os.path.basename(write.path) in _A_PATH.findall(errors)]
+        named += [write for write in suspects if write.path.endswith(tuple(self._paths_in(errors)))]
+        write = next(iter([*named, *self._written_by_python(errors), *suspects]), None)
+        if write is None:
+            return None
+        if write.was_refused:
+            what = f"{write.program} was not allowed to write {write.path}, as this is only a trial."
+        else:
+            what = (
+                f"{write.program} wrote {write.path}. A trial's writes are kept apart from your files, where "
+                "only Python can read them back."
+            )
+        if write.program.lower().startswith(("python", "pypy")):
+            instead = "Write it under $TMPDIR, or skip that where GPUTUI_TRIAL is set."
+        else:
+            instead = "Do that step first, and give only the training command, as in `-- python train.py`."
+        return f"{what} {instead} `gputui run -- {shlex.join(self._command)}` runs it on your real files."
+
+    def clean_up(self) -> None:
+        """Removes what it has left in /dev/shm."""
+        with suppress(OSError):
+            for path in set(Path(self._folder.shared_memory).read_bytes().split(b"\0")[:-1]):
+                with suppress(OSError):
+                    os.unlink(path)
+
+    def _latest_writes(self) -> list[OutsideWrite]:
+        """The latest first."""
+        writes = []
+        for line in end_of(Path(self._folder.outside_writes), _LAST_WRITES_BYTES).splitlines():
+            with suppress(ValueError, TypeError):  # The first and the last may be cut.
+                writes.append(OutsideWrite(*json.loads(line)))
+        return writes[::-1]
+
+    def _paths_in(self, errors: str) -> list[str]:
+        return [os.path.abspath(word) for word in _A_PATH.findall(errors) if word.strip("./")]
+
+    def _written_by_python(self, errors: str) -> list[OutsideWrite]:
+        return [
+            OutsideWrite("Python", path, was_refused=False)
+            for path in self._paths_in(errors)
+            if os.path.lexists(self._folder.written + path) and not os.path.lexists(path)
+        ]
