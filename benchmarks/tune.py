@@ -21,7 +21,17 @@ TARGETS = {"resnet": 2.5, "bert": 2.5, "cnn": 2.5, "gpt": 1.5, "gan": None, "lst
 def benchmark(name: str, budget: str, folder: Path) -> dict:
     script = copy_script(name, folder)
     result = json.loads(
-        gputui("tune", "--json", "--budget", budget, "--", sys.executable, script.name, cwd=folder)
+        gputui(
+            "tune",
+            "--json",
+            "--lower-precision",
+            "--budget",
+            budget,
+            "--",
+            sys.executable,
+            script.name,
+            cwd=folder,
+        )
     )
     result["left_behind"] = [path.name for path in folder.iterdir() if path != script]
     if result["speedups"]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -54,12 +55,13 @@ def beside_the_pipe(name: str) -> str:
     return os.path.join(folder, name)
 
 
-def show_arrival() -> mmap.mmap | None:
-    """Maps the file that tells the recorder that the probe is in this process. Keep the result."""
-    if sys.version_info < _OLDEST_PYTHON:
-        return None
-    with open(os.path.join(_PACKAGE, scratch.ARRIVED_FILE), "rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+def show_arrival() -> None:
+    """Maps the file that tells the recorder that the probe is in this process."""
+    if sys.version_info >= _OLDEST_PYTHON:
+        with open(os.path.join(_PACKAGE, scratch.ARRIVED_FILE), "rb") as file:
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        # It must outlast the interpreter's shutdown, as torch's libraries do.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(mapping))
 
 
 def connect(rank: int | None = None) -> Sender:

@@ -10,6 +10,7 @@ from gputui.probe import output
 from gputui.probe.failure import is_from_a_signal_handler
 from gputui.probe.sender import overwrite
 from gputui.probe.watcher import guarded, watcher
+from gputui.protocol.facts import Facts
 from gputui.protocol.logged import SeriesName, must_be_finite, optimizer_loss, prefixed, stored_name
 from gputui.protocol.notices import Topic
 from gputui.protocol.series import Source
@@ -54,6 +55,8 @@ def step(loss: Any) -> None:
         return
     watcher.watch_threads()
     given = [] if loss is None else [_kept(loss)]
+    if is_first_call and given:
+        watcher.facts(Facts(gives_its_loss=True))
     passes = watcher.passes.current()
     if is_first_call and tracker.has_stepped and not passes.is_mid_step:
         tracker.check_only(given)  # The hooks have just ended this very step.

@@ -60,6 +60,8 @@ class Facts(NamedTuple):
     """Whether some of a script's batches could not be counted."""
     samples_from_inputs: bool | None = None
     """Whether a script's samples are counted from its model's inputs, and so only in some of the steps."""
+    gives_its_loss: bool | None = None
+    """Whether the script hands each step's loss to `gputui.step`."""
     loss_shared_by: list[int] | None = None
     """The ranks whose shares add up to this rank's loss."""
     other_cards: list[str] | None = None

@@ -103,7 +103,9 @@ class Ending:
 
     def _let_the_programs_leave(self) -> bool:
         """Asks them, waits until the stop's deadline at most, and says whether they have left."""
-        plan, forwarder = programs.plan_for(self._programs()), self._forwarder
+        assert self._recorder.output
+        plan = programs.plan_for(self._programs(), f"pipe:[{self._recorder.output.inode}]")
+        forwarder = self._forwarder
         # Another signal could cut short a save that is under way.
         were_told = forwarder.is_leaving and (forwarder.all_were_told or self._workload.exit_code is None)
         if self._has_time():

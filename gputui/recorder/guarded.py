@@ -62,12 +62,19 @@ class GuardedTrial:
 
     def explain(self, last_words: str) -> str | None:
         """Which write has ended a trial, if one has, and what to do. `last_words` are its errors."""
-        errors = "\n".join(line for line in last_words.splitlines() if _ABOUT_A_FILE.search(line))
-        writes = self._latest_writes()
-        suspects = writes if errors else [write for write in writes if write.was_refused]
-        named = [write for write in suspects if os.path.basename(write.path) in _A_PATH.findall(errors)]
-        named += [write for write in suspects if write.path.endswith(tuple(self._paths_in(errors)))]
-        write = next(iter([*named, *self._written_by_python(errors), *suspects]), None)
+        lines = last_words.strip().splitlines()
+        errors = [line for line in lines if _ABOUT_A_FILE.search(line)]
+        words = {
+            word for line in [*errors, *lines[-1:]] for word in _A_PATH.findall(line) if word.strip("./")
+        }
+        paths, writes = set(map(os.path.abspath, words)), self._latest_writes()
+        # The likeliest first. A library's error may well name no path.
+        suspects = [write for write in writes if write.path in paths or os.path.basename(write.path) in words]
+        suspects += [
+            OutsideWrite("Python", path, False) for path in sorted(paths) if errors and self._is_new(path)
+        ]
+        suspects += [write for write in writes if errors or not lines or write.was_refused]
+        write = next(iter(suspects), None)
         if write is None:
             return None
         if write.was_refused:
@@ -98,12 +105,6 @@ class GuardedTrial:
                 writes.append(OutsideWrite(*json.loads(line)))
         return writes[::-1]
 
-    def _paths_in(self, errors: str) -> list[str]:
-        return [os.path.abspath(word) for word in _A_PATH.findall(errors) if word.strip("./")]
-
-    def _written_by_python(self, errors: str) -> list[OutsideWrite]:
-        return [
-            OutsideWrite("Python", path, was_refused=False)
-            for path in self._paths_in(errors)
-            if os.path.lexists(self._folder.written + path) and not os.path.lexists(path)
-        ]
+    def _is_new(self, path: str) -> bool:
+        """Whether only the overlay has it."""
+        return os.path.lexists(self._folder.written + path) and not os.path.lexists(path)

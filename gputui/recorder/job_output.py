@@ -45,7 +45,8 @@ class JobOutput:
                 check=True,
             )
         os.close(reading)
-        folder.note_output_pipe(node, os.fstat(self.descriptor).st_ino)
+        self.inode = os.fstat(self.descriptor).st_ino
+        folder.note_output_pipe(node, self.inode)
 
     def wait_until_stored(self, meanwhile: Callable[[], object]) -> bool:
         """Says whether all that the job has written so far is."""

@@ -36,7 +36,8 @@ def untrained_programs(candidates: list[Process]) -> list[Process]:
     return outermost(ranks or pythons) or [*outermost(others), *shells] or candidates
 
 
-def plan_for(programs: list[Process]) -> Plan:
+def plan_for(programs: list[Process], relays_pipe: str) -> Plan:
+    """`relays_pipe` is the job's own stdout, as /proc names it."""
     asked = [one for one in programs if not _is_left_to_a_handler(one, programs)]
     # Like Ctrl+C, it also reaches the script whose multiprocessing started them, which may be what saves.
     asked += {parent for one in programs if (parent := _forked_from(one)) and parent not in programs}
@@ -49,7 +50,7 @@ def plan_for(programs: list[Process]) -> Plan:
     above = {one for program in programs for one in ancestors(program)} - {*programs, *asked, *launchers}
     drivers = [one for one in above if is_python(one) and catches(one, signal.SIGINT)]
     # A driver that reads a program's output must go on reading.
-    quiet_drivers = [] if any(map(_writes_to_a_pipe, programs)) else drivers
+    quiet_drivers = [] if any(_is_read_by_the_job(one, relays_pipe) for one in programs) else drivers
     return Plan(signals, asked, [*filter(is_shell, above), *quiet_drivers], drivers)
 
 
@@ -96,10 +97,9 @@ def _forked_from(process: Process) -> Process | None:
     return None if len(chain) == 1 else chain[-1]
 
 
-def _writes_to_a_pipe(process: Process) -> bool:
+def _is_read_by_the_job(process: Process, relays_pipe: str) -> bool:
     try:
-        return any(
-            os.readlink(f"/proc/{process.pid}/fd/{n}").startswith(("pipe:", "/dev/pts")) for n in (1, 2)
-        )
+        streams = {os.readlink(f"/proc/{process.pid}/fd/{number}") for number in (1, 2)}
     except OSError:
         return True
+    return any(stream.startswith(("pipe:", "/dev/pts")) for stream in streams - {relays_pipe})

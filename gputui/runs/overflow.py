@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 LINK_SUFFIX = ".rest"
+_FOLDERS = (None, "/tmp")
+"""None is $TMPDIR. If its path is long, the link would need a block of the full disk."""
 
 
 class Overflow(NamedTuple):
@@ -44,7 +46,7 @@ class OverflowingFile:
     def write(self, data: bytes | bytearray) -> int:
         """Returns how much has been stored, which is less than all only if neither place has room."""
         written = self._append(data)
-        if self.problem and (self.move_back() if self._overflow else self._begin_an_overflow()):
+        if self.problem and (self.move_back() if self._overflow else any(map(self._overflow_to, _FOLDERS))):
             written += self._append(data[written:])
         return written
 
@@ -77,10 +79,12 @@ class OverflowingFile:
             self.problem = error.strerror
         return written
 
-    def _begin_an_overflow(self) -> bool:
+    def _overflow_to(self, folder: str | None) -> bool:
         try:
             start = os.fstat(self._descriptor).st_size
-            self._overflow_descriptor, name = tempfile.mkstemp(prefix="gputui-", suffix=f".{start}")
+            self._overflow_descriptor, name = tempfile.mkstemp(
+                prefix="gputui-", suffix=f".{start}", dir=folder
+            )
         except OSError:
             return False
         self._overflow = Overflow(Path(name), start)

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gputui.hardware import host
 from gputui.probe.steps import device_queue
+from gputui.protocol import resources
 from gputui.protocol.series import Phase
 from gputui.worker import graphs
 from gputui.workloads import causal_lm
@@ -61,5 +61,5 @@ def test_a_card_that_shares_the_hosts_ram_can_have_the_page_cache(monkeypatch, i
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda _: SimpleNamespace(is_integrated=integrated)
     )
-    monkeypatch.setattr(host, "available_bytes", lambda: 90)
+    monkeypatch.setattr(resources, "spare_ram_bytes", lambda: 90)
     assert causal_lm._free_bytes(torch.device("cuda")) == room

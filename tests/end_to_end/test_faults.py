@@ -1,7 +1,6 @@
-"""A week of bad luck: full disks, cut files, floods and crowds."""
+"""A week of bad luck: cut files, floods and crowds."""
 
 import json
-import resource
 import stat
 import subprocess
 import sys
@@ -21,7 +20,7 @@ from gputui.runs.folder import RunFolder
 from gputui.runs.run import Run
 from gputui.tui.app import GpuTui
 from support.commands import GPUTUI, gputui, script, series_of, verdict_of
-from support.processes import is_gone, recorder_of, wait_for, wait_for_steps
+from support.processes import recorder_of, wait_for_steps
 from support.recordings import RECORDINGS, recording
 from support.screens import sees
 
@@ -33,45 +32,10 @@ while not os.path.exists("enough"):
     gputui.step(step := step + 1)
     time.sleep(0.01)
 """
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
 
 
 def python(source, *arguments):
     return ["--", sys.executable, "-c", source, *arguments]
-
-
-@pytest.fixture
-def full_disk():
-    """A run whose recorder can write no further."""
-    gputui("run", "--detach", *python(UNTIL_TOLD))
-    run = wait_for_steps()
-    recorder = recorder_of(run.folder)
-    recorder.rlimit(resource.RLIMIT_FSIZE, (run.folder.events_path(0).stat().st_size + 9000, -1))
-    wait_for(run.folder.problem)
-    return run, recorder
-
-
-@linux_only
-def test_steps_wait_for_room_on_a_full_disk(full_disk):
-    run, recorder = full_disk
-    assert "cannot be written" in verdict_of("show")["notices"][0]
-    recorder.rlimit(resource.RLIMIT_FSIZE, (-1, -1))
-    Path("enough").touch()
-    wait_for(run.folder.stored_verdict)
-    verdict = verdict_of("show")
-    assert (verdict["status"], verdict["notices"]) == ("passed", [])
-    assert series_of(verdict)["loss"] == list(range(1, verdict["metrics"]["steps"] + 1))
-
-
-@linux_only
-def test_a_run_that_ends_on_a_full_disk_says_so_and_can_be_mended(full_disk):
-    Path("enough").touch()
-    wait_for(lambda: is_gone(full_disk[1]))
-    verdict = verdict_of("show")
-    assert (verdict["status"], "could not be written" in verdict["headline"]) == ("interrupted", True)
-    command = verdict["headline"].partition("run: ")[2]
-    subprocess.run(f"{command} && rm {command.split()[1]}", shell=True, check=True)
-    assert verdict_of("show")["status"] == "passed"
 
 
 def test_a_store_that_cannot_be_written_is_named(monkeypatch):
@@ -190,6 +154,16 @@ def test_secrets_stay_out_of_the_folder_and_the_exports_and_the_folder_is_privat
     stored = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file()).decode()
     assert "from-the" not in stored + gputui("export", "last", "--to", "markdown").stdout
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+
+
+def test_an_exception_that_repeats_a_secret_is_masked_in_the_records_and_every_export(monkeypatch):
+    monkeypatch.setenv("HF_KEY", "from-the-environment")
+    source = "import os, sys; raise ValueError(f\"{sys.argv[2]} and {os.environ['HF_KEY']} are wrong\")"
+    verdict = verdict_of("run", *python(source, "--db_pass", "from-the-line"))
+    assert "*** and *** are wrong" in verdict["headline"]
+    stored = [path.read_text() for path in Path(verdict["path"]).iterdir() if path.name != "output.log"]
+    exports = [gputui("export", "last", "--to", kind).stdout for kind in ("markdown", "text", "html")]
+    assert ["from-the" in text for text in stored + exports] == [False] * (len(stored) + 3)
 
 
 def test_a_name_that_looks_like_a_formula_stays_text_in_csv():

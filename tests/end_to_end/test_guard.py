@@ -1,17 +1,22 @@
 """A trial sees its files as it would bare, and leaves the user's as they were."""
 
 import os
+import sqlite3
 import subprocess
 import sys
+import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import h5py
+import numpy as np
 import pytest
 
 from gputui.config import presets, resolve
+from gputui.probe.guard.kernel import landlock
 from gputui.protocol.trials import Orders
 from gputui.recorder import launch
-from support.commands import SCRIPTS, script, verdict_of
+from support.commands import GPUTUI, SCRIPTS, script, verdict_of
 from support.processes import wait_for
 from support.tuning import contents
 
@@ -28,13 +33,18 @@ def project(folder):
     return folder
 
 
-def guarded(folder, *arguments):
-    """What Python prints as a trial. The folder must be as it was."""
-    before, config = contents(folder), resolve.resolve(presets.of_command([sys.executable, *arguments]))
+def as_a_trial(folder, command):
+    """The run of a command as a trial. The folder must be as it was."""
+    before, config = contents(folder), resolve.resolve(presets.of_command(command))
     run = launch.start(config, launch.Placement(cwd=str(folder), trial=Orders()))
     wait_for(lambda: not run.is_live())
     assert contents(folder) == before
-    return run.output_path().read_text()
+    return run
+
+
+def guarded(folder, *arguments):
+    """What Python prints as a trial."""
+    return as_a_trial(folder, [sys.executable, *arguments]).output_path().read_text()
 
 
 @pytest.mark.parametrize("work", ["plain", "libraries", "arrays_and_images"])
@@ -114,20 +124,143 @@ def test_a_trial_makes_no_run_in_wandb_or_mlflow(tmp_path):
     "way",
     ["io.FileIO('notes.txt', 'w')", "posix.remove('notes.txt')", "open('notes.txt', 'w', opener=posix.open)"],
 )
-def test_a_write_that_goes_around_the_overlay_is_refused(tmp_path, way):
-    assert "may not change this" in guarded(project(tmp_path / "mine"), "-c", f"import io, posix; {way}")
+def test_a_write_that_goes_around_pythons_functions_is_redirected_too(tmp_path, way):
+    code = f"import io, os, posix; {way}; print(os.path.exists('notes.txt') and open('notes.txt').read())"
+    assert guarded(project(tmp_path / "mine"), "-c", code) in ("\n", "False\n")
 
 
-def test_programs_that_change_files_are_skipped_and_others_run(tmp_path):
-    code = """if True:
-        import os, subprocess
-        os.system("mkdir -p 'exp 1'/logs && cp notes.txt 'exp 1'")
-        subprocess.run(["rm", "-rf", "data"], check=True)
-        subprocess.run("cd old; mv model.txt gone", shell=True, check=True)
-        os.system("echo rm")
-        print(os.listdir("exp 1"))
+def test_python_sees_what_a_wrapper_has_done(tmp_path):
+    look = "import os; print(os.listdir('old'), sorted(os.listdir('data')), open('runs/1/log').read())"
+    line = f"""set -e
+        rm -rf old; mkdir old; mkdir -p runs/1; cp best.txt runs/1; echo said > runs/1/log
+        mv data/a.txt data/z.txt; echo data/b.txt | xargs rm; find junk -delete; chmod 0 kept.txt
+        {sys.executable} -c "{look}" | tee log.txt
     """
-    assert guarded(project(tmp_path / "mine"), "-c", code) == "rm\n['logs']\n"
+    run = as_a_trial(project(tmp_path / "mine"), ["bash", "-c", line])
+    assert run.output_path().read_text() == "[] ['c.txt', 'z.txt'] said\n\n"
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_FILE_SEEDS", 3))))
+def test_no_random_work_of_a_shell_or_of_python_changes_a_real_file(tmp_path, seed):
+    command = [sys.executable, str(SCRIPTS / "random_harm.py"), str(seed)]
+    bare = project(tmp_path / "bare")
+    before = contents(bare)
+    subprocess.run(command, cwd=bare, check=True, capture_output=True)
+    assert sum(contents(bare).get(path) != what for path, what in before.items()) > len(before) / 2
+    assert as_a_trial(project(tmp_path / "mine"), command).output_path().read_text().endswith("done\n")
+
+
+@pytest.mark.parametrize("version", [1, 2, 3, landlock.version()])
+def test_each_version_of_landlock_keeps_the_files_and_lets_a_cache_move_its_own(tmp_path, version):
+    """The launcher is told an older version than the kernel's, and so asks only for what that one has."""
+    folder, own = project(tmp_path / "mine"), tmp_path / "own"
+    (own / "draft").mkdir(parents=True)
+    move = f"import os; open('{own}/draft/a', 'w'); os.rename('{own}/draft/a', '{own}/a')"
+    line = f'{sys.executable} {SCRIPTS / "random_harm.py"} 0; {sys.executable} -c "{move}"'
+    code = f"""if True:
+        from gputui.probe.guard import launcher
+        from gputui.probe.guard.kernel import landlock
+        landlock.version = lambda: {version}
+        launcher._confine(["sh", "-c", {line!r}], launcher.TrialFolder("{own}"), ["{own}"])
+    """
+    before = contents(folder)
+    subprocess.run([sys.executable, "-c", code], cwd=folder, check=True, capture_output=True)
+    assert (contents(folder), (own / "a").exists()) == (before, True)
+
+
+def test_a_dataset_in_shared_memory_is_kept_and_a_trials_own_files_there_are_removed(tmp_path):
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as users:
+        line = (
+            f"echo more >> {users.name}; rm {users.name}; echo own > {users.name}.new; cat {users.name}.new"
+        )
+        run = as_a_trial(project(tmp_path / "mine"), ["sh", "-c", line])
+        assert (run.output_path().read_text(), Path(users.name).read_text()) == ("own\n", "")
+        assert not os.path.exists(f"{users.name}.new")
+
+
+def test_what_is_staged_in_the_temporary_folder_is_read_and_kept(tmp_path, monkeypatch):
+    staged = project(tmp_path / "staged")
+    monkeypatch.setenv("TMPDIR", str(staged))
+    line = 'cd "$TMPDIR"; cat data/a.txt; echo new > own; cat own; rm -r data/ notes.txt'
+    run = as_a_trial(project(tmp_path / "mine"), ["sh", "-c", line])
+    assert run.output_path().read_text().startswith("the user's data/a.txtnew\n")
+    assert ((staged / "data/a.txt").exists(), (staged / "notes.txt").exists()) == (True, True)
+
+
+@pytest.mark.skipif(landlock.version() < 6, reason="needs Linux 6.12")
+def test_a_trial_cannot_kill_another_job(tmp_path):
+    with subprocess.Popen(["sleep", "600"]) as other:
+        as_a_trial(project(tmp_path / "mine"), ["sh", "-c", f"kill {other.pid}"])
+        assert other.poll() is None
+        other.kill()
+
+
+def test_a_file_is_copied_only_once_it_is_written_to(tmp_path):
+    folder = project(tmp_path / "mine")
+    np.arange(1_000_000, dtype="f4").tofile(folder / "big.bin")
+    with closing(sqlite3.connect(folder / "rows.db")) as database:
+        database.executescript("create table rows (value); insert into rows values (1)")
+    code = """if True:
+        import h5py, numpy as np, os, sqlite3
+
+        def copies():
+            written = os.path.dirname(os.environ["GPUTUI_PIPE"]) + "/overlay/written"
+            return sorted(os.popen(f"find {written} -type f -printf '%f '").read().split())
+
+        array, database = np.memmap("big.bin", "f4"), sqlite3.connect("rows.db")
+        notes = open("notes.txt", "r+")
+        print(array[7], database.execute("select * from rows").fetchall(), notes.read(3), copies())
+        array[7] = 0
+        array.flush()
+        array[8] = 0
+        database.execute("insert into rows values (2)")
+        database.commit()
+        notes.seek(4)
+        notes.write("USER")
+        notes.close()
+        rows = sqlite3.connect("rows.db").execute("select * from rows").fetchall()
+        print(np.fromfile("big.bin", "f4")[6:9], rows, open("notes.txt").read(), copies())
+    """
+    assert guarded(folder, "-c", code).splitlines() == [
+        "7.0 [(1,)] the []",
+        "[6. 0. 0.] [(1,), (2,)] the USER's notes.txt ['big.bin', 'notes.txt', 'rows.db']",
+    ]
+
+
+@pytest.mark.parametrize("command", ["tune", "fit"])
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("mkfifo queue", "mkfifo was not allowed to write {}/queue"),
+        ("mkdir out; cd out", "mkdir wrote {}/out"),
+    ],
+)
+def test_a_write_that_ends_a_trial_is_named_with_what_to_run_instead(tmp_path, command, line, words):
+    options = ["--max", 2] if command == "fit" else []
+    failure = verdict_of(command, *options, "--", "sh", "-ec", line, "{batch_size}", code=3)["failure"]
+    assert words.format(tmp_path) in failure and "`gputui run -- sh -ec" in failure
+
+
+def test_a_failure_that_is_not_about_a_file_blames_no_write():
+    line = f"echo started > log; {sys.executable} -c '1 / 0'"
+    assert "wrote" not in verdict_of("tune", "--", "sh", "-c", line, code=3)["failure"]
+
+
+@pytest.mark.parametrize("command", [["tune"], ["fit", "--max", "1"]])
+def test_with_no_landlock_trials_are_refused_unless_they_may_go_unconfined(tmp_path, command):
+    def run(*options):
+        script = ["--", sys.executable, "-c", "open('notes.txt', 'w'); raise KeyError('ran')", "{batch_size}"]
+        words = [sys.executable, SCRIPTS / "without_landlock.py", *GPUTUI, *command, *options, *script]
+        return subprocess.run(words, cwd=folder, capture_output=True, text=True, check=False)
+
+    before = contents(folder := project(tmp_path / "mine"))
+    refused, accepted = run(), run("--unconfined")
+    assert (refused.returncode, "no Landlock" in refused.stderr, "--unconfined" in refused.stderr) == (
+        2,
+        True,
+        True,
+    )
+    assert (accepted.returncode, "KeyError: 'ran'" in accepted.stdout, contents(folder)) == (3, True, before)
 
 
 def test_a_trial_leaves_no_bytecode_but_fills_the_caches_of_models(tmp_path, monkeypatch):
@@ -138,7 +271,7 @@ def test_a_trial_leaves_no_bytecode_but_fills_the_caches_of_models(tmp_path, mon
     hub = tmp_path / "new" / "cache" / "hub"
     code = f"""if True:
         import helper, os, torch
-        os.makedirs('{hub}')
+        os.makedirs('{hub}', exist_ok=True)
         torch.hub.download_url_to_file('file://{folder}/notes.txt', '{hub}/weights', progress=False)
         torch.save(1, '{hub}/checkpoint')
     """

@@ -12,6 +12,8 @@ LOOPS += ["updating_in_backward", "logging", "compiled_up_to_the_update"]
 LOOPS += ["signed", "with_saliency", "peeking", "compiled_after_warming_up"]
 LOOPS += ["attacked", "sharpness_aware", "skipping_batches", "adding_gradients_by_hand"]
 LOOPS += ["long_by_hand_beside_an_optimizer"]
+LOOPS += ["with_odd_groups", "dividing_by_what_is_left", "summing_a_short_group"]
+LOOPS += ["caching_gradients", "caching_gradients_behind_a_hook"]
 LOOPS += ["loader_and_evaluation", "compiled", "accelerated", "trainer", "lightning"]
 
 

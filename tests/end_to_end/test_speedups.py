@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from support import same_model
 from support.commands import SCRIPTS, gputui, script, strict_json, torchrun
 from support.tuning import assert_the_pasted_code_trains_to_the_same_weights, pasted, said, sped_up, trial_of
 
@@ -142,3 +143,8 @@ def test_a_stream_that_does_not_share_itself_out_gets_no_workers():
 def test_a_wrong_name_is_refused(names, words):
     done = gputui("run", "--speedups", names, *script("tunable", "plain"))
     assert done.returncode == 2 and words in done.stderr
+
+
+@pytest.mark.parametrize("name", same_model.CASES)
+def test_no_speed_up_trains_another_model(name):
+    same_model.assert_it_trains_the_same_model(name, "cpu")

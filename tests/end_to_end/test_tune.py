@@ -11,7 +11,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from gputui.config.presets import of_command
+from gputui.config.resolve import resolve
 from gputui.runs import store
+from gputui.trials.tune.tuner import Tuner
 from gputui.tui.app import GpuTui
 from support.commands import GPUTUI, SCRIPTS, gputui, script, strict_json, torchrun, verdict_of
 from support.screens import sees, until
@@ -58,6 +61,21 @@ def test_a_faster_trial_that_goes_wrong_is_a_row_with_its_reason(fault, step, ou
     result = tune("bf16", *script("tunable", "faulty", fault, step))
     assert (result["speedups"], outcomes(result)["bf16"]) == ([], outcome)
     assert words in reasons(result)["bf16"]
+
+
+def test_lower_precision_is_tried_only_when_it_is_asked_for():
+    command = script("tunable", "faulty", "none", 0)
+    result = tune("tf32", *command)
+    assert (result["speedups"], result["lower_precision"], outcomes(result)["bf16"]) == (
+        [],
+        ["bf16"],
+        "not_tried",
+    )
+    assert "--lower-precision" in reasons(result)["bf16"]
+    config = resolve(of_command(["true"]))
+    assert {"tf32", "bf16"} == Tuner(config, lowers_precision=True).search.allowed - Tuner(
+        config
+    ).search.allowed
 
 
 def test_ranks_are_tuned():

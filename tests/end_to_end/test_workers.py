@@ -65,3 +65,14 @@ def test_workers_that_stayed_stay_in_the_code_of_a_script_that_ends_before_its_t
 def test_a_loader_that_no_added_line_could_reach_gets_only_a_comment(habit):
     (line,) = trial("workers", habit).code.splitlines()
     assert line.startswith("# Where the DataLoader is made, at")
+
+
+@pytest.mark.parametrize(("spare_bytes", "are_added"), [(200, False), (100_000, True)])
+def test_workers_need_room_in_shared_memory(importable, spare_bytes, are_added):
+    importable(
+        "sitecustomize",
+        f"from gputui.protocol import resources\nresources.spare_shared_memory_bytes = lambda: {spare_bytes}",
+    )
+    verdict, lines = sped_up("workers", "short_epochs", file=FILE)
+    assert f"from workers: {are_added}" in lines
+    assert ["/dev/shm" in words for words in verdict["notices"]] == [True] * (not are_added)

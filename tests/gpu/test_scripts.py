@@ -24,6 +24,8 @@ def test_scripts_on_the_gpu_are_recorded_as_they_ran_without_a_sync(tmp_path):
     names += ["updating_in_backward", "logging", "compiled_up_to_the_update"]
     names += ["using_the_first_gradient", "compiled_with_its_loss", "signed", "with_saliency"]
     names += ["attacked", "sharpness_aware", "skipping_batches", "long_by_hand_beside_an_optimizer"]
+    names += ["with_odd_groups", "dividing_by_what_is_left", "summing_a_short_group"]
+    names += ["caching_gradients", "caching_gradients_behind_a_hook"]
     verdict, loops, extra_rows = watch_loops(tmp_path, "cuda", names)
     assert (verdict["status"], verdict["notices"], extra_rows) == ("passed", [], [])
     assert verdict["metrics"]["peak_mem_gb"] > 0

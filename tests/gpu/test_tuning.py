@@ -2,6 +2,7 @@
 
 import pytest
 
+from support import same_model
 from support.commands import script, torchrun, verdict_of
 from support.tuning import assert_the_pasted_code_trains_to_the_same_weights, said, sped_up
 
@@ -45,3 +46,8 @@ def test_fp32_is_found_however_small_the_model_and_names_its_remedy(traits):
     command = script("tunable", "plain", "cuda", "short", *traits)
     assert remedies(verdict_of("run", *command, code=0)) == [{"speedups": "tf32"}]
     assert remedies(verdict_of("run", "--speedups", "tf32", *command, code=0)) == []
+
+
+@pytest.mark.parametrize("name", same_model.CASES)
+def test_no_speed_up_trains_another_model(name):
+    same_model.assert_it_trains_the_same_model(name, "cuda")

@@ -53,6 +53,66 @@ def accumulating(model, optimizer):
         yield sum(loss.item() for loss in losses)
 
 
+def in_groups(model, optimizer, sizes, divisor_for):
+    """It gives the mean loss of each group."""
+    for size in sizes:
+        losses = [error(model, x) for x in batches(size)]
+        for loss in losses:
+            (loss / divisor_for(size)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield sum(loss.item() for loss in losses) / size
+
+
+def with_odd_groups(model, optimizer):
+    """The first is short, and the last ones come when the probe has long been on its shortcut."""
+    return in_groups(model, optimizer, [1, 4, 4, 2, *[4] * 70, 1, 4, 5, 4, 3], lambda size: 4)
+
+
+def dividing_by_what_is_left(model, optimizer):
+    return in_groups(model, optimizer, [4, 4, 2, *[4] * 70, 1, 4, 3], lambda size: size)
+
+
+def summing_a_short_group(model, optimizer):
+    loader, losses = DataLoader(torch.randn(72, 4), 8), []
+    for _ in range(3):
+        for number, x in enumerate(loader, 1):
+            losses.append(error(model, 0.1 * x.to(device)))
+            losses[-1].backward()
+            if number % 4 == 0 or number == len(loader):
+                optimizer.step()
+                optimizer.zero_grad()
+                yield 4 * sum(loss.item() for loss in losses) / len(losses)
+                losses = []
+
+
+def caching_gradients(model, optimizer, second_pass="dot"):
+    for x in batches(50):
+        with torch.no_grad():
+            embeddings = model(x)
+        loss = F.mse_loss(embeddings.requires_grad_(), x.sum(1, keepdim=True))
+        loss.backward()
+
+        def run_the_model_again(_=None, x=x, cache=embeddings.grad):
+            for chunk, gradient in zip(x.split(4), cache.split(4), strict=True):
+                with torch.enable_grad():
+                    torch.dot(model(chunk).flatten(), gradient.flatten()).backward()
+
+        if second_pass == "dot":
+            run_the_model_again()
+        else:
+            loss = loss.detach().requires_grad_()
+            loss.register_hook(run_the_model_again)
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield loss.item()
+
+
+def caching_gradients_behind_a_hook(model, optimizer):
+    return caching_gradients(model, optimizer, "hook")
+
+
 def scaled(model, optimizer):
     scaler = torch.amp.GradScaler(device)
     for step, x in enumerate(batches()):

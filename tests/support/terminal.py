@@ -24,14 +24,14 @@ class PseudoTerminal:
         self._shell = None
         self._lock = threading.Lock()
 
-    def start(self, *arguments, size=(100, 30), job_control=False):
+    def start(self, *arguments, size=(100, 30), job_control=False, redirection=""):
         """Runs gputui in a shell that prints its exit code, and then stays."""
         self._ours, theirs = pty.openpty()
         fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", size[1], size[0], 0, 0))
         words = shlex.join([*GPUTUI, *map(str, arguments)])
         # Opening it again, in the new session, makes it the controlling terminal.
         setup = f"exec 0<>{os.ttyname(theirs)}; unset COLUMNS LINES; {'set -m' if job_control else 'true'}"
-        line = f"{setup}; {words}; echo exit code $?; read _"
+        line = f"{setup}; {words} {redirection}; echo exit code $?; read _"
         self._shell = subprocess.Popen(
             ["sh", "-c", line],
             stdout=theirs,

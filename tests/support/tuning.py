@@ -9,18 +9,14 @@ from support.commands import SCRIPTS, verdict_of
 
 
 def contents(folder):
-    """Everything under a folder: each link's target, and each file's bytes, mode and time."""
+    """Everything under a folder: each link's target or file's bytes, with its mode and times."""
     found = {}
     for top, folders, files in os.walk(folder):
         for path in (Path(top, name) for name in folders + files):
-            if path.is_symlink():
-                found[path] = os.readlink(path)
-            else:
-                found[path] = path.is_file() and (
-                    path.read_bytes(),
-                    path.stat().st_mode,
-                    path.stat().st_mtime_ns,
-                )
+            status = path.lstat()
+            content = os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
+            # A change to a file's owner, its links or its attributes shows in its ctime.
+            found[path] = content, status.st_mode, status.st_mtime_ns, status.st_ctime_ns
     return found
 
 

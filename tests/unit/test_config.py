@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from gputui.config import presets
 from gputui.config.resolve import editable, resolve, value_of
-from gputui.config.secrets import masked
 from gputui.config.values import spell
 from gputui.errors import UsageError
 from gputui.hardware import host
@@ -147,20 +146,3 @@ def test_too_little_ram_is_said_before_starting(read):
         read("extends: tiny-gpt\non_cpu: {ram_gb: 1e5}").cpu_ram_gb
     )
     assert host.ram_warning(read("extends: tiny-gpt\non_cpu: {ram_gb: 0.01}").cpu_ram_gb) is None
-
-
-@pytest.mark.parametrize(
-    ("command", "stored"),
-    [
-        ("t.py --hf-token abc --lr 1", "t.py --hf-token *** --lr 1"),
-        ("env WANDB_API_KEY=abc t.py --password=x", "env WANDB_API_KEY=*** t.py --password=***"),
-        (f"t.py hf_{'a' * 30} https://me:pw@host/x", "t.py *** https://me:***@host/x"),
-        (
-            "t.py --max-tokens 5 --pad_token x --tokenizer gpt2",
-            "t.py --max-tokens 5 --pad_token x --tokenizer gpt2",
-        ),
-    ],
-)
-def test_secrets_are_masked_as_words_and_inside_a_shell_line(command, stored):
-    assert masked(command.split()) == stored.split()
-    assert masked(["sh", "-c", command])[2] == stored

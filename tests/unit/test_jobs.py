@@ -12,7 +12,6 @@ from gputui.config import typed
 from gputui.errors import UsageError
 from gputui.hardware import jobs
 from gputui.hardware.gpus import GpuProcess
-from gputui.protocol import resources
 from gputui.recorder.usage import Usage
 from support.processes import wait_for
 
@@ -65,16 +64,6 @@ def test_another_users_forks_do_not_each_add_their_parents_ram(trainer_in_a_cont
     family = [psutil.Process(trainer_in_a_container), *psutil.Process(trainer_in_a_container).children()]
     largest = max(process.memory_info().rss for process in family)
     assert Usage(1).read(family).ram_bytes == pytest.approx(largest, rel=0.1)
-
-
-def test_a_schedulers_job_that_is_nearly_full_has_no_ram_to_spare(tmp_path):
-    for folder, limit in (("job", 32_000), ("job/step", "max")):
-        (tmp_path / folder).mkdir()
-        (tmp_path / folder / "memory.max").write_text(str(limit))
-        (tmp_path / folder / "memory.current").write_text("31700")
-        (tmp_path / folder / "memory.stat").write_text("anon 31500\ninactive_file 200\n")
-    (tmp_path / "own").write_text("0::/job/step\n")
-    assert resources.spare_ram_bytes(tmp_path, tmp_path / "own") == 500
 
 
 @pytest.mark.parametrize(

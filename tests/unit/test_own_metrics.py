@@ -20,6 +20,7 @@ from gputui.data.meta import Meta
 from gputui.data.run import RunData
 from gputui.logs.own_metrics import OwnMetrics
 from gputui.probe.outbox import Outbox
+from gputui.protocol.limits import Limit
 from gputui.report.panels import steps as panels
 from gputui.report.panels.pages import listing, pages
 from gputui.report.panels.panel import View
@@ -371,11 +372,13 @@ def test_a_noisy_validation_loss_that_levels_off_is_seldom_taken_for_overfitting
 
 def test_a_line_gets_the_step_of_its_text_and_a_flood_keeps_its_validation():
     outbox = Outbox()
-    outbox.writes.extend([(2, 1, "\racc 1"), (1, 2, "a"), (1, 2, "b 2"), (1, 2, "\n"), (2, 3, "\racc 3")])
+    for write in [(2, 1, "\racc 1"), (1, 2, "a"), (1, 2, "b 2"), (1, 2, "\n"), (2, 3, "\racc 3")]:
+        outbox.add_write(*write)
     assert next(outbox.collect(everything=True))[1]["lines"] == [(2, "ab 2"), (1, "acc 1"), (3, "acc 3")]
-    outbox.writes.append((1, 4, "val loss 1\n" + "noise 2\n" * 50_000))
+    assert outbox.drops.take() == []
+    outbox.add_write(1, 4, "val loss 1\n" + "noise 2\n" * 200_000)
     lines = next(outbox.collect(everything=True))[1]["lines"]
-    assert (len(lines) <= 10_001, lines[0]) == (True, (4, "val loss 1"))
+    assert (len(lines) <= 50_001, lines[0], outbox.drops.take()) == (True, (4, "val loss 1"), [Limit.LINES])
 
 
 PIECES = ["val", "loss", "epoch", "step", " ", ":", "=", "/", "[", "]", "(", ")", "|", "%", ",", ".", "-"]

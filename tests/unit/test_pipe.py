@@ -22,7 +22,7 @@ def pipe(tmp_path):
 
 def received(pipe):
     lines = []
-    while select.select([pipe], [], [], 0.02)[0]:
+    while select.select(list(pipe.descriptors), [], [], 0.02)[0]:
         lines += pipe.records()
     return [events.decode(line) for line in lines]
 

@@ -40,10 +40,17 @@ _looks: WeakKeyDictionary[RunData, _Look] = WeakKeyDictionary()
 
 def that_disagrees(run: RunData, seen: list[Series]) -> OwnLoss | None:
     """The script's own training loss, if none that it reports agrees with a curve that was `seen`."""
-    if run.traits.has_worker or run.from_log is not False or not len(seen[0]):
+    if (
+        run.traits.has_worker
+        or run.from_log is not False
+        or run.lead.facts.gives_its_loss
+        or not len(seen[0])
+    ):
         return None
     curves = logged.curves(run).items()
-    own = [OwnLoss(name, one) for name, one in curves if is_plain_loss(name, "train") and _has_steps(one)]
+    own = [
+        OwnLoss(name, one) for name, one in curves if is_plain_loss(name, "train") and _covers(one, seen[0])
+    ]
     if not own:
         return None
     longest = max(own, key=lambda one: len(one.series))
@@ -54,8 +61,10 @@ def that_disagrees(run: RunData, seen: list[Series]) -> OwnLoss | None:
     return longest if look.disagrees else None
 
 
-def _has_steps(series: Series) -> bool:
-    return len(series) >= _LEAST_POINTS and series.span[1] - series.span[0] >= _LEAST_POINTS - 1
+def _covers(own: Series, seen: Series) -> bool:
+    """Whether it could stand for the run. A script may report a loss in only one of its phases."""
+    (first, last), (start, end) = own.span, seen.span
+    return len(own) >= _LEAST_POINTS and last - first >= max((end - start) / 2, _LEAST_POINTS - 1)
 
 
 def _is_stale(look: _Look, now: _Look) -> bool:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from gputui.cli import completers, options
+from gputui.cli.help import GroupedCommand
 from gputui.errors import UsageError
 from gputui.protocol.speedups import DEFAULT_BUDGET_MINUTES
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 _POLL_S = 0.05
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(cls=GroupedCommand, context_settings={"allow_interspersed_args": False})
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
 @click.option(
     "--budget",

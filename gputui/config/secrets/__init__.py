@@ -95,9 +95,8 @@ class _Masker:
         return MASK
 
     def _text(self, text: str) -> str:
-        if _A_DECLARED_NAME.fullmatch(text):  # Such as a record's kind, which must stay as it is.
-            return text
-        for secret in self._known:
+        # A record's kind must stay as it is, even if it is somebody's password too.
+        for secret in () if _A_DECLARED_NAME.fullmatch(text) else self._known:
             text = text.replace(secret, MASK)
         spans = [*_named_spans(text), *(found.span() for found in _BY_SHAPE.finditer(text))]
         for pattern in (_USER_IN_AN_ADDRESS, _PATH_OF_A_WEBHOOK) if "/" in text else ():

@@ -66,7 +66,7 @@ def _show_arrival() -> None:
     try:
         from gputui.probe import link
 
-        _kept.append(link.show_arrival())
+        link.show_arrival()
     except Exception:  # The recorder is gone, or this Python is too old for the rest of the probe.
         return
 

@@ -21,9 +21,9 @@ _VARIES = math.nan
 """As a divisor: a tensor that cannot be read here. It equals no other."""
 
 
-def divisor_of(loss: torch.Tensor) -> float | None:
+def divisor_of(loss: Any) -> float | None:
     """What a loss was divided by in its last operations, if anything. Call it before the backward pass."""
-    node: Any = loss.grad_fn
+    node: Any = loss.grad_fn if type(loss) is torch.Tensor else None
     divisor = None
     while (kind := type(node).__name__) in ("DivBackward0", "MulBackward0"):
         (source, _), (other_source, _) = node.next_functions

@@ -20,7 +20,7 @@ from gputui.probe.steps.call_count import CallCount
 from gputui.probe.steps.figures import Figures
 from gputui.probe.steps.forward import ModuleCalls
 from gputui.probe.steps.lengths import Lengths
-from gputui.probe.steps.losses import BackwardCall, LossFinder
+from gputui.probe.steps.losses import BackwardCall, LossFinder, before_scaling
 from gputui.probe.steps.optimizers import Optimizers, can_change_weights, updates_under_way
 from gputui.probe.steps.passes import Grade, Passes
 from gputui.probe.steps.phases import BetweenSteps, Marks
@@ -115,8 +115,8 @@ class Loop:
         if grade is Grade.LOSS and self.losses.is_plain:
             grade = self._updates.cached.grade_of(arguments[0], watcher.passes.current().grade)
         passes = self._add_pass(tracker, grade, kept)
-        if grade is Grade.LOSS and loss is not None:
-            passes.divisor = divisor_of(loss)
+        if grade is Grade.LOSS and self.losses.is_plain:
+            passes.divisor = divisor_of(before_scaling(arguments[0][0]))
         in_closure = passes.update_depth > 0
         if self.figures.counter.is_listening:
             self.figures.counter.before_pass(BackwardCall(*arguments, **options), trains=grade.trains)

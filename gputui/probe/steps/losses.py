@@ -160,6 +160,11 @@ class LossFinder:
         return Loss(tensors.plain_values(tensor), factor, weights)
 
 
+def before_scaling(output: Any) -> Any:
+    """The loss that a scaler was given, or the output itself if none was."""
+    return getattr(output, "__dict__", {}).get(_UNSCALED, [output])[0]
+
+
 def _is_activation(output: torch.Tensor) -> bool:
     """Whether it is more likely a stage's output than a loss for each sample. Only ranks have stages."""
     return link.rank_and_size()[1] > 1 and sum(size > 1 for size in output.shape) > 1

@@ -18,7 +18,7 @@ from gputui.probe.guard.operations import WRITING_FLAGS
 WATCHED_DESCRIPTORS = range(896, 1024)
 """A write is held only if it is to one of these. They end where `select` and the usual `ulimit -n` do."""
 
-_LOAD, _AND, _RETURN = 0x20, 0x54, 0x06
+_LOAD, _RETURN = 0x20, 0x06
 _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT = 0x15, 0x35, 0x45
 _NUMBER_AT, _PROCESSOR_AT, _ARGUMENTS_AT = 0, 4, 16
 _ALLOW, _HOLD, _FAIL = 0x7FFF0000, 0x7FC00000, 0x00050000
@@ -28,8 +28,6 @@ _SET_INODE_FLAGS = (0x40086602, 0x401C5820)
 """The ioctls of `chattr`."""
 _OPENS_SHARED_MEMORY = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW | os.O_CLOEXEC
 """A DataLoader's worker does so for each tensor. It can only make a new file, so it is left to Landlock."""
-_ENTERS_A_FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW
-"""As `mkdir -p` and `rm -r` do. The folder may be one that only the overlay has."""
 
 _SET_FILTER, _KEEP_SPECULATING, _NEW_LISTENER, _IGNORE_SIGNALS = 1, 4, 8, 32
 _RECEIVE, _SEND, _ADD_DESCRIPTOR, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40182103, 0x40082104
@@ -138,9 +136,8 @@ def _rule_for(call: SystemCall) -> list[bytes]:
         return [
             _load_argument(call.position_of("flags")),
             *_if(_IF_EQUAL, _OPENS_SHARED_MEMORY, allow),
-            *_if(_IF_ANY_BIT, WRITING_FLAGS, hold),
-            _instruction(_AND, _ENTERS_A_FOLDER),
-            *_if(_IF_EQUAL, _ENTERS_A_FOLDER, hold),
+            # `mkdir -p` and `cp` open a folder to write in it, and it may be one that only the overlay has.
+            *_if(_IF_ANY_BIT, WRITING_FLAGS | os.O_DIRECTORY, hold),
             *allow,
         ]
     return hold
