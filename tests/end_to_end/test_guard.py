@@ -208,7 +208,7 @@ def test_a_file_is_copied_only_once_it_is_written_to(tmp_path):
             return sorted(os.popen(f"find {written} -type f -printf '%f '").read().split())
 
         array, database = np.memmap("big.bin", "f4"), sqlite3.connect("rows.db")
-        notes = open("notes.txt", "r+")
+        second, notes = sqlite3.connect("rows.db"), open("notes.txt", "r+")
         print(array[7], database.execute("select * from rows").fetchall(), notes.read(3), copies())
         array[7] = 0
         array.flush()
@@ -218,7 +218,7 @@ def test_a_file_is_copied_only_once_it_is_written_to(tmp_path):
         notes.seek(4)
         notes.write("USER")
         notes.close()
-        rows = sqlite3.connect("rows.db").execute("select * from rows").fetchall()
+        rows = second.execute("select * from rows").fetchall()
         print(np.fromfile("big.bin", "f4")[6:9], rows, open("notes.txt").read(), copies())
     """
     assert guarded(folder, "-c", code).splitlines() == [

@@ -37,6 +37,7 @@ _BY_MODULE = {
         _Opener("ParquetWriter.__init__", 1, "where", True),
         _Opener("read_table", 0, "source", False),
     ],
+    "pyarrow.dataset": [_Opener("write_dataset", 1, "base_dir", True)],
     "safetensors": [
         _Opener("serialize_file", 1, "filename", True),
         _Opener("safe_open", 0, "filename", False),

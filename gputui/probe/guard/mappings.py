@@ -14,7 +14,7 @@ from typing import Any
 NOT_COPIED_YET = os.O_RDONLY | os.O_DSYNC
 """The flags that mark a descriptor of kernel/copy_on_write.py. O_DSYNC does nothing for a reader."""
 
-_SMALL_BYTES = 1 << 20
+SMALL_BYTES = 1 << 20
 """A smaller file is more likely a script's notes than its data, so it is copied and behaves exactly."""
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _READ_AND_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
@@ -44,7 +44,7 @@ class SparingMapping(mmap.mmap):
         is_shared = access == mmap.ACCESS_DEFAULT and flags & mmap.MAP_SHARED
         writes = access == mmap.ACCESS_WRITE or (is_shared and prot & mmap.PROT_WRITE)
         is_the_users = fileno >= 0 and is_not_copied_yet(fcntl.fcntl(fileno, fcntl.F_GETFL))
-        if not is_the_users or (writes and os.fstat(fileno).st_size < _SMALL_BYTES):
+        if not is_the_users or (writes and os.fstat(fileno).st_size < SMALL_BYTES):
             return make(cls, fileno, length, flags, prot, access, offset, **options)
         # Python duplicates the descriptor that it is given, and that would copy the file.
         path = os.readlink(f"/proc/self/fd/{fileno}")

@@ -16,9 +16,9 @@ WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _open = io.open
 
 
-def may_only_read(flags: int) -> bool:
+def may_stay_as_it_is(flags: int) -> bool:
     """Whether a file that is there, and is opened with these flags, may well stay as it is."""
-    return not flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL)
+    return not flags & (os.O_TRUNC | os.O_EXCL)
 
 
 def _is_path(value: Any) -> bool:
@@ -48,7 +48,7 @@ class Operations:
         name = self._overlay.name_of(path, dir_fd)
         if flags & os.O_EXCL and flags & os.O_CREAT and self._overlay.mode(name):
             raise failure(errno.EEXIST, path)
-        if may_only_read(flags):
+        if may_stay_as_it_is(flags):
             return self._overlay.place_to_update(name)
         return self._overlay.place_to_write(name, keep=not flags & os.O_TRUNC)
 

@@ -11,9 +11,10 @@ import fcntl
 import mmap
 import os
 from contextlib import suppress
+from typing import NamedTuple
 
 from gputui.probe.guard.kernel.seccomp import WATCHED_DESCRIPTORS, HeldCall, Listener
-from gputui.probe.guard.mappings import NOT_COPIED_YET, is_not_copied_yet
+from gputui.probe.guard.mappings import NOT_COPIED_YET, SMALL_BYTES, is_not_copied_yet
 from gputui.probe.guard.overlay import Overlay
 
 _KEPT_FLAGS = os.O_APPEND | os.O_CLOEXEC
@@ -29,7 +30,7 @@ class CopyOnWrite:
 
     def open(self, call: HeldCall, name: str, flags: int) -> int | None:
         """The descriptor, or None if the process has no watched one to spare."""
-        taken = set(map(int, os.listdir(f"/proc/{call.thread}/fd")))
+        taken = _descriptors_of(call.thread)
         free = [number for number in WATCHED_DESCRIPTORS if number not in taken]
         if free and WATCHED_DESCRIPTORS.start - _MARGIN not in taken:
             with suppress(OSError):  # Its `ulimit -n` is too low.
@@ -39,27 +40,43 @@ class CopyOnWrite:
 
     def answer(self, call: HeldCall) -> int | None:
         """For a call on a watched descriptor, as `Listener.answer` takes it."""
-        number = call.integer("descriptor")
-        try:
-            with open(f"/proc/{call.thread}/fdinfo/{number}") as file:
-                state = dict(line.split()[:2] for line in file.readlines()[:2])
-        except FileNotFoundError:  # It is not open, as the kernel will say.
-            return None
-        flags = int(state["flags:"], 8)
-        if not is_not_copied_yet(flags):
+        opened = _not_copied_yet(call.thread, call.integer("descriptor"))
+        if opened is None:
             return None
         if call.action == "fcntl" and call.integer("command") in _LOCKS:
             return 0  # A lock on the real file could hold up the user's own job.
-        if _may_write(call):
-            name = os.readlink(f"/proc/{call.thread}/fd/{number}")
-            copy, position = self._overlay.place_to_write(name, keep=True), int(state["pos:"])
-            self._listener.open_for(
-                call, copy, flags & _KEPT_FLAGS | os.O_RDWR, number=number, position=position
-            )
+        if _needs_the_copy(call, opened.name):
+            copy = self._overlay.place_to_write(opened.name, keep=True)
+            # The process may have it open several times, as in a pool of connections to a database.
+            for number in _descriptors_of(call.thread).intersection(WATCHED_DESCRIPTORS):
+                if (other := _not_copied_yet(call.thread, number)) and other.name == opened.name:
+                    flags = other.flags & _KEPT_FLAGS | os.O_RDWR
+                    self._listener.open_for(call, copy, flags, number=number, position=other.position)
         return None
 
 
-def _may_write(call: HeldCall) -> bool:
-    if call.action == "mmap":
-        return bool(call.integer("protection") & mmap.PROT_WRITE and call.integer("flags") & mmap.MAP_SHARED)
-    return call.action == "write" or call.integer("command") in _DUPLICATES
+class _Opened(NamedTuple):
+    name: str
+    flags: int
+    position: int
+
+
+def _descriptors_of(thread: int) -> set[int]:
+    return set(map(int, os.listdir(f"/proc/{thread}/fd")))
+
+
+def _not_copied_yet(thread: int, number: int) -> _Opened | None:
+    """None for any other descriptor, and for one that is not open."""
+    with suppress(FileNotFoundError), open(f"/proc/{thread}/fdinfo/{number}") as file:
+        state = dict(line.split()[:2] for line in file.readlines()[:2])
+        if is_not_copied_yet(flags := int(state["flags:"], 8)):
+            return _Opened(os.readlink(f"/proc/{thread}/fd/{number}"), flags, int(state["pos:"]))
+    return None
+
+
+def _needs_the_copy(call: HeldCall, name: str) -> bool:
+    if call.action != "mmap":
+        return call.action == "write" or call.integer("command") in _DUPLICATES
+    # A mapping that is only for reading would not show later writes, and LMDB relies on that.
+    may_differ = call.integer("protection") & mmap.PROT_WRITE or os.path.getsize(name) < SMALL_BYTES
+    return bool(may_differ and call.integer("flags") & mmap.MAP_SHARED)

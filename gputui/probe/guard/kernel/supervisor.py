@@ -16,7 +16,7 @@ from contextlib import suppress
 from gputui.probe.guard.kernel import calls, landlock
 from gputui.probe.guard.kernel.copy_on_write import CopyOnWrite
 from gputui.probe.guard.kernel.seccomp import HeldCall, Listener
-from gputui.probe.guard.operations import WRITING_FLAGS, Operations, may_only_read
+from gputui.probe.guard.operations import WRITING_FLAGS, Operations, may_stay_as_it_is
 from gputui.probe.guard.overlay import Overlay, failure, is_a_device, is_within, mode_of
 from gputui.protocol.trials import OutsideWrite, TrialFolder
 
@@ -124,7 +124,7 @@ class Supervisor:
 
     def _open(self, call: HeldCall, path: str, flags: int) -> int:
         name = self._overlay.name_of(path)
-        may_wait = may_only_read(flags) and self._overlay.is_a_users_file(name)
+        may_wait = may_stay_as_it_is(flags) and self._overlay.is_a_users_file(name)
         if may_wait and (descriptor := self._copy_on_write.open(call, name, flags)):
             return descriptor
         place = self._operations.place_to_open(path, flags)
