@@ -16,7 +16,7 @@ from gputui.config import presets, resolve
 from gputui.probe.guard.kernel import landlock
 from gputui.protocol.trials import Orders
 from gputui.recorder import launch
-from support.commands import GPUTUI, SCRIPTS, script, verdict_of
+from support.commands import GPUTUI, ROOT, SCRIPTS, script, verdict_of
 from support.processes import wait_for
 from support.tuning import contents
 
@@ -158,6 +158,7 @@ def test_each_version_of_landlock_keeps_the_files_and_lets_a_cache_move_its_own(
     move = f"import os; open('{own}/draft/a', 'w'); os.rename('{own}/draft/a', '{own}/a')"
     line = f'{sys.executable} {SCRIPTS / "random_harm.py"} 0; {sys.executable} -c "{move}"'
     code = f"""if True:
+        import sys; sys.path.append("{ROOT}")
         from gputui.probe.guard import launcher
         from gputui.probe.guard.kernel import landlock
         landlock.version = lambda: {version}
