@@ -61,6 +61,7 @@ def calling_itself():
 class Rows(Dataset):
     def __init__(self, counts=False):
         self.scale, self.settings, self.reads, self.counts = 1, {"shift": 0}, 0, counts
+        self.rows = [{"words": [index], "tags": []} for index in range(600)]
         self.transform = nn.Hardtanh(-1e9, 1e9)
 
     def __len__(self):

@@ -6,18 +6,19 @@ from typing import Any, TypeVar, cast
 
 import msgspec
 
-from gputui.config.secrets.judging import is_secret, looks_random
+from gputui.config.secrets.judging import is_secret, looks_random, suspicion_of
 
 MASK = "***"
 Value = TypeVar("Value")
 
 _NAME = r"[A-Za-z_][\w.-]{0,80}"
-_VALUE = r"""(?:(?P<quote>\\?['"])(?P<quoted>.*?)(?P=quote)|(?P<bare>[^\s'"&;]+))"""
 _NAMED = re.compile(
     rf"(?<![\w.-])(?:(?P<flag>--?{_NAME}) +(?!--)"  # --key VALUE
     rf"|(?P<listed>--?{_NAME})['\"], *(?!['\"]--)"  # '--key', 'VALUE'
     rf"|-*(?P<name>{_NAME})(?P<sign>\\?['\"]?(?:=| = | ?: ?))(?:(?:Bearer|Basic|Token) )?)"
-    rf"(?={_VALUE})"
+)
+_VALUE = re.compile(
+    r"""(?P<quote>\\?['"])(?P<quoted>.*?)(?:(?P=quote)|$)|(?P<bare>[^\s'"&;]+)""", re.MULTILINE
 )
 _IS_CODE = re.compile(r"lambda\b|[\w.]*[(\[{]")
 _BY_SHAPE = re.compile(
@@ -26,7 +27,9 @@ _BY_SHAPE = re.compile(
     r"|(?<=Bearer )[\w.~+/=-]+|(?<=wandb login )[0-9a-f]{40}|(?<=/bot)\d+:[\w-]+"
     r"|(?<=PRIVATE KEY-----)[\s\w+/=\\]{20,}"
 )
-_USER_IN_AN_ADDRESS = re.compile(r"://(?:[^/\s:@'\"]*:(?!\d+/)([^\s'\"]+)|(?!git@)([^/\s:@'\"]+))@(?=[\w.-])")
+_USER_IN_AN_ADDRESS = re.compile(
+    r"://(?:[^/\s:@'\"]*:(?!\d+/)([^\s'\"]{1,300})|(?!git@)([^/\s:@'\"]+))@(?=[\w.-])"
+)
 _PATH_OF_A_WEBHOOK = re.compile(
     r"(?:://[\w.-]*(?:hooks?\.|ntfy\.|hc-ping\.)[\w.:-]*|/(?:incoming-?)?(?:web)?hooks?\w{0,2}(?=/[^\s'\"]{8})"
     r"(?![^\s'\"]*\.py\b)|/services(?=/T\w+/B\w+/))/([^\s'\"]+)"
@@ -112,18 +115,24 @@ class _Masker:
 
 def _named_spans(text: str) -> Iterator[tuple[int, int]]:
     """Where the secret values of flags, assignments, JSON and an address's query lie."""
-    for found in _NAMED.finditer(text):
-        is_quoted = found["bare"] is None
-        value, start = (found["quoted"], found.start("quoted")) if is_quoted else (found["bare"], found.end())
-        before = text[max(found.start() - 2, 0) : found.start()]
-        is_in_a_call = found["sign"] == "=" and not is_quoted and before.endswith(("(", ", "))
-        is_in_prose = is_in_a_call or found["sign"] in (":", ": ", " : ", " :", " = ")
-        if not is_quoted and (is_in_prose or found["sign"] not in (None, "=")):
+    read_to = 0
+    for named in _NAMED.finditer(text):
+        name, sign = named["flag"] or named["listed"] or named["name"], named["sign"]
+        may_have_one = named.start() >= read_to and suspicion_of(name) != "none"
+        if not (may_have_one and (found := _VALUE.match(text, named.end()))):
+            continue
+        group = "quoted" if found["quote"] else "bare"
+        value, start = found[group], found.start(group)
+        before = text[max(named.start() - 2, 0) : named.start()]
+        is_in_a_call = sign == "=" and group == "bare" and before.endswith(("(", ", "))
+        is_in_prose = is_in_a_call or sign in (":", ": ", " : ", " :", " = ")
+        if group == "bare" and (is_in_prose or sign not in (None, "=")):
             if _IS_CODE.match(value):
                 continue
             value = value.rstrip(",.)]}")
-        if is_secret(found["flag"] or found["listed"] or found["name"], value, is_in_prose=is_in_prose):
-            yield start, start + len(value)
+        if is_secret(name, value, is_in_prose=is_in_prose):
+            read_to = start + len(value)
+            yield start, read_to
 
 
 def _is_a_random_word(word: str) -> bool:

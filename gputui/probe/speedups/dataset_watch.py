@@ -60,7 +60,8 @@ class DatasetWatch:
             part = _Part(value, snapshots.inside, reaches_the_samples=False)
             if id(value) not in restless and covered.get(id(value)) != len(part.members):
                 parts.append(part)
-        parts = [part for part in parts if _can_change(part)]
+        rows = _rows_in(parts)
+        parts = sorted(filter(_can_change, parts), key=lambda part: id(part.value) in rows)
         self._restless, self._nearest = restless, parts[:_LOOKED_AT_ALWAYS]
         self._others = itertools.cycle(parts[_LOOKED_AT_ALWAYS:])
 
@@ -95,6 +96,18 @@ def _what_samples_are_made_from(roots: list[Any]) -> Callable[[Any], list[Any]]:
 
 def _distinct(roots: list[Any], inside: Callable[[Any], list[Any]]) -> list[Any]:
     return list({id(part): part for part in snapshots.parts(roots, inside)}.values())
+
+
+def _rows_in(parts: list[_Part]) -> set[int]:
+    """The ids of what the long lists hold. A script seldom changes one of those, so they come last."""
+    rows = [
+        row
+        for part in parts
+        if isinstance(part.value, _CONTAINERS) and _is_large(part.value)
+        for row in part.members
+    ]
+    within = snapshots.parts(rows, lambda one: snapshots.inside(one) if isinstance(one, _CONTAINERS) else [])
+    return set(map(id, within))
 
 
 def _can_change(part: _Part) -> bool:
