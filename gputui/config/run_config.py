@@ -127,7 +127,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         return self.preset or script.rpartition("/")[2]
 
     def without_secrets(self) -> "Config":
-        return msgspec.structs.replace(self, command=masked(self.command), params=masked(self.params))
+        names = ("command", "params", "on_cpu", "baseline")
+        return msgspec.structs.replace(self, **{name: masked(getattr(self, name)) for name in names})
 
     def without_repeats(self) -> "Config":
         """The settings for a run that stands by itself. The line for --notify was not stored."""

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import msgspec
+
 from gputui.config import environment
 from gputui.config.run_config import Config
 from gputui.config.secrets import MASK, masked
@@ -166,6 +168,8 @@ def _handed_over(config: Config) -> dict[str, str]:
     handed = {variables.INVOCATION: shlex.join(["gputui", *masked(words)])[:2000]}
     if config.command:
         handed[variables.COMMAND] = json.dumps(config.command)
+    is_masked = config.traits.has_worker and config != config.without_secrets()
+    handed[variables.CONFIG] = msgspec.json.encode(config).decode() if is_masked else ""
     return handed
 
 
@@ -177,8 +181,8 @@ def check_repeatable(config: Config) -> None:
         raise UsageError("gputui did not start this process, so it cannot start it again. Try `gputui run`.")
     if not config.traits.runs_here:
         raise UsageError("This run was read from a file, so there is nothing to start.")
-    if any(MASK in word for word in config.command or ()):
-        raise UsageError("The command held a secret, which was not stored. Start it from the shell.")
+    if any(MASK in str(word) for word in [*(config.command or ()), *config.params.values()]):
+        raise UsageError("The run held a secret, which was not stored. Start it from the shell.")
 
 
 def _check_folder(cwd: str | None) -> None:

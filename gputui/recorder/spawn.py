@@ -41,4 +41,5 @@ def spawn(
 
 def own_variables(folder: RunFolder, pipe: Path) -> dict[str, str]:
     """The variables that tell any workload about its run."""
-    return {variables.PIPE: str(pipe), variables.PROFILE: profilers.options(folder)}
+    config = {variables.CONFIG: os.environ.get(variables.CONFIG, "")}
+    return {variables.PIPE: str(pipe), variables.PROFILE: profilers.options(folder), **config}

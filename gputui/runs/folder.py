@@ -2,8 +2,6 @@
 
 import fcntl
 import os
-import re
-import shlex
 import time
 import weakref
 from contextlib import suppress
@@ -17,22 +15,13 @@ from gputui.data.meta import Meta
 from gputui.errors import UsageError
 from gputui.events import FORMAT, to_json
 from gputui.protocol.requests import ProfileKind
-from gputui.runs.overflow import LINK_SUFFIX, overflow_of
+from gputui.runs.overflow import how_to_mend
 from gputui.runs.tail import StoredTail
 
 HEARTBEAT_TIMEOUT_S = 30
 DEFAULT_GRACE_S = 120.0
 END_OF_INPUT = "\x04"
 """As a typed line, it closes the command's stdin."""
-_OWN_FILE = re.compile(
-    r"(events\.\d+\.jsonl|output(\.\d+)?\.log)(\.rest)?|meta\.json|verdict\.json|cache\.npz|recorder\.log"
-    r"|heartbeat\.\d+|pipe\.\d+\.\d+|stop(\.[\d.e+-]+|\.inf)?|input|abort|requests|problem"
-    r"|notify\.log|notified\.[\w.-]+|trial\.(waiting|go|finished|json|json\.draft)"
-    r"|\.+(meta|verdict|cache)\.[\w.]+"  # Drafts.
-)
-_OWN_PROFILE = re.compile(
-    r"torch-step\d+-rank\d+\.(json|csv)|python-step\d+\.(html|txt)|memory-\w+-rank\d+\.pickle|nsys-node\d+\.[\w-]+"
-)
 
 
 class _Versioned(msgspec.Struct):
@@ -205,27 +194,7 @@ class RunFolder:
         sentences = []
         with suppress(OSError):
             sentences.append(os.readlink(self.path / "problem"))
-        return " ".join(sentences + self._about_the_overflows()) or None
-
-    def _about_the_overflows(self) -> list[str]:
-        commands, lost = {}, []
-        for link in sorted(self.path.glob(f"*{LINK_SUFFIX}")):
-            with suppress(OSError):
-                path = link.with_suffix("")
-                if (overflow := overflow_of(path)) is None or path.stat().st_size > overflow.start:
-                    continue  # It has been mended.
-                if overflow.path.exists():
-                    commands[path.name] = f"cat {shlex.quote(str(overflow.path))} >> {shlex.quote(str(path))}"
-                else:
-                    lost.append(path.name)
-        sentences = [f"The store had no room, and the end of {' and '.join(lost)} is lost."] if lost else []
-        if commands:
-            sentences.append(
-                f"The store had no room for the end of {' and '.join(commands)}, which is lost once the "
-                f"temporary folder is cleaned. To keep it, make room after the run and run: "
-                + " && ".join(commands.values())
-            )
-        return sentences
+        return " ".join(sentences + how_to_mend(self.path)) or None
 
     def claim_notification(self, about: str) -> bool:
         """Whether this node is the first that would send it. If that cannot be told, twice beats never."""
@@ -271,17 +240,6 @@ class RunFolder:
         paths = [path for path in {*self.path.glob("heartbeat.*"), *held} if path.suffix != f".{apart_from}"]
         return any(_beats(path) or (path in held and _is_locked(held[path])) for path in paths)
 
-    def own_files(self) -> list[Path]:
-        """All that gputui has written for this run, overflows too. meta.json comes last."""
-        paths = [
-            path for path in self.path.iterdir() if _OWN_FILE.fullmatch(path.name) and not _is_a_folder(path)
-        ]
-        overflows = [overflow_of(path) for path in paths]
-        if _is_a_folder(self.profiles):
-            paths += [path for path in self.profiles.iterdir() if _OWN_PROFILE.fullmatch(path.name)]
-        paths += [overflow.path for overflow in overflows if overflow and overflow.path.exists()]
-        return sorted(paths, key=lambda path: path == self.meta_path)
-
     def _replace(self, path: Path, value: object) -> None:
         draft = path.with_name(f".{path.name}.{os.getpid()}")
         try:
@@ -306,7 +264,3 @@ def _is_locked(descriptor: int) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
-
-
-def _is_a_folder(path: Path) -> bool:
-    return path.is_dir() and not path.is_symlink()

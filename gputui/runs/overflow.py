@@ -5,6 +5,7 @@ takes no room on the disk. Whoever appends the overflow to the file has mended t
 """
 
 import os
+import shlex
 import shutil
 import tempfile
 import weakref
@@ -28,6 +29,28 @@ def overflow_of(path: Path) -> Overflow | None:
         return Overflow(target, int(target.suffix[1:])) if target.name.startswith("gputui-") else None
     except (OSError, ValueError):
         return None
+
+
+def how_to_mend(folder: Path) -> list[str]:
+    """Sentences on the overflows of a run's files, if it has any."""
+    commands, lost = {}, []
+    for link in sorted(folder.glob(f"*{LINK_SUFFIX}")):
+        with suppress(OSError):
+            path = link.with_suffix("")
+            if (overflow := overflow_of(path)) is None or path.stat().st_size > overflow.start:
+                continue  # It has been mended.
+            if overflow.path.exists():
+                commands[path.name] = f"cat {shlex.quote(str(overflow.path))} >> {shlex.quote(str(path))}"
+            else:
+                lost.append(path.name)
+    sentences = [f"The store had no room, and the end of {' and '.join(lost)} is lost."] if lost else []
+    if commands:
+        sentences.append(
+            f"The store had no room for the end of {' and '.join(commands)}, which is lost once the "
+            f"temporary folder is cleaned. To keep it, make room after the run and run: "
+            + " && ".join(commands.values())
+        )
+    return sentences
 
 
 class OverflowingFile:

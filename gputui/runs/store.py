@@ -17,6 +17,8 @@ from gputui.data.meta import Code, Meta
 from gputui.errors import UsageError, suggest
 from gputui.events import FORMAT
 from gputui.runs.folder import RunFolder
+from gputui.runs.overflow import overflow_of
+from gputui.runs.own_files import own_files
 
 
 def root() -> Path:
@@ -38,8 +40,7 @@ def create(
 
     Of several nodes that make the same run, the first wins and the others join it.
     """
-    if config.command:  # A workload reads its parameters from the stored ones.
-        config = config.without_secrets()
+    config = config.without_secrets()
     if config.notify:
         config = msgspec.structs.replace(config, notify=program_only(config.notify))
     folder = RunFolder((within or root()) / (run_id or os.urandom(4).hex()))
@@ -116,7 +117,7 @@ def why_unreadable(folder: RunFolder) -> UnreadableRun | None:
 
 def _has_been_a_run(folder: RunFolder) -> bool:
     try:
-        return any(not path.name.startswith(".") for path in folder.own_files())
+        return any(not path.name.startswith(".") for path in own_files(folder))
     except OSError as error:
         return isinstance(error, PermissionError)
 
@@ -168,11 +169,15 @@ def rename(folder: RunFolder, name: str) -> None:
         raise UsageError(f"Cannot rename {folder.path}: {error.strerror}.") from None
 
 
+def _is_in_the_store(folder: RunFolder) -> bool:
+    return folder.path.parent.resolve() == root().resolve()
+
+
 def check_removable(folder: RunFolder) -> None:
     if folder.is_live():
         raise UsageError(f"Run {folder.path.name} is still going. Stop it first with `gputui stop`.")
     # Inside the store even a damaged run may go. Outside it, the folder must prove to be a run.
-    if folder.path.parent.resolve() != root().resolve() or not _has_been_a_run(folder):
+    if not (_is_in_the_store(folder) and _has_been_a_run(folder)):
         _ = folder.meta
 
 
@@ -183,7 +188,10 @@ def remove(folder: RunFolder) -> list[str]:
         if folder.path.is_symlink():
             folder.path.unlink()
             return []
-        for path in folder.own_files():
+        paths = own_files(folder)
+        # Those of a copy are the original's.
+        overflows = [overflow_of(path) for path in paths if _is_in_the_store(folder)]
+        for path in [*(overflow.path for overflow in overflows if overflow), *paths]:
             path.unlink(missing_ok=True)
         with suppress(OSError):
             folder.profiles.rmdir()

@@ -166,6 +166,14 @@ def test_an_exception_that_repeats_a_secret_is_masked_in_the_records_and_every_e
     assert ["from-the" in text for text in stored + exports] == [False] * (len(stored) + 3)
 
 
+def test_a_workload_gets_a_secret_parameter_that_is_not_stored():
+    Path("mine.py").write_text("def build(params, device):\n    raise ValueError(params['hf_token'][::-1])")
+    Path("mine.yaml").write_text("workload: mine.py:build\nsteps: 2\nparams: {hf_token: swordfish}")
+    verdict = verdict_of("--preset", "mine.yaml", "--device", "cpu", code=3)
+    assert "hsifdrows" in verdict["headline"]
+    assert not any("swordfish" in path.read_text() for path in Path(verdict["path"]).iterdir())
+
+
 def test_a_name_that_looks_like_a_formula_stays_text_in_csv():
     verdict = verdict_of("run", *python("import gputui; gputui.step(1); gputui.log(**{'=1+1': 2})"))
     assert "'=1+1" in series_of(verdict)

@@ -88,7 +88,8 @@ def _at(series: Series, view: View) -> float | None:
 def _loss_curves(run: RunData, view: View) -> list[tuple[str, Series]]:
     """The label and the series of each curve: the loss, its channels, and the validation loss."""
     lead, channels = run.lead, run.lead.facts.channels or {}
-    curves = [("total" if channels else "train", training_loss.curve(run))]
+    is_their_sum = channels and training_loss.of_the_lead(run) is lead.series[StepSeries.LOSS]
+    curves = [("total" if is_their_sum else "train", training_loss.curve(run))]
     if view.channels:
         curves += [(name, lead.column(name)) for name in channels]
     if validation := logged.curves(run).get(VAL_LOSS):
