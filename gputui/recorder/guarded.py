@@ -70,10 +70,10 @@ class GuardedTrial:
         paths, writes = set(map(os.path.abspath, words)), self._latest_writes()
         # The likeliest first. A library's error may well name no path.
         suspects = [write for write in writes if write.path in paths or os.path.basename(write.path) in words]
-        suspects += [
-            OutsideWrite("Python", path, False) for path in sorted(paths) if errors and self._is_new(path)
-        ]
-        suspects += [write for write in writes if errors or not lines or write.was_refused]
+        suspects += [_write_of(path, writes) for path in sorted(paths) if errors and self._is_new(path)]
+        names_another_path = any("/" in word for line in errors for word in _A_PATH.findall(line))
+        may_be_any = not names_another_path and (errors or "Traceback" not in last_words)
+        suspects += [write for write in writes if may_be_any or write.was_refused]
         write = next(iter(suspects), None)
         if write is None:
             return None
@@ -108,3 +108,9 @@ class GuardedTrial:
     def _is_new(self, path: str) -> bool:
         """Whether only the overlay has it."""
         return os.path.lexists(self._folder.written + path) and not os.path.lexists(path)
+
+
+def _write_of(path: str, writes: list[OutsideWrite]) -> OutsideWrite:
+    """Python's own writes are not noted, nor those into a folder that another program has just made."""
+    is_in_a_new_folder = any(Path(path).is_relative_to(write.path) for write in writes)
+    return OutsideWrite("A program" if is_in_a_new_folder else "Python", path, False)

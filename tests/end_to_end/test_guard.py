@@ -132,7 +132,7 @@ def test_a_write_that_goes_around_pythons_functions_is_redirected_too(tmp_path, 
 def test_python_sees_what_a_wrapper_has_done(tmp_path):
     look = "import os; print(os.listdir('old'), sorted(os.listdir('data')), open('runs/1/log').read())"
     line = f"""set -e
-        rm -rf old; mkdir old; mkdir -p runs/1; cp best.txt runs/1; echo said > runs/1/log
+        rm -rf old; mkdir old; mkdir -p runs/1 runs/2 runs/1; cp best.txt runs/1; echo said > runs/1/log
         mv data/a.txt data/z.txt; echo data/b.txt | xargs rm; find junk -delete; chmod 0 kept.txt
         {sys.executable} -c "{look}" | tee log.txt
     """
@@ -196,6 +196,20 @@ def test_a_trial_cannot_kill_another_job(tmp_path):
         other.kill()
 
 
+def test_a_mapping_that_is_dropped_and_a_file_store_are_read_back(tmp_path):
+    folder = project(tmp_path / "mine")
+    np.zeros(1_000_000, dtype="f4").tofile(folder / "big.bin")
+    code = """if True:
+        import numpy as np, torch.distributed
+
+        np.memmap("big.bin", "f4")[999_999] = 7
+        store = torch.distributed.FileStore("rendezvous", 1)
+        store.set("rank", "0")
+        print(np.memmap("big.bin", "f4", "r")[-1], store.get("rank"))
+    """
+    assert guarded(folder, "-c", code) == "7.0 b'0'\n"
+
+
 def test_a_file_is_copied_only_once_it_is_written_to(tmp_path):
     folder = project(tmp_path / "mine")
     np.arange(1_000_000, dtype="f4").tofile(folder / "big.bin")
@@ -210,6 +224,7 @@ def test_a_file_is_copied_only_once_it_is_written_to(tmp_path):
 
         array, database = np.memmap("big.bin", "f4"), sqlite3.connect("rows.db")
         second, notes = sqlite3.connect("rows.db"), open("notes.txt", "r+")
+        np.memmap("big.bin", "f4").sum()
         print(array[7], database.execute("select * from rows").fetchall(), notes.read(3), copies())
         array[7] = 0
         array.flush()

@@ -48,6 +48,28 @@ def sac():
     taking_turns(100, every=2, first=1, repeats=2)
 
 
+def accumulating_beside_another():
+    model, other = nn.Linear(4, 1).to(device), learner(0.25)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    for step in range(100):
+        ((7 + 1e-3 * model(torch.randn(8, 4, device=device)).square().mean()) / 4).backward()
+        if step % 4 == 3:
+            optimizer.step()
+            optimizer.zero_grad()
+        other()
+
+
+def printing_only_its_validation():
+    update, model = learner(3), nn.Linear(4, 1).to(device)
+    for step in range(1, 101):
+        update()
+        if step % 20 == 0:
+            with torch.no_grad():
+                model.eval()(torch.randn(8, 4, device=device))
+            model.train()
+            print(f"epoch {step // 20} loss {100 / step:.4f}")
+
+
 def scaling_its_loss():
     update = learner(3)
     for step in range(100):

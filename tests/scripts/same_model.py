@@ -3,6 +3,7 @@
 same_model.py SCRIPT [DEVICE]
 """
 
+import argparse
 import multiprocessing
 import sys
 
@@ -61,6 +62,7 @@ def calling_itself():
 class Rows(Dataset):
     def __init__(self, counts=False):
         self.scale, self.settings, self.reads, self.counts = 1, {"shift": 0}, 0, counts
+        self.options = argparse.Namespace(offset=0, step=0)
         self.rows = [{"words": [index], "tags": []} for index in range(600)]
         self.transform = nn.Hardtanh(-1e9, 1e9)
 
@@ -69,7 +71,7 @@ class Rows(Dataset):
 
     def __getitem__(self, index):
         self.reads += self.counts
-        value = phase * self.scale * index + self.settings["shift"] + self.reads
+        value = phase * self.scale * index + self.settings["shift"] + self.options.offset + self.reads
         return self.transform(torch.tensor([value / 1000] * 8)), get_worker_info() is not None
 
 
@@ -99,6 +101,18 @@ def changing_its_dataset():
         dataset.transform.max_val = 0.3 if step >= 270 else dataset.transform.max_val
 
     read(Rows(), change)
+
+
+def counting_steps_in_its_settings():
+    def change(dataset, step):
+        dataset.options.step = step
+        dataset.options.offset += 500 * (step == 200)
+
+    read(Rows(), change)
+
+
+def scheduling_its_transform():
+    read(Rows(), lambda dataset, step: setattr(dataset.transform, "max_val", step / 1000))
 
 
 def changing_it_all_the_time():

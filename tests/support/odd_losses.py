@@ -4,7 +4,14 @@ import pytest
 
 from support.commands import findings_of, script, series_of, statuses, verdict_of
 
-STEADY_LOSSES = {"wgan": 1, "wgan_with_the_critic_first": 1, "sac": 1, "scaling_its_loss": 3}
+STEADY_LOSSES = {
+    "wgan": 1,
+    "wgan_with_the_critic_first": 1,
+    "sac": 1,
+    "scaling_its_loss": 3,
+    "accumulating_beside_another": 2,
+    "printing_only_its_validation": 3,
+}
 LEARNING = {"dying": "fail", "pausing": "pass"}
 
 
@@ -16,7 +23,8 @@ def assert_a_steady_loss_is_shown_steady_and_fails_its_limit(loop, device):
     assert (verdict["metrics"]["steps"], statuses(verdict)["loss"]) == (100, "fail")
     assert "loss_spike" not in findings_of(verdict)
     assert series["loss"] == pytest.approx([STEADY_LOSSES[loop]] * 100, abs=0.01)
-    assert {round(loss) for loss in series.get("loss_2", [20])} == {20}
+    if loop.startswith(("wgan", "sac")):
+        assert {round(loss) for loss in series["loss_2"]} == {20}
 
 
 def assert_learning_tells_dead_gradients_from_sparse_ones(loop, device):

@@ -8,6 +8,8 @@ CASES = {
     "with_gradients_of_its_own": ("fused_optimizer", "taken back: a weight lies in memory otherwise"),
     "calling_itself": ("bf16", None),
     "changing_its_dataset": ("workers", None),
+    "counting_steps_in_its_settings": ("workers", None),
+    "scheduling_its_transform": ("workers", "taken back: the script changes its dataset"),
     "changing_it_all_the_time": ("workers", "taken back: the script changes its dataset"),
     "counting_its_reads": ("workers", "taken back: its dataset counts the samples"),
     "spawning": ("workers", "not applied: its workers would start by forkserver"),

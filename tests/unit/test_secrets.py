@@ -14,6 +14,12 @@ WITH_A_SECRET = """--hf-token SECRET
 --secret_key SECRET
 --key SECRET
 --db_pass SECRET
+--dbpass SECRET
+--hftoken SECRET
+--wandbkey SECRET
+--token_hf SECRET
+--password_db SECRET
+--api_key_openai SECRET
 --password=SECRET
 --wandbApiKey SECRET
 --aws-access-key-id SECRET
@@ -71,12 +77,32 @@ def test_a_value_with_the_shape_of_a_secret_is_masked_under_any_name(secret):
         "key = self.k_proj(x); best = max(rows, key=lambda row: row[0]); attend(query=q, key=k)",
         "undefined symbol: _ZN2at4_ops5zeros4callEN3c108ArrayRefINS2_6SymIntEEENS2_8optionalIbEE",
         'File "/venv/site-packages/mmengine/hooks/checkpoint_hook.py", line 3',
+        "--sig 1e-3 --high_pass 20000 --n_token 10000 --sort_key val/acc_top10 --padding_token <pad>",
+        "--wandb online --password_file pw.txt --user_tokens 65536 METRIC_KEY=val_loss /hooks/saver/out.pt",
+        "Qwen2MoeSparseMoeBlock AutoModelForSeq2SeqLM CrossAttnDownBlock2D Qwen3NextForCausalLM",
+        "unexpected key: model.layers.10.self_attn.q_proj.weight. In the backward pass: CUDA error",
         "--token $HF_TOKEN --api_key {key}",
     ],
 )
 def test_ordinary_settings_and_messages_stay_readable(text):
     assert masked(text) == text
     assert not text.startswith("--") or masked(text.split()) == text.split()
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "--api_keys ",
+        "--hf_tokens ",
+        "--wandb_api ",
+        "--api_key_prod ",
+        "Authorization: token ",
+        "wandb login --relogin ",
+        "curl -s -u me:",
+    ],
+)
+def test_a_key_in_hex_is_masked_where_something_says_that_it_is_one(start):
+    assert masked(start + COMMIT) == start + "***"
 
 
 def test_a_known_secret_is_masked_where_nothing_else_would_tell():

@@ -36,6 +36,9 @@ WAYS_TO_REPORT = {
     "the step before": lambda losses: losses[8::10],
     "the mean since the last line": lambda losses: losses.reshape(-1, 10).mean(1),
     "the sum since the last line": lambda losses: losses.reshape(-1, 10).sum(1),
+    "the sum over samples": lambda losses: 32 * losses.reshape(-1, 10).sum(1),
+    "the sum so far": lambda losses: losses.cumsum()[9::10],
+    "the epoch's sum so far": lambda losses: losses.reshape(4, -1).cumsum(1).ravel()[9::10] / 100,
     "the mean so far": lambda losses: (losses.cumsum() / COUNTS)[9::10],
     "the mean of the epoch": lambda losses: (losses.reshape(4, -1).cumsum(1) / COUNTS[:100]).ravel()[9::10],
     "a moving average": lambda losses: moving_average(losses)[9::10],
@@ -59,9 +62,8 @@ def test_the_scripts_loss_is_shown_where_the_two_lastingly_differ(way, noise, fa
     own = curve(noise)
     reported = WAYS_TO_REPORT[way](own)
     verdict = verdict_on(own / factor + offset, logged("train_loss", EVERY, reported))
-    assert (verdict.metrics.initial_loss, verdict.metrics.final_loss) == pytest.approx(
-        reported[[0, -1]], abs=1e-4
-    )
+    ends = (reported if offset else own)[[0, -1]]
+    assert (verdict.metrics.initial_loss, verdict.metrics.final_loss) == pytest.approx(ends, rel=2e-3)
     assert "differs from what it backpropagates" in verdict.notices[0]
 
 
@@ -69,6 +71,13 @@ def test_a_part_of_the_loss_or_that_of_one_phase_replaces_nothing():
     losses = curve(0.05)
     for record in (logged("kl_loss", EVERY, losses[9::10] / 9), logged("loss", EVERY[:5], np.full(5, 99))):
         assert verdict_on(losses, record).metrics.final_loss == losses[-1]
+
+
+@pytest.mark.parametrize(("factor", "offset"), [(0.25, 0), (1, -0.04)])
+def test_steps_after_the_scripts_last_line_are_checked(factor, offset):
+    losses = np.where(COUNTS > 300, 1000, curve(0))
+    verdict = verdict_on(losses, logged("loss", EVERY[:30], losses[9:300:10] * factor + offset))
+    assert verdict.metrics.final_loss == pytest.approx(1000 * factor, rel=1e-3)
 
 
 def learning(dead_steps, longest_pause=0):
@@ -101,6 +110,7 @@ HINGE = np.where(np.random.default_rng(0).random(STEPS) > COUNTS / 200, 0.1, 0)
             [learning(200), logged("reward", EVERY, np.minimum(EVERY / 200, 1))],
             "pass",
         ),
+        (until(5, AROUND_ZERO), [learning(395), logged("reward", EVERY, [1] * 40)], "pass"),
         (HINGE, [learning(200)], "pass"),
         (np.maximum(1 - COUNTS / 200, 0), [learning(200)], "pass"),
         (np.where(COUNTS % 90 == 0, 0.3, 0), [learning(40, longest_pause=89)], "pass"),  # A sparse reward.

@@ -87,6 +87,8 @@ def _rewards(run: RunData) -> Series | None:
 
 def _has_reached_its_best(rewards: Series) -> bool:
     values = rewards.y
+    if values.min() == values.max() >= 1:  # It had the full reward before it first reported one.
+        return True
     return bool(values[-1] > values[0] and values[-1] >= values.max() - 0.1 * np.ptp(values))
 
 

@@ -7,7 +7,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from gputui.analysis.metrics import scripts_loss, turns
-from gputui.analysis.metrics.scripts_loss import OwnLoss
 from gputui.data.run import RunData
 from gputui.data.series import Floats, Series
 
@@ -28,16 +27,16 @@ _means: WeakKeyDictionary[RunData, _Mean] = WeakKeyDictionary()
 def curve(run: RunData) -> Series:
     """The loss that is shown."""
     own = shown_instead(run)
-    return own.series if own else _mean_over_the_ranks(run)
+    return _mean_over_the_ranks(run) if own is None else own
 
 
 def of_the_lead(run: RunData) -> Series:
     """The same, of the first rank alone."""
     own = shown_instead(run)
-    return own.series if own else turns.regular_loss(run, run.lead_number)
+    return turns.regular_loss(run, run.lead_number) if own is None else own
 
 
-def shown_instead(run: RunData) -> OwnLoss | None:
+def shown_instead(run: RunData) -> Series | None:
     """The loss that the script reports, if that lastingly differs from what it backpropagates."""
     seen = [turns.regular_loss(run, run.lead_number), _mean_over_the_ranks(run)]
     return scripts_loss.that_disagrees(run, seen[:1] if seen[0] is seen[1] else seen)
@@ -82,7 +81,8 @@ def _window(run: RunData, count: int) -> int:
     """A preset's ends are what its check compares, and a log's lines are often means already."""
     if run.traits.has_worker:
         return 1
-    return min(max(count // (50 if run.from_log or shown_instead(run) else 10), 1), _MOST_AT_THE_END)
+    is_of_lines = run.from_log or (shown_instead(run) is not None and len(curve(run)) < run.lead.steps / 2)
+    return min(max(count // (50 if is_of_lines else 10), 1), _MOST_AT_THE_END)
 
 
 def _mean_of(values: Floats) -> float | None:

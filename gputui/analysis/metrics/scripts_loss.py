@@ -3,6 +3,9 @@
 A script may report one batch's loss, a mean since its last line or its epoch's start, a moving average or a
 sum. All but the sum are weighted means of the latest losses, so they lie among the means of the last k, for
 some k.
+
+If its figures are the seen ones times one factor, the seen curve is scaled to them, so that no step goes
+unchecked between its lines or after its last.
 """
 
 from typing import NamedTuple
@@ -14,31 +17,36 @@ from gputui.analysis.metrics import evaluations, logged
 from gputui.data.run import RunData
 from gputui.data.series import Floats, Series
 from gputui.protocol.metric_names import is_plain_loss
+from gputui.protocol.series import StepSeries
 
 _LEAST_POINTS, _MOST_POINTS = 3, 20
 _LASTING_SHARE = 0.9
 _TOLERANCE = 0.05
 _SAME_RATIO = 0.02
 _NOISE_STEPS = 20
+_STEPS_OF_AN_EPOCH = 5
+_LINES_OVERDUE, _UNREPORTED_SHARE = 1.5, 0.1
 _GROWTH_TO_LOOK_AGAIN = 1.2
 
 
-class OwnLoss(NamedTuple):
-    name: str
-    series: Series
+class _Difference(NamedTuple):
+    factor: float | None
+    """The script's values over the seen ones, if that is constant."""
 
 
 class _Look(NamedTuple):
     has_ended: bool
     steps: int
     points: int
-    disagrees: bool
+    difference: _Difference | None = None
+    scaled: Series | None = None
+    """The seen curve times the factor."""
 
 
 _looks: WeakKeyDictionary[RunData, _Look] = WeakKeyDictionary()
 
 
-def that_disagrees(run: RunData, seen: list[Series]) -> OwnLoss | None:
+def that_disagrees(run: RunData, seen: list[Series]) -> Series | None:
     """The script's own training loss, if none that it reports agrees with a curve that was `seen`."""
     if (
         run.traits.has_worker
@@ -48,17 +56,26 @@ def that_disagrees(run: RunData, seen: list[Series]) -> OwnLoss | None:
     ):
         return None
     curves = logged.curves(run).items()
-    own = [
-        OwnLoss(name, one) for name, one in curves if is_plain_loss(name, "train") and _covers(one, seen[0])
-    ]
+    own = [one for name, one in curves if is_plain_loss(name, "train") and _covers(one, seen[0])]
     if not own:
         return None
-    longest = max(own, key=lambda one: len(one.series))
-    look, now = _looks.get(run), _Look(run.ended, len(seen[0]), len(longest.series), disagrees=False)
+    longest = max(own, key=len)
+    look, now = _looks.get(run), _Look(run.ended, len(seen[0]), len(longest))
     if look is None or _is_stale(look, now):
-        disagrees = all(_disagrees(one.series, curve) for one in own for curve in seen)
-        look = _looks[run] = now._replace(disagrees=disagrees)
-    return longest if look.disagrees else None
+        if all(_difference(one, curve) for one in own for curve in seen):
+            now = now._replace(difference=_difference(longest, seen[-1]), scaled=Series())
+        look = _looks[run] = now
+    if look.difference is None or look.scaled is None:
+        return None
+    if look.difference.factor is None:
+        return (
+            longest if _reaches_the_end(longest, seen[0]) and not _may_be_validation(run, longest) else None
+        )
+    if len(longest) >= len(seen[-1]):
+        return longest
+    steps, losses = seen[-1].between(look.scaled.span[1] if len(look.scaled) else -1, seen[-1].span[1])
+    look.scaled.extend(steps.tolist(), (losses * look.difference.factor).tolist())
+    return look.scaled
 
 
 def _covers(own: Series, seen: Series) -> bool:
@@ -67,10 +84,25 @@ def _covers(own: Series, seen: Series) -> bool:
     return len(own) >= _LEAST_POINTS and last - first >= max((end - start) / 2, _LEAST_POINTS - 1)
 
 
+def _reaches_the_end(own: Series, seen: Series) -> bool:
+    """Whether the steps after its last value are no more than its pace accounts for."""
+    (first, last), end = own.span, seen.span[1]
+    return end - last <= max(_LINES_OVERDUE * (last - first) / (len(own) - 1), _UNREPORTED_SHARE * end)
+
+
+def _may_be_validation(run: RunData, own: Series) -> bool:
+    """A script that reports one loss, and only just after it has evaluated, may mean that evaluation's."""
+    curves = logged.curves(run)
+    if StepSeries.VAL_LOSS in curves or any("train" in name and one is own for name, one in curves.items()):
+        return False
+    next_steps = np.floor(own.x[:_MOST_POINTS][:-1]) + 1
+    return bool(run.lead.series[StepSeries.EVALUATION_MS].lookup(next_steps)[0].all())
+
+
 def _is_stale(look: _Look, now: _Look) -> bool:
     """A live run is looked at ever more rarely, as that reads all its losses."""
     if now.has_ended:
-        return look[:-1] != now[:-1]
+        return (look.has_ended, look.steps, look.points) != (True, now.steps, now.points)
     return now.points > _GROWTH_TO_LOOK_AGAIN * look.points
 
 
@@ -83,28 +115,46 @@ class _Point(NamedTuple):
     nearby: Floats
     """That of its step, and those before and after. A line may be printed early, and a bar may lag."""
     since_the_last: Floats
+    growth: float
+    """By how much it exceeds the script's value before."""
 
 
-def _disagrees(own: Series, seen: Series) -> bool:
+def _difference(own: Series, seen: Series) -> _Difference | None:
+    """None if they agree."""
     points = _points(own, seen)
     if len(points) < _LEAST_POINTS:
-        return False
-    rounding = evaluations.rounding(np.array([point.value for point in points]))
+        return None
+    values = np.array([point.value for point in points])
+    rounding = evaluations.rounding(values)
+    sums = np.array([point.since_the_last.sum() for point in points])
     readings = [
         np.array([point.so_far[-1] for point in points]),
         np.array([point.nearby[0] for point in points]),
         np.array([point.nearby[-1] for point in points]),
         np.array([point.since_the_last.mean() for point in points]),
-        np.array([point.since_the_last.sum() for point in points]),
     ]
-    values = np.array([point.value for point in points])
-    if any(_is_lasting(np.abs(values - one) <= _TOLERANCE * np.abs(one) + rounding) for one in readings):
-        return False
-    if any(_is_a_multiple(values, one, rounding) for one in readings):
-        return True
+    if any(_is_lasting(abs(values - one) <= _TOLERANCE * abs(one) + rounding) for one in (*readings, sums)):
+        return None
+    if _is_a_total(points, sums, rounding):
+        return None
+    for reading in sorted(readings, key=lambda one: _misfit(values, one)):
+        if (factor := _factor(values, reading, rounding)) and abs(factor - 1) > _TOLERANCE:
+            return _Difference(factor)
     later = points[-max(len(points) // 2, _LEAST_POINTS) :]
     sides = np.array([_side_of(point, rounding) for point in later])
-    return _is_lasting(sides > 0) or _is_lasting(sides < 0)
+    return _Difference(None) if _is_lasting(sides > 0) or _is_lasting(sides < 0) else None
+
+
+def _is_a_total(points: list[_Point], sums: Floats, rounding: float) -> bool:
+    """Whether the script adds up the seen losses: over its samples, or in a sum that goes on growing."""
+    values, growths = np.array([(point.value, point.growth) for point in points]).T
+    batch_size = _factor(values, sums, rounding) or 0
+    if batch_size > 1 + _TOLERANCE and all(
+        len(point.since_the_last) >= _STEPS_OF_AN_EPOCH for point in points
+    ):
+        return True
+    grows = growths > 0  # It may start again with each epoch.
+    return bool(grows.mean() >= 0.5 and _factor(growths[grows], sums[grows], 2 * rounding))
 
 
 def _points(own: Series, seen: Series) -> list[_Point]:
@@ -117,7 +167,8 @@ def _points(own: Series, seen: Series) -> list[_Point]:
     for index in np.unique(usable[np.linspace(0, len(usable) - 1, _MOST_POINTS).astype(int)]):
         count, count_before = counts[index], counts[index - 1] if index else 0
         nearby, since = losses[max(count - 2, 0) : count + 1], losses[min(count_before, count - 1) : count]
-        points.append(_Point(float(own.y[index]), losses[:count], nearby, since))
+        growth = own.y[index] - own.y[index - 1] if index else own.y[0]
+        points.append(_Point(float(own.y[index]), losses[:count], nearby, since, float(growth)))
     return points
 
 
@@ -125,14 +176,20 @@ def _is_lasting(holds: "np.ndarray[tuple[int, ...], np.dtype[np.bool_]]") -> boo
     return bool(holds.mean() >= _LASTING_SHARE)
 
 
-def _is_a_multiple(values: Floats, seen: Floats, rounding: float) -> bool:
-    """Whether the script's values are the seen ones times one factor, as when it scales its loss."""
+def _factor(values: Floats, seen: Floats, rounding: float) -> float | None:
+    """If the script's values are the seen ones times one number, as when it scales its loss."""
     is_exact = (np.abs(values) * _SAME_RATIO > rounding) & (seen != 0)
     if is_exact.sum() < _LEAST_POINTS:
-        return False
+        return None
     ratios = values[is_exact] / seen[is_exact]
-    factor = np.median(ratios)
-    return abs(factor - 1) > _TOLERANCE and _is_lasting(np.abs(ratios / factor - 1) <= _SAME_RATIO)
+    factor = float(np.median(ratios))
+    return factor if factor and _is_lasting(np.abs(ratios / factor - 1) <= _SAME_RATIO) else None
+
+
+def _misfit(values: Floats, seen: Floats) -> float:
+    """How far the ratio of the two is from a constant."""
+    ratios = values[seen != 0] / seen[seen != 0]
+    return float(np.median(abs(ratios - np.median(ratios)))) if len(ratios) else np.inf
 
 
 def _side_of(point: _Point, rounding: float) -> int:

@@ -13,6 +13,8 @@ from gputui.data.run import RunData
 from gputui.data.series import Series
 from gputui.protocol.series import StepSeries
 
+_TURNS_TO_JUDGE_BY = 20
+
 
 class _Sum(NamedTuple):
     made_from: tuple[object, ...]
@@ -31,6 +33,8 @@ def regular_loss(run: RunData, rank_number: int) -> Series:
     if all(len(column) == most for column in turns.values()) or not len(total):
         return total
     regular = [name for name, column in turns.items() if len(column) >= most - 1]  # It may end in mid-round.
+    if _only_takes_over(total, [column for name, column in turns.items() if name not in regular]):
+        return total
     sums, made_from = _sums.setdefault(run, {}), (run.steps_before, *regular)
     if rank_number not in sums or sums[rank_number].made_from != made_from:
         sums[rank_number] = _Sum(made_from, Series())
@@ -48,3 +52,20 @@ def regular_loss(run: RunData, rank_number: int) -> Series:
     kept = is_whole | (counts == 0) | ~np.isfinite(totals)
     series.extend(steps[kept].tolist(), values[kept].tolist())
     return series
+
+
+def _only_takes_over(total: Series, rare: list[Series]) -> bool:
+    """Whether a rare turn's loss is in the sum of the other steps too, so that the sum does not jump.
+
+    An optimizer that accumulates is rare, and its earlier passes count for whichever one steps next.
+    """
+    for column in rare:
+        steps, losses = column.x[:_TURNS_TO_JUDGE_BY], column.y[:_TURNS_TO_JUDGE_BY]
+        usable = total.lookup(steps)[0] & total.lookup(steps - 1)[0] & ~column.lookup(steps - 1)[0]
+        if not usable.any():
+            return False
+        with np.errstate(all="ignore"):
+            jumps = total.lookup(steps[usable])[1] - total.lookup(steps[usable] - 1)[1]
+            if not np.median(abs(jumps)) < np.median(abs(jumps - losses[usable])) / 2:
+                return False
+    return bool(rare)

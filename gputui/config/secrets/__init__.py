@@ -15,7 +15,7 @@ _NAME = r"[A-Za-z_][\w.-]{0,80}"
 _NAMED = re.compile(
     rf"(?<![\w.-])(?:(?P<flag>--?{_NAME}) +(?!--)"  # --key VALUE
     rf"|(?P<listed>--?{_NAME})['\"], *(?!['\"]--)"  # '--key', 'VALUE'
-    rf"|-*(?P<name>{_NAME})(?P<sign>\\?['\"]?(?:=| = | ?: ?))(?:(?:Bearer|Basic|Token) )?)"
+    rf"|-*(?P<name>{_NAME})(?P<sign>\\?['\"]?(?:=| = | ?: ?))(?:(?i:Bearer|Basic|Token) )?)"
 )
 _VALUE = re.compile(
     r"""(?P<quote>\\?['"])(?P<quoted>.*?)(?:(?P=quote)|$)|(?P<bare>[^\s'"&;]+)""", re.MULTILINE
@@ -24,16 +24,17 @@ _IS_CODE = re.compile(r"lambda\b|[\w.]*[(\[{]")
 _BY_SHAPE = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}"
     r"|wandb_v1_\w{20,}|xox[a-z]-[\w-]{10,}|AIza[\w-]{30,}|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,}\.[\w-]+\.[\w-]*)"
-    r"|(?<=Bearer )[\w.~+/=-]+|(?<=wandb login )[0-9a-f]{40}|(?<=/bot)\d+:[\w-]+"
+    r"|(?<=Bearer )[\w.~+/=-]+|(?<=login )[0-9a-f]{40}|(?<=/bot)\d+:[\w-]+"
     r"|(?<=PRIVATE KEY-----)[\s\w+/=\\]{20,}"
 )
 _USER_IN_AN_ADDRESS = re.compile(
     r"://(?:[^/\s:@'\"]*:(?!\d+/)([^\s'\"]{1,300})|(?!git@)([^/\s:@'\"]+))@(?=[\w.-])"
 )
 _PATH_OF_A_WEBHOOK = re.compile(
-    r"(?:://[\w.-]*(?:hooks?\.|ntfy\.|hc-ping\.)[\w.:-]*|/(?:incoming-?)?(?:web)?hooks?\w{0,2}(?=/[^\s'\"]{8})"
-    r"(?![^\s'\"]*\.py\b)|/services(?=/T\w+/B\w+/))/([^\s'\"]+)"
+    r"://(?:[\w.-]*(?:hooks?\.|ntfy\.|hc-ping\.)[\w.:-]*|[^\s'\"]{1,200}?"
+    r"(?:/(?:incoming-?)?(?:web)?hooks?\w{0,2}(?=/[^\s'\"]{8})|/services(?=/T\w+/B\w+/)))/([^\s'\"]+)"
 )
+_PASSWORD_FOR_CURL = re.compile(r"\bcurl\b[^\n]{0,300}? (?:-u|--user) ['\"]?[^\s:]+:([^\s'\"]+)")
 _A_LONG_WORD = re.compile(r"[A-Za-z0-9_]{20,}")
 _A_FLAG = re.compile(rf"--?{_NAME}")
 _A_DECLARED_NAME = re.compile(r"[a-z_]+")
@@ -84,7 +85,7 @@ class _Masker:
         follows_a_flag = (
             isinstance(before, str) and _A_FLAG.fullmatch(before) and not str(word).startswith("--")
         )
-        if before == "login" and re.fullmatch("[0-9a-f]{40}", str(word)):
+        if before in ("login", "--relogin") and re.fullmatch("[0-9a-f]{40}", str(word)):
             return self._hidden(word)
         return self._named(before, word) if follows_a_flag else self.mask(word)
 
@@ -102,7 +103,7 @@ class _Masker:
         for secret in () if _A_DECLARED_NAME.fullmatch(text) else self._known:
             text = text.replace(secret, MASK)
         spans = [*_named_spans(text), *(found.span() for found in _BY_SHAPE.finditer(text))]
-        for pattern in (_USER_IN_AN_ADDRESS, _PATH_OF_A_WEBHOOK) if "/" in text else ():
+        for pattern in (_USER_IN_AN_ADDRESS, _PATH_OF_A_WEBHOOK, _PASSWORD_FOR_CURL) if ":" in text else ():
             spans += [found.span(found.lastindex or 0) for found in pattern.finditer(text)]
         spans += [found.span() for found in _A_LONG_WORD.finditer(text) if _is_a_random_word(found[0])]
         pieces, shown_from = [], 0

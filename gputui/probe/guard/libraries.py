@@ -21,6 +21,8 @@ class _Opener(NamedTuple):
     """None if the argument after the path is a mode that says so."""
     raises: bool = True
     """Whether a missing folder is an exception. OpenCV only returns False."""
+    mode: str | None = None
+    """The mode that it always opens with, if it takes none."""
 
 
 _BY_MODULE = {
@@ -33,6 +35,8 @@ _BY_MODULE = {
         _Opener("load", 0, "f", False),
     ],
     "torch.jit._serialization": [_Opener("load", 0, "f", False)],
+    "torch.distributed": [_Opener("FileStore.__init__", 1, "file_name", None, mode="a")],
+    "lmdb": [_Opener("open", 0, "path", False), _Opener("Environment", 0, "path", False)],
     "pyarrow.parquet.core": [
         _Opener("ParquetWriter.__init__", 1, "where", True),
         _Opener("read_table", 0, "source", False),
@@ -88,7 +92,7 @@ def _redirected(overlay: Overlay, opener: _Opener, original: Any) -> Any:
 
     def place_for(path: Any, mode: Any) -> Any:
         name = overlay.name_of(path)
-        letters = set(mode or "r") if opener.writes is None else set()
+        letters = set(opener.mode or mode or "r") if opener.writes is None else set()
         if opener.writes or "w" in letters:
             return overlay.place_to_write(name, keep=False)
         if letters & set("xa+"):

@@ -1,14 +1,17 @@
 """Mapping a user's file for writing, as np.memmap does by default, without copying it.
 
-The kernel cannot tell when such a mapping is written to. So it is made private, and only a `flush` copies it.
+The kernel cannot tell when such a mapping is written to. So it is made private, and the file is copied when
+the mapping is flushed or closed with pages that have changed.
 """
 
 from __future__ import annotations
 
 import ctypes
 import fcntl
+import math
 import mmap
 import os
+import sys
 from typing import Any
 
 NOT_COPIED_YET = os.O_RDONLY | os.O_DSYNC
@@ -18,6 +21,9 @@ SMALL_BYTES = 1 << 20
 """A smaller file is more likely a script's notes than its data, so it is copied and behaves exactly."""
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _READ_AND_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+_PAGEMAP_ENTRY_BYTES = 8
+_UNCHANGED = bytes(top for top in range(256) if top & 0x20 or not top & 0xC0)
+"""The top bytes of the entries for pages that are still the file's, or are neither in memory nor in swap."""
 
 
 def is_not_copied_yet(flags: int) -> bool:
@@ -56,17 +62,39 @@ class SparingMapping(mmap.mmap):
         return mapping
 
     def flush(self, *arguments: Any) -> None:
-        """Writes a private one to a copy of the file, and maps that at the same address."""
-        if self._origin is None:
-            super().flush(*arguments)
+        self._write_back()
+        super().flush(*arguments)
+
+    def close(self) -> None:
+        self._write_back()
+        super().close()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self._write_back()
+
+    def _write_back(self) -> None:
+        """Writes a private one that has changed to a copy of the file, and maps that at the same address."""
+        if self._origin is None or self.closed:
+            return
+        address = ctypes.addressof(ctypes.c_char.from_buffer(self))
+        if not _has_changed_pages(address, len(self)):
             return
         (path, offset), self._origin = self._origin, None
         with open(path, "r+b") as file:
             file.seek(offset)
             file.write(self)
             file.flush()
-            address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(self)))
-            size, flags = ctypes.c_size_t(len(self)), mmap.MAP_SHARED | _MAP_FIXED
-            ctypes.CDLL(None).mmap(
-                address, size, _READ_AND_WRITE, flags, file.fileno(), ctypes.c_long(offset)
-            )
+            place = ctypes.c_void_p(address), ctypes.c_size_t(len(self))
+            flags = mmap.MAP_SHARED | _MAP_FIXED
+            ctypes.CDLL(None).mmap(*place, _READ_AND_WRITE, flags, file.fileno(), ctypes.c_long(offset))
+
+
+def _has_changed_pages(address: int, size: int) -> bool:
+    with open("/proc/self/pagemap", "rb") as file:
+        file.seek(address // mmap.PAGESIZE * _PAGEMAP_ENTRY_BYTES)
+        entries = file.read(math.ceil(size / mmap.PAGESIZE) * _PAGEMAP_ENTRY_BYTES)
+    return bool(entries[_PAGEMAP_ENTRY_BYTES - 1 :: _PAGEMAP_ENTRY_BYTES].translate(None, _UNCHANGED))

@@ -7,12 +7,13 @@ library's transform, which may matter, or a step counter in the script's setting
 
 from __future__ import annotations
 
+import argparse
 import functools
 import itertools
 import operator
 from collections import deque
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
@@ -26,6 +27,8 @@ _CONTAINERS = (list, tuple, dict, deque)
 _MANY_ITEMS = 50
 _LOOKED_AT_ALWAYS, _LOOKED_AT_IN_TURN = 64, 8
 """So many of the nearest parts before each batch, and so many of the others."""
+_LOOKS_WHILE_RESTLESS = 20
+_ITSELF = -1
 
 
 class Change(NamedTuple):
@@ -41,24 +44,43 @@ class _Part:
         self.value, self.reaches_the_samples, self._inside = value, reaches_the_samples, inside
         self.members, self._summary = inside(value), snapshots.summary(value)
 
-    def has_changed(self) -> bool:
-        if snapshots.summary(self.value) != self._summary:
-            return True
+    def changes(self) -> list[int]:
+        """The positions of the members that have changed since it was last asked, or _ITSELF."""
+        summary_before, self._summary = self._summary, snapshots.summary(self.value)
         before, self.members = self.members, self._inside(self.value)
-        if len(before) == len(self.members) and all(map(operator.is_, before, self.members)):
-            return False
-        return _values(before) != _values(self.members)
+        if self._summary != summary_before:
+            return [_ITSELF]
+        if len(before) != len(self.members):
+            return [_ITSELF] if _values(before) != _values(self.members) else []
+        if all(map(operator.is_, before, self.members)):
+            return []
+        pairs = enumerate(zip(before, self.members))
+        return [index for index, (old, new) in pairs if old is not new and _values([old]) != _values([new])]
+
+
+class Restless:
+    """The members that change all the time, such as a step counter. Each is a part's id and a position."""
+
+    def __init__(self) -> None:
+        self.members: set[tuple[int, int]] = set()
+        self.looks = 0
+        self._changed_at: dict[tuple[int, int], int] = {}
+
+    def note(self, member: tuple[int, int]) -> None:
+        if member in self._changed_at and self.looks - self._changed_at[member] <= _LOOKS_WHILE_RESTLESS:
+            self.members.add(member)
+        self._changed_at[member] = self.looks
 
 
 class DatasetWatch:
-    def __init__(self, roots: list[Any], restless: set[int]) -> None:
-        """`restless` gets the id of each part that has changed and may not matter. Those are ignored."""
+    def __init__(self, roots: list[Any], restless: Restless) -> None:
+        """What is `restless` is ignored, unless the samples are made from it."""
         narrow = _what_samples_are_made_from(roots)
         parts = [_Part(one, narrow, reaches_the_samples=True) for one in _distinct(roots, narrow)]
         covered = {id(part.value): len(part.members) for part in parts}
         for value in _distinct(roots, snapshots.inside):
             part = _Part(value, snapshots.inside, reaches_the_samples=False)
-            if id(value) not in restless and covered.get(id(value)) != len(part.members):
+            if (id(value), _ITSELF) not in restless.members and covered.get(id(value)) != len(part.members):
                 parts.append(part)
         rows = _rows_in(parts)
         parts = sorted(filter(_can_change, parts), key=lambda part: id(part.value) in rows)
@@ -67,12 +89,22 @@ class DatasetWatch:
 
     def change(self) -> Change | None:
         """Since the watch began."""
+        restless, found = self._restless, None
+        restless.looks += 1
         for index, part in enumerate([*self._nearest, *itertools.islice(self._others, _LOOKED_AT_IN_TURN)]):
-            if part.has_changed():
-                if not part.reaches_the_samples:
-                    self._restless.add(id(part.value))
-                return Change(part.reaches_the_samples, may_be_late=index >= _LOOKED_AT_ALWAYS)
-        return None
+            for position in part.changes():
+                member, may_be_late = (id(part.value), position), index >= _LOOKED_AT_ALWAYS
+                # A transform whose setting keeps changing follows a schedule.
+                if part.reaches_the_samples or (member in restless.members and _is_a_transform(part.value)):
+                    return Change(reaches_the_samples=True, may_be_late=may_be_late)
+                if member not in restless.members:
+                    restless.note(member)
+                    found = Change(reaches_the_samples=False, may_be_late=may_be_late)
+        return found
+
+
+def _is_a_transform(value: Any) -> bool:
+    return callable(value) and not isinstance(value, (type, FunctionType))
 
 
 def numbers_of(dataset: Any) -> list[int]:
@@ -122,6 +154,10 @@ def _values(members: list[Any]) -> list[object]:
 
 
 def _inside(names: frozenset[str], value: Any) -> list[Any]:
+    if isinstance(value, dict) and hasattr(type(value), "__getattr__") and not names.isdisjoint(value):
+        return [member for name, member in dict.items(value) if name in names]  # Settings, as in EasyDict.
+    if isinstance(value, (argparse.Namespace, SimpleNamespace)):
+        return [member for name, member in vars(value).items() if name in names]
     if isinstance(value, (*_CONTAINERS, FunctionType)):
         return snapshots.inside(value)
     if isinstance(value, type):
@@ -140,7 +176,8 @@ def _inside(names: frozenset[str], value: Any) -> list[Any]:
 
 def _names_in(code: CodeType) -> set[str]:
     inner = (_names_in(one) for one in code.co_consts if isinstance(one, CodeType))
-    return set(code.co_names).union(*inner)
+    keys = {one for one in code.co_consts if isinstance(one, str)}
+    return keys.union(code.co_names, *inner)
 
 
 def _is_large(value: Any) -> bool:

@@ -20,7 +20,7 @@ from torch.utils.data._utils.fetch import _MapDatasetFetcher
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from gputui.probe.patches import wrap_for_good
-from gputui.probe.speedups.dataset_watch import Change, DatasetWatch, numbers_of
+from gputui.probe.speedups.dataset_watch import Change, DatasetWatch, Restless, numbers_of
 from gputui.probe.watcher import guarded, watcher
 from gputui.protocol.notices import Topic
 from gputui.protocol.speedups import CHANGED_WHILE_READ, COUNTS_ITS_READS
@@ -40,8 +40,7 @@ class Freshness:
 
     def __init__(self, loader: Any) -> None:
         self.changed_while_read = self.counts_its_reads = self.has_given_up = False
-        self.restless: set[int] = set()
-        """The ids of the parts around its dataset that change all the time, and seem not to matter."""
+        self.restless = Restless()
         if not _counts_its_reads:
             _install()
         _counts_its_reads[id(loader.dataset)] = mmap.mmap(-1, 1)

@@ -101,7 +101,9 @@ class Supervisor:
         if call.action == "open":
             return self._open(call, path, _flags_of(call))
         if call.action == "mkdir":
-            operations.mkdir(path, call.integer("mode"))
+            # `mkdir -p` would go on from EEXIST with a chdir, which cannot find a folder of the overlay.
+            if os.path.lexists(path) or not stat.S_ISDIR(self._overlay.mode(self._overlay.name_of(path))):
+                operations.mkdir(path, call.integer("mode"))
         elif call.action == "rmdir" or (call.action == "unlink" and flags & _REMOVES_A_FOLDER):
             operations.rmdir(path)
         elif call.action == "unlink":
