@@ -7,5 +7,5 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2
 
 
 def plain(text: str) -> str:
-    """The text without escape codes and control characters. Newlines stay."""
-    return _CONTROL.sub("", _ESCAPE.sub("", text)).expandtabs(4)
+    """The text without escape codes and control characters, and with ordinary spaces. Newlines stay."""
+    return _CONTROL.sub("", _ESCAPE.sub("", text)).expandtabs(4).replace("\N{NO-BREAK SPACE}", " ")

@@ -32,6 +32,10 @@ CASES = {
         "{'eval_loss': 2.7, 'eval_runtime': 3.0, 'epoch': 0.2}\n{'train_runtime': 40.0, 'train_loss': 3.0, 'epoch': 0.2}\n",
         {"loss": {10: 3.5, 20: 2.5}, "val_loss": {20: 2.7}, "lr": {10: 1e-5}, "step_ms": {20: 2000}},
     ),
+    "pasted from a web page": (
+        "step 1 loss 3.5\nstep 2 loss nan\n".replace(" ", "\xa0"),
+        {"loss": {1: 3.5, 2: NAN}},
+    ),
     "hugging face, quoted": (
         "{'loss': '3.5', 'grad_norm': 'nan', 'epoch': '0.5'}\n{'loss': 'nan', 'epoch': '1'}\n",
         {"loss": {1: 3.5, 2: NAN}},
