@@ -107,11 +107,11 @@ def test_a_key_in_hex_is_masked_where_something_says_that_it_is_one(start):
 
 def test_a_known_secret_is_masked_where_nothing_else_would_tell():
     known = secrets_in(
-        ["t.py", "--key", "exception"], {"DB_PASSWORD": "swordfish", "PWD": "/work/x", "A": "plain"}
+        ["t.py", "--key", "exception"], {"DB_PASSWORD": "swordfish", "PWD": "/data/x", "A": "plain"}
     )
-    assert masked({"kind": "exception", "message": "swordfish is wrong in /work/x"}, known) == {
+    assert masked({"kind": "exception", "message": "swordfish is wrong in /data/x"}, known) == {
         "kind": "exception",
-        "message": "*** is wrong in /work/x",
+        "message": "*** is wrong in /data/x",
     }
 
 
