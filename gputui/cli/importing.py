@@ -14,7 +14,7 @@ from gputui.cli.headless import print_verdict
 from gputui.config.run_config import Config
 from gputui.errors import UsageError, suggest
 from gputui.logs import beside, choice, search
-from gputui.logs.files import Log, NoMetrics
+from gputui.logs.files import Log, NoMetrics, notice
 from gputui.plaintext import plain
 from gputui.protocol.notices import Topic
 from gputui.recorder.sources import log as log_source
@@ -51,8 +51,8 @@ def store_runs(config: Config, name: str | None, only: str | None, loss: str | N
                     raise
                 store.remove(folders.pop())
                 continue
-            if path.is_dir() and (notice := beside.error_beside(log, path.resolve())):
-                log_source.add_notice(folders[-1], notice.topic, notice.text)
+            if path.is_dir() and (remark := beside.error_beside(log, path.resolve())):
+                log_source.add_notice(folders[-1], remark)
         if not folders:
             raise NoMetrics(path, config.pattern)
     except (UsageError, OSError, KeyboardInterrupt):
@@ -62,9 +62,8 @@ def store_runs(config: Config, name: str | None, only: str | None, loss: str | N
     for folder in folders:
         if len(folders) > 1:
             words = f"{folder.meta.name} is one of {len(folders)} runs in {path.name}, each stored by itself."
-            log_source.add_notice(
-                folder, Topic.ABOUT_THE_FILE, f"{words} `gputui compare {set_id}` shows them together."
-            )
+            words += f" `gputui compare {set_id}` shows them together."
+            log_source.add_notice(folder, notice(Topic.ABOUT_THE_FILE, words))
         folder.write_verdict(judge(Run(folder)))
     return folders
 

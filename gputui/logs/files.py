@@ -60,7 +60,7 @@ class Outcome:
     """Why it seems to stop before its end, as a sentence."""
 
 
-def notice(topic: str, text: str) -> events.Notice:
+def notice(topic: Topic, text: str) -> events.Notice:
     return events.Notice(t=time.time(), topic=topic, text=text)
 
 

@@ -81,7 +81,8 @@ def _window(run: RunData, count: int) -> int:
     """A preset's ends are what its check compares, and a log's lines are often means already."""
     if run.traits.has_worker:
         return 1
-    is_of_lines = run.from_log or (shown_instead(run) is not None and len(curve(run)) < run.lead.steps / 2)
+    own = shown_instead(run)
+    is_of_lines = run.from_log or (own is not None and len(own) < run.lead.steps / 2)
     return min(max(count // (50 if is_of_lines else 10), 1), _MOST_AT_THE_END)
 
 

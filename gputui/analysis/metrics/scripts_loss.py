@@ -25,9 +25,9 @@ class _Look(NamedTuple):
     has_ended: bool
     steps: int
     points: int
+    scaled: Series
+    """The seen curve times the factor of the difference, as far as it has been asked for."""
     difference: Difference | None = None
-    scaled: Series | None = None
-    """The seen curve times the factor."""
 
 
 _looks: WeakKeyDictionary[RunData, _Look] = WeakKeyDictionary()
@@ -47,17 +47,16 @@ def that_disagrees(run: RunData, seen: list[Series]) -> Series | None:
     if not own:
         return None
     longest = max(own, key=len)
-    look, now = _looks.get(run), _Look(run.ended, len(seen[0]), len(longest))
+    look, now = _looks.get(run), _Look(run.ended, len(seen[0]), len(longest), Series())
     if look is None or _is_stale(look, now):
         if all(difference(one, curve) for one in own for curve in seen):
-            now = now._replace(difference=difference(longest, seen[-1]), scaled=Series())
+            now = now._replace(difference=difference(longest, seen[-1]))
         look = _looks[run] = now
-    if look.difference is None or look.scaled is None:
+    if look.difference is None:
         return None
     if look.difference.factor is None:
-        return (
-            longest if _reaches_the_end(longest, seen[0]) and not _may_be_validation(run, longest) else None
-        )
+        can_stand_in = _reaches_the_end(longest, seen[0]) and not _may_be_validation(run, longest)
+        return longest if can_stand_in else None
     if len(longest) >= len(seen[-1]):
         return longest
     steps, losses = seen[-1].between(look.scaled.span[1] if len(look.scaled) else -1, seen[-1].span[1])

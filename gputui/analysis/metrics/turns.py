@@ -46,10 +46,9 @@ def regular_loss(run: RunData, rank_number: int) -> Series:
         with np.errstate(all="ignore"):
             values[found] += losses
         counts[found] += 1
-    is_whole = counts == len(regular)
     # Before the second optimizer's first turn, or while one trains alone, there is only the sum.
-    values = np.where((counts == 0) | ~np.isfinite(totals), totals, values)
-    kept = is_whole | (counts == 0) | ~np.isfinite(totals)
+    takes_the_sum = (counts == 0) | ~np.isfinite(totals)
+    values, kept = np.where(takes_the_sum, totals, values), takes_the_sum | (counts == len(regular))
     series.extend(steps[kept].tolist(), values[kept].tolist())
     return series
 

@@ -24,7 +24,6 @@ _READERS = frozenset(
     {"__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "__call__", "forward"}
 )
 _CONTAINERS = (list, tuple, dict, deque)
-_MANY_ITEMS = 50
 _LOOKED_AT_ALWAYS, _LOOKED_AT_IN_TURN = 64, 8
 """So many of the nearest parts before each batch, and so many of the others."""
 _LOOKS_WHILE_RESTLESS = 20
@@ -145,7 +144,7 @@ def _rows_in(parts: list[_Part]) -> set[int]:
 def _can_change(part: _Part) -> bool:
     if isinstance(part.value, (list, dict, set, deque)) or snapshots.is_an_array(part.value):
         return True
-    return bool(part.members) and not isinstance(part.value, (tuple, int, float, str, bytes, type(None)))
+    return bool(part.members) and not isinstance(part.value, (tuple, *snapshots.PLAIN))
 
 
 def _values(members: list[Any]) -> list[object]:
@@ -181,4 +180,6 @@ def _names_in(code: CodeType) -> set[str]:
 
 
 def _is_large(value: Any) -> bool:
-    return snapshots.is_an_array(value) or (isinstance(value, _CONTAINERS) and len(value) > _MANY_ITEMS)
+    return snapshots.is_an_array(value) or (
+        isinstance(value, _CONTAINERS) and len(value) > snapshots.MOST_ITEMS
+    )

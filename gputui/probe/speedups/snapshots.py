@@ -17,11 +17,11 @@ import torch
 
 from gputui.protocol.frames import is_users
 
-_MOST_ITEMS = 50
+MOST_ITEMS = 50
 """Of a long list or a large array, so many evenly spread items stand for all."""
 _MOST_PARTS = 2_000
 _MEMOIZED: Any = type(functools.cache(len))
-_PLAIN = (int, float, str, bytes, type(None))
+PLAIN = (int, float, str, bytes, type(None))
 
 
 def state_of(roots: list[Any]) -> list[object]:
@@ -50,7 +50,7 @@ def parts(roots: list[Any], narrower: Callable[[Any], list[Any]] | None = None) 
     for part in found:
         if len(found) > _MOST_PARTS:
             break
-        if not isinstance(part, _PLAIN) and id(part) not in seen:
+        if not isinstance(part, PLAIN) and id(part) not in seen:
             seen.add(id(part))
             found += (narrower or inside)(part)
     return found
@@ -67,11 +67,11 @@ def inside(value: Any) -> list[Any]:
         members = vars(value) if is_users(vars(value).get("__file__") or "<built in>") else {}
         return [one for name, one in members.items() if not name.startswith("__")]
     if isinstance(value, (list, tuple)):
-        return list(value[:: len(value) // _MOST_ITEMS + 1])
+        return list(value[:: len(value) // MOST_ITEMS + 1])
     if isinstance(value, deque):
         return [value[0], value[-1]] if value else []
     if isinstance(value, dict):
-        return list(itertools.islice(value.values(), _MOST_ITEMS))
+        return list(itertools.islice(value.values(), MOST_ITEMS))
     if isinstance(value, MethodType):
         return [value.__self__]
     if isinstance(value, functools.partial):
@@ -109,12 +109,12 @@ def is_an_array(value: Any) -> bool:
 
 
 def summary(value: Any) -> object:
-    if isinstance(value, _PLAIN):
+    if isinstance(value, PLAIN):
         return value
     if isinstance(value, (list, tuple, dict, set, deque)):
         return id(value), len(value)
     if isinstance(value, torch.Tensor):
         return id(value), 0 if value.is_inference() else value._version
     if is_an_array(value) and value.size:
-        return id(value), zlib.crc32(value.flat[:: value.size // _MOST_ITEMS + 1].tobytes())
+        return id(value), zlib.crc32(value.flat[:: value.size // MOST_ITEMS + 1].tobytes())
     return id(value)

@@ -64,10 +64,10 @@ def import_into(folder: RunFolder, log: files.Log | None = None, loss: str | Non
         raise UsageError(f"Cannot write a run in {folder.path}: {journal.problem}.")
 
 
-def add_notice(folder: RunFolder, topic: str, text: str) -> None:
+def add_notice(folder: RunFolder, notice: events.Notice) -> None:
     """Adds a remark on the file to a run that has been imported."""
     journal = Journal(folder, 0)
-    journal.add(files.notice(topic, text))
+    journal.add(notice)
     journal.flush()
 
 
