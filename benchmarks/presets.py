@@ -11,7 +11,7 @@ import time
 import msgspec
 from common import scratch_home
 
-from gputui.analysis.reference import work_of
+from gputui.analysis.metrics.reference import work_of
 from gputui.config import presets
 from gputui.config.resolve import resolve
 from gputui.hardware import references

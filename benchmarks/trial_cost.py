@@ -17,7 +17,7 @@ from statistics import geometric_mean
 from by_hand import BareRun, copy_script, paste, steps_for
 from common import scratch_home
 
-from gputui.analysis.statistics import ratio
+from gputui.analysis.compare.statistics import ratio
 from gputui.config import presets, resolve
 from gputui.protocol.speedups import in_order
 from gputui.protocol.trials import Pace

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from gputui.analysis import cards
 from gputui.analysis.checks import Checked
+from gputui.analysis.metrics import cards
 from gputui.analysis.metrics.logged import rise_from_its_best
 from gputui.analysis.metrics.loss import decrease_pct
 from gputui.analysis.metrics.table import Metrics

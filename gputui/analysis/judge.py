@@ -1,7 +1,9 @@
 """From a run to its verdict."""
 
-from gputui.analysis import accounts, causes, checks, findings, nans, settings, stalls
-from gputui.analysis.checks import gate
+from gputui.analysis import checks, findings
+from gputui.analysis.checks import baseline
+from gputui.analysis.compare import settings
+from gputui.analysis.failure import accounts, causes, nans, stalls
 from gputui.analysis.headline import headline
 from gputui.analysis.metrics import loss
 from gputui.analysis.metrics.measurer import measure
@@ -50,7 +52,7 @@ def warnings(run: RunData) -> list[str]:
     sentences = [words for _, words in sorted(said)]
     if run.ended and (restarts := accounts.restarts(run)):
         sentences.append(f"torchrun restarted the job {plural(restarts, 'time')}. All attempts are in a row.")
-    sentences += filter(None, [loss.notice(run), accounts.unwatched_ranks(run), gate.changes(run)])
+    sentences += filter(None, [loss.notice(run), accounts.unwatched_ranks(run), baseline.changes(run)])
     if (origin := nans.first_origin(run)) and not nans.non_finite(run):
         sentences.append(nans.origin_sentence(run, origin, f"The first {nans.spelt(origin.value)}"))
     if run.write_problem and (run.live or run.ended):  # Otherwise it is the headline.

@@ -1,6 +1,6 @@
 """Whether a run can be profiled now, and which profile would explain its death."""
 
-from gputui.analysis import nans, recovery
+from gputui.analysis.failure import nans, recovery
 from gputui.analysis.verdict import Verdict
 from gputui.data.run import RunData
 from gputui.protocol.requests import WHOLE_RUN_KINDS, ProfileKind

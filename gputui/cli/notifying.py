@@ -66,12 +66,12 @@ class SweepMessenger:
         warn(filter(None, [self._problem]))
 
     def _send(self) -> None:
-        from gputui.analysis.comparison import compare
+        from gputui.analysis.compare.comparison import compare
         from gputui.events import to_json
-        from gputui.recorder.notify import News, deliver
+        from gputui.recorder.notifier import Notification, deliver
         from gputui.report.views.trials import sweep_sentence
 
         comparison = compare(self._sweep.groups(), by=self._sweep.goal)
         message = sweep_sentence(self._sweep, comparison)
-        news = News("sweep", message, to_json(comparison.as_document(), pretty=True))
+        news = Notification("sweep", message, to_json(comparison.as_document(), pretty=True))
         self._problem = deliver(self._command, news)

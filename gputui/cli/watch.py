@@ -61,7 +61,7 @@ def _repeat(config: Config, placement: launch.Placement, count: int, as_json: bo
             folder = launch.start(trial, place, lifeline=lifeline, stdin="inherited")
             folders.append(folder)
             # Imported while the workload starts.
-            from gputui.analysis.settings import usable_sample
+            from gputui.analysis.compare.settings import usable_sample
             from gputui.cli import headless
 
             run = headless.follow(folder, placement.node, as_json)

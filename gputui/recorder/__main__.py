@@ -10,9 +10,9 @@ from types import ModuleType
 
 from gputui import events
 from gputui.protocol import variables
-from gputui.recorder.job_output import JobOutput
-from gputui.recorder.ordering import order_a_worker
-from gputui.recorder.scratch import Scratch
+from gputui.recorder.job.forked_worker import request_fork
+from gputui.recorder.job.streams import JobOutput
+from gputui.recorder.pipe import Scratch
 from gputui.runs.folder import RunFolder
 
 
@@ -23,7 +23,7 @@ def main() -> None:
     scratch = Scratch()
     try:
         output = JobOutput(folder, node) if folder.meta.config.traits.runs_here else None
-        ordered = order_a_worker(folder, scratch.pipe.path, output.descriptor) if output else None
+        ordered = request_fork(folder, scratch.pipe.path, output.descriptor) if output else None
         from gputui.recorder.recorder import Recorder  # After the order, so that the worker starts meanwhile.
 
         recorder = Recorder(folder, node, heartbeat, next(iter(lifeline), None), scratch)

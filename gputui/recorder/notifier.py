@@ -6,17 +6,85 @@ for the command, signal it and count its memory. So, too, it outlives a recorder
 
 import hashlib
 import os
+import re
 import signal
+import subprocess
 import sys
+import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
+from typing import Literal, NamedTuple
 
+from gputui.config.secrets import MASK, masked, program_only
+from gputui.plaintext import plain
 from gputui.protocol import variables
-from gputui.recorder.notify import News, deliver
 from gputui.runs.folder import RunFolder
+from gputui.units import signal_name
 
+TIME_LIMIT_S = 300
+_QUOTED_BYTES = 4000
+_QUOTED_CHARACTERS = 200
+_LONG_WORD = re.compile(r"[\w+=%.~-]{8,}")
 _WAIT_FOR_STACKS_S = 1.5
 _POLL_S = 0.1
+
+
+class Notification(NamedTuple):
+    event: Literal["end", "stall", "sweep"]
+    message: str
+    """One line for a person."""
+    document: bytes
+    """JSON, for the command's stdin."""
+
+
+def deliver(command: str, news: Notification) -> str | None:
+    """Runs the command in a shell. Returns None, or a sentence on its failure that holds no secret."""
+    try:
+        problem = _run_command(command, news)
+    except (OSError, ValueError) as error:
+        problem = f"could not start: {getattr(error, 'strerror', None) or error}."
+    when = {"end": "the run ended", "stall": "the run stalled", "sweep": "the sweep ended"}[news.event]
+    return problem and f"When {when}, the --notify command ({program_only(command)}) {problem}"
+
+
+def _run_command(command: str, news: Notification) -> str | None:
+    told = {variables.EVENT: news.event, variables.MESSAGE: " ".join(plain(news.message).split())[:2000]}
+    # Files, not pipes: the command need not read, and what it leaves running may go on writing.
+    with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as said:
+        given.write(news.document + b"\n")
+        given.seek(0)
+        process = subprocess.Popen(
+            command,
+            shell=True,
+            stdin=given,
+            stdout=said,
+            stderr=said,
+            env=os.environ | told,
+            start_new_session=True,
+        )
+        try:
+            code = process.wait(TIME_LIMIT_S)
+        except subprocess.TimeoutExpired:
+            with suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            return f"had not finished after {TIME_LIMIT_S} s, and was killed."
+        if code == 0:
+            return None
+        said.seek(max(said.seek(0, os.SEEK_END) - _QUOTED_BYTES, 0))
+        last_line = plain(said.read().decode(errors="replace")).strip().rpartition("\n")[2]
+    how = f"exited with {code}" if code > 0 else f"was ended by {signal_name(-code)}"
+    return f"{how}: {_without_secrets(last_line, command)[:_QUOTED_CHARACTERS]}" if last_line else f"{how}."
+
+
+def _without_secrets(said: str, command: str) -> str:
+    """Masks each address and each long word of the command's arguments, which an error may repeat."""
+    said = re.sub(r"(\w+://)\S+", rf"\1{MASK}", masked(said))
+    arguments = command.strip().removeprefix(program_only(command).removesuffix(MASK).strip())
+    for word in sorted(_LONG_WORD.findall(arguments), key=len, reverse=True):
+        said = said.replace(word, MASK)
+    return said
 
 
 def main() -> None:
@@ -36,15 +104,15 @@ def main() -> None:
     _tell(folder, command, "end", _end(folder, only_a_failure=ends == "on_failure"))
 
 
-def _tell(folder: RunFolder, command: str, about: str, news: News | None) -> None:
+def _tell(folder: RunFolder, command: str, about: str, news: Notification | None) -> None:
     # All nodes are most often given the same command, and then only one of them runs it.
     name = f"{about}.{hashlib.sha256(os.fsencode(command)).hexdigest()[:4]}"
     if news and folder.claim_notification(name) and (problem := deliver(command, news)):
         folder.report_notify_failure(problem)
 
 
-def _stall(folder: RunFolder) -> News | None:
-    from gputui.analysis import stalls
+def _stall(folder: RunFolder) -> Notification | None:
+    from gputui.analysis.failure import stalls
     from gputui.events import to_json
     from gputui.runs.run import Run
 
@@ -53,10 +121,12 @@ def _stall(folder: RunFolder) -> News | None:
     run = Run(folder)
     verdict = run.verdict()
     words = stalls.describe(run, verdict.stalls[-1]) if verdict.stalls else verdict.headline
-    return News("stall", f"{verdict.name} ({verdict.id}) has stalled: {words}", to_json(verdict, pretty=True))
+    return Notification(
+        "stall", f"{verdict.name} ({verdict.id}) has stalled: {words}", to_json(verdict, pretty=True)
+    )
 
 
-def _end(folder: RunFolder, *, only_a_failure: bool) -> News | None:
+def _end(folder: RunFolder, *, only_a_failure: bool) -> Notification | None:
     from gputui.events import to_json
     from gputui.runs.history import verdict_in
 
@@ -66,7 +136,7 @@ def _end(folder: RunFolder, *, only_a_failure: bool) -> News | None:
     if only_a_failure and not verdict.exit_code:
         return None
     message = f"{verdict.name} ({verdict.id}) {verdict.status}: {verdict.headline}"
-    return News("end", message, to_json(verdict, pretty=True))
+    return Notification("end", message, to_json(verdict, pretty=True))
 
 
 if __name__ == "__main__":

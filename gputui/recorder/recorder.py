@@ -19,16 +19,15 @@ from gputui.protocol.facts import Facts
 from gputui.protocol.limits import Limit
 from gputui.protocol.requests import STACK
 from gputui.protocol.stages import StageName
-from gputui.recorder.census import Census
-from gputui.recorder.follower import Follower
-from gputui.recorder.job_output import JobOutput
+from gputui.recorder.job.streams import JobOutput, TypedInput
 from gputui.recorder.journal import Journal
-from gputui.recorder.keyboard import Keyboard
-from gputui.recorder.printed import PrintedLines
-from gputui.recorder.sampler import Sampler
-from gputui.recorder.scratch import Scratch
-from gputui.recorder.stalls import StallWatch
-from gputui.recorder.stops import Signals, Stop
+from gputui.recorder.log_follower import LogFollower
+from gputui.recorder.pipe import Scratch
+from gputui.recorder.printed_metrics import PrintedMetricsReader
+from gputui.recorder.sampling.host_usage import ProcessLister
+from gputui.recorder.sampling.sampler import Sampler
+from gputui.recorder.stopping.requests import Signals, StopRequest
+from gputui.recorder.stopping.stalls import StallDetector
 from gputui.runs.folder import RunFolder
 from gputui.runs.tail import StoredTail, Tail
 
@@ -69,18 +68,18 @@ class Recorder:
         self.suspended = False
         """Whether the user has suspended the job, with Ctrl+Z."""
         self.stepped_at = -math.inf
-        self.keyboard: Keyboard | None = None
+        self.keyboard: TypedInput | None = None
         self.on_stall: Callable[[events.Stall], None] = lambda stall: None
-        self.stop = Stop(folder, node, self.journal.add, self.now)
+        self.stop = StopRequest(folder, node, self.journal.add, self.now)
         self.signals = Signals(lifeline, self.stop, for_a_command=self.config.traits.has_own_exit_code)
         self._heartbeat = heartbeat
         self._beat_at = 0.0
         self._awake_s, self._ticked_at = 0.0, time.monotonic()
         self._give_up_at = math.inf
-        self._stalls = StallWatch(self.config.checks, node, self.now)
+        self._stalls = StallDetector(self.config.checks, node, self.now)
         self._sampler: Sampler | None = None
-        self._follower: Follower | None = None
-        self._printed = PrintedLines(self.config.pattern, self.read_output(), self.journal.add)
+        self._follower: LogFollower | None = None
+        self._printed = PrintedMetricsReader(self.config.pattern, self.read_output(), self.journal.add)
         self._cached_bytes = 0
         self._caching: threading.Thread | None = None
         self._requests = Tail(folder.requests_path)
@@ -98,12 +97,12 @@ class Recorder:
     def reads_printed_steps(self) -> bool:
         return self._follower is not None and self._follower.wants_steps and self.stepped_at > -math.inf
 
-    def start_sampling(self, census: Census | None = None) -> None:
+    def start_sampling(self, census: ProcessLister | None = None) -> None:
         traits = self.config.traits
         self._sampler = Sampler(
             self.journal,
             self.node,
-            census or Census(),
+            census or ProcessLister(),
             health=traits.reads_card_health,
             expects_probe=traits.has_own_exit_code,
         )
@@ -120,7 +119,7 @@ class Recorder:
 
     def start_reading(self, text: Path | StoredTail, backlog_from: int | None = None) -> None:
         """Takes steps from a growing log or from the job's output, until the probe sends some."""
-        self._follower = Follower(text, self.config.pattern, self.add_logged, backlog_from=backlog_from)
+        self._follower = LogFollower(text, self.config.pattern, self.add_logged, backlog_from=backlog_from)
 
     def give_up_the_backlog(self) -> None:
         if self._follower:
@@ -234,7 +233,7 @@ class Recorder:
             case events.Steps(step=steps, come_from_the_probe=True):
                 if self._follower and self._follower.wants_steps:
                     self._follower.wants_steps = False
-                    self._stalls = StallWatch(self._stalls.checks, self.node, self.now)
+                    self._stalls = StallDetector(self._stalls.checks, self.node, self.now)
                 self._printed.stepped(max(steps, default=0))
                 self._stepped(max(steps, default=0))
             case events.Stage(name=StageName.WARMING_UP):

@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from gputui.analysis.programs import programs
+from gputui.analysis.compare.command_lines import programs
 from gputui.config.run_config import Config
 from gputui.data.meta import Code
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import msgspec
 
-from gputui.analysis import settings
-from gputui.analysis.comparison import Group, labelled
-from gputui.analysis.same_work import why_other_work
+from gputui.analysis.compare import settings
+from gputui.analysis.compare.comparison import Group, labelled
+from gputui.analysis.compare.same_work import why_other_work
 from gputui.analysis.verdict import Verdict
 from gputui.config.run_config import Baseline, Config
 from gputui.encodings import encoding_of

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from gputui.analysis import goals
-from gputui.analysis.goals import Goal
+from gputui.analysis.compare import goals
+from gputui.analysis.compare.goals import Goal
 from gputui.analysis.verdict import Verdict
 from gputui.config.run_config import Config
 from gputui.errors import UsageError

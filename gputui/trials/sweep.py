@@ -7,8 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from gputui.analysis.comparison import Group
-from gputui.analysis.goals import Goal
+from gputui.analysis.compare.comparison import Group
+from gputui.analysis.compare.goals import Goal
 from gputui.config.presets import Preset
 from gputui.config.resolve import resolve
 from gputui.config.run_config import Config

@@ -25,7 +25,7 @@ from gputui.tui.screens.home import HomeScreen
 from gputui.units import plural
 
 if TYPE_CHECKING:
-    from gputui.analysis.goals import Goal
+    from gputui.analysis.compare.goals import Goal
     from gputui.hardware.jobs import GpuJob
     from gputui.trials.runner import Trials
     from gputui.trials.tune.tuner import Tuner
@@ -108,14 +108,14 @@ class GpuTui(App[None]):
     def tune(self, meta: Meta) -> None:
         """Asks, and then tunes the command of a stored run."""
         from gputui.protocol.speedups import DEFAULT_BUDGET_MINUTES
-        from gputui.recorder import guarded
+        from gputui.recorder.job import trial_guard
         from gputui.report.views import again
         from gputui.trials.tune.tuner import Tuner
         from gputui.tui.screens.tune import TuneScreen
 
         try:
             launch.check_repeatable(meta.config)
-            guarded.can_confine(may_go_without=False)
+            trial_guard.can_confine(may_go_without=False)
         except UsageError as error:
             self.complain(error)
             return

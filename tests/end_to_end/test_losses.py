@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from gputui.analysis.checks.training import CPU_TOLERANCES
+from gputui.analysis.checks.presets import CPU_TOLERANCES
 from gputui.workloads import chat_example, composed_loss
 from gputui.workloads.architectures import ARCHITECTURES
 from support.commands import series_of, sets, statuses, verdict_of

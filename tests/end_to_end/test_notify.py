@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from gputui.recorder import notify
+from gputui.recorder import notifier
 from gputui.runs import store
 from support.commands import GPUTUI, gputui, strict_json
 from support.processes import wait_for
@@ -112,7 +112,7 @@ def test_a_misspelt_program_is_warned_of_at_the_start():
 
 
 def test_a_command_that_hangs_or_dies_is_reported(monkeypatch):
-    news = notify.News("end", "", b"{}" * 1_000_000)
-    assert f"ended by {signal.SIGKILL.name}" in notify.deliver("kill -9 $$", news)
-    monkeypatch.setattr(notify, "TIME_LIMIT_S", 0.1)
-    assert "was killed" in notify.deliver("sleep 100000", news)
+    news = notifier.Notification("end", "", b"{}" * 1_000_000)
+    assert f"ended by {signal.SIGKILL.name}" in notifier.deliver("kill -9 $$", news)
+    monkeypatch.setattr(notifier, "TIME_LIMIT_S", 0.1)
+    assert "was killed" in notifier.deliver("sleep 100000", news)

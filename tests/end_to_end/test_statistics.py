@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from gputui.analysis import statistics
+from gputui.analysis.compare import statistics
 
 
 def outcomes(noise, factor, repeats):

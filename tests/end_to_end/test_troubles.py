@@ -41,7 +41,7 @@ def job(last_lines=0):
 def relay_of(folder):
     def is_the_relay(process):
         words = process.info["cmdline"] or []
-        return str(folder.output_path()) in words and any("recorder.relay" in word for word in words)
+        return str(folder.output_path()) in words and any("job.relay" in word for word in words)
 
     return wait_for(lambda: next(filter(is_the_relay, psutil.process_iter(["cmdline"])), None))
 

@@ -8,7 +8,7 @@ from gputui import events
 from gputui.analysis.judge import judge
 from gputui.config.run_config import Checks
 from gputui.data.series import Series
-from gputui.recorder.stalls import StallWatch
+from gputui.recorder.stopping.stalls import StallDetector
 from gputui.report.text.terminal import as_text
 from gputui.report.views import ranks
 from gputui.runs.run import Run
@@ -59,7 +59,7 @@ def test_a_process_that_uses_two_cards_gets_the_energy_and_a_row_of_each():
 
 def test_a_stall_is_measured_on_the_clock_that_stops_with_the_machine():
     awake_s = 0
-    watch = StallWatch(Checks(max_stall_s=10), 0, lambda: awake_s)
+    watch = StallDetector(Checks(max_stall_s=10), 0, lambda: awake_s)
     watch.stepped(1)
     assert watch.poll() is None
     awake_s = 11

@@ -6,11 +6,11 @@ import msgspec
 import pytest
 from scipy import stats as reference
 
-from gputui.analysis import statistics
-from gputui.analysis.comparison import Group, compare
-from gputui.analysis.goals import Goal
+from gputui.analysis.compare import statistics
+from gputui.analysis.compare.comparison import Group, compare
+from gputui.analysis.compare.goals import Goal
+from gputui.analysis.compare.same_work import why_other_work
 from gputui.analysis.judge import judge
-from gputui.analysis.same_work import why_other_work
 from gputui.config.presets import load, of_command
 from gputui.config.resolve import resolve
 from gputui.config.run_config import Baseline, Sample

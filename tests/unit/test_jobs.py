@@ -12,7 +12,7 @@ from gputui.config import typed
 from gputui.errors import UsageError
 from gputui.hardware import jobs
 from gputui.hardware.gpus import GpuProcess
-from gputui.recorder.usage import Usage
+from gputui.recorder.sampling.host_usage import HostUsage
 from support.processes import wait_for
 
 FOREIGN = 2**22 + 1
@@ -63,7 +63,7 @@ def test_another_users_forks_do_not_each_add_their_parents_ram(trainer_in_a_cont
     monkeypatch.setattr(psutil.Process, "memory_full_info", refuse)
     family = [psutil.Process(trainer_in_a_container), *psutil.Process(trainer_in_a_container).children()]
     largest = max(process.memory_info().rss for process in family)
-    assert Usage(1).read(family).ram_bytes == pytest.approx(largest, rel=0.1)
+    assert HostUsage(1).read(family).ram_bytes == pytest.approx(largest, rel=0.1)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import math
 import msgspec
 import pytest
 
-from gputui.analysis.comparison import compare
+from gputui.analysis.compare.comparison import compare
 from gputui.analysis.judge import judge
 from gputui.analysis.metrics.declaration import Column
 from gputui.analysis.metrics.table import COMPARED, METRICS, Metrics

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from tqdm import tqdm
 
 from gputui import events
-from gputui.analysis import findings, nans, recovery
+from gputui.analysis import findings
+from gputui.analysis.failure import nans, recovery
 from gputui.analysis.metrics import logged, progress, time_split
 from gputui.analysis.metrics.measurer import measure
 from gputui.analysis.metrics.summaries import Summary

@@ -7,10 +7,10 @@ import pytest
 from click.testing import CliRunner
 from msgspec.structs import replace
 
-from gputui.analysis import goals
-from gputui.analysis.comparison import Group, compare, verdicts_of
-from gputui.analysis.flags import differing_flags
-from gputui.analysis.goals import Goal
+from gputui.analysis.compare import goals
+from gputui.analysis.compare.command_lines import differing_flags
+from gputui.analysis.compare.comparison import Group, compare, verdicts_of
+from gputui.analysis.compare.goals import Goal
 from gputui.analysis.judge import judge
 from gputui.cli.commands.runs import runs
 from gputui.errors import UsageError

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from gputui.analysis.judge import judge
-from gputui.analysis.reference import work_of
+from gputui.analysis.metrics.reference import work_of
 from gputui.config import presets
 from gputui.config.resolve import resolve
 from gputui.hardware import references

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from gputui.events import Notice
 from gputui.protocol.notices import why_no_pass
-from gputui.recorder.follower import Follower
+from gputui.recorder.log_follower import LogFollower
 from gputui.runs.rotation import RotatingTail
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None, suppress_health_check=list(HealthCheck))
@@ -168,7 +168,7 @@ def test_a_backup_that_is_being_packed_is_waited_for(tmp_path):
 def test_lost_lines_bar_a_pass(tmp_path):
     (path := tmp_path / "train.log").write_text("step 1 loss 3\nstep 2 loss 2\n")
     records = queue.Queue()
-    follower = Follower(path, None, records.put)
+    follower = LogFollower(path, None, records.put)
     records.get()
     path.write_text("step 9 loss 1\n")
     follower.finish(meanwhile=lambda: None)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gputui.analysis.checks import card, command, common, gate, inference, learning, training
+from gputui.analysis.checks import baseline, card, command, common, learning, presets
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Check
 from gputui.config.kinds import Kind
@@ -20,26 +20,26 @@ class Checklist(NamedTuple):
 
 
 _LIMITS = (common.memory, common.stable, common.throttling)
-_REQUIRED_WHERE_THEY_APPLY = (card.all_reduce, gate.repeats, gate.slowdown)
+_REQUIRED_WHERE_THEY_APPLY = (card.all_reduce, baseline.repeats, baseline.slowdown)
 """A gate that could not compare, for one, has not passed either."""
 
 CHECKLISTS: dict[Kind, Checklist] = {
     "training": Checklist(
-        required=(training.loss, common.finite),
+        required=(presets.loss, common.finite),
         shown=(
             common.weights,
             common.completed,
             common.finite,
-            training.channels,
-            training.loss,
-            training.replicas,
+            presets.channels,
+            presets.loss,
+            presets.replicas,
             *_LIMITS,
-            training.matches_cpu,
+            presets.matches_cpu,
         ),
     ),
     "inference": Checklist(
-        required=(inference.logits, common.finite),
-        shown=(common.weights, common.completed, common.finite, inference.logits, *_LIMITS),
+        required=(presets.logits, common.finite),
+        shown=(common.weights, common.completed, common.finite, presets.logits, *_LIMITS),
     ),
     "card": Checklist(
         required=(card.products, common.finite),
@@ -79,7 +79,7 @@ class Checked(NamedTuple):
 
 def evaluate(run: RunData, metrics: Metrics) -> Checked:
     checklist = CHECKLISTS[run.config.kind]
-    functions = (*checklist.shown, gate.repeats, gate.slowdown, gate.memory_growth)
+    functions = (*checklist.shown, baseline.repeats, baseline.slowdown, baseline.memory_growth)
     made = {function: check for function in functions if (check := function(run, metrics))}
     required = [*checklist.required, *(one for one in _REQUIRED_WHERE_THEY_APPLY if one in made)]
     if learning.learning in made and made[learning.learning].detail == learning.ONLY_ZEROS:

@@ -5,9 +5,9 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from gputui.analysis import cards
 from gputui.analysis.checks.base import ON_CPU, judged, not_yet, ran_all_steps, skip
-from gputui.analysis.metrics.card_figures import CardFigures
+from gputui.analysis.metrics import cards
+from gputui.analysis.metrics.summaries import CardFigures
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Check
 from gputui.data.parts import Card, Rank

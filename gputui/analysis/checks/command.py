@@ -1,8 +1,8 @@
 """The checks of a user's own command, and of a log."""
 
-from gputui.analysis import accounts, nans, recovery
-from gputui.analysis.checks import common, training
+from gputui.analysis.checks import common, presets
 from gputui.analysis.checks.base import judged, not_yet, skip, why_losses_are_missing
+from gputui.analysis.failure import accounts, nans, recovery
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Check
 from gputui.data.run import RunData
@@ -51,4 +51,4 @@ def finite(run: RunData, metrics: Metrics) -> Check | None:
 def loss(run: RunData, metrics: Metrics) -> Check | None:
     checks = run.config.checks
     asked = checks.max_loss_ratio is not None or checks.max_final_loss is not None
-    return training.loss(run, metrics) if asked else None
+    return presets.loss(run, metrics) if asked else None

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from gputui.analysis import causes, nans, throttle, timing
 from gputui.analysis.checks.base import (
     ON_CPU,
     ONLY_A_LOG,
@@ -14,6 +13,8 @@ from gputui.analysis.checks.base import (
     skip,
     why_losses_are_missing,
 )
+from gputui.analysis.failure import causes, nans
+from gputui.analysis.metrics import power, timing
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Check
 from gputui.data.run import RunData
@@ -130,7 +131,7 @@ def no_slowdown(run: RunData, metrics: Metrics) -> Check | None:
     if run.on_cpu:
         return skip("throttling", ON_CPU)
     window = timing.busy_window(run)
-    found = [throttle.sustained(card, window) if window else None for card in run.used_cards]
+    found = [power.sustained_slowdowns(card, window) if window else None for card in run.used_cards]
     for card, reasons in zip(run.used_cards, found, strict=True):
         if reasons:
             return judged("throttling", False, f"GPU {card.info.index} was held back: {', '.join(reasons)}")

@@ -3,9 +3,9 @@
 import numpy as np
 
 from gputui import events
-from gputui.analysis import nans
 from gputui.analysis.checks.base import judged, not_yet, skip
 from gputui.analysis.checks.dead_gradients import dead_gradients
+from gputui.analysis.failure import nans
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Check
 from gputui.data.run import RunData

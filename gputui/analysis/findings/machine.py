@@ -1,16 +1,23 @@
-"""A card that is unused, held back or shared, and a rank that the others wait for."""
+"""Findings on the machine: a card that is unused, throttled, shared or slow, and a straggling rank."""
 
 import statistics
 
 import numpy as np
 
-from gputui.analysis import cards, ranks, throttle, timing
-from gputui.analysis.findings.mistakes import at
+from gputui.analysis.findings.common import at_line
+from gputui.analysis.metrics import cards, power, timing
+from gputui.analysis.metrics.reference import against_reference
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Finding
 from gputui.data.run import RunData
+from gputui.hardware.references import Reference
+from gputui.protocol.notices import Topic
 from gputui.protocol.series import GpuSeries
-from gputui.units import card_name, in_words, milliseconds, number, percent
+from gputui.units import card_name, in_words, milliseconds, number, percent, quantity
+
+_FAR_BELOW_PCT = 80
+_FAR_BELOW_WITHOUT_A_GRAPH_PCT = 50
+"""An eager step is as fast as the host's CPU, and healthy hosts differ a lot."""
 
 
 def gpu_unused(run: RunData, metrics: Metrics) -> Finding | None:
@@ -24,7 +31,7 @@ def gpu_unused(run: RunData, metrics: Metrics) -> Finding | None:
     card = next(iter(run.cards.values()))
     return Finding(
         "gpu_unused",
-        f"It trains on the CPU{at(facts.backward_line)}, although the machine has a GPU "
+        f"It trains on the CPU{at_line(facts.backward_line)}, although the machine has a GPU "
         f"({card_name(card.info.name)}).",
         "Most models train many times as fast on a GPU.",
         f"{advice} If the CPU is meant, set CUDA_VISIBLE_DEVICES to nothing.",
@@ -34,7 +41,7 @@ def gpu_unused(run: RunData, metrics: Metrics) -> Finding | None:
 def throttled(run: RunData, metrics: Metrics) -> Finding | None:
     window = timing.busy_window(run)
     for card in run.used_cards:
-        if window and (reasons := throttle.sustained(card, window)):
+        if window and (reasons := power.sustained_slowdowns(card, window)):
             vitals = [
                 f"{np.median(values):.0f} {name.unit}"
                 for name in (GpuSeries.CLOCK_MHZ, GpuSeries.TEMPERATURE_C, GpuSeries.POWER_W)
@@ -90,7 +97,7 @@ def lagging_card(run: RunData, metrics: Metrics) -> Finding | None:
 
 
 def straggler(run: RunData, metrics: Metrics) -> Finding | None:
-    work = ranks.work_by_rank(run)
+    work = timing.work_by_rank(run)
     if len(work) < 2 or metrics.timed_steps < 20 or not metrics.median_step_ms:
         return None
     slowest = max(work, key=work.__getitem__)
@@ -106,3 +113,43 @@ def straggler(run: RunData, metrics: Metrics) -> Finding | None:
         f"All ranks wait for it, for {percent(min(waiting_pct, 100))} of each step.",
         "Look for work that only it does, such as logging, and for larger batches or a slower card there.",
     )
+
+
+def below_reference(run: RunData, metrics: Metrics) -> Finding | None:
+    against = against_reference(run, metrics.median_step_ms, metrics.sustained_tflops)
+    if against is None:
+        return None
+    reference, speed_pct = against
+    if speed_pct >= (_FAR_BELOW_WITHOUT_A_GRAPH_PCT if reference.engine == "eager" else _FAR_BELOW_PCT):
+        return None
+    figures = f"a step takes {milliseconds(metrics.median_step_ms)}, not {milliseconds(reference.step_ms)}"
+    advice = "Run the gpu-check preset. If the card passes, look at other jobs on it, and at the host's CPU."
+    if reference.tflops:
+        figures = f"{quantity(metrics.sustained_tflops, 'TFLOP/s')}, not {reference.tflops:.0f}"
+        advice = (
+            "Look at its power limit, its cooling and other jobs on it. If it is rented, ask for another."
+        )
+    differences = _differences(run, reference)
+    return Finding(
+        "below_reference",
+        f"It runs at {percent(speed_pct)} of the reference for this card: {figures}.",
+        f"The same preset was measured on another {card_name(reference.work.card)}"
+        + (f". Here {in_words(differences)}." if differences else ", with the same torch."),
+        advice,
+    )
+
+
+def _differences(run: RunData, reference: Reference) -> list[str]:
+    """What is known to be unlike the reference's run, and could cost speed."""
+    found, device = [], run.lead.device
+    if run.has_notice(Topic.ENGINE_FALLBACK):
+        found.append("the step has no CUDA graph")
+    limit_w = run.used_cards[0].info.power_limit_w if run.used_cards else None
+    if limit_w and reference.power_limit_w and limit_w < reference.power_limit_w:
+        found.append(f"the power limit is {limit_w:.0f} W (not {reference.power_limit_w:.0f})")
+    versions = {
+        "torch": (device.torch if device else None, reference.torch),
+        "transformers": (run.lead.facts.transformers, reference.transformers),
+    }
+    found += [f"{name} is {here} (not {there})" for name, (here, there) in versions.items() if here != there]
+    return found

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gputui.analysis import timing
+from gputui.analysis.metrics import timing
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Finding
 from gputui.data.run import RunData

@@ -3,20 +3,17 @@
 from collections.abc import Callable
 
 from gputui import events
+from gputui.analysis.findings.common import at_line
 from gputui.analysis.verdict import Finding
 from gputui.data.run import RunData
 from gputui.protocol.mistakes import MistakeKind
-
-
-def at(line: str | None) -> str:
-    return f" ({line})" if line else ""
 
 
 def _applied_twice(activation: str, loss: str) -> Callable[[events.Mistake], Finding]:
     """The subject is the line of the loss, if that is another than the activation's."""
     return lambda seen: Finding(
         "double_softmax",
-        f"A {activation}{at(seen.line)} feeds {loss}{at(seen.subject)}, which applies its own.",
+        f"A {activation}{at_line(seen.line)} feeds {loss}{at_line(seen.subject)}, which applies its own.",
         "The loss then sees values between 0 and 1 as logits. It cannot get near 0, and its gradients fade.",
         f"Give the loss the logits, and apply the {activation} only for predictions.",
     )
@@ -26,13 +23,13 @@ _FINDINGS: dict[MistakeKind, Callable[[events.Mistake], Finding]] = {
     "grads_not_cleared": lambda seen: Finding(
         "grads_not_cleared",
         f"The gradients{f' of {seen.subject}' if seen.subject else ''} are not cleared between updates, so "
-        f"each backward pass{at(seen.line)} adds to the last step's.",
+        f"each backward pass{at_line(seen.line)} adds to the last step's.",
         "Every update follows the sum of all gradients so far, which soon makes the loss swing or grow.",
         "Call optimizer.zero_grad() after each optimizer.step().",
     ),
     "not_in_optimizer": lambda seen: Finding(
         "not_in_optimizer",
-        f"The backward pass{at(seen.line)} gives gradients to weights that no optimizer holds: "
+        f"The backward pass{at_line(seen.line)} gives gradients to weights that no optimizer holds: "
         f"{seen.subject}.",
         "They keep the values that they started with, and their gradients cost time and memory.",
         "Make the optimizer after the model is complete, with all of its parameters. If they are meant to "
@@ -42,32 +39,32 @@ _FINDINGS: dict[MistakeKind, Callable[[events.Mistake], Finding]] = {
     "sigmoid_before_loss": _applied_twice("sigmoid", "BCE with logits"),
     "loss_broadcast": lambda seen: Finding(
         "loss_broadcast",
-        f"The loss{at(seen.line)} broadcasts the prediction from shape {seen.subject}.",
+        f"The loss{at_line(seen.line)} broadcasts the prediction from shape {seen.subject}.",
         "Each prediction is held against several targets, so the model learns their mean.",
         "Give the prediction and the target the same shape, with squeeze(-1) or unsqueeze(-1).",
     ),
     "eval_mode": lambda seen: Finding(
         "eval_mode",
-        f"{seen.subject or 'The model'} was put in eval mode for an evaluation{at(seen.line)}, and training "
-        "goes on in that mode.",
+        f"{seen.subject or 'The model'} was put in eval mode for an evaluation{at_line(seen.line)}, and "
+        "training goes on in that mode.",
         "Dropout is off, and batch norm no longer follows the data.",
         "Call model.train() after each evaluation.",
     ),
     "clip_before_unscale": lambda seen: Finding(
         "clip_before_unscale",
-        f"The gradients are clipped{at(seen.line)} while they still carry the GradScaler's factor.",
+        f"The gradients are clipped{at_line(seen.line)} while they still carry the GradScaler's factor.",
         "They are divided by that factor afterwards, so they end up thousands of times below the limit.",
         "Call scaler.unscale_(optimizer) before clipping.",
     ),
     "same_shuffle": lambda seen: Finding(
         "same_shuffle",
-        f"The DistributedSampler gives the same order in each epoch{at(seen.line)}.",
+        f"The DistributedSampler gives the same order in each epoch{at_line(seen.line)}.",
         "Each rank sees the same batches again and again, as if there were no shuffle.",
         "Call sampler.set_epoch(epoch) before each epoch.",
     ),
     "workers_repeat": lambda seen: Finding(
         "duplicate_batches",
-        f"The {seen.subject} workers of a DataLoader{at(seen.line)} give the same batches.",
+        f"The {seen.subject} workers of a DataLoader{at_line(seen.line)} give the same batches.",
         "Each batch is trained on once for every worker, one time after another.",
         "Split an IterableDataset by torch.utils.data.get_worker_info(), and seed its random generator in "
         "each worker.",

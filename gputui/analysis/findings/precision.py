@@ -4,9 +4,9 @@ import re
 
 import numpy as np
 
-from gputui.analysis import timing
-from gputui.analysis.findings.remedies import speedups
+from gputui.analysis.findings.common import speedup_remedy
 from gputui.analysis.findings.waiting import MIN_READINGS
+from gputui.analysis.metrics import timing
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Finding
 from gputui.data.run import RunData
@@ -51,7 +51,7 @@ def _fp32_products(run: RunData, metrics: Metrics) -> Finding | None:
     if "dtype" in run.config.params and run.config.has_built_in_workload:
         return Finding("fp32_matmul", what, why, "Set dtype=bf16.", {"dtype": "bf16"})
     advice = "Use torch.autocast with bfloat16, or torch.set_float32_matmul_precision('high')."
-    return Finding("fp32_matmul", what, why, advice, speedups(run, SpeedUp.TF32))
+    return Finding("fp32_matmul", what, why, advice, speedup_remedy(run, SpeedUp.TF32))
 
 
 def _fp32_in_profile(profile: Profile, step_ms: float) -> str | None:
@@ -86,5 +86,5 @@ def _fp32_convolutions(run: RunData) -> Finding | None:
         f"The convolutions {busy}run on fp32 tensors with no autocast.",
         "In bf16 they move half the bytes, and the tensor cores multiply twice as fast as in TF32.",
         "Use torch.autocast with bfloat16, and the channels_last memory format.",
-        speedups(run, SpeedUp.BF16, SpeedUp.CHANNELS_LAST),
+        speedup_remedy(run, SpeedUp.BF16, SpeedUp.CHANNELS_LAST),
     )

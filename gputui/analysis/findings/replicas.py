@@ -4,7 +4,7 @@ from itertools import combinations
 
 import numpy as np
 
-from gputui.analysis.findings.mistakes import at
+from gputui.analysis.findings.common import at_line
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Finding
 from gputui.data.parts import Rank
@@ -24,7 +24,7 @@ def duplicate_batches(run: RunData, metrics: Metrics) -> Finding | None:
         if _have_the_same_batches(one, other):
             return Finding(
                 "duplicate_batches",
-                f"Ranks {first} and {second} train on the same batches{at(one.facts.batches_line)}.",
+                f"Ranks {first} and {second} train on the same batches{at_line(one.facts.batches_line)}.",
                 "They repeat each other's work, so more ranks give no more samples.",
                 "Give the DataLoader a DistributedSampler, or seed each rank's data with its rank.",
             )
@@ -56,8 +56,8 @@ def replicas_differ(run: RunData, metrics: Metrics) -> Finding | None:
             return Finding(
                 "replicas_differ",
                 f"After step {last:,}, ranks 0 and {number} hold different weights{which}.",
-                f"Their gradients{at(first.facts.backward_line)} are not averaged, so each trains a model of "
-                "its own.",
+                f"Their gradients{at_line(first.facts.backward_line)} are not averaged, so each trains a "
+                "model of its own.",
                 "Wrap the whole model in DistributedDataParallel, call the wrapper and not its .module, and "
                 "end no_sync() before the last pass.",
             )

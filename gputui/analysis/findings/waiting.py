@@ -2,10 +2,8 @@
 
 import numpy as np
 
-from gputui.analysis import timing
-from gputui.analysis.findings.episodes import has_rewards
-from gputui.analysis.findings.remedies import speedups
-from gputui.analysis.metrics import progress, time_split
+from gputui.analysis.findings.common import has_rewards, speedup_remedy
+from gputui.analysis.metrics import progress, time_split, timing
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Finding
 from gputui.data.run import RunData
@@ -46,7 +44,7 @@ def input_bound(run: RunData, metrics: Metrics) -> Finding | None:
         f"{_when(run, split)}.",
         "Nothing trains while it waits, so a faster card would not help.",
         advice,
-        speedups(run, SpeedUp.WORKERS),
+        speedup_remedy(run, SpeedUp.WORKERS),
     )
 
 
@@ -92,7 +90,7 @@ def launch_bound(run: RunData, metrics: Metrics) -> Finding | None:
     seen = _idleness(run, metrics)
     if seen is None:
         return None
-    remedy = speedups(run, SpeedUp.CUDA_GRAPHS)
+    remedy = speedup_remedy(run, SpeedUp.CUDA_GRAPHS)
     advice = "Raise the batch size, or use torch.compile with mode='reduce-overhead', or a CUDA graph."
     can_capture = run.traits.has_engines and not (config.nproc or run.has_notice(Topic.ENGINE_FALLBACK))
     if can_capture and facts.engine != "compile":

@@ -6,13 +6,15 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from gputui.analysis.metrics import scripts_loss, turns
+from gputui.analysis.metrics import reported_loss
 from gputui.data.run import RunData
 from gputui.data.series import Floats, Series
+from gputui.protocol.series import StepSeries
 
 BACKPROPAGATED = "backpropagated_loss"
 _MOST_AT_THE_START = 20
 _MOST_AT_THE_END = 50
+_TURNS_TO_JUDGE_BY = 20
 
 
 class _Mean(NamedTuple):
@@ -33,13 +35,13 @@ def curve(run: RunData) -> Series:
 def of_the_lead(run: RunData) -> Series:
     """The same, of the first rank alone."""
     own = shown_instead(run)
-    return turns.regular_loss(run, run.lead_number) if own is None else own
+    return regular_loss(run, run.lead_number) if own is None else own
 
 
 def shown_instead(run: RunData) -> Series | None:
     """The loss that the script reports, if that lastingly differs from what it backpropagates."""
-    seen = [turns.regular_loss(run, run.lead_number), _mean_over_the_ranks(run)]
-    return scripts_loss.that_disagrees(run, seen[:1] if seen[0] is seen[1] else seen)
+    seen = [regular_loss(run, run.lead_number), _mean_over_the_ranks(run)]
+    return reported_loss.that_disagrees(run, seen[:1] if seen[0] is seen[1] else seen)
 
 
 def notice(run: RunData) -> str | None:
@@ -53,10 +55,10 @@ def notice(run: RunData) -> str | None:
 
 def _mean_over_the_ranks(run: RunData) -> Series:
     """Those that share their samples have equal losses, or none."""
-    losses = {number: turns.regular_loss(run, number) for number in sorted(run.ranks)}
+    losses = {number: regular_loss(run, number) for number in sorted(run.ranks)}
     losses = {number: series for number, series in losses.items() if len(series)}
     if len(losses) < 2:
-        return turns.regular_loss(run, run.lead_number)
+        return regular_loss(run, run.lead_number)
     made_from = (run.steps_before, *losses.values())
     if run not in _means or _means[run].made_from != made_from:
         _means[run] = _Mean(made_from, Series())
@@ -109,3 +111,62 @@ def decrease_pct(initial: float | None, final: float | None) -> float | None:
     if not initial or final is None or not (math.isfinite(initial) and math.isfinite(final)):
         return None
     return 100 * (initial - final) / abs(initial)
+
+
+class _CachedSum(NamedTuple):
+    made_from: tuple[object, ...]
+    series: Series
+
+
+_sums: WeakKeyDictionary[RunData, dict[int, _CachedSum]] = WeakKeyDictionary()
+
+
+def regular_loss(run: RunData, rank_number: int) -> Series:
+    """A rank's loss, of only those optimizers that take a turn in every step.
+
+    Where they take uneven turns, as in a WGAN, TD3 or SAC, the sum would jump whenever a rare one joins in.
+    Each one's own loss is still there, as loss_1, loss_2 and so on.
+    """
+    rank = run.ranks[rank_number]
+    total = rank.series[StepSeries.LOSS]
+    names = () if run.traits.has_worker else rank.facts.channels or ()
+    turns = {name: column for name in names if len(column := rank.column(name))}
+    most = max(map(len, turns.values()), default=0)
+    if all(len(column) == most for column in turns.values()) or not len(total):
+        return total
+    regular = [name for name, column in turns.items() if len(column) >= most - 1]  # It may end in mid-round.
+    if _only_takes_over(total, [column for name, column in turns.items() if name not in regular]):
+        return total
+    sums, made_from = _sums.setdefault(run, {}), (run.steps_before, *regular)
+    if rank_number not in sums or sums[rank_number].made_from != made_from:
+        sums[rank_number] = _CachedSum(made_from, Series())
+    series = sums[rank_number].series
+    steps, totals = total.between(series.span[1] if len(series) else -1, total.span[1])
+    values, counts = np.zeros(len(steps)), np.zeros(len(steps))
+    for name in regular:
+        found, losses = turns[name].lookup(steps)
+        with np.errstate(all="ignore"):
+            values[found] += losses
+        counts[found] += 1
+    # Before the second optimizer's first turn, or while one trains alone, there is only the sum.
+    takes_the_sum = (counts == 0) | ~np.isfinite(totals)
+    values, kept = np.where(takes_the_sum, totals, values), takes_the_sum | (counts == len(regular))
+    series.extend(steps[kept].tolist(), values[kept].tolist())
+    return series
+
+
+def _only_takes_over(total: Series, rare: list[Series]) -> bool:
+    """Whether a rare turn's loss is in the sum of the other steps too, so that the sum does not jump.
+
+    An optimizer that accumulates is rare, and its earlier passes count for whichever one steps next.
+    """
+    for column in rare:
+        steps, losses = column.x[:_TURNS_TO_JUDGE_BY], column.y[:_TURNS_TO_JUDGE_BY]
+        usable = total.lookup(steps)[0] & total.lookup(steps - 1)[0] & ~column.lookup(steps - 1)[0]
+        if not usable.any():
+            return False
+        with np.errstate(all="ignore"):
+            jumps = total.lookup(steps[usable])[1] - total.lookup(steps[usable] - 1)[1]
+            if not np.median(abs(jumps)) < np.median(abs(jumps - losses[usable])) / 2:
+                return False
+    return bool(rare)

@@ -5,12 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from gputui.analysis import cards, ranks, timing
-from gputui.analysis.metrics import energy, logged, loss, memory, progress, time_split, work
-from gputui.analysis.metrics.card_figures import CardFigures
-from gputui.analysis.metrics.summaries import Summary
+from gputui.analysis.metrics import cards, logged, loss, memory, power, progress, time_split, timing, work
+from gputui.analysis.metrics.reference import AgainstReference, against_reference
+from gputui.analysis.metrics.summaries import CardFigures, Summary
 from gputui.analysis.metrics.table import METRICS, Metrics
-from gputui.analysis.reference import AgainstReference, against_reference
 from gputui.data.parts import Rank
 from gputui.data.run import RunData
 from gputui.data.series import Floats, Series
@@ -95,7 +93,7 @@ class Measurer:
         return work.Work(self._run, self._timed_steps, self.mean_step_ms)
 
     def slowest_rank(self) -> int | None:
-        return ranks.slowest(self._run)
+        return timing.slowest_rank(self._run)
 
     @cached_property
     def against(self) -> AgainstReference | None:
@@ -168,12 +166,12 @@ class Measurer:
         return self._run.latest_t - self._run.meta.created if self._run.traits.runs_here else None
 
     @cached_property
-    def energy(self) -> energy.Energy | None:
-        return energy.used(self._run, (self._run.meta.created, self._run.latest_t))
+    def energy(self) -> power.Energy | None:
+        return power.energy_used(self._run, (self._run.meta.created, self._run.latest_t))
 
     def energy_per_step_j(self) -> float | None:
         steps = timing.undisturbed_steps(self.lead)
-        used = energy.used(self._run, timing.window(self.lead, *steps)) if steps else None
+        used = power.energy_used(self._run, timing.window(self.lead, *steps)) if steps else None
         return used.joules / (1 + steps[1] - steps[0]) if used and steps else None
 
 

@@ -7,9 +7,8 @@ The keys are a contract: add to them, and rename nothing. The figures are shown 
 import math
 from dataclasses import dataclass, fields
 
-from gputui.analysis.metrics.card_figures import CardFigures
 from gputui.analysis.metrics.declaration import Column, Metric, metric
-from gputui.analysis.metrics.summaries import VAL_LOSS, Summary, leading
+from gputui.analysis.metrics.summaries import VAL_LOSS, CardFigures, Summary, leading
 from gputui.config.kinds import Kind
 from gputui.protocol.series import GpuSeries, HostSeries, StepSeries
 from gputui.units import UNKNOWN, clock, count, milliseconds, number, percent, quantity

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from gputui.analysis.metrics import logged
-from gputui.analysis.timing import SAMPLE_SIZE
+from gputui.analysis.metrics.timing import SAMPLE_SIZE
 from gputui.data.parts import Rank
 from gputui.data.run import RunData
 from gputui.data.series import Floats, Mask, Series

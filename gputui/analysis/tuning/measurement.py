@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gputui.analysis.tuning import steady
+from gputui.analysis.tuning import steady_state
 from gputui.analysis.verdict import Verdict
 from gputui.data.run import RunData
 from gputui.data.series import Floats
@@ -71,7 +71,7 @@ def _data_share(run: RunData) -> float:
     return float(waits_ms[found].sum() / step_ms.sum()) if step_ms.sum() > 0 else 0
 
 
-def _hidden_by_long_epochs(report: TrialReport, times: steady.SteadyTimes) -> dict[str, str]:
+def _hidden_by_long_epochs(report: TrialReport, times: steady_state.SteadyTimes) -> dict[str, str]:
     if times.has_whole_epochs or not any(loader.fills_a_cache for loader in report.loaders):
         return {}
     return {SpeedUp.WORKERS: "its dataset fills a cache in the first epoch, which workers would not share"}
@@ -90,7 +90,7 @@ def measured(
     if report is None or run.from_log is not False or not len(losses):
         hint = "" if len(losses) else " If it resumes from a finished checkpoint, move that away first."
         return Measurement(changes=changes, failure=with_the_guards_part(NEEDS_TORCH + hint, run))
-    times = steady.times(run.lead.series[StepSeries.STEP_MS].y, report, pace)
+    times = steady_state.times(run.lead.series[StepSeries.STEP_MS].y, report, pace)
     if times is None:
         words = f"It ended after {plural(run.steps_made, 'step')}, which is too few to time."
         return Measurement(changes=changes, failure=words, losses=losses)

@@ -9,8 +9,8 @@ from gputui.cli import completers, options
 from gputui.errors import UsageError
 
 if TYPE_CHECKING:
-    from gputui.analysis.comparison import Group
-    from gputui.analysis.goals import Goal
+    from gputui.analysis.compare.comparison import Group
+    from gputui.analysis.compare.goals import Goal
 
 
 @click.command()
@@ -26,8 +26,8 @@ def compare(
 
     A RUN here can also be repeats joined by commas, a sweep's id, or a saved verdict.json.
     """
-    from gputui.analysis import goals
-    from gputui.analysis.comparison import labelled, verdicts_of
+    from gputui.analysis.compare import goals
+    from gputui.analysis.compare.comparison import labelled, verdicts_of
     from gputui.runs.references import groups_of
 
     groups = labelled([group for reference in references for group in groups_of(reference)])
@@ -44,7 +44,7 @@ def compare(
 
 
 def print_comparison(groups: "list[Group]", by: "Goal | None", *, markdown: bool, as_json: bool) -> None:
-    from gputui.analysis.comparison import compare
+    from gputui.analysis.compare.comparison import compare
     from gputui.report.export.markdown import comparison_text
     from gputui.report.panels.panel import View
     from gputui.report.text.terminal import Terminal

@@ -9,7 +9,7 @@ from gputui.cli import options
 from gputui.cli.help import GroupedCommand
 
 if TYPE_CHECKING:
-    from gputui.analysis.goals import Goal
+    from gputui.analysis.compare.goals import Goal
     from gputui.analysis.verdict import Verdict
 
 
@@ -28,7 +28,7 @@ def runs(
     """
     from itertools import islice
 
-    from gputui.analysis import goals, ranking
+    from gputui.analysis.compare import goals, ranking
     from gputui.cli.outlet import warn
     from gputui.report.text.lines import wrap
     from gputui.report.text.terminal import Terminal
@@ -69,7 +69,7 @@ def runs(
 def _with_values(verdicts: "list[Verdict]", goal: "Goal") -> list[dict[str, object]]:
     import msgspec
 
-    from gputui.analysis import goals
+    from gputui.analysis.compare import goals
 
     return [
         msgspec.to_builtins(verdict) | {"by": str(goal), "by_value": goals.value(verdict, goal)}

@@ -48,7 +48,7 @@ def sweep(
     **shorthands: str | None,
 ) -> int:
     """Run variants in turns, each in a fresh process, and compare them."""
-    from gputui.analysis import goals
+    from gputui.analysis.compare import goals
     from gputui.cli import notifying, trials
     from gputui.cli.commands.compare import print_comparison
     from gputui.trials.sweep import Sweep, parse_vary, variants

@@ -17,7 +17,7 @@ _COPIERS = {"tee", "cat", "ts", "grep", "sed", "awk", "gawk", "mawk", "tr", "rot
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenFile:
     """A plain file that a process writes."""
 
     name: str
@@ -44,9 +44,9 @@ class Written:
         return Path(f"/proc/self/fd/{os.open(path, os.O_RDONLY | os.O_NONBLOCK)}")
 
 
-def named(path: Path) -> Written:
+def named(path: Path) -> WrittenFile:
     """A file that the user has named. All of it counts."""
-    return Written(os.path.realpath(path), str(path), identity_of(path.stat()))
+    return WrittenFile(os.path.realpath(path), str(path), identity_of(path.stat()))
 
 
 def can_look_into(pid: int) -> bool:
@@ -67,9 +67,9 @@ def where_output_goes(pid: int) -> str:
     return "nowhere"
 
 
-def open_for_writing(processes: Iterable[psutil.Process]) -> list[Written]:
+def open_for_writing(processes: Iterable[psutil.Process]) -> list[WrittenFile]:
     """Their output comes first, also where a program such as tee writes it for them."""
-    found: list[Written] = []
+    found: list[WrittenFile] = []
     pids = [process.pid for process in processes][:_MOST_PROCESSES]
     for pipes_passed in range(_MOST_PIPES_IN_A_ROW + 1):
         pipes = set()
@@ -79,7 +79,7 @@ def open_for_writing(processes: Iterable[psutil.Process]) -> list[Written]:
                 if stat.S_ISREG(status.st_mode):
                     with suppress(OSError):
                         name, appends = os.readlink(link), bool(_flags_of(pid, link.name) & os.O_APPEND)
-                        found.append(Written(name, link.path, identity_of(status), is_output, appends))
+                        found.append(WrittenFile(name, link.path, identity_of(status), is_output, appends))
                 elif stat.S_ISFIFO(status.st_mode) and is_output:
                     pipes.add(identity_of(status))
         pids = _copiers_that_read(pipes) if pipes else []

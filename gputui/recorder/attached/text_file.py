@@ -14,7 +14,7 @@ from gputui.logs.fields import is_of_validation
 from gputui.logs.reader import LogReader
 from gputui.logs.reading import Reading
 from gputui.protocol.logged import must_be_finite
-from gputui.recorder.attached.files import Written
+from gputui.recorder.attached.files import WrittenFile
 from gputui.runs.tail import Tail
 
 _SAMPLE_BYTES = 200_000
@@ -26,7 +26,7 @@ _LIKE_A_LOG = re.compile(r".*\.(log|out|err|txt)")
 
 
 class TextFile:
-    def __init__(self, file: Written, process_started: float, pattern: str | None) -> None:
+    def __init__(self, file: WrittenFile, process_started: float, pattern: str | None) -> None:
         """Only an output is held on to at once. Any other file could be a checkpoint."""
         self.file = file
         self.path = file.lasting_path() if file.is_output else file.path()

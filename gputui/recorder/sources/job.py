@@ -10,15 +10,15 @@ from gputui.logs import endings
 from gputui.protocol import variables
 from gputui.protocol.notices import Topic
 from gputui.protocol.trials import Orders
-from gputui.recorder import processes, profilers
-from gputui.recorder.borrowed import borrow
-from gputui.recorder.deaths import unreported_failures
-from gputui.recorder.ending import Ending
-from gputui.recorder.forwarding import Forwarder
-from gputui.recorder.guarded import GuardedTrial
-from gputui.recorder.keyboard import Keyboard
+from gputui.recorder import processes
+from gputui.recorder.job.forked_worker import wait_for_fork
+from gputui.recorder.job.spawn import nsys_advice, spawn
+from gputui.recorder.job.streams import TypedInput
+from gputui.recorder.job.trial_guard import GuardedTrial
+from gputui.recorder.job.unreported_failures import unreported_failures
 from gputui.recorder.recorder import Recorder
-from gputui.recorder.spawn import spawn
+from gputui.recorder.stopping.forwarding import SignalForwarder
+from gputui.recorder.stopping.shutdown import Shutdown
 
 _LAST_LINES = 3
 
@@ -30,8 +30,8 @@ def record(recorder: Recorder) -> None:
     linux.adopt_orphans()
     is_a_trial = variables.TRIAL in os.environ
     trial = GuardedTrial(recorder.scratch.path, recorder.config.command or []) if is_a_trial else None
-    keyboard = Keyboard(folder) if folder.meta.takes_typing and node == 0 else None
-    workload: processes.Workload | None = borrow(recorder)
+    keyboard = TypedInput(folder) if folder.meta.takes_typing and node == 0 else None
+    workload: processes.Workload | None = wait_for_fork(recorder)
     if workload is None and recorder.stop.asked:
         journal.add(events.Exit(t=time.time(), node=node, code=-signal.SIGTERM, stopped=True))
         return
@@ -45,7 +45,7 @@ def record(recorder: Recorder) -> None:
         journal.add(events.Failure(t=time.time(), kind="exception", message=f"it cannot start: {error}"))
         journal.add(events.Exit(t=time.time(), node=node, code=126))
         return
-    if advice := profilers.nsys_advice(folder, os.environ.get(variables.INVOCATION, "gputui ...")):
+    if advice := nsys_advice(folder, os.environ.get(variables.INVOCATION, "gputui ...")):
         journal.add(events.Notice(t=time.time(), topic=Topic.NO_NSYS, text=advice))
     recorder.keyboard = keyboard
     if not trial or Orders.decoded(os.environ[variables.TRIAL]).is_sampled:
@@ -70,8 +70,8 @@ def _supervise(
     recorder: Recorder, workload: processes.Workload, trial: GuardedTrial | None
 ) -> tuple[bool, bool]:
     """Waits until the job ends or must end, and ends what is left. Says if it was stopped, and killed."""
-    forwarder = Forwarder(recorder, workload.pid)
-    ending = Ending(recorder, workload, forwarder)
+    forwarder = SignalForwarder(recorder, workload.pid)
+    ending = Shutdown(recorder, workload, forwarder)
     try:
         while workload.reap() and workload.exit_code is None and not recorder.stop.asked:
             recorder.tick()

@@ -9,7 +9,7 @@ from gputui.errors import UsageError
 from gputui.logs import endings, files, search
 from gputui.protocol.notices import Topic
 from gputui.recorder.journal import Journal
-from gputui.recorder.output_copy import OutputCopy
+from gputui.recorder.log_follower import OutputCopy
 from gputui.recorder.recorder import Recorder
 from gputui.runs.folder import RunFolder
 from gputui.runs.tail import end_of

@@ -10,12 +10,12 @@ from gputui.logs import endings
 from gputui.protocol.notices import Topic
 from gputui.recorder.attached import files, target
 from gputui.recorder.attached.cards import CardFinder
-from gputui.recorder.attached.losses import LossWatch
+from gputui.recorder.attached.loss_finder import LossSourceFinder
 from gputui.recorder.attached.text_file import TextFile
-from gputui.recorder.census import Census
-from gputui.recorder.output_copy import OutputCopy
+from gputui.recorder.log_follower import OutputCopy
 from gputui.recorder.processes import alive
 from gputui.recorder.recorder import Recorder
+from gputui.recorder.sampling.host_usage import ProcessLister
 from gputui.recorder.sources.log import conclude
 from gputui.runs.tail import Tail
 
@@ -38,13 +38,13 @@ def record(recorder: Recorder) -> None:
         journal.add(events.Exit(t=time.time(), code=0))
         return
     os.nice(_NICENESS)
-    recorder.start_sampling(Census(partial(target.family_of, process)))
+    recorder.start_sampling(ProcessLister(partial(target.family_of, process)))
     if not files.can_look_into(process.pid) and len(target.family_of(process)) > 1:
         words = "Only its user may see which pages its processes share, so the RAM is that of the largest."
         journal.add(events.Notice(t=time.time(), topic=Topic.PARTLY_SEEN, text=words))
     cards = CardFinder(process, recorder.take)
     named = Path(config.file) if config.file else None
-    losses = LossWatch(process, named, config.pattern, recorder.add_logged, recorder.start_reading)
+    losses = LossSourceFinder(process, named, config.pattern, recorder.add_logged, recorder.start_reading)
     copies: dict[str, OutputCopy] = {}
 
     def tick(*, is_last: bool = False) -> None:

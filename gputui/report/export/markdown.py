@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TextIO
 
-from gputui.analysis.comparison import Comparison
+from gputui.analysis.compare.comparison import Comparison
 from gputui.analysis.verdict import Verdict
 from gputui.plaintext import plain
 from gputui.report.panels.panel import View

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gputui.analysis import settings
+from gputui.analysis.compare import settings
 from gputui.analysis.verdict import Verdict
 from gputui.errors import UsageError
 from gputui.protocol.series import GpuSeries, StepSeries

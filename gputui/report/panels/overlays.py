@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from gputui.analysis import goals
-from gputui.analysis.goals import Goal
+from gputui.analysis.compare import goals
+from gputui.analysis.compare.goals import Goal
 from gputui.analysis.metrics import logged, loss
 from gputui.data.run import RunData
 from gputui.data.series import Series

@@ -2,8 +2,8 @@
 
 import math
 
-from gputui.analysis.checks.training import loss_target
-from gputui.analysis.goals import high_seems_good
+from gputui.analysis.checks.presets import loss_target
+from gputui.analysis.compare.goals import high_seems_good
 from gputui.analysis.metrics import logged, progress, time_split
 from gputui.analysis.metrics import loss as training_loss
 from gputui.analysis.metrics.summaries import VAL_LOSS

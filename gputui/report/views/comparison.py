@@ -1,9 +1,9 @@
 """A comparison as lines."""
 
-from gputui.analysis import goals
-from gputui.analysis.comparison import Comparison, GroupResult
+from gputui.analysis.compare import goals
+from gputui.analysis.compare.comparison import Comparison, GroupResult
+from gputui.analysis.compare.ranking import Ranking
 from gputui.analysis.metrics.table import COMPARED, METRICS
-from gputui.analysis.ranking import Ranking
 from gputui.report.panels.panel import View, series_ink
 from gputui.report.text import marks
 from gputui.report.text.lines import Line, fit, muted, strong, table, text, unstyled, width, wrap

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from gputui.analysis import goals, ranking
-from gputui.analysis.goals import Goal
+from gputui.analysis.compare import goals, ranking
+from gputui.analysis.compare.goals import Goal
 from gputui.analysis.verdict import Verdict
 from gputui.config.run_config import Config
 from gputui.config.secrets import masked

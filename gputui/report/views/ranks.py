@@ -1,6 +1,6 @@
 """A row for each rank with its GPU or, where one process uses several, a row for each GPU."""
 
-from gputui.analysis import cards, ranks
+from gputui.analysis.metrics import cards, timing
 from gputui.data.parts import Card, Rank
 from gputui.data.run import RunData
 from gputui.hardware import slowdowns
@@ -32,7 +32,7 @@ def rows(run: RunData, cells: int) -> list[Line]:
         return _table(heads, [_card_row(run, card) for card in run.used_cards], cells)
     if run.traits.reads_card_health:
         return _checked_cards(run, cells)
-    slowest = ranks.slowest(run)
+    slowest = timing.slowest_rank(run)
     heads = ["rank", "steps", "loss", "step", "work", "VRAM", "GPU", "busy", "°C", "W", ""]
     body = [
         _row(run, number, run.ranks.get(number, Rank()), number == slowest)
@@ -99,7 +99,7 @@ def _row(run: RunData, index: int, rank: Rank, slowest: bool) -> list[str]:
         f"{rank.steps:,}",
         number(rank.series[StepSeries.LOSS].last),
         milliseconds(rank.series[StepSeries.STEP_MS].last),
-        milliseconds(ranks.own_work_ms(rank)),
+        milliseconds(timing.own_work_ms(rank)),
         quantity(rank.series[StepSeries.PEAK_MEM_GB].last, "GB"),
         str(card.info.index) if card else UNKNOWN,
         *_vitals(run, rank, card, ["◂ slowest"] if slowest else []),

@@ -3,7 +3,7 @@
 import time
 from typing import NamedTuple
 
-from gputui.analysis import stalls
+from gputui.analysis.failure import stalls
 from gputui.analysis.metrics import logged, loss
 from gputui.analysis.metrics import progress as progress_of
 from gputui.analysis.metrics.summaries import VAL_LOSS

@@ -1,8 +1,8 @@
 """A sweep's or a fit's progress, and a fit's result."""
 
-from gputui.analysis import goals
-from gputui.analysis.comparison import Comparison
-from gputui.analysis.goals import Goal
+from gputui.analysis.compare import goals
+from gputui.analysis.compare.comparison import Comparison
+from gputui.analysis.compare.goals import Goal
 from gputui.analysis.metrics.table import throughput_text
 from gputui.analysis.verdict import Verdict
 from gputui.report.text import marks

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from gputui.analysis import statistics
+from gputui.analysis.compare import statistics
 from gputui.analysis.tuning.measurement import BASELINE, Changes, Measurement
 from gputui.protocol.trials import Pace
 from gputui.trials.tune.bench import Asking, Bench, Round, TrialRequest

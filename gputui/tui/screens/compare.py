@@ -9,9 +9,9 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Grid, VerticalScroll
 
-from gputui.analysis import same_code
-from gputui.analysis.comparison import Group, compare, verdicts_of
-from gputui.analysis.goals import Goal
+from gputui.analysis.compare.comparison import Group, compare, verdicts_of
+from gputui.analysis.compare.goals import Goal
+from gputui.analysis.compare.same_work import code_differences
 from gputui.errors import UsageError
 from gputui.report.panels.overlays import overlays
 from gputui.report.panels.panel import Panel, View
@@ -153,7 +153,7 @@ class CompareScreen(Page):
             strong("Compare", "accent"),
             muted("against ") + text(self._groups[self.comparison.baseline].label),
             muted(f"by {'time' if self._by_time else 'step'}"),
-            text("the code differs", "warn") if same_code.differences(verdicts_of(self._groups)) else [],
+            text("the code differs", "warn") if code_differences(verdicts_of(self._groups)) else [],
             muted(f"{ranking.goal.direction} {ranking.goal.name} is best") if ranking else [],
             muted(f"speed is by {report.speed_measure(self.comparison)}"),
         ]

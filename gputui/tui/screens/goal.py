@@ -6,8 +6,8 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 from textual.widgets import Input
 
-from gputui.analysis import goals
-from gputui.analysis.goals import Goal
+from gputui.analysis.compare import goals
+from gputui.analysis.compare.goals import Goal
 from gputui.analysis.verdict import Verdict
 from gputui.report.text.lines import Line, muted, spread, text
 from gputui.tui.screens.searchable import SearchDialog

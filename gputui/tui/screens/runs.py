@@ -8,7 +8,7 @@ from typing import ClassVar
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from gputui.analysis.goals import Goal
+from gputui.analysis.compare.goals import Goal
 from gputui.analysis.verdict import Verdict
 from gputui.errors import UsageError
 from gputui.report.text.lines import Line, fit, join, muted, strong, text

@@ -1,0 +1,1 @@
+"""Comparing and ranking runs, and telling whether they did the same work."""

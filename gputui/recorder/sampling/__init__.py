@@ -1,0 +1,1 @@
+"""Background sampling of the GPUs, and of the job's CPU and RAM use."""
