@@ -5,7 +5,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from gputui import events
-from gputui.protocol.reporters import Witness
+from gputui.protocol.reporters import ProgressSource
 
 Record = TypeVar("Record", bound=events.Record)
 
@@ -13,15 +13,18 @@ Record = TypeVar("Record", bound=events.Record)
 def steps_before(progress: dict[str, events.Progress]) -> int:
     """How many steps the job had made before this run."""
     said = {by: one.steps_before for by, one in progress.items() if one.steps_before is not None}
-    for library in (Witness.TRAINER, Witness.LIGHTNING):
+    for library in (ProgressSource.TRAINER, ProgressSource.LIGHTNING):
         if library in said:
             return said[library]
     # A counter may be ahead for other reasons, as when it counts an environment's steps.
-    if Witness.CHECKPOINT not in progress:
+    if ProgressSource.CHECKPOINT not in progress:
         return 0
-    printed, restored = said.get(Witness.PRINTED), said.get(Witness.SCHEDULER) or said.get(Witness.CHECKPOINT)
+    printed, restored = (
+        said.get(ProgressSource.PRINTED),
+        said.get(ProgressSource.SCHEDULER) or said.get(ProgressSource.CHECKPOINT),
+    )
     # A script may count from 0 or from 1, and its optimizer settles which.
-    unit = progress[Witness.PRINTED].steps_per_epoch or 1 if Witness.PRINTED in progress else 1
+    unit = progress[ProgressSource.PRINTED].steps_per_epoch or 1 if ProgressSource.PRINTED in progress else 1
     if printed is None or (restored and abs(printed - restored) <= unit):
         return restored or 0
     return printed

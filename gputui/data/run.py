@@ -38,7 +38,7 @@ class RunData:
         self.mistakes: list[events.Mistake] = []
         self.learning: list[events.Learning] = []
         self.progress: dict[str, events.Progress] = {}
-        """The latest word of each Witness."""
+        """The latest record from each ProgressSource."""
         self.steps_before = 0
         """The steps that a resumed job had made. All steps here, but those in `progress`, count them in."""
         self.reported = Reported()

@@ -10,7 +10,7 @@ _Count = Annotated[int, Meta(ge=0, le=2**53)]
 
 
 class Progress(RankRecord, kw_only=True):
-    """What one Witness says of a job's length. It replaces that witness's earlier record.
+    """What one ProgressSource says of a job's length. It replaces that source's earlier record.
 
     Steps are counted as in the `steps` records, so without those before a resume.
     """

@@ -21,7 +21,7 @@ from gputui.logs.scalars import Scalars
 from gputui.logs.steps import Values
 from gputui.logs.tfevents import EventFile
 from gputui.protocol.notices import Topic
-from gputui.protocol.reporters import Witness
+from gputui.protocol.reporters import ProgressSource
 from gputui.protocol.series import StepSeries
 
 _WRAPPING = re.compile(r"^(```|//|#).*", re.MULTILINE)
@@ -182,7 +182,7 @@ class EventLog(_Found):
         yield from steps_records(rows)
         yield from scalars.notices()
         if total := self._total():
-            yield events.Progress(t=time.time(), by=Witness.LOG, total_steps=total)
+            yield events.Progress(t=time.time(), by=ProgressSource.LOG, total_steps=total)
         if damage:
             yield notice(Topic.UNREAD_LOSS, damage)
         if self.board.redone:

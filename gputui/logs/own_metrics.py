@@ -17,7 +17,7 @@ from gputui.logs.rounded_bars import count_in, is_rounded
 from gputui.plaintext import plain
 from gputui.protocol.limits import MOST_NAMES, Drops, KeptNames
 from gputui.protocol.metric_names import SPLITS, meaning_of
-from gputui.protocol.reporters import Reporter, Witness
+from gputui.protocol.reporters import ProgressSource, Reporter
 
 _MOST_EARLY_VALUES = 10_000
 _COUNT = r"(?:\d{1,15}|\d{1,3}(?:\.\d{1,2})?[kMGT]?)"
@@ -66,7 +66,9 @@ class OwnMetrics:
         yield from self._records(values)
         if record.lines and (length := self._counters.length()) != self._length:
             self._length = length
-            yield events.Progress(t=time.time(), rank=self._rank, by=Witness.PRINTED, **length._asdict())
+            yield events.Progress(
+                t=time.time(), rank=self._rank, by=ProgressSource.PRINTED, **length._asdict()
+            )
 
     def search(self, step: int, lines: Iterable[str]) -> Iterator[events.Record]:
         """Applies the pattern to lines whose steps are not known, for the groups that have no better ones."""

@@ -24,7 +24,7 @@ from gputui.plaintext import plain
 from gputui.protocol.limits import Drops, ends_of
 from gputui.protocol.logged import stored_name
 from gputui.protocol.notices import Topic
-from gputui.protocol.reporters import Witness
+from gputui.protocol.reporters import ProgressSource
 from gputui.protocol.series import Source, StepSeries
 
 _ROWS_IN_A_RECORD = 500
@@ -79,7 +79,7 @@ class LogReader:
         self._complained = 0
         self._fed_at = 0.0
         self._follows_a_frame = False
-        self._progress = events.Progress(t=0, by=Witness.LOG)
+        self._progress = events.Progress(t=0, by=ProgressSource.LOG)
         self._spoke_of_the_loss = False
 
     def feed(self, data: bytes) -> None:
@@ -141,7 +141,7 @@ class LogReader:
         epoch, epoch_step = self.axis.epoch or (None, None)
         progress = events.Progress(
             t=0,
-            by=Witness.LOG,
+            by=ProgressSource.LOG,
             total_steps=steps,
             total_epochs=length.epochs,
             steps_per_epoch=length.steps_per_epoch,

@@ -6,13 +6,15 @@ import os
 
 from gputui.protocol import variables
 from gputui.protocol.speedups import in_order
-from gputui.protocol.trials import Orders
+from gputui.protocol.trials import TrialOptions
 
 
 def install() -> None:
     """Call it once torch has been imported."""
     wanted = in_order(os.environ.get(variables.SPEEDUPS, "").split(","))
-    orders = Orders.decoded(os.environ[variables.TRIAL]) if variables.TRIAL in os.environ else Orders()
+    orders = (
+        TrialOptions.decoded(os.environ[variables.TRIAL]) if variables.TRIAL in os.environ else TrialOptions()
+    )
     if not (wanted or orders.pace):
         return
     from gputui.probe.speedups.applier import Applier

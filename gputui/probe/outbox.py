@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 from gputui.protocol.limits import Drops, KeptNames, Limit
 from gputui.protocol.notices import Topic
-from gputui.protocol.reporters import Reporter, Witness
+from gputui.protocol.reporters import ProgressSource, Reporter
 
 _MOST_VALUES = 100_000
 _MOST_WAITING_CHARS = 20_000_000
@@ -51,8 +51,8 @@ class Outbox:
         self._complaints: list[str] = []
         self._complained = 0
         self._unfinished: dict[int, tuple[int, str]] = {}
-        self._said: dict[Witness, dict[str, int | None]] = {}
-        self._sent: dict[Witness, dict[str, int | None]] = {}
+        self._said: dict[ProgressSource, dict[str, int | None]] = {}
+        self._sent: dict[ProgressSource, dict[str, int | None]] = {}
         self._made_at = self._next_progress_at = self._counted_at = time.monotonic()
         self._allowance: float = _LINES_IN_A_BURST
 
@@ -71,7 +71,7 @@ class Outbox:
         self._waiting_chars += len(text) + _CHARS_FOR_A_WRITE
         self._writes.append((descriptor, step, text))
 
-    def say(self, witness: Witness, **progress: int | None) -> None:
+    def say(self, witness: ProgressSource, **progress: int | None) -> None:
         """Sets some fields of a `progress` record. Its steps count from this process's first."""
         self._said[witness] = {**self._said.get(witness, {}), **progress}
 

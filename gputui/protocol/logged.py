@@ -21,14 +21,7 @@ UNCOUNTED_LOSS = LoggedName("a backpropagated loss")
 """Stands for a value that is no part of a step's loss. It has no column, and is only checked for NaN."""
 
 _DECLARED = {str(series): series for series in StepSeries}
-_ALWAYS_PREFIXED = {
-    "step",  # The first column of the CSV export.
-    # Exports have always had these under the prefix, and programs may rely on that.
-    StepSeries.FINITE_GRADS,
-    StepSeries.DEVICE_TIER_GB,
-    StepSeries.HOST_TIER_GB,
-    StepSeries.MOVED_GB,
-}
+_FIRST_CSV_COLUMN = "step"
 
 _LOSS = re.compile(r"loss(?!y|less|ar)")
 _SETTING_OF_THE_LOSS = re.compile(r"\bloss (scale|scaler|weight|coef|coeff|patience|threshold)\b")
@@ -60,7 +53,7 @@ def declared(name: str, source: Source) -> StepSeries | None:
 def stored_name(name: str, source: Source) -> SeriesName:
     """The column for a value that the user's code has named, in records from `source`."""
     series = declared(name, source)
-    if name in _ALWAYS_PREFIXED or (series and series.sources & source):
+    if name == _FIRST_CSV_COLUMN or (series and series.sources & source):
         return prefixed(name)
     return series or LoggedName(name)
 

@@ -21,7 +21,7 @@ class Reporter(Name):
     """What an evaluation shows as it counts its batches: their own values, or running means."""
 
 
-class Witness(Name):
+class ProgressSource(Name):
     """What tells how far a job is. Where several do, the earliest here counts."""
 
     TRAINER = "trainer"
@@ -35,5 +35,5 @@ class Witness(Name):
     """A file that was loaded before the first step."""
 
 
-SURE_WITNESSES = (Witness.TRAINER, Witness.LIGHTNING, Witness.LOG)
+EXACT_PROGRESS_SOURCES = (ProgressSource.TRAINER, ProgressSource.LIGHTNING, ProgressSource.LOG)
 """These state the total. From the others it is inferred."""

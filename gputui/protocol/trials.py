@@ -32,7 +32,7 @@ class Pace(NamedTuple):
     """All trials start from the same weights. Those of one draw also get the same random numbers after."""
 
 
-class Orders(NamedTuple):
+class TrialOptions(NamedTuple):
     pace: Pace | None = None
     folder: str = ""
     """Its run folder."""
@@ -50,7 +50,7 @@ class Orders(NamedTuple):
         return json.dumps(self)
 
     @classmethod
-    def decoded(cls, text: str) -> Orders:
+    def decoded(cls, text: str) -> TrialOptions:
         pace, *others = json.loads(text)
         return cls(Pace(*pace) if pace else None, *others)
 

@@ -29,7 +29,7 @@ PROFILE = "GPUTUI_PROFILE"
 SPEEDUPS = "GPUTUI_SPEEDUPS"
 """From the recorder to a user's command: the names of the speed-ups, with commas between."""
 TRIAL = "GPUTUI_TRIAL"
-"""From the viewer, through the recorder, to a command that runs as a trial: its Orders."""
+"""From the viewer, through the recorder, to a command that runs as a trial: its TrialOptions."""
 WATCH = _WATCH_VARIABLE
 """From the recorder to a user's command: it turns on `gputui.log` and `gputui.step`.
 

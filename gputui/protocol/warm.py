@@ -1,6 +1,6 @@
 """What a recorder and the warm worker say to each other.
 
-The recorder sends an Order, with two descriptors: a socket for the answers, and the file for the output.
+The recorder sends a ForkRequest, with two descriptors: a socket for the answers, and the file for the output.
 The new worker answers with its id and that of its keeper, and the keeper later with the worker's exit code.
 If the socket closes before the first answer, nothing was started.
 """
@@ -16,7 +16,7 @@ OUTDATED = 75
 """The exit code of a warm worker whose packages have changed since it imported them."""
 
 
-class Order(NamedTuple):
+class ForkRequest(NamedTuple):
     meta_path: str
     cwd: str
     variables: dict[str, str]
@@ -27,7 +27,7 @@ class Order(NamedTuple):
         return json.dumps(self).encode()
 
     @classmethod
-    def decoded(cls, data: bytes) -> Order:
+    def decoded(cls, data: bytes) -> ForkRequest:
         return cls(*json.loads(data))
 
 

@@ -20,7 +20,7 @@ from gputui.config.secrets import MASK, masked
 from gputui.errors import UsageError
 from gputui.interpreter import python_module
 from gputui.protocol import variables
-from gputui.protocol.trials import Orders
+from gputui.protocol.trials import TrialOptions
 from gputui.recorder.warm import WARM_WORKER
 from gputui.runs import store
 from gputui.runs.code import code_of
@@ -40,7 +40,7 @@ class Placement:
     """The stored variables of a run that is being run again."""
     notify_of_end: Literal["always", "on_failure", "never"] = "always"
     """A repeat or a trial that has others after it is no news."""
-    trial: Orders | None = None
+    trial: TrialOptions | None = None
     """For a command that must leave no trace. It is not stored, so a run that is started again is real."""
     store: Path | None = None
     """The folder to record in, if the run is not to be among the user's. Git is then not asked about it."""

@@ -10,7 +10,7 @@ from gputui.analysis.verdict import Verdict
 from gputui.config.presets import Preset
 from gputui.config.resolve import editable, resolve
 from gputui.events import FORMAT
-from gputui.protocol.trials import Orders
+from gputui.protocol.trials import TrialOptions
 from gputui.recorder.job import trial_guard
 from gputui.trials.runner import Plan, Trial, Trials
 
@@ -79,7 +79,7 @@ class Fit(Trials):
         first = resolve(preset, {"steps": str(TRIAL_STEPS), **changes, key: str(bounds[0])}, device)
         self._steps, self._orders = first.steps or 1, None
         if not first.traits.has_worker:
-            self._orders = Orders(is_confined=trial_guard.can_confine(may_go_without=may_go_unconfined))
+            self._orders = TrialOptions(is_confined=trial_guard.can_confine(may_go_without=may_go_unconfined))
         super().__init__()
 
     def plan(self) -> Plan:

@@ -12,7 +12,7 @@ from gputui.analysis.compare.goals import Goal
 from gputui.analysis.verdict import Verdict
 from gputui.config.run_config import Config
 from gputui.errors import UsageError
-from gputui.protocol.trials import Orders
+from gputui.protocol.trials import TrialOptions
 from gputui.recorder import launch, warm
 from gputui.runs.folder import DEFAULT_GRACE_S
 from gputui.runs.run import Run
@@ -27,7 +27,7 @@ class Trial:
     """The steps after which to kill a command that would not end by itself."""
     variables: dict[str, str] | None = None
     """The stored variables of the run that it repeats."""
-    orders: Orders | None = None
+    orders: TrialOptions | None = None
     """For a command whose writes are to be kept from the user's files, and thrown away."""
 
 

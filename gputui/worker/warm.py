@@ -21,14 +21,14 @@ from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 from gputui import linux
-from gputui.protocol.warm import MOST_BYTES, OUTDATED, Order, connected_pair
+from gputui.protocol.warm import MOST_BYTES, OUTDATED, ForkRequest, connected_pair
 from gputui.worker import forking, imports, process
 
 _SIGNALS_FOR_THE_WORKER = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Received(NamedTuple):
-    order: Order
+    order: ForkRequest
     answers: socket.socket
     output: int
 
@@ -133,7 +133,7 @@ def _receive(orders: socket.socket) -> Received:
     data, descriptors, _, _ = socket.recv_fds(orders, MOST_BYTES, 2)
     if not data:
         os._exit(0)
-    return Received(Order.decoded(data), socket.socket(fileno=descriptors[0]), descriptors[1])
+    return Received(ForkRequest.decoded(data), socket.socket(fileno=descriptors[0]), descriptors[1])
 
 
 def _collect_children() -> set[int]:

@@ -14,7 +14,7 @@ import pytest
 
 from gputui.config import presets, resolve
 from gputui.probe.guard.kernel import landlock
-from gputui.protocol.trials import Orders
+from gputui.protocol.trials import TrialOptions
 from gputui.recorder import launch
 from support.commands import GPUTUI, ROOT, SCRIPTS, script, verdict_of
 from support.processes import wait_for
@@ -36,7 +36,7 @@ def project(folder):
 def as_a_trial(folder, command):
     """The run of a command as a trial. The folder must be as it was."""
     before, config = contents(folder), resolve.resolve(presets.of_command(command))
-    run = launch.start(config, launch.Placement(cwd=str(folder), trial=Orders()))
+    run = launch.start(config, launch.Placement(cwd=str(folder), trial=TrialOptions()))
     wait_for(lambda: not run.is_live())
     assert contents(folder) == before
     return run

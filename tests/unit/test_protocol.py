@@ -54,13 +54,12 @@ def test_a_scripts_value_never_lands_in_a_series_that_its_source_sends(source):
         assert lands_in is None or (Source.SCRIPT in lands_in.sources and source not in lands_in.sources)
 
 
-def test_logged_names_keep_the_columns_of_the_first_release():
-    prefixed = "loss time warmup profiled samples skipped lr step finite_grads alloc_retries step_ms data_ms"
+def test_a_logged_name_is_prefixed_only_where_gputui_has_such_a_column():
+    prefixed = "loss time warmup profiled samples skipped lr step alloc_retries step_ms data_ms"
     prefixed += " forward_ms backward_ms optimizer_ms other_ms peak_mem_gb allocated_gb reserved_gb"
-    prefixed += " device_tier_gb host_tier_gb moved_gb"
     for name in prefixed.split():
         assert stored_name(name, Source.PROBE) == f"logged_{name}"
-    for name in ("val_loss", "grad_norm", "tflops", "ttft_ms", "printed_step", "accuracy"):
+    for name in ("val_loss", "grad_norm", "tflops", "ttft_ms", "printed_step", "accuracy", "moved_gb"):
         assert stored_name(name, Source.PROBE) == name
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gputui import events
 from gputui.data.run import RunData
-from gputui.protocol.reporters import SURE_WITNESSES, Witness
+from gputui.protocol.reporters import EXACT_PROGRESS_SOURCES, ProgressSource
 
 _LEAST_RECENT_STEPS = 200
 _MOST_RECENT_STEPS = 50_000
@@ -32,7 +32,10 @@ def total(run: RunData) -> Total | None:
     if run.config.steps and (run.traits.has_worker or run.config.steps >= run.lead.steps):
         return Total(run.config.steps, is_estimate=False)
     for record in _by_trust(run):
-        steps, is_sure = _total_by(run, record), bool(record.by in SURE_WITNESSES and record.total_steps)
+        steps, is_sure = (
+            _total_by(run, record),
+            bool(record.by in EXACT_PROGRESS_SOURCES and record.total_steps),
+        )
         if steps and (steps >= run.lead.steps if is_sure else _is_believable(run, steps)):
             return Total(steps, is_estimate=not (is_sure or (run.ended and steps == run.lead.steps)))
     return None
@@ -51,13 +54,13 @@ def epoch(run: RunData) -> CurrentEpoch | None:
                 planned.total_epochs - to_come, planned.total_epochs, last - to_come * length, length
             )
     if not (counted and counted.epoch):
-        printed = run.progress.get(Witness.PRINTED)
+        printed = run.progress.get(ProgressSource.PRINTED)
         if not (printed and length and steps) or planned:
             return None
         number = math.ceil(steps / length)
         return CurrentEpoch(number, None, number * length, length)
     number, first = counted.epoch, (counted.epoch_step or 1) + run.steps_before
-    if counted.by == Witness.LOADER and run.steps_before:
+    if counted.by == ProgressSource.LOADER and run.steps_before:
         if not length or run.steps_before % length:
             return None  # Its loader has started afresh, so its passes are not the job's epochs.
         number += run.steps_before // length
@@ -74,20 +77,22 @@ def seconds_to(run: RunData, step: int) -> float | None:
 
 
 def _by_trust(run: RunData) -> list[events.Progress]:
-    return [run.progress[by] for by in Witness if by in run.progress]
+    return [run.progress[by] for by in ProgressSource if by in run.progress]
 
 
 def _steps_per_epoch(run: RunData) -> int | None:
     """A printed count can be a step late, as in a GAN's first round, so the loader's corrects it."""
     lengths = {one.by: one.steps_per_epoch for one in _by_trust(run) if one.steps_per_epoch}
-    best, of_the_loader = next(iter(lengths.values()), None), lengths.get(Witness.LOADER)
+    best, of_the_loader = next(iter(lengths.values()), None), lengths.get(ProgressSource.LOADER)
     return of_the_loader if best and of_the_loader and abs(best - of_the_loader) == 1 else best
 
 
 def _total_by(run: RunData, record: events.Progress) -> int | None:
     length = _steps_per_epoch(run)
     is_corrected = (
-        record.total_epochs and record.steps_per_epoch not in (None, length) and record.by == Witness.PRINTED
+        record.total_epochs
+        and record.steps_per_epoch not in (None, length)
+        and record.by == ProgressSource.PRINTED
     )
     if record.total_steps and not (is_corrected and not record.steps_before):
         has_its_own_count = run.steps_before and record.steps_before
@@ -99,7 +104,7 @@ def _is_believable(run: RunData, steps: int) -> bool:
     if run.ended and run.exit and not (run.exit.stopped or run.exit.code):
         return steps == run.lead.steps
     # A bar over a loader ends with its epoch, and says nothing of those to come.
-    loader = run.progress.get(Witness.LOADER)
+    loader = run.progress.get(ProgressSource.LOADER)
     epoch_steps = (loader and loader.steps_per_epoch) or 0
     is_one_epoch = math.isclose(steps - run.steps_before, epoch_steps, rel_tol=_ROUNDING)
     return steps >= run.lead.steps and not is_one_epoch

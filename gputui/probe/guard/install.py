@@ -10,11 +10,14 @@ from gputui.probe.guard import caches, libraries, mappings, python_files, tracke
 from gputui.probe.guard.overlay import Overlay, is_within
 from gputui.probe.startup.sitecustomize import AfterImport
 from gputui.protocol import variables
-from gputui.protocol.trials import Orders, TrialFolder
+from gputui.protocol.trials import TrialFolder, TrialOptions
 
 
 def install() -> None:
-    orders, scratch = Orders.decoded(os.environ[variables.TRIAL]), os.path.dirname(os.environ[variables.PIPE])
+    orders, scratch = (
+        TrialOptions.decoded(os.environ[variables.TRIAL]),
+        os.path.dirname(os.environ[variables.PIPE]),
+    )
     folder, own = TrialFolder(scratch), [os.path.realpath(scratch), os.path.realpath(orders.folder)]
 
     def is_shared(name: str) -> bool:

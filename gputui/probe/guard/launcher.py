@@ -19,13 +19,16 @@ from typing import NoReturn
 from gputui import linux
 from gputui.probe.guard import caches
 from gputui.protocol import variables
-from gputui.protocol.trials import Orders, TrialFolder
+from gputui.protocol.trials import TrialFolder, TrialOptions
 
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
 def main(command: list[str]) -> NoReturn:
-    orders, scratch = Orders.decoded(os.environ[variables.TRIAL]), os.path.dirname(os.environ[variables.PIPE])
+    orders, scratch = (
+        TrialOptions.decoded(os.environ[variables.TRIAL]),
+        os.path.dirname(os.environ[variables.PIPE]),
+    )
     folder = TrialFolder(scratch)
     orders = orders._replace(caches=caches.prepare())
     os.environ[variables.TRIAL] = orders.encoded()

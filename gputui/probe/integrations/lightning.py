@@ -11,7 +11,7 @@ from typing import Any
 from gputui.probe import logged, output
 from gputui.probe.patches import call_after, time_as, wrap
 from gputui.probe.watcher import watcher
-from gputui.protocol.reporters import Reporter, Witness
+from gputui.protocol.reporters import ProgressSource, Reporter
 from gputui.protocol.series import Phase
 
 _taken: weakref.WeakKeyDictionary[Any, dict[tuple[str, bool], weakref.ref[Any]]] = weakref.WeakKeyDictionary()
@@ -75,7 +75,7 @@ def _say_length(fit_loop: Any) -> None:
         return
     trainer, made = fit_loop.trainer, watcher.steps_made
     epochs = trainer.max_epochs if trainer.max_epochs and trainer.max_epochs > 0 else None
-    watcher.outbox.say(Witness.LIGHTNING, epoch=trainer.current_epoch + 1, total_epochs=epochs)
+    watcher.outbox.say(ProgressSource.LIGHTNING, epoch=trainer.current_epoch + 1, total_epochs=epochs)
     if not trainer.lightning_module.automatic_optimization:
         return  # The script decides when it steps.
     done, left = trainer.global_step, []
@@ -88,5 +88,5 @@ def _say_length(fit_loop: Any) -> None:
             (epochs - trainer.current_epoch) * length - (done_in_epoch if 0 < done_in_epoch <= length else 0)
         )
     if not made:
-        watcher.outbox.say(Witness.LIGHTNING, steps_before=done)
-    watcher.outbox.say(Witness.LIGHTNING, total_steps=made + max(min(left), 0) if left else None)
+        watcher.outbox.say(ProgressSource.LIGHTNING, steps_before=done)
+    watcher.outbox.say(ProgressSource.LIGHTNING, total_steps=made + max(min(left), 0) if left else None)

@@ -9,7 +9,7 @@ from typing import Any
 from gputui.probe import logged, output
 from gputui.probe.patches import attempt, time_as, wrap
 from gputui.probe.watcher import watcher
-from gputui.protocol.reporters import Reporter, Witness
+from gputui.protocol.reporters import ProgressSource, Reporter
 from gputui.protocol.series import Phase
 
 _BOOKKEEPING = re.compile(r"epoch|step|total_flos|.*_(runtime|per_second|preparation_time)")
@@ -48,10 +48,10 @@ def _on_epoch_begin(original: Any) -> Any:
 def _say_length(state: Any) -> None:
     made, epochs = watcher.steps_made, int(state.num_train_epochs)
     if not made:
-        watcher.outbox.say(Witness.TRAINER, steps_before=int(state.global_step))
+        watcher.outbox.say(ProgressSource.TRAINER, steps_before=int(state.global_step))
     has_epochs = epochs < 2**31  # A dataset with no length gets endless ones.
     watcher.outbox.say(
-        Witness.TRAINER,
+        ProgressSource.TRAINER,
         total_steps=max(made + int(state.max_steps) - int(state.global_step), 0),
         total_epochs=epochs if has_epochs else None,
         epoch=int((state.epoch or 0) + 1e-6) + 1 if has_epochs else None,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from gputui.probe.steps.batches import Epoch
 from gputui.probe.watcher import watcher
-from gputui.protocol.reporters import Witness
+from gputui.protocol.reporters import ProgressSource
 
 _PLACE = re.compile(r"step|iter|epoch|update|episode|^(it|ep|i|n)$")
 
@@ -45,7 +45,7 @@ class Lengths:
     def checkpoint_loaded(self, loaded: Any) -> None:
         """Weights alone may be pretrained ones. To resume, a script has to know where it was."""
         if not watcher.steps_made and isinstance(loaded, dict) and any(map(_is_a_place, loaded.items())):
-            watcher.outbox.say(Witness.CHECKPOINT)
+            watcher.outbox.say(ProgressSource.CHECKPOINT)
 
     def optimizer_restored(self, optimizer: Any) -> None:
         state: dict[str, Any] = next(iter(optimizer.state.values()), {})
@@ -54,7 +54,7 @@ class Lengths:
         is_readable = count is not None and getattr(count, "is_cpu", True)
         if state and not watcher.steps_made:
             watcher.outbox.say(
-                Witness.CHECKPOINT, steps_before=max(int(count or 0), 0) if is_readable else None
+                ProgressSource.CHECKPOINT, steps_before=max(int(count or 0), 0) if is_readable else None
             )
 
     def look(self, passes: Iterable[Epoch]) -> None:
@@ -93,11 +93,11 @@ class Lengths:
         if self._epoch:
             self._say_length(steps)
         self._epoch += 1
-        watcher.outbox.say(Witness.LOADER, epoch=self._epoch, epoch_step=start.step)
+        watcher.outbox.say(ProgressSource.LOADER, epoch=self._epoch, epoch_step=start.step)
 
     def _say_length(self, steps: int) -> None:
         self._has_length = True
-        watcher.outbox.say(Witness.LOADER, steps_per_epoch=steps)
+        watcher.outbox.say(ProgressSource.LOADER, steps_per_epoch=steps)
 
     def _follow_scheduler(self, scheduler: Any, step: int) -> None:
         count = getattr(scheduler, "last_epoch", None)
@@ -116,7 +116,7 @@ class Lengths:
         elif self._epoch and moved == self._epoch - start.epoch and start.at <= 1 and start.step == 1:
             epochs = length
         watcher.outbox.say(
-            Witness.SCHEDULER,
+            ProgressSource.SCHEDULER,
             total_steps=total if total and total > 0 else None,
             total_epochs=epochs,
             steps_before=before or None,

@@ -17,7 +17,7 @@ from gputui.logs.steps import Values
 from gputui.logs.tfevents import EventParser
 from gputui.protocol.logged import SeriesName, must_be_finite
 from gputui.protocol.notices import Topic
-from gputui.protocol.reporters import Witness
+from gputui.protocol.reporters import ProgressSource
 from gputui.protocol.series import StepSeries
 from gputui.runs.tail import Tail
 
@@ -107,7 +107,9 @@ class EventFileFollower:
             if file.damage and self._is_news("damage"):
                 yield events.Notice(t=time.time(), topic=Topic.UNREAD_LOSS, text=file.damage)
             if (steps := file.trainers_max_steps or 0) > 0 and self._is_news(f"total of {file.path}"):
-                yield events.Progress(t=time.time(), by=Witness.LOG, total_steps=self._steps_before + steps)
+                yield events.Progress(
+                    t=time.time(), by=ProgressSource.LOG, total_steps=self._steps_before + steps
+                )
 
     def _new_steps(self, scalars: Scalars) -> Iterator[events.Record]:
         rows: defaultdict[int, Values] = defaultdict(dict)

@@ -15,7 +15,7 @@ from gputui import events
 from gputui.config.schema import schema_of
 from gputui.protocol import variables
 from gputui.protocol.stages import StageName
-from gputui.protocol.warm import MOST_BYTES, Order, connected_pair
+from gputui.protocol.warm import MOST_BYTES, ForkRequest, connected_pair
 from gputui.recorder import processes
 from gputui.recorder.job.spawn import own_variables
 from gputui.runs.folder import RunFolder
@@ -30,7 +30,9 @@ def request_fork(folder: RunFolder, pipe: Path, output: int) -> socket.socket | 
         return None
     needs_transformers = schema_of(folder.meta.config.workload).needs_transformers
     try:
-        order = Order(str(folder.meta_path), os.getcwd(), own_variables(folder, pipe), needs_transformers)
+        order = ForkRequest(
+            str(folder.meta_path), os.getcwd(), own_variables(folder, pipe), needs_transformers
+        )
         answers, theirs = connected_pair()
         with theirs, socket.socket(fileno=int(descriptor)) as orders:
             socket.send_fds(orders, [order.encoded()], [theirs.fileno(), output])

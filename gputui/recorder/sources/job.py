@@ -9,7 +9,7 @@ from gputui import events, linux
 from gputui.logs import endings
 from gputui.protocol import variables
 from gputui.protocol.notices import Topic
-from gputui.protocol.trials import Orders
+from gputui.protocol.trials import TrialOptions
 from gputui.recorder import processes
 from gputui.recorder.job.forked_worker import wait_for_fork
 from gputui.recorder.job.spawn import nsys_advice, spawn
@@ -48,7 +48,7 @@ def record(recorder: Recorder) -> None:
     if advice := nsys_advice(folder, os.environ.get(variables.INVOCATION, "gputui ...")):
         journal.add(events.Notice(t=time.time(), topic=Topic.NO_NSYS, text=advice))
     recorder.keyboard = keyboard
-    if not trial or Orders.decoded(os.environ[variables.TRIAL]).is_sampled:
+    if not trial or TrialOptions.decoded(os.environ[variables.TRIAL]).is_sampled:
         recorder.start_sampling()
     if not recorder.config.traits.has_worker:
         recorder.start_reading(recorder.read_output())

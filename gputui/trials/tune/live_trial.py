@@ -13,7 +13,7 @@ from gputui.config.run_config import Config
 from gputui.protocol.notices import Topic
 from gputui.protocol.series import StepSeries
 from gputui.protocol.speedups import in_order
-from gputui.protocol.trials import FINISHED, GO, REPORT, WAITING, Orders, TrialReport
+from gputui.protocol.trials import FINISHED, GO, REPORT, WAITING, TrialOptions, TrialReport
 from gputui.recorder import launch
 from gputui.runs.run import Run
 from gputui.trials.tune.bench import TrialRequest
@@ -50,7 +50,7 @@ class LiveTrial:
             cwd=place.cwd,
             variables=place.variables,
             store=place.store,
-            trial=(place.trial or Orders())._replace(pace=request.pace),
+            trial=(place.trial or TrialOptions())._replace(pace=request.pace),
         )
         config = msgspec.structs.replace(config, speedups=speedups)
         self._lifeline = launch.Lifeline()

@@ -14,7 +14,7 @@ from gputui.config.run_config import Checks, Config
 from gputui.config.schema import Profiling
 from gputui.errors import UsageError
 from gputui.protocol.speedups import DEFAULT_BUDGET_MINUTES, LOWER_PRECISION, SpeedUp
-from gputui.protocol.trials import Orders
+from gputui.protocol.trials import TrialOptions
 from gputui.recorder import launch
 from gputui.recorder.job import trial_guard
 from gputui.trials.tune import room
@@ -39,7 +39,7 @@ class Tuner:
         """The budget counts from the first `poll`. Raises UsageError if trials cannot be confined."""
         self.config, self.place = config.without_repeats(), place
         self.command = config.command or []
-        self._orders = Orders(is_confined=trial_guard.can_confine(may_go_without=may_go_unconfined))
+        self._orders = TrialOptions(is_confined=trial_guard.can_confine(may_go_without=may_go_unconfined))
         allowed = frozenset(SpeedUp) - LOWER_PRECISION if only is None else frozenset(only)
         self.bench = Bench(budget_s, lambda: budget_s - self.elapsed_s)
         self.search = SpeedSearch(allowed | LOWER_PRECISION if lowers_precision else allowed, self.bench)
