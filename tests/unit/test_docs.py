@@ -3,11 +3,13 @@
 import dataclasses
 import re
 
+import click
 import pytest
 
 from gputui.analysis import verdict
 from gputui.analysis.metrics.summaries import Summary
 from gputui.analysis.metrics.table import METRICS
+from gputui.cli.dispatch import gputui
 from gputui.config.run_config import Config
 from support.commands import ROOT
 from support.manual import DOCS, PAGES, WALKS, transcripts
@@ -75,6 +77,25 @@ def test_every_page_that_the_code_names_exists():
     named = {name for path in sources for name in re.findall(r"docs/[\w/-]+\.md", path.read_text())}
     assert named
     assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_every_option_is_in_the_manual():
+    written = {word for page in DOCS.rglob("*.md") for word in re.findall(r"--[\w-]+", page.read_text())}
+    parameters = [
+        parameter for command in (gputui, *gputui.commands.values()) for parameter in command.params
+    ]
+    flags = {flag for option in parameters if isinstance(option, click.Option) for flag in option.opts}
+    assert {flag for flag in flags if flag.startswith("--")} - written == set()
+
+
+def test_excerpts_from_recordings_are_what_gputui_prints(tmp_path):
+    manual = "".join(page.read_text() for page in PAGES)
+    excerpts = re.findall(r"(?ms)^```console\n\$ (gputui show tests/recordings/.*?)\n(.*?)^```$", manual)
+    assert excerpts
+    reader = transcripts.Reader(tmp_path)
+    for command, shown in excerpts:
+        printed = reader.shell(command).stdout
+        assert [part for part in shown.split(transcripts.CUT) if part.strip() not in printed] == []
 
 
 @pytest.mark.parametrize("heading", SECTIONS)
