@@ -12,6 +12,7 @@ import pytest
 
 from gputui.recorder.warm import WARM_WORKER
 from gputui.runs import store
+from support import forks
 from support.commands import SCRIPTS
 from support.processes import wait_for
 from support.terminal import PseudoTerminal
@@ -61,6 +62,24 @@ def home(tmp_path, monkeypatch):
     wait_for(lambda: not any(folder.is_live() for folder in live))
 
 
+@pytest.fixture(scope="session")
+def fork_servers(tmp_path_factory):
+    servers = forks.ForkServers(tmp_path_factory.mktemp("forks"))
+    yield servers
+    servers.stop()
+
+
+@pytest.fixture(autouse=True)
+def forked(request, fork_servers, monkeypatch):
+    """Gives a test's Pythons the fork servers that its `forks` marker names."""
+    marker = request.node.get_closest_marker("forks")
+    if marker and marker.args:
+        monkeypatch.setenv("PYTHONPATH", str(forks.STARTUP), prepend=os.pathsep)
+        for word in marker.args:
+            variable, server = forks.USES[word]
+            monkeypatch.setenv(variable, fork_servers.address_of(server))
+
+
 @pytest.fixture
 def warm_worker(monkeypatch):
     """Lets the test have a warm worker, as a user does."""
@@ -71,12 +90,12 @@ def warm_worker(monkeypatch):
 
 @pytest.fixture
 def importable(tmp_path, monkeypatch):
-    """Makes a module that the subprocesses of a test find first. They can import scripts/pacing.py too."""
+    """Makes a module that the subprocesses of a test can import. They get scripts/pacing.py too."""
     folder = tmp_path / "importable"
     folder.mkdir()
     shutil.copy(SCRIPTS / "pacing.py", folder)
     monkeypatch.setenv(
-        "PYTHONPATH", os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+        "PYTHONPATH", os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(folder)]))
     )
     return lambda name, source: (folder / f"{name}.py").write_text(source)
 

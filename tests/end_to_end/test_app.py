@@ -17,12 +17,15 @@ from support.commands import SCRIPTS, SMALL
 from support.recordings import command, recording, rewriting
 from support.screens import sees, shown, until
 
+pytestmark = pytest.mark.forks("gputui", "torch")
+
 
 def endless():
     changes = {key: str(value) for key, value in SMALL.items()} | {"steps": "1e8"}
     return launch.start(resolve(presets.load("tiny-gpt"), changes, "cpu"))
 
 
+@pytest.mark.forks()
 async def test_edit_start_watch_and_get_a_verdict(plant, warm_worker):
     plant("wait_for_file('go on'); os.remove('go on')", step=5)
     async with GpuTui(device="cpu").run_test(size=(80, 24)) as pilot:

@@ -22,6 +22,8 @@ from gputui.runs.run import Run
 from support.commands import SCRIPTED_NVML, SCRIPTS, gputui, statuses, verdict_of
 from support.processes import wait_for
 
+pytestmark = pytest.mark.forks("gputui")
+
 FIRST_STEPS, ALL_STEPS = 30, 60
 JOB = f"{sys.executable} {SCRIPTS / 'outsider.py'}"
 

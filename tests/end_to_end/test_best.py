@@ -11,6 +11,8 @@ from gputui.tui.screens.runs import RunsScreen
 from support.commands import gputui, strict_json
 from support.screens import sees
 
+pytestmark = pytest.mark.forks("gputui")
+
 JOB = """
 import sys
 lr = float(sys.argv[1])

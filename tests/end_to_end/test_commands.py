@@ -5,8 +5,8 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 import textwrap
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -20,6 +20,8 @@ from gputui.tui.app import GpuTui
 from support.commands import GPUTUI, ROOT, SCRIPTS, gputui, series_of, statuses, torchrun, verdict_of
 from support.processes import is_gone, recorder_of, wait_for, wait_for_steps
 from support.screens import sees
+
+pytestmark = pytest.mark.forks("gputui", "torch")
 
 # No optimizer, whose import would double each test's time.
 LOOP = """
@@ -126,11 +128,12 @@ def test_arguments_folder_sitecustomize_and_stdin_pass_through(script, importabl
     assert "s3cret" not in json.dumps(verdict) + store.find("last").meta_path.read_text()
 
 
+@pytest.mark.forks("gputui")
 def test_a_shell_script_can_start_a_python_that_lacks_gputui(script, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "other"], check=True)
     # It sees torch, but not the path files through which gputui is installed.
     (next((tmp_path / "other").glob("lib/*/site-packages")) / "torch.pth").write_text(
-        sysconfig.get_path("purelib")
+        str(Path(find_spec("torch").origin).parents[1])
     )
     script("import importlib.util; importlib.util.find_spec('torch')" + LOOP.format("pass"))
     env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
@@ -154,6 +157,7 @@ def test_torchrun_gives_a_series_for_each_rank_and_the_failing_ranks_own_error(s
     assert list(wait_for_steps(1).ranks[1].series["loss"].y) == [step + 0.5 for step in range(1, 9)]
 
 
+@pytest.mark.forks("gputui")
 def test_an_error_in_the_probe_turns_it_off_once_and_training_goes_on(script):
     fault = "sys.modules['gputui.probe.watcher'].watcher.tracker.clock = None"
     done = gputui("run", "--json", *script(LOOP.format(fault) + HOOKS_LEFT))
@@ -170,6 +174,7 @@ def test_an_error_in_the_probe_turns_it_off_once_and_training_goes_on(script):
         "torch.utils.data.dataloader._BaseDataLoaderIter.__next__",
     ],
 )
+@pytest.mark.forks("gputui")
 def test_on_a_torch_that_lacks_a_private_attribute_the_probe_is_wholly_off(script, importable, attribute):
     importable("sitecustomize", WITHOUT.format(attribute))
     done = gputui("run", "--json", *script(LOOP.format("print('step 12 loss: 0.5')") + HOOKS_LEFT))
@@ -180,12 +185,14 @@ def test_on_a_torch_that_lacks_a_private_attribute_the_probe_is_wholly_off(scrip
     assert attribute.rpartition(".")[2] in verdict["notices"][0]
 
 
+@pytest.mark.forks("gputui")
 def test_without_hooks_a_script_can_still_end_its_own_steps(script, importable):
     importable("sitecustomize", WITHOUT.format("torch.autograd.profiler.emit_nvtx"))
     verdict = verdict_of("run", *script("import torch, gputui\nfor step in range(3): gputui.step(step)"))
     assert (series_of(verdict)["loss"], len(verdict["notices"])) == ([0, 1, 2], 1)
 
 
+@pytest.mark.forks("gputui")
 def test_a_working_probe_has_its_hooks_in_place(script):
     assert "'_engine_run_backward'" in gputui("run", *script(LOOP.format("pass") + HOOKS_LEFT)).stdout
 
@@ -221,6 +228,7 @@ def test_a_forked_child_never_frees_the_clock_whose_cuda_events_would_abort_it(s
     assert (done.returncode, "freed" in done.stdout) == (0, False)
 
 
+@pytest.mark.forks()
 def test_a_command_trains_on_when_its_recorder_is_killed(script, tmp_path):
     command = script("""
         import gputui, os, signal, time
@@ -279,6 +287,7 @@ def test_a_preset_saves_a_command_whose_printed_losses_are_checked():
     assert "read from its output" in verdict["headline"]
 
 
+@pytest.mark.forks()
 def test_a_command_that_ends_before_the_recorder_looks_keeps_its_exit_code(importable):
     importable(
         "sitecustomize",

@@ -12,6 +12,8 @@ from support.processes import wait_for
 from support.recordings import RECORDINGS, recording, rewriting
 from support.screens import sees
 
+pytestmark = pytest.mark.forks("gputui", "torch")
+
 PACED = script("paced")
 
 

@@ -11,6 +11,8 @@ from support.commands import SCRIPTED_NVML, script, series_of, sets, statuses, t
 from support.recordings import recording
 from support.screens import sees, shown
 
+pytestmark = pytest.mark.forks("gputui", "torch")
+
 DYING_WORKER = """
 import os, signal, time, torch
 
@@ -61,6 +63,7 @@ def test_ranks_are_compared(way, expected):
 
 
 @pytest.mark.parametrize("library", ["trainer", "lightning"])
+@pytest.mark.forks("gputui", "libraries")
 def test_a_plain_job_is_silent(library):
     diagnoses.assert_a_plain_job_is_silent(library)
 
@@ -90,6 +93,7 @@ def test_the_learning_check_can_be_turned_off():
     assert (verdict["status"], "learning" in statuses(verdict)) == ("passed", False)
 
 
+@pytest.mark.forks("gputui")
 def test_each_nan_is_traced():
     diagnoses.assert_each_nan_is_traced("cpu")
 
@@ -111,6 +115,7 @@ def test_the_nan_profile_changes_no_loss():
         ("lightning", "net.1", "libraries.py"),
     ],
 )
+@pytest.mark.forks("gputui", "libraries")
 def test_a_nan_is_traced_inside_a_library(library, module, file):
     origin = verdict_of("run", "--profile", "nan", *script("libraries", library, "nan"))["cause"]["origin"]
     assert (origin["where"], origin["module"], origin["line"].split(":")[0]) == ("forward", module, file)

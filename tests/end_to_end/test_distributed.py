@@ -13,6 +13,8 @@ from gputui.tui.app import GpuTui
 from support.commands import GPUTUI, ROOT, gputui, sets, statuses, strict_json, verdict_of
 from support.screens import sees
 
+pytestmark = pytest.mark.forks("gputui", "torch")
+
 DDP = ["--preset", "ddp-mlp", "--device", "cpu"]
 
 
@@ -62,6 +64,7 @@ async def test_two_nodes_record_into_one_run_that_shows_all_ranks_and_the_slowes
         ("time.sleep(600)", "stall", "rank 1 was at sitecustomize.py"),
     ],
 )
+@pytest.mark.forks("gputui")
 def test_one_rank_that_dies_or_hangs_ends_the_run_with_its_own_error(plant, code, kind, words):
     plant(code, step=9, rank=1)
     verdict = verdict_of(*DDP, *sets(checks__max_stall_s=12 if kind == "stall" else "off"), code=3)

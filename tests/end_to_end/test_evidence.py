@@ -9,6 +9,8 @@ import pytest
 
 from support.commands import SCRIPTS, gputui, verdict_of
 
+pytestmark = pytest.mark.forks("gputui", "torch")
+
 START = """
 import itertools, multiprocessing, os, signal, sys, threading
 import gputui, pacing, torch
@@ -215,6 +217,7 @@ def test_a_repeat_that_did_not_pass_is_not_hidden_by_a_later_one():
         ("python -E train.py", "under -I, -E and -S"),
     ],
 )
+@pytest.mark.forks("gputui")
 def test_torch_without_the_probe_is_said(line, advice):
     Path("train.py").write_text(
         "import pacing, torch\nprint('step 1 loss: 0.5')\n"
@@ -267,6 +270,7 @@ def test_a_scripts_own_sampler_gives_a_throughput_only_if_its_batch_size_is_true
     assert counted == pytest.approx(samples)
 
 
+@pytest.mark.forks("gputui")
 def test_ram_that_forked_workers_share_counts_once():
     source = """
         held = torch.ones(10**8)

@@ -24,6 +24,8 @@ from support.processes import recorder_of, wait_for_steps
 from support.recordings import RECORDINGS, recording
 from support.screens import sees
 
+pytestmark = pytest.mark.forks("gputui", "torch")
+
 SEEDED = settings(derandomize=True, max_examples=60, deadline=None, suppress_health_check=list(HealthCheck))
 UNTIL_TOLD = """
 import gputui, os, time
@@ -110,6 +112,7 @@ def test_eight_runs_at_once_keep_to_themselves():
         assert list(run.lead.series["loss"].y) == [number] * 200
 
 
+@pytest.mark.forks()
 async def test_a_killed_app_leaves_the_run_and_two_viewers_can_watch_it(terminal):
     terminal.start("run", *python(UNTIL_TOLD))
     terminal.expect("● running")

@@ -9,6 +9,8 @@ from support.commands import SCRIPTS, findings_of, script, sets, statuses, torch
 from support.recordings import recording, replacing
 from support.screens import sees
 
+pytestmark = pytest.mark.forks("gputui", "torch")
+
 SPARSE_UPDATES = """
 import torch
 from gputui.workload import Training
@@ -46,6 +48,7 @@ def test_a_planted_fault_is_named_and_does_not_fail_the_run(faults, expected):
     assert verdict["status"] == "passed"
 
 
+@pytest.mark.forks("gputui")
 def test_ram_that_leaks_is_named_and_a_cache_that_fills_up_is_not():
     leak, cache = (findings_of(verdict_of("run", *script("growing", steps), code=0)) for steps in (32, 14))
     assert "RAM grows by" in leak["memory_growth"]

@@ -20,6 +20,8 @@ from support.commands import GPUTUI, ROOT, SCRIPTS, script, verdict_of
 from support.processes import wait_for
 from support.tuning import contents
 
+pytestmark = pytest.mark.forks("gputui")
+
 
 def project(folder):
     names = ["notes.txt", "log.txt", "best.txt", "kept.txt", "doomed.txt", "target.txt", "old/model.txt"]
@@ -263,6 +265,7 @@ def test_a_failure_that_is_not_about_a_file_blames_no_write():
 
 
 @pytest.mark.parametrize("command", [["tune"], ["fit", "--max", "1"]])
+@pytest.mark.forks()
 def test_with_no_landlock_trials_are_refused_unless_they_may_go_unconfined(tmp_path, command):
     def run(*options):
         script = ["--", sys.executable, "-c", "open('notes.txt', 'w'); raise KeyError('ran')", "{batch_size}"]

@@ -17,6 +17,8 @@ from support.commands import SCRIPTED_NVML, SCRIPTS
 from support.processes import wait_for
 from support.screens import sees, shown, until
 
+pytestmark = pytest.mark.forks("gputui")
+
 PYTHON = shlex.quote(sys.executable)
 FOREIGN = 2**22 + 1
 

@@ -12,6 +12,8 @@ from support.commands import gputui, verdict_of
 from support.processes import wait_for
 from support.screens import sees, until
 
+pytestmark = pytest.mark.forks("gputui")
+
 ASKS = "print('step 1 loss: 0.5'); print('got', repr(input('Overwrite? [y/n] '))); "
 ASKS += "import sys; open('rest', 'w').write(sys.stdin.read())"
 REPORTS = 'echo "step 1 loss: 0.5"; echo "$CUDA_VISIBLE_DEVICES,${PYTHONHASHSEED-unset},$OTHER" >> seen'

@@ -12,6 +12,8 @@ import pytest
 from gputui.runs import store
 from support.commands import GPUTUI, gputui, series_of, statuses, verdict_of
 
+pytestmark = pytest.mark.forks("gputui", "torch")
+
 
 def test_a_limit_that_a_log_cannot_show_is_skipped_and_its_numbers_are_not_the_cards(tmp_path):
     (tmp_path / "x.log").write_text("step 1 loss: 0.5 tflops: 300\nstep 2 loss: 0.4 tflops: 310\n")

@@ -8,6 +8,8 @@ import transformers
 
 from support.commands import findings_of, gputui, sets, statuses, verdict_of
 
+pytestmark = pytest.mark.forks("gputui", "torch")
+
 QWEN = "Qwen/Qwen2.5-0.5B-Instruct"
 SMOKE = ["--preset", "qwen-smoke", "--device", "cpu"]
 

@@ -4,6 +4,8 @@ import pytest
 
 from support import odd_losses
 
+pytestmark = pytest.mark.forks("gputui", "torch")
+
 
 @pytest.mark.parametrize("loop", odd_losses.STEADY_LOSSES)
 def test_a_steady_loss_is_shown_steady_and_fails_its_limit(loop):

@@ -14,6 +14,8 @@ from gputui.runs.run import Run
 from support.commands import GPUTUI, gputui, strict_json, torchrun, verdict_of
 from support.parallel import assert_figures_are_the_scripts_own
 
+pytestmark = pytest.mark.forks("gputui", "torch")
+
 STEPS = "import gputui, sys\nfor step in range(1, 6): gputui.step(float(sys.argv[1]) / step)"
 
 

@@ -15,6 +15,8 @@ from support.commands import gputui, script, series_of, sets, tiny, verdict_of
 from support.processes import wait_for_steps
 from support.screens import sees
 
+pytestmark = pytest.mark.forks("gputui", "torch")
+
 
 def files(verdict, pattern):
     return sorted(Path(verdict["path"], "profiles").glob(pattern))

@@ -13,6 +13,8 @@ from support.commands import SCRIPTS, findings_of, gputui, script, series_of, to
 from support.reporting import assert_shows_what_was_told, progress_of
 from support.screens import sees
 
+pytestmark = pytest.mark.forks("gputui", "torch")
+
 
 def run(*arguments, code=0):
     return verdict_of("run", *script("reporting", *arguments), code=code)
@@ -44,6 +46,7 @@ def test_a_nan_that_only_a_tracker_gets_bars_a_pass():
         ("lightning", {"val_acc", "train_loss_step", "train_loss_epoch"}, 30),
     ],
 )
+@pytest.mark.forks("gputui", "libraries")
 def test_a_library_shows_its_own_figures_and_its_own_steps_after_a_resume(library, names, before):
     verdict = run(library)
     assert_shows_what_was_told(verdict)
@@ -59,6 +62,7 @@ def test_a_library_shows_its_own_figures_and_its_own_steps_after_a_resume(librar
     assert f"in steps {before + 1} to 80" in resumed["headline"]
 
 
+@pytest.mark.forks("gputui", "libraries")
 def test_what_lightnings_tuner_logs_is_left_out_and_its_blow_up_is_no_spike():
     verdict = run("lightning", "lr_find")
     told = [value for _, value in json.loads(Path("told.json").read_text())["val_loss"]]

@@ -11,6 +11,8 @@ from support import same_model
 from support.commands import SCRIPTS, gputui, script, strict_json, torchrun
 from support.tuning import assert_the_pasted_code_trains_to_the_same_weights, pasted, said, sped_up, trial_of
 
+pytestmark = pytest.mark.forks("gputui", "torch", "trials")
+
 SIMPLE = "workers,fused_optimizer,bf16,channels_last"
 IN_BF16_AND_CHANNELS_LAST, AS_IT_WAS = "pass True torch.bfloat16 False", "pass False torch.float32 True"
 
@@ -35,17 +37,20 @@ def test_the_pasted_code_does_the_same_in_a_plain_loop():
     assert applied == by_hand
 
 
+@pytest.mark.forks("gputui", "libraries")
 def test_the_pasted_code_does_the_same_under_trainer():
     _, applied, by_hand = assert_the_pasted_code_trains_to_the_same_weights("workers,bf16", "trainer")
     assert said(applied, "workers:") == said(by_hand, "workers:") != "0"
 
 
+@pytest.mark.forks("gputui", "libraries")
 def test_the_pasted_code_does_the_same_under_lightning():
     code, applied, by_hand = assert_the_pasted_code_trains_to_the_same_weights(SIMPLE, "lightning", "telling")
     assert IN_BF16_AND_CHANNELS_LAST in applied and "speed_up(model.net)" in code
     assert said(applied, "fused:") == said(by_hand, "fused:") == "True"
 
 
+@pytest.mark.forks("gputui", "libraries")
 def test_and_where_lightning_clips_the_gradients_of_a_fused_optimizer():
     _, _, by_hand = assert_the_pasted_code_trains_to_the_same_weights(
         "fused_optimizer", "lightning", "clipped"
@@ -101,6 +106,7 @@ def test_no_code_fuses_an_optimizer_that_cannot_be_fused_along_with_one_that_can
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.forks("gputui")
 def test_a_compiled_model_keeps_its_keys_and_is_not_compiled_twice():
     _, lines, _ = assert_the_pasted_code_trains_to_the_same_weights("compile", "plain", "telling")
     assert lines[0] == AS_IT_WAS  # The training passes print nothing, as they are compiled.
@@ -110,6 +116,7 @@ def test_a_compiled_model_keeps_its_keys_and_is_not_compiled_twice():
 
 
 @pytest.mark.parametrize("way", ["torchrun", "lightning"])
+@pytest.mark.forks("gputui", "libraries")
 def test_each_rank_is_sped_up(way):
     if way == "torchrun":
         verdict, lines = sped_up(SIMPLE, "plain", "telling", launcher=torchrun(2))

@@ -20,11 +20,14 @@ from support.commands import GPUTUI, SCRIPTS, gputui, script, strict_json, torch
 from support.screens import sees, until
 from support.tuning import contents, outcomes, reasons
 
+pytestmark = pytest.mark.forks("gputui", "torch", "trials")
+
 
 def tune(only, *command, code=0):
     return verdict_of("tune", "--only", only, *command, code=code)
 
 
+@pytest.mark.forks("gputui")
 def test_a_slow_loader_is_tuned_and_proved_and_no_trace_is_left(tmp_path):
     Path("whole.pt").write_text("the user's checkpoint")
     before = contents(tmp_path)
@@ -78,6 +81,7 @@ def test_lower_precision_is_tried_only_when_it_is_asked_for():
     ).search.allowed
 
 
+@pytest.mark.forks("gputui")
 def test_ranks_are_tuned():
     command = [*torchrun(2), SCRIPTS / "tunable.py", "plain", "slow"]
     result = tune("fused_optimizer", "--budget", 1.5, *command)
@@ -85,6 +89,7 @@ def test_ranks_are_tuned():
     assert not any(trial["failure"] for trial in result["trials"])
 
 
+@pytest.mark.forks()
 def test_a_stop_gives_a_result_and_leaves_no_process():
     command = [*GPUTUI, "tune", "--json", "--only", "bf16", *script("tunable", "faulty", "none", 0)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:

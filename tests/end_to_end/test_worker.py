@@ -11,6 +11,8 @@ from gputui.worker import evidence
 from gputui.workload import Training
 from support.commands import SCRIPTED_NVML, gputui, series_of, sets, statuses, tiny, verdict_of
 
+pytestmark = pytest.mark.forks("gputui", "torch")
+
 no_gpu_here = pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a torch with no GPU")
 
 
@@ -31,6 +33,7 @@ def build(params, device):
 """
 
 
+@pytest.mark.forks()
 def test_tiny_gpt_passes_as_shipped_and_says_that_no_gpu_was_tested():
     verdict = verdict_of("--preset", "tiny-gpt", "--device", "cpu", code=0)
     assert (verdict["status"], verdict["passed"], verdict["cause"]) == ("passed", True, None)
@@ -125,6 +128,7 @@ def test_the_compile_engine_trains_as_the_eager_one_does():
     assert series_of(compiled)["loss"][:10] == pytest.approx(series_of(eager)["loss"][:10], rel=1e-3)
 
 
+@pytest.mark.forks()
 def test_files_in_the_working_folder_do_not_shadow_modules(tmp_path):
     for name in ("torch", "psutil"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('shadowed')")

@@ -9,6 +9,8 @@ from gputui.analysis.tuning import same_data
 from support.commands import SCRIPTS
 from support.tuning import pasted, sped_up, trial_of
 
+pytestmark = pytest.mark.forks("gputui", "torch", "trials")
+
 FILE = SCRIPTS / "loader_habits.py"
 
 

@@ -9,6 +9,8 @@ from gputui.workloads import hrm
 from gputui.workloads.tiers import Tiers
 from support.commands import gputui, series_of, sets, statuses, verdict_of
 
+pytestmark = pytest.mark.forks("gputui", "torch")
+
 CARD = ["--preset", "gpu-check", "--device", "cpu", *sets(steps=4, size=128, copy_mb=1, round_s=0.01)]
 INFERENCE = ["--preset", "gpt2-inference", "--device", "cpu"]
 
