@@ -1,4 +1,4 @@
-"""The GPU tests take turns, since another process on the card changes what gputui finds."""
+"""The GPU tests share the card, apart from those marked `alone`: another process changes what they find."""
 
 import fcntl
 
@@ -6,8 +6,12 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def card_to_itself(tmp_path_factory):
+def turn_on_the_card(request, tmp_path_factory):
     # The workers of pytest-xdist each have a base folder, inside one that they share.
-    with (tmp_path_factory.getbasetemp().parent / "gpu.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    folder = tmp_path_factory.getbasetemp().parent
+    with (folder / "gpu.lock").open("w") as card:
+        # A test waits for the card at the head of a queue, or those that share it might never all be gone.
+        with (folder / "gpu-queue.lock").open("w") as queue:
+            fcntl.flock(queue, fcntl.LOCK_EX)
+            fcntl.flock(card, fcntl.LOCK_EX if request.node.get_closest_marker("alone") else fcntl.LOCK_SH)
         yield

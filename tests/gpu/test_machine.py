@@ -13,7 +13,7 @@ from gputui.runs import store
 from support.commands import findings_of, sets, statuses, verdict_of
 from support.processes import wait_for
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 
 JOB = """
 import pathlib, torch

@@ -10,7 +10,7 @@ from gputui.tui.app import GpuTui
 from support.commands import SCRIPTS, findings_of, series_of, sets, statuses, verdict_of
 from support.screens import sees
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 
 GPT = ["--preset", "tiny-gpt", "--steps", "300"]
 

@@ -45,6 +45,7 @@ open("waits", "w").write(str(sum("synchroniz" in str(one.message) for one in see
 
 
 @pytest.mark.parametrize("job", ["trainer", "lightning", "by_iterations", "episodes"])
+@pytest.mark.alone
 def test_reporting_jobs_show_their_own_figures(job):
     verdict = verdict_of("run", *script("reporting", job, "cuda"), code=0)
     assert_shows_what_was_told(verdict)
@@ -61,6 +62,7 @@ def test_reporting_adds_no_wait_for_the_gpu():
     assert (logged["size"]["min_step"], logged["val_loss"]["min_step"], len(logged)) == (300, 300, 3)
 
 
+@pytest.mark.alone
 def test_reporting_names_the_pauses_by_the_cards_clock():
     time_pct = verdict_of("run", *script("reporting", "pausing", "cuda"), code=0)["metrics"]["time_pct"]
     assert sum(time_pct.values()) == pytest.approx(100)

@@ -56,6 +56,7 @@ def test_two_ranks_on_one_card_have_the_scripts_own_figures(way):
 
 
 @pytest.mark.parametrize(("style", "grace_s"), [("sigterm", 120), ("stubborn", 1)])
+@pytest.mark.alone
 def test_after_a_stop_the_vram_is_free(style, grace_s):
     def used_gb():
         return sum(card.sample().get(GpuSeries.USED_BYTES) for card in find_gpus().cards) / 1e9
@@ -83,6 +84,7 @@ def test_after_a_stop_the_vram_is_free(style, grace_s):
         ("fragmented", False, {"near_oom": "fragmented"}),
     ],
 )
+@pytest.mark.alone
 def test_a_planted_fault_is_named_and_nothing_else(faults, profile, expected):
     options = ["--profile", "torch"] if profile else []
     findings = findings_of(verdict_of("run", *options, *script("faults", "cuda", *faults.split()), code=0))
@@ -91,6 +93,7 @@ def test_a_planted_fault_is_named_and_nothing_else(faults, profile, expected):
     assert all(words in findings[kind] for kind, words in expected.items())
 
 
+@pytest.mark.alone
 def test_another_process_on_the_card_is_named():
     code = "import torch; torch.ones(1, device='cuda'); print(flush=True); input()"
     with subprocess.Popen(
@@ -102,6 +105,7 @@ def test_another_process_on_the_card_is_named():
     assert "1 other process" in findings["shared_gpu"]
 
 
+@pytest.mark.alone
 def test_a_matmul_loop_on_the_gpu_is_nearly_all_computation():
     verdict = verdict_of("run", "--profile", "torch", *script("matmul", "cuda", 14), code=0)
     assert 90 < verdict["metrics"]["computation_pct"] <= 100
@@ -116,6 +120,7 @@ def test_a_matmul_loop_on_the_gpu_is_nearly_all_computation():
     ],
     ids=["preset", "script"],
 )
+@pytest.mark.alone
 def test_nsight_sees_kernels_inside_the_nested_ranges(arguments, per_operator):
     ncu = [
         "ncu",

@@ -39,6 +39,7 @@ def test_two_ranks_on_one_card_are_sped_up_and_train_as_they_do_bare():
 
 
 @pytest.mark.parametrize("traits", [[], ["compiled"]], ids=["eager", "compiled"])
+@pytest.mark.alone
 def test_fp32_is_found_however_small_the_model_and_names_its_remedy(traits):
     def remedies(verdict):
         return [finding["remedy"] for finding in verdict["findings"] if finding["kind"] == "fp32_matmul"]
