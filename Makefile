@@ -4,13 +4,30 @@ INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 FOR_RUNNING := .venv/.installed-for-running
 FOR_DEVELOPING := .venv/.installed-for-developing
 
-.PHONY: run test unit lint screenshots
+TORCH_oldest := torch==2.6.*
+TORCH_newest := torch
+PROBE_TESTS := $(wildcard tests/probe) $(patsubst %,tests/end_to_end/test_%.py, \
+	commands diagnoses evidence findings generated_loops guard loops odd_losses parallel profilers \
+	reporting speedups tune work workers)
+
+.PHONY: run test test-gpu test-torch unit lint screenshots
+.PRECIOUS: .venvs/torch-%/.installed
 
 run: $(FOR_RUNNING)
 	$(BIN)/gputui $(ARGS)
 
 test: $(FOR_DEVELOPING)
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# Each test by itself, as no two of these share a fixture.
+test-gpu: $(FOR_DEVELOPING)
+	$(BIN)/pytest -n 6 tests/gpu $(ARGS)
+
+test-torch: test-torch-oldest test-torch-newest
+
+test-torch-%: .venvs/torch-%/.installed
+	.venvs/torch-$*/bin/python -c 'import torch; print("torch", torch.__version__)'
+	.venvs/torch-$*/bin/pytest -n 2 --dist loadfile $(PROBE_TESTS) $(ARGS)
 
 unit: $(FOR_DEVELOPING)
 	$(BIN)/pytest tests/unit $(ARGS)
@@ -34,3 +51,10 @@ $(FOR_RUNNING): pyproject.toml constraints.txt | $(BIN)/pip
 $(FOR_DEVELOPING): pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[dev]'
 	touch $@ $(FOR_RUNNING)
+
+# Everything but torch keeps its version from constraints.txt. Remove the folder to get a later release.
+.venvs/torch-%/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	grep -v '^torch==' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/pip install --constraint $(@D)/constraints.txt --upgrade '$(TORCH_$*)' --editable '.[dev]'
+	touch $@
