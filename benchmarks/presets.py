@@ -17,7 +17,7 @@ from gputui.config.resolve import resolve
 from gputui.hardware import references
 from gputui.protocol.notices import Topic
 from gputui.runs.run import Run
-from gputui.trials.runner import Trial
+from gputui.trials.lifecycle import TrialSpec
 from gputui.trials.sweep import Sweep
 
 ROWS = [
@@ -53,7 +53,7 @@ def cell(value: float | None, form: str) -> str:
 
 def measured(name: str, settings: dict[str, str]) -> Run:
     """Runs a preset as a sweep does: in a fresh fork of the warm worker."""
-    sweep = Sweep([Trial(name, resolve(presets.load(name), settings))], repeat=1)
+    sweep = Sweep([TrialSpec(name, resolve(presets.load(name), settings))], repeat=1)
     sweep.poll()
     run = Run(sweep.current.folder)
     while not sweep.done:

@@ -21,9 +21,9 @@ from gputui.analysis.compare.statistics import ratio
 from gputui.config import presets, resolve
 from gputui.protocol.speedups import in_order
 from gputui.protocol.trials import Pace
-from gputui.recorder.launch import Placement
-from gputui.trials.tune.bench import TrialRequest
-from gputui.trials.tune.live_trial import LiveTrial, TrialState
+from gputui.recorder.launch import LaunchOptions
+from gputui.trials.tune.budget import TrialRequest
+from gputui.trials.tune.timed_trial import TimedTrial, TrialState
 
 PAIRS, FEWEST_STEPS = 3, 96
 
@@ -35,7 +35,7 @@ class TrialRun:
         config = resolve.resolve(presets.of_command([sys.executable, script.name]))
         pace = Pace(steps, least_s=0, most_s=600, tail_s=1, times_phases=False)
         request = TrialRequest(frozenset(in_order(speedups)), pace)
-        self._trial = LiveTrial(request, config, Placement(cwd=str(script.parent)), has_company=True)
+        self._trial = TimedTrial(request, config, LaunchOptions(cwd=str(script.parent)), is_concurrent=True)
 
     def wait_until_warm(self) -> None:
         self._wait_for(TrialState.WAITING)

@@ -35,7 +35,7 @@ class RecordedTuner(Tuner):
         self.search.proof = Proof(frozenset(in_order(recording.result.speedups)), iter([]))
         for trial, losses in zip(recording.result.trials, recording.losses, strict=True):
             figures = {"step_ms": trial.step_ms or 0, "failure": trial.failure, "losses": np.array(losses)}
-            self.measurements.append(Measurement(changes=frozenset(in_order(trial.speedups)), **figures))
+            self.finished.append(Measurement(changes=frozenset(in_order(trial.speedups)), **figures))
 
     @property
     def elapsed_s(self) -> float:
@@ -52,10 +52,10 @@ def record(command: list[str]) -> None:
         tuner.poll()
         time.sleep(0.05)
     losses = [
-        [float(f"{loss:.5g}") for loss in one.losses[np.isfinite(one.losses)]] for one in tuner.measurements
+        [float(f"{loss:.5g}") for loss in one.losses[np.isfinite(one.losses)]] for one in tuner.finished
     ]
     FILE.write_bytes(
-        msgspec.json.encode(Recording(command, tuner.bench.budget_s, tuner.result, losses)) + b"\n"
+        msgspec.json.encode(Recording(command, tuner.budget.total_s, tuner.result, losses)) + b"\n"
     )
 
 

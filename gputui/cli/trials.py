@@ -1,17 +1,20 @@
-"""What `sweep` and `fit` share: choosing what to run, and watching the trials."""
+"""What `sweep`, `fit` and `tune` share on the command line: choosing presets, and watching the trials."""
 
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+from gputui.analysis.verdict import Verdict
 from gputui.cli import options
 from gputui.cli.progress import ProgressDisplay
 from gputui.config import presets
 from gputui.config.presets import Preset
 from gputui.errors import UsageError
-from gputui.report.text.lines import join, strong, text
+from gputui.report.text.lines import Line, join, strong, text
 from gputui.report.views import trials as report
-from gputui.trials.runner import Trials
+from gputui.trials.lifecycle import Result, SequentialTrials, TrialSeries
+
+_POLL_S = 0.1
 
 
 def chosen_presets(names: Iterable[str], command: tuple[str, ...], keys: Iterable[str]) -> list[Preset]:
@@ -28,26 +31,43 @@ def chosen_presets(names: Iterable[str], command: tuple[str, ...], keys: Iterabl
     return [presets.load(name) for name in names] or [presets.of_command(command, keys=keys)]
 
 
-def watch(trials: Trials, *, headless: bool, as_json: bool) -> None:
+def follow(
+    series: TrialSeries[Result],
+    describe: Callable[[Result], list[Line]],
+    progress: Callable[[], tuple[Line, str]],
+) -> None:
+    """Polls a series to its end. `progress` gives the progress line and its stage, while a trial runs."""
+    signal.signal(signal.SIGTERM, lambda *_: series.stop())
+    signal.signal(signal.SIGINT, lambda *_: series.kill() if series.stopped else series.stop())
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: series.kill())
+    display, shown = ProgressDisplay(), len(series.finished)
+    while not series.done:
+        series.poll()
+        for result in series.finished[shown:]:
+            for line in describe(result):
+                display.say(line)
+            shown += 1
+        if series.running:
+            display.show(*progress())
+            time.sleep(_POLL_S)
+    display.clear()
+
+
+def watch(trials: SequentialTrials, *, headless: bool, as_json: bool) -> None:
     if options.wants_app(headless, as_json):
         from gputui.cli.app import open_app
         from gputui.tui.screens.trials import TrialsScreen
 
         open_app(screen=lambda: TrialsScreen(trials))
-        if not trials.done:
-            trials.stop()
-    signal.signal(signal.SIGTERM, lambda *_: trials.stop())
-    signal.signal(signal.SIGINT, lambda *_: trials.kill() if trials.stopped else trials.stop())
-    progress, said = ProgressDisplay(), len(trials.finished)
-    warned = None
-    while not trials.done:
-        trials.poll()
-        for verdict in trials.finished[said:]:
-            progress.say(join(report.trial_cells(verdict, trials.goal)))
-            said += 1
-            if not (warned or trials.done) and (warned := report.warning(trials)):
-                progress.say(strong("! ", "warn") + text(warned))
-        if trials.current:
-            progress.show(report.progress(trials), trials.current.meta.id)
-            time.sleep(0.1)
-    progress.clear()
+        trials.stop()
+    warning = None
+
+    def describe(verdict: Verdict) -> list[Line]:
+        nonlocal warning
+        lines = [join(report.trial_cells(verdict, trials.goal))]
+        if not (warning or trials.done) and (warning := report.warning(trials)):
+            lines.append(strong("! ", "warn") + text(warning))
+        return lines
+
+    follow(trials, describe, lambda: (join(report.progress_parts(trials)), f"trial {len(trials.finished)}"))

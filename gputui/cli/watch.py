@@ -15,7 +15,7 @@ from gputui.runs.history import verdict_in
 
 def start_and_watch(
     config: Config,
-    placement: launch.Placement,
+    launch_options: launch.LaunchOptions,
     *,
     headless: bool,
     detach: bool,
@@ -31,11 +31,11 @@ def start_and_watch(
 
         config = replace(config, baseline=baseline_of(baseline, config))
     if repeat > 1:
-        if detach or placement.run_id:
+        if detach or launch_options.run_id:
             raise UsageError("--repeat cannot go with --detach or --run-id.")
-        return _repeat(config, placement, repeat, as_json)
+        return _repeat(config, launch_options, repeat, as_json)
     if detach:
-        folder = launch.start(config, placement)
+        folder = launch.start(config, launch_options)
         if as_json:
             options.print_json(verdict_in(folder))
         else:
@@ -43,11 +43,13 @@ def start_and_watch(
         print(still_going(folder), file=sys.stderr)
         return 0
     if options.wants_app(headless, as_json):
-        return open_app(launch.start(config, placement, stdin="typed"), started=True, device=config.device)
-    return _repeat(config, placement, 1, as_json)
+        return open_app(
+            launch.start(config, launch_options, stdin="typed"), started=True, device=config.device
+        )
+    return _repeat(config, launch_options, 1, as_json)
 
 
-def _repeat(config: Config, placement: launch.Placement, count: int, as_json: bool) -> int:
+def _repeat(config: Config, launch_options: launch.LaunchOptions, count: int, as_json: bool) -> int:
     """Runs it `count` times, headless. The last run is told about the others, and its verdict covers all."""
     earlier: list[Sample] = []
     unpassed: list[str] = []
@@ -56,7 +58,7 @@ def _repeat(config: Config, placement: launch.Placement, count: int, as_json: bo
         baseline, lifeline = None if left else config.baseline, launch.Lifeline()
         told = [] if left else unpassed
         trial = replace(config, earlier=list(earlier), earlier_unpassed=told, baseline=baseline)
-        place = dataclasses.replace(placement, notify_of_end="on_failure") if left else placement
+        place = dataclasses.replace(launch_options, notify_of_end="on_failure") if left else launch_options
         with signals.passed_on(lifeline, is_command=config.traits.has_own_exit_code):
             folder = launch.start(trial, place, lifeline=lifeline, stdin="inherited")
             folders.append(folder)
@@ -64,7 +66,7 @@ def _repeat(config: Config, placement: launch.Placement, count: int, as_json: bo
             from gputui.analysis.compare.settings import usable_sample
             from gputui.cli import headless
 
-            run = headless.follow(folder, placement.node, as_json)
+            run = headless.follow(folder, launch_options.node, as_json)
         if not left or (verdict := run.verdict()).exit_code:
             break
         earlier += filter(None, [usable_sample(verdict)])

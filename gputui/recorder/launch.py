@@ -17,6 +17,7 @@ import msgspec
 from gputui.config import environment
 from gputui.config.run_config import Config
 from gputui.config.secrets import MASK, masked
+from gputui.data.meta import Meta
 from gputui.errors import UsageError
 from gputui.interpreter import python_module
 from gputui.protocol import variables
@@ -28,8 +29,8 @@ from gputui.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)
-class Placement:
-    """Where a run is recorded and where it works."""
+class LaunchOptions:
+    """How a run is started, beyond its Config: its name, its folders and its part in a series."""
 
     name: str | None = None
     run_id: str | None = None
@@ -45,8 +46,13 @@ class Placement:
     store: Path | None = None
     """The folder to record in, if the run is not to be among the user's. Git is then not asked about it."""
 
+    @classmethod
+    def repeating(cls, meta: Meta) -> "LaunchOptions":
+        """The options that start a stored run again, in its folder and with its variables."""
+        return cls(meta.name, cwd=meta.cwd, variables=meta.variables)
 
-HERE = Placement()
+
+DEFAULT_OPTIONS = LaunchOptions()
 _notifiers: "dict[Path, subprocess.Popen[bytes]]" = {}
 
 Stdin = Literal["empty", "inherited", "typed"]
@@ -72,28 +78,32 @@ class Lifeline:
 
 
 def start(
-    config: Config, placement: Placement = HERE, *, lifeline: Lifeline | None = None, stdin: Stdin = "empty"
+    config: Config,
+    options: LaunchOptions = DEFAULT_OPTIONS,
+    *,
+    lifeline: Lifeline | None = None,
+    stdin: Stdin = "empty",
 ) -> RunFolder:
     """Makes a run and starts it. Without a `lifeline` it outlives this process."""
-    _check_folder(placement.cwd)
+    _check_folder(options.cwd)
     if config.command:
-        check_command(config.command, placement.cwd)
+        check_command(config.command, options.cwd)
     else:
         stdin = "empty"
-    inherited = environment.restored(placement.variables)
-    notes_code = config.traits.runs_here and placement.store is None
+    inherited = environment.restored(options.variables)
+    notes_code = config.traits.runs_here and options.store is None
     folder = store.create(
         config,
-        placement.name,
-        placement.run_id,
-        placement.cwd,
-        placement.sweep,
+        options.name,
+        options.run_id,
+        options.cwd,
+        options.sweep,
         environment.to_store(inherited),
         takes_typing=stdin == "typed",
-        code=code_of(config, Path(placement.cwd or os.getcwd())) if notes_code else None,
-        within=placement.store,
+        code=code_of(config, Path(options.cwd or os.getcwd())) if notes_code else None,
+        within=options.store,
     )
-    node = placement.node
+    node = options.node
     if folder.events_path(node).exists() or folder.heartbeat_path(node).exists():
         raise UsageError(f"Node {node} has already joined run {folder.meta.id}. Use another id or node rank.")
     try:
@@ -108,11 +118,11 @@ def start(
             descriptors.append(orders)
             handed[variables.WARM_WORKER] = str(orders)
         inherited.pop(variables.TRIAL, None)
-        if placement.trial:
-            handed[variables.TRIAL] = placement.trial._replace(folder=str(folder.path)).encoded()
+        if options.trial:
+            handed[variables.TRIAL] = options.trial._replace(folder=str(folder.path)).encoded()
             inherited.setdefault("PYTHONHASHSEED", "0")
         if config.notify:
-            descriptors.append(_start_notifier(folder, config.notify, placement))
+            descriptors.append(_start_notifier(folder, config.notify, options))
             handed[variables.NOTIFIER] = str(descriptors[-1])
         with folder.recorder_log.open("ab") as log:
             process = subprocess.Popen(
@@ -122,7 +132,7 @@ def start(
                 stderr=log,
                 pass_fds=descriptors,
                 start_new_session=True,
-                cwd=placement.cwd,
+                cwd=options.cwd,
                 env=inherited | handed,
             )
     except OSError as error:
@@ -144,18 +154,18 @@ def is_notifying(folder: RunFolder) -> bool:
     return folder.path in _notifiers and _notifiers[folder.path].poll() is None
 
 
-def _start_notifier(folder: RunFolder, command: str, placement: Placement) -> int:
+def _start_notifier(folder: RunFolder, command: str, options: LaunchOptions) -> int:
     """Returns the writing end of its pipe, for the recorder."""
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
     with folder.recorder_log.open("ab") as log:
         _notifiers[folder.path] = subprocess.Popen(
-            [*python_module("gputui.recorder.notifier"), str(folder.path), placement.notify_of_end],
+            [*python_module("gputui.recorder.notifier"), str(folder.path), options.notify_of_end],
             stdin=reading,
             stdout=log,
             stderr=log,
             start_new_session=True,
-            cwd=placement.cwd,
+            cwd=options.cwd,
             env=os.environ | {variables.NOTIFY: command},
         )
     os.close(reading)

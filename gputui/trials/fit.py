@@ -12,7 +12,8 @@ from gputui.config.resolve import editable, resolve
 from gputui.events import FORMAT
 from gputui.protocol.trials import TrialOptions
 from gputui.recorder.job import trial_guard
-from gputui.trials.runner import Plan, Trial, Trials
+from gputui.recorder.launch import LaunchOptions
+from gputui.trials.lifecycle import Plan, SequentialTrials, TrialSpec
 
 NO_BOUND = 2**30
 NEEDS_A_BOUND = "On a CPU, give --max N: running out of RAM can take the whole machine down."
@@ -56,9 +57,8 @@ class _OtherFailure(Exception):
     pass
 
 
-class Fit(Trials):
+class Fit(SequentialTrials):
     title = "Fit"
-    grace_s = 0
 
     def __init__(
         self,
@@ -73,13 +73,13 @@ class Fit(Trials):
         """Raises UsageError if a command's trials could change the user's files."""
         self.result = FitResult(key=key)
         self._preset, self._device, self._bounds, self._headroom = preset, device, bounds, headroom
-        self._changes = {key: value for key, value in _UNCHECKED.items() if key in editable(preset)} | dict(
-            changes
-        )
+        unchecked = {name: value for name, value in _UNCHECKED.items() if name in editable(preset)}
+        self._changes = {**unchecked, **changes}
         first = resolve(preset, {"steps": str(TRIAL_STEPS), **changes, key: str(bounds[0])}, device)
-        self._steps, self._orders = first.steps or 1, None
+        self._steps = first.steps or 1
+        self._guard: TrialOptions | None = None
         if not first.traits.has_worker:
-            self._orders = TrialOptions(is_confined=trial_guard.can_confine(may_go_without=may_go_unconfined))
+            self._guard = TrialOptions(is_confined=trial_guard.can_confine(may_go_without=may_go_unconfined))
         super().__init__()
 
     def plan(self) -> Plan:
@@ -109,13 +109,14 @@ class Fit(Trials):
                 return
             value = int(value * share)
 
-    def _try(self, value: int, *, confirming: bool = False) -> Generator[Trial, Verdict, bool]:
+    def _try(self, value: int, *, confirming: bool = False) -> Generator[TrialSpec, Verdict, bool]:
         result, steps = self.result, self._steps * (CONFIRMING_FACTOR if confirming else 1)
         config = resolve(
             self._preset, self._changes | {result.key: str(value), "steps": str(steps)}, self._device
         )
-        verdict = yield Trial(
-            f"{result.key}={value}", config, stop_after=steps if self._orders else None, orders=self._orders
+        stop_after = steps if self._guard else None
+        verdict = yield TrialSpec(
+            f"{result.key}={value}", config, LaunchOptions(trial=self._guard), stop_after
         )
         cause = verdict.cause.kind if verdict.cause else None
         died = cause is not None or verdict.status == "interrupted"

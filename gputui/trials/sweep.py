@@ -1,7 +1,6 @@
 """Variants, run in turns."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -17,17 +16,18 @@ from gputui.config.secrets import masked
 from gputui.config.values import spell
 from gputui.data.meta import Meta
 from gputui.errors import UsageError
-from gputui.recorder.launch import check_repeatable
-from gputui.runs.folder import RunFolder
-from gputui.trials.runner import Plan, Trial, Trials
+from gputui.recorder.launch import LaunchOptions, check_repeatable
+from gputui.runs.folder import DEFAULT_GRACE_S, RunFolder
+from gputui.trials.lifecycle import Plan, SequentialTrials, TrialSpec
 
 MAX_VARIANTS = 64
 
 
-class Sweep(Trials):
+class Sweep(SequentialTrials):
     title = "Sweep"
+    grace_s = DEFAULT_GRACE_S
 
-    def __init__(self, variants: Sequence[Trial], repeat: int, by: Goal | None = None) -> None:
+    def __init__(self, variants: Sequence[TrialSpec], repeat: int, by: Goal | None = None) -> None:
         self.by = by
         self.variants = list(variants)
         self.total = len(variants) * repeat
@@ -47,7 +47,7 @@ class Sweep(Trials):
 
 def variants(
     presets: Sequence[Preset], vary: Mapping[str, Sequence[str]], changes: Mapping[str, str], device: str
-) -> list[Trial]:
+) -> list[TrialSpec]:
     """A trial for every combination. All are validated before the first one starts."""
     combinations = list(product(presets, product(*vary.values())))
     if not 0 < len(combinations) <= MAX_VARIANTS:
@@ -55,24 +55,24 @@ def variants(
     if "nproc" in vary and "profile.kind" not in changes and not any(preset.command for preset in presets):
         # Profile for the share of computation, and do it last, so that the profiler slows no timed step.
         changes = {"profile.kind": "torch", "profile.at_end": "yes", **changes}
-    trials: list[Trial] = []
+    trials: list[TrialSpec] = []
     for preset, values in combinations:
         chosen = dict(zip(vary, values, strict=True))
         config = resolve(preset, {**changes, **chosen}, device)
         words = [config.title] if len(presets) > 1 or not vary else []
         words += [masked(f"{key}={value}") for key, value in chosen.items()]
-        trials.append(Trial(" ".join(words), config))
+        trials.append(TrialSpec(" ".join(words), config))
     return distinct(trials)
 
 
-def distinct(trials: Sequence[Trial]) -> list[Trial]:
+def distinct(trials: Sequence[TrialSpec]) -> list[TrialSpec]:
     """Numbers the variants that are given twice, as one may to see the noise, and drops any baseline."""
-    result: list[Trial] = []
+    result: list[TrialSpec] = []
     for index, trial in enumerate(trials):
         twins = [other.label for other in trials[:index]].count(trial.label)
         config = msgspec.structs.replace(trial.config.without_repeats(), baseline=None)
         label = f"{trial.label} #{twins + 1}" if twins else trial.label
-        result.append(replace(trial, label=label, config=config))
+        result.append(trial._replace(label=label, config=config))
     return result
 
 
@@ -91,28 +91,23 @@ def meta_of(group: Group) -> Meta:
     return RunFolder(Path(group.typical.path)).meta
 
 
-def repeats_of(groups: Sequence[Group]) -> list[Trial]:
+def repeats_of(groups: Sequence[Group]) -> list[TrialSpec]:
     trials = []
     for group in groups:
         meta = meta_of(group)
         check_repeatable(meta.config)
-        trials.append(Trial(group.label, meta.config, meta.cwd, variables=meta.variables))
+        trials.append(TrialSpec(group.label, meta.config, LaunchOptions.repeating(meta)))
     return distinct(trials)
 
 
-def with_and_without(meta: Meta, ran: Config, remedy: Mapping[str, str]) -> list[Trial]:
+def with_and_without(meta: Meta, ran: Config, remedy: Mapping[str, str]) -> list[TrialSpec]:
     """A run's settings, and the same with a remedy. `ran` is the variant that the run took."""
     check_repeatable(meta.config)
     before = msgspec.structs.replace(ran, profile=Profiling())
     after = msgspec.structs.replace(before, params=before.params | dict(remedy))
-    return distinct(
-        [
-            Trial(
-                " ".join(f"{key}={spell(config.params[key])}" for key in remedy),
-                config,
-                meta.cwd,
-                variables=meta.variables,
-            )
-            for config in (before, after)
-        ]
-    )
+
+    def label(config: Config) -> str:
+        return " ".join(f"{key}={spell(config.params[key])}" for key in remedy)
+
+    options = LaunchOptions.repeating(meta)
+    return distinct([TrialSpec(label(config), config, options) for config in (before, after)])

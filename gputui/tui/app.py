@@ -1,7 +1,8 @@
 """The app: its themes, its global keys, and the way from one screen to the next."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -16,10 +17,12 @@ from gputui.errors import UsageError
 from gputui.protocol.requests import ProfileKind
 from gputui.recorder import launch
 from gputui.recorder.warm import WARM_WORKER
+from gputui.report.text.lines import Line
 from gputui.report.text.terminal import is_unicode
 from gputui.runs.folder import DEFAULT_GRACE_S, RunFolder
 from gputui.runs.history import RunList
 from gputui.tui import keys, theme
+from gputui.tui.screens.base import Page
 from gputui.tui.screens.dialogs import KILL, Choice, help_for
 from gputui.tui.screens.home import HomeScreen
 from gputui.units import plural
@@ -27,8 +30,7 @@ from gputui.units import plural
 if TYPE_CHECKING:
     from gputui.analysis.compare.goals import Goal
     from gputui.hardware.jobs import GpuJob
-    from gputui.trials.runner import Trials
-    from gputui.trials.tune.tuner import Tuner
+    from gputui.trials.lifecycle import SequentialTrials
 
 _ASCII = theme.AsciiOnly()
 
@@ -85,20 +87,16 @@ class GpuTui(App[None]):
 
     def run_again(self, meta: Meta, *, always_ask: bool = False, profile: ProfileKind | None = None) -> None:
         """Runs it with the same settings or, after asking, with a profile as well."""
-        try:
-            launch.check_repeatable(meta.config)
-        except UsageError as error:
-            self.complain(error)
-            return
-        placement = launch.Placement(meta.name, cwd=meta.cwd, variables=meta.variables)
         config, question = meta.config.without_repeats(), f"Run {meta.name} again?"
         if profile:
             config = config.with_profile(profile)
             question = f"Run {meta.name} again, with --profile {profile}?"
-        start = partial(self.start_run, config, placement)
-        self._ask_to_start(question, [meta], start, always_ask=always_ask or profile is not None)
+        start = partial(self.start_run, config, launch.LaunchOptions.repeating(meta))
+        with self.showing_errors():
+            launch.check_repeatable(meta.config)
+            self._ask_to_start(question, [meta], start, always_ask=always_ask or profile is not None)
 
-    def run_trials(self, trials: "Trials", repeated: Sequence[Meta]) -> None:
+    def run_trials(self, trials: "SequentialTrials", repeated: Sequence[Meta]) -> None:
         """Starts trials that repeat stored runs."""
         from gputui.tui.screens.trials import TrialsScreen
 
@@ -113,24 +111,19 @@ class GpuTui(App[None]):
         from gputui.trials.tune.tuner import Tuner
         from gputui.tui.screens.tune import TuneScreen
 
-        try:
-            launch.check_repeatable(meta.config)
-            trial_guard.can_confine(may_go_without=False)
-        except UsageError as error:
-            self.complain(error)
-            return
+        def start(answer: str) -> None:
+            tuner = Tuner(meta.config, launch.LaunchOptions.repeating(meta), lowers_precision=answer == "l")
+            self.push_screen(TuneScreen(tuner))
+
         question = (
             f"Tune {meta.name}? That starts it many times, for {DEFAULT_BUDGET_MINUTES} minutes at most. "
             "What the trials write is thrown away."
         )
-
-        def answered(answer: str | None) -> None:
-            if answer:
-                place = launch.Placement(meta.name, cwd=meta.cwd, variables=meta.variables)
-                self.push_screen(TuneScreen(Tuner(meta.config, place, lowers_precision=answer == "l")))
-
         answers = {"y": "tune it", "l": "also try tf32 and bf16, which lower the precision"}
-        self.push_screen(Choice(question, answers, partial(again.commands, [meta])), answered)
+        with self.showing_errors():
+            launch.check_repeatable(meta.config)
+            trial_guard.can_confine(may_go_without=False)
+            self.ask(question, answers, start, partial(again.commands, [meta]))
 
     def _ask_to_start(
         self, question: str, metas: Sequence[Meta], start: Callable[[], object], *, always_ask: bool = False
@@ -139,16 +132,11 @@ class GpuTui(App[None]):
         from gputui.report.views import again
 
         commands = [meta for meta in metas if meta.config.command]
-        if not (commands or always_ask):
+        if commands or always_ask:
+            details = partial(again.commands, commands) if commands else None
+            self.ask(question, {"y": "start, with the same settings"}, lambda _: start(), details)
+        else:
             start()
-            return
-
-        def answered(answer: str | None) -> None:
-            if answer:
-                start()
-
-        details = partial(again.commands, commands) if commands else None
-        self.push_screen(Choice(question, {"y": "start, with the same settings"}, details), answered)
 
     def compare(self, folders: list[RunFolder], *, singly: bool = False, by: "Goal | None" = None) -> None:
         """Opens the Compare screen.
@@ -159,28 +147,22 @@ class GpuTui(App[None]):
         from gputui.runs.references import grouped
         from gputui.tui.screens.compare import CompareScreen
 
-        try:
+        with self.showing_errors():
             groups = grouped(folders, singly=singly)
             if len(groups) < 2 and not singly:
                 groups = grouped(folders, singly=True)
-        except UsageError as error:
-            self.complain(error)
-            return
-        if 2 <= len(groups) <= MAX_CURVES:
-            self.push_screen(CompareScreen(groups, by))
-        else:
-            self.notify(f"Mark from 2 to {MAX_CURVES} runs with Space.")
+            if 2 <= len(groups) <= MAX_CURVES:
+                self.push_screen(CompareScreen(groups, by))
+            else:
+                self.notify(f"Mark from 2 to {MAX_CURVES} runs with Space.")
 
-    def start_run(self, config: Config, placement: launch.Placement = launch.HERE) -> None:
-        try:
-            folder = launch.start(config, placement, stdin="typed")
-        except UsageError as error:
-            self.complain(error)
-            return
-        self.watched.append(folder)
-        while len(self.screen_stack) > 1:
-            self.pop_screen()
-        self.open_run(folder)
+    def start_run(self, config: Config, options: launch.LaunchOptions = launch.DEFAULT_OPTIONS) -> None:
+        with self.showing_errors():
+            folder = launch.start(config, options, stdin="typed")
+            self.watched.append(folder)
+            while len(self.screen_stack) > 1:
+                self.pop_screen()
+            self.open_run(folder)
 
     def attach(self, job: "GpuJob") -> None:
         """Starts to watch one of the processes that the home screen lists."""
@@ -188,16 +170,13 @@ class GpuTui(App[None]):
         from gputui.recorder.attached.target import describe
         from gputui.report.views.jobs import why_not_watchable
 
-        try:
+        with self.showing_errors():
             if job.owner is None:
                 raise UsageError(why_not_watchable(job))
             process = describe(job.owner.pid)
             if not process.is_same(job.owner.pid, job.owner.started):
                 raise UsageError(f"Process {process.pid} has ended, and another has its id now.")
-        except UsageError as error:
-            self.complain(error)
-            return
-        self.start_run(for_process(process))
+            self.start_run(for_process(process))
 
     def open_run(self, folder: RunFolder) -> None:
         # Imported late, so that the home screen does not wait for numpy and plotext.
@@ -205,77 +184,70 @@ class GpuTui(App[None]):
         from gputui.tui.screens.live import LiveScreen
 
         self._latest.release()
-        try:
+        with self.showing_errors():
             run = Run(folder)
-        except UsageError as error:
-            self.complain(error)
-            return
-        if run.live and all(folder.path != other.path for other in self.watched):
-            self.watched.append(folder)
-        self.push_screen(LiveScreen(run))
+            if run.live and all(folder.path != other.path for other in self.watched):
+                self.watched.append(folder)
+            self.push_screen(LiveScreen(run))
+
+    def ask(
+        self,
+        question: str,
+        answers: dict[str, str],
+        on_answer: Callable[[str], object],
+        details: Callable[[int], list[Line]] | None = None,
+    ) -> None:
+        """`answers` says what each key does. `on_answer` gets the key, unless the user cancels."""
+
+        def answered(key: str | None) -> None:
+            if key:
+                on_answer(key)
+
+        self.push_screen(Choice(question, answers, details), answered)
 
     def complain(self, error: object) -> None:
         self.notify(str(error), severity="error", markup=False, timeout=10)
 
+    @contextmanager
+    def showing_errors(self) -> Iterator[None]:
+        """Shows a UsageError as a notification, and goes on after the block."""
+        try:
+            yield
+        except UsageError as error:
+            self.complain(error)
+
     async def action_quit(self) -> None:
-        live = [folder for folder in self.watched if folder.is_live()]
-        trials = next(
-            (t for s in self.screen_stack if (t := getattr(s, "trials", None)) and not t.done), None
-        )
         if isinstance(self.screen, Choice):
             return
-        tuners = (getattr(screen, "tuner", None) for screen in self.screen_stack)
-        if tuner := next((one for one in tuners if one and not one.done), None):
-            self.ask_to_stop_tuning(tuner, "It is still tuning.", "s")
-        elif trials:
-            self.ask_to_stop_trials(trials, "Trials are still going.", "s")
-        elif not live:
-            self.exit()
-        else:
+        if any(isinstance(screen, Page) and screen.intercept_quit() for screen in self.screen_stack):
+            return
+        if live := [folder for folder in self.watched if folder.is_live()]:
             what = f"{live[0].meta.name} is" if len(live) == 1 else f"{plural(len(live), 'run')} are"
             answers = {"d": "detach: quit, and let it go on", "s": "stop it, and quit"}
             if all(folder.meta.config.traits.is_attached for folder in live):
                 answers = {"d": "quit, and go on recording", "s": "stop watching, and quit; the job goes on"}
-            self.push_screen(Choice(f"{what} still going.", answers), partial(self._leave, live))
-
-    def _leave(self, live: list[RunFolder], answer: str | None) -> None:
-        if answer == "d":
+            self.ask(f"{what} still going.", answers, partial(self._answer_to_quit, live))
+        else:
             self.exit()
-        elif answer == "s" and all(self.stop_run(folder) for folder in live):
-            self.set_interval(0.1, lambda: None if any(folder.is_live() for folder in live) else self.exit())
-            if all(folder.meta.config.traits.is_attached for folder in live):
-                return
-            question = f"Stopping. A command gets {DEFAULT_GRACE_S:g} s to save and leave."
-            answers = {"k": KILL, "d": "quit now, and let it finish"}
-            self.push_screen(Choice(question, answers), partial(self._hurry, live))
 
-    def _hurry(self, live: list[RunFolder], answer: str | None) -> None:
+    def _answer_to_quit(self, live: list[RunFolder], answer: str) -> None:
         if answer == "d":
             self.exit()
         elif answer == "k":
             for folder in live:
                 self.stop_run(folder, grace_s=0)
-
-    def ask_to_stop_trials(self, trials: "Trials", question: str, key: str) -> None:
-        def answered(answer: str | None) -> None:
-            if answer == "k":
-                trials.kill()
-            elif answer:
-                trials.stop()
-
-        self.push_screen(Choice(question, {key: "stop, and keep the finished ones", "k": KILL}), answered)
-
-    def ask_to_stop_tuning(self, tuner: "Tuner", question: str, key: str) -> None:
-        choice = Choice(question, {key: "stop, and show the best so far"})
-        self.push_screen(choice, lambda answer: tuner.stop() if answer else None)
+        elif all(self.stop_run(folder) for folder in live):
+            self.set_interval(0.1, lambda: None if any(folder.is_live() for folder in live) else self.exit())
+            if not all(folder.meta.config.traits.is_attached for folder in live):
+                question = f"Stopping. A command gets {DEFAULT_GRACE_S:g} s to save and leave."
+                answers = {"k": KILL, "d": "quit now, and let it finish"}
+                self.ask(question, answers, partial(self._answer_to_quit, live))
 
     def stop_run(self, folder: RunFolder, grace_s: float = DEFAULT_GRACE_S) -> bool:
-        try:
+        with self.showing_errors():
             folder.request_stop(grace_s)
-        except UsageError as error:
-            self.complain(error)
-            return False
-        return True
+            return True
+        return False
 
     def action_command_palette(self) -> None:
         from gputui.tui.screens.palette import Palette

@@ -38,7 +38,7 @@ def project(folder):
 def as_a_trial(folder, command):
     """The run of a command as a trial. The folder must be as it was."""
     before, config = contents(folder), resolve.resolve(presets.of_command(command))
-    run = launch.start(config, launch.Placement(cwd=str(folder), trial=TrialOptions()))
+    run = launch.start(config, launch.LaunchOptions(cwd=str(folder), trial=TrialOptions()))
     wait_for(lambda: not run.is_live())
     assert contents(folder) == before
     return run

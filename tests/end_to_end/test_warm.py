@@ -33,7 +33,7 @@ def build(params, device):
 def start(steps=120, **placement):
     changes = {key: str(value) for key, value in SMALL.items()} | {"checks.max_loss_ratio": "0.8"}
     config = resolve(presets.load("tiny-gpt"), changes | {"steps": str(steps)}, "cpu")
-    return launch.start(config, launch.Placement(**placement))
+    return launch.start(config, launch.LaunchOptions(**placement))
 
 
 def ended(folder):
@@ -69,7 +69,7 @@ def test_an_own_workload_is_read_anew_in_its_own_folder_with_its_own_random_numb
     for word in ("first", "the second"):
         Path("mine.py").write_text(OWN.format(word=word))
         config = resolve(presets.load("mine.yaml"), {}, "cpu")
-        folder = launch.start(config, launch.Placement(cwd=str(tmp_path / "elsewhere")))
+        folder = launch.start(config, launch.LaunchOptions(cwd=str(tmp_path / "elsewhere")))
         assert ended(folder).metrics.warm_start
         printed.append(folder.output_path().read_text())
         assert f"in {tmp_path}/elsewhere False {word}" in printed[-1]

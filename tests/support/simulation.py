@@ -7,11 +7,11 @@ import numpy as np
 
 from gputui.analysis.tuning.measurement import Measurement
 from gputui.protocol.speedups import ENGINES, SpeedUp
-from gputui.trials.tune.bench import Bench
-from gputui.trials.tune.heats import Heats
-from gputui.trials.tune.live_trial import TrialState
+from gputui.trials.tune.budget import Budget
 from gputui.trials.tune.result import result_of
+from gputui.trials.tune.scheduler import TrialScheduler
 from gputui.trials.tune.search import SpeedSearch
+from gputui.trials.tune.timed_trial import TrialState
 
 
 def smooth_losses(random, steps, changes):
@@ -64,8 +64,8 @@ class Machine:
         self.script, self.random = script, np.random.default_rng(seed)
         self.now_s, self.cached = 0, set()
 
-    def start(self, request, has_company):
-        return Trial(self, request, has_company)
+    def start(self, request, is_concurrent):
+        return Trial(self, request, is_concurrent)
 
     def measure(self, request, start_s):
         script, (changes, pace) = self.script, request
@@ -84,12 +84,12 @@ class Machine:
 
 
 class Trial:
-    """It stands in for a LiveTrial."""
+    """It stands in for a TimedTrial."""
 
     quiet_s = longest_quiet_s = 0
 
-    def __init__(self, machine, request, has_company):
-        self.machine, self.request, self.has_company = machine, request, has_company
+    def __init__(self, machine, request, is_concurrent):
+        self.machine, self.request, self.is_concurrent = machine, request, is_concurrent
         self.measurement, self.launched_s = None, machine.now_s
         self.kernels = request.changes - {"workers", "fused_optimizer", "cudnn_benchmark"}
         start_s = machine.script.start_s
@@ -125,8 +125,8 @@ class Trial:
 def tune(script, seed, budget_s=3600, stop_after_s=math.inf):
     """The result, and the seconds that it took."""
     machine = Machine(script, seed)
-    bench = Bench(budget_s, lambda: budget_s - machine.now_s, script.width)
-    search, heats = SpeedSearch(frozenset(SpeedUp), bench), Heats(bench, machine.start)
+    budget = Budget(budget_s, lambda: budget_s - machine.now_s, script.width)
+    search, scheduler = SpeedSearch(frozenset(SpeedUp), budget), TrialScheduler(budget, machine.start)
     plan, measurements = search.plan(), None
     stopped = False
     while not stopped:
@@ -134,9 +134,9 @@ def tune(script, seed, budget_s=3600, stop_after_s=math.inf):
             script.log.append(plan.send(measurements))
         except StopIteration:
             break
-        heats.begin(script.log[-1])
-        while (measurements := heats.poll(stopping=stopped)) is None:
-            machine.now_s = min(machine.now_s + 1, *(trial.until_s for trial in heats.running))
+        scheduler.begin(script.log[-1])
+        while (measurements := scheduler.poll(stopping=stopped)) is None:
+            machine.now_s = min(machine.now_s + 1, *(trial.until_s for trial in scheduler.running))
             stopped = machine.now_s >= stop_after_s
     if stopped:
         search.stop(measurements)

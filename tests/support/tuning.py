@@ -45,14 +45,14 @@ def trial_of(speedups, *arguments, file=SCRIPTS / "tunable.py", steps=12):
     from gputui.config import presets, resolve
     from gputui.protocol.speedups import in_order
     from gputui.protocol.trials import Pace
-    from gputui.recorder.launch import HERE
-    from gputui.trials.tune.bench import TrialRequest
-    from gputui.trials.tune.live_trial import LiveTrial, TrialState
+    from gputui.recorder.launch import DEFAULT_OPTIONS
+    from gputui.trials.tune.budget import TrialRequest
+    from gputui.trials.tune.timed_trial import TimedTrial, TrialState
     from support.processes import wait_for
 
     config = resolve.resolve(presets.of_command([sys.executable, str(file), *arguments]))
     request = TrialRequest(frozenset(in_order(speedups.split(","))), Pace(steps=steps, least_s=0, most_s=600))
-    trial = LiveTrial(request, config, HERE, has_company=False)
+    trial = TimedTrial(request, config, DEFAULT_OPTIONS, is_concurrent=False)
 
     def is_over():
         trial.poll()

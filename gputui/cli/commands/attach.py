@@ -45,9 +45,9 @@ def attach(
     from gputui.config.resolve import for_process
     from gputui.logs.content import check_readable
     from gputui.recorder.attached.target import describe
-    from gputui.recorder.launch import Placement
+    from gputui.recorder.launch import LaunchOptions
 
     if log:
         check_readable(log)
     config = replace(for_process(describe(pid), log, pattern, options.changes(assignments)), notify=notify)
-    return start_and_watch(config, Placement(name), headless=headless, detach=detach, as_json=as_json)
+    return start_and_watch(config, LaunchOptions(name), headless=headless, detach=detach, as_json=as_json)

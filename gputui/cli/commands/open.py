@@ -42,7 +42,7 @@ def open_file(
     from gputui.cli import importing, watch
     from gputui.config.resolve import for_file
     from gputui.logs import search
-    from gputui.recorder.launch import Placement
+    from gputui.recorder.launch import LaunchOptions
 
     config = for_file(file, pattern, options.changes(assignments))
     if not follow:
@@ -54,4 +54,6 @@ def open_file(
     if only is not None or loss is not None:
         raise UsageError("--run and --loss cannot go with --follow. There, --pattern chooses the loss.")
     config = replace(config, notify=notify)
-    return watch.start_and_watch(config, Placement(name), headless=headless, detach=False, as_json=as_json)
+    return watch.start_and_watch(
+        config, LaunchOptions(name), headless=headless, detach=False, as_json=as_json
+    )

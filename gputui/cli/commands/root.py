@@ -76,17 +76,17 @@ def gputui(
 
     from gputui.cli.watch import start_and_watch
     from gputui.config import cluster, presets, resolve
-    from gputui.recorder.launch import Placement
+    from gputui.recorder.launch import LaunchOptions
 
     changes = options.changes(assignments, steps=steps, nproc=nproc, profile=profile)
     config = resolve.resolve(presets.load(preset), changes, device)
     passed = {key.replace("_", "-"): value for key, value in rendezvous.items() if value is not None}
     config = cluster.on_nodes(replace(config, notify=notify), nnodes, node_rank, run_id, passed)
-    placement = Placement(name, run_id, node_rank)
+    launch_options = LaunchOptions(name, run_id, node_rank)
     context.exit(
         start_and_watch(
             config,
-            placement,
+            launch_options,
             baseline=baseline,
             repeat=repeat,
             headless=headless,

@@ -46,7 +46,7 @@ def run(
     from gputui.cli.watch import start_and_watch
     from gputui.config import cluster, presets, resolve
     from gputui.config.speedups import parse
-    from gputui.recorder.launch import Placement
+    from gputui.recorder.launch import LaunchOptions
 
     config = resolve.resolve(
         presets.of_command(command, pattern), options.changes(assignments, steps=steps, profile=profile)
@@ -55,7 +55,7 @@ def run(
         config = replace(config, speedups=[str(one) for one in parse(speedups, "--speedups")])
     return start_and_watch(
         cluster.on_nodes(replace(config, notify=notify), nnodes, node_rank, run_id, {}),
-        Placement(name, run_id, node_rank),
+        LaunchOptions(name, run_id, node_rank),
         baseline=baseline,
         repeat=repeat,
         headless=headless,

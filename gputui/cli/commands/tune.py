@@ -1,10 +1,7 @@
 """`gputui tune`."""
 
 import math
-import signal
 import sys
-import time
-from typing import TYPE_CHECKING
 
 import click
 
@@ -12,11 +9,6 @@ from gputui.cli import completers, options
 from gputui.cli.help import GroupedCommand
 from gputui.errors import UsageError
 from gputui.protocol.speedups import DEFAULT_BUDGET_MINUTES
-
-if TYPE_CHECKING:
-    from gputui.trials.tune.tuner import Tuner
-
-_POLL_S = 0.05
 
 
 @click.command(cls=GroupedCommand, context_settings={"allow_interspersed_args": False})
@@ -43,7 +35,11 @@ def tune(
     as_json: bool,
 ) -> int:
     """Find what makes a training command faster, with no change to it, and prove it."""
+    from gputui.cli import trials
+    from gputui.cli.outlet import LossyTerminal
     from gputui.config import presets, resolve, speedups
+    from gputui.report.text.terminal import Terminal
+    from gputui.report.views import tuning, verdict
     from gputui.trials.tune.tuner import Tuner
 
     if not 0 < budget < math.inf:
@@ -62,37 +58,11 @@ def tune(
         tuner.poll()  # A command that cannot start is an error here, and not in the app.
         open_app(screen=lambda: TuneScreen(tuner))
         tuner.stop()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda *_: tuner.stop())
-    _follow(tuner)
-    _print(tuner, as_json=as_json)
-    if tuner.stopped:
-        return 130
-    return 3 if tuner.search.failure else 0
-
-
-def _follow(tuner: "Tuner") -> None:
-    from gputui.cli.progress import ProgressDisplay
-    from gputui.report.views import tuning
-
-    progress, said = ProgressDisplay(), len(tuner.measurements)
-    while not tuner.done:
-        tuner.poll()
-        for trial in tuner.measurements[said:]:
-            progress.say(tuning.trial_line(trial, tuner.measurements))
-            said += 1
-        if not tuner.done and tuner.heats.round:
-            progress.show(tuning.progress(tuner), tuner.heats.round.purpose)
-            time.sleep(_POLL_S)
-    progress.clear()
-
-
-def _print(tuner: "Tuner", *, as_json: bool) -> None:
-    from gputui.cli.outlet import LossyTerminal
-    from gputui.report.text.terminal import Terminal
-    from gputui.report.views import tuning, verdict
-
+    trials.follow(
+        tuner,
+        lambda trial: [tuning.trial_line(trial, tuner.finished)],
+        lambda: (tuning.progress(tuner), tuner.purpose),
+    )
     if tuner.search.failure and tuner.failed_baseline:
         errors = LossyTerminal(sys.stderr)
         errors.print(verdict.stack(tuner.failed_baseline, errors.width))
@@ -101,3 +71,6 @@ def _print(tuner: "Tuner", *, as_json: bool) -> None:
     else:
         terminal = Terminal(sys.stdout)
         terminal.print(tuning.whole(tuner.result, terminal.width))
+    if tuner.stopped:
+        return 130
+    return 3 if tuner.search.failure else 0

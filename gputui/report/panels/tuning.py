@@ -10,7 +10,7 @@ from gputui.report.charts.chart import Chart
 from gputui.report.panels.panel import Panel, View, series_ink
 from gputui.report.text.lines import SERIES_INKS, Span, muted
 from gputui.report.views.tuning import label
-from gputui.trials.tune.live_trial import TrialState
+from gputui.trials.tune.timed_trial import TrialState
 from gputui.trials.tune.tuner import Tuner
 
 
@@ -23,11 +23,9 @@ class DrawnLosses(NamedTuple):
 def losses(tuner: Tuner, view: View) -> DrawnLosses:
     """The latest trial of each set. Once a proof is under way, only its runs and those that did harm."""
     latest: dict[Changes, Floats] = {BASELINE: np.empty(0)}
-    latest |= {one.changes: one.losses for one in tuner.measurements if len(one.losses)}
+    latest |= {one.changes: one.losses for one in tuner.finished if len(one.losses)}
     timed = {
-        one.request.changes: losses_of(one.run)
-        for one in tuner.heats.running
-        if one.state is TrialState.TIMED
+        one.request.changes: losses_of(one.run) for one in tuner.running if one.state is TrialState.TIMED
     }
     shown = list(latest | timed)
     if proof := tuner.search.proof:
@@ -38,7 +36,7 @@ def losses(tuner: Tuner, view: View) -> DrawnLosses:
     shown = [BASELINE, *shown[1:][1 - len(SERIES_INKS) :]]
     # A faster set makes more steps, which have nothing to be compared with.
     end = max(
-        [2, *(len(one.losses) for one in tuner.measurements if not one.changes), len(timed.get(BASELINE, ()))]
+        [2, *(len(one.losses) for one in tuner.finished if not one.changes), len(timed.get(BASELINE, ()))]
     )
     curves, keys, caption = [], {}, []
     for index, changes in enumerate(shown):

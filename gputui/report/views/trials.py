@@ -9,15 +9,11 @@ from gputui.report.text import marks
 from gputui.report.text.lines import Line, hanging, join, meter, muted, strong, table, text
 from gputui.report.views import status
 from gputui.trials.fit import FitResult
-from gputui.trials.runner import Trials
+from gputui.trials.lifecycle import SequentialTrials
 from gputui.units import milliseconds, plural, quantity
 
 
-def progress(trials: Trials) -> Line:
-    return join(progress_parts(trials))
-
-
-def progress_parts(trials: Trials) -> list[Line]:
+def progress_parts(trials: SequentialTrials) -> list[Line]:
     done, total = len(trials.finished), trials.total
     bar = meter(done / total, 10) if total else []
     if not trials.current:
@@ -26,7 +22,7 @@ def progress_parts(trials: Trials) -> list[Line]:
     return [bar, text(where), *status.progress_parts(trials.current)]
 
 
-def warning(trials: Trials) -> str | None:
+def warning(trials: SequentialTrials) -> str | None:
     problem = trials.goal_problem
     return problem and f"{problem} The sweep goes on, and can be ranked afterwards."
 
@@ -50,12 +46,12 @@ def trial_cells(verdict: Verdict, by: Goal | None = None) -> list[Line]:
     return [text(verdict.name), ran, join(text(figure) for figure in figures if figure)]
 
 
-def finished(trials: Trials, cells: int) -> list[Line]:
+def finished(trials: SequentialTrials, cells: int) -> list[Line]:
     goal = trials.goal
     return table([trial_cells(verdict, goal) for verdict in trials.finished], cells, wrap_last=False)
 
 
-def sweep_sentence(trials: Trials, comparison: Comparison) -> str:
+def sweep_sentence(trials: SequentialTrials, comparison: Comparison) -> str:
     """How a sweep went, for someone who was not there."""
     died = sum(verdict.cause is not None for verdict in trials.finished)
     words = f"Sweep {trials.id} {'was stopped' if trials.stopped else 'has ended'}"

@@ -20,8 +20,8 @@ from gputui.report.text.lines import (
     text,
     wrap,
 )
-from gputui.trials.tune.live_trial import TrialState
 from gputui.trials.tune.result import TriedOutcome, TuneResult
+from gputui.trials.tune.timed_trial import TrialState
 from gputui.trials.tune.tuner import Tuner
 from gputui.units import clock, milliseconds, number, plural, quantity
 
@@ -58,24 +58,13 @@ def _ratio(ratio: float, like: float) -> str:
 
 
 def progress(tuner: Tuner) -> Line:
-    spent = f"{clock(tuner.elapsed_s)} of {clock(tuner.bench.budget_s)}"
+    spent = muted(f"{clock(tuner.elapsed_s)} of {clock(tuner.budget.total_s)}")
+    count = plural(len(tuner.finished), "trial")
     if tuner.done:
-        return join(
-            [
-                text("stopped" if tuner.stopped else "done"),
-                muted(plural(len(tuner.measurements), "trial")),
-                muted(spent),
-            ]
-        )
-    purpose = tuner.heats.round.purpose if tuner.heats.round else "starting"
-    return join(
-        [
-            meter(tuner.elapsed_s / tuner.bench.budget_s, 10),
-            muted(spent),
-            text("stopping" if tuner.stopped else purpose),
-            muted(f"{plural(len(tuner.measurements), 'trial')} done") if tuner.measurements else [],
-        ]
-    )
+        return join([text("stopped" if tuner.stopped else "done"), muted(count), spent])
+    bar = meter(tuner.elapsed_s / tuner.budget.total_s, 10)
+    stage = text("stopping" if tuner.stopped else tuner.purpose)
+    return join([bar, spent, stage, muted(f"{count} done") if tuner.finished else []])
 
 
 def trial_line(trial: Measurement, earlier: Sequence[Measurement]) -> Line:
@@ -89,19 +78,17 @@ def trial_line(trial: Measurement, earlier: Sequence[Measurement]) -> Line:
 
 def sets_of(tuner: Tuner) -> list[Changes]:
     """Each set that has been started, in that order."""
-    started = [one.changes for one in tuner.measurements] + [
-        one.request.changes for one in tuner.heats.running
-    ]
+    started = [one.changes for one in tuner.finished] + [one.request.changes for one in tuner.running]
     return list(dict.fromkeys([BASELINE, *started]))
 
 
 def sets_table(tuner: Tuner, keys: dict[Changes, Span], cells: int) -> list[Line]:
     """A row for each set. `keys` has the mark of its curve."""
-    baseline_ms = _mean_ms([one for one in tuner.measurements if not one.changes])
+    baseline_ms = _mean_ms([one for one in tuner.finished if not one.changes])
     best = frozenset(tuner.result.speedups) if tuner.done else tuner.search.best
     rows = [[[], muted("step"), muted("gain"), muted("runs"), [], muted("speed-ups")]]
     for changes in sets_of(tuner):
-        trials = [one for one in tuner.measurements if one.changes == changes]
+        trials = [one for one in tuner.finished if one.changes == changes]
         step_ms, ink = _mean_ms(trials), "good" if changes and changes == best else "text"
         gain = times(baseline_ms / step_ms) if baseline_ms and step_ms and changes else ""
         name = text(label(changes).replace(",", " "), ink)
@@ -125,7 +112,7 @@ def _harm(tuner: Tuner, changes: Changes, trials: list[Measurement]) -> Line:
 
 
 def _state(tuner: Tuner, changes: Changes) -> Line:
-    states = {one.state for one in tuner.heats.running if one.request.changes == changes}
+    states = {one.state for one in tuner.running if one.request.changes == changes}
     return next((line for state, line in _STATES.items() if state in states), [])
 
 

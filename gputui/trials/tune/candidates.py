@@ -13,11 +13,11 @@ _PRECISION = _BF16 | {SpeedUp.CHANNELS_LAST}
 _WAITS_FOR_DATA = 0.1
 _ONLY_WAITS_FOR_DATA = 0.9
 _SLOWER = 0.93
-_ROOM_FOR_ALL = 4
+_CONCURRENCY_FOR_ALL = 4
 """With so many trials side by side, it is quicker to compile at once than to wait for the simple ones."""
 
 
-def next_sets(evidence: Evidence, usable: Changes, width: int) -> list[Changes]:
+def next_sets(evidence: Evidence, usable: Changes, concurrency: int) -> list[Changes]:
     """The sets of changes to try next, if any are left. It notes in the evidence which are to blame."""
     if suspects := find_culprits(evidence):
         return suspects
@@ -32,7 +32,7 @@ def next_sets(evidence: Evidence, usable: Changes, width: int) -> list[Changes]:
     bf16_is_slower = _is_slower(evidence, simple, switches)
     if bf16_is_slower:
         sets.append(simple - _BF16)
-    if (untried := _untried(evidence, sets)) and width < _ROOM_FOR_ALL:
+    if (untried := _untried(evidence, sets)) and concurrency < _CONCURRENCY_FOR_ALL:
         return untried
     if not only_waits_for_data(evidence):
         sets += _compiled(evidence, usable, bf16_is_slower)

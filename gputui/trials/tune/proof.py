@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from gputui.analysis.compare import statistics
 from gputui.analysis.tuning.measurement import BASELINE, Changes, Measurement
 from gputui.protocol.trials import Pace
-from gputui.trials.tune.bench import Asking, Bench, Round, TrialRequest
+from gputui.trials.tune.budget import Budget, Round, Rounds, TrialRequest
 from gputui.trials.tune.evidence import SMALLEST_GAIN, Evidence, Fault, fault_of, faults_of_each
 
 USUAL_STEPS = 300
@@ -23,11 +23,11 @@ _LEAST_TAIL_S = 1.0
 _LAST_MOMENTS_S = 2.0
 
 
-def cost_s(evidence: Evidence, bench: Bench, changes: Changes, pace: Pace, pairs: int) -> float:
+def cost_s(evidence: Evidence, budget: Budget, changes: Changes, pace: Pace, pairs: int) -> float:
     """About how long a proof at this pace takes."""
     sides = [BASELINE, changes if changes in evidence.sound else BASELINE]
     timed_s = [pace.steps * evidence.step_ms(side) / 1000 + pace.least_s for side in sides]
-    return bench.cost_s([one for side in sides for one in evidence.trials[side]], timed_s * pairs)
+    return budget.cost_s([one for side in sides for one in evidence.trials[side]], timed_s * pairs)
 
 
 class Proof:
@@ -54,17 +54,17 @@ class Proof:
         ratio = self.ratio if self.is_over else None
         return ratio is not None and ratio.outcome == "faster" and ratio.value >= SMALLEST_GAIN
 
-    def run(self, evidence: Evidence, bench: Bench, search_pace: Pace) -> Asking[None]:
+    def run(self, evidence: Evidence, budget: Budget, search_pace: Pace) -> Rounds[None]:
         """The number of pairs is set beforehand, and doubled at most once. More looks would let luck in."""
-        pairs, pace = self._plan(evidence, bench, search_pace)
-        yield from self._run_pairs(evidence, bench, pace, pairs)
+        pairs, pace = self._plan(evidence, budget, search_pace)
+        yield from self._run_pairs(evidence, budget, pace, pairs)
         ratio = self.ratio
         if ratio and ratio.outcome == "unclear" and ratio.value > _WORTH_MORE_PAIRS:
-            yield from self._run_pairs(evidence, bench, pace, pairs)
+            yield from self._run_pairs(evidence, budget, pace, pairs)
         if self.trials and not self.fault:
             self.fault = self._judge(evidence, self.baselines)
             if self.fault and self.fault.may_be_chance:
-                yield from self._rule_out_chance(evidence, bench, pace)
+                yield from self._rule_out_chance(evidence, budget, pace)
         self.is_over = True
 
     def _judge(self, evidence: Evidence, baselines: list[Measurement]) -> Fault | None:
@@ -72,7 +72,7 @@ class Proof:
         fault = fault_of(baselines, self.trials, screening=False)
         return fault or next(iter(evidence.faults_of_runs(self.changes, baselines)), None)
 
-    def _rule_out_chance(self, evidence: Evidence, bench: Bench, pace: Pace) -> Asking[None]:
+    def _rule_out_chance(self, evidence: Evidence, budget: Budget, pace: Pace) -> Rounds[None]:
         """Runs more baselines. If a script's loss jumps now and then, a few runs may all have missed that."""
         if len(self._faults(evidence)) == len(self.trials):  # It is far off in every run.
             return
@@ -86,7 +86,7 @@ class Proof:
             if self.fault is None:
                 return
             # If the fault is real, the other changes need a proof of their own.
-            if bench.left_s() < 2 * cost_s(evidence, bench, self.changes, pace, USUAL_PAIRS):
+            if budget.left_s() < 2 * cost_s(evidence, budget, self.changes, pace, USUAL_PAIRS):
                 break
         # Against fewer baselines, one stray is too often chance to be called harm.
         has_made_all = len(baselines) - len(self.baselines) == _EXTRA_BASELINES * _MOST_EXTRA_ROUNDS
@@ -98,10 +98,10 @@ class Proof:
         rests = itertools.combinations(self.trials, max(len(self.trials) - 1, 1))
         return any(fault_of(baselines, list(rest), screening=False) is None for rest in rests)
 
-    def _run_pairs(self, evidence: Evidence, bench: Bench, pace: Pace, pairs: int) -> Asking[None]:
+    def _run_pairs(self, evidence: Evidence, budget: Budget, pace: Pace, pairs: int) -> Rounds[None]:
         timed_s = (evidence.step_ms(BASELINE) + evidence.step_ms(self.changes)) / 2000 * pace.steps
         while pairs and not (self.fault or self.baseline_failure):
-            count = min(max(bench.width // 2, 1), pairs)
+            count = min(max(budget.concurrency // 2, 1), pairs)
             requests = []
             for number in range(len(self.trials), len(self.trials) + count):
                 drawn = pace._replace(draw=next(self._draws))
@@ -134,7 +134,7 @@ class Proof:
     def _faults(self, evidence: Evidence) -> list[Fault]:
         return faults_of_each(self.baselines + evidence.baselines, self.trials)
 
-    def _plan(self, evidence: Evidence, bench: Bench, pace: Pace) -> tuple[int, Pace]:
+    def _plan(self, evidence: Evidence, budget: Budget, pace: Pace) -> tuple[int, Pace]:
         """The most pairs and the longest runs that fit. Length comes first, as it shows a late divergence."""
         step_s = evidence.step_ms(BASELINE) / 1000
         is_clear = math.log(evidence.gain(self.changes)) > _CLEAR_GAIN_IN_SPREADS * evidence.noise()[0]
@@ -144,9 +144,9 @@ class Proof:
         choices += [(pairs, usual) for pairs in range(most_pairs, USUAL_PAIRS - 1, -1)]
         choices += [(USUAL_PAIRS, steps) for steps in range(usual, pace.steps - 1, -10)]
         choices += [(USUAL_PAIRS, pace.steps)]
-        room_s = _SHARE_TO_PLAN_ON * (bench.left_s() - _LAST_MOMENTS_S)
+        available_s = _SHARE_TO_PLAN_ON * (budget.left_s() - _LAST_MOMENTS_S)
         for pairs, steps in choices:
-            if cost_s(evidence, bench, self.changes, pace._replace(steps=steps), pairs) <= room_s:
+            if cost_s(evidence, budget, self.changes, pace._replace(steps=steps), pairs) <= available_s:
                 break
         # If none fits, the last is tried, and stands if two pairs of it end in time.
         most_s = 3 * steps * step_s + pace.most_s

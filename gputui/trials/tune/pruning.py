@@ -5,15 +5,15 @@ from collections.abc import Callable
 
 from gputui.analysis.tuning.measurement import Changes, Measurement
 from gputui.protocol.speedups import SpeedUp, in_order
-from gputui.trials.tune.bench import Asking
+from gputui.trials.tune.budget import Rounds
 from gputui.trials.tune.evidence import SMALLEST_GAIN, Evidence
 
-_LOOKS = 3
+_PASSES = 3
 _CONFIDENCE = 0.988
-"""For each look, so that a change that does nothing passes any of the three under 5% of the time."""
+"""For each pass, so that a change that does nothing passes any of the three under 5% of the time."""
 _CONFIDENCE_OF_A_LOSS = 0.995
 
-Measure = Callable[[list[Changes]], Asking[list[Measurement]]]
+Measure = Callable[[list[Changes]], Rounds[list[Measurement]]]
 
 
 class Pruning:
@@ -22,7 +22,7 @@ class Pruning:
     def __init__(self, evidence: Evidence, measure: Measure, changes: Changes) -> None:
         self.kept = changes
         self.gains: dict[SpeedUp, list[float]] = {one: [] for one in in_order(changes)}
-        """For each change, how much slower each look found the set without it."""
+        """For each change, how much slower each pass found the set without it."""
         self.undecided = set(changes)
         self._evidence, self._measure, self._whole = evidence, measure, changes
 
@@ -31,20 +31,20 @@ class Pruning:
         """The changes that have been shown to add to the others."""
         return self.kept - self.undecided
 
-    def run(self) -> Asking[None]:
-        for look in range(1, _LOOKS + 1):
+    def run(self) -> Rounds[None]:
+        for attempt in range(1, _PASSES + 1):
             # The proof itself tests a change that is left alone.
             if len(self.kept) < 2 or not self.undecided:
                 break
-            has_had_time = yield from self._look()
+            has_had_time = yield from self._leave_each_out()
             if self.kept not in self._evidence.sound:
                 return
-            self._decide(is_last=look == _LOOKS)
+            self._decide(is_last=attempt == _PASSES)
             if not has_had_time:
                 return
         yield from self._restore_what_was_needed()
 
-    def _look(self) -> Asking[bool]:
+    def _leave_each_out(self) -> Rounds[bool]:
         doubted = in_order(self.undecided)
         whole, *parts = yield from self._measure([self.kept, *(self.kept - {one} for one in doubted)])
         for one, part in zip(doubted, parts, strict=True):
@@ -61,18 +61,18 @@ class Pruning:
             gain = statistics.geometric_mean(gains)
             if self._evidence.is_beyond_noise(gain, (len(gains), len(gains)), _CONFIDENCE):
                 self.undecided.remove(one)
-            elif (gain < SMALLEST_GAIN or is_last) and not self._is_the_last_hope(one):
+            elif (gain < SMALLEST_GAIN or is_last) and not self._is_the_best_candidate(one):
                 self.undecided.remove(one)
                 self.kept -= {one}
 
-    def _is_the_last_hope(self, change: SpeedUp) -> bool:
+    def _is_the_best_candidate(self, change: SpeedUp) -> bool:
         """Whether nothing else has been shown to help, and this one has looked the best."""
         if self.needed:
             return False
         means = {one: statistics.geometric_mean(self.gains[one] or [1]) for one in in_order(self.kept)}
         return change == max(means, key=means.__getitem__)
 
-    def _restore_what_was_needed(self) -> Asking[None]:
+    def _restore_what_was_needed(self) -> Rounds[None]:
         """Puts back a change that was dropped wrongly.
 
         Of two changes that do the same, each looks idle beside the other, and so both may have gone.

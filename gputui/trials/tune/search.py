@@ -9,7 +9,7 @@ from gputui.analysis.tuning.measurement import BASELINE, Changes, Measurement
 from gputui.protocol.speedups import SpeedUp, listed
 from gputui.protocol.trials import Pace
 from gputui.trials.tune import candidates, proof
-from gputui.trials.tune.bench import Asking, Bench, Round, TrialRequest
+from gputui.trials.tune.budget import Budget, Round, Rounds, TrialRequest
 from gputui.trials.tune.evidence import Evidence, Fault
 from gputui.trials.tune.proof import Proof
 from gputui.trials.tune.pruning import Pruning
@@ -25,7 +25,7 @@ _SUSPECTS_OF_A_CRASH = "cuda_graphs compile bf16 channels_last workers cudnn_ben
 
 
 class SpeedSearch:
-    def __init__(self, allowed: Changes, bench: Bench) -> None:
+    def __init__(self, allowed: Changes, budget: Budget) -> None:
         self.allowed = allowed
         self.evidence = Evidence()
         self.pruning: Pruning | None = None
@@ -35,9 +35,9 @@ class SpeedSearch:
         self.cleared: set[SpeedUp] = set()
         """Those that were dropped on a suspicion, after which the proof went wrong all the same."""
         self._suspect: SpeedUp | None = None
-        self._bench = bench
+        self._budget = budget
         self._draws = itertools.count()
-        budget_s = bench.budget_s
+        budget_s = budget.total_s
         self._pace = Pace(_FEWEST_STEPS, min(max(budget_s / 200, 0.5), 2), min(max(budget_s / 40, 3), 15))
 
     @property
@@ -61,7 +61,7 @@ class SpeedSearch:
             return kept if kept in self.evidence.sound else self.evidence.fastest()
         return self.evidence.fastest()
 
-    def plan(self) -> Asking[None]:
+    def plan(self) -> Rounds[None]:
         yield from self._run_the_baseline()
         usable = frozenset(one for one in self.allowed if one not in self.why_not)
         if not (self.evidence.baselines and usable):
@@ -74,7 +74,7 @@ class SpeedSearch:
             if not self.best:
                 return
             self.proof = Proof(self.best, self._draws)
-            yield from self.proof.run(self.evidence, self._bench, self._pace)
+            yield from self.proof.run(self.evidence, self._budget, self._pace)
             if self.proof.baseline_failure:
                 self.failure = f"A longer run with no speed-up went wrong. {self.proof.baseline_failure}"
             if self.failure or not self.proof.fault:
@@ -88,7 +88,7 @@ class SpeedSearch:
         else:
             self.proof.stop(measurements, self.evidence)
 
-    def _run_the_baseline(self) -> Asking[None]:
+    def _run_the_baseline(self) -> Rounds[None]:
         """It runs alone, and sets the length of the search's other trials."""
         pace = self._pace._replace(is_first=True, draw=next(self._draws))
         (first,) = yield Round("measuring the baseline", [TrialRequest(BASELINE, pace)], ends_with_s=2)
@@ -101,23 +101,23 @@ class SpeedSearch:
             steps = len(first.losses)
             self._pace = self._pace._replace(steps=steps, most_s=2 * steps * first.step_ms / 1000 + 2)
 
-    def _explore(self, usable: Changes) -> Asking[None]:
-        evidence, bench = self.evidence, self._bench
-        while sets := candidates.next_sets(evidence, usable, bench.width):
+    def _explore(self, usable: Changes) -> Rounds[None]:
+        evidence, budget = self.evidence, self._budget
+        while sets := candidates.next_sets(evidence, usable, budget.concurrency):
             # Two runs of the baseline are the fewest that show its noise.
-            wanted = 3 if bench.width > len(sets) + 1 else 2
+            wanted = 3 if budget.concurrency > len(sets) + 1 else 2
             sets = [BASELINE] * max(wanted - len(evidence.baselines), 0) + sets
             for_proof_s = self._for_the_proof_s()
-            one_look_s = bench.cost_s(evidence.baselines, [self._timed_s] * len(usable))
-            for_pruning_s = min(one_look_s, _MOST_FOR_PRUNING * (bench.budget_s - for_proof_s))
+            one_look_s = budget.cost_s(evidence.baselines, [self._timed_s] * len(usable))
+            for_pruning_s = min(one_look_s, _MOST_FOR_PRUNING * (budget.total_s - for_proof_s))
             ends_with_s = for_proof_s + (for_pruning_s if len(evidence.fastest()) > 1 else 0)
             measurements = yield from self._measure("searching", sets, ends_with_s)
             if any(one.was_cut for one in measurements):
                 candidates.find_culprits(evidence)
                 return
 
-    def _prune(self) -> Asking[None]:
-        def measure(sets: list[Changes]) -> Asking[list[Measurement]]:
+    def _prune(self) -> Rounds[None]:
+        def measure(sets: list[Changes]) -> Rounds[list[Measurement]]:
             return self._measure("leaving each change out", sets, self._for_the_proof_s())
 
         self.pruning = Pruning(self.evidence, measure, self.evidence.fastest())
@@ -126,13 +126,13 @@ class SpeedSearch:
         if self.evidence.gain(self.best) < 1:
             self.pruning.kept = BASELINE
 
-    def _measure(self, purpose: str, sets: list[Changes], ends_with_s: float) -> Asking[list[Measurement]]:
+    def _measure(self, purpose: str, sets: list[Changes], ends_with_s: float) -> Rounds[list[Measurement]]:
         measurements = yield from self._run(purpose, sets, ends_with_s)
         if in_doubt := self.evidence.in_doubt:
             yield from self._run("repeating a run whose loss strayed", in_doubt, ends_with_s)
         return measurements
 
-    def _run(self, purpose: str, sets: list[Changes], ends_with_s: float) -> Asking[list[Measurement]]:
+    def _run(self, purpose: str, sets: list[Changes], ends_with_s: float) -> Rounds[list[Measurement]]:
         requests = [TrialRequest(changes, self._pace._replace(draw=next(self._draws))) for changes in sets]
         measurements = yield Round(purpose, requests, ends_with_s, self._timed_s)
         self.evidence.add(measurements)
@@ -149,8 +149,8 @@ class SpeedSearch:
             self.evidence.fastest(),
             self._pace._replace(steps=max(proof.USUAL_STEPS, self._pace.steps)),
         )
-        cost_s = proof.cost_s(self.evidence, self._bench, fastest, pace, proof.USUAL_PAIRS)
-        return min(1.25 * cost_s, _MOST_FOR_THE_PROOF * self._bench.budget_s)
+        cost_s = proof.cost_s(self.evidence, self._budget, fastest, pace, proof.USUAL_PAIRS)
+        return min(1.25 * cost_s, _MOST_FOR_THE_PROOF * self._budget.total_s)
 
     def _blame(self, changes: Changes, fault: Fault) -> None:
         usual = _SUSPECTS_OF_A_CRASH if fault.outcome == "failed" else _SUSPECTS_OF_A_LOSS

@@ -1,9 +1,9 @@
-"""Tuning a command. Whoever shows it calls `poll`, so nothing here blocks."""
+"""The trial series of `tune`: it connects the search to the scheduler and to real processes."""
 
-import shutil
+import dataclasses
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -17,19 +17,21 @@ from gputui.protocol.speedups import DEFAULT_BUDGET_MINUTES, LOWER_PRECISION, Sp
 from gputui.protocol.trials import TrialOptions
 from gputui.recorder import launch
 from gputui.recorder.job import trial_guard
-from gputui.trials.tune import room
-from gputui.trials.tune.bench import Bench, TrialRequest
-from gputui.trials.tune.heats import Heats
-from gputui.trials.tune.live_trial import LiveTrial
+from gputui.trials.lifecycle import TrialSeries
+from gputui.trials.tune.budget import Budget, TrialRequest
 from gputui.trials.tune.result import TrialSummary, TuneResult, result_of
+from gputui.trials.tune.scheduler import TrialScheduler, max_concurrent_trials
 from gputui.trials.tune.search import SpeedSearch
+from gputui.trials.tune.timed_trial import TimedTrial
 
 
-class Tuner:
+class Tuner(TrialSeries[Measurement]):
+    title = "Tune"
+
     def __init__(
         self,
         config: Config,
-        place: launch.Placement = launch.HERE,
+        options: launch.LaunchOptions = launch.DEFAULT_OPTIONS,
         *,
         budget_s: float = 60 * DEFAULT_BUDGET_MINUTES,
         only: Iterable[SpeedUp] | None = None,
@@ -37,23 +39,30 @@ class Tuner:
         may_go_unconfined: bool = False,
     ) -> None:
         """The budget counts from the first `poll`. Raises UsageError if trials cannot be confined."""
-        self.config, self.place = config.without_repeats(), place
+        super().__init__()
+        self.config, self.options = config.without_repeats(), options
         self.command = config.command or []
-        self._orders = TrialOptions(is_confined=trial_guard.can_confine(may_go_without=may_go_unconfined))
+        self._guard = TrialOptions(is_confined=trial_guard.can_confine(may_go_without=may_go_unconfined))
         allowed = frozenset(SpeedUp) - LOWER_PRECISION if only is None else frozenset(only)
-        self.bench = Bench(budget_s, lambda: budget_s - self.elapsed_s)
-        self.search = SpeedSearch(allowed | LOWER_PRECISION if lowers_precision else allowed, self.bench)
-        self.heats = Heats(self.bench, self._start)
-        self.heats.on_measured = self._note
-        self.measurements: list[Measurement] = []
-        """Those of all the trials that ran to an end, in that order."""
+        self.budget = Budget(budget_s, lambda: budget_s - self.elapsed_s)
+        self.search = SpeedSearch(allowed | LOWER_PRECISION if lowers_precision else allowed, self.budget)
+        self.scheduler = TrialScheduler(self.budget, self._start)
+        self.scheduler.on_measured = self._collect
         self.failed_baseline: Verdict | None = None
-        self.stopped = self.done = False
         self._plan = self.search.plan()
         self._began_at: float | None = None
         self._ended_at: float | None = None
         self._store: tempfile.TemporaryDirectory[str] | None = None
         """The trials' run folders. They are no measure of the script, so they stay out of the user's runs."""
+
+    @property
+    def running(self) -> Sequence[TimedTrial]:
+        return self.scheduler.running
+
+    @property
+    def purpose(self) -> str:
+        """What the running trials are for."""
+        return self.scheduler.round.purpose if self.scheduler.round else "starting"
 
     @property
     def elapsed_s(self) -> float:
@@ -62,7 +71,8 @@ class Tuner:
     @property
     def result(self) -> TuneResult:
         result = result_of(self.search, self.command, stopped=self.stopped)
-        result.trials, result.duration_s = list(map(TrialSummary.of, self.measurements)), self.elapsed_s
+        result.trials = list(map(TrialSummary.of, self.finished))
+        result.duration_s = self.elapsed_s
         return result
 
     @property
@@ -70,58 +80,40 @@ class Tuner:
         """The settings of a real run with what was kept."""
         return replace(self.config, speedups=self.result.speedups, profile=Profiling())
 
-    def stop(self) -> None:
-        """Makes the next `poll` end the trials. They have nothing to save."""
-        if not self.done:
-            self.stopped = True
-
-    def poll(self) -> None:
-        if self.done:
-            return
-        try:
-            self._advance()
-        except StopIteration:
-            self._finish()
-        except UsageError as error:  # A trial could not be started.
-            self.search.failure, self.stopped = str(error), bool(self.heats.running)
-            if not self.heats.running:
-                self._finish()
-            raise
-
     def _advance(self) -> None:
         if self._began_at is None:
             self._began_at = time.monotonic()
             self._store = tempfile.TemporaryDirectory(prefix="gputui-tune-", ignore_cleanup_errors=True)
-            self.heats.begin(next(self._plan))
-        while (measurements := self.heats.poll(stopping=self.stopped)) is not None:
+            self.scheduler.begin(next(self._plan))
+        while (measurements := self.scheduler.poll(stopping=self.stopped)) is not None:
             if self.stopped:
                 self.search.stop(measurements)
                 raise StopIteration
-            self.heats.begin(self._plan.send(measurements))
+            self.scheduler.begin(self._plan.send(measurements))
+
+    def _fail(self, error: UsageError) -> None:
+        self.search.failure = str(error)
+        super()._fail(error)
 
     def _finish(self) -> None:
-        self.done, self._ended_at = True, time.monotonic()
+        super()._finish()
+        self._ended_at = time.monotonic()
         if self._store:
             self._store.cleanup()
 
-    def _start(self, request: TrialRequest, has_company: bool) -> LiveTrial:
+    def _start(self, request: TrialRequest, is_concurrent: bool) -> TimedTrial:
         assert self._store
-        place = launch.Placement(
-            cwd=self.place.cwd,
-            variables=self.place.variables,
-            store=Path(self._store.name),
-            trial=self._orders,
-        )
+        options = dataclasses.replace(self.options, store=Path(self._store.name), trial=self._guard)
         config = replace(self.config, baseline=None, profile=Profiling(), checks=Checks())
-        return LiveTrial(request, config, place, has_company=has_company)
+        return TimedTrial(request, config, options, is_concurrent=is_concurrent)
 
-    def _note(self, trial: LiveTrial) -> None:
+    def _collect(self, trial: TimedTrial) -> None:
         assert trial.measurement
-        measurement, is_first = trial.measurement, not self.measurements
+        measurement, is_first = trial.measurement, not self.finished
         if not measurement.was_cut:
-            self.measurements.append(measurement)
+            self.finished.append(measurement)
         if is_first and measurement.is_timed:
-            self.bench.width = room.width_for(trial.run, trial.run.verdict(), measurement)
+            self.budget.concurrency = max_concurrent_trials(trial.run, trial.run.verdict(), measurement)
         elif measurement.failure and not measurement.changes:
             self.failed_baseline = trial.run.verdict()
-        shutil.rmtree(trial.run.folder.path, ignore_errors=True)
+        trial.clean_up()

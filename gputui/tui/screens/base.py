@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, ClassVar, cast
 
 from textual.screen import Screen
 
-from gputui.tui.widgets.footer import KeyFooter
 from gputui.tui.widgets.lines import Canvas
 
 if TYPE_CHECKING:
@@ -27,6 +26,10 @@ class Page(Screen[str | None]):
     def on_mount(self) -> None:
         self.app.theme_changed_signal.subscribe(self, lambda _: self.redraw())
 
+    def intercept_quit(self) -> bool:
+        """A screen with work under way asks about that, and returns True."""
+        return False
+
     def action_leave(self, answer: str | None = None) -> None:
         if self.is_active:
             self.dismiss(answer)
@@ -34,7 +37,3 @@ class Page(Screen[str | None]):
     def redraw(self) -> None:
         for canvas in self.query(Canvas):
             canvas.redraw()
-
-
-def footer() -> KeyFooter:
-    return KeyFooter()

@@ -21,7 +21,7 @@ from gputui.tui.widgets.lines import Lines
 
 class TypedCommand(NamedTuple):
     config: Config
-    placement: launch.Placement
+    launch_options: launch.LaunchOptions
 
 
 class CommandDialog(Dialog[TypedCommand]):
@@ -75,8 +75,8 @@ class CommandDialog(Dialog[TypedCommand]):
             self._problem = str(error)
             self._below.redraw()
             return
-        placement = launch.Placement(typed.script_in(line), cwd=self._folder)
-        self.answer(TypedCommand(resolve(presets.of_command(words)), placement))
+        launch_options = launch.LaunchOptions(typed.script_in(line), cwd=self._folder)
+        self.answer(TypedCommand(resolve(presets.of_command(words)), launch_options))
 
     @property
     def _folder(self) -> str:

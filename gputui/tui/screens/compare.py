@@ -12,7 +12,6 @@ from textual.containers import Grid, VerticalScroll
 from gputui.analysis.compare.comparison import Group, compare, verdicts_of
 from gputui.analysis.compare.goals import Goal
 from gputui.analysis.compare.same_work import code_differences
-from gputui.errors import UsageError
 from gputui.report.panels.overlays import overlays
 from gputui.report.panels.panel import Panel, View
 from gputui.report.text.lines import Line, fit_parts, muted, strong, text
@@ -22,9 +21,10 @@ from gputui.report.views import profile
 from gputui.runs.references import typical_runs
 from gputui.trials.sweep import Sweep, meta_of, repeats_of
 from gputui.tui.keys import CHARTS, COMPARISON, GENERAL, grouped
-from gputui.tui.screens.base import Page, footer
+from gputui.tui.screens.base import Page
 from gputui.tui.screens.dialogs import Sheet
 from gputui.tui.screens.goal import NO_GOAL, RANK, GoalDialog
+from gputui.tui.widgets.footer import KeyFooter
 from gputui.tui.widgets.lines import Lines
 from gputui.tui.widgets.panel import PanelView
 
@@ -72,7 +72,7 @@ class CompareScreen(Page):
         yield self._grid
         with VerticalScroll(id="table", classes="framed"):
             yield Lines(self._table)
-        yield footer()
+        yield KeyFooter()
 
     def on_resize(self, event: events.Resize) -> None:
         self.call_after_refresh(self.redraw)
@@ -102,11 +102,9 @@ class CompareScreen(Page):
         self.app.push_screen(GoalDialog(verdicts_of(self._groups), self._charted), self._rank)
 
     def action_repeat(self) -> None:
-        try:
+        with self.gputui.showing_errors():
             metas = [meta_of(group) for group in self._groups]
             self.gputui.run_trials(Sweep(repeats_of(self._groups), REPEATS, self._by), metas)
-        except UsageError as error:
-            self.gputui.complain(error)
 
     def action_operators(self) -> None:
         labels = [group.label for group in self._groups]

@@ -19,7 +19,8 @@ from gputui.report.text.lines import Line, gap, hanging, muted, spread, strong, 
 from gputui.report.views import listings
 from gputui.runs.history import RunList
 from gputui.tui.keys import LOOK, RUN, grouped
-from gputui.tui.screens.base import Page, footer
+from gputui.tui.screens.base import Page
+from gputui.tui.widgets.footer import KeyFooter
 from gputui.tui.widgets.gpu_strip import GpuStrip
 from gputui.tui.widgets.lines import Lines
 from gputui.tui.widgets.options import Names
@@ -73,7 +74,7 @@ class HomeScreen(Page):
         self._list.border_title = "Presets"
         yield Horizontal(self._list, Vertical(self._details, self._recap), id="chooser")
         yield Lines(self._runs, "Latest runs", id="latest", classes="framed")
-        yield footer()
+        yield KeyFooter()
 
     def on_mount(self) -> None:
         self._list.highlighted = 0
@@ -137,10 +138,8 @@ class HomeScreen(Page):
                 self._changes[name] = changes
                 self._select()
 
-        try:
+        with self.gputui.showing_errors():
             self.app.push_screen(EditScreen(presets.load(name), self._changes[name], self._kind), keep)
-        except UsageError as error:
-            self.gputui.complain(error)
 
     def action_runs(self) -> None:
         from gputui.tui.screens.runs import RunsScreen

@@ -23,13 +23,14 @@ from gputui.report.views import ranks, status
 from gputui.report.views import verdict as parts
 from gputui.runs.folder import DEFAULT_GRACE_S
 from gputui.runs.run import Run
-from gputui.tui.screens.base import Page, footer
-from gputui.tui.screens.dialogs import KILL, Choice, Sheet
+from gputui.tui.screens.base import Page
+from gputui.tui.screens.dialogs import KILL, Sheet
 from gputui.tui.screens.live_keys import LIVE_KEYS
 from gputui.tui.screens.profile import ProfileScreen
 from gputui.tui.screens.search import MetricSearch
 from gputui.tui.screens.verdict import VerdictScreen
 from gputui.tui.widgets.charts import Charts
+from gputui.tui.widgets.footer import KeyFooter
 from gputui.tui.widgets.keyboard import TypedLine
 from gputui.tui.widgets.lines import Lines
 from gputui.tui.widgets.output import OutputPane
@@ -72,7 +73,7 @@ class LiveScreen(Page):
         yield self._typed
         yield Lines(self._notices, id="notices")
         yield Lines(self._bottom_line, id="checks")
-        yield footer()
+        yield KeyFooter()
 
     def on_mount(self) -> None:
         self._arrange()
@@ -215,23 +216,19 @@ class LiveScreen(Page):
         self._show_verdict_if_due()
 
     def _ask_to_stop(self, verb: str, answers: dict[str, str]) -> None:
-        def answered(answer: str | None) -> None:
-            if answer:
-                self.gputui.stop_run(self.run.folder, 0 if answer == "k" else DEFAULT_GRACE_S)
+        def stop(answer: str) -> None:
+            self.gputui.stop_run(self.run.folder, 0 if answer == "k" else DEFAULT_GRACE_S)
 
-        self.app.push_screen(Choice(f"{verb} {self.run.meta.name}?", answers), answered)
+        self.gputui.ask(f"{verb} {self.run.meta.name}?", answers, stop)
 
     def _ask_for_profile(self, kind: str | None) -> None:
         if kind not in LIVE_PROFILE_KINDS:  # The profile screen was left without asking for another.
             return
-        try:
+        with self.gputui.showing_errors():
             if problem := why_not_now(self.run):
                 raise UsageError(problem)
             if not self._profile_wanted:
                 self.run.folder.request_profile(kind)
-        except UsageError as error:
-            self.gputui.complain(error)
-        else:
             self._profile_wanted = True
             self.notify("Profiling the next steps…", timeout=3)
 

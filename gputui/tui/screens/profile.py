@@ -15,8 +15,8 @@ from gputui.report.views import profile as report
 from gputui.report.views import profile_groups as groups
 from gputui.runs.run import Run
 from gputui.tui.keys import GENERAL, LIST, LOOK, RUN, grouped
-from gputui.tui.screens.base import footer
 from gputui.tui.screens.filtered import FILTER, FilteredPage
+from gputui.tui.widgets.footer import KeyFooter
 from gputui.tui.widgets.lines import Lines
 
 Grouping = Literal["kinds", "names", "modules"]
@@ -66,7 +66,7 @@ class ProfileScreen(FilteredPage):
         yield self._split
         yield self.rows
         yield self.filter
-        yield footer()
+        yield KeyFooter()
 
     def on_mount(self) -> None:
         self.redraw()

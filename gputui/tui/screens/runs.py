@@ -10,7 +10,6 @@ from textual.binding import Binding, BindingType
 
 from gputui.analysis.compare.goals import Goal
 from gputui.analysis.verdict import Verdict
-from gputui.errors import UsageError
 from gputui.report.text.lines import Line, fit, join, muted, strong, text
 from gputui.report.views import listings
 from gputui.runs import store
@@ -18,10 +17,9 @@ from gputui.runs.folder import RunFolder
 from gputui.runs.history import RunList
 from gputui.tui.keys import GENERAL, LIST, RUN, grouped
 from gputui.tui.screens.ask import Ask
-from gputui.tui.screens.base import footer
-from gputui.tui.screens.dialogs import Choice
 from gputui.tui.screens.filtered import FILTER, FilteredPage
 from gputui.tui.screens.goal import NO_GOAL, RANK, GoalDialog
+from gputui.tui.widgets.footer import KeyFooter
 from gputui.tui.widgets.lines import Lines
 from gputui.units import plural
 
@@ -68,7 +66,7 @@ class RunsScreen(FilteredPage):
         yield Lines(self._title, classes="bar")
         yield self.rows
         yield self.filter
-        yield footer()
+        yield KeyFooter()
 
     def on_mount(self) -> None:
         self._poll()
@@ -134,9 +132,7 @@ class RunsScreen(FilteredPage):
         else:
             what = plural(len(doomed), "run")
         if doomed:
-            self.app.push_screen(
-                Choice(f"Delete {what}?", {"y": "delete, for good"}), partial(self._delete, doomed)
-            )
+            self.gputui.ask(f"Delete {what}?", {"y": "delete, for good"}, lambda _: self._delete(doomed))
 
     @property
     def _chosen(self) -> RunFolder | None:
@@ -162,22 +158,18 @@ class RunsScreen(FilteredPage):
             self.rows.action_move(-len(self._shown))
 
     def _rename(self, folder: RunFolder, name: str | None) -> None:
-        try:
+        with self.gputui.showing_errors():
             if name:
                 store.rename(folder, name)
                 self._latest.forget(folder)
-        except UsageError as error:
-            self.gputui.complain(error)
         self._poll()
 
-    def _delete(self, doomed: list[RunFolder], answer: str | None) -> None:
-        for folder in doomed if answer else ():
-            try:
+    def _delete(self, doomed: list[RunFolder]) -> None:
+        for folder in doomed:
+            with self.gputui.showing_errors():
                 if left := store.remove(folder):
                     self.notify(store.about_what_is_left(folder, left), markup=False)
                 self._marked.pop(folder.path, None)
-            except UsageError as error:
-                self.gputui.complain(error)
         self._poll()
 
     def _title(self, cells: int) -> list[Line]:

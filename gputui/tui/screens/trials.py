@@ -8,7 +8,6 @@ from textual.binding import Binding, BindingType
 from textual.containers import Grid, VerticalScroll
 
 from gputui.analysis.metrics.measurer import measure
-from gputui.errors import UsageError
 from gputui.report.panels.pages import main_panels
 from gputui.report.panels.panel import Panel, View
 from gputui.report.text import marks
@@ -16,11 +15,13 @@ from gputui.report.text.lines import Line, fit_parts, muted, strong
 from gputui.report.text.terminal import no_color
 from gputui.report.views import trials as report
 from gputui.trials.fit import Fit
-from gputui.trials.runner import Trials
+from gputui.trials.lifecycle import SequentialTrials
 from gputui.trials.sweep import Sweep
 from gputui.tui.keys import GENERAL, RUN
-from gputui.tui.screens.base import Page, footer
+from gputui.tui.screens.base import Page
 from gputui.tui.screens.compare import CompareScreen
+from gputui.tui.screens.dialogs import KILL
+from gputui.tui.widgets.footer import KeyFooter
 from gputui.tui.widgets.lines import Lines
 from gputui.tui.widgets.panel import PanelView
 
@@ -31,7 +32,7 @@ class TrialsScreen(Page):
         Binding("escape", "leave", "back", tooltip="Go back", group=GENERAL),
     ]
 
-    def __init__(self, trials: Trials) -> None:
+    def __init__(self, trials: SequentialTrials) -> None:
         super().__init__()
         self.trials = trials
         self._listed = 0
@@ -43,7 +44,7 @@ class TrialsScreen(Page):
         yield self._charts
         self._list.border_title = "Finished trials"
         yield self._list
-        yield footer()
+        yield KeyFooter()
 
     def on_mount(self) -> None:
         self._timer = self.set_interval(0.3, self._tick)
@@ -52,14 +53,23 @@ class TrialsScreen(Page):
         return {"stop": not self.trials.done, "leave": self.trials.done}.get(action, True)
 
     def action_stop(self) -> None:
-        self.gputui.ask_to_stop_trials(self.trials, "Stop the trials?", "y")
+        self._ask_to_stop("Stop the trials?", "y")
+
+    def intercept_quit(self) -> bool:
+        if not self.trials.done:
+            self._ask_to_stop("Trials are still going.", "s")
+        return not self.trials.done
+
+    def _ask_to_stop(self, question: str, key: str) -> None:
+        answers = {key: "stop, and keep the finished ones", "k": KILL}
+        self.gputui.ask(
+            question, answers, lambda answer: self.trials.kill() if answer == "k" else self.trials.stop()
+        )
 
     def _tick(self) -> None:
         trials = self.trials
-        try:
+        with self.gputui.showing_errors():
             trials.poll()
-        except UsageError as error:
-            self.gputui.complain(error)
         self._charts.display = not trials.done
         self.redraw()
         if len(trials.finished) > self._listed:

@@ -6,7 +6,6 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container, VerticalScroll
 
-from gputui.errors import UsageError
 from gputui.report.panels import tuning as charts
 from gputui.report.panels.panel import View
 from gputui.report.text.lines import Line, fit, join, muted, strong, text, wrap
@@ -15,7 +14,8 @@ from gputui.report.views import tuning as report
 from gputui.report.views import verdict as verdict_parts
 from gputui.trials.tune.tuner import Tuner
 from gputui.tui.keys import CHARTS, GENERAL, RUN, grouped
-from gputui.tui.screens.base import Page, footer
+from gputui.tui.screens.base import Page
+from gputui.tui.widgets.footer import KeyFooter
 from gputui.tui.widgets.lines import Lines
 from gputui.tui.widgets.panel import PanelView
 
@@ -50,7 +50,7 @@ class TuneScreen(Page):
             yield curves
             with VerticalScroll(Lines(self._sets), id="sets", classes="framed") as box:
                 box.border_title = "Trials"
-        yield footer()
+        yield KeyFooter()
 
     def _compose_the_result(self, curves: PanelView) -> ComposeResult:
         result, failed = self.tuner.result, self.tuner.failed_baseline
@@ -81,10 +81,18 @@ class TuneScreen(Page):
         return {"stop": not done, "leave": done}.get(action, True)
 
     def action_stop(self) -> None:
-        self.gputui.ask_to_stop_tuning(self.tuner, "Stop tuning?", "y")
+        self._ask_to_stop("Stop tuning?", "y")
+
+    def intercept_quit(self) -> bool:
+        if not self.tuner.done:
+            self._ask_to_stop("It is still tuning.", "s")
+        return not self.tuner.done
+
+    def _ask_to_stop(self, question: str, key: str) -> None:
+        self.gputui.ask(question, {key: "stop, and show the best so far"}, lambda _: self.tuner.stop())
 
     def action_start(self) -> None:
-        self.gputui.start_run(self.tuner.tuned_config, self.tuner.place)
+        self.gputui.start_run(self.tuner.tuned_config, self.tuner.options)
 
     def action_copy(self) -> None:
         self.app.copy_to_clipboard(self.tuner.result.code + "\n")
@@ -95,10 +103,8 @@ class TuneScreen(Page):
         self._redraw()
 
     async def _poll(self) -> None:
-        try:
+        with self.gputui.showing_errors():
             self.tuner.poll()
-        except UsageError as error:
-            self.gputui.complain(error)
         if self.tuner.done:
             self._drawn = self._draw_losses()
             self.refresh(recompose=True)
@@ -118,8 +124,10 @@ class TuneScreen(Page):
         return charts.losses(self.tuner, View(color=not no_color(), smooth=True, log=self._is_log))
 
     def _title(self, cells: int) -> list[Line]:
-        name = strong(self.tuner.place.name or self.tuner.config.title, "accent")
-        return [fit(join([strong("Tune"), fit(name, cells // 4), report.progress(self.tuner)]), cells)]
+        name = strong(self.tuner.options.name or self.tuner.config.title, "accent")
+        return [
+            fit(join([strong(self.tuner.title), fit(name, cells // 4), report.progress(self.tuner)]), cells)
+        ]
 
     def _sets(self, cells: int) -> list[Line]:
         return report.sets_table(self.tuner, self._drawn.keys, cells)

@@ -13,7 +13,6 @@ from textual.containers import Container, VerticalScroll
 
 from gputui.analysis.profiling import would_explain
 from gputui.analysis.verdict import Verdict
-from gputui.errors import UsageError
 from gputui.interpreter import python_module
 from gputui.report.export.formats import FORMATS, Tracker
 from gputui.report.panels.panel import View
@@ -38,9 +37,10 @@ from gputui.runs import store
 from gputui.runs.run import Run
 from gputui.trials.sweep import Sweep, with_and_without
 from gputui.tui.keys import GENERAL, LOOK, RUN, grouped
-from gputui.tui.screens.base import Page, footer
-from gputui.tui.screens.dialogs import Choice, Sheet
+from gputui.tui.screens.base import Page
+from gputui.tui.screens.dialogs import Sheet
 from gputui.tui.screens.profile import ProfileScreen
+from gputui.tui.widgets.footer import KeyFooter
 from gputui.tui.widgets.glance import Glance
 from gputui.tui.widgets.lines import Lines
 from gputui.tui.widgets.recap import Recap
@@ -108,7 +108,7 @@ class VerdictScreen(Page):
             if source.summary(verdict, 80):
                 yield Lines(partial(source.summary, verdict, whole_command=False), id="source")
             yield Recap(4, self.run)
-        yield footer()
+        yield KeyFooter()
 
     def _brief_parts(self) -> ComposeResult:
         """The chart and the figures come first, unless a check has failed."""
@@ -130,11 +130,8 @@ class VerdictScreen(Page):
         return applies.get(action, True)
 
     def action_try_remedy(self) -> None:
-        try:
+        with self.gputui.showing_errors():
             variants = with_and_without(self.run.meta, self.run.config, self._remedy or {})
-        except UsageError as error:
-            self.gputui.complain(error)
-        else:
             self.gputui.run_trials(Sweep(variants, _REPEATS), [self.run.meta])
 
     def action_details(self) -> None:
@@ -160,10 +157,7 @@ class VerdictScreen(Page):
 
     def action_export(self) -> None:
         kinds = {one.key: kind for kind, one in FORMATS.items()}
-        self.app.push_screen(
-            Choice("Export into the working folder, as", kinds),
-            lambda key: self._export(kinds[key]) if key else None,
-        )
+        self.gputui.ask("Export into the working folder, as", kinds, lambda key: self._export(kinds[key]))
 
     def _export(self, kind: str) -> None:
         chosen = FORMATS[kind]

@@ -1,4 +1,4 @@
-"""What the search asks for, and what it knows of the time and the room that it has."""
+"""The time that the search of `tune` has, and the rounds of trials that it asks for."""
 
 import math
 import statistics
@@ -31,21 +31,21 @@ class Round(NamedTuple):
     """About how long the timed steps of each take."""
 
 
-Outcome = TypeVar("Outcome")
-Asking = Generator[Round, list[Measurement], Outcome]
+Result = TypeVar("Result")
+Rounds = Generator[Round, list[Measurement], Result]
 """A part of the search. It yields rounds, and is sent a measurement for each of their trials."""
 
 
 @dataclass
-class Bench:
-    budget_s: float
+class Budget:
+    total_s: float
     left_s: Callable[[], float]
-    width: int = 1
+    concurrency: int = 1
     """How many trials may start side by side."""
 
     def cost_s(self, like: list[Measurement], timed_s: list[float]) -> float:
         """About what trials take that start as these did, and are timed for so long each."""
-        return math.ceil(len(timed_s) / self.width) * (_next_start_s(like) + ENDING_S) + sum(timed_s)
+        return math.ceil(len(timed_s) / self.concurrency) * (_next_start_s(like) + ENDING_S) + sum(timed_s)
 
 
 def _next_start_s(like: list[Measurement]) -> float:
