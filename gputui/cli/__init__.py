@@ -14,13 +14,13 @@ def main() -> None:
     # Starting up makes many objects and no garbage, and collecting as often as usual costs a tenth of it.
     gc.set_threshold(20_000)
     if None in (sys.stdin, sys.stdout, sys.stderr):
-        from gputui.cli.outlet import open_closed_streams
+        from gputui.cli.output import open_closed_streams
 
         open_closed_streams()
     if not sys.argv[1:] and has_terminal():
         from gputui.cli.app import open_app
 
         sys.exit(open_app())  # With nothing to parse, the first frame does not wait for click.
-    from gputui.cli.dispatch import dispatch
+    from gputui.cli.commands.root import dispatch
 
     dispatch()

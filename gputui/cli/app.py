@@ -8,7 +8,7 @@ from gputui.report.text.lines import gap, hanging, text
 from gputui.report.text.marks import status_mark
 from gputui.report.text.terminal import Terminal
 from gputui.runs.folder import RunFolder
-from gputui.runs.history import verdict_in
+from gputui.runs.run_list import load_verdict
 
 
 def open_app(
@@ -27,7 +27,7 @@ def open_app(
     for watched in app.watched:
         if not watched.meta_path.exists():
             continue
-        verdict = verdict_in(watched)
+        verdict = load_verdict(watched)
         words = still_going(watched) if verdict.status == "running" else verdict.headline
         terminal.print(hanging(status_mark(verdict.status) + gap(2), text(words), terminal.width))
         if started and watched is folder:

@@ -8,8 +8,8 @@ from gputui.analysis import findings
 from gputui.analysis.judge import warnings
 from gputui.analysis.metrics.measurer import measure
 from gputui.analysis.verdict import Verdict
-from gputui.cli import options, outlet
-from gputui.cli.progress import LOGGED_EVERY_S, ProgressDisplay
+from gputui.cli import options, output
+from gputui.cli.output import LOGGED_EVERY_S, ProgressDisplay
 from gputui.report.text.lines import muted, strong, text
 from gputui.report.text.terminal import Terminal
 from gputui.report.views import status
@@ -38,22 +38,22 @@ def print_verdict(run: Run, *, as_json: bool, run_was_followed: bool = False) ->
     else:
         from gputui.report.views.whole_run import report
 
-        terminal = outlet.LossyTerminal(sys.stdout) if run_was_followed else Terminal(sys.stdout)
+        terminal = output.LossyTerminal(sys.stdout) if run_was_followed else Terminal(sys.stdout)
         terminal.print(report(run, verdict, terminal.width, color=terminal.color))
     return verdict
 
 
 def _follow(run: Run, node: int, *, to_stderr: bool) -> None:
     relay = sys.stderr if to_stderr else sys.stdout
-    output, progress = run.folder.tail(run.folder.output_path(node)), ProgressDisplay()
+    tail, progress = run.folder.tail(run.folder.output_path(node)), ProgressDisplay()
     mid_line = False
     said: set[str] = set()
     looked_at = time.monotonic()
     while True:
         run.refresh()
-        for chunk in output.chunks():
+        for chunk in tail.chunks():
             progress.clear()
-            outlet.write(relay, chunk)
+            output.write(relay, chunk)
             mid_line = not chunk.endswith(b"\n")
         if not run.live:
             break
@@ -76,4 +76,4 @@ def _follow(run: Run, node: int, *, to_stderr: bool) -> None:
         time.sleep(_POLL_S)
     progress.clear()
     if mid_line:
-        outlet.write(relay, b"\n")
+        output.write(relay, b"\n")

@@ -13,8 +13,9 @@ from gputui.cli.app import open_app
 from gputui.cli.headless import print_verdict
 from gputui.config.run_config import Config
 from gputui.errors import UsageError, suggest
+from gputui.events import notice
 from gputui.logs import beside, choice, search
-from gputui.logs.files import Log, NoMetrics, notice
+from gputui.logs.files import Log, NoMetrics
 from gputui.plaintext import plain
 from gputui.protocol.notices import Topic
 from gputui.recorder.sources import log as log_source
@@ -23,9 +24,9 @@ from gputui.report.text.marks import status_mark
 from gputui.report.text.terminal import Terminal
 from gputui.runs import store
 from gputui.runs.folder import RunFolder
-from gputui.runs.history import verdict_in
-from gputui.runs.references import grouped
+from gputui.runs.groups import grouped
 from gputui.runs.run import Run
+from gputui.runs.run_list import load_verdict
 
 MOST_RUNS = 200
 _CHART_ROWS = 14
@@ -84,7 +85,7 @@ def _selected(logs: list[Log], only: str | None, path: Path) -> list[Log]:
 
 def show(folders: list[RunFolder], *, headless: bool, as_json: bool) -> int:
     """Shows the runs, and returns the exit code. Of several, the first that went wrong stands for all."""
-    verdicts = [verdict_in(folder) for folder in folders]
+    verdicts = [load_verdict(folder) for folder in folders]
     lead = next((index for index, verdict in enumerate(verdicts) if verdict.exit_code), 0)
     wants_app = options.wants_app(headless, as_json)
     if len(folders) == 1 and wants_app:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gputui.cli.outlet import warn
+from gputui.cli.output import warn
 from gputui.errors import UsageError
 from gputui.recorder import launch
 from gputui.runs.folder import RunFolder
@@ -50,7 +50,7 @@ def wait_for_runs(folders: list[RunFolder]) -> None:
     warn(dict.fromkeys(words for folder in folders for words in folder.notify_failures()))
 
 
-class SweepMessenger:
+class SweepNotifier:
     """Runs the command as soon as a sweep has ended, while the app may still be open."""
 
     def __init__(self, sweep: "Sweep", command: str) -> None:

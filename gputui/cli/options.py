@@ -60,7 +60,7 @@ def preset_options(command: Command) -> Command:
     return command
 
 
-def gate_options(command: Command) -> Command:
+def baseline_options(command: Command) -> Command:
     for option in (
         click.option(
             "--repeat", type=click.IntRange(1, 1000), default=1, metavar="N", help="Run it N times, headless."

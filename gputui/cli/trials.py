@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from gputui.analysis.verdict import Verdict
 from gputui.cli import options
-from gputui.cli.progress import ProgressDisplay
+from gputui.cli.output import ProgressDisplay
 from gputui.config import presets
 from gputui.config.presets import Preset
 from gputui.errors import UsageError

@@ -1,16 +1,23 @@
 """Starting a run and watching it, in the app or headless."""
 
 import dataclasses
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
 
 from msgspec.structs import replace
 
-from gputui.cli import notifying, options, signals
+from gputui.cli import notifying, options
 from gputui.cli.app import open_app, still_going
-from gputui.config.run_config import Config, Sample
+from gputui.config.run_config import Config, SpeedSample
 from gputui.errors import UsageError
 from gputui.recorder import launch
-from gputui.runs.history import verdict_in
+from gputui.runs.run_list import load_verdict
+
+_FOR_ANY_RUN = (signal.SIGINT, signal.SIGTERM)
+_FOR_A_COMMAND = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
 
 
 def start_and_watch(
@@ -27,7 +34,7 @@ def start_and_watch(
     if config.notify is not None:
         notifying.check(config.notify)
     if baseline is not None:
-        from gputui.runs.references import baseline_of
+        from gputui.runs.groups import baseline_of
 
         config = replace(config, baseline=baseline_of(baseline, config))
     if repeat > 1:
@@ -37,7 +44,7 @@ def start_and_watch(
     if detach:
         folder = launch.start(config, launch_options)
         if as_json:
-            options.print_json(verdict_in(folder))
+            options.print_json(load_verdict(folder))
         else:
             print(folder.meta.id)
         print(still_going(folder), file=sys.stderr)
@@ -51,7 +58,7 @@ def start_and_watch(
 
 def _repeat(config: Config, launch_options: launch.LaunchOptions, count: int, as_json: bool) -> int:
     """Runs it `count` times, headless. The last run is told about the others, and its verdict covers all."""
-    earlier: list[Sample] = []
+    earlier: list[SpeedSample] = []
     unpassed: list[str] = []
     folders = []
     for left in reversed(range(count)):
@@ -59,7 +66,7 @@ def _repeat(config: Config, launch_options: launch.LaunchOptions, count: int, as
         told = [] if left else unpassed
         trial = replace(config, earlier=list(earlier), earlier_unpassed=told, baseline=baseline)
         place = dataclasses.replace(launch_options, notify_of_end="on_failure") if left else launch_options
-        with signals.passed_on(lifeline, is_command=config.traits.has_own_exit_code):
+        with _forwarding_signals(lifeline, is_command=config.traits.has_own_exit_code):
             folder = launch.start(trial, place, lifeline=lifeline, stdin="inherited")
             folders.append(folder)
             # Imported while the workload starts.
@@ -75,3 +82,29 @@ def _repeat(config: Config, launch_options: launch.LaunchOptions, count: int, as
     code = headless.print_verdict(run, as_json=as_json, run_was_followed=True).exit_code
     notifying.wait_for_runs(folders)
     return code
+
+
+@contextmanager
+def _forwarding_signals(lifeline: launch.Lifeline, *, is_command: bool) -> Iterator[None]:
+    """A command gets them as it would bare, and any other run is stopped. A second Ctrl+C kills."""
+    interrupted = False
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        nonlocal interrupted
+        lifeline.send(signal.SIGKILL if number == signal.SIGINT and interrupted else number)
+        interrupted = interrupted or number == signal.SIGINT
+        if number == signal.SIGTSTP:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)  # Returns when the shell lets this process go on.
+            signal.signal(number, handle)
+            lifeline.send(signal.SIGCONT)
+
+    numbers = list(_FOR_ANY_RUN)
+    if is_command:
+        numbers += [number for number in _FOR_A_COMMAND if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -13,11 +13,12 @@ from msgspec import inspect
 from gputui.config import schema
 from gputui.config.located import Located
 from gputui.config.presets import Preset, Settings, of_command
-from gputui.config.run_config import Attached, Checks, Config, OnCpu
+from gputui.config.run_config import AttachedProcess, Checks, Config, OnCpu
 from gputui.config.values import Field, fields_of
 from gputui.errors import UsageError, suggest
 from gputui.hardware import host
 from gputui.protocol.requests import ProfileKind
+from gputui.protocol.speedups import SpeedUp, in_order
 
 DEFAULT_STEPS = 100
 _STEPS = Field.of("steps", inspect.type_info(schema.Steps), DEFAULT_STEPS)
@@ -75,7 +76,10 @@ def for_file(file: Path, pattern: str | None, changes: Mapping[str, str]) -> Con
 
 
 def for_process(
-    process: Attached, log: Path | None = None, pattern: str | None = None, changes: Mapping[str, str] = {}
+    process: AttachedProcess,
+    log: Path | None = None,
+    pattern: str | None = None,
+    changes: Mapping[str, str] = {},
 ) -> Config:
     """The configuration for watching a process that is already running. It takes a command's settings."""
     config = resolve(of_command([f"process {process.pid}"], pattern), changes)
@@ -213,3 +217,40 @@ def _parse(field: Field, node: Located) -> Any:
         return field.parse(node.text(field.name))
     except ValueError as error:
         raise node.error(f"{field.name} {error}") from None
+
+
+def parse_speedups(text: str, option: str) -> list[SpeedUp]:
+    """Takes names with commas between. `option` is named in an error."""
+    names, known = [name.strip() for name in text.split(",") if name.strip()], [str(one) for one in SpeedUp]
+    if not names:
+        raise UsageError(f"{option} needs at least one of: {', '.join(known)}.")
+    for name in names:
+        if name not in known:
+            raise UsageError(f"{option}: there is no speed-up '{name}'. {suggest(name, known)}")
+    return in_order(names)
+
+
+def for_nodes(
+    config: Config, nnodes: int, node: int, run_id: str | None, options: Mapping[str, str]
+) -> Config:
+    """Spreads a run over several nodes. `options` are torchrun's."""
+    if run_id is not None and (not re.fullmatch(r"\w[\w.-]{0,63}", run_id, re.ASCII) or run_id == "last"):
+        raise UsageError(f"--run-id takes up to 64 letters, digits, '.', '_' and '-', not '{run_id}'.")
+    if node >= nnodes:
+        raise UsageError(f"--node-rank counts from 0, so it must be below --nnodes ({nnodes}).")
+    if nnodes == 1 and not options:
+        return config
+    starts_its_own_ranks = config.command is not None and not options
+    if config.traits.takes_ranks and not config.traits.has_engines and nnodes > 1:
+        raise UsageError(f"{config.preset} tests one machine. Run it on each node by itself.")
+    if not (config.traits.takes_ranks or starts_its_own_ranks):
+        raise UsageError(
+            f"Only training and the card check run under torchrun, and {config.preset} is neither."
+        )
+    if nnodes > 1 and run_id is None:
+        raise UsageError("Several nodes need the same --run-id, and GPUTUI_HOME in a folder that they share.")
+    if starts_its_own_ranks:
+        return msgspec.structs.replace(config, nnodes=nnodes)
+    if nnodes > 1 and not {"rdzv-endpoint", "master-addr"} & set(options):
+        raise UsageError("Several nodes need --rdzv-endpoint HOST:PORT or --master-addr, to find each other.")
+    return msgspec.structs.replace(config, nproc=config.nproc or 1, nnodes=nnodes, rendezvous=dict(options))

@@ -33,7 +33,7 @@ class Checks(msgspec.Struct, frozen=True):
     """Only False turns this one off, as the runs from before it have None."""
 
 
-class Sample(msgspec.Struct, frozen=True):
+class SpeedSample(msgspec.Struct, frozen=True):
     """One run's speed and size."""
 
     median_step_ms: float
@@ -49,12 +49,12 @@ class Baseline(msgspec.Struct, frozen=True):
     """An earlier run's figures, copied into the run that is gated on it, whose verdict then stands alone."""
 
     id: str
-    samples: list[Sample]
+    samples: list[SpeedSample]
     settings: dict[str, str]
     parameters: int | None = None
 
 
-class Attached(msgspec.Struct, frozen=True):
+class AttachedProcess(msgspec.Struct, frozen=True):
     """A process that gputui did not start. It is known by its id and its start time, as ids are reused."""
 
     pid: int
@@ -96,7 +96,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     pattern: str | None = None
     profile: Profiling = Profiling()
     baseline: Baseline | None = None
-    earlier: list[Sample] = []
+    earlier: list[SpeedSample] = []
     """Under --repeat, the runs before this one."""
     earlier_unpassed: list[str] = []
     """Under --repeat, the ids of the runs before this one that did not pass."""
@@ -104,7 +104,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     """A shell's line to run when the run ends or stalls. A stored run has only its program's name."""
     speedups: list[str] = []
     """Those that a command was asked to run with."""
-    process: Attached | None = None
+    process: AttachedProcess | None = None
 
     @property
     def traits(self) -> Traits:

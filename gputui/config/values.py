@@ -80,7 +80,7 @@ def fields_of(struct: type[msgspec.Struct]) -> dict[str, Field]:
     return {f.name: f for f in fields if f.name in own} | {f.name: f for f in inherited}
 
 
-def spell(value: Any) -> str:
+def format_value(value: Any) -> str:
     """A value as one would type it."""
     if value is None:
         return "off"

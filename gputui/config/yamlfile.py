@@ -5,8 +5,8 @@ from pathlib import Path
 import yaml
 
 from gputui.config.located import Located
-from gputui.encodings import encoding_of
 from gputui.errors import UsageError
+from gputui.plaintext import encoding_of
 
 MAX_BYTES = 64_000
 MAX_DEPTH = 16

@@ -1,7 +1,7 @@
-"""The parts of a run that have series: its ranks, its cards and its nodes."""
+"""The parts of a run that hold series: its ranks, its cards, its nodes and its script's own metrics."""
 
 from dataclasses import dataclass, field
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 from gputui import events
 from gputui.data.resuming import shifted
@@ -15,6 +15,8 @@ from gputui.protocol.series import GpuSeries, HostSeries, Role, Source, StepSeri
 UNTIMED = with_role(Role.UNTIMED)
 
 Declared = TypeVar("Declared", bound=Name)
+_BETWEEN_VALUES = 2.0**-20
+"""Several values in one step, such as the rewards of a rollout's episodes, lie this far apart."""
 
 
 class DeclaredSeries(dict[Declared, Series]):
@@ -131,3 +133,26 @@ class Node:
 # Going through a tuple is several times as fast as going through an enum, and a long run has many samples.
 _GPU_SERIES = tuple(GpuSeries)
 _HOST_SERIES = tuple(HostSeries)
+
+
+class ReportedKey(NamedTuple):
+    rank: int
+    by: str
+    name: str
+
+
+class ReportedMetrics(dict[ReportedKey, Series]):
+    """The metrics that a script gave to libraries or printed, as they came."""
+
+    def add(self, record: events.Logged) -> None:
+        for name, points in record.values.items():
+            key = ReportedKey(record.rank, record.by, name)
+            if key not in self:
+                self[key] = Series()
+            series = self[key]
+            x = series.span[1] if len(series) else -1.0
+            places = []
+            for step, _ in points:
+                x = x + _BETWEEN_VALUES if step <= x < step + 1 else step
+                places.append(x)
+            series.extend(places, [value for _, value in points])

@@ -9,8 +9,7 @@ from gputui.config.kinds import Traits
 from gputui.config.run_config import Config
 from gputui.data import resuming
 from gputui.data.meta import Meta
-from gputui.data.parts import Card, Node, Rank
-from gputui.data.reported import Reported
+from gputui.data.parts import Card, Node, Rank, ReportedMetrics
 from gputui.protocol.notices import Topic
 from gputui.protocol.series import Source, StepSeries
 
@@ -32,7 +31,7 @@ class RunData:
         self.non_finite: list[events.NonFinite] = []
         self.accounts: list[events.Account] = []
         self.stalls: list[events.Stall] = []
-        self.shortages: dict[int, events.Shortage] = {}
+        self.oom_snapshots: dict[int, events.OomSnapshot] = {}
         """The latest of each rank."""
         self.origins: list[events.Origin] = []
         self.mistakes: list[events.Mistake] = []
@@ -41,7 +40,7 @@ class RunData:
         """The latest record from each ProgressSource."""
         self.steps_before = 0
         """The steps that a resumed job had made. All steps here, but those in `progress`, count them in."""
-        self.reported = Reported()
+        self.reported = ReportedMetrics()
         self.stopping: events.Stopping | None = None
         """The latest word on a stop that is under way."""
         self.from_log: bool | None = None
@@ -163,8 +162,8 @@ class RunData:
                 self.non_finite.append(event)
             case events.Account():
                 self.accounts.append(event)
-            case events.Shortage():
-                self.shortages[event.rank] = event
+            case events.OomSnapshot():
+                self.oom_snapshots[event.rank] = event
             case events.Origin():
                 self.origins.append(event)
             case events.Mistake():

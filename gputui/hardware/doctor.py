@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from gputui.hardware import slowdowns
+from gputui.hardware import specs
 from gputui.hardware.gpus import find_gpus, installed_gpu
 from gputui.interpreter import python_module
 from gputui.protocol import resources
@@ -101,7 +101,7 @@ def _nvml() -> Iterator[Diagnosis]:
             facts.append(f"{used_bytes / GB:.1f} of {quantity(info.memory_bytes / GB, 'GB')} in use")
         if (temperature_c := sample.get(GpuSeries.TEMPERATURE_C)) is not None:
             facts.append(f"{temperature_c:.0f} °C")
-        faults = slowdowns.reasons(sample.get(GpuSeries.CLOCK_EVENTS))
+        faults = specs.slowdown_reasons(sample.get(GpuSeries.CLOCK_EVENTS))
         if sample.lost:
             faults = ["it has fallen off the bus"]
         yield Diagnosis(f"GPU {info.index}", "problem" if faults else "ok", ", ".join(facts + faults))

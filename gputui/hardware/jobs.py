@@ -25,7 +25,7 @@ _SHARE_OF_TIME = 0.02
 """A search reads the descriptors of every process, so it takes no more than this share of a core."""
 
 
-class Owner(NamedTuple):
+class ProcessInfo(NamedTuple):
     """A process that can be seen from here."""
 
     pid: int
@@ -38,12 +38,12 @@ class GpuJob(NamedTuple):
     gpu: int | None
     """NVML's index. None for a container's process on a machine with several cards."""
     used_bytes: int | None
-    owner: Owner | None
+    owner: ProcessInfo | None
     """None for a process of the host or of another container, and for one that the system hides."""
     nvml_pid: int | None
 
 
-def owner_of(process: psutil.Process) -> Owner:
+def process_info(process: psutil.Process) -> ProcessInfo:
     """Raises psutil.Error if the process is gone, or hidden."""
     with process.oneshot():
         user, command = None, []
@@ -55,7 +55,7 @@ def owner_of(process: psutil.Process) -> Owner:
         words = [os.fsencode(word).decode(errors="replace") for word in command or [process.name()]]
         while len(words) > 1 and not words[-1]:
             words.pop()
-        return Owner(process.pid, process.create_time(), user, words)
+        return ProcessInfo(process.pid, process.create_time(), user, words)
 
 
 class JobFinder:
@@ -76,7 +76,7 @@ class JobFinder:
         owner = None
         if listed.pid and (not self._checks_ids or _uses_cuda(listed.pid)):
             with suppress(psutil.Error):
-                owner = owner_of(psutil.Process(listed.pid))
+                owner = process_info(psutil.Process(listed.pid))
         return GpuJob(gpu, listed.used_bytes, owner, listed.pid)
 
     def _with_the_containers_own(self, listed: list[GpuJob]) -> list[GpuJob]:
@@ -89,7 +89,7 @@ class JobFinder:
         gpu = gpus.pop() if len(gpus) == 1 else None
         return listed + [GpuJob(gpu, None, owner, None) for owner in owners]
 
-    def _local_owners(self) -> list[Owner]:
+    def _local_owners(self) -> list[ProcessInfo]:
         if (began := time.monotonic()) >= self._search_again_at:
             self._local = _users_of_cuda()
             self._search_again_at = began + (time.monotonic() - began) / _SHARE_OF_TIME
@@ -97,7 +97,7 @@ class JobFinder:
         for process in self._local:
             with suppress(psutil.Error):
                 if process.is_running():
-                    owners.append(owner_of(process))
+                    owners.append(process_info(process))
         return owners
 
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 from io import BufferedIOBase
 from pathlib import Path
 
-from gputui.encodings import encoding_of
 from gputui.errors import UsageError
+from gputui.plaintext import encoding_of
 
 MAX_FILE_BYTES = 2_000_000_000
 MAX_UNPACKED_BYTES = 500_000_000

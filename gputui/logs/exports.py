@@ -10,10 +10,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gputui.encodings import encoding_of
 from gputui.errors import UsageError
 from gputui.logs.content import MAX_DOCUMENT_BYTES, Content, megabytes
 from gputui.logs.tables import Table, cells_of, column, run_of
+from gputui.plaintext import encoding_of
 from gputui.protocol.logged import words_of
 
 _MOST_TITLE_ROWS = 20

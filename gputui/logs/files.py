@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from gputui import events
-from gputui.encodings import encoding_of
 from gputui.errors import UsageError
 from gputui.logs import choice, endings
 from gputui.logs.boards import Board
@@ -20,6 +19,7 @@ from gputui.logs.reader import LogReader, steps_records
 from gputui.logs.scalars import Scalars
 from gputui.logs.steps import Values
 from gputui.logs.tfevents import EventFile
+from gputui.plaintext import encoding_of
 from gputui.protocol.notices import Topic
 from gputui.protocol.reporters import ProgressSource
 from gputui.protocol.series import StepSeries

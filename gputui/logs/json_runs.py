@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from gputui.encodings import encoding_of
 from gputui.errors import UsageError
 from gputui.logs.content import HEAD_BYTES, MAX_DOCUMENT_BYTES, Content, megabytes
 from gputui.logs.fields import VALIDATION
 from gputui.logs.files import document_in
+from gputui.plaintext import encoding_of
 from gputui.protocol.logged import is_loss, words_of
 
 _RUN_KEYS = ("run id", "run", "run name", "experiment", "trial", "trial id", "fold")

@@ -10,7 +10,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from gputui import events
-from gputui.encodings import encoding_of
 from gputui.logs import choice, ultralytics
 from gputui.logs.blocks import Blocks
 from gputui.logs.fields import MAY_NAME_A_METRIC, Meaning, meaning
@@ -20,7 +19,7 @@ from gputui.logs.tables import Table
 from gputui.logs.text import TextReader, is_closing_average, number, unreadable_loss
 from gputui.logs.totals import Totals
 from gputui.logs.trainer import TrainerSteps
-from gputui.plaintext import plain
+from gputui.plaintext import encoding_of, plain
 from gputui.protocol.limits import Drops, ends_of
 from gputui.protocol.logged import stored_name
 from gputui.protocol.notices import Topic

@@ -2,11 +2,10 @@
 
 import re
 
-from gputui.encodings import encoding_of
 from gputui.logs.content import HEAD_BYTES, Content
 from gputui.logs.files import TextLog
 from gputui.logs.text import TextReader
-from gputui.plaintext import plain
+from gputui.plaintext import encoding_of, plain
 from gputui.protocol.limits import ends_of
 
 _BACKUPS_END = re.compile(r"([._-]\d[\d._-]*)?(\.gz)?$")

@@ -24,8 +24,8 @@ from gputui.protocol import variables
 from gputui.protocol.trials import TrialOptions
 from gputui.recorder.warm import WARM_WORKER
 from gputui.runs import store
-from gputui.runs.code import code_of
 from gputui.runs.folder import RunFolder
+from gputui.runs.provenance import code_of
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from gputui import events
 from gputui.config.secrets import masked
-from gputui.encodings import encoding_of
 from gputui.logs import endings
 from gputui.logs.printed_nan import NanSearch
 from gputui.logs.reader import LogReader
+from gputui.plaintext import encoding_of
 from gputui.protocol.limits import Limit
 from gputui.protocol.notices import Topic
 from gputui.protocol.stages import StageName
@@ -108,7 +108,7 @@ class LogFollower:
         if (step := self._reader.went_back_at) is not None and not self._has_gone_back:
             self._has_gone_back = True
             words = f"The log's count goes back at step {step:,}. What comes before may be an earlier job's."
-            self._add(events.Notice(t=time.time(), topic=Topic.ABOUT_THE_FILE, text=words))
+            self._add(events.notice(Topic.ABOUT_THE_FILE, words))
 
     def _pass_on(self, records: Iterable[events.Record]) -> None:
         for record in records:
@@ -124,7 +124,7 @@ class LogFollower:
             for chunk in tail.chunks():
                 if line := search.feed(chunk):
                     words = f"It printed a loss that is not finite: {masked(line.strip())[:160]}"
-                    self._add(events.Notice(t=time.time(), topic=Topic.PRINTED_NAN, text=words))
+                    self._add(events.notice(Topic.PRINTED_NAN, words))
                     return
 
 

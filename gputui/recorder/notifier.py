@@ -128,11 +128,11 @@ def _stall(folder: RunFolder) -> Notification | None:
 
 def _end(folder: RunFolder, *, only_a_failure: bool) -> Notification | None:
     from gputui.events import to_json
-    from gputui.runs.history import verdict_in
+    from gputui.runs.run_list import load_verdict
 
     if not folder.meta_path.exists():  # The user has removed it.
         return None
-    verdict = verdict_in(RunFolder(folder.path))  # Read afresh, as it may have a new name.
+    verdict = load_verdict(RunFolder(folder.path))  # Read afresh, as it may have a new name.
     if only_a_failure and not verdict.exit_code:
         return None
     message = f"{verdict.name} ({verdict.id}) {verdict.status}: {verdict.headline}"

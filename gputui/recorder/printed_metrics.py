@@ -2,7 +2,6 @@
 
 import queue
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -64,7 +63,7 @@ class PrintedMetricsReader:
             self._say_what_is_dropped()
         except Exception as error:
             words = f"The script's printed metrics could not be read: {error!r}."
-            self._add(events.Notice(t=time.time(), topic=Topic.PROBE_OFF, text=words))
+            self._add(events.notice(Topic.PROBE_OFF, words))
 
     def _say_what_is_dropped(self) -> None:
         for limit in self._drops.take():

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from gputui import __version__, events
-from gputui.data import reported
+from gputui.data.parts import ReportedKey
 from gputui.data.run import RunData
 from gputui.data.series import Series
 from gputui.protocol.series import GpuSeries, HostSeries, StepSeries
@@ -114,7 +114,7 @@ def _put(run: RunData, key: _Key, series: Series) -> None:
         case "logged":
             run.ranks[key.number].adopt(key.name, series, None)
         case "reported":
-            run.reported[reported.Key(key.number, key.by, key.name)] = series
+            run.reported[ReportedKey(key.number, key.by, key.name)] = series
         case "node":
             run.nodes[key.number].series[HostSeries.named(key.name)] = series
         case "card":

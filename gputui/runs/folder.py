@@ -1,7 +1,8 @@
-"""The files of one run."""
+"""A run's folder: the names of its files, and how the recorder and the viewers signal through them."""
 
 import fcntl
 import os
+import re
 import time
 import weakref
 from contextlib import suppress
@@ -22,6 +23,16 @@ HEARTBEAT_TIMEOUT_S = 30
 DEFAULT_GRACE_S = 120.0
 END_OF_INPUT = "\x04"
 """As a typed line, it closes the command's stdin."""
+_OWN_FILES = re.compile(
+    r"(events\.\d+\.jsonl|output(\.\d+)?\.log)(\.rest)?|meta\.json|verdict\.json|cache\.npz|recorder\.log"
+    r"|heartbeat\.\d+|pipe\.\d+\.\d+|stop(\.[\d.e+-]+|\.inf)?|input|abort|requests|problem"
+    r"|notify\.log|notified\.(end|stall)(\.[0-9a-f-]+)*|trial\.(waiting|go|finished|json|json\.draft)"
+    r"|\.\.?(meta|meta\.json|verdict\.json|cache\.npz)(\.[0-9a-f]+)+"  # Drafts.
+)
+_OWN_PROFILES = re.compile(
+    r"torch-step\d+-rank\d+\.(json|csv)|python-step\d+\.(html|txt)|memory-\w+-rank\d+\.pickle"
+    r"|nsys-node\d+\.(nsys-rep|qdstrm)"
+)
 
 
 class _Versioned(msgspec.Struct):
@@ -264,3 +275,20 @@ def _is_locked(descriptor: int) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
+
+
+def own_files(folder: RunFolder) -> list[Path]:
+    """The files that are gputui's, with meta.json last. A copied run may have anything beside them.
+
+    Raises OSError if the folder cannot be listed.
+    """
+    paths = [
+        path for path in folder.path.iterdir() if _OWN_FILES.fullmatch(path.name) and not _is_a_folder(path)
+    ]
+    if _is_a_folder(folder.profiles):
+        paths += [path for path in folder.profiles.iterdir() if _OWN_PROFILES.fullmatch(path.name)]
+    return sorted(paths, key=lambda path: path == folder.meta_path)
+
+
+def _is_a_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()

@@ -16,9 +16,8 @@ from gputui.config.secrets import masked, program_only
 from gputui.data.meta import Code, Meta
 from gputui.errors import UsageError, suggest
 from gputui.events import FORMAT
-from gputui.runs.folder import RunFolder
+from gputui.runs.folder import RunFolder, own_files
 from gputui.runs.overflow import overflow_of
-from gputui.runs.own_files import own_files
 
 
 def root() -> Path:

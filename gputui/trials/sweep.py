@@ -13,7 +13,7 @@ from gputui.config.resolve import resolve
 from gputui.config.run_config import Config
 from gputui.config.schema import Profiling
 from gputui.config.secrets import masked
-from gputui.config.values import spell
+from gputui.config.values import format_value
 from gputui.data.meta import Meta
 from gputui.errors import UsageError
 from gputui.recorder.launch import LaunchOptions, check_repeatable
@@ -107,7 +107,7 @@ def with_and_without(meta: Meta, ran: Config, remedy: Mapping[str, str]) -> list
     after = msgspec.structs.replace(before, params=before.params | dict(remedy))
 
     def label(config: Config) -> str:
-        return " ".join(f"{key}={spell(config.params[key])}" for key in remedy)
+        return " ".join(f"{key}={format_value(config.params[key])}" for key in remedy)
 
     options = LaunchOptions.repeating(meta)
     return distinct([TrialSpec(label(config), config, options) for config in (before, after)])

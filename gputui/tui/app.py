@@ -20,10 +20,10 @@ from gputui.recorder.warm import WARM_WORKER
 from gputui.report.text.lines import Line
 from gputui.report.text.terminal import is_unicode
 from gputui.runs.folder import DEFAULT_GRACE_S, RunFolder
-from gputui.runs.history import RunList
+from gputui.runs.run_list import RunList
 from gputui.tui import keys, theme
-from gputui.tui.screens.base import Page
-from gputui.tui.screens.dialogs import KILL, Choice, help_for
+from gputui.tui.screens.base import BaseScreen
+from gputui.tui.screens.dialogs import KILL, ChoiceDialog, help_for
 from gputui.tui.screens.home import HomeScreen
 from gputui.units import plural
 
@@ -55,7 +55,7 @@ class GpuTui(App[None]):
         super().__init__()
         self.watched: list[RunFolder] = [folder] if folder else []
         """The runs that the app started or attached to. Quitting asks about those still live."""
-        self._latest = RunList()
+        self._run_list = RunList()
         self._device = device
         self._first_screen = screen
         self.register_theme(theme.DARK)
@@ -69,7 +69,7 @@ class GpuTui(App[None]):
         return filters if is_unicode(sys.__stderr__) else [*filters, _ASCII]
 
     def get_default_screen(self) -> Screen[Any]:
-        return HomeScreen(self._device, self._latest)
+        return HomeScreen(self._device, self._run_list)
 
     def on_mount(self) -> None:
         if self.watched:
@@ -107,7 +107,7 @@ class GpuTui(App[None]):
         """Asks, and then tunes the command of a stored run."""
         from gputui.protocol.speedups import DEFAULT_BUDGET_MINUTES
         from gputui.recorder.job import trial_guard
-        from gputui.report.views import again
+        from gputui.report.views.source import rerun_details
         from gputui.trials.tune.tuner import Tuner
         from gputui.tui.screens.tune import TuneScreen
 
@@ -123,17 +123,17 @@ class GpuTui(App[None]):
         with self.showing_errors():
             launch.check_repeatable(meta.config)
             trial_guard.can_confine(may_go_without=False)
-            self.ask(question, answers, start, partial(again.commands, [meta]))
+            self.ask(question, answers, start, partial(rerun_details, [meta]))
 
     def _ask_to_start(
         self, question: str, metas: Sequence[Meta], start: Callable[[], object], *, always_ask: bool = False
     ) -> None:
         """A user's command may overwrite files or take cards that are in use, so it is shown first."""
-        from gputui.report.views import again
+        from gputui.report.views.source import rerun_details
 
         commands = [meta for meta in metas if meta.config.command]
         if commands or always_ask:
-            details = partial(again.commands, commands) if commands else None
+            details = partial(rerun_details, commands) if commands else None
             self.ask(question, {"y": "start, with the same settings"}, lambda _: start(), details)
         else:
             start()
@@ -144,7 +144,7 @@ class GpuTui(App[None]):
         The repeats of a sweep's variant count as one, unless that would leave nothing to compare.
         """
         from gputui.report.panels.overlays import MAX_CURVES
-        from gputui.runs.references import grouped
+        from gputui.runs.groups import grouped
         from gputui.tui.screens.compare import CompareScreen
 
         with self.showing_errors():
@@ -168,7 +168,7 @@ class GpuTui(App[None]):
         """Starts to watch one of the processes that the home screen lists."""
         from gputui.config.resolve import for_process
         from gputui.recorder.attached.target import describe
-        from gputui.report.views.jobs import why_not_watchable
+        from gputui.report.views.machine import why_not_watchable
 
         with self.showing_errors():
             if job.owner is None:
@@ -183,7 +183,7 @@ class GpuTui(App[None]):
         from gputui.runs.run import Run
         from gputui.tui.screens.live import LiveScreen
 
-        self._latest.release()
+        self._run_list.release()
         with self.showing_errors():
             run = Run(folder)
             if run.live and all(folder.path != other.path for other in self.watched):
@@ -203,9 +203,9 @@ class GpuTui(App[None]):
             if key:
                 on_answer(key)
 
-        self.push_screen(Choice(question, answers, details), answered)
+        self.push_screen(ChoiceDialog(question, answers, details), answered)
 
-    def complain(self, error: object) -> None:
+    def show_error(self, error: object) -> None:
         self.notify(str(error), severity="error", markup=False, timeout=10)
 
     @contextmanager
@@ -214,12 +214,12 @@ class GpuTui(App[None]):
         try:
             yield
         except UsageError as error:
-            self.complain(error)
+            self.show_error(error)
 
     async def action_quit(self) -> None:
-        if isinstance(self.screen, Choice):
+        if isinstance(self.screen, ChoiceDialog):
             return
-        if any(isinstance(screen, Page) and screen.intercept_quit() for screen in self.screen_stack):
+        if any(isinstance(screen, BaseScreen) and screen.intercept_quit() for screen in self.screen_stack):
             return
         if live := [folder for folder in self.watched if folder.is_live()]:
             what = f"{live[0].meta.name} is" if len(live) == 1 else f"{plural(len(live), 'run')} are"

@@ -1,15 +1,18 @@
-"""The groups of keys, and the keys of a screen as the footer and the help list them."""
+"""The groups of key bindings, and the footer and the help that list a screen's keys."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from textual import events
 from textual.binding import Binding
 from textual.dom import DOMNode
+from textual.geometry import Size
 from textual.screen import Screen
 
 from gputui.report.text.lines import Line, gap, muted, strong, table, text, width
+from gputui.tui.widgets.lines import Canvas
 
 RUN = Binding.Group("Run")
 LIST = Binding.Group("List")
@@ -108,3 +111,30 @@ def _in_groups(actions: Sequence[Action]) -> list[list[Action]]:
 
 def _width(parts: Iterable[FooterPart]) -> int:
     return sum(width(part.line) for part in parts)
+
+
+class KeyFooter(Canvas):
+    """Shows the keys that apply, in groups. Textual's own footer would cut off those that do not fit."""
+
+    DEFAULT_CSS = "KeyFooter { dock: bottom; }"
+
+    def __init__(self) -> None:
+        super().__init__(classes="bar")
+        self._parts: list[FooterPart] = []
+
+    def on_mount(self) -> None:
+        self.screen.bindings_updated_signal.subscribe(self, lambda _: self.redraw())
+
+    def on_unmount(self) -> None:
+        self.screen.bindings_updated_signal.unsubscribe(self)
+
+    def on_click(self, event: events.Click) -> None:
+        column = event.x - self.gutter.left
+        for part in self._parts:
+            if part.key and 0 <= column < width(part.line):
+                self.app.simulate_key(part.key)
+            column -= width(part.line)
+
+    def draw(self, size: Size) -> list[Line]:
+        self._parts = footer_parts(actions_of(self.screen), size.width)
+        return [[span for part in self._parts for span in part.line]]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from gputui.runs.history import RunList
+from gputui.runs.run_list import RunList
 from gputui.tui.app import GpuTui
 from gputui.tui.screens.runs import RunsScreen
 from support.commands import gputui, strict_json

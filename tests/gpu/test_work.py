@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from gputui.hardware import ratings
+from gputui.hardware import specs
 from gputui.runs.folder import RunFolder
 from gputui.runs.run import Run
 from support import work
@@ -21,7 +21,7 @@ def test_a_loop_is_counted_right_and_runs_as_it_does_bare(name):
 def test_mfu_is_the_counted_work_against_the_rated_speed():
     verdict = verdict_of("run", *script("work", "cuda", "gpt"), code=0)
     metrics, device = verdict["metrics"], Run(RunFolder(Path(verdict["path"]))).lead.device
-    rating = ratings.rating(device.name)
+    rating = specs.rating(device.name)
     tflops = metrics["flops_per_step"] / metrics["mean_step_ms"] / 1e9
     assert metrics["mfu_pct"] == (rating and pytest.approx(100 * tflops / rating.tflops))
 

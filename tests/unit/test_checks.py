@@ -9,8 +9,8 @@ from gputui.analysis.checks import CHECKLISTS, Checklist
 from gputui.analysis.judge import judge
 from gputui.config.kinds import TRAITS
 from gputui.config.resolve import for_file, for_process, parse_assignments
-from gputui.config.run_config import Attached
-from gputui.hardware import ratings
+from gputui.config.run_config import AttachedProcess
+from gputui.hardware import specs
 from gputui.protocol.notices import Topic
 from gputui.runs.folder import RunFolder
 from gputui.runs.run import Run
@@ -126,7 +126,7 @@ def test_without_its_main_check_a_run_is_unchecked():
 
 
 def test_an_attached_process_never_passes_however_healthy_its_log():
-    verdict = judge(written(for_process(Attached(1, 0)), steps(from_log=True, loss=[2, 1])))
+    verdict = judge(written(for_process(AttachedProcess(1, 0)), steps(from_log=True, loss=[2, 1])))
     assert (verdict.status, check_statuses(verdict)["finite"]) == ("unchecked", "pass")
 
 
@@ -235,4 +235,4 @@ def test_logits_that_do_not_repeat_fail(drift, status):
     ],
 )
 def test_only_the_card_itself_gets_its_rated_figure(name, tflops):
-    assert getattr(ratings.rating(name), "tflops", None) == tflops
+    assert getattr(specs.rating(name), "tflops", None) == tflops

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from gputui.runs import code
+from gputui.runs import provenance
 from support.recordings import command
 
 
@@ -17,7 +17,7 @@ def git(folder, *arguments):
 
 @pytest.fixture
 def repository(tmp_path, monkeypatch):
-    monkeypatch.setattr(code, "PATIENCE_S", 600)
+    monkeypatch.setattr(provenance, "PATIENCE_S", 600)
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
     folder = tmp_path / "my project"
     (folder / "pkg").mkdir(parents=True)
@@ -31,7 +31,7 @@ def repository(tmp_path, monkeypatch):
 
 def test_a_clean_tree_may_hold_outputs(repository):
     (repository / "checkpoint.pt").touch()
-    found = code.code_of(command(), repository)
+    found = provenance.code_of(command(), repository)
     assert (found.commit, found.dirty) == (git(repository, "rev-parse", "HEAD"), False)
     assert (found.script, found.script_sha256) == ("train.py", hashlib.sha256(b"# train.py\n").hexdigest())
 
@@ -40,14 +40,14 @@ def test_two_dirty_trees_are_told_apart_by_their_code_alone(repository):
     found = []
     for name, text in (("model.py", "1"), ("results.csv", "1"), ("model.py", "2")):
         (repository / name).write_text(text)
-        found.append(code.code_of(command(), repository))
+        found.append(provenance.code_of(command(), repository))
     assert all(one.dirty for one in found)
     assert found[0] == found[1] and found[1].changes_sha256 != found[2].changes_sha256
 
 
 def test_an_untracked_script_makes_the_tree_dirty(repository):
     (repository / "new.py").touch()
-    assert code.code_of(command("python", "new.py"), repository).dirty is True
+    assert provenance.code_of(command("python", "new.py"), repository).dirty is True
 
 
 @pytest.mark.parametrize(
@@ -63,13 +63,13 @@ def test_an_untracked_script_makes_the_tree_dirty(repository):
 )
 def test_the_script_is_found_behind_launchers(repository, words, script):
     os.mkfifo(repository / "pipe.py")
-    assert code.code_of(command(*words), repository).script == script
+    assert provenance.code_of(command(*words), repository).script == script
 
 
 def test_outside_a_repository_the_scripts_own_counts(repository, tmp_path):
-    assert code.code_of(command("python", str(repository / "train.py")), tmp_path).dirty is False
+    assert provenance.code_of(command("python", str(repository / "train.py")), tmp_path).dirty is False
     (tmp_path / "train.py").touch()
-    found = code.code_of(command(), tmp_path)
+    found = provenance.code_of(command(), tmp_path)
     assert (found.commit, found.dirty) == (None, None) and found.script_sha256
 
 
@@ -77,14 +77,16 @@ def test_the_scripts_own_repository_counts_from_inside_another(repository, tmp_p
     other = tmp_path_factory.mktemp("other")
     git(other, "clone", "-q", str(repository), ".")
     (repository / "model.py").write_text("changed")
-    assert code.code_of(command("python", str(repository / "train.py")), other).dirty is True
+    assert provenance.code_of(command("python", str(repository / "train.py")), other).dirty is True
 
 
 def test_a_changed_file_of_settings_is_code(repository):
     for name in ("results.json", "config.json"):
         (repository / name).write_text("{}")
         git(repository, "add", name)
-        assert (code.code_of(command(), repository).changes_sha256 is not None) == (name == "config.json")
+        assert (provenance.code_of(command(), repository).changes_sha256 is not None) == (
+            name == "config.json"
+        )
 
 
 def test_the_repository_is_only_read(repository):
@@ -94,7 +96,7 @@ def test_the_repository_is_only_read(repository):
     git(repository, "config", "core.fsmonitor", "touch monitor-ran; false")
     os.utime(repository / "model.py", (1, 1))  # A plain `git status` would now rewrite the index.
     before = contents()
-    assert code.code_of(command(), repository).dirty is False
+    assert provenance.code_of(command(), repository).dirty is False
     assert contents() == before
 
 
@@ -104,6 +106,6 @@ def test_a_git_that_is_missing_or_hangs_leaves_the_commit_unknown(repository, tm
         (tmp_path / "git").write_text(program)
         (tmp_path / "git").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(code, "PATIENCE_S", 0.1)
-    found = code.code_of(command(), repository)
+    monkeypatch.setattr(provenance, "PATIENCE_S", 0.1)
+    found = provenance.code_of(command(), repository)
     assert (found.commit, found.dirty, found.script) == (None, None, "train.py")

@@ -13,13 +13,13 @@ from gputui.analysis.compare.same_work import why_other_work
 from gputui.analysis.judge import judge
 from gputui.config.presets import load, of_command
 from gputui.config.resolve import resolve
-from gputui.config.run_config import Baseline, Sample
+from gputui.config.run_config import Baseline, SpeedSample
 from gputui.errors import UsageError
 from gputui.report.export.markdown import comparison_text
 from gputui.report.panels.panel import View
 from gputui.report.text.terminal import as_text
 from gputui.report.views.comparison import as_lines
-from gputui.runs.references import baseline_of, grouped, typical_runs
+from gputui.runs.groups import baseline_of, grouped, typical_runs
 from gputui.runs.run import Run
 from support.recordings import both, check_statuses, command, recording, replacing, rewriting, steps, written
 
@@ -76,7 +76,7 @@ def test_repeats_are_not_offered_for_speeds_that_cannot_be_compared():
 
 
 def test_samples_that_were_counted_from_the_inputs_do_not_fool_the_gate():
-    baseline = Baseline("b", [Sample(10, throughput=800, throughput_unit="samples/s")], {})
+    baseline = Baseline("b", [SpeedSample(10, throughput=800, throughput_unit="samples/s")], {})
     facts = {"type": "facts", "samples_from_inputs": True}
     config = msgspec.structs.replace(command(), baseline=baseline)
     verdict = judge(written(config, facts, steps(loss=[1], step_ms=[20], samples=[16])))
@@ -84,7 +84,9 @@ def test_samples_that_were_counted_from_the_inputs_do_not_fool_the_gate():
 
 
 def test_an_older_baseline_that_counted_frozen_weights_is_still_the_same_model():
-    config = msgspec.structs.replace(command(), baseline=Baseline("b", [Sample(10)], {}, parameters=1000))
+    config = msgspec.structs.replace(
+        command(), baseline=Baseline("b", [SpeedSample(10)], {}, parameters=1000)
+    )
     facts = {"type": "facts", "parameters": 100, "total_parameters": 1000}
     assert check_statuses(judge(written(config, facts, steps(loss=[1], step_ms=[10]))))["slowdown"] == "pass"
 
@@ -185,7 +187,7 @@ def test_the_variants_of_two_sweeps_are_not():
     ("parameters", "step_ms", "expected"), [(110, 9, "pass"), (10, 9, "skip"), (1000, 90, "fail")]
 )
 def test_the_gate_does_not_pass_a_script_whose_model_is_far_from_the_baselines(parameters, step_ms, expected):
-    config = msgspec.structs.replace(command(), baseline=Baseline("b", [Sample(10)], {}, parameters=100))
+    config = msgspec.structs.replace(command(), baseline=Baseline("b", [SpeedSample(10)], {}, parameters=100))
     run = written(config, {"type": "facts", "parameters": parameters}, steps(loss=[1], step_ms=[step_ms]))
     assert check_statuses(judge(run))["slowdown"] == expected
 

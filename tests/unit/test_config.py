@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gputui.config import presets
 from gputui.config.resolve import editable, resolve, value_of
-from gputui.config.values import spell
+from gputui.config.values import format_value
 from gputui.errors import UsageError
 from gputui.hardware import host
 
@@ -28,7 +28,7 @@ def read(tmp_path):
 def test_a_built_in_preset_resolves_and_its_values_can_be_typed_back(name):
     preset = presets.load(name)
     config = resolve(preset)
-    typed = {key: spell(value_of(config, key)) for key in editable(preset)}
+    typed = {key: format_value(value_of(config, key)) for key in editable(preset)}
     assert resolve(preset, typed).for_device("cuda") == config.for_device("cuda")
 
 

@@ -9,7 +9,7 @@ import pytest
 from gputui.analysis import verdict
 from gputui.analysis.metrics.summaries import Summary
 from gputui.analysis.metrics.table import METRICS
-from gputui.cli.dispatch import gputui
+from gputui.cli.commands.root import gputui
 from gputui.config.run_config import Config
 from support.commands import ROOT
 from support.manual import DOCS, PAGES, WALKS, transcripts

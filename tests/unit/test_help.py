@@ -6,7 +6,7 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from gputui.cli.dispatch import gputui
+from gputui.cli.commands.root import gputui
 from gputui.cli.help import COMMANDS, MOST_WITHOUT_GROUPS, GroupedCommand
 from support.commands import ROOT
 

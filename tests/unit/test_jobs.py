@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from gputui.config import typed
+from gputui.config import shell_line
 from gputui.errors import UsageError
 from gputui.hardware import jobs
 from gputui.hardware.gpus import GpuProcess
@@ -77,7 +77,7 @@ def test_another_users_forks_do_not_each_add_their_parents_ram(trainer_in_a_cont
     ],
 )
 def test_a_typed_line_gets_a_shell_only_if_it_needs_one_and_is_offered_as_it_was_typed(line, words):
-    assert (typed.words_of(line), typed.line_of(words)) == (words, line)
+    assert (shell_line.split_line(line), shell_line.join_words(words)) == (words, line)
 
 
 @pytest.mark.parametrize(
@@ -86,4 +86,4 @@ def test_a_typed_line_gets_a_shell_only_if_it_needs_one_and_is_offered_as_it_was
 )
 def test_a_line_that_is_no_command_is_refused(line, words):
     with pytest.raises(UsageError, match=words):
-        typed.words_of(line)
+        shell_line.split_line(line)

@@ -11,7 +11,7 @@ from gputui.analysis.judge import judge
 from gputui.analysis.metrics.declaration import Column
 from gputui.analysis.metrics.table import COMPARED, METRICS, Metrics
 from gputui.report.export.markdown import comparison_text
-from gputui.runs.references import grouped
+from gputui.runs.groups import grouped
 from gputui.runs.run import Run
 from support.recordings import RECORDINGS, recording
 

@@ -19,7 +19,7 @@ from gputui.report.panels.overlays import overlays
 from gputui.report.panels.panel import View
 from gputui.report.text.lines import unstyled
 from gputui.report.views.comparison import as_lines
-from gputui.runs.references import groups_of
+from gputui.runs.groups import groups_of
 from gputui.runs.run import Run
 from support.recordings import command, recording, steps, written
 

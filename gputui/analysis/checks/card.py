@@ -12,7 +12,7 @@ from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Check
 from gputui.data.parts import Card, Rank
 from gputui.data.run import RunData
-from gputui.hardware import ratings
+from gputui.hardware import specs
 from gputui.protocol.series import GpuSeries, StepSeries
 from gputui.units import milliseconds, plural, quantity
 
@@ -90,7 +90,7 @@ def _shares_of_rated(
     def check(card: CardFigures) -> Check:
         if (measured := figure_of(card)) is None:
             return not_yet(run, name)
-        amount, rating = quantity(measured, unit), ratings.rating(card.name)
+        amount, rating = quantity(measured, unit), specs.rating(card.name)
         if card.ranks_on_it > 1:
             return skip(name, f"{amount}, but {card.ranks_on_it} ranks share the card")
         if rating is None:

@@ -24,7 +24,7 @@ from gputui.analysis.metrics import loss
 from gputui.analysis.metrics.summaries import VAL_LOSS
 from gputui.analysis.metrics.table import COMPARED
 from gputui.analysis.verdict import Verdict
-from gputui.config.run_config import Sample
+from gputui.config.run_config import SpeedSample
 from gputui.data.run import RunData
 from gputui.data.series import Series
 from gputui.events import FORMAT
@@ -37,11 +37,11 @@ _PARTING_FLOOR = 0.01
 class Group(NamedTuple):
     label: str
     verdicts: list[Verdict]
-    earlier: Sequence[Sample] = ()
+    earlier: Sequence[SpeedSample] = ()
     """The repeats that a saved verdict carries."""
 
     @property
-    def samples(self) -> list[Sample]:
+    def samples(self) -> list[SpeedSample]:
         return [*self.earlier, *filter(None, map(settings.usable_sample, self.verdicts))]
 
     @property

@@ -7,8 +7,8 @@ import msgspec
 
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Environment, Verdict
-from gputui.config.run_config import Config, Sample
-from gputui.config.values import spell
+from gputui.config.run_config import Config, SpeedSample
+from gputui.config.values import format_value
 
 if TYPE_CHECKING:
     from gputui.data.run import RunData
@@ -40,11 +40,11 @@ def environment_of(run: "RunData") -> Environment:
     )
 
 
-def sample_of(metrics: Metrics) -> Sample | None:
+def sample_of(metrics: Metrics) -> SpeedSample | None:
     if not metrics.median_step_ms or metrics.median_step_ms < 0:
         return None
     is_counted = not metrics.throughput_from_inputs  # A second pass over a batch could pass for more samples.
-    return Sample(
+    return SpeedSample(
         median_step_ms=metrics.median_step_ms,
         throughput=metrics.throughput if is_counted else None,
         throughput_unit=metrics.throughput_unit if is_counted else None,
@@ -55,7 +55,7 @@ def sample_of(metrics: Metrics) -> Sample | None:
     )
 
 
-def usable_sample(verdict: Verdict) -> Sample | None:
+def usable_sample(verdict: Verdict) -> SpeedSample | None:
     """A run's speed, unless it died. One that only missed a limit still counts."""
     return None if verdict.cause else sample_of(verdict.metrics)
 
@@ -68,7 +68,7 @@ def settings_of(config: Config, environment: Environment) -> dict[str, str]:
     ran = msgspec.structs.asdict(environment)
     values |= {key: ran[key] for key in ("engine", "dtype", "weights", "world_size", *VERSIONS) if ran[key]}
     values["speedups"] = ",".join(environment.speedups) or None
-    return {key: spell(value) for key, value in values.items() if value is not None}
+    return {key: format_value(value) for key, value in values.items() if value is not None}
 
 
 def differing(settings: list[dict[str, str]]) -> dict[str, list[str | None]]:

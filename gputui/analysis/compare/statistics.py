@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from gputui.config.run_config import Sample
+from gputui.config.run_config import SpeedSample
 
 Outcome = Literal["baseline", "faster", "slower", "unclear"]
 
@@ -27,12 +27,12 @@ class Ratio(NamedTuple):
         return "unclear"
 
 
-def by_throughput(samples: Sequence[Sample]) -> bool:
+def by_throughput(samples: Sequence[SpeedSample]) -> bool:
     """Whether to judge by throughput, which is fair to a larger batch. All runs need it in the same unit."""
     return all(sample.throughput for sample in samples) and len({s.throughput_unit for s in samples}) == 1
 
 
-def speeds(samples: Sequence[Sample], throughput: bool) -> list[float]:
+def speeds(samples: Sequence[SpeedSample], throughput: bool) -> list[float]:
     """Each run's speed: its throughput, or else steps a ms by the mean, which counts rare slow steps too."""
     return [s.throughput or 0 if throughput else 1 / (s.mean_step_ms or s.median_step_ms) for s in samples]
 

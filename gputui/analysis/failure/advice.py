@@ -73,16 +73,16 @@ def _for_a_full_card(run: RunData, failure: events.Failure) -> str | None:
     if others := _others_share(text):
         share = percent(100 * others)
         return f"Other processes hold {share} of the card. Find them with nvidia-smi, or take another card."
-    shortage = run.shortages.get(failure.rank)
-    split = split_gb(run) if shortage else None
-    if not (shortage and split):
+    snapshot = run.oom_snapshots.get(failure.rank)
+    split = split_gb(run) if snapshot else None
+    if not (snapshot and split):
         unused, used = _gib(r"{} is reserved by PyTorch but", text), _gib(r"{} is allocated by PyTorch", text)
         if unused and used and unused > max(0.25 * used, _gib(r"allocate {}", text) or 0):
             return f"torch's cache takes {quantity(unused * 2**30 / 1e9, 'GB')}. {_FOR_A_PART['cached']}"
         return None
     part = max(split, key=split.__getitem__)
-    if shortage.asked_gb > split[part] and shortage.asked_gb > sum(split.values()):
-        words = f"One tensor of {quantity(shortage.asked_gb, 'GB')} is more than all that torch held."
+    if snapshot.asked_gb > split[part] and snapshot.asked_gb > sum(split.values()):
+        words = f"One tensor of {quantity(snapshot.asked_gb, 'GB')} is more than all that torch held."
         return f"{words} Check its shape on that line, and lower the batch size or the sequence length."
     return f"{_LARGEST[part]} the most, {quantity(split[part], 'GB')}. {_FOR_A_PART[part]}"
 

@@ -149,7 +149,7 @@ class Measurer:
         """A step that runs out of memory never ends, so its peak is not in the series."""
         peaks = [
             self.largest(StepSeries.PEAK_MEM_GB),
-            *map(memory.allocated_gb, self._run.shortages.values()),
+            *map(memory.allocated_gb, self._run.oom_snapshots.values()),
         ]
         return max((peak for peak in peaks if peak is not None), default=None)
 

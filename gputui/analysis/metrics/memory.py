@@ -2,7 +2,7 @@
 
 from gputui.data.parts import Rank
 from gputui.data.run import RunData
-from gputui.events import Profile, Shortage
+from gputui.events import OomSnapshot, Profile
 from gputui.protocol.series import StepSeries
 
 PARTS = ("weights", "gradients", "optimizer", "activations", "cached")
@@ -12,14 +12,14 @@ def split_gb(run: RunData) -> dict[str, float] | None:
     """At the moment when it ran out, if it died of that, and otherwise at its peak."""
     failures = sorted((one for one in run.failures if one.kind == "oom"), key=lambda one: one.t)
     for failure in failures:
-        shortage = run.shortages.get(failure.rank)
-        if shortage and failure.death != "host_memory":
-            return {part: shortage.split_gb.get(part, 0.0) for part in PARTS}
+        snapshot = run.oom_snapshots.get(failure.rank)
+        if snapshot and failure.death != "host_memory":
+            return {part: snapshot.split_gb.get(part, 0.0) for part in PARTS}
     return None if failures else split_at(run.lead, None)
 
 
-def allocated_gb(shortage: Shortage) -> float:
-    return sum(size_gb for part, size_gb in shortage.split_gb.items() if part != "cached")
+def allocated_gb(snapshot: OomSnapshot) -> float:
+    return sum(size_gb for part, size_gb in snapshot.split_gb.items() if part != "cached")
 
 
 def profile(run: RunData) -> Profile | None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from gputui.data.parts import Card
 from gputui.data.run import RunData
-from gputui.hardware.slowdowns import SLOWDOWNS, reasons
+from gputui.hardware.specs import SLOWDOWNS, slowdown_reasons
 from gputui.protocol.series import GpuSeries
 
 _SHORTEST_S = 0.5
@@ -56,4 +56,4 @@ def sustained_slowdowns(card: Card, window: tuple[float, float]) -> list[str] | 
     longest_s = (times[ends - 1] - times[starts])[ends - starts >= MIN_SAMPLES].max(initial=0)
     if slowed.mean() < SUSTAINED_SHARE and longest_s < SUSTAINED_S:
         return []
-    return reasons(float(np.bitwise_or.reduce(bits)))
+    return slowdown_reasons(float(np.bitwise_or.reduce(bits)))

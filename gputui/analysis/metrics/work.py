@@ -5,7 +5,7 @@ import numpy as np
 from gputui.data.parts import Rank
 from gputui.data.run import RunData
 from gputui.data.series import Floats
-from gputui.hardware import ratings
+from gputui.hardware import specs
 from gputui.protocol.series import StepSeries
 
 _NEAR_SAMPLES = 10
@@ -36,7 +36,7 @@ class Work:
     def mfu_pct(self) -> float | None:
         """The share of the card's rated bf16 speed that the model's own operations use."""
         run, flops_per_s = self._run, self._per_s(self.flops_per_step)
-        rating = ratings.rating(run.lead.device.name) if run.lead.device else None
+        rating = specs.rating(run.lead.device.name) if run.lead.device else None
         # A preset's dtype is a setting. A script is held to the bf16 speed that it could reach.
         if not (rating and flops_per_s and self._facts.dtype in ("bf16", None)):
             return None

@@ -28,7 +28,7 @@ def compare(
     """
     from gputui.analysis.compare import goals
     from gputui.analysis.compare.comparison import labelled, verdicts_of
-    from gputui.runs.references import groups_of
+    from gputui.runs.groups import groups_of
 
     groups = labelled([group for reference in references for group in groups_of(reference)])
     if len(groups) < 2:
@@ -50,7 +50,7 @@ def print_comparison(groups: "list[Group]", by: "Goal | None", *, markdown: bool
     from gputui.report.text.terminal import Terminal
     from gputui.report.views import comparison as report
     from gputui.report.views import profile
-    from gputui.runs.references import typical_runs
+    from gputui.runs.groups import typical_runs
 
     terminal = Terminal(sys.stdout)
     if not (groups or as_json):

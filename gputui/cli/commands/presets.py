@@ -42,7 +42,7 @@ def _list(as_json: bool) -> None:
 def _show(name: str, as_json: bool) -> None:
     from gputui.config.presets import load
     from gputui.config.resolve import editable, resolve, value_of
-    from gputui.config.values import spell
+    from gputui.config.values import format_value
     from gputui.report.text.lines import muted, strong, table, text, wrap
     from gputui.report.text.terminal import Terminal
 
@@ -54,8 +54,8 @@ def _show(name: str, as_json: bool) -> None:
     rows = [[muted("key"), muted("value"), muted("on a CPU"), []]]
     for key, field in editable(preset).items():
         value, on_cpu = value_of(config, key), value_of(config.for_device("cpu"), key)
-        cpu_cell = text(spell(on_cpu)) if on_cpu != value else []
-        rows.append([text(key), strong(spell(value)), cpu_cell, muted(field.hint)])
+        cpu_cell = text(format_value(on_cpu)) if on_cpu != value else []
+        rows.append([text(key), strong(format_value(value)), cpu_cell, muted(field.hint)])
     terminal = Terminal(sys.stdout)
     terminal.print([strong(preset.name, "accent"), *wrap(text(config.description), terminal.width), []])
     terminal.print(table(rows, terminal.width))

@@ -1,4 +1,8 @@
-"""`gputui` and `gputui --preset`."""
+"""`gputui` and `gputui --preset`, and how any command's errors reach the user."""
+
+import os
+import signal
+import sys
 
 import click
 
@@ -18,7 +22,7 @@ from gputui.errors import UsageError
     help="Start this preset, or YAML file, at once.",
 )
 @options.preset_options
-@options.gate_options
+@options.baseline_options
 @options.name_option
 @options.notify_option
 @options.headless_option
@@ -75,13 +79,13 @@ def gputui(
     from msgspec.structs import replace
 
     from gputui.cli.watch import start_and_watch
-    from gputui.config import cluster, presets, resolve
+    from gputui.config import presets, resolve
     from gputui.recorder.launch import LaunchOptions
 
     changes = options.changes(assignments, steps=steps, nproc=nproc, profile=profile)
     config = resolve.resolve(presets.load(preset), changes, device)
     passed = {key.replace("_", "-"): value for key, value in rendezvous.items() if value is not None}
-    config = cluster.on_nodes(replace(config, notify=notify), nnodes, node_rank, run_id, passed)
+    config = resolve.for_nodes(replace(config, notify=notify), nnodes, node_rank, run_id, passed)
     launch_options = LaunchOptions(name, run_id, node_rank)
     context.exit(
         start_and_watch(
@@ -94,3 +98,29 @@ def gputui(
             as_json=as_json,
         )
     )
+
+
+gputui.add_listed_commands()
+
+
+def _arguments() -> list[str]:
+    for word in sys.argv[1:]:
+        if word != word.encode(errors="replace").decode():
+            raise UsageError(f"The argument {word!a} is not valid UTF-8.")
+    return sys.argv[1:]
+
+
+def dispatch() -> None:
+    try:
+        sys.exit(gputui.main(_arguments(), prog_name="gputui", standalone_mode=False))
+    except BrokenPipeError:
+        os._exit(128 + signal.SIGPIPE)
+    except (UsageError, click.ClickException, OSError, UnicodeError) as error:
+        from gputui.analysis.verdict import EXIT_USAGE
+        from gputui.plaintext import plain
+
+        message = error.format_message() if isinstance(error, click.ClickException) else str(error)
+        click.echo(f"gputui: {plain(message)}", err=True)
+        os._exit(EXIT_USAGE)  # Without flushing stdout, which may be what failed.
+    except click.Abort:
+        sys.exit(130)

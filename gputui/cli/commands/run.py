@@ -15,7 +15,7 @@ from gputui.cli.help import GroupedCommand
 )
 @options.pattern_option
 @options.profile_option
-@options.gate_options
+@options.baseline_options
 @options.name_option
 @options.notify_option
 @options.headless_option
@@ -44,17 +44,18 @@ def run(
     from msgspec.structs import replace
 
     from gputui.cli.watch import start_and_watch
-    from gputui.config import cluster, presets, resolve
-    from gputui.config.speedups import parse
+    from gputui.config import presets, resolve
     from gputui.recorder.launch import LaunchOptions
 
     config = resolve.resolve(
         presets.of_command(command, pattern), options.changes(assignments, steps=steps, profile=profile)
     )
     if speedups is not None:
-        config = replace(config, speedups=[str(one) for one in parse(speedups, "--speedups")])
+        config = replace(
+            config, speedups=[str(one) for one in resolve.parse_speedups(speedups, "--speedups")]
+        )
     return start_and_watch(
-        cluster.on_nodes(replace(config, notify=notify), nnodes, node_rank, run_id, {}),
+        resolve.for_nodes(replace(config, notify=notify), nnodes, node_rank, run_id, {}),
         LaunchOptions(name, run_id, node_rank),
         baseline=baseline,
         repeat=repeat,

@@ -29,19 +29,19 @@ def runs(
     from itertools import islice
 
     from gputui.analysis.compare import goals, ranking
-    from gputui.cli.outlet import warn
+    from gputui.cli.output import warn
     from gputui.report.text.lines import wrap
     from gputui.report.text.terminal import Terminal
     from gputui.report.views import listings
     from gputui.runs import store
-    from gputui.runs.history import verdict_in, with_logged
+    from gputui.runs.run_list import load_verdict, with_logged_metrics
 
     goal, wanted = None if by is None else goals.parse(by), " ".join([*words, *filters])
     folders, unreadable = store.scan()
     for run in () if sys.stdout.isatty() and not as_json else unreadable:
         click.echo(f"gputui: {run.reason}", err=True)  # Whoever filters the list would miss its row.
-    found = ((folder, v) for folder in folders if listings.matches(v := verdict_in(folder), wanted))
-    if goal and (verdicts := [with_logged(folder, verdict) for folder, verdict in found]):
+    found = ((folder, v) for folder in folders if listings.matches(v := load_verdict(folder), wanted))
+    if goal and (verdicts := [with_logged_metrics(folder, verdict) for folder, verdict in found]):
         goal = goals.resolve(goal, verdicts)
         verdicts = [verdicts[index] for index in listings.best_first(verdicts, goal)[:limit]]
         warn(filter(None, [ranking.direction_hint(goal)]))

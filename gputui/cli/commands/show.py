@@ -23,7 +23,7 @@ def show(reference: str, headless: bool, as_json: bool) -> int:
 
         return open_app(folder)
     from gputui.cli.headless import print_verdict
-    from gputui.cli.outlet import warn
+    from gputui.cli.output import warn
     from gputui.runs.run import Run
 
     print_verdict(Run(folder), as_json=as_json)

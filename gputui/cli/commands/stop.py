@@ -26,12 +26,12 @@ _QUIET_S = 0.5
 @options.json_option
 def stop(reference: str, grace_s: float | None, as_json: bool) -> None:
     """Stop a live run, and wait until it has ended."""
-    from gputui.cli.progress import ProgressDisplay
+    from gputui.cli.output import ProgressDisplay
     from gputui.plaintext import plain
     from gputui.report.text.lines import text
     from gputui.runs import store
     from gputui.runs.folder import DEFAULT_GRACE_S
-    from gputui.runs.history import verdict_in
+    from gputui.runs.run_list import load_verdict
 
     grace_s = DEFAULT_GRACE_S if grace_s is None else grace_s
     if not math.isfinite(grace_s):
@@ -56,7 +56,7 @@ def stop(reference: str, grace_s: float | None, as_json: bool) -> None:
                 )
             time.sleep(0.05)
         progress.clear()
-    verdict = verdict_in((live or folders)[0])
+    verdict = load_verdict((live or folders)[0])
     if as_json:
         options.print_json(verdict)
     else:

@@ -60,14 +60,14 @@ def sweep(
     series = Sweep(
         variants(presets, varied, changes, device), repeat, None if by is None else goals.parse(by)
     )
-    messenger = None if notify is None else notifying.SweepMessenger(series, notify)
+    notifier = None if notify is None else notifying.SweepNotifier(series, notify)
     trials.watch(series, headless=headless or markdown, as_json=as_json)
     groups = series.groups()
     print_comparison(groups, series.goal, markdown=markdown, as_json=as_json)
     if len(groups) > 1:
         click.echo(f"See it again with `gputui compare {series.id}`.", err=True)
-    if messenger:
-        messenger.wait()
+    if notifier:
+        notifier.wait()
     if series.stopped:
         return 130
     if problem := series.goal_problem:

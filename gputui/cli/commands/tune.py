@@ -36,8 +36,8 @@ def tune(
 ) -> int:
     """Find what makes a training command faster, with no change to it, and prove it."""
     from gputui.cli import trials
-    from gputui.cli.outlet import LossyTerminal
-    from gputui.config import presets, resolve, speedups
+    from gputui.cli.output import LossyTerminal
+    from gputui.config import presets, resolve
     from gputui.report.text.terminal import Terminal
     from gputui.report.views import tuning, verdict
     from gputui.trials.tune.tuner import Tuner
@@ -47,7 +47,7 @@ def tune(
     tuner = Tuner(
         resolve.resolve(presets.of_command(command)),
         budget_s=60 * budget,
-        only=None if only is None else speedups.parse(only, "--only"),
+        only=None if only is None else resolve.parse_speedups(only, "--only"),
         lowers_precision=lower_precision,
         may_go_unconfined=unconfined,
     )

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import msgspec
 
-from gputui.config.secrets.judging import is_secret, looks_random, suspicion_of
+from gputui.config.secrets.heuristics import is_secret, looks_random, suspicion_of
 
 MASK = "***"
 Value = TypeVar("Value")

@@ -49,7 +49,7 @@ class CardFinder:
                 self._report([cards[index].info for index in used])
             elif not (used or has_doubted) and (own or any(job.owner is None for job in jobs)):
                 has_doubted = True
-                self._take(events.Notice(t=time.time(), topic=Topic.UNKNOWN_CARD, text=_UNKNOWN))
+                self._take(events.notice(Topic.UNKNOWN_CARD, _UNKNOWN))
             self._closed.wait(_FOR_MORE_S if used else _UNTIL_FOUND_S)
 
     def _report(self, cards: list[events.Gpu]) -> None:

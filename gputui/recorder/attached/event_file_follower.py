@@ -105,7 +105,7 @@ class EventFileFollower:
         yield from self._new_steps(scalars)
         for file in board.files:
             if file.damage and self._is_news("damage"):
-                yield events.Notice(t=time.time(), topic=Topic.UNREAD_LOSS, text=file.damage)
+                yield events.notice(Topic.UNREAD_LOSS, file.damage)
             if (steps := file.trainers_max_steps or 0) > 0 and self._is_news(f"total of {file.path}"):
                 yield events.Progress(
                     t=time.time(), by=ProgressSource.LOG, total_steps=self._steps_before + steps
@@ -130,7 +130,7 @@ class EventFileFollower:
         for tag, points in board.tags.items():
             if must_be_finite(tag) and not all(map(math.isfinite, points.values)) and self._is_news("beside"):
                 words = f"{tag} is not always finite in {board.folder}, which it also writes."
-                yield events.Notice(t=time.time(), topic=Topic.PRINTED_NAN, text=words)
+                yield events.notice(Topic.PRINTED_NAN, words)
 
     def _is_news(self, about: str) -> bool:
         is_news = about not in self._said

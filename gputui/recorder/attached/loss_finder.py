@@ -217,4 +217,4 @@ class LossSourceFinder:
     def _say(self, topic: Topic, text: str | None) -> None:
         if text and text != self._said.get(topic):
             self._said[topic] = text
-            self._add(events.Notice(t=time.time(), topic=topic, text=text.encode(errors="replace").decode()))
+            self._add(events.notice(topic, text.encode(errors="replace").decode()))

@@ -6,18 +6,18 @@ from pathlib import Path
 
 import psutil
 
-from gputui.config.run_config import Attached
+from gputui.config.run_config import AttachedProcess
 from gputui.config.secrets import masked
 from gputui.errors import UsageError
-from gputui.hardware.jobs import owner_of
+from gputui.hardware.jobs import process_info
 from gputui.recorder.processes import alive
 
 
-def describe(pid: int) -> Attached:
+def describe(pid: int) -> AttachedProcess:
     """Raises UsageError if there is no such process."""
     try:
         process = psutil.Process(_process_of_thread(pid))
-        owner = owner_of(process)
+        owner = process_info(process)
         is_there = bool(alive([process]))
     except psutil.AccessDenied:
         raise UsageError(f"The system hides process {pid} from you. Attach as its user.") from None
@@ -33,10 +33,10 @@ def describe(pid: int) -> Attached:
     cwd = None
     with suppress(psutil.Error):
         cwd = os.fsencode(process.cwd()).decode(errors="replace")
-    return Attached(owner.pid, owner.started, owner.user, masked(owner.command), cwd)
+    return AttachedProcess(owner.pid, owner.started, owner.user, masked(owner.command), cwd)
 
 
-def find(attached: Attached) -> psutil.Process | None:
+def find(attached: AttachedProcess) -> psutil.Process | None:
     """The process, or None once it has ended, even if another has its id by now."""
     with suppress(psutil.Error):
         process = psutil.Process(attached.pid)

@@ -1,6 +1,5 @@
 """Noticing a process of the command's that has imported torch without the probe."""
 
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,7 +34,7 @@ class MissingProbeDetector:
                 words = (
                     f"Process {process.pid} uses torch, and the probe never arrived in it. {_why(process)}"
                 )
-                return events.Notice(t=time.time(), topic=Topic.PROBE_ABSENT, text=words)
+                return events.notice(Topic.PROBE_ABSENT, words)
         return None
 
 

@@ -46,7 +46,7 @@ def record(recorder: Recorder) -> None:
         journal.add(events.Exit(t=time.time(), node=node, code=126))
         return
     if advice := nsys_advice(folder, os.environ.get(variables.INVOCATION, "gputui ...")):
-        journal.add(events.Notice(t=time.time(), topic=Topic.NO_NSYS, text=advice))
+        journal.add(events.notice(Topic.NO_NSYS, advice))
     recorder.keyboard = keyboard
     if not trial or TrialOptions.decoded(os.environ[variables.TRIAL]).is_sampled:
         recorder.start_sampling()
@@ -105,7 +105,7 @@ def _last_words(recorder: Recorder) -> str:
 
 def _say_of_the_guard(recorder: Recorder, words: str | None) -> None:
     if words:
-        recorder.journal.add(events.Notice(t=time.time(), topic=Topic.GUARD, text=words))
+        recorder.journal.add(events.notice(Topic.GUARD, words))
 
 
 def _close_open_accounts(recorder: Recorder) -> bool:

@@ -28,7 +28,7 @@ def record(recorder: Recorder) -> None:
             copy.catch_up()
             if copy.tail.overwrites and not has_warned:
                 has_warned = True
-                recorder.journal.add(files.notice(Topic.ABOUT_THE_FILE, _OVERWRITTEN))
+                recorder.journal.add(events.notice(Topic.ABOUT_THE_FILE, _OVERWRITTEN))
             recorder.tick()
             recorder.signals.take()  # There is no job to pass any to, but the recorder's own can stop it.
             recorder.watch_for_trouble()
@@ -56,7 +56,7 @@ def import_into(folder: RunFolder, log: files.Log | None = None, loss: str | Non
     if not (outcome.has_metrics or ending.failure or ending.unknown_error):
         raise files.NoMetrics(log.path, pattern)
     if ending == endings.LastWords() and outcome.cut_short:
-        journal.add(files.notice(Topic.CUT_SHORT, outcome.cut_short))
+        journal.add(events.notice(Topic.CUT_SHORT, outcome.cut_short))
     folder.output_path().write_text(outcome.last_text[-_KEPT_OUTPUT_CHARS:], encoding="utf-8", newline="")
     conclude(journal, ending, stopped=False)
     journal.flush()
@@ -77,6 +77,6 @@ def conclude(journal: Journal, ending: endings.LastWords, *, stopped: bool) -> N
         journal.add(ending.failure)
     elif ending.unknown_error:
         words = f"The log has an error near its end, which may have ended the job: {ending.unknown_error}"
-        journal.add(files.notice(Topic.UNKNOWN_ERROR, words))
+        journal.add(events.notice(Topic.UNKNOWN_ERROR, words))
     was_stopped = (stopped or ending.was_interrupted) and not ending.failure
     journal.add(events.Exit(t=time.time(), code=1 if ending.failure else 0, stopped=was_stopped))

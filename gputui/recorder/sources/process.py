@@ -34,14 +34,14 @@ def record(recorder: Recorder) -> None:
     process = target.find(config.process) if config.process else None
     if process is None:
         words = "The process had ended before it could be looked at."
-        journal.add(events.Notice(t=time.time(), topic=Topic.LOSS_SOURCE, text=words))
+        journal.add(events.notice(Topic.LOSS_SOURCE, words))
         journal.add(events.Exit(t=time.time(), code=0))
         return
     os.nice(_NICENESS)
     recorder.start_sampling(ProcessLister(partial(target.family_of, process)))
     if not files.can_look_into(process.pid) and len(target.family_of(process)) > 1:
         words = "Only its user may see which pages its processes share, so the RAM is that of the largest."
-        journal.add(events.Notice(t=time.time(), topic=Topic.PARTLY_SEEN, text=words))
+        journal.add(events.notice(Topic.PARTLY_SEEN, words))
     cards = CardFinder(process, recorder.take)
     named = Path(config.file) if config.file else None
     losses = LossSourceFinder(process, named, config.pattern, recorder.add_logged, recorder.start_reading)

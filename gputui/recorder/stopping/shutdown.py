@@ -177,4 +177,4 @@ class Shutdown:
         ]
         if first := [f"{processes.name_of(one)} ({one.pid})" for one in processes.outermost(left)]:
             words = f"The command left processes running, and they go on: {', '.join(first[:5])}."
-            self._recorder.journal.add(events.Notice(t=time.time(), topic=Topic.LEFT_RUNNING, text=words))
+            self._recorder.journal.add(events.notice(Topic.LEFT_RUNNING, words))

@@ -10,7 +10,7 @@ from gputui.analysis.metrics.table import Metrics
 from gputui.data.parts import Card
 from gputui.data.run import RunData
 from gputui.data.series import Series
-from gputui.hardware import slowdowns
+from gputui.hardware import specs
 from gputui.protocol.notices import Topic
 from gputui.protocol.series import GpuSeries, HostSeries, StepSeries
 from gputui.report.charts.chart import Chart, Curve
@@ -174,11 +174,11 @@ def _vitals(card: Card, moment: float | None) -> list[Line]:
     mask = card.series[GpuSeries.CLOCK_EVENTS].at(moment)
     power_limit = muted(f" of {card.info.power_limit_w:.0f}") if card.info.power_limit_w else []
     return [
-        *(strong(f"! {reason}", "bad") for reason in slowdowns.reasons(mask)),
+        *(strong(f"! {reason}", "bad") for reason in specs.slowdown_reasons(mask)),
         text(_whole(power_w, " W")) + power_limit if power_w is not None else [],
         text(_whole(temperature_c, " °C")) if temperature_c is not None else [],
         text(_whole(clock_mhz, " MHz")) if clock_mhz is not None else [],
-        muted("power cap") if int(mask or 0) & slowdowns.POWER_CAP else [],
+        muted("power cap") if int(mask or 0) & specs.POWER_CAP else [],
     ]
 
 

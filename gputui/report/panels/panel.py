@@ -20,6 +20,7 @@ from gputui.report.text.lines import (
     width,
     wrap,
 )
+from gputui.report.text.terminal import no_color
 from gputui.units import number
 
 _SHADES = "█▓▒░▚▞▖"
@@ -34,7 +35,7 @@ class View:
     channels: bool = True
     cursor: int | None = None
     """The step at which values are read off. None means the latest."""
-    color: bool = True
+    color: bool = field(default_factory=lambda: not no_color())
 
     def curve(
         self, series: Series, index: int, ink: str, *, shift: float = 0, scale: float = 1

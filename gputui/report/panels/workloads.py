@@ -6,7 +6,7 @@ import numpy as np
 
 from gputui.analysis.metrics.table import Metrics
 from gputui.data.run import RunData
-from gputui.hardware import ratings
+from gputui.hardware import specs
 from gputui.protocol.series import StepSeries
 from gputui.report.charts.chart import Chart
 from gputui.report.panels.panel import Panel, View
@@ -45,7 +45,7 @@ def products(run: RunData, metrics: Metrics, view: View) -> Panel:
     series, device = run.lead.series, run.lead.device
     if not len(series[StepSeries.TFLOPS]):
         return Panel(name="Matmul", why_empty=status.waiting_for(run, "product", with_stage=True))
-    rating, limit_pct = ratings.rating(device.name) if device else None, run.config.checks.min_sustained_pct
+    rating, limit_pct = specs.rating(device.name) if device else None, run.config.checks.min_sustained_pct
     value, wrong = series[StepSeries.TFLOPS].at(view.cursor), series[StepSeries.WRONG_PRODUCTS].y.sum()
     limit = rating.tflops * limit_pct / 100 if rating and limit_pct else None
     return Panel(
@@ -71,7 +71,7 @@ def products(run: RunData, metrics: Metrics, view: View) -> Panel:
 
 def bandwidth(run: RunData, metrics: Metrics, view: View) -> Panel:
     device = run.lead.device
-    rating = ratings.rating(device.name) if device else None
+    rating = specs.rating(device.name) if device else None
     memory_gb_per_s, bus = metrics.memory_gb_per_s, (metrics.to_device_gb_per_s, metrics.to_host_gb_per_s)
     if memory_gb_per_s is None:
         return Panel(name="Bandwidth", why_empty=status.waiting_for(run, "bandwidth"))

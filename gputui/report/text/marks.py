@@ -1,9 +1,9 @@
-"""The sign, word and colour of each status. Colour never carries the meaning alone."""
+"""The sign, word, colour and large-letter banner of each status. Colour never carries the meaning alone."""
 
 from collections.abc import Iterable
 
 from gputui.analysis.verdict import Check, Status
-from gputui.report.text.lines import Line, hanging, strong, text
+from gputui.report.text.lines import Line, Span, hanging, strong, text
 
 STATUSES: dict[Status, tuple[str, str, str]] = {
     "passed": ("✓", "PASS", "good"),
@@ -15,6 +15,29 @@ STATUSES: dict[Status, tuple[str, str, str]] = {
     "interrupted": ("?", "INTERRUPTED", "warn"),
 }
 _CHECKS = {"pass": ("✓", "good"), "fail": ("✗", "bad"), "skip": ("–", "muted")}
+_LETTERS = {
+    "A": ("▄▀▀▄", "█▄▄█", "█  █"),
+    "D": ("█▀▀▄", "█  █", "█▄▄▀"),
+    "E": ("█▀▀▀", "█▀▀ ", "█▄▄▄"),
+    "F": ("█▀▀▀", "█▄▄ ", "█   "),
+    "I": ("▀█▀", " █ ", "▄█▄"),
+    "L": ("█   ", "█   ", "█▄▄▄"),
+    "N": ("█▄ █", "█ ▀█", "█  █"),
+    "O": ("▄▀▀▄", "█  █", "▀▄▄▀"),
+    "P": ("█▀▀▄", "█▄▄▀", "█   "),
+    "S": ("▄▀▀▀", " ▀▀▄", "▄▄▄▀"),
+    "T": ("▀█▀", " █ ", " █ "),
+    "V": ("█  █", "█  █", "▀▄▀ "),
+}
+_BANNER_WORDS: dict[Status, str] = {
+    "passed": "PASS",
+    "unchecked": "DONE",
+    "failed": "FAIL",
+    "crashed": "FAIL",
+    "stopped": "STOP",
+    "running": "LIVE",
+    "interrupted": "LOST",
+}
 
 
 def status_mark(status: Status) -> Line:
@@ -29,3 +52,8 @@ def check_mark(check: Check) -> Line:
 
 def warnings(sentences: Iterable[str], cells: int) -> list[Line]:
     return [line for words in sentences for line in hanging(strong("! ", "warn"), text(words), cells)]
+
+
+def banner(status: Status) -> list[Line]:
+    rows = zip(*(_LETTERS[letter] for letter in _BANNER_WORDS[status]), strict=True)
+    return [[Span(" ".join(row), STATUSES[status][2])] for row in rows]

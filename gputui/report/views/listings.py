@@ -10,7 +10,7 @@ from gputui.analysis.compare.goals import Goal
 from gputui.analysis.verdict import Verdict
 from gputui.config.run_config import Config
 from gputui.config.secrets import masked
-from gputui.config.values import spell
+from gputui.config.values import format_value
 from gputui.report.text import marks
 from gputui.report.text.lines import Line, fit, flow, muted, strong, table, text, width, wrap
 from gputui.runs.folder import RunFolder
@@ -139,19 +139,19 @@ def promises(config: Config) -> list[str]:
     """A preset's checks, in words."""
     checks = config.checks
     rows = (
-        (checks.max_loss_ratio is not None, f"loss below {spell(checks.max_loss_ratio)}× its start"),
-        (checks.max_final_loss is not None, f"loss below {spell(checks.max_final_loss)}"),
+        (checks.max_loss_ratio is not None, f"loss below {format_value(checks.max_loss_ratio)}× its start"),
+        (checks.max_final_loss is not None, f"loss below {format_value(checks.max_final_loss)}"),
         ((config.nproc or 1) > 1 and config.traits.has_engines, "all ranks end with the same weights"),
         ((config.nproc or 1) > 1 and not config.traits.has_engines, "an all-reduce gives exact sums"),
         (checks.max_logit_drift is not None, "the logits repeat"),
         (
             checks.min_sustained_pct is not None,
-            f"{spell(checks.min_sustained_pct)}% of the rated speed, sustained",
+            f"{format_value(checks.min_sustained_pct)}% of the rated speed, sustained",
         ),
-        (checks.max_peak_mem_gb is not None, f"VRAM below {spell(checks.max_peak_mem_gb)} GB"),
+        (checks.max_peak_mem_gb is not None, f"VRAM below {format_value(checks.max_peak_mem_gb)} GB"),
         (
             checks.max_step_drift_pct is not None,
-            f"step time steady within {spell(checks.max_step_drift_pct)}%",
+            f"step time steady within {format_value(checks.max_step_drift_pct)}%",
         ),
         (checks.matches_cpu, "step 1 matches the CPU"),
     )
@@ -164,7 +164,7 @@ def preset_summary(
     """One device's variant of a preset. Changed values carry a star. With `hints`, each value has a line."""
     ranks = {"nproc": config.nproc} if config.nproc else {}
     values = {
-        key: strong(f"{spell(value)}*", "warn") if key in changed else text(spell(value))
+        key: strong(f"{format_value(value)}*", "warn") if key in changed else text(format_value(value))
         for key, value in ({"steps": config.steps} | ranks | config.params).items()
     }
     checks = [text("• ", "good") + text(words) for words in promises(config)]

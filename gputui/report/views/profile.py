@@ -1,12 +1,15 @@
-"""Profiles as lines: the split of a step, operators and kernels, and the Python call tree."""
+"""Profiles as lines: the split of a step, time by kind of work and by module, operators and Python calls."""
 
+import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 from gputui.analysis.metrics.measurer import measure
-from gputui.events import Call, Operator, Profile
+from gputui.events import Call, ModuleTime, Operator, Profile
+from gputui.protocol.kernels import KernelKind, is_an_operator, kind_of
 from gputui.report.panels.panel import View, series_ink, stacked_bar
 from gputui.report.text.lines import Line, fit, flow, gap, join, meter, muted, strong, table, text, wrap
-from gputui.report.views import profile_groups as groups
 from gputui.runs.run import Run
 from gputui.units import UNKNOWN, milliseconds, number, percent
 
@@ -20,6 +23,7 @@ ORDERS: dict[str, Callable[[Operator], float | str]] = {
     "name": lambda row: row.name.lower(),
 }
 _LISTED_IN_TEXT = 8
+_BLOCK_NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
 
 
 def orders(profile: Profile, *, kernels: bool) -> list[str]:
@@ -53,17 +57,13 @@ def split(profile: Profile, usual_ms: float | None, cells: int, view: View) -> l
     return lines
 
 
-def _short(name: str) -> Line:
-    return text(groups.short_name(name))
-
-
 def operators(
     profile: Profile, cells: int, order: str, words: str = "", *, kernels: bool, kind: str | None = None
 ) -> list[Line]:
     """A table of the operators or kernels whose names have all the words. Times are ms a step."""
     rows = sorted((row for row in profile.operators if row.kernel == kernels), key=ORDERS[order])
     if kind:
-        rows = [row for row in rows if groups.kind_of_row(row) == kind]
+        rows = [row for row in rows if kind_of_row(row) == kind]
     shown = [name for name in orders(profile, kernels=kernels) if name != "name"]
     main = ORDERS[order if order in shown else shown[0]]
     largest = max((-float(main(row)) for row in rows), default=0) or 1
@@ -72,15 +72,15 @@ def operators(
     for row in rows:
         if all(word in row.name.lower() for word in words.lower().split()):
             figures = [_figure(-float(ORDERS[name](row)), name) for name in shown]
-            bar = meter(-float(main(row)) / largest, 16 if cells >= 110 else 6, "s4" if kernels else "s1")
-            body.append([*figures, bar, _short(row.name)])
+            bar = meter(-float(main(row)) / largest, _meter_cells(cells), "s4" if kernels else "s1")
+            body.append([*figures, bar, text(short_name(row.name))])
     return table(body, cells, "r" * len(shown), wrap_last=False)
 
 
 def _figure(value: float, name: str) -> Line:
     if name == "calls":
         return text(f"{value:,.0f}" if value >= 10 or value.is_integer() else f"{value:.1f}")
-    return text(f"{value:,.3f}") if value >= 0.0005 else muted("0")
+    return _ms(value)
 
 
 def unfolded(calls: Sequence[Call], folded: Collection[int]) -> list[int]:
@@ -132,7 +132,7 @@ def compared(
             _change(change) + (text(f"{one[name]:.3f}") if name in one else muted(UNKNOWN))
             for one, change in zip(times, changes(name), strict=True)
         ]
-        rows.append([*row, _short(name)])
+        rows.append([*row, text(short_name(name))])
     return table(rows, cells, "r" * len(profiles), wrap_last=False)
 
 
@@ -164,9 +164,9 @@ def summary(run: Run, cells: int, view: View) -> list[Line]:
         top = operators(profile, cells, orders(profile, kernels=kernels)[0], kernels=kernels)
         lines += [strong("Profile", "accent") + muted(f"  {steps_of(profile)}, in ms a step")]
         lines += [*split(profile, measure(run).median_step_ms, cells, view), []]
-        lines += [*groups.kinds_table(profile, cells), []]
+        lines += [*kinds_table(profile, cells), []]
         if profile.modules:
-            lines += [*groups.modules_table(profile, cells)[: _LISTED_IN_TEXT + 1], []]
+            lines += [*modules_table(profile, cells)[: _LISTED_IN_TEXT + 1], []]
         lines += [*top[: _LISTED_IN_TEXT + 1], []]
     if (profile := run.lead.profiles.get("python")) and profile.calls:
         large = [call for call in profile.calls if call.ms >= 0.1 * profile.calls[0].ms]
@@ -174,3 +174,72 @@ def summary(run: Run, cells: int, view: View) -> list[Line]:
     if run.folder.profiles.is_dir():
         lines.append(muted("Profile files are in ") + text(str(run.folder.profiles)))
     return lines
+
+
+class KindRow(NamedTuple):
+    kind: str
+    ms: float
+    largest: str
+    """The name of its kernel or operator that takes the most time."""
+
+
+def kind_of_row(row: Operator) -> str | None:
+    """The kind of work that a row of a profile does.
+
+    None for a range that does no work of its own. An older profile has only the names to go by.
+    """
+    if row.kind or not (row.kernel or is_an_operator(row.name)):
+        return row.kind
+    return kind_of(row.name, kernel=row.kernel)
+
+
+def kinds(profile: Profile) -> list[KindRow]:
+    """The kernels' time or, on a CPU, the operators' own. The largest kind comes first, and the rest last."""
+    by_kind: dict[str, list[tuple[float, str]]] = defaultdict(list)
+    for row in profile.operators:
+        if row.kernel == profile.has_kernels and (kind := kind_of_row(row)):
+            by_kind[kind].append((row.self_device_ms if row.kernel else row.self_cpu_ms, row.name))
+    times = profile.kinds_ms or {kind: sum(ms for ms, _ in rows) for kind, rows in by_kind.items()}
+    rows = [KindRow(kind, ms, max(by_kind[kind], default=(0, ""))[1]) for kind, ms in times.items() if ms > 0]
+    return sorted(rows, key=lambda row: (row.kind == KernelKind.OTHER, -row.ms))
+
+
+def short_name(name: str) -> str:
+    return re.sub(r"^void |at::native::|\(anonymous namespace\)::|c10::", "", name)
+
+
+def kinds_table(profile: Profile, cells: int) -> list[Line]:
+    rows = kinds(profile)
+    whole_ms, what = sum(row.ms for row in rows), "kernel" if profile.has_kernels else "operator"
+    body = [[muted("ms"), muted("share"), [], muted("kind"), muted(f"its largest {what}")]]
+    for kind, ms, largest in rows:
+        share = [text(percent(100 * ms / whole_ms)), meter(ms / whole_ms, _meter_cells(cells), "s4")]
+        body.append([_ms(ms), *share, strong(str(kind)), muted(short_name(largest))])
+    return table(body, cells, "rr", wrap_last=False)
+
+
+def modules_table(profile: Profile, cells: int, words: str = "", *, merged: bool = True) -> list[Line]:
+    """Each module's time without that of its parts. `merged` adds up those of numbered blocks."""
+    groups: dict[tuple[str, str], list[ModuleTime]] = defaultdict(list)
+    parents = {module.name.rpartition(".")[0] for module in profile.modules}
+    for module in profile.modules:
+        path = f"{module.name}." if module.name in parents else module.name
+        groups[(_BLOCK_NUMBER.sub("*", path) if merged else path).rstrip("."), module.type].append(module)
+    whole_ms = sum(row.ms for row in kinds(profile)) or 1
+    body = [[muted("forward"), muted("backward"), muted("share"), [], muted("module")]]
+    for (pattern, kind), group in sorted(groups.items(), key=lambda item: -sum(one.ms for one in item[1])):
+        name, share = group[0].name if len(group) == 1 else pattern, sum(one.ms for one in group) / whole_ms
+        if all(word in f"{name} {kind}".lower() for word in words.lower().split()):
+            about = ("" if kind == name else kind) + (f" x{len(group)}" if len(group) > 1 else "")
+            times = [_ms(sum(one.forward_ms for one in group)), _ms(sum(one.backward_ms for one in group))]
+            bar = meter(share, _meter_cells(cells), "s1")
+            body.append([*times, text(percent(100 * share)), bar, join([text(name), muted(about)])])
+    return table(body, cells, "rrr", wrap_last=False)
+
+
+def _ms(ms: float) -> Line:
+    return text(f"{ms:,.3f}") if ms >= 0.0005 else muted("0")
+
+
+def _meter_cells(cells: int) -> int:
+    return 16 if cells >= 110 else 6

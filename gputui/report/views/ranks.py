@@ -3,7 +3,7 @@
 from gputui.analysis.metrics import cards, timing
 from gputui.data.parts import Card, Rank
 from gputui.data.run import RunData
-from gputui.hardware import slowdowns
+from gputui.hardware import specs
 from gputui.protocol.series import GpuSeries, StepSeries
 from gputui.report.text.lines import Line, fit, muted, strong, table, text
 from gputui.units import GB, UNKNOWN, card_name, milliseconds, number, quantity
@@ -78,7 +78,7 @@ def _vitals(run: RunData, rank: Rank, card: Card | None, notes: list[str]) -> li
         value = _reading(run, rank, card, name)
         return UNKNOWN if value is None else f"{value:.0f}{unit}"
 
-    notes = notes + slowdowns.reasons(_reading(run, rank, card, GpuSeries.CLOCK_EVENTS))
+    notes = notes + specs.slowdown_reasons(_reading(run, rank, card, GpuSeries.CLOCK_EVENTS))
     if card and card.lost:
         notes.append("lost")
     readings = [whole(GpuSeries.BUSY_PCT, "%"), whole(GpuSeries.TEMPERATURE_C), whole(GpuSeries.POWER_W)]

@@ -1,14 +1,19 @@
-"""What a run was: its command, its folder and its code."""
+"""Where a run came from, as lines: its command, its folder and its code, and what a rerun would use."""
 
 import shlex
+from collections.abc import Sequence
 
 from gputui.analysis.verdict import Verdict
+from gputui.config import environment
+from gputui.data.meta import Meta
+from gputui.plaintext import plain
 from gputui.report.text import marks
-from gputui.report.text.lines import Line, fit, hanging, muted, table, text
+from gputui.report.text.lines import Line, fit, hanging, muted, shortened, strong, table, text, wrap
 from gputui.runs.folder import RunFolder
 
 _COMMIT_DIGITS = 10
 _MOST_COMMAND_LINES = 3
+_MOST_LINES = 4
 
 
 def facts(verdict: Verdict, *, in_full: bool = False) -> list[tuple[str, str]]:
@@ -55,3 +60,33 @@ def summary(verdict: Verdict, cells: int, *, whole_command: bool = True) -> list
 def notify_failures(folder: RunFolder, cells: int) -> list[Line]:
     """They are no part of the verdict, which is what the command was given."""
     return marks.warnings(folder.notify_failures(), cells)
+
+
+def rerun_details(metas: Sequence[Meta], cells: int) -> list[Line]:
+    """The commands, their folders and their stored variables. What is too long loses its middle."""
+    parts = {
+        "command": [shlex.join(meta.config.command or []) for meta in metas],
+        "folder": [meta.cwd for meta in metas],
+        "with": [_stored_variables(meta) for meta in metas],
+        "speed-ups": [",".join(meta.config.speedups) for meta in metas],
+    }
+    rows: list[list[Line]] = []
+    for label, values in parts.items():
+        distinct = [plain(value) for value in dict.fromkeys(values) if value]
+        room = max(_MOST_LINES // max(len(distinct), 1), 1) * max(cells - 12, 20)
+        style = strong if label == "command" else text
+        rows += [[muted(label), style(shortened(value, room))] for value in distinct]
+    return [*table(rows, cells), [], *wrap(muted(_other_variables(metas)), cells)]
+
+
+def _stored_variables(meta: Meta) -> str:
+    stored = environment.to_store(meta.variables or {})
+    return " ".join(f"{name}={shlex.quote(value)}" for name, value in stored.items())
+
+
+def _other_variables(metas: Sequence[Meta]) -> str:
+    if any(meta.variables is None for meta in metas):
+        return "No variables were stored, so all come from this shell, CUDA_VISIBLE_DEVICES too."
+    if any("CUDA_VISIBLE_DEVICES" not in (meta.variables or {}) for meta in metas):
+        return "CUDA_VISIBLE_DEVICES stays unset, as it was. The other variables come from this shell."
+    return "The other variables come from this shell."

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 STYLES = Path(__file__).with_name("screens.tcss")
 
 
-class Page(Screen[str | None]):
+class BaseScreen(Screen[str | None]):
     CSS_PATH: ClassVar[Path | None] = STYLES
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (120, "-wide")]  # noqa: RUF012
     VERTICAL_BREAKPOINTS = [(0, "-short"), (36, "-tall")]  # noqa: RUF012

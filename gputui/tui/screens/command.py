@@ -8,13 +8,13 @@ from textual.binding import Binding, BindingType
 from textual.containers import Vertical
 from textual.widgets import Input
 
-from gputui.config import presets, typed
+from gputui.config import presets, shell_line
 from gputui.config.resolve import resolve
 from gputui.config.run_config import Config
 from gputui.errors import UsageError
 from gputui.recorder import launch
 from gputui.report.text.lines import Line, fit, muted, shortened, strong, text, wrap
-from gputui.runs.history import RecentCommand
+from gputui.runs.run_list import RecentCommand
 from gputui.tui.screens.dialogs import Dialog
 from gputui.tui.widgets.lines import Lines
 
@@ -69,13 +69,13 @@ class CommandDialog(Dialog[TypedCommand]):
         event.stop()
         line = self._entry.value
         try:
-            words = typed.words_of(line)
+            words = shell_line.split_line(line)
             launch.check_command(words, self._folder)
         except UsageError as error:
             self._problem = str(error)
             self._below.redraw()
             return
-        launch_options = launch.LaunchOptions(typed.script_in(line), cwd=self._folder)
+        launch_options = launch.LaunchOptions(shell_line.script_name(line), cwd=self._folder)
         self.answer(TypedCommand(resolve(presets.of_command(words)), launch_options))
 
     @property

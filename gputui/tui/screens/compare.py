@@ -15,23 +15,21 @@ from gputui.analysis.compare.same_work import code_differences
 from gputui.report.panels.overlays import overlays
 from gputui.report.panels.panel import Panel, View
 from gputui.report.text.lines import Line, fit_parts, muted, strong, text
-from gputui.report.text.terminal import no_color
 from gputui.report.views import comparison as report
 from gputui.report.views import profile
-from gputui.runs.references import typical_runs
+from gputui.runs.groups import typical_runs
 from gputui.trials.sweep import Sweep, meta_of, repeats_of
-from gputui.tui.keys import CHARTS, COMPARISON, GENERAL, grouped
-from gputui.tui.screens.base import Page
-from gputui.tui.screens.dialogs import Sheet
-from gputui.tui.screens.goal import NO_GOAL, RANK, GoalDialog
-from gputui.tui.widgets.footer import KeyFooter
+from gputui.tui.keys import CHARTS, COMPARISON, GENERAL, KeyFooter, grouped
+from gputui.tui.screens.base import BaseScreen
+from gputui.tui.screens.dialogs import TextDialog
+from gputui.tui.screens.metric_dialogs import NO_GOAL, RANK, GoalDialog
 from gputui.tui.widgets.lines import Lines
 from gputui.tui.widgets.panel import PanelView
 
 REPEATS = 5
 
 
-class CompareScreen(Page):
+class CompareScreen(BaseScreen):
     BINDINGS: ClassVar[list[BindingType]] = [
         *grouped(
             COMPARISON,
@@ -59,7 +57,7 @@ class CompareScreen(Page):
         self._by = by
         self.comparison = compare(groups, runs=self._runs, by=by)
         self._charted = self.comparison.ranking.goal if self.comparison.ranking else None
-        self._view = View(color=not no_color())
+        self._view = View()
         self._by_time = False
         self._pair = 0
         self._zoomed: int | None = None
@@ -111,7 +109,7 @@ class CompareScreen(Page):
         source = partial(
             profile.compared, profile.torch_profiles(self._runs), labels, self.comparison.baseline
         )
-        self.app.push_screen(Sheet("By operator", source).add_class("-broad"))
+        self.app.push_screen(TextDialog("By operator", source).add_class("-broad"))
 
     def action_axis(self) -> None:
         self._by_time = not self._by_time

@@ -32,7 +32,7 @@ class Dialog(ModalScreen[Answer | None]):
         self.answer(None)
 
 
-class Choice(Dialog[str]):
+class ChoiceDialog(Dialog[str]):
     """A question that is answered with one key. Esc answers None."""
 
     def __init__(
@@ -58,7 +58,7 @@ class Choice(Dialog[str]):
         return [*wrap(strong(self._question), cells), [], *details, *table(rows, cells, "r")]
 
 
-class Sheet(Dialog[None]):
+class TextDialog(Dialog[None]):
     """Text to read."""
 
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,question_mark,q", "cancel", "close")]
@@ -81,8 +81,8 @@ class Sheet(Dialog[None]):
             box.border_subtitle = "↑ ↓ scroll  esc close" if box.max_scroll_y else "esc close"
 
 
-def help_for(screen: Screen[Any]) -> Sheet:
+def help_for(screen: Screen[Any]) -> TextDialog:
     actions = keys.explained_actions(screen)
-    return Sheet("Keys", partial(keys.help_lines, actions, spaced=screen.has_class("-tall"))).add_class(
+    return TextDialog("Keys", partial(keys.help_lines, actions, spaced=screen.has_class("-tall"))).add_class(
         "-help"
     )

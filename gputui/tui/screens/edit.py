@@ -10,7 +10,7 @@ from textual.widgets import Input, Label
 
 from gputui.config.presets import Preset
 from gputui.config.resolve import editable, resolve, value_of
-from gputui.config.values import spell
+from gputui.config.values import format_value
 from gputui.errors import UsageError
 from gputui.report.text.lines import Line, muted, strong, wrap
 from gputui.tui.screens.dialogs import Dialog
@@ -34,7 +34,7 @@ class EditScreen(Dialog[dict[str, str]]):
         self._on_cpu = device_kind == "cpu"
         self._fields = editable(preset)
         config = resolve(preset).for_device(device_kind)
-        self._defaults = {key: spell(value_of(config, key)) for key in self._fields}
+        self._defaults = {key: format_value(value_of(config, key)) for key in self._fields}
         self._inputs = {
             key: Input(
                 changes.get(key, self._defaults[key]),

@@ -4,14 +4,14 @@ from textual.binding import Binding
 from textual.widgets import Input
 
 from gputui.report.text.lines import Line
-from gputui.tui.screens.base import Page
+from gputui.tui.screens.base import BaseScreen
 from gputui.tui.widgets.rows import Rows
 
 # With priority, so that keys which arrive in the same burst go to the filter and are not taken as commands.
 FILTER = Binding("slash", "filter", "filter", key_display="/", priority=True, tooltip="Filter the list")
 
 
-class FilteredPage(Page):
+class FilteredScreen(BaseScreen):
     AUTO_FOCUS = "Rows"
 
     def __init__(self) -> None:

@@ -17,23 +17,22 @@ from gputui.hardware import host
 from gputui.plaintext import plain
 from gputui.report.text.lines import Line, gap, hanging, muted, spread, strong, text, wrap
 from gputui.report.views import listings
-from gputui.runs.history import RunList
-from gputui.tui.keys import LOOK, RUN, grouped
-from gputui.tui.screens.base import Page
-from gputui.tui.widgets.footer import KeyFooter
+from gputui.runs.run_list import RunList
+from gputui.tui.keys import LOOK, RUN, KeyFooter, grouped
+from gputui.tui.screens.base import BaseScreen
 from gputui.tui.widgets.gpu_strip import GpuStrip
 from gputui.tui.widgets.lines import Lines
-from gputui.tui.widgets.options import Names
-from gputui.tui.widgets.recap import Recap
+from gputui.tui.widgets.options import PresetList
+from gputui.tui.widgets.panel import RunCharts
 
 if TYPE_CHECKING:
     from gputui.tui.widgets.jobs import JobList
 
-_RECAP_STEPS = 20_000
+_MOST_CHARTED_STEPS = 20_000
 _RECENT_COMMANDS = 8
 
 
-class HomeScreen(Page):
+class HomeScreen(BaseScreen):
     CSS_PATH = None
     BINDINGS: ClassVar[list[BindingType]] = [
         *grouped(
@@ -53,17 +52,17 @@ class HomeScreen(Page):
         ),
     ]
 
-    def __init__(self, device: str, latest: RunList) -> None:
+    def __init__(self, device: str, run_list: RunList) -> None:
         super().__init__()
         self._device = device
         self._names = list(presets.available())
         self._changes: defaultdict[str, dict[str, str]] = defaultdict(dict)
         self._hints: dict[str, str] = {}
-        self._latest = latest
+        self._run_list = run_list
         self._strip = GpuStrip()
         self._jobs: JobList | None = None
-        self._recap = Recap(2)
-        self._list = Names(*(Text(plain(name), no_wrap=True) for name in self._names), classes="framed")
+        self._last_run = RunCharts(2)
+        self._list = PresetList(*(Text(plain(name), no_wrap=True) for name in self._names), classes="framed")
         self._details = VerticalScroll(Lines(self._describe), id="details", classes="framed")
         self._described: tuple[Config | UsageError, str | None] = (UsageError(), None)
 
@@ -72,7 +71,7 @@ class HomeScreen(Page):
         yield Lines(lambda cells: [spread(brand, muted(__version__), cells)], classes="bar")
         yield self._strip
         self._list.border_title = "Presets"
-        yield Horizontal(self._list, Vertical(self._details, self._recap), id="chooser")
+        yield Horizontal(self._list, Vertical(self._details, self._last_run), id="chooser")
         yield Lines(self._runs, "Latest runs", id="latest", classes="framed")
         yield KeyFooter()
 
@@ -107,7 +106,7 @@ class HomeScreen(Page):
 
     def action_watch(self) -> None:
         if self._jobs and (job := self._jobs.chosen):
-            self._latest.refresh()
+            self._run_list.refresh()
             if folder := self._jobs.run_of(job):
                 self.gputui.open_run(folder)
             else:
@@ -116,15 +115,15 @@ class HomeScreen(Page):
     def action_command(self) -> None:
         from gputui.tui.screens.command import CommandDialog
 
-        self._latest.refresh()
-        dialog = CommandDialog(self._latest.recent_commands(_RECENT_COMMANDS))
+        self._run_list.refresh()
+        dialog = CommandDialog(self._run_list.recent_commands(_RECENT_COMMANDS))
         self.app.push_screen(dialog, lambda typed: self.gputui.start_run(*typed) if typed else None)
 
     def action_start(self) -> None:
         self._select()
         config = self._described[0]
         if isinstance(config, UsageError):
-            self.gputui.complain(config)
+            self.gputui.show_error(config)
         else:
             self.gputui.start_run(config)
 
@@ -144,11 +143,11 @@ class HomeScreen(Page):
     def action_runs(self) -> None:
         from gputui.tui.screens.runs import RunsScreen
 
-        self.app.push_screen(RunsScreen(self._latest))
+        self.app.push_screen(RunsScreen(self._run_list))
 
     def action_last(self) -> None:
-        if self._latest.runs:
-            self.gputui.open_run(self._latest.runs[0][0])
+        if self._run_list.runs:
+            self.gputui.open_run(self._run_list.runs[0][0])
         else:
             self.notify("There are no runs yet.")
 
@@ -167,7 +166,7 @@ class HomeScreen(Page):
 
     def _poll(self) -> None:
         if self.is_active:
-            self._latest.refresh()
+            self._run_list.refresh()
             self.query_one("#latest", Lines).redraw()
             self._show_last_run()
             self.gputui.warm_up()
@@ -178,7 +177,7 @@ class HomeScreen(Page):
 
         jobs = self._strip.jobs
         if self._jobs is None:
-            self._jobs = JobList(self._latest)
+            self._jobs = JobList(self._run_list)
             self.mount(self._jobs, after=self._strip)
         # A list that has the focus stays, or an Enter that was meant for a job would start a preset.
         is_shown = bool(jobs) or self.focused is self._jobs
@@ -207,11 +206,11 @@ class HomeScreen(Page):
 
     def _show_last_run(self) -> None:
         """Charts the chosen preset's last run, if there is room and it is short enough to be read at once."""
-        for folder, verdict in self._latest.runs if self.has_class("-tall") else []:
+        for folder, verdict in self._run_list.runs if self.has_class("-tall") else []:
             if verdict.config.preset == self._chosen and verdict.status != "running":
-                self._recap.show(folder if 0 < verdict.metrics.steps <= _RECAP_STEPS else None)
+                self._last_run.show(folder if 0 < verdict.metrics.steps <= _MOST_CHARTED_STEPS else None)
                 return
-        self._recap.show(None)
+        self._last_run.show(None)
 
     def _describe(self, cells: int) -> list[Line]:
         config = self._described[0]
@@ -219,14 +218,14 @@ class HomeScreen(Page):
             return wrap(text(str(config), "bad"), cells)
         warning = host.ram_warning(config.cpu_ram_gb) if self._kind == "cpu" else None
         lines = [*hanging(strong("! ", "warn"), text(warning, "warn"), cells), []] if warning else []
-        roomy = self.has_class("-tall") and self.has_class("-wide")
+        is_large = self.has_class("-tall") and self.has_class("-wide")
         variant, changed = config.for_device(self._kind), self._changes[self._chosen]
-        return lines + listings.preset_summary(variant, changed, self._hints if roomy else {}, cells)
+        return lines + listings.preset_summary(variant, changed, self._hints if is_large else {}, cells)
 
     def _runs(self, cells: int) -> list[Line]:
         tall = self.has_class("-tall")
         count = (6 if tall else 3) - (2 if self.has_class("-jobs") else 0)
-        verdicts = [verdict for _, verdict in self._latest.runs[:count]]
+        verdicts = [verdict for _, verdict in self._run_list.runs[:count]]
         return (
             listings.runs(verdicts, cells, heads=tall) if verdicts else [muted("None yet. Enter starts one.")]
         )

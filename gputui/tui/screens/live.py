@@ -18,22 +18,20 @@ from gputui.protocol.requests import LIVE_PROFILE_KINDS, ProfileKind
 from gputui.report.panels.pages import MOST_PER_PAGE, listing
 from gputui.report.panels.panel import View
 from gputui.report.text.lines import Line, fit, join, muted, spread, strong, width
-from gputui.report.text.terminal import no_color
 from gputui.report.views import ranks, status
 from gputui.report.views import verdict as parts
 from gputui.runs.folder import DEFAULT_GRACE_S
 from gputui.runs.run import Run
-from gputui.tui.screens.base import Page
-from gputui.tui.screens.dialogs import KILL, Sheet
+from gputui.tui.keys import KeyFooter
+from gputui.tui.screens.base import BaseScreen
+from gputui.tui.screens.dialogs import KILL, TextDialog
 from gputui.tui.screens.live_keys import LIVE_KEYS
+from gputui.tui.screens.metric_dialogs import MetricSearch
 from gputui.tui.screens.profile import ProfileScreen
-from gputui.tui.screens.search import MetricSearch
 from gputui.tui.screens.verdict import VerdictScreen
 from gputui.tui.widgets.charts import Charts
-from gputui.tui.widgets.footer import KeyFooter
-from gputui.tui.widgets.keyboard import TypedLine
 from gputui.tui.widgets.lines import Lines
-from gputui.tui.widgets.output import OutputPane
+from gputui.tui.widgets.output import OutputPane, StdinInput
 
 _FASTEST_S = 0.25
 _CPU_SHARE = 0.04
@@ -42,7 +40,7 @@ _SLOWEST_S = 1.5
 _END_POLL_S = 0.1
 
 
-class LiveScreen(Page):
+class LiveScreen(BaseScreen):
     AUTO_FOCUS = ""
     BINDINGS: ClassVar[list[BindingType]] = LIVE_KEYS
 
@@ -50,13 +48,13 @@ class LiveScreen(Page):
         super().__init__()
         self.run = run
         self.verdict = run.verdict()
-        self.view = View(color=not no_color())
+        self.view = View()
         self._verdict_due = True
         self._cpu_s = time.process_time()
         self._next_tick: Timer | None = None
         self._charts = Charts(run, lambda make: make(self.run, self.verdict.metrics, self.view))
         self._output = OutputPane(run.folder.output_path())
-        self._typed = TypedLine(run.folder, self._output.echo)
+        self._typed = StdinInput(run.folder, self._output.echo)
         self._ranks = VerticalScroll(
             Lines(partial(ranks.rows, run)), id="ranks", classes="framed", can_focus=False
         )
@@ -140,7 +138,7 @@ class LiveScreen(Page):
             self._ask_for_profile(kind)
 
     def action_findings(self) -> None:
-        self.app.push_screen(Sheet("Findings", partial(parts.findings, self.verdict)))
+        self.app.push_screen(TextDialog("Findings", partial(parts.findings, self.verdict)))
 
     def action_zoom(self, slot: int) -> None:
         self._charts.zoom(slot)
@@ -163,10 +161,10 @@ class LiveScreen(Page):
         if steps := self.run.lead.steps:
             stride = max(1, self.run.steps_made // self._charts.widest)
             step = steps if self.view.cursor is None else self.view.cursor + moves * stride
-            self._look(cursor=min(max(step, self.run.steps_before + 1), steps))
+            self._set_view(cursor=min(max(step, self.run.steps_before + 1), steps))
 
     def action_toggle_view(self, name: str) -> None:
-        self._look(**{name: not getattr(self.view, name)})
+        self._set_view(**{name: not getattr(self.view, name)})
 
     def action_output(self) -> None:
         self._output.display = not self._output.display
@@ -183,7 +181,7 @@ class LiveScreen(Page):
 
     def action_back(self) -> None:
         if self.view.cursor is not None:
-            self._look(cursor=None)
+            self._set_view(cursor=None)
         elif self._charts.zoomed is not None:
             self.action_zoom(self._charts.zoomed)
         else:
@@ -235,7 +233,7 @@ class LiveScreen(Page):
     def _show_profile_if_due(self) -> None:
         for answer in self.run.profile_answers[self._answers_seen :]:
             if isinstance(answer, Notice):
-                self.gputui.complain(answer.text)
+                self.gputui.show_error(answer.text)
             elif answer.kind in ("torch", "python") and self._profile_wanted and self.is_active:
                 self.app.clear_notifications()
                 self.app.push_screen(ProfileScreen(self.run, answer.kind), self._ask_for_profile)
@@ -254,7 +252,7 @@ class LiveScreen(Page):
         elif destination == "output" and not self._output.display:
             self.action_output()
 
-    def _look(self, **changes: Any) -> None:
+    def _set_view(self, **changes: Any) -> None:
         self.view = replace(self.view, **changes)
         self.redraw()
 

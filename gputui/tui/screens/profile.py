@@ -10,19 +10,16 @@ from gputui.events import Profile
 from gputui.protocol.requests import ProfileKind
 from gputui.report.panels.panel import View
 from gputui.report.text.lines import Line, fit_parts, muted, strong, text
-from gputui.report.text.terminal import no_color
 from gputui.report.views import profile as report
-from gputui.report.views import profile_groups as groups
 from gputui.runs.run import Run
-from gputui.tui.keys import GENERAL, LIST, LOOK, RUN, grouped
-from gputui.tui.screens.filtered import FILTER, FilteredPage
-from gputui.tui.widgets.footer import KeyFooter
+from gputui.tui.keys import GENERAL, LIST, LOOK, RUN, KeyFooter, grouped
+from gputui.tui.screens.filtered import FILTER, FilteredScreen
 from gputui.tui.widgets.lines import Lines
 
 Grouping = Literal["kinds", "names", "modules"]
 
 
-class ProfileScreen(FilteredPage):
+class ProfileScreen(FilteredScreen):
     """Shows profiles. It answers with the kind of another profile to take, or None."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -94,9 +91,9 @@ class ProfileScreen(FilteredPage):
         if self._view == "python":
             return report.tree(self._profile.calls, self._folded, cells)
         if self._shown == "kinds":
-            return groups.kinds_table(self._profile, cells)
+            return report.kinds_table(self._profile, cells)
         if self._shown == "modules":
-            return groups.modules_table(self._profile, cells, self.filter.value, merged=self._merges_blocks)
+            return report.modules_table(self._profile, cells, self.filter.value, merged=self._merges_blocks)
         kernels = self._view == "kernels"
         orders = report.orders(self._profile, kernels=kernels)
         order = orders[self._sorts % len(orders)]
@@ -128,7 +125,7 @@ class ProfileScreen(FilteredPage):
             self._folded ^= set(report.unfolded(self._profile.calls, self._folded)[self.rows.cursor :][:1])
         elif self._shown == "modules":
             self._merges_blocks = not self._merges_blocks
-        elif chosen := groups.kinds(self._profile)[self.rows.cursor :]:
+        elif chosen := report.kinds(self._profile)[self.rows.cursor :]:
             self._show("names", chosen[0].kind)
         self.redraw()
 
@@ -181,7 +178,7 @@ class ProfileScreen(FilteredPage):
         return self.run.ranks[self._rank].profiles["torch"]
 
     def _split_lines(self, cells: int) -> list[Line]:
-        return report.split(self._profile, self._usual_ms, cells, View(color=not no_color()))
+        return report.split(self._profile, self._usual_ms, cells, View())
 
     def _title(self, cells: int) -> list[Line]:
         profile, world_size = self._profile, self.run.world_size

@@ -7,6 +7,8 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
+from textual.containers import Vertical
+from textual.widgets import Input
 
 from gputui.analysis.compare.goals import Goal
 from gputui.analysis.verdict import Verdict
@@ -14,19 +16,18 @@ from gputui.report.text.lines import Line, fit, join, muted, strong, text
 from gputui.report.views import listings
 from gputui.runs import store
 from gputui.runs.folder import RunFolder
-from gputui.runs.history import RunList
-from gputui.tui.keys import GENERAL, LIST, RUN, grouped
-from gputui.tui.screens.ask import Ask
-from gputui.tui.screens.filtered import FILTER, FilteredPage
-from gputui.tui.screens.goal import NO_GOAL, RANK, GoalDialog
-from gputui.tui.widgets.footer import KeyFooter
+from gputui.runs.run_list import RunList
+from gputui.tui.keys import GENERAL, LIST, RUN, KeyFooter, grouped
+from gputui.tui.screens.dialogs import Dialog
+from gputui.tui.screens.filtered import FILTER, FilteredScreen
+from gputui.tui.screens.metric_dialogs import NO_GOAL, RANK, GoalDialog
 from gputui.tui.widgets.lines import Lines
 from gputui.units import plural
 
 _AGES_CHANGE_S = 60
 
 
-class RunsScreen(FilteredPage):
+class RunsScreen(FilteredScreen):
     BINDINGS: ClassVar[list[BindingType]] = [
         *grouped(
             RUN,
@@ -51,9 +52,9 @@ class RunsScreen(FilteredPage):
         Binding("escape", "back", "back", tooltip="Drop the filter, then go back", group=GENERAL),
     ]
 
-    def __init__(self, latest: RunList) -> None:
+    def __init__(self, run_list: RunList) -> None:
         super().__init__()
-        self._latest = latest
+        self._run_list = run_list
         self._shown: list[tuple[RunFolder, Verdict]] = []
         self._unreadable: list[store.UnreadableRun] = []
         """Their rows follow the others'."""
@@ -75,8 +76,8 @@ class RunsScreen(FilteredPage):
     def redraw(self) -> None:
         chosen, self._drawn_at = self._chosen, time.monotonic()
         order = self._goal or self._order
-        self._shown = listings.selected(self._latest.runs, self.filter.value, order, self._reverse)
-        self._unreadable = listings.unreadable_runs(self._latest.unreadable, self.filter.value)
+        self._shown = listings.selected(self._run_list.runs, self.filter.value, order, self._reverse)
+        self._unreadable = listings.unreadable_runs(self._run_list.unreadable, self.filter.value)
         paths = [folder.path for folder, _ in self._shown]
         if chosen and chosen.path in paths:
             self.rows.cursor = paths.index(chosen.path)
@@ -86,7 +87,7 @@ class RunsScreen(FilteredPage):
         if self._chosen:
             self.gputui.open_run(self._chosen)
         elif run := self._chosen_unreadable:
-            self.gputui.complain(run.reason)
+            self.gputui.show_error(run.reason)
 
     def action_mark(self) -> None:
         if folder := self._chosen:
@@ -111,28 +112,28 @@ class RunsScreen(FilteredPage):
         self.redraw()
 
     def action_rank(self) -> None:
-        self._latest.add_logged()
+        self._run_list.add_logged()
         self.redraw()
         self.app.push_screen(GoalDialog([verdict for _, verdict in self._shown], self._goal), self._rank)
 
     def action_rename(self) -> None:
         if folder := self._chosen:
-            self.app.push_screen(Ask("Name", folder.meta.name), partial(self._rename, folder))
+            self.app.push_screen(TextPrompt("Name", folder.meta.name), partial(self._rename, folder))
 
     def action_again(self) -> None:
         if folder := self._chosen:
             self.gputui.run_again(folder.meta, always_ask=True)
 
     def action_delete(self) -> None:
-        doomed = list(self._marked.values()) or [folder for folder in [self._chosen] if folder]
-        if not doomed and (run := self._chosen_unreadable):
-            doomed, what = [run.folder], run.folder.path.name
-        elif len(doomed) == 1:
-            what = f"{doomed[0].meta.name} ({doomed[0].meta.id})"
+        folders = list(self._marked.values()) or [folder for folder in [self._chosen] if folder]
+        if not folders and (run := self._chosen_unreadable):
+            folders, what = [run.folder], run.folder.path.name
+        elif len(folders) == 1:
+            what = f"{folders[0].meta.name} ({folders[0].meta.id})"
         else:
-            what = plural(len(doomed), "run")
-        if doomed:
-            self.gputui.ask(f"Delete {what}?", {"y": "delete, for good"}, lambda _: self._delete(doomed))
+            what = plural(len(folders), "run")
+        if folders:
+            self.gputui.ask(f"Delete {what}?", {"y": "delete, for good"}, lambda _: self._delete(folders))
 
     @property
     def _chosen(self) -> RunFolder | None:
@@ -144,11 +145,13 @@ class RunsScreen(FilteredPage):
         return self._unreadable[index] if 0 <= index < len(self._unreadable) else None
 
     def _poll(self) -> None:
-        self._latest.refresh()
+        self._run_list.refresh()
         self.redraw()
 
     def _look_for_changes(self) -> None:
-        if self.is_active and (self._latest.refresh() or time.monotonic() - self._drawn_at > _AGES_CHANGE_S):
+        if self.is_active and (
+            self._run_list.refresh() or time.monotonic() - self._drawn_at > _AGES_CHANGE_S
+        ):
             self.redraw()
 
     def _rank(self, goal: Goal | None) -> None:
@@ -161,11 +164,11 @@ class RunsScreen(FilteredPage):
         with self.gputui.showing_errors():
             if name:
                 store.rename(folder, name)
-                self._latest.forget(folder)
+                self._run_list.forget(folder)
         self._poll()
 
-    def _delete(self, doomed: list[RunFolder]) -> None:
-        for folder in doomed:
+    def _delete(self, folders: list[RunFolder]) -> None:
+        for folder in folders:
             with self.gputui.showing_errors():
                 if left := store.remove(folder):
                     self.notify(store.about_what_is_left(folder, left), markup=False)
@@ -173,7 +176,7 @@ class RunsScreen(FilteredPage):
         self._poll()
 
     def _title(self, cells: int) -> list[Line]:
-        total, shown = len(self._latest.runs), len(self._shown)
+        total, shown = len(self._run_list.runs), len(self._shown)
         counted = plural(total, "run") if shown == total else f"{shown:,} of {plural(total, 'run')}"
         order = muted(f"by {self._order}, reversed" if self._reverse else f"by {self._order}")
         if self._goal:
@@ -188,3 +191,20 @@ class RunsScreen(FilteredPage):
         marks = [strong("● " if folder.path in self._marked else "  ", "warn") for folder, _ in self._shown]
         others = [fit(text("  ") + listings.unreadable_row(run), cells) for run in self._unreadable]
         return [text("  ") + heads, *(mark + row for mark, row in zip(marks, rows, strict=True)), *others]
+
+
+class TextPrompt(Dialog[str]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "cancel", "cancel")]
+
+    def __init__(self, what: str, value: str) -> None:
+        super().__init__()
+        self._entry = Input(value, compact=True)
+        self._what = what
+
+    def compose(self) -> ComposeResult:
+        box = Vertical(self._entry, classes="dialog")
+        box.border_title, box.border_subtitle = self._what, "enter keep  esc cancel"
+        yield box
+
+    def on_input_submitted(self) -> None:
+        self.answer(self._entry.value.strip())

@@ -12,21 +12,19 @@ from gputui.report.panels.pages import main_panels
 from gputui.report.panels.panel import Panel, View
 from gputui.report.text import marks
 from gputui.report.text.lines import Line, fit_parts, muted, strong
-from gputui.report.text.terminal import no_color
 from gputui.report.views import trials as report
 from gputui.trials.fit import Fit
 from gputui.trials.lifecycle import SequentialTrials
 from gputui.trials.sweep import Sweep
-from gputui.tui.keys import GENERAL, RUN
-from gputui.tui.screens.base import Page
+from gputui.tui.keys import GENERAL, RUN, KeyFooter
+from gputui.tui.screens.base import BaseScreen
 from gputui.tui.screens.compare import CompareScreen
 from gputui.tui.screens.dialogs import KILL
-from gputui.tui.widgets.footer import KeyFooter
 from gputui.tui.widgets.lines import Lines
 from gputui.tui.widgets.panel import PanelView
 
 
-class TrialsScreen(Page):
+class TrialsScreen(BaseScreen):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("s,escape", "stop", "stop", tooltip="Stop, and keep the finished trials", group=RUN),
         Binding("escape", "leave", "back", tooltip="Go back", group=GENERAL),
@@ -86,7 +84,7 @@ class TrialsScreen(Page):
 
     def _panel(self, slot: int) -> Panel | None:
         run = self.trials.current
-        return main_panels(run)[slot](run, measure(run), View(color=not no_color())) if run else None
+        return main_panels(run)[slot](run, measure(run), View()) if run else None
 
     def _finished(self, cells: int) -> list[Line]:
         lines = report.finished(self.trials, cells) or [muted("None yet.")]

@@ -9,20 +9,18 @@ from textual.containers import Container, VerticalScroll
 from gputui.report.panels import tuning as charts
 from gputui.report.panels.panel import View
 from gputui.report.text.lines import Line, fit, join, muted, strong, text, wrap
-from gputui.report.text.terminal import no_color
 from gputui.report.views import tuning as report
 from gputui.report.views import verdict as verdict_parts
 from gputui.trials.tune.tuner import Tuner
-from gputui.tui.keys import CHARTS, GENERAL, RUN, grouped
-from gputui.tui.screens.base import Page
-from gputui.tui.widgets.footer import KeyFooter
+from gputui.tui.keys import CHARTS, GENERAL, RUN, KeyFooter, grouped
+from gputui.tui.screens.base import BaseScreen
 from gputui.tui.widgets.lines import Lines
 from gputui.tui.widgets.panel import PanelView
 
 _POLL_S, _REDRAW_S = 0.1, 0.5
 
 
-class TuneScreen(Page):
+class TuneScreen(BaseScreen):
     BINDINGS: ClassVar[list[BindingType]] = [
         *grouped(
             RUN,
@@ -121,7 +119,7 @@ class TuneScreen(Page):
         self.redraw()
 
     def _draw_losses(self) -> charts.DrawnLosses:
-        return charts.losses(self.tuner, View(color=not no_color(), smooth=True, log=self._is_log))
+        return charts.losses(self.tuner, View(smooth=True, log=self._is_log))
 
     def _title(self, cells: int) -> list[Line]:
         name = strong(self.tuner.options.name or self.tuner.config.title, "accent")

@@ -17,7 +17,6 @@ from gputui.interpreter import python_module
 from gputui.report.export.formats import FORMATS, Tracker
 from gputui.report.panels.panel import View
 from gputui.report.text import marks
-from gputui.report.text.banner import banner
 from gputui.report.text.lines import (
     Line,
     hanging,
@@ -30,26 +29,25 @@ from gputui.report.text.lines import (
     width,
     wrap,
 )
-from gputui.report.text.terminal import no_color
+from gputui.report.text.marks import banner
 from gputui.report.views import memory, ranks, source, status, time_bar
 from gputui.report.views import verdict as parts
 from gputui.runs import store
 from gputui.runs.run import Run
 from gputui.trials.sweep import Sweep, with_and_without
-from gputui.tui.keys import GENERAL, LOOK, RUN, grouped
-from gputui.tui.screens.base import Page
-from gputui.tui.screens.dialogs import Sheet
+from gputui.tui.keys import GENERAL, LOOK, RUN, KeyFooter, grouped
+from gputui.tui.screens.base import BaseScreen
+from gputui.tui.screens.dialogs import TextDialog
 from gputui.tui.screens.profile import ProfileScreen
-from gputui.tui.widgets.footer import KeyFooter
-from gputui.tui.widgets.glance import Glance
+from gputui.tui.widgets.chart_and_figures import ChartAndFigures
 from gputui.tui.widgets.lines import Lines
-from gputui.tui.widgets.recap import Recap
+from gputui.tui.widgets.panel import RunCharts
 
 _REPEATS = 3
 _FINDS = {"nan": "where the first NaN arises", "memory": "the modules and lines that hold the VRAM"}
 
 
-class VerdictScreen(Page):
+class VerdictScreen(BaseScreen):
     """Shows a verdict.
 
     It answers "charts" or "output" to go to the live screen, or None to go further back.
@@ -89,7 +87,7 @@ class VerdictScreen(Page):
             yield Lines(self._headline, id="headline").set_class(is_crowded, "-crowded")
             if self._advice(80):
                 yield Lines(self._advice, id="advice")
-            held = partial(memory.details, verdict, view=View(color=not no_color()))
+            held = partial(memory.details, verdict, view=View())
             if held(80):
                 yield Lines(held, memory.title(verdict), classes="framed")
             if parts.stack(verdict, 80):
@@ -107,7 +105,7 @@ class VerdictScreen(Page):
             yield Lines(self._time_bar, id="time")
             if source.summary(verdict, 80):
                 yield Lines(partial(source.summary, verdict, whole_command=False), id="source")
-            yield Recap(4, self.run)
+            yield RunCharts(4, self.run)
         yield KeyFooter()
 
     def _brief_parts(self) -> ComposeResult:
@@ -115,9 +113,9 @@ class VerdictScreen(Page):
         verdict = self.verdict
         checks = Lines(partial(parts.brief_checks, verdict), "Checks", id="brief", classes="framed")
         checks.border_subtitle = "enter details"
-        glance = [Glance(self.run, verdict)] if verdict.figures or self.run.lead.steps else []
+        summary = [ChartAndFigures(self.run, verdict)] if verdict.figures or self.run.lead.steps else []
         failed = any(check.status == "fail" for check in verdict.checks)
-        yield from [checks, *glance] if failed else [*glance, checks]
+        yield from [checks, *summary] if failed else [*summary, checks]
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         applies = {
@@ -135,7 +133,7 @@ class VerdictScreen(Page):
             self.gputui.run_trials(Sweep(variants, _REPEATS), [self.run.meta])
 
     def action_details(self) -> None:
-        self.app.push_screen(Sheet("Checks", partial(parts.details, self.verdict)).add_class("-broad"))
+        self.app.push_screen(TextDialog("Checks", partial(parts.details, self.verdict)).add_class("-broad"))
 
     def action_tune(self) -> None:
         self.gputui.tune(self.run.meta)
@@ -170,7 +168,7 @@ class VerdictScreen(Page):
             with path.open("w", encoding="utf-8") as file:
                 chosen.write(self.run, self.verdict, file)
         except OSError as error:
-            self.gputui.complain(f"Cannot write {path}: {error.strerror}.")
+            self.gputui.show_error(f"Cannot write {path}: {error.strerror}.")
         else:
             self.notify(f"Wrote {path}", markup=False)
 
@@ -181,7 +179,7 @@ class VerdictScreen(Page):
         process = await asyncio.create_subprocess_exec(*command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE)
         said, complained = (data.decode(errors="replace").strip() for data in await process.communicate())
         if process.returncode:
-            self.gputui.complain(complained.rpartition("\n")[2].removeprefix("gputui: "))
+            self.gputui.show_error(complained.rpartition("\n")[2].removeprefix("gputui: "))
         else:
             self.notify(said, markup=False, timeout=10)
 
@@ -236,7 +234,7 @@ class VerdictScreen(Page):
         return [pad(large or [], indent) + (line or []) for large, line in zip_longest(letters, words)]
 
     def _time_bar(self, cells: int) -> list[Line]:
-        return time_bar.lines(self.verdict.metrics.time_pct, cells, View(color=not no_color()))
+        return time_bar.lines(self.verdict.metrics.time_pct, cells, View())
 
     def _figures(self, cells: int) -> list[Line]:
         figures, software = self.verdict.figures, parts.software(self.verdict)

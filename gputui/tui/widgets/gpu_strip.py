@@ -10,7 +10,7 @@ from gputui.hardware import host
 from gputui.hardware.gpus import find_gpus, installed_gpu
 from gputui.protocol import resources
 from gputui.report.text.lines import Line, muted, strong, text, wrap
-from gputui.report.views.gpus import CardReading, gpu_strip
+from gputui.report.views.machine import CardReading, gpu_strip
 from gputui.tui.widgets.lines import Lines
 from gputui.units import GB, plural
 

@@ -2,17 +2,16 @@
 
 from gputui.hardware.jobs import GpuJob
 from gputui.report.text.lines import Line
-from gputui.report.views.jobs import job_rows
+from gputui.report.views.machine import job_rows
 from gputui.runs.folder import RunFolder
-from gputui.runs.history import RunList
-from gputui.runs.watched import run_of
+from gputui.runs.run_list import RunList, run_of_process
 from gputui.tui.widgets.rows import Rows
 
 
 class JobList(Rows):
-    def __init__(self, latest: RunList) -> None:
+    def __init__(self, run_list: RunList) -> None:
         super().__init__(self._draw, id="jobs", marks_always=False)
-        self._latest = latest
+        self._run_list = run_list
         self._jobs: list[GpuJob] = []
 
     @property
@@ -20,7 +19,7 @@ class JobList(Rows):
         return self._jobs[self.cursor] if self.cursor < len(self._jobs) else None
 
     def run_of(self, job: GpuJob) -> RunFolder | None:
-        return run_of(job.owner, self._latest.runs) if job.owner else None
+        return run_of_process(job.owner, self._run_list.runs) if job.owner else None
 
     def show(self, jobs: list[GpuJob]) -> None:
         """The cursor stays on its process, as others come and go."""

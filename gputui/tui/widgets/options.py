@@ -13,13 +13,8 @@ def can_page(options: OptionList) -> bool:
     return bool(options.scrollable_content_region)
 
 
-class Options(OptionList):
-    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action not in PAGE_ACTIONS or can_page(self)
-
-
-class Names(Options):
+class PresetList(OptionList):
     """A list that leaves Enter to its screen."""
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != "select" and super().check_action(action, parameters)
+        return action != "select" and (action not in PAGE_ACTIONS or can_page(self))

@@ -12,8 +12,8 @@ from gputui.data.run import RunData
 from gputui.data.series import Floats, Series
 from gputui.protocol.series import GpuSeries, HostSeries, Role, StepSeries, with_role
 from gputui.report.charts.chart import points
-from gputui.report.export.page.elements import group, tag
 from gputui.report.export.page.plot import Mark, Plot, Trace, draw
+from gputui.report.export.page.tags import group, tag
 from gputui.units import GB, milliseconds, number, percent, quantity
 
 _SMOOTHED_FROM = 100

@@ -9,10 +9,10 @@ from gputui import __version__
 from gputui.analysis.metrics.summaries import VAL_LOSS
 from gputui.analysis.metrics.table import throughput_text
 from gputui.analysis.verdict import Verdict
-from gputui.config.values import spell
+from gputui.config.values import format_value
 from gputui.data.run import RunData
 from gputui.report.export.page import charts
-from gputui.report.export.page.elements import definitions, group, prose, section, tag
+from gputui.report.export.page.tags import definitions, group, prose, section, tag
 from gputui.report.text.marks import STATUSES
 from gputui.report.views import source
 from gputui.report.views import verdict as parts
@@ -146,7 +146,7 @@ def _checks(verdict: Verdict) -> Element | None:
 def _source(verdict: Verdict) -> Element | None:
     facts, config = dict(source.facts(verdict, in_full=True)), verdict.config
     command = facts.pop("command", None)
-    settings = " ".join(f"{key}={spell(value)}" for key, value in config.params.items())
+    settings = " ".join(f"{key}={format_value(value)}" for key, value in config.params.items())
     asked = {"preset": config.preset, "workload": config.workload, "settings": settings}
     pairs = [*facts.items(), *((label, value) for label, value in asked.items() if value)]
     return group(

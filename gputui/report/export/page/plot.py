@@ -9,7 +9,7 @@ import numpy as np
 
 from gputui.data.series import Floats
 from gputui.report.charts import axes
-from gputui.report.export.page.elements import tag
+from gputui.report.export.page.tags import tag
 from gputui.units import clock, number
 
 _GRID = 1000

@@ -1,7 +1,15 @@
-"""Rated figures of cards, from NVIDIA's data sheets. A card that is not here gets none, never a guess."""
+"""Fixed facts about NVIDIA's cards: their rated speeds, and what NVML's clock event bits mean."""
 
 import re
 from typing import NamedTuple
+
+POWER_CAP = 0x4
+SLOWDOWNS = {
+    0x8: "hardware slowdown",
+    0x20: "thermal slowdown",
+    0x40: "hardware thermal slowdown",
+    0x80: "power brake",
+}
 
 
 class Rating(NamedTuple):
@@ -33,5 +41,11 @@ _BRANDS = {"NVIDIA", "GEFORCE", "TESLA"}
 
 
 def rating(name: str) -> Rating | None:
+    """From NVIDIA's data sheets. A card that is not listed gets none, never a guess."""
     words = set(re.findall(r"\w+", name.upper())) - _BRANDS
     return next((rated for key, rated in _RATINGS.items() if set(key.split()) == words), None)
+
+
+def slowdown_reasons(mask: float | None) -> list[str]:
+    """The harmful reasons in a mask. The power cap is not one: a busy card is meant to reach it."""
+    return [name for bit, name in SLOWDOWNS.items() if int(mask or 0) & bit]

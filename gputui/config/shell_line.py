@@ -1,4 +1,4 @@
-"""A command as a person types it, and as a list of words."""
+"""Converts between a shell line, as typed in the app, and a command's list of words."""
 
 import re
 import shlex
@@ -12,7 +12,7 @@ _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _SINGLY_QUOTED = re.compile(r"'[^']*'")
 
 
-def words_of(line: str) -> list[str]:
+def split_line(line: str) -> list[str]:
     """The command that does what the line would do in a shell. A plain one runs without any."""
     try:
         words = shlex.split(line)
@@ -30,14 +30,14 @@ def words_of(line: str) -> list[str]:
     return ["env", *words] if _ASSIGNMENT.match(words[0]) else words
 
 
-def line_of(words: list[str]) -> str:
-    """The line that `words_of` turns into these words, or into words that do the same."""
+def join_words(words: list[str]) -> str:
+    """The line that `split_line` turns into these words, or into words that do the same."""
     if words[:-1] in (["bash", "-c"], ["bash", *_PIPEFAIL, "-c"]) and _FOR_A_SHELL.search(words[-1]):
         return words[-1]
     return shlex.join(words[1:] if words[0] == "env" and _ASSIGNMENT.match("".join(words[1:2])) else words)
 
 
-def script_in(line: str) -> str | None:
+def script_name(line: str) -> str | None:
     """The name of the script, which a run of a shell would not have as its own."""
     found = re.search(r"[\w.-]+\.(py|sh)\b", line)
     return found[0] if found else None

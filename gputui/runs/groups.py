@@ -1,4 +1,4 @@
-"""What the user can name where runs are compared: a run, several, a sweep, or a saved verdict.json."""
+"""Groups of runs to compare, from what the user names: a run, several, a sweep, or a saved verdict.json."""
 
 import math
 import os
@@ -12,13 +12,13 @@ from gputui.analysis.compare.comparison import Group, labelled
 from gputui.analysis.compare.same_work import why_other_work
 from gputui.analysis.verdict import Verdict
 from gputui.config.run_config import Baseline, Config
-from gputui.encodings import encoding_of
 from gputui.errors import UsageError
 from gputui.events import FORMAT
+from gputui.plaintext import encoding_of
 from gputui.runs import store
 from gputui.runs.folder import RunFolder
-from gputui.runs.history import verdict_in, with_logged
 from gputui.runs.run import Run
+from gputui.runs.run_list import load_verdict, with_logged_metrics
 
 _MAX_VERDICT_BYTES = 10_000_000
 
@@ -37,14 +37,16 @@ def groups_of(reference: str) -> list[Group]:
         if "," not in reference:
             raise
         folders = list({(found := store.find(part)).path: found for part in reference.split(",")}.values())
-    return [Group(folders[0].meta.name, [with_logged(folder, verdict_in(folder)) for folder in folders])]
+    return [
+        Group(folders[0].meta.name, [with_logged_metrics(folder, load_verdict(folder)) for folder in folders])
+    ]
 
 
 def grouped(folders: list[RunFolder], *, singly: bool = False) -> list[Group]:
     """Makes groups of runs. The repeats of one sweep's variant form one, and any other run stands alone."""
     groups: dict[object, Group] = {}
     for folder in folders:
-        meta, verdict = folder.meta, with_logged(folder, verdict_in(folder))
+        meta, verdict = folder.meta, with_logged_metrics(folder, load_verdict(folder))
         key = (meta.sweep, meta.name) if meta.sweep and not singly else meta.id
         if (
             meta.sweep

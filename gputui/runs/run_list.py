@@ -1,6 +1,10 @@
 """The verdicts of stored runs. A finished run costs one small file, and no import of numpy."""
 
 import dataclasses
+import os
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,14 +17,15 @@ from gputui.runs import store
 from gputui.runs.folder import RunFolder
 
 if TYPE_CHECKING:
+    from gputui.hardware.jobs import ProcessInfo
     from gputui.runs.run import Run
 
 
-def verdict_in(folder: RunFolder) -> Verdict:
+def load_verdict(folder: RunFolder) -> Verdict:
     return RunList().verdict(folder)
 
 
-def with_logged(folder: RunFolder, verdict: Verdict) -> Verdict:
+def with_logged_metrics(folder: RunFolder, verdict: Verdict) -> Verdict:
     """Adds the job's own metrics to a verdict that was stored without them, which takes reading the run."""
     if verdict.metrics.logged or not folder.verdict_lacks("logged"):
         return verdict
@@ -64,11 +69,11 @@ class RunList:
 
     def recent_commands(self, most: int) -> list[RecentCommand]:
         """The latest different commands that the user has run. One that held a secret cannot run again."""
-        from gputui.config.typed import line_of
+        from gputui.config.shell_line import join_words
 
         metas = (folder.meta for folder, _ in self.runs)
         recent = [
-            RecentCommand(line_of(meta.config.command), meta.cwd)
+            RecentCommand(join_words(meta.config.command), meta.cwd)
             for meta in metas
             if meta.config.command and not (meta.config.preset or meta.sweep or meta.config.nnodes > 1)
         ]
@@ -79,7 +84,7 @@ class RunList:
         for name, (folder, verdict) in self._finished.items():
             if name not in self._completed:
                 self._completed.add(name)
-                self._finished[name] = folder, with_logged(folder, verdict)
+                self._finished[name] = folder, with_logged_metrics(folder, verdict)
         self.refresh()
 
     def forget(self, folder: RunFolder) -> None:
@@ -104,3 +109,17 @@ class RunList:
         if run.refresh() or not known:
             self._unfinished[folder.path] = run, judge(run)
         return self._unfinished[folder.path][1]
+
+
+def run_of_process(owner: "ProcessInfo", runs: Iterable[tuple[RunFolder, Verdict]]) -> RunFolder | None:
+    """The run that is attached to the process, or that has started it and so has its output."""
+    for folder in (folder for folder, verdict in runs if verdict.status == "running"):
+        if process := folder.meta.config.process:
+            if process.is_same(owner.pid, owner.started):
+                return folder
+            continue
+        with suppress(OSError):
+            streams = (os.stat(f"/proc/{owner.pid}/fd/{stream}") for stream in (1, 2))
+            if any(stat.S_ISFIFO(one.st_mode) and folder.has_output_pipe(one.st_ino) for one in streams):
+                return folder
+    return None

@@ -7,7 +7,6 @@ from gputui.analysis.verdict import Verdict
 from gputui.report.panels.pages import leading_panel
 from gputui.report.panels.panel import View
 from gputui.report.text.lines import Line
-from gputui.report.text.terminal import no_color
 from gputui.report.views import verdict as parts
 from gputui.runs.run import Run
 from gputui.tui.widgets.lines import Canvas
@@ -28,18 +27,18 @@ class FittedFigures(Canvas):
 
     def on_resize(self) -> None:
         """The row takes what the screen has left, but never so little that a figure is hidden."""
-        assert isinstance(self.parent, Glance)
+        assert isinstance(self.parent, ChartAndFigures)
         rows = len(parts.figures_within(self._figures, self.size.width, 0))
-        self.parent.make_room(rows)
+        self.parent.reserve_rows(rows)
 
 
-class Glance(Horizontal):
+class ChartAndFigures(Horizontal):
     def __init__(self, run: Run, verdict: Verdict) -> None:
-        self._panel = leading_panel(run, verdict.metrics, View(color=not no_color()))
+        self._panel = leading_panel(run, verdict.metrics, View())
         charts = [PanelView(lambda: self._panel)] if self._panel else []
         super().__init__(*charts, FittedFigures(verdict))
 
-    def make_room(self, rows: int) -> None:
+    def reserve_rows(self, rows: int) -> None:
         if self._panel:
             self.styles.min_height = max(rows, _LEAST_CHART_ROWS) + _FRAME_ROWS
         else:
