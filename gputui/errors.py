@@ -1,4 +1,4 @@
-"""The error that is the user's to fix."""
+"""UsageError, for mistakes that the user can fix, and suggestions for a misspelt name."""
 
 from collections.abc import Iterable
 
@@ -12,5 +12,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
     from difflib import get_close_matches
 
     choices = sorted(known)
-    near = get_close_matches(word.lower(), choices, n=1) or [c for c in choices if word and word in c]
+    near = get_close_matches(word.lower(), choices, n=1) or [
+        choice for choice in choices if word and word in choice
+    ]
     return f"Did you mean '{near[0]}'?" if near else f"Choose from: {', '.join(choices)}."

@@ -20,8 +20,8 @@ from gputui.protocol.requests import ProfileKind
 from gputui.protocol.series import GpuSeries, HostSeries, StepSeries
 
 FORMAT = 1
-_MOST_RANKS = 2**17
-_Index = Annotated[int, Meta(ge=0, lt=_MOST_RANKS)]
+_MAX_RANKS = 2**17
+_Index = Annotated[int, Meta(ge=0, lt=_MAX_RANKS)]
 _Count = Annotated[int, Meta(ge=0, le=2**53)]
 
 
@@ -81,7 +81,7 @@ class Device(RankRecord, kw_only=True):
     torch: str | None = None
     cuda: str | None = None
     python: str | None = None
-    world_size: Annotated[int, Meta(ge=1, le=_MOST_RANKS)] = 1
+    world_size: Annotated[int, Meta(ge=1, le=_MAX_RANKS)] = 1
     host: str | None = None
 
 

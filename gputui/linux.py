@@ -1,4 +1,4 @@
-"""What only Linux can do for a process."""
+"""Thin wrappers of prctl and syscall, for what only Linux can do for a process."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Numbers as people read them. An unknown value is a dash, never 0."""
+"""Formats numbers, durations and lists for people. An unknown value is a dash, never 0."""
 
 import math
 import signal

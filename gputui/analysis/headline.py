@@ -108,10 +108,8 @@ def _cards_work(run: RunData, metrics: Metrics) -> str:
 def _card_works(run: RunData, metrics: Metrics) -> str:
     if run.world_size > 1:
         return _cards_work(run, metrics)
-    speed, bandwidth = (
-        quantity(metrics.sustained_tflops, "TFLOP/s"),
-        quantity(metrics.memory_gb_per_s, "GB/s"),
-    )
+    speed = quantity(metrics.sustained_tflops, "TFLOP/s")
+    bandwidth = quantity(metrics.memory_gb_per_s, "GB/s")
     return f"The {_device(run)} computes correctly, at {speed} sustained and {bandwidth}"
 
 

@@ -1,4 +1,4 @@
-"""From a run to its verdict."""
+"""Turns a run into its verdict: metrics, checks, the cause of a crash, findings and the status."""
 
 from gputui.analysis import checks, findings
 from gputui.analysis.checks import baseline
@@ -41,20 +41,22 @@ def judge(run: RunData) -> Verdict:
 
 def warnings(run: RunData) -> list[str]:
     """The notices, and the crashes and stalls that did not end the run, oldest first."""
-    said = [(notice.t, notice.text) for notice in run.notices] + causes.survived(run)
+    messages = [(notice.t, notice.text) for notice in run.notices] + causes.survived_failures(run)
     fatal = {record.step for record in run.stalls if record.fatal}
     began = {record.step: record.t for record in reversed(run.stalls)}
     for stall in stalls.stalls(run):
         # The ranks need a moment to answer, and the sentence names one of them.
         is_settled = None not in stall.stacks.values() or run.latest_t > began[stall.step] + 1
         if is_settled and stall.step not in fatal:
-            said.append((began[stall.step], f"A stall: {stalls.describe(run, stall)}"))
-    sentences = [words for _, words in sorted(said)]
+            messages.append((began[stall.step], f"A stall: {stalls.describe(run, stall)}"))
+    sentences = [words for _, words in sorted(messages)]
     if run.ended and (restarts := accounts.restarts(run)):
         sentences.append(f"torchrun restarted the job {plural(restarts, 'time')}. All attempts are in a row.")
     sentences += filter(None, [loss.notice(run), accounts.unwatched_ranks(run), baseline.changes(run)])
     if (origin := nans.first_origin(run)) and not nans.non_finite(run):
-        sentences.append(nans.origin_sentence(run, origin, f"The first {nans.spelt(origin.value)}"))
+        sentences.append(
+            nans.origin_sentence(run, origin, f"The first {nans.format_non_finite(origin.value)}")
+        )
     if run.write_problem and (run.live or run.ended):  # Otherwise it is the headline.
         sentences.append(run.write_problem)
     return sentences
@@ -76,7 +78,7 @@ def _status(run: RunData, cause: Cause | None, checked: checks.Checked) -> Statu
         return "running" if run.live else "interrupted"
     if cause and cause.kind != "nan":
         return "crashed"
-    if causes.stopped(run):
+    if causes.was_stopped(run):
         return "stopped"
     if cause or any(check.status == "fail" for check in checked.checks):
         return "failed"

@@ -6,7 +6,7 @@ from gputui.data.run import RunData
 from gputui.protocol.requests import WHOLE_RUN_KINDS, ProfileKind
 
 
-def why_not_now(run: RunData) -> str | None:
+def why_cannot_profile(run: RunData) -> str | None:
     if not run.is_running:
         return "The run has ended. Start it again with --profile torch."
     if run.from_log or not run.traits.runs_here:
@@ -16,7 +16,7 @@ def why_not_now(run: RunData) -> str | None:
     return None if run.lead.steps else "There is no step to profile yet."
 
 
-def would_explain(run: RunData, verdict: Verdict) -> ProfileKind | None:
+def explaining_profile(run: RunData, verdict: Verdict) -> ProfileKind | None:
     """The profile to run a job again with, after a NaN or a full card, unless it has had that one."""
     if not run.traits.runs_here or run.from_log:
         return None
@@ -25,7 +25,7 @@ def would_explain(run: RunData, verdict: Verdict) -> ProfileKind | None:
     if verdict.cause and verdict.cause.kind == "oom":
         kind = "memory" if any(death and death.name == "card_memory" for death in deaths) else None
     elif nans.non_finite(run) or any(
-        one.bad_by_step or one.gradients == "not_finite" for one in run.learning[-1:]
+        record.bad_by_step or record.gradients == "not_finite" for record in run.learning[-1:]
     ):
         kind = "nan" if run.traits.can_trace_nan else None
     return None if kind == run.config.profile.kind else kind

@@ -1,4 +1,4 @@
-"""verdict.json. Its keys are a contract: add to them, rename nothing."""
+"""The types of verdict.json. Its keys are a contract: add to them, rename nothing."""
 
 from typing import Literal
 

@@ -1,8 +1,8 @@
-"""Opening the app, and what is said once it has closed."""
+"""Opens the Textual app from a command, and prints each watched run's outcome once it has closed."""
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from gputui.report.text.lines import gap, hanging, text
 from gputui.report.text.marks import status_mark
@@ -10,13 +10,16 @@ from gputui.report.text.terminal import Terminal
 from gputui.runs.folder import RunFolder
 from gputui.runs.run_list import load_verdict
 
+if TYPE_CHECKING:
+    from gputui.tui.screens.base import BaseScreen
+
 
 def open_app(
     folder: RunFolder | None = None,
     *,
     started: bool = False,
     device: str = "auto",
-    screen: Callable[[], Any] | None = None,
+    screen: "Callable[[], BaseScreen] | None" = None,
 ) -> int:
     """Runs the app. Returns the exit code of a run that was `started` from the command line, or else 0."""
     from gputui.tui.app import GpuTui

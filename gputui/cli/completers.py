@@ -1,4 +1,4 @@
-"""What the shell offers for an argument or an option."""
+"""Tab completion for presets, runs, settings and speed-ups."""
 
 import os
 import shlex
@@ -47,7 +47,7 @@ def speedups(context: click.Context, parameter: click.Parameter, typed: str) -> 
     from gputui.protocol.speedups import SpeedUp
 
     done, comma, last = typed.rpartition(",")
-    return [CompletionItem(f"{done}{comma}{one}") for one in SpeedUp if one.startswith(last)]
+    return [CompletionItem(f"{done}{comma}{name}") for name in SpeedUp if name.startswith(last)]
 
 
 def _or_a_file(items: list[CompletionItem], typed: str) -> list[CompletionItem]:

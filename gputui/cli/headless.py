@@ -47,7 +47,7 @@ def _follow(run: Run, node: int, *, to_stderr: bool) -> None:
     relay = sys.stderr if to_stderr else sys.stdout
     tail, progress = run.folder.tail(run.folder.output_path(node)), ProgressDisplay()
     mid_line = False
-    said: set[str] = set()
+    shown: set[str] = set()
     looked_at = time.monotonic()
     while True:
         run.refresh()
@@ -60,14 +60,14 @@ def _follow(run: Run, node: int, *, to_stderr: bool) -> None:
         # An unfinished line is most often the workload's own progress bar, and ours would overwrite it.
         if not mid_line:
             for warning in warnings(run):
-                if warning not in said:
-                    said.add(warning)
+                if warning not in shown:
+                    shown.add(warning)
                     progress.say(strong("! ", "warn") + text(warning))
             if time.monotonic() - looked_at > LOGGED_EVERY_S:
                 looked_at = time.monotonic()
                 for finding in findings.find(run, measure(run)):
-                    if finding.kind not in said:
-                        said.add(finding.kind)
+                    if finding.kind not in shown:
+                        shown.add(finding.kind)
                         progress.say(finding_line(finding))
             if run.is_stopping and not run.traits.is_attached:
                 progress.show(status.progress(run) + muted("; a second Ctrl+C kills it"), "stopping")

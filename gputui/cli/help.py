@@ -71,7 +71,9 @@ class GroupedCommand(click.Command):
         listed = [flag for flags in groups.values() for flag in flags if flag in options]
         column = max(len(usages[flag]) for flag in listed)
         for heading, flags in groups.items():
-            rows = [(usages[one].ljust(column), options[one].help or "") for one in flags if one in options]
+            rows = [
+                (usages[flag].ljust(column), options[flag].help or "") for flag in flags if flag in options
+            ]
             if rows:
                 with formatter.section(heading):
                     formatter.write_dl(rows)
@@ -87,7 +89,9 @@ class RootCommand(GroupedCommand, click.Group):
         for group in COMMANDS.values():
             for name, summary in group.items():
                 defined = vars(import_module(f"gputui.cli.commands.{name}")).values()
-                (command,) = (one for one in defined if isinstance(one, click.Command) and one.name == name)
+                (command,) = (
+                    value for value in defined if isinstance(value, click.Command) and value.name == name
+                )
                 command.short_help = summary
                 self.add_command(command)
 

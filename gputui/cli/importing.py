@@ -1,4 +1,4 @@
-"""Storing the runs of a file or a folder, and showing them."""
+"""The work of `gputui open`: stores the runs in a file or a folder, and shows them."""
 
 import os
 import sys
@@ -62,9 +62,11 @@ def store_runs(config: Config, name: str | None, only: str | None, loss: str | N
         raise
     for folder in folders:
         if len(folders) > 1:
-            words = f"{folder.meta.name} is one of {len(folders)} runs in {path.name}, each stored by itself."
-            words += f" `gputui compare {set_id}` shows them together."
-            log_source.add_notice(folder, notice(Topic.ABOUT_THE_FILE, words))
+            message = (
+                f"{folder.meta.name} is one of {len(folders)} runs in {path.name}, each stored by itself."
+            )
+            message += f" `gputui compare {set_id}` shows them together."
+            log_source.add_notice(folder, notice(Topic.ABOUT_THE_FILE, message))
         folder.write_verdict(judge(Run(folder)))
     return folders
 
@@ -93,7 +95,10 @@ def show(folders: list[RunFolder], *, headless: bool, as_json: bool) -> int:
     if len(folders) == 1:
         return print_verdict(Run(folders[0]), as_json=as_json).exit_code
     if as_json:
-        runs = [{"id": one.id, "name": one.name, "status": one.status, "path": one.path} for one in verdicts]
+        runs = [
+            {"id": verdict.id, "name": verdict.name, "status": verdict.status, "path": verdict.path}
+            for verdict in verdicts
+        ]
         options.print_json(msgspec.to_builtins(verdicts[lead]) | {"runs": runs})
         return verdicts[lead].exit_code
     terminal = Terminal(sys.stdout)

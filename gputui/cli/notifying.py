@@ -1,4 +1,4 @@
-"""What the command line says about --notify."""
+"""The command line's part in --notify: checking the command, waiting for it, and notifying of a sweep."""
 
 import re
 import subprocess
@@ -16,7 +16,7 @@ from gputui.runs.folder import RunFolder
 if TYPE_CHECKING:
     from gputui.trials.sweep import Sweep
 
-_PATIENCE_S = 10.0
+_TIMEOUT_S = 10.0
 
 
 def check(command: str) -> None:
@@ -32,7 +32,7 @@ def check(command: str) -> None:
 
 def wait(is_at_work: Callable[[], bool]) -> None:
     """Gives the command a moment to finish, as a scheduler or a container ends all that outlives gputui."""
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + _TIMEOUT_S
     try:
         while is_at_work():
             if time.monotonic() > deadline:
@@ -73,5 +73,5 @@ class SweepNotifier:
 
         comparison = compare(self._sweep.groups(), by=self._sweep.goal)
         message = sweep_sentence(self._sweep, comparison)
-        news = Notification("sweep", message, to_json(comparison.as_document(), pretty=True))
-        self._problem = deliver(self._command, news)
+        notification = Notification("sweep", message, to_json(comparison.as_document(), pretty=True))
+        self._problem = deliver(self._command, notification)

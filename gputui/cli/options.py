@@ -2,14 +2,15 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from functools import reduce
 
 import click
 
 from gputui.cli import completers, has_terminal
 from gputui.protocol.requests import PROFILE_KINDS
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+_Callback = Callable[..., object]
+_Decorator = Callable[[_Callback], _Callback]
 
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON document, and nothing else."
@@ -48,50 +49,39 @@ notify_option = click.option(
 )
 
 
-def preset_options(command: Command) -> Command:
-    for option in (
-        click.option("--device", default="auto", metavar="D", help="auto, cpu, cuda, cuda:N, mps or xpu."),
-        click.option("--nproc", metavar="N", help="Run on N ranks, under torchrun."),
-        click.option("--steps", metavar="N", help="Short for --set steps=N."),
-        profile_option,
-        set_option,
-    ):
-        command = option(command)
-    return command
+def _together(*options: _Decorator) -> _Decorator:
+    """One decorator for several options, which --help lists in this order."""
+    return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
 
 
-def baseline_options(command: Command) -> Command:
-    for option in (
-        click.option(
-            "--repeat", type=click.IntRange(1, 1000), default=1, metavar="N", help="Run it N times, headless."
-        ),
-        click.option(
-            "--baseline",
-            metavar="RUN",
-            shell_complete=completers.runs,
-            help="Fail if slower or larger than this run or verdict.json.",
-        ),
-    ):
-        command = option(command)
-    return command
-
-
-def cluster_options(command: Command) -> Command:
-    for name in ("master-port", "master-addr", "rdzv-conf", "rdzv-id", "rdzv-backend", "rdzv-endpoint"):
-        command = click.option(f"--{name}", metavar="TEXT", help="Passed to torchrun.")(command)
-    return node_options(command)
-
-
-def node_options(command: Command) -> Command:
-    for option in (
-        click.option(
-            "--node-rank", type=click.IntRange(0), default=0, metavar="N", help="This node's number."
-        ),
-        click.option("--nnodes", type=click.IntRange(1), default=1, metavar="N", help="Nodes in the run."),
-        click.option("--run-id", metavar="ID", help="The run that all nodes record into."),
-    ):
-        command = option(command)
-    return command
+preset_options = _together(
+    set_option,
+    profile_option,
+    click.option("--steps", metavar="N", help="Short for --set steps=N."),
+    click.option("--nproc", metavar="N", help="Run on N ranks, under torchrun."),
+    click.option("--device", default="auto", metavar="D", help="auto, cpu, cuda, cuda:N, mps or xpu."),
+)
+baseline_options = _together(
+    click.option(
+        "--baseline",
+        metavar="RUN",
+        shell_complete=completers.runs,
+        help="Fail if slower or larger than this run or verdict.json.",
+    ),
+    click.option(
+        "--repeat", type=click.IntRange(1, 1000), default=1, metavar="N", help="Run it N times, headless."
+    ),
+)
+node_options = _together(
+    click.option("--run-id", metavar="ID", help="The run that all nodes record into."),
+    click.option("--nnodes", type=click.IntRange(1), default=1, metavar="N", help="Nodes in the run."),
+    click.option("--node-rank", type=click.IntRange(0), default=0, metavar="N", help="This node's number."),
+)
+_FOR_TORCHRUN = ("rdzv-endpoint", "rdzv-backend", "rdzv-id", "rdzv-conf", "master-addr", "master-port")
+cluster_options = _together(
+    node_options,
+    *(click.option(f"--{name}", metavar="TEXT", help="Passed to torchrun.") for name in _FOR_TORCHRUN),
+)
 
 
 def changes(assignments: Iterable[str], **shorthands: str | None) -> dict[str, str]:

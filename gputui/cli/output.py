@@ -66,7 +66,8 @@ class ProgressDisplay:
             self._drawn = True
         elif stage != self._stage or now - self._logged_at > max(LOGGED_EVERY_S, (now - self._started) / 20):
             self._terminal.print([line])
-            self._stage, self._logged_at = stage, now
+            self._stage = stage
+            self._logged_at = now
 
     def clear(self) -> None:
         if self._drawn:

@@ -1,4 +1,4 @@
-"""Starting a run and watching it, in the app or headless."""
+"""Starts a run and watches it, in the app or headless, where it forwards signals and handles --repeat."""
 
 import dataclasses
 import signal

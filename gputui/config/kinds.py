@@ -13,7 +13,7 @@ Kind = Literal["training", "inference", "card", "command", "log", "attached"]
 class Traits(NamedTuple):
     source: Source
     """The code that sends its steps, unless they are read from printed text."""
-    promises: tuple[str, ...]
+    pass_conditions: tuple[str, ...]
     """What a PASS means, whatever limits are set."""
     has_worker: bool = True
     """Whether gputui's own worker runs it. That runs exactly `steps` steps and says which device it took."""

@@ -1,4 +1,4 @@
-"""Where gputui keeps things."""
+"""The folders for runs and presets, under $GPUTUI_HOME or the user's data folder."""
 
 import os
 from pathlib import Path

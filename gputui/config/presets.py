@@ -63,7 +63,7 @@ def of_command(command: Iterable[str], pattern: str | None = None, keys: Iterabl
 def _command(node: Located) -> list[str]:
     try:
         words = (
-            [w.text("command") for w in node.value]
+            [word.text("command") for word in node.value]
             if isinstance(node.value, list)
             else shlex.split(node.text("command"))
         )
@@ -79,7 +79,9 @@ def _in_folder(folder: Path) -> dict[str, Path]:
         files = sorted(folder.iterdir())
     except OSError:
         return {}
-    return {f.stem: f for f in files if f.suffix.lower() in SUFFIXES and not f.name.startswith(".")}
+    return {
+        file.stem: file for file in files if file.suffix.lower() in SUFFIXES and not file.name.startswith(".")
+    }
 
 
 def _find(name: str, base: Path, known: dict[str, Path]) -> Path:

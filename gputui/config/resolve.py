@@ -116,11 +116,11 @@ def editable(preset: Preset) -> dict[str, Field]:
     fields |= fields_of(workload.params) | ({"nproc": _NPROC} if workload.traits.takes_ranks else {})
     checks = {f"checks.{name}": field for name, field in fields_of(workload.checks).items()}
     return fields | {
-        key: f for key, f in checks.items() if not (preset.command and key == "checks.matches_cpu")
+        key: field for key, field in checks.items() if not (preset.command and key == "checks.matches_cpu")
     }
 
 
-def value_of(config: Config, key: str) -> Any:
+def value_of(config: Config, key: str) -> object:
     """The value of one of the keys of `editable`."""
     section, _, name = _dotted(key).partition(".")
     if section == "params" or key in config.params:
@@ -144,7 +144,7 @@ def _dotted(key: str) -> str:
 
 def _filled_in(command: list[str], params: dict[str, Any]) -> list[str]:
     """Puts each parameter in place of its {NAME}. Braces that name none are the command's own, and stay."""
-    return [re.sub(r"\{([\w.-]+)\}", lambda m: params.get(m[1], m[0]), word) for word in command]
+    return [re.sub(r"\{([\w.-]+)\}", lambda found: params.get(found[1], found[0]), word) for word in command]
 
 
 def _workload(preset: Preset) -> str | None:
@@ -221,7 +221,8 @@ def _parse(field: Field, node: Located) -> Any:
 
 def parse_speedups(text: str, option: str) -> list[SpeedUp]:
     """Takes names with commas between. `option` is named in an error."""
-    names, known = [name.strip() for name in text.split(",") if name.strip()], [str(one) for one in SpeedUp]
+    names = [name.strip() for name in text.split(",") if name.strip()]
+    known = [str(speedup) for speedup in SpeedUp]
     if not names:
         raise UsageError(f"{option} needs at least one of: {', '.join(known)}.")
     for name in names:

@@ -1,4 +1,4 @@
-"""What a run was asked to do. It is stored in meta.json, so fields are only ever added, with defaults."""
+"""Config: a run's validated settings. It is stored in meta.json, so fields are only added, with defaults."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Turning what a person typed into a value of a parameter's type."""
+"""Parses a setting's value, as typed in --set or a preset, into its declared type, and formats it back."""
 
 import math
 import re
@@ -32,7 +32,9 @@ class Field:
 
     @property
     def choices(self) -> list[str]:
-        return [str(v) for v in self.kind.values] if isinstance(self.kind, inspect.LiteralType) else []
+        return (
+            [str(value) for value in self.kind.values] if isinstance(self.kind, inspect.LiteralType) else []
+        )
 
     @property
     def hint(self) -> str:
@@ -70,17 +72,19 @@ class Field:
 def fields_of(struct: type[msgspec.Struct]) -> dict[str, Field]:
     info = inspect.type_info(struct)
     assert isinstance(info, inspect.StructType)
-    fields = [Field.of(f.name, f.type, f.default) for f in info.fields]
+    fields = [Field.of(field.name, field.type, field.default) for field in info.fields]
     # A workload's own parameters matter more than the inherited ones, so they come first.
     own = set(struct.__annotations__)
     inherited = sorted(
-        (f for f in fields if f.name not in own),
-        key=lambda f: f.name.endswith(("seed", "autotune", "_s", "slowdown_pct", "growth_pct")),
+        (field for field in fields if field.name not in own),
+        key=lambda field: field.name.endswith(("seed", "autotune", "_s", "slowdown_pct", "growth_pct")),
     )
-    return {f.name: f for f in fields if f.name in own} | {f.name: f for f in inherited}
+    return {field.name: field for field in fields if field.name in own} | {
+        field.name: field for field in inherited
+    }
 
 
-def format_value(value: Any) -> str:
+def format_value(value: object) -> str:
     """A value as one would type it."""
     if value is None:
         return "off"
@@ -93,7 +97,7 @@ def format_value(value: Any) -> str:
     return str(value)
 
 
-def _guess(text: str) -> Any:
+def _guess(text: str) -> str | float | None:
     """Reads a number, a boolean or null where it can, for a parameter that has no declared type."""
     if _NUMBER.fullmatch(text) and math.isfinite(float(text)):
         return int(text) if text.lstrip("+-").replace("_", "").isdigit() else float(text)

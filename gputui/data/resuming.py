@@ -12,17 +12,17 @@ Record = TypeVar("Record", bound=events.Record)
 
 def steps_before(progress: dict[str, events.Progress]) -> int:
     """How many steps the job had made before this run."""
-    said = {by: one.steps_before for by, one in progress.items() if one.steps_before is not None}
+    by_source = {
+        by: record.steps_before for by, record in progress.items() if record.steps_before is not None
+    }
     for library in (ProgressSource.TRAINER, ProgressSource.LIGHTNING):
-        if library in said:
-            return said[library]
+        if library in by_source:
+            return by_source[library]
     # A counter may be ahead for other reasons, as when it counts an environment's steps.
     if ProgressSource.CHECKPOINT not in progress:
         return 0
-    printed, restored = (
-        said.get(ProgressSource.PRINTED),
-        said.get(ProgressSource.SCHEDULER) or said.get(ProgressSource.CHECKPOINT),
-    )
+    printed = by_source.get(ProgressSource.PRINTED)
+    restored = by_source.get(ProgressSource.SCHEDULER) or by_source.get(ProgressSource.CHECKPOINT)
     # A script may count from 0 or from 1, and its optimizer settles which.
     unit = progress[ProgressSource.PRINTED].steps_per_epoch or 1 if ProgressSource.PRINTED in progress else 1
     if printed is None or (restored and abs(printed - restored) <= unit):

@@ -1,6 +1,10 @@
-"""All that is known about a run, built up from its records."""
+"""RunData: a run in memory, built up by applying its records in order."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from functools import wraps
+from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -12,6 +16,8 @@ from gputui.data.meta import Meta
 from gputui.data.parts import Card, Node, Rank, ReportedMetrics
 from gputui.protocol.notices import Topic
 from gputui.protocol.series import Source, StepSeries
+
+Value = TypeVar("Value")
 
 
 class RunData:
@@ -100,8 +106,8 @@ class RunData:
     def exit(self) -> events.Exit | None:
         """How the workload ended: on the first node where it failed by itself, or else on the first node."""
         exits = [node.exit for _, node in sorted(self.nodes.items()) if node.exit]
-        failed = [one for one in exits if one.code and not one.stopped]
-        return next(iter(failed or [one for one in exits if one.stopped] or exits), None)
+        failed = [record for record in exits if record.code and not record.stopped]
+        return next(iter(failed or [record for record in exits if record.stopped] or exits), None)
 
     @property
     def is_stopping(self) -> bool:
@@ -226,10 +232,8 @@ class RunData:
         if not all(number in self.ranks for number in group):
             return
         ranks = [self.ranks[number] for number in group]
-        shares, whole = (
-            [rank.series[StepSeries.LOSS_SHARE] for rank in ranks],
-            ranks[0].series[StepSeries.LOSS],
-        )
+        shares = [rank.series[StepSeries.LOSS_SHARE] for rank in ranks]
+        whole = ranks[0].series[StepSeries.LOSS]
         steps, sums = shares[0].between(whole.span[1] if len(whole) else 0, ranks[0].steps)
         for share in shares[1:]:
             found, values = share.lookup(steps)
@@ -249,11 +253,11 @@ class RunData:
             rank.shift(by)
         for series in self.reported.values():
             series.shift(by)
-        self.failures = [resuming.shifted(one, by) for one in self.failures]
-        self.non_finite = [resuming.shifted(one, by) for one in self.non_finite]
-        self.origins = [resuming.shifted(one, by) for one in self.origins]
-        self.stalls = [resuming.shifted(one, by) for one in self.stalls]
-        self.learning = [resuming.shifted(one, by) for one in self.learning]
+        self.failures = [resuming.shifted(record, by) for record in self.failures]
+        self.non_finite = [resuming.shifted(record, by) for record in self.non_finite]
+        self.origins = [resuming.shifted(record, by) for record in self.origins]
+        self.stalls = [resuming.shifted(record, by) for record in self.stalls]
+        self.learning = [resuming.shifted(record, by) for record in self.learning]
 
     def _drop_notices(self, topic: Topic) -> None:
         self.notices = [notice for notice in self.notices if notice.topic != topic]
@@ -266,3 +270,16 @@ class RunData:
         # Each rank may say the same.
         if all((notice.topic, notice.text) != (known.topic, known.text) for known in self.notices):
             self.notices.append(notice)
+
+
+def cached_per_run(compute: Callable[[RunData], Value]) -> Callable[[RunData], Value]:
+    """Keeps a function's result for each run, until that run gets another record."""
+    results: WeakKeyDictionary[RunData, tuple[int, Value]] = WeakKeyDictionary()
+
+    @wraps(compute)
+    def cached(run: RunData) -> Value:
+        if run not in results or results[run][0] != run.records:
+            results[run] = run.records, compute(run)
+        return results[run][1]
+
+    return cached

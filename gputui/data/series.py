@@ -1,4 +1,4 @@
-"""A growing column of numbers that stays cheap to draw at any length."""
+"""Series: a growing column of numbers by step or by time, which stays cheap to draw at any length."""
 
 from collections.abc import Sequence
 
@@ -28,6 +28,12 @@ class Series:
         self._first_bad: int | None = None
         self._blocks = _Blocks()
 
+    @classmethod
+    def of(cls, x: Floats, y: Floats) -> "Series":
+        series = cls()
+        series.extend(x.tolist(), y.tolist())
+        return series
+
     def packed(self) -> tuple[Floats, Floats]:
         """The x and y arrays, for the cache. An x that counts up by one is stored as its start alone."""
         y = self.y
@@ -36,8 +42,10 @@ class Series:
     @classmethod
     def unpacked(cls, x: Floats, y: Floats) -> "Series":
         series, finite = cls(), np.isfinite(y)
-        series._start, series._x = float(x[0]), x if len(x) > 1 else None
-        series._y, series._size = y, len(y)
+        series._start = float(x[0])
+        series._x = x if len(x) > 1 else None
+        series._y = y
+        series._size = len(y)
         series._first_bad = None if finite.all() else int(finite.argmin())
         return series
 
@@ -177,7 +185,8 @@ class Series:
         if not self._waiting_x:
             return
         xs, ys = np.array(self._waiting_x, np.float64), np.array(self._waiting_y, np.float64)
-        self._waiting_x, self._waiting_y = [], []
+        self._waiting_x = []
+        self._waiting_y = []
         if (np.diff(xs) <= 0).any() or (self._size and xs[0] <= self.span[1]):
             xs, ys = self._rewind_and_sort(xs, ys)
         size = self._size
@@ -246,7 +255,9 @@ class _Blocks:
     def _update(self, y: Floats) -> tuple[Indices, Floats]:
         """Catches up with whole blocks, and returns the summary of the unfinished one."""
         while len(y) > self._width * _MAX_BLOCKS:
-            self._width, self._extremes, self._means = self._width * 2, self._extremes[:0], self._means[:0]
+            self._width = self._width * 2
+            self._extremes = self._extremes[:0]
+            self._means = self._means[:0]
         done, whole = len(self._means) * self._width, len(y) - len(y) % self._width
         extremes, means = _summarize(y, done, whole, self._width)
         self._extremes = np.concatenate([self._extremes, extremes])

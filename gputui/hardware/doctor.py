@@ -1,4 +1,4 @@
-"""What `gputui doctor` finds."""
+"""The diagnoses of `gputui doctor`: Python, torch, NVML, each GPU and the folder for runs."""
 
 import json
 import platform
@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from importlib import metadata
 from pathlib import Path
 from threading import Thread
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 
@@ -22,8 +22,8 @@ from gputui.protocol import resources
 from gputui.protocol.series import GpuSeries
 from gputui.units import GB, plural, quantity
 
-_TORCH_PATIENCE_S = 120
-_NVML_PATIENCE_S = 15
+_TORCH_TIMEOUT_S = 120
+_NVML_TIMEOUT_S = 15
 _LOW_DISK_GB = 1
 
 
@@ -45,7 +45,7 @@ def examine(runs_folder: Path) -> list[Diagnosis]:
         *_torch(),
     ]
     try:
-        results += nvml.result(_NVML_PATIENCE_S)
+        results += nvml.result(_NVML_TIMEOUT_S)
     except Exception:  # The class of this time-out differs between Python versions.
         results.append(
             Diagnosis("NVML", "problem", "It does not answer. The driver may be hung; see `dmesg`.")
@@ -64,20 +64,20 @@ def _torch() -> Iterator[Diagnosis]:
     elif found["kind"] == "cpu":
         yield Diagnosis("device", "note", "There is no GPU, so presets run on the CPU with smaller settings.")
     else:
-        capability = f", compute capability {c}" if (c := found.get("compute_capability")) else ""
+        capability = f", compute capability {version}" if (version := found.get("compute_capability")) else ""
         yield Diagnosis("device", "ok", f"{found['name']}{capability}; a matrix product matches the CPU's")
 
 
-def _ask_torch() -> dict[str, Any]:
+def _ask_torch() -> dict[str, str]:
     try:
         done = subprocess.run(
             python_module("gputui.worker.diagnose"),
             capture_output=True,
-            timeout=_TORCH_PATIENCE_S,
+            timeout=_TORCH_TIMEOUT_S,
             check=False,
         )
     except subprocess.TimeoutExpired:
-        return {"problem": f"It did not start within {_TORCH_PATIENCE_S} s. The driver may be hung."}
+        return {"problem": f"It did not start within {_TORCH_TIMEOUT_S} s. The driver may be hung."}
     try:
         return dict(json.loads(done.stdout.splitlines()[-1]))
     except (ValueError, IndexError):

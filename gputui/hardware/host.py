@@ -1,4 +1,4 @@
-"""What the host has room for."""
+"""Limits that the host's cores and RAM put on a preset."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""The processes on the machine's GPUs, and who they are.
+"""Lists the processes on the machine's GPUs, with their users and commands, also inside a container.
 
 NVML gives ids as the host counts them. In a container such an id belongs to no process, or to an unrelated
 one. So there an id is believed only if its process has the driver open, and the container's own jobs are
@@ -21,7 +21,7 @@ _CUDA_FILE = "/dev/nvidia-uvm"
 """CUDA opens it, and a monitor that only reads NVML does not."""
 _HOSTS_NAMESPACE = 0xEFFFFFFC
 """The inode of Linux's first namespace of process ids."""
-_SHARE_OF_TIME = 0.02
+_MAX_CPU_SHARE = 0.02
 """A search reads the descriptors of every process, so it takes no more than this share of a core."""
 
 
@@ -67,7 +67,9 @@ class JobFinder:
 
     def jobs(self) -> list[GpuJob]:
         """By card, and on each the largest first. Like any call to NVML, it may block for good."""
-        listed = [self._job(card.info.index, one) for card in self._cards for one in card.processes() or ()]
+        listed = [
+            self._job(card.info.index, process) for card in self._cards for process in card.processes() or ()
+        ]
         if self._checks_ids and any(job.owner is None for job in listed):
             listed = self._with_the_containers_own(listed)
         return sorted(listed, key=lambda job: (job.gpu is not None, job.gpu, -(job.used_bytes or 0)))
@@ -92,7 +94,7 @@ class JobFinder:
     def _local_owners(self) -> list[ProcessInfo]:
         if (began := time.monotonic()) >= self._search_again_at:
             self._local = _users_of_cuda()
-            self._search_again_at = began + (time.monotonic() - began) / _SHARE_OF_TIME
+            self._search_again_at = began + (time.monotonic() - began) / _MAX_CPU_SHARE
         owners = []
         for process in self._local:
             with suppress(psutil.Error):

@@ -21,7 +21,7 @@ _NO_PROCESS = (0, 2**32 - 1)
 class NvmlUnavailable(Exception):
     """NVML does not start. The message says why."""
 
-    def __init__(self, error: Any) -> None:
+    def __init__(self, error: pynvml.NVMLError) -> None:
         missing = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
         self.has_library = error.value not in missing
         super().__init__(_explain(error) if self.has_library else "NVML not found")
@@ -68,7 +68,7 @@ class NvmlCard:
         except pynvml.NVMLError as error:
             if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
                 return events.GpuSample(t=now, index=index, lost=True)
-        readings: dict[GpuSeries, Any] = {
+        readings: dict[GpuSeries, float | None] = {
             GpuSeries.BUSY_PCT: busy_pct,
             **self._activity.read(),
             GpuSeries.USED_BYTES: self._memory("used"),
@@ -100,12 +100,14 @@ class NvmlCard:
             return None
         listed = [
             # Under WSL the driver does not know the memory.
-            GpuProcess(None if one.pid in _NO_PROCESS else one.pid, getattr(one, "usedGpuMemory", None))
-            for one in found
+            GpuProcess(
+                None if process.pid in _NO_PROCESS else process.pid, getattr(process, "usedGpuMemory", None)
+            )
+            for process in found
         ]
-        return [one for one in listed if one.pid] or listed
+        return [process for process in listed if process.pid] or listed
 
-    def _processes(self, own_pids: set[int]) -> dict[GpuSeries, Any]:
+    def _processes(self, own_pids: set[int]) -> dict[GpuSeries, float | None]:
         """Counts the card's processes. Their ids are not kept: in a container they are the host's."""
         if time.monotonic() - self._counted_at < _COUNT_EVERY_S:
             return {}
@@ -119,7 +121,7 @@ class NvmlCard:
             GpuSeries.OWN_BYTES: sum(filter(None, own_bytes)) or None,
         }
 
-    def _health(self) -> dict[GpuSeries, Any]:
+    def _health(self) -> dict[GpuSeries, float | None]:
         uncorrected, since_load = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
         rows = self._ask(lambda h: pynvml.nvmlDeviceGetRemappedRows(h))
         return {
@@ -168,7 +170,8 @@ class _Activity:
 
     def _read(self) -> dict[GpuSeries, float]:
         self._samples.reverse()
-        before, self._taken = self._taken, None
+        before = self._taken
+        self._taken = None
         pynvml.nvmlGpmSampleGet(self._handle, self._samples[1])
         self._taken = time.monotonic()
         if before is None:
@@ -181,7 +184,11 @@ class _Activity:
             request.metrics[slot].metricId = metric
         pynvml.nvmlGpmMetricsGet(request)
         answers = zip(_GPM_METRICS, request.metrics, strict=False)
-        return {name: round(m.value, 2) for name, m in answers if m.nvmlReturn == 0 and 0 <= m.value < 101}
+        return {
+            name: round(metric.value, 2)
+            for name, metric in answers
+            if metric.nvmlReturn == 0 and 0 <= metric.value < 101
+        }
 
 
 def _instant_power_mw(handle: Any) -> int | None:
@@ -205,7 +212,7 @@ def _thousandths(value: int | None) -> float | None:
     return None if value is None else value / 1000
 
 
-def _explain(error: Any) -> str:
+def _explain(error: pynvml.NVMLError) -> str:
     if error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
         return "The NVIDIA driver and its library differ in version; a reboot usually mends that"
     if error.value == pynvml.NVML_ERROR_DRIVER_NOT_LOADED:

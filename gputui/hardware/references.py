@@ -45,4 +45,4 @@ def all_references() -> list[Reference]:
 
 def reference_for(work: PresetWork) -> Reference | None:
     """The reference for exactly this work. Another card or other settings get None, never a guess."""
-    return next((one for one in all_references() if one.work == work), None)
+    return next((reference for reference in all_references() if reference.work == work), None)

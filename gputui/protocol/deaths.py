@@ -269,8 +269,10 @@ DEATHS = (
 BY_NAME = {death.name: death for death in DEATHS}
 LOST_WORKER = BY_NAME["lost_worker"]
 
-_IN_AN_ERROR = [(re.compile("|".join(filter(None, (one.in_an_error, one.by_itself)))), one) for one in DEATHS]
-_BY_ITSELF = [(re.compile(one.by_itself), one) for one in DEATHS if one.by_itself]
+_IN_AN_ERROR = [
+    (re.compile("|".join(filter(None, (death.in_an_error, death.by_itself)))), death) for death in DEATHS
+]
+_BY_ITSELF = [(re.compile(death.by_itself), death) for death in DEATHS if death.by_itself]
 
 
 @lru_cache(maxsize=256)

@@ -14,7 +14,7 @@ from gputui.protocol.logged import is_loss
 MOST_NAMES = 500
 """Of a job's own metrics, apart from its losses."""
 MOST_LINE_CHARS = 1_000_000
-_MOST_LOSS_NAMES = 10_000
+_MAX_LOSS_NAMES = 10_000
 """No job has so many losses, unless it puts a counter into their names."""
 _LONGEST_NAME = 500
 _MAY_BE_A_METRIC = re.compile(r"(?i)loss|[:=] *['\"]?[-+.\d]")
@@ -69,7 +69,7 @@ class KeptNames(dict[str, None]):
         """Whether a series is kept. Losses have room of their own."""
         if name in self:
             return True
-        if is_loss(name) and self._losses < _MOST_LOSS_NAMES:
+        if is_loss(name) and self._losses < _MAX_LOSS_NAMES:
             self._losses += 1
         elif len(self) - self._losses >= MOST_NAMES or len(name) > _LONGEST_NAME:
             self._drops.add(Limit.NAMES)

@@ -1,4 +1,4 @@
-"""What the probe can see wrong with a script's training. The analysis has the words for each."""
+"""The names of the silent bugs and NaN origins that the probe reports. The analysis words each."""
 
 from typing import Literal
 

@@ -13,7 +13,8 @@ class Topic(Name):
 
     def __new__(cls, name: str, bars_pass: str | None) -> Topic:
         member = str.__new__(cls, name)
-        member._value_, member.bars_pass = name, bars_pass
+        member._value_ = name
+        member.bars_pass = bars_pass
         return member
 
     PROBE_OFF = "probe", NOT_RECORDED

@@ -1,4 +1,4 @@
-"""What the recorder can ask of a training process."""
+"""The requests that the recorder sends to a training process: a stack, a profile or an interrupt."""
 
 from __future__ import annotations
 

@@ -76,5 +76,5 @@ def _cgroups(controller: str) -> list[Path]:
             _, controllers, name = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
                 group, top = Path(name.lstrip("/")), CGROUPS / (controllers and controller)
-                folders += [top / one for one in (group, *group.parents)]
+                folders += [top / level for level in (group, *group.parents)]
     return folders

@@ -45,7 +45,10 @@ class StepSeries(Name):
 
     def __new__(cls, name: str, unit: str, role: Role, sources: Source) -> StepSeries:
         member = str.__new__(cls, name)
-        member._value_, member.unit, member.role, member.sources = name, unit, role, sources
+        member._value_ = name
+        member.unit = unit
+        member.role = role
+        member.sources = sources
         return member
 
     LOSS = "loss", "", Role.LOSS, Source.TRAINERS
@@ -105,7 +108,8 @@ class Phase(Name):
 
     def __new__(cls, name: str, series: StepSeries) -> Phase:
         member = str.__new__(cls, name)
-        member._value_, member.series = name, series
+        member._value_ = name
+        member.series = series
         return member
 
     DATA = "data", StepSeries.DATA_MS
@@ -129,7 +133,9 @@ class SampledSeries(Name):
 
     def __new__(cls, name: str, unit: str, value_type: type) -> SampledSeries:
         member = str.__new__(cls, name)
-        member._value_, member.unit, member.value_type = name, unit, value_type
+        member._value_ = name
+        member.unit = unit
+        member.value_type = value_type
         return member
 
 

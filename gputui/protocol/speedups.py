@@ -12,7 +12,8 @@ class SpeedUp(Name):
 
     def __new__(cls, name: str, summary: str) -> SpeedUp:
         member = str.__new__(cls, name)
-        member._value_, member.summary = name, summary
+        member._value_ = name
+        member.summary = summary
         return member
 
     WORKERS = "workers", "more DataLoader workers, which stay between epochs, and pinned memory"
@@ -40,7 +41,7 @@ COUNTS_ITS_READS = "its dataset counts the samples that it reads, and each worke
 def in_order(names: Iterable[str]) -> list[SpeedUp]:
     """The members that have these names, each once, in the order of their declaration."""
     wanted = set(names)
-    return [one for one in SpeedUp if one in wanted]
+    return [speedup for speedup in SpeedUp if speedup in wanted]
 
 
 def listed(names: Iterable[str]) -> str:

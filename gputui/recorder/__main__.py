@@ -12,7 +12,7 @@ from gputui import events
 from gputui.protocol import variables
 from gputui.recorder.job.forked_worker import request_fork
 from gputui.recorder.job.streams import JobOutput
-from gputui.recorder.pipe import Scratch
+from gputui.recorder.pipe import ScratchFolder
 from gputui.runs.folder import RunFolder
 
 
@@ -20,16 +20,17 @@ def main() -> None:
     folder = RunFolder(Path(sys.argv[1]))
     node, heartbeat, *lifeline = map(int, sys.argv[2:])
     folder.hold(node)
-    scratch = Scratch()
+    scratch = ScratchFolder()
     try:
         output = JobOutput(folder, node) if folder.meta.config.traits.runs_here else None
-        ordered = request_fork(folder, scratch.pipe.path, output.descriptor) if output else None
+        fork_socket = request_fork(folder, scratch.pipe.path, output.descriptor) if output else None
         from gputui.recorder.recorder import Recorder  # After the order, so that the worker starts meanwhile.
 
         recorder = Recorder(folder, node, heartbeat, next(iter(lifeline), None), scratch)
-        recorder.ordered, recorder.output = ordered, output
+        recorder.fork_socket = fork_socket
+        recorder.output = output
         if notifier := os.environ.pop(variables.NOTIFIER, None):
-            recorder.on_stall = partial(_tell_of_stall, int(notifier))
+            recorder.on_stall = partial(_notify_of_stall, int(notifier))
         _source_of(folder).record(recorder)
         recorder.journal.close()
         if folder.meta_path.exists():
@@ -50,7 +51,7 @@ def _source_of(folder: RunFolder) -> ModuleType:
     return import_module("gputui.recorder.sources.job" if traits.runs_here else "gputui.recorder.sources.log")
 
 
-def _tell_of_stall(notifier: int, stall: events.Stall) -> None:
+def _notify_of_stall(notifier: int, stall: events.Stall) -> None:
     """The pipe never blocks. A fatal stall ends the run, which the notifier learns when the pipe closes."""
     if not stall.fatal:
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Appending to a run's events file."""
+"""Journal: appends a node's records to its events file, with secrets masked, also on a full disk."""
 
 import threading
 from collections.abc import Collection
@@ -56,10 +56,10 @@ class Journal:
             self.written_bytes += count
             del self._backlog[:count]
         if self.problem != before:
-            words = (
+            message = (
                 f"The run cannot be written: {self.problem}. Its steps wait in memory until there is room."
             )
-            self._folder.report_problem(self.problem and words)
+            self._folder.report_problem(self.problem and message)
 
     def close(self) -> None:
         """Writes what is left."""

@@ -1,4 +1,4 @@
-"""Starting a recorder, from the viewer."""
+"""The viewer's side of starting a run: makes its folder, and starts its recorder and its notifier."""
 
 import json
 import os
@@ -113,17 +113,17 @@ def start(
             descriptors.append(lifeline.theirs)
             folder.hold(node)  # If the run seemed to have ended, this process would end, and the job with it.
         folder.drop_verdict()  # The other nodes may have given up waiting for this one.
-        arguments, handed = [str(folder.path), *map(str, [node, *descriptors])], _handed_over(config)
-        if (orders := WARM_WORKER.socket_for(config, inherited)) is not None:
-            descriptors.append(orders)
-            handed[variables.WARM_WORKER] = str(orders)
+        arguments, passed = [str(folder.path), *map(str, [node, *descriptors])], _recorder_variables(config)
+        if (requests := WARM_WORKER.socket_for(config, inherited)) is not None:
+            descriptors.append(requests)
+            passed[variables.WARM_WORKER] = str(requests)
         inherited.pop(variables.TRIAL, None)
         if options.trial:
-            handed[variables.TRIAL] = options.trial._replace(folder=str(folder.path)).encoded()
+            passed[variables.TRIAL] = options.trial._replace(folder=str(folder.path)).encoded()
             inherited.setdefault("PYTHONHASHSEED", "0")
         if config.notify:
             descriptors.append(_start_notifier(folder, config.notify, options))
-            handed[variables.NOTIFIER] = str(descriptors[-1])
+            passed[variables.NOTIFIER] = str(descriptors[-1])
         with folder.recorder_log.open("ab") as log:
             process = subprocess.Popen(
                 [*python_module("gputui.recorder"), *arguments],
@@ -133,7 +133,7 @@ def start(
                 pass_fds=descriptors,
                 start_new_session=True,
                 cwd=options.cwd,
-                env=inherited | handed,
+                env=inherited | passed,
             )
     except OSError as error:
         raise UsageError(f"Cannot start the recorder in {folder.path}: {error.strerror}.") from None
@@ -172,15 +172,15 @@ def _start_notifier(folder: RunFolder, command: str, options: LaunchOptions) -> 
     return writing
 
 
-def _handed_over(config: Config) -> dict[str, str]:
+def _recorder_variables(config: Config) -> dict[str, str]:
     """The variables for the recorder. They carry the command with its secrets, which are never stored."""
     words = [word.replace(config.notify, MASK) if config.notify else word for word in sys.argv[1:]]
-    handed = {variables.INVOCATION: shlex.join(["gputui", *masked(words)])[:2000]}
+    passed = {variables.INVOCATION: shlex.join(["gputui", *masked(words)])[:2000]}
     if config.command:
-        handed[variables.COMMAND] = json.dumps(config.command)
+        passed[variables.COMMAND] = json.dumps(config.command)
     is_masked = config.traits.has_worker and config != config.without_secrets()
-    handed[variables.CONFIG] = msgspec.json.encode(config).decode() if is_masked else ""
-    return handed
+    passed[variables.CONFIG] = msgspec.json.encode(config).decode() if is_masked else ""
+    return passed
 
 
 def check_repeatable(config: Config) -> None:

@@ -41,7 +41,7 @@ class LogFollower:
         """With `backlog_from`, it starts at that offset, and what is there gets no time of arrival."""
         self._backlog_from = backlog_from
         self._has_backlog = backlog_from is not None
-        self._gives_up = self._has_gone_back = False
+        self._skips_backlog = self._has_gone_back = False
         self.wants_steps = True
         self._text = text
         self._reader = LogReader(pattern)
@@ -51,16 +51,16 @@ class LogFollower:
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def give_up_the_backlog(self) -> None:
+    def skip_the_backlog(self) -> None:
         """A long one takes minutes, which nobody wants to wait for after a stop."""
-        self._gives_up = True
+        self._skips_backlog = True
 
-    def finish(self, meanwhile: Callable[[], object]) -> None:
+    def finish(self, on_wait: Callable[[], object]) -> None:
         """Reads to the end, as the last lines may hold the NaN."""
         self._ending.set()
         self._thread.join(0.05)
         while self._thread.is_alive():
-            meanwhile()
+            on_wait()
 
     def _run(self) -> None:
         try:
@@ -81,7 +81,7 @@ class LogFollower:
                         return
                     self._reader.feed(chunk)
                     self._pass_on(self._reader.records(live=not self._has_backlog))
-                    if self._gives_up and self._has_backlog and len(chunk) >= _LONG_BACKLOG_BYTES:
+                    if self._skips_backlog and self._has_backlog and len(chunk) >= _LONG_BACKLOG_BYTES:
                         self._add(events.dropped(Limit.BACKLOG))
                         return
                 if self._has_backlog:
@@ -107,8 +107,10 @@ class LogFollower:
     def _warn_of_earlier_jobs(self) -> None:
         if (step := self._reader.went_back_at) is not None and not self._has_gone_back:
             self._has_gone_back = True
-            words = f"The log's count goes back at step {step:,}. What comes before may be an earlier job's."
-            self._add(events.notice(Topic.ABOUT_THE_FILE, words))
+            message = (
+                f"The log's count goes back at step {step:,}. What comes before may be an earlier job's."
+            )
+            self._add(events.notice(Topic.ABOUT_THE_FILE, message))
 
     def _pass_on(self, records: Iterable[events.Record]) -> None:
         for record in records:
@@ -123,8 +125,8 @@ class LogFollower:
             ending = self._ending.wait(_INTERVAL_S)
             for chunk in tail.chunks():
                 if line := search.feed(chunk):
-                    words = f"It printed a loss that is not finite: {masked(line.strip())[:160]}"
-                    self._add(events.notice(Topic.PRINTED_NAN, words))
+                    message = f"It printed a loss that is not finite: {masked(line.strip())[:160]}"
+                    self._add(events.notice(Topic.PRINTED_NAN, message))
                     return
 
 

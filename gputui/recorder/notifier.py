@@ -38,29 +38,34 @@ class Notification(NamedTuple):
     """JSON, for the command's stdin."""
 
 
-def deliver(command: str, news: Notification) -> str | None:
+def deliver(command: str, notification: Notification) -> str | None:
     """Runs the command in a shell. Returns None, or a sentence on its failure that holds no secret."""
     try:
-        problem = _run_command(command, news)
+        problem = _run_command(command, notification)
     except (OSError, ValueError) as error:
         problem = f"could not start: {getattr(error, 'strerror', None) or error}."
-    when = {"end": "the run ended", "stall": "the run stalled", "sweep": "the sweep ended"}[news.event]
+    when = {"end": "the run ended", "stall": "the run stalled", "sweep": "the sweep ended"}[
+        notification.event
+    ]
     return problem and f"When {when}, the --notify command ({program_only(command)}) {problem}"
 
 
-def _run_command(command: str, news: Notification) -> str | None:
-    told = {variables.EVENT: news.event, variables.MESSAGE: " ".join(plain(news.message).split())[:2000]}
+def _run_command(command: str, notification: Notification) -> str | None:
+    extra_variables = {
+        variables.EVENT: notification.event,
+        variables.MESSAGE: " ".join(plain(notification.message).split())[:2000],
+    }
     # Files, not pipes: the command need not read, and what it leaves running may go on writing.
-    with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as said:
-        given.write(news.document + b"\n")
-        given.seek(0)
+    with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as output:
+        stdin.write(notification.document + b"\n")
+        stdin.seek(0)
         process = subprocess.Popen(
             command,
             shell=True,
-            stdin=given,
-            stdout=said,
-            stderr=said,
-            env=os.environ | told,
+            stdin=stdin,
+            stdout=output,
+            stderr=output,
+            env=os.environ | extra_variables,
             start_new_session=True,
         )
         try:
@@ -72,19 +77,19 @@ def _run_command(command: str, news: Notification) -> str | None:
             return f"had not finished after {TIME_LIMIT_S} s, and was killed."
         if code == 0:
             return None
-        said.seek(max(said.seek(0, os.SEEK_END) - _QUOTED_BYTES, 0))
-        last_line = plain(said.read().decode(errors="replace")).strip().rpartition("\n")[2]
+        output.seek(max(output.seek(0, os.SEEK_END) - _QUOTED_BYTES, 0))
+        last_line = plain(output.read().decode(errors="replace")).strip().rpartition("\n")[2]
     how = f"exited with {code}" if code > 0 else f"was ended by {signal_name(-code)}"
     return f"{how}: {_without_secrets(last_line, command)[:_QUOTED_CHARACTERS]}" if last_line else f"{how}."
 
 
-def _without_secrets(said: str, command: str) -> str:
+def _without_secrets(output: str, command: str) -> str:
     """Masks each address and each long word of the command's arguments, which an error may repeat."""
-    said = re.sub(r"(\w+://)\S+", rf"\1{MASK}", masked(said))
+    output = re.sub(r"(\w+://)\S+", rf"\1{MASK}", masked(output))
     arguments = command.strip().removeprefix(program_only(command).removesuffix(MASK).strip())
     for word in sorted(_LONG_WORD.findall(arguments), key=len, reverse=True):
-        said = said.replace(word, MASK)
-    return said
+        output = output.replace(word, MASK)
+    return output
 
 
 def main() -> None:
@@ -96,18 +101,18 @@ def main() -> None:
         signal.signal(number, lambda *_: None)
     for step in sys.stdin:
         time.sleep(_WAIT_FOR_STACKS_S)
-        _tell(folder, command, f"stall.{step.strip()}", _stall(folder))
+        _notify(folder, command, f"stall.{step.strip()}", _stall(folder))
     if ends == "never":
         return
     while folder.is_live():  # Another node may still be at work, or writing the verdict.
         time.sleep(_POLL_S)
-    _tell(folder, command, "end", _end(folder, only_a_failure=ends == "on_failure"))
+    _notify(folder, command, "end", _end(folder, only_a_failure=ends == "on_failure"))
 
 
-def _tell(folder: RunFolder, command: str, about: str, news: Notification | None) -> None:
+def _notify(folder: RunFolder, command: str, about: str, notification: Notification | None) -> None:
     # All nodes are most often given the same command, and then only one of them runs it.
     name = f"{about}.{hashlib.sha256(os.fsencode(command)).hexdigest()[:4]}"
-    if news and folder.claim_notification(name) and (problem := deliver(command, news)):
+    if notification and folder.claim_notification(name) and (problem := deliver(command, notification)):
         folder.report_notify_failure(problem)
 
 

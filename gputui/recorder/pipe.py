@@ -68,7 +68,7 @@ class Pipe:
                     yield b"".join(self._parts.pop(frame[1]))
 
 
-class Scratch:
+class ScratchFolder:
     def __init__(self) -> None:
         # Not in the run folder: a network file system may not have FIFOs.
         self.path = Path(tempfile.mkdtemp(prefix="gputui-"))
@@ -82,7 +82,7 @@ class Scratch:
         self._exit_codes: dict[int, int] = {}
         self._lacked_the_pipe = False
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """Call it several times a second."""
         with suppress(OSError):
             lacks_the_pipe = not self.pipe.path.exists() and self.path.stat().st_uid == os.getuid()
@@ -103,8 +103,10 @@ class Scratch:
 
     def open_accounts(self) -> list[OpenAccount]:
         """Those of the processes that have trained, and have not said that they have sent everything."""
-        self.look()
-        return sorted(one for one in self._opened if (one.process, one.began_ms) not in self._closed)
+        self.poll()
+        return sorted(
+            account for account in self._opened if (account.process, account.began_ms) not in self._closed
+        )
 
     def exit_code_of(self, process: int) -> int:
         """What a process that has trained has left, or 0."""

@@ -11,7 +11,7 @@ from gputui.protocol.limits import Drops, Limit
 from gputui.protocol.notices import Topic
 from gputui.runs.tail import Tail
 
-_MOST_WAITING = 200
+_MAX_WAITING = 200
 _INTERVAL_S = 0.2
 
 
@@ -21,7 +21,7 @@ class PrintedMetricsReader:
     def __init__(self, pattern: str | None, output: Tail, add: Callable[[events.Record], None]) -> None:
         self._pattern, self._output, self._add = pattern, output, add
         self._readers: dict[int, OwnMetrics] = {}
-        self._waiting: queue.Queue[events.Printed] = queue.Queue(_MOST_WAITING)
+        self._waiting: queue.Queue[events.Printed] = queue.Queue(_MAX_WAITING)
         self._drops = Drops()
         self._step = 0
         self._is_ending = False
@@ -39,14 +39,14 @@ class PrintedMetricsReader:
         if self._pattern:
             self._start()
 
-    def finish(self, meanwhile: Callable[[], object]) -> None:
+    def finish(self, on_wait: Callable[[], object]) -> None:
         self._is_ending = True
         with suppress(queue.Full):
             self._waiting.put_nowait(events.Printed(t=0, lines=[]))  # It wakes the thread.
         while self._thread.is_alive():
             self._thread.join(_INTERVAL_S)
             if self._thread.is_alive():
-                meanwhile()
+                on_wait()
 
     def _start(self) -> None:
         if self._thread.ident is None:
@@ -58,14 +58,14 @@ class PrintedMetricsReader:
                 with suppress(queue.Empty):
                     self._read(self._waiting.get(timeout=_INTERVAL_S if self._pattern else None))
                 self._search_the_output()
-                self._say_what_is_dropped()
+                self._report_drops()
             self._search_the_output()
-            self._say_what_is_dropped()
+            self._report_drops()
         except Exception as error:
-            words = f"The script's printed metrics could not be read: {error!r}."
-            self._add(events.notice(Topic.PROBE_OFF, words))
+            message = f"The script's printed metrics could not be read: {error!r}."
+            self._add(events.notice(Topic.PROBE_OFF, message))
 
-    def _say_what_is_dropped(self) -> None:
+    def _report_drops(self) -> None:
         for limit in self._drops.take():
             self._add(events.dropped(limit))
 

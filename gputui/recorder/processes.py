@@ -1,4 +1,4 @@
-"""The recorder's descendants: keeping hold of them, telling them apart, and signalling them."""
+"""Lists, classifies and signals the processes of the recorder's job."""
 
 import os
 import signal
@@ -11,7 +11,7 @@ import psutil
 from psutil import Process
 
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "ash", "csh", "tcsh", "fish"}
-_borrowed: list[tuple[Process, Process]] = []
+_forked_workers: list[tuple[Process, Process]] = []
 """Workers that are not the recorder's children, each with its keeper."""
 
 
@@ -35,15 +35,15 @@ class Workload:
                 self.exit_code = os.waitstatus_to_exitcode(status)
 
 
-def borrow(pid: int, keeper_pid: int) -> None:
+def track_forked_worker(pid: int, keeper_pid: int) -> None:
     """Counts a worker among the descendants, with all that its keeper holds."""
     with suppress(psutil.Error):  # It has ended already.
-        _borrowed.append((Process(pid), Process(keeper_pid)))
+        _forked_workers.append((Process(pid), Process(keeper_pid)))
 
 
 def descendants() -> list[Process]:
     found = Process().children(recursive=True)
-    for worker, keeper in _borrowed:
+    for worker, keeper in _forked_workers:
         held = []
         with suppress(psutil.Error):
             held = keeper.children(recursive=True)
@@ -91,7 +91,7 @@ def name_of(process: Process) -> str:
         return ""
 
 
-def words_of(process: Process) -> list[str]:
+def cmdline_of(process: Process) -> list[str]:
     try:
         return process.cmdline()
     except psutil.Error:
@@ -120,7 +120,7 @@ def is_data_worker(process: Process) -> bool:
 
 def is_torchs_worker(process: Process) -> bool:
     """Whether it loads data or compiles for another process, and so has no purpose without that one."""
-    return is_data_worker(process) or any("_inductor/compile_worker" in word for word in words_of(process))
+    return is_data_worker(process) or any("_inductor/compile_worker" in word for word in cmdline_of(process))
 
 
 def group_of(process: Process) -> int | None:
@@ -143,7 +143,8 @@ def torchrun_of(process: Process) -> Process | None:
     with suppress(psutil.Error):
         if "TORCHELASTIC_RUN_ID" in process.environ():
             return next(
-                (one for one in ancestors(process) if "TORCHELASTIC_RUN_ID" not in one.environ()), None
+                (parent for parent in ancestors(process) if "TORCHELASTIC_RUN_ID" not in parent.environ()),
+                None,
             )
     return None
 
@@ -158,8 +159,14 @@ def ignores(process: Process, number: int) -> bool:
 
 
 def _is_in_mask(process: Process, mask: Literal["SigCgt", "SigIgn"], number: int) -> bool:
+    bits = status_field(process.pid, mask)
+    return bool(bits and int(bits[0], 16) & (1 << (number - 1)))
+
+
+def status_field(pid: int, name: str) -> list[str]:
+    """The words of a line in Linux's description of a process, or none."""
     with suppress(OSError):
-        for line in Path(f"/proc/{process.pid}/status").read_text(errors="replace").splitlines():
-            if line.startswith(mask):
-                return bool(int(line.split()[1], 16) & (1 << (number - 1)))
-    return False
+        for line in Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines():
+            if line.startswith(f"{name}:"):
+                return line.split()[1:]
+    return []

@@ -1,4 +1,4 @@
-"""What recording a run on one node takes, whatever is being recorded. The sources drive it."""
+"""Recorder: the event loop that each source drives. It stores records, and handles stops and stalls."""
 
 import json
 import math
@@ -22,11 +22,11 @@ from gputui.protocol.stages import StageName
 from gputui.recorder.job.streams import JobOutput, TypedInput
 from gputui.recorder.journal import Journal
 from gputui.recorder.log_follower import LogFollower
-from gputui.recorder.pipe import Scratch
+from gputui.recorder.pipe import ScratchFolder
 from gputui.recorder.printed_metrics import PrintedMetricsReader
 from gputui.recorder.sampling.host_usage import ProcessLister
 from gputui.recorder.sampling.sampler import Sampler
-from gputui.recorder.stopping.requests import Signals, StopRequest
+from gputui.recorder.stopping.requests import SignalQueue, StopRequest
 from gputui.recorder.stopping.stalls import StallDetector
 from gputui.runs.folder import RunFolder
 from gputui.runs.tail import StoredTail, Tail
@@ -37,15 +37,15 @@ _CACHE_EVERY_BYTES = 8_000_000
 _WAIT_FOR_STACKS_S = 1.5
 """Before a stalled or abandoned workload is ended, its ranks get this long to send their stacks."""
 _HUNG_JOBS_GRACE_S = 30.0
-_OTHER_NODES_PATIENCE_S = 60.0
-_JOINING_PATIENCE_S = 20.0
+_OTHER_NODES_TIMEOUT_S = 60.0
+_JOINING_TIMEOUT_S = 20.0
 _LONGEST_TICK_S = 1.0
 """A tick that takes longer than this was suspended with the whole job, and only this much of it counts."""
 
 
 class Recorder:
     def __init__(
-        self, folder: RunFolder, node: int, heartbeat: int, lifeline: int | None, scratch: Scratch
+        self, folder: RunFolder, node: int, heartbeat: int, lifeline: int | None, scratch: ScratchFolder
     ) -> None:
         """`heartbeat` is the locked file's descriptor. `lifeline` is a pipe that closes with the viewer."""
         self.folder = folder
@@ -57,9 +57,9 @@ class Recorder:
         self.scratch, self.pipe = scratch, scratch.pipe
         self.output: JobOutput | None = None
         """The job's stdout and stderr, if the recorder starts it."""
-        self.ordered: socket.socket | None = None
+        self.fork_socket: socket.socket | None = None
         """Where the warm worker answers, if the run's worker was ordered from it."""
-        self.heard_failure = False
+        self.has_reported_failure = False
         """Whether a training process has said why it is dying."""
         self.closed_accounts: dict[int, events.Account] = {}
         """The latest of each process."""
@@ -68,10 +68,10 @@ class Recorder:
         self.suspended = False
         """Whether the user has suspended the job, with Ctrl+Z."""
         self.stepped_at = -math.inf
-        self.keyboard: TypedInput | None = None
+        self.typed_input: TypedInput | None = None
         self.on_stall: Callable[[events.Stall], None] = lambda stall: None
         self.stop = StopRequest(folder, node, self.journal.add, self.now)
-        self.signals = Signals(lifeline, self.stop, for_a_command=self.config.traits.has_own_exit_code)
+        self.signals = SignalQueue(lifeline, self.stop, for_a_command=self.config.traits.has_own_exit_code)
         self._heartbeat = heartbeat
         self._beat_at = 0.0
         self._awake_s, self._ticked_at = 0.0, time.monotonic()
@@ -97,12 +97,12 @@ class Recorder:
     def reads_printed_steps(self) -> bool:
         return self._follower is not None and self._follower.wants_steps and self.stepped_at > -math.inf
 
-    def start_sampling(self, census: ProcessLister | None = None) -> None:
+    def start_sampling(self, process_lister: ProcessLister | None = None) -> None:
         traits = self.config.traits
         self._sampler = Sampler(
             self.journal,
             self.node,
-            census or ProcessLister(),
+            process_lister or ProcessLister(),
             health=traits.reads_card_health,
             expects_probe=traits.has_own_exit_code,
         )
@@ -121,9 +121,9 @@ class Recorder:
         """Takes steps from a growing log or from the job's output, until the probe sends some."""
         self._follower = LogFollower(text, self.config.pattern, self.add_logged, backlog_from=backlog_from)
 
-    def give_up_the_backlog(self) -> None:
+    def skip_the_backlog(self) -> None:
         if self._follower:
-            self._follower.give_up_the_backlog()
+            self._follower.skip_the_backlog()
 
     def take(self, record: events.Record) -> None:
         """Records what the recorder has found out for a process that sends nothing."""
@@ -136,23 +136,24 @@ class Recorder:
         ready, _, _ = select.select([*self.pipe.descriptors, self._woken, *lifeline], [], [], _TICK_S)
         if self._woken in ready:
             os.read(self._woken, 4096)
-        before, self._ticked_at = self._ticked_at, time.monotonic()
+        before = self._ticked_at
+        self._ticked_at = time.monotonic()
         if self.stop.asked or not self.suspended:
             self._awake_s += min(self._ticked_at - before, _LONGEST_TICK_S)
-        self.scratch.look()
-        self._relay()
+        self.scratch.poll()
+        self._read_pipe()
         if self.signals.lifeline in ready:
             self.signals.read_lifeline()
         self.stop.poll()
         self.journal.flush()
-        if self.keyboard:
-            self.keyboard.pass_on()
+        if self.typed_input:
+            self.typed_input.pass_on()
         for request in self._requests.lines():
             self.pipe.ask(request.decode(errors="replace"))
         if time.monotonic() - self._beat_at > _HEARTBEAT_S:
-            self._beat()
+            self._send_heartbeat()
 
-    def watch_for_trouble(self) -> None:
+    def check_for_hangs(self) -> None:
         """Records a stall, and gives up on the run if that is past its limit or another node has died."""
         if self._give_up_at < math.inf:
             if self.now() > self._give_up_at:
@@ -162,38 +163,38 @@ class Recorder:
         if stall:
             self.journal.add(stall)
             self.on_stall(stall)
-        doomed = stall.fatal if stall else self.config.nnodes > 1 and self.folder.death_reported()
-        if stall or doomed:
+        must_end = stall.fatal if stall else self.config.nnodes > 1 and self.folder.death_reported()
+        if stall or must_end:
             self.pipe.ask(STACK)
-        if doomed:
+        if must_end:
             self._give_up_at = self.now() + _WAIT_FOR_STACKS_S
 
     def drain(self) -> None:
         """Stops sampling, and reads what is left in the pipe and in the file."""
         self.stop_sampling()
-        if self.keyboard:
-            self.keyboard.forget()
+        if self.typed_input:
+            self.typed_input.forget()
         while select.select(list(self.pipe.descriptors), [], [], 0)[0]:
-            self._relay()
-        if self.output and not self.output.wait_until_stored(meanwhile=self.tick):
+            self._read_pipe()
+        if self.output and not self.output.wait_until_stored(on_wait=self.tick):
             self.journal.add(events.dropped(Limit.OUTPUT))
         if self._follower:
-            self._follower.finish(meanwhile=self.tick)
-        self._printed.finish(meanwhile=self.tick)
+            self._follower.finish(on_wait=self.tick)
+        self._printed.finish(on_wait=self.tick)
 
     def wait_for_other_nodes(self) -> None:
         """Waits for those that have yet to join. Node 0 then waits for all to end."""
         paths = [self.folder.events_path(node) for node in range(self.config.nnodes)]
-        deadline = self.now() + _JOINING_PATIENCE_S
+        deadline = self.now() + _JOINING_TIMEOUT_S
         while not (all(path.exists() for path in paths) or self.folder.stop_requested()):
             if self.now() > deadline:
                 break
             self.tick()
-        deadline = self.now() + _OTHER_NODES_PATIENCE_S
+        deadline = self.now() + _OTHER_NODES_TIMEOUT_S
         while self.node == 0 and self.folder.is_live(apart_from=0) and self.now() < deadline:
             self.tick()
 
-    def _beat(self) -> None:
+    def _send_heartbeat(self) -> None:
         self._beat_at = time.monotonic()
         self._keep_the_cache_fresh()
         with suppress(OSError):
@@ -209,7 +210,8 @@ class Recorder:
         # Each refresh rewrites it all, so they come further and further apart.
         due = written - self._cached_bytes > max(_CACHE_EVERY_BYTES, self._cached_bytes / 20)
         if self.node == 0 and due and not busy:
-            self._cached_bytes, self._caching = written, threading.Thread(target=self._read_run)
+            self._cached_bytes = written
+            self._caching = threading.Thread(target=self._read_run)
             self._caching.start()
 
     def _read_run(self) -> None:
@@ -217,7 +219,7 @@ class Recorder:
 
         Run(self.folder)
 
-    def _relay(self) -> None:
+    def _read_pipe(self) -> None:
         """Moves the records from the pipe to the events file, and acts on those that concern the recorder."""
         for line in self.pipe.records():
             # Even a line that does not decode is kept: readers count it as damage, and no check hides it.
@@ -239,7 +241,7 @@ class Recorder:
             case events.Stage(name=StageName.WARMING_UP):
                 self._stepped(0)
             case events.Failure():
-                self.heard_failure = True
+                self.has_reported_failure = True
             case events.Account(attempt=attempt):
                 self.last_attempt = max(self.last_attempt, attempt)
                 self.closed_accounts[record.process] = record

@@ -1,4 +1,4 @@
-"""The viewer's hold on the warm worker, which gputui/worker/warm.py describes."""
+"""Starts and stops the viewer's warm worker, which gputui/worker/warm.py describes."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ from gputui.protocol import resources, variables
 from gputui.protocol.warm import OUTDATED, connected_pair
 from gputui.units import GB
 
-_LEAST_FREE_RAM_BYTES = 2 * GB
+_MIN_FREE_RAM_BYTES = 2 * GB
 """With less, its imports could be what makes the system kill somebody's job."""
 
 
@@ -27,7 +27,7 @@ def can_serve(config: Config) -> bool:
 class WarmWorker:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
-        self._orders: socket.socket | None = None
+        self._requests: socket.socket | None = None
         self._environment: dict[str, str] = {}
 
     def start(self) -> None:
@@ -36,13 +36,13 @@ class WarmWorker:
             self.stop()
         if self._process or sys.platform != "linux" or os.environ.get(variables.COLD):
             return
-        if resources.spare_ram_bytes() < _LEAST_FREE_RAM_BYTES:
+        if resources.spare_ram_bytes() < _MIN_FREE_RAM_BYTES:
             return
         self._environment = dict(os.environ)
         environment = self._environment | {"PYTHONUNBUFFERED": "1"}
         environment.pop(variables.WATCH, None)
         with suppress(OSError), tempfile.TemporaryFile() as output:
-            self._orders, theirs = connected_pair()
+            self._requests, theirs = connected_pair()
             with theirs:
                 self._process = subprocess.Popen(
                     [*python_module("gputui.worker.warm"), str(theirs.fileno()), str(os.getpid())],
@@ -59,19 +59,21 @@ class WarmWorker:
         if self._process and self._process.poll() is None:
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
-        if self._orders:
-            self._orders.close()
-        self._process = self._orders = None
+        if self._requests:
+            self._requests.close()
+        self._process = self._requests = None
 
     def socket_for(self, config: Config, environment: Mapping[str, str]) -> int | None:
         """A new descriptor to send an order to, or None if the run has to start cold.
 
         Imports read the environment, so the run's must be the one that they were made in.
         """
-        if not (self._process and self._orders and self._process.poll() is None):
+        if not (self._process and self._requests and self._process.poll() is None):
             return None
         return (
-            os.dup(self._orders.fileno()) if can_serve(config) and environment == self._environment else None
+            os.dup(self._requests.fileno())
+            if can_serve(config) and environment == self._environment
+            else None
         )
 
 

@@ -84,7 +84,8 @@ def restore(folder: Path, run: RunData) -> Contents | None:
         run.ranks[number].steps = steps
     for where in contents.lost_cards:
         run.cards[where].lost = True
-    run.from_log, run.damaged_lines = contents.from_log, contents.damaged_lines
+    run.from_log = contents.from_log
+    run.damaged_lines = contents.damaged_lines
     run.latest_t = contents.latest_t
     run.choose_lead()
     return contents

@@ -16,7 +16,7 @@ from gputui.data.meta import Meta
 from gputui.errors import UsageError
 from gputui.events import FORMAT, to_json
 from gputui.protocol.requests import ProfileKind
-from gputui.runs.overflow import how_to_mend
+from gputui.runs.overflow import recovery_advice
 from gputui.runs.tail import StoredTail
 
 HEARTBEAT_TIMEOUT_S = 30
@@ -187,16 +187,16 @@ class RunFolder:
     def death_reported(self) -> bool:
         return (self.path / "abort").exists()
 
-    def report_problem(self, words: str | None) -> None:
+    def report_problem(self, message: str | None) -> None:
         """Stores or clears a problem's description. It is a link's target, which fits on a full disk."""
         with suppress(OSError):
             (self.path / "problem").unlink(missing_ok=True)
-            if words:
-                (self.path / "problem").symlink_to(words)
+            if message:
+                (self.path / "problem").symlink_to(message)
         # A long target needs a block of its own, and a short one none.
-        if words and not (self.path / "problem").is_symlink():
+        if message and not (self.path / "problem").is_symlink():
             with suppress(OSError):
-                (self.path / "problem").symlink_to(words.partition(". ")[0][:58] + ".")
+                (self.path / "problem").symlink_to(message.partition(". ")[0][:58] + ".")
 
     def problem(self) -> str | None:
         """What is wrong with the run's files, and how to mend it."""
@@ -205,7 +205,7 @@ class RunFolder:
         sentences = []
         with suppress(OSError):
             sentences.append(os.readlink(self.path / "problem"))
-        return " ".join(sentences + how_to_mend(self.path)) or None
+        return " ".join(sentences + recovery_advice(self.path)) or None
 
     def claim_notification(self, about: str) -> bool:
         """Whether this node is the first that would send it. If that cannot be told, twice beats never."""
@@ -215,9 +215,9 @@ class RunFolder:
             return not isinstance(error, FileExistsError)
         return True
 
-    def report_notify_failure(self, words: str) -> None:
+    def report_notify_failure(self, message: str) -> None:
         with suppress(OSError), (self.path / "notify.log").open("a", encoding="utf-8") as file:
-            file.write(" ".join(words.split()) + "\n")
+            file.write(" ".join(message.split()) + "\n")
 
     def notify_failures(self) -> list[str]:
         try:
@@ -247,9 +247,11 @@ class RunFolder:
         os.close(heartbeat)
 
     def is_live(self, apart_from: int | None = None) -> bool:
-        held = {path: one for path, one in self._held.items() if path.name.startswith("heartbeat.")}
+        held = {
+            path: descriptor for path, descriptor in self._held.items() if path.name.startswith("heartbeat.")
+        }
         paths = [path for path in {*self.path.glob("heartbeat.*"), *held} if path.suffix != f".{apart_from}"]
-        return any(_beats(path) or (path in held and _is_locked(held[path])) for path in paths)
+        return any(_is_alive(path) or (path in held and _is_locked(held[path])) for path in paths)
 
     def _replace(self, path: Path, value: object) -> None:
         draft = path.with_name(f".{path.name}.{os.getpid()}")
@@ -260,7 +262,7 @@ class RunFolder:
             draft.unlink(missing_ok=True)
 
 
-def _beats(heartbeat: Path) -> bool:
+def _is_alive(heartbeat: Path) -> bool:
     """Whether a heartbeat's recorder lives. On its own host the lock tells; elsewhere the file's age does."""
     with suppress(OSError), heartbeat.open("rb") as file:
         if file.read() != os.uname().nodename.encode():

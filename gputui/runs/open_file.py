@@ -9,7 +9,7 @@ from pathlib import Path
 
 _CHUNK_BYTES = 1 << 20
 _MARK_BYTES = 1024
-_MOST_UNPACKED_BYTES = 2_000_000_000
+_MAX_UNPACKED_BYTES = 2_000_000_000
 
 
 class OpenFile:
@@ -56,7 +56,8 @@ class OpenFile:
                 return
             # A writer that keeps its place in a truncated file leaves a hole before it.
             chunk = data[len(self.mark) :] if self.mark.strip(b"\0") else data.lstrip(b"\0")
-            self.offset, self.mark = start + len(data), data[-_MARK_BYTES:]
+            self.offset = start + len(data)
+            self.mark = data[-_MARK_BYTES:]
             self.changed_ns = status.st_mtime_ns
             yield chunk
 
@@ -74,11 +75,11 @@ def _unpacked(path: Path) -> int:
     """The descriptor of a temporary file. Raises OSError for gzip that is damaged, or not all there yet."""
     with gzip.open(path) as packed, tempfile.TemporaryFile() as plain:
         try:
-            while plain.tell() <= _MOST_UNPACKED_BYTES and (chunk := packed.read(_CHUNK_BYTES)):
+            while plain.tell() <= _MAX_UNPACKED_BYTES and (chunk := packed.read(_CHUNK_BYTES)):
                 plain.write(chunk)
         except (EOFError, zlib.error) as error:
             raise OSError(f"{path} cannot be unpacked.") from error
-        if packed.mtime is None or plain.tell() > _MOST_UNPACKED_BYTES:
+        if packed.mtime is None or plain.tell() > _MAX_UNPACKED_BYTES:
             raise OSError(f"{path} is empty, or too large.")
         plain.flush()
         return os.dup(plain.fileno())

@@ -31,7 +31,7 @@ def overflow_of(path: Path) -> Overflow | None:
         return None
 
 
-def how_to_mend(folder: Path) -> list[str]:
+def recovery_advice(folder: Path) -> list[str]:
     """Sentences on the overflows of a run's files, if it has any."""
     commands, lost = {}, []
     for link in sorted(folder.glob(f"*{LINK_SUFFIX}")):

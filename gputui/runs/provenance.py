@@ -1,4 +1,4 @@
-"""Noting which code a run starts with: the git commit, what was not committed, and a hash of the script."""
+"""Records which code a run starts with: the git commit, uncommitted changes, and a hash of the script."""
 
 import hashlib
 import os
@@ -9,16 +9,15 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from gputui.analysis.compare.command_lines import programs
+from gputui.analysis.compare.command_lines import SCRIPT_SUFFIXES, programs
 from gputui.config.run_config import Config
 from gputui.data.meta import Code
 
-PATIENCE_S = 2.0
+GIT_TIMEOUT_S = 2.0
 """For all of git's answers together. What it has not said by then is unknown."""
 _LARGEST_FILE_BYTES = 5_000_000
-_MOST_CHANGED_FILES = 200
-_SCRIPT_SUFFIXES = (".py", ".pyz", ".ipynb", ".sh", ".bash", ".jl", ".R", ".lua", ".js")
-_CODE_SUFFIXES = (*_SCRIPT_SUFFIXES, ".yaml", ".yml", ".toml", ".gin", ".cu", ".cuh", ".cpp", ".c", ".h")
+_MAX_CHANGED_FILES = 200
+_CODE_SUFFIXES = (*SCRIPT_SUFFIXES, ".yaml", ".yml", ".toml", ".gin", ".cu", ".cuh", ".cpp", ".c", ".h")
 _SETTINGS = re.compile(r"(conf|cfg|param|args|setting|experiment).*\.(json|jsonnet|ini|txt)$|\.(cfg|conf)$")
 _READ_ONLY_GIT = (
     *("git", "--no-optional-locks", "--literal-pathspecs"),
@@ -55,22 +54,22 @@ def code_of(config: Config, cwd: Path) -> Code:
 
 class _Git:
     def __init__(self) -> None:
-        self._deadline = time.monotonic() + PATIENCE_S
+        self._deadline = time.monotonic() + GIT_TIMEOUT_S
 
     def head(self, folder: Path) -> tuple[Path | None, str | None]:
         """The top of the repository that a folder is in, and its commit."""
-        said = self._ask(folder, "rev-parse", "--show-toplevel", "HEAD")
-        root, _, commit = (said or "").rstrip("\n").rpartition("\n")
+        output = self._ask(folder, "rev-parse", "--show-toplevel", "HEAD")
+        root, _, commit = (output or "").rstrip("\n").rpartition("\n")
         return (Path(root), commit) if root else (None, None)
 
     def changed_files(self, root: Path) -> list[str] | None:
         options = ("--porcelain", "-z", "--untracked-files=no", "--no-renames")
-        said = self._ask(root, "status", *options)
-        return None if said is None else [entry[3:] for entry in said.split("\0") if entry]
+        output = self._ask(root, "status", *options)
+        return None if output is None else [entry[3:] for entry in output.split("\0") if entry]
 
     def tracks(self, file: Path) -> bool | None:
-        said = self._ask(file.parent, "ls-files", "--", file.name)
-        return None if said is None else bool(said)
+        output = self._ask(file.parent, "ls-files", "--", file.name)
+        return None if output is None else bool(output)
 
     def _ask(self, folder: Path, *arguments: str) -> str | None:
         """What git prints, or None if it is missing, fails or takes too long."""
@@ -91,13 +90,13 @@ class _Git:
         except OSError:
             return None
         try:
-            said, _ = process.communicate(timeout=left_s)
+            output, _ = process.communicate(timeout=left_s)
         except subprocess.TimeoutExpired:
             with suppress(OSError, subprocess.TimeoutExpired):
                 os.killpg(process.pid, signal.SIGKILL)
                 process.communicate(timeout=0.2)  # One that is stuck on a network disk cannot even die.
             return None
-        return os.fsdecode(said) if process.returncode == 0 else None
+        return os.fsdecode(output) if process.returncode == 0 else None
 
 
 def _script(config: Config, cwd: Path) -> tuple[str | None, Path | None]:
@@ -109,7 +108,7 @@ def _script(config: Config, cwd: Path) -> tuple[str | None, Path | None]:
         for candidate in (name, name.removesuffix(".py") + "/__main__.py"):
             path = Path(os.path.realpath(cwd / candidate))
             content = _content(path)
-            if content is not None and (candidate.endswith(_SCRIPT_SUFFIXES) or content.startswith(b"#!")):
+            if content is not None and (candidate.endswith(SCRIPT_SUFFIXES) or content.startswith(b"#!")):
                 return candidate, path
     return None, None
 
@@ -117,7 +116,7 @@ def _script(config: Config, cwd: Path) -> tuple[str | None, Path | None]:
 def _changes_sha256(root: Path, changed: list[str]) -> str | None:
     """One hash of the changed files that are code. A tracked log or result changes with each run."""
     names = sorted(name for name in changed if name.endswith(_CODE_SUFFIXES) or _SETTINGS.search(name))
-    listing = [f"{name} {_sha256(root / name)}" for name in names[:_MOST_CHANGED_FILES]]
+    listing = [f"{name} {_sha256(root / name)}" for name in names[:_MAX_CHANGED_FILES]]
     return hashlib.sha256(os.fsencode("\n".join(listing))).hexdigest() if listing else None
 
 

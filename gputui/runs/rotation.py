@@ -17,11 +17,11 @@ from pathlib import Path
 
 from gputui.runs.open_file import OpenFile
 
-_MOST_OLD_FILES = 16
-_MOST_OTHER_COPIES = 5
-_MOST_ENDS = 1_000
+_MAX_OLD_FILES = 16
+_MAX_OTHER_COPIES = 5
+_MAX_ENDS = 1_000
 _TRIES = 20
-_PATIENT_LOOKS = 25
+_MAX_RETRIES = 25
 """A backup that cannot be read may be being packed, so it is tried again so often."""
 
 _Listing = dict[Path, tuple[int, int]]
@@ -37,7 +37,7 @@ class RotatingTail:
         self._path = path
         self._file: OpenFile | None = None
         self._old_files: list[OpenFile] = []
-        self._ends: deque[tuple[bytes, int]] = deque(maxlen=_MOST_ENDS)
+        self._ends: deque[tuple[bytes, int]] = deque(maxlen=_MAX_ENDS)
         """Those of the backups that have been read, which may turn up again packed."""
         name, stem, suffix = map(re.escape, (path.name, path.stem, path.suffix))
         # The second form is loguru's. With any number there, it could be another rank's log.
@@ -46,7 +46,7 @@ class RotatingTail:
         )
         self._backups = self._list(self._backup_name)
         self._is_mid_line = False
-        self._looks_waited = 0
+        self._retries = 0
         with suppress(OSError):
             self._file = OpenFile(path)
             self._file.skip_to(offset)
@@ -56,7 +56,7 @@ class RotatingTail:
     def chunks(self, *, is_last: bool = False) -> Iterator[bytes]:
         """What is new. A file that is missing or unreadable for now is tried again next time."""
         if is_last:
-            self._looks_waited = _PATIENT_LOOKS
+            self._retries = _MAX_RETRIES
         with suppress(OSError):
             for chunk in filter(None, self._new_chunks(is_last)):
                 self._is_mid_line = not chunk.endswith((b"\n", b"\n\0"))
@@ -113,17 +113,19 @@ class RotatingTail:
                 yield from self._unread_in(copies, file)
                 file.offset, file.mark = (start.offset, start.mark) if start.inode == file.inode else (0, b"")
                 self._backups = {path: key for path, key in listing.items() if path not in early}
-                self._looks_waited = 0
+                self._retries = 0
                 yield first_chunk
                 return
         self._wait_or_give_up()
-        file.offset, file.mark = 0, b""
+        file.offset = 0
+        file.mark = b""
 
     def _unread_in(self, copies: list[OpenFile], file: OpenFile) -> Iterator[bytes]:
         if file.mark:
             own = [copy for copy in copies if copy.holds(file.mark, file.offset)]
             if own:
-                own[-1].offset, own[-1].mark = file.offset, file.mark
+                own[-1].offset = file.offset
+                own[-1].mark = file.mark
                 yield from own[-1].chunks()
                 self._ends.append(own[-1].end())
                 copies = copies[copies.index(own[-1]) + 1 :]
@@ -141,7 +143,8 @@ class RotatingTail:
             return
         first = successors[0]
         if old.mark and first.holds(old.mark, old.offset):
-            first.offset, first.mark = old.offset, old.mark
+            first.offset = old.offset
+            first.mark = old.mark
             old.close()
         else:
             successors.insert(0, old)
@@ -151,7 +154,7 @@ class RotatingTail:
             yield from file.chunks()
             yield from self._on_a_new_line(b"")
             self._ends.append(file.end())
-        while len(self._old_files) > _MOST_OLD_FILES:
+        while len(self._old_files) > _MAX_OLD_FILES:
             self._old_files.pop(0).close()
         yield from self._file.chunks()
 
@@ -169,7 +172,9 @@ class RotatingTail:
                     continue
                 is_kept = any(inode == old.inode for inode, _ in listing.values())
                 is_kept = is_kept or any(backup.end() == old.end() for backup in backups)
-                missed = [one for one in backups if not old.holds(*one.end()) and one.end() != new.end()]
+                missed = [
+                    backup for backup in backups if not old.holds(*backup.end()) and backup.end() != new.end()
+                ]
                 if not (missed or new.end()[1]):
                     return []
                 if not is_kept and (missed or not new.holds(old.mark, old.offset)):
@@ -177,15 +182,16 @@ class RotatingTail:
                 for backup in set(backups) - set(missed):
                     backup.close()
                 stack.pop_all()
-                self._backups, self._looks_waited = listing, 0
+                self._backups = listing
+                self._retries = 0
                 return [*missed, new]
-        if self._path.exists() and self._looks_waited >= _PATIENT_LOOKS:
+        if self._path.exists() and self._retries >= _MAX_RETRIES:
             self.may_have_lost_lines = True
         return []
 
     def _open_new(self, listing: _Listing, file: OpenFile, stack: ExitStack) -> list[OpenFile]:
         """The listed files that may have lines of `file`, or later ones, oldest first."""
-        known, held = set(self._backups.values()), {one.inode for one in (file, *self._old_files)}
+        known, held = set(self._backups.values()), {held_file.inode for held_file in (file, *self._old_files)}
         is_renamed = not self._is_at_its_path(file)
         paths = [
             path
@@ -198,9 +204,9 @@ class RotatingTail:
         # Of those that changed in one tick of the clock, LOG.2 is older than LOG.1.
         paths.sort(key=lambda path: (listing[path][1], _order_of(path)))
         others = [path for path in paths if not self._backup_name.fullmatch(path.name)]
-        read_ends = {*self._ends, *(one.end() for one in self._old_files)}
+        read_ends = {*self._ends, *(old.end() for old in self._old_files)}
         opened = []
-        for path in (path for path in paths if path not in others[:-_MOST_OTHER_COPIES]):
+        for path in (path for path in paths if path not in others[:-_MAX_OTHER_COPIES]):
             try:
                 backup = OpenFile(path, is_packed=path.suffix == ".gz")
             except FileNotFoundError:
@@ -217,8 +223,8 @@ class RotatingTail:
 
     def _wait_or_give_up(self) -> None:
         """Ends this look with OSError, unless that has been done too often."""
-        self._looks_waited += 1
-        if self._looks_waited <= _PATIENT_LOOKS:
+        self._retries += 1
+        if self._retries <= _MAX_RETRIES:
             raise OSError(f"The backups of {self._path} cannot be read now.")
         self.may_have_lost_lines = True
 

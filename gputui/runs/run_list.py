@@ -1,4 +1,4 @@
-"""The verdicts of stored runs. A finished run costs one small file, and no import of numpy."""
+"""Loads the verdicts of stored runs, for lists. A finished run costs one small file, and no numpy."""
 
 import dataclasses
 import os
@@ -77,7 +77,11 @@ class RunList:
             for meta in metas
             if meta.config.command and not (meta.config.preset or meta.sweep or meta.config.nnodes > 1)
         ]
-        return [one for one in dict.fromkeys(recent) if MASK not in one.line and "\n" not in one.line][:most]
+        return [
+            command
+            for command in dict.fromkeys(recent)
+            if MASK not in command.line and "\n" not in command.line
+        ][:most]
 
     def add_logged(self) -> None:
         """Makes the older runs fit to be ranked."""
@@ -120,6 +124,8 @@ def run_of_process(owner: "ProcessInfo", runs: Iterable[tuple[RunFolder, Verdict
             continue
         with suppress(OSError):
             streams = (os.stat(f"/proc/{owner.pid}/fd/{stream}") for stream in (1, 2))
-            if any(stat.S_ISFIFO(one.st_mode) and folder.has_output_pipe(one.st_ino) for one in streams):
+            if any(
+                stat.S_ISFIFO(status.st_mode) and folder.has_output_pipe(status.st_ino) for status in streams
+            ):
                 return folder
     return None

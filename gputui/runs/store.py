@@ -1,4 +1,4 @@
-"""Making, finding and removing runs."""
+"""The store of runs under $GPUTUI_HOME: creating, finding, renaming and removing them."""
 
 import os
 import shutil
@@ -146,7 +146,9 @@ def matching(reference: str) -> list[RunFolder]:
         raise UsageError("There are no runs yet. Start one with `gputui --preset tiny-gpt`.")
     prefixed = [run for run in runs if run.meta.id.startswith(reference)]
     if len(prefixed) > 1:
-        raise UsageError(f"'{reference}' starts several ids: {', '.join(r.meta.id for r in prefixed[:5])}.")
+        raise UsageError(
+            f"'{reference}' starts several ids: {', '.join(run.meta.id for run in prefixed[:5])}."
+        )
     if not prefixed:
         known = {"last", *(run.meta.name for run in runs[:10])}
         raise UsageError(f"There is no run '{reference}'. {suggest(reference, known)}")

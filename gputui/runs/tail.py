@@ -1,4 +1,4 @@
-"""Reading a file that is still growing."""
+"""Readers that return what a growing file has gained since the last call."""
 
 import os
 from collections.abc import Iterator
@@ -9,11 +9,6 @@ from typing import NamedTuple
 from gputui.runs.overflow import overflow_of
 
 _CHUNK_BYTES = 1 << 20
-
-
-def end_of(path: Path, size_bytes: int) -> bytes:
-    """A file's last bytes, or none if it cannot be read."""
-    return Tail(path).last(size_bytes)
 
 
 class Tail:
@@ -32,7 +27,8 @@ class Tail:
         try:
             size = self.path.stat().st_size
             if size < self.offset:  # It was cut short or replaced, so it is read again.
-                self.offset, self._unfinished = 0, b""
+                self.offset = 0
+                self._unfinished = b""
             if size == self.offset:
                 return
             file = self.path.open("rb")
@@ -58,6 +54,7 @@ class Tail:
         return skipped
 
     def last(self, size_bytes: int) -> bytes:
+        """The last unread bytes, or none if the file cannot be read."""
         self.skip_to_last(size_bytes)
         return b"".join(self.chunks())
 

@@ -1,1 +1,1 @@
-"""Series of runs, each in a fresh process: sweeps and the search for the largest batch."""
+"""Series of trials, each in a fresh process: `sweep`, `fit` and `tune`."""

@@ -1,11 +1,11 @@
-"""The search for the largest batch that fits, and the fastest."""
+"""`fit`: searches for the largest batch that fits in memory, and the fastest."""
 
 from collections.abc import Generator, Mapping
 from typing import Literal
 
 from msgspec import Struct
 
-from gputui.analysis.tuning.measurement import with_the_guards_part
+from gputui.analysis.tuning.measurement import with_guard_notice
 from gputui.analysis.verdict import Verdict
 from gputui.config.presets import Preset
 from gputui.config.resolve import editable, resolve
@@ -120,26 +120,34 @@ class Fit(SequentialTrials):
         )
         cause = verdict.cause.kind if verdict.cause else None
         died = cause is not None or verdict.status == "interrupted"
-        m = verdict.metrics
-        outcome: Literal["fits", "oom", "failed"] = "fits" if m.steps and not died else "failed"
+        metrics = verdict.metrics
+        outcome: Literal["fits", "oom", "failed"] = "fits" if metrics.steps and not died else "failed"
         if cause == "oom":
             outcome = "oom"
         speed = (
-            (m.throughput, m.throughput_unit, m.median_step_ms) if outcome == "fits" else (None, None, None)
+            (metrics.throughput, metrics.throughput_unit, metrics.median_step_ms)
+            if outcome == "fits"
+            else (None, None, None)
         )
-        result.trials.append(Attempt(value, verdict.id, outcome, *speed, m.peak_mem_gb, confirming))
+        result.trials.append(Attempt(value, verdict.id, outcome, *speed, metrics.peak_mem_gb, confirming))
         if outcome == "failed":
             assert self.latest
-            raise _OtherFailure(
-                with_the_guards_part(f"{result.key}={value}: {verdict.headline}", self.latest)
-            )
+            raise _OtherFailure(with_guard_notice(f"{result.key}={value}: {verdict.headline}", self.latest))
         if verdict.environment.device_kind == "cpu" and self._bounds[1] == NO_BOUND:
             raise _OtherFailure(NEEDS_A_BOUND)
-        result.smallest_oom = min((t.value for t in result.trials if t.outcome == "oom"), default=None)
+        result.smallest_oom = min(
+            (attempt.value for attempt in result.trials if attempt.outcome == "oom"), default=None
+        )
         fitting = [
-            t for t in result.trials if t.outcome == "fits" and t.value < (result.smallest_oom or t.value + 1)
+            attempt
+            for attempt in result.trials
+            if attempt.outcome == "fits" and attempt.value < (result.smallest_oom or attempt.value + 1)
         ]
-        result.largest = max((t.value for t in fitting), default=None)
-        timed = [(t.throughput or t.value / t.median_step_ms, t.value) for t in fitting if t.median_step_ms]
+        result.largest = max((attempt.value for attempt in fitting), default=None)
+        timed = [
+            (attempt.throughput or attempt.value / attempt.median_step_ms, attempt.value)
+            for attempt in fitting
+            if attempt.median_step_ms
+        ]
         result.fastest = max(timed)[1] if timed else None
         return outcome == "fits"

@@ -1,4 +1,4 @@
-"""Variants, run in turns."""
+"""`sweep`: makes the variants of a preset or a command, and runs them in turns."""
 
 from collections.abc import Mapping, Sequence
 from itertools import product
@@ -41,7 +41,10 @@ class Sweep(SequentialTrials):
                 _ = yield trial
 
     def groups(self) -> list[Group]:
-        groups = [Group(t.label, [v for v in self.finished if v.name == t.label]) for t in self.variants]
+        groups = [
+            Group(spec.label, [verdict for verdict in self.finished if verdict.name == spec.label])
+            for spec in self.variants
+        ]
         return [group for group in groups if group.verdicts]
 
 

@@ -50,7 +50,7 @@ class GpuTui(App[None]):
         folder: RunFolder | None = None,
         *,
         device: str = "auto",
-        screen: Callable[[], Screen[Any]] | None = None,
+        screen: Callable[[], BaseScreen] | None = None,
     ) -> None:
         super().__init__()
         self.watched: list[RunFolder] = [folder] if folder else []
@@ -68,7 +68,7 @@ class GpuTui(App[None]):
         filters = super().get_line_filters()
         return filters if is_unicode(sys.__stderr__) else [*filters, _ASCII]
 
-    def get_default_screen(self) -> Screen[Any]:
+    def get_default_screen(self) -> HomeScreen:
         return HomeScreen(self._device, self._run_list)
 
     def on_mount(self) -> None:

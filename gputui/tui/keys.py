@@ -63,7 +63,11 @@ def actions_of(screen: Screen[Any]) -> list[Action]:
 
 def explained_actions(screen: Screen[Any]) -> list[Action]:
     """The actions for the help and the palette. Ours are those that have a tooltip."""
-    return [one for one in actions_of(screen) if one.binding.tooltip and one.node in (screen, screen.app)]
+    return [
+        action
+        for action in actions_of(screen)
+        if action.binding.tooltip and action.node in (screen, screen.app)
+    ]
 
 
 def help_lines(actions: Sequence[Action], cells: int, *, spaced: bool) -> list[Line]:

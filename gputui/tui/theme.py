@@ -1,4 +1,4 @@
-"""The two themes, and the colour of each ink in them."""
+"""The dark and the light theme, and the colour of each text style in them."""
 
 from contextlib import suppress
 from functools import cache
@@ -12,7 +12,7 @@ from textual.filter import LineFilter
 from textual.theme import Theme
 
 from gputui.config import paths
-from gputui.report.text.lines import SERIES_INKS, Line
+from gputui.report.text.lines import SERIES_STYLES, Line
 from gputui.report.text.terminal import as_ascii
 
 _DARK = {
@@ -25,7 +25,7 @@ _DARK = {
     "bad": "#ff7585",
 } | dict(
     zip(
-        SERIES_INKS,
+        SERIES_STYLES,
         ("#5fd0f5", "#c99bff", "#ffab66", "#63dd9b", "#7c9cff", "#ff85b8", "#d9e070", "#6fe3d5"),
         strict=True,
     )
@@ -40,33 +40,33 @@ _LIGHT = {
     "bad": "#c62842",
 } | dict(
     zip(
-        SERIES_INKS,
+        SERIES_STYLES,
         ("#0b6fa8", "#8440cf", "#c75a00", "#0f7d45", "#3554d1", "#c22a78", "#737a00", "#00807a"),
         strict=True,
     )
 )
 
 
-def _theme(name: str, inks: dict[str, str], background: str, surface: str, panel: str) -> Theme:
+def _theme(name: str, styles: dict[str, str], background: str, surface: str, panel: str) -> Theme:
     return Theme(
         name=name,
-        dark=inks is _DARK,
-        primary=inks["accent"],
-        secondary=inks["s5"],
-        accent=inks["accent"],
-        success=inks["good"],
-        warning=inks["warn"],
-        error=inks["bad"],
-        foreground=inks["text"],
+        dark=styles is _DARK,
+        primary=styles["accent"],
+        secondary=styles["s5"],
+        accent=styles["accent"],
+        success=styles["good"],
+        warning=styles["warn"],
+        error=styles["bad"],
+        foreground=styles["text"],
         background=background,
         surface=surface,
         panel=panel,
         variables={
-            "border-blurred": inks["faint"],
+            "border-blurred": styles["faint"],
             "block-cursor-background": panel,
-            "block-cursor-foreground": inks["accent"],
+            "block-cursor-foreground": styles["accent"],
             "block-cursor-blurred-background": surface,
-            "scrollbar": inks["faint"],
+            "scrollbar": styles["faint"],
             "scrollbar-background": background,
         },
     )
@@ -77,14 +77,16 @@ LIGHT = _theme("gputui-light", _LIGHT, "#fbfcfe", "#edf0f6", "#d6e4f3")
 
 
 @cache
-def style(ink: str, bold: bool, dark: bool) -> Style:
-    color = Color.parse((_DARK if dark else _LIGHT)[ink])
+def rich_style(style: str, bold: bool, dark: bool) -> Style:
+    color = Color.parse((_DARK if dark else _LIGHT)[style])
     return Style(color=color.rich_color, bold=bold or None)
 
 
 def rich_text(line: Line, app: App[None]) -> Text:
     dark = app.current_theme.dark
-    return Text.assemble(*((span.text, style(span.ink, span.bold, dark)) for span in line), no_wrap=True)
+    return Text.assemble(
+        *((span.text, rich_style(span.style, span.bold, dark)) for span in line), no_wrap=True
+    )
 
 
 class AsciiOnly(LineFilter):

@@ -86,7 +86,7 @@ class Machine:
 class Trial:
     """It stands in for a TimedTrial."""
 
-    quiet_s = longest_quiet_s = 0
+    idle_s = longest_idle_s = 0
 
     def __init__(self, machine, request, is_concurrent):
         self.machine, self.request, self.is_concurrent = machine, request, is_concurrent

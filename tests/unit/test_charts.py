@@ -152,3 +152,15 @@ def test_a_flat_line_has_nothing_under_it():
 )
 def test_a_line_is_never_cut_inside_a_number(words, cells, shown):
     assert lines.unstyled(lines.fit(lines.text(words), cells)) == shown
+
+
+@pytest.mark.parametrize(
+    ("value", "cells"), [("loss", 4), ("損失", 4), ("e\u0301", 1), ("a\u200bb", 2), ("\u0e01\u0e34", 1)]
+)
+def test_a_line_is_as_wide_as_a_terminal_draws_it(value, cells):
+    assert lines.width(lines.text(value)) == cells
+
+
+def test_a_word_with_no_width_is_wrapped_past():
+    wrapped = lines.wrap(lines.text("\u0301 " + "x" * 12), 8)
+    assert list(map(lines.unstyled, wrapped)) == ["\u0301", "x" * 8, "x" * 4]

@@ -17,7 +17,7 @@ def git(folder, *arguments):
 
 @pytest.fixture
 def repository(tmp_path, monkeypatch):
-    monkeypatch.setattr(provenance, "PATIENCE_S", 600)
+    monkeypatch.setattr(provenance, "GIT_TIMEOUT_S", 600)
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
     folder = tmp_path / "my project"
     (folder / "pkg").mkdir(parents=True)
@@ -106,6 +106,6 @@ def test_a_git_that_is_missing_or_hangs_leaves_the_commit_unknown(repository, tm
         (tmp_path / "git").write_text(program)
         (tmp_path / "git").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(provenance, "PATIENCE_S", 0.1)
+    monkeypatch.setattr(provenance, "GIT_TIMEOUT_S", 0.1)
     found = provenance.code_of(command(), repository)
     assert (found.commit, found.dirty, found.script) == (None, None, "train.py")

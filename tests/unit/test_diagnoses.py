@@ -8,7 +8,7 @@ import pytest
 
 from gputui.analysis.judge import judge
 from gputui.analysis.metrics.memory import PARTS
-from gputui.analysis.profiling import would_explain
+from gputui.analysis.profiling import explaining_profile
 from gputui.config.resolve import for_file
 from gputui.runs.run import Run
 from support.recordings import check_statuses, command, recording, steps, written
@@ -110,7 +110,7 @@ def ran_out(largest, asked_gb=0.1):
 def test_the_advice_for_a_full_card_fits_its_largest_part(largest, words):
     run, split = ran_out(largest)
     verdict = judge(run)
-    assert (verdict.metrics.memory_gb, would_explain(run, verdict)) == (split, "memory")
+    assert (verdict.metrics.memory_gb, explaining_profile(run, verdict)) == (split, "memory")
     assert words in verdict.cause.advice
     assert verdict.metrics.peak_mem_gb == sum(split.values()) - split["cached"]
 

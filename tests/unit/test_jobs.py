@@ -12,6 +12,7 @@ from gputui.config import shell_line
 from gputui.errors import UsageError
 from gputui.hardware import jobs
 from gputui.hardware.gpus import GpuProcess
+from gputui.recorder.attached import open_files
 from gputui.recorder.sampling.host_usage import HostUsage
 from support.processes import wait_for
 
@@ -87,3 +88,15 @@ def test_a_typed_line_gets_a_shell_only_if_it_needs_one_and_is_offered_as_it_was
 def test_a_line_that_is_no_command_is_refused(line, words):
     with pytest.raises(UsageError, match=words):
         shell_line.split_line(line)
+
+
+def test_a_log_that_loses_its_name_stays_readable_without_proc(tmp_path):
+    log, link = tmp_path / "train.log", tmp_path / "link"
+    log.write_text("loss 1")
+    link.hardlink_to(log)
+    file = open_files.WrittenFile(str(log), str(link), open_files.identity_of(log.stat()))
+    log.unlink()
+    path = file.lasting_path()
+    link.unlink()
+    assert path.read_text() == "loss 1"
+    assert not path.is_relative_to("/proc")

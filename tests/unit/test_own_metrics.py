@@ -319,15 +319,15 @@ def test_torchs_own_log_lines_give_no_count_and_no_metric():
 
 def test_an_estimate_is_marked_and_a_stated_total_is_not():
     run = printing([(step, f"step {step}/500") for step in (80, 90, 100)])
-    assert status.standing(run)[2:] == ("100/~500", "eta ~0:40")
+    assert status.progress_text(run)[2:] == ("100/~500", "eta ~0:40")
     run.apply(events.Progress(t=1, by="trainer", total_steps=400, epoch=1, total_epochs=4))
-    assert status.standing(run)[1:] == ("epoch 1/4", "100/400", "eta 0:30")
+    assert status.progress_text(run)[1:] == ("epoch 1/4", "100/400", "eta 0:30")
 
 
 def test_without_a_total_the_epoch_shows_its_own_progress():
     run = new_run()
     run.apply(events.Progress(t=1, by="loader", epoch=2, epoch_step=81, steps_per_epoch=80))
-    assert status.standing(run) == (None, "epoch 2 at 25%", "step 100", "epoch ends in ~0:06")
+    assert status.progress_text(run) == (None, "epoch 2 at 25%", "step 100", "epoch ends in ~0:06")
 
 
 def test_a_count_that_is_ahead_renumbers_the_steps_only_after_a_checkpoint_was_loaded():

@@ -141,7 +141,7 @@ def test_a_compile_that_the_budget_cuts_is_told_and_the_rest_is_proved():
     result, spent_s = tune(slow_to_compile(), 0, 200)
     assert "tf32" in result.speedups and result.confirmed and result.out_of_time and spent_s <= 200
     assert "it had not compiled after 1:0" in reasons(result)["cuda_graphs"]
-    assert "A larger --budget may find more" in as_text(tuning.whole(result, 200))
+    assert "A larger --budget may find more" in as_text(tuning.report(result, 200))
 
 
 @pytest.mark.parametrize("budget_s", range(60, 130, 10))
@@ -158,7 +158,7 @@ def test_a_gain_whose_proof_the_budget_cuts_is_not_called_no_gain():
     ]
     cut = [one for one in results if "before more were made" in reasons(one)["workers"]]
     assert cut and all(outcomes(one)["workers"] == "not_tried" and one.out_of_time for one in cut)
-    assert "not proved" in as_text(tuning.whole(cut[0], 200))
+    assert "not proved" in as_text(tuning.report(cut[0], 200))
 
 
 def straying(runs):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gputui.analysis.tuning import agreement, same_data, steady_state
+from gputui.analysis.tuning import loss_agreement, same_data, steady_state
 from gputui.protocol.trials import LoaderReport, Pace, TrialReport
 from support.simulation import (
     rough_losses,
@@ -14,7 +14,7 @@ from support.simulation import (
 def disagreement(change, losses=smooth_losses):
     random = np.random.default_rng(0)
     runs = [losses(random, 300, ()) for _ in range(8)]
-    found = agreement.disagreement(runs[:4], [change(run) for run in runs[4:]], screening=False)
+    found = loss_agreement.disagreement(runs[:4], [change(run) for run in runs[4:]], screening=False)
     return found and found.words
 
 
@@ -31,9 +31,9 @@ def test_a_run_that_runs_away_is_no_chance_however_noisy_the_baseline_is_elsewhe
     runs = [smooth_losses(random, 300, ()) for _ in range(8)]
     for run in runs:
         run[100:150] *= 10 ** random.uniform(-6, 0)
-    assert agreement.disagreement(runs[:4], runs[4:], screening=False) is None
+    assert loss_agreement.disagreement(runs[:4], runs[4:], screening=False) is None
     runs[-1][250:] = 100
-    assert agreement.disagreement(runs[:4], runs[4:], screening=False).may_be_chance is False
+    assert loss_agreement.disagreement(runs[:4], runs[4:], screening=False).may_be_chance is False
 
 
 def test_a_noisy_start_does_not_excuse_one_run_whose_loss_rises_late():
@@ -41,9 +41,9 @@ def test_a_noisy_start_does_not_excuse_one_run_whose_loss_rises_late():
     runs = [
         np.where(np.arange(300) < end, 2.3, 0.5) * random.normal(1, 0.05, 300) for end in range(15, 55, 5)
     ]
-    assert agreement.disagreement(runs[::2], runs[1::2], screening=False) is None
+    assert loss_agreement.disagreement(runs[::2], runs[1::2], screening=False) is None
     runs[-1][200:] *= 1.5
-    assert "steps 201 to 250" in agreement.disagreement(runs[::2], runs[1::2], screening=False).words
+    assert "steps 201 to 250" in loss_agreement.disagreement(runs[::2], runs[1::2], screening=False).words
 
 
 def test_one_run_may_leave_a_plateau_early_but_not_all_and_none_for_a_level_of_its_own():
@@ -53,10 +53,10 @@ def test_one_run_may_leave_a_plateau_early_but_not_all_and_none_for_a_level_of_i
         return np.where(np.arange(steps) < at, 0.7, level) * random.normal(1, 0.03, steps)
 
     baselines = [leaving(at) for at in (103, 105, 108)]
-    assert agreement.disagreement(baselines, [leaving(85, steps=101)], screening=True) is None
-    assert agreement.disagreement(baselines, [leaving(85, steps=101, level=0.1)], screening=True)
-    assert agreement.disagreement(baselines, [leaving(40) for _ in range(3)], screening=False)
-    assert agreement.disagreement(baselines, [leaving(300)], screening=True)
+    assert loss_agreement.disagreement(baselines, [leaving(85, steps=101)], screening=True) is None
+    assert loss_agreement.disagreement(baselines, [leaving(85, steps=101, level=0.1)], screening=True)
+    assert loss_agreement.disagreement(baselines, [leaving(40) for _ in range(3)], screening=False)
+    assert loss_agreement.disagreement(baselines, [leaving(300)], screening=True)
 
 
 def test_a_floor_under_a_loss_that_falls_towards_zero_is_seen():

@@ -21,7 +21,7 @@ class Checklist(NamedTuple):
 
 _LIMITS = (common.memory, common.stable, common.throttling)
 _REQUIRED_WHERE_THEY_APPLY = (card.all_reduce, baseline.repeats, baseline.slowdown)
-"""A gate that could not compare, for one, has not passed either."""
+"""A check against --baseline that could not compare, for one, has not passed either."""
 
 CHECKLISTS: dict[Kind, Checklist] = {
     "training": Checklist(
@@ -81,7 +81,10 @@ def evaluate(run: RunData, metrics: Metrics) -> Checked:
     checklist = CHECKLISTS[run.config.kind]
     functions = (*checklist.shown, baseline.repeats, baseline.slowdown, baseline.memory_growth)
     made = {function: check for function in functions if (check := function(run, metrics))}
-    required = [*checklist.required, *(one for one in _REQUIRED_WHERE_THEY_APPLY if one in made)]
+    required = [
+        *checklist.required,
+        *(function for function in _REQUIRED_WHERE_THEY_APPLY if function in made),
+    ]
     if learning.learning in made and made[learning.learning].detail == learning.ONLY_ZEROS:
         required.append(learning.learning)
     reasons = (_why_not_passed(made.get(function)) for function in required)

@@ -1,4 +1,4 @@
-"""The three outcomes of a check."""
+"""Builders for a check's outcomes: passed or failed, skipped, and not yet made."""
 
 from gputui.analysis.verdict import Check
 from gputui.data.run import RunData

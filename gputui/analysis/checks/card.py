@@ -1,4 +1,4 @@
-"""The checks of the cards themselves. Of several, the worst one decides, and is named."""
+"""The checks of the gpu-check preset. Of several cards, the worst one decides, and is named."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -131,10 +131,8 @@ def ecc(run: RunData, metrics: Metrics) -> Check | None:
 
 def rows(run: RunData, metrics: Metrics) -> Check | None:
     def check(card: Card) -> Check | None:
-        count, unfinished = (
-            _highest(card, GpuSeries.REMAPPED_ROWS),
-            _highest(card, GpuSeries.REMAP_UNFINISHED),
-        )
+        count = _highest(card, GpuSeries.REMAPPED_ROWS)
+        unfinished = _highest(card, GpuSeries.REMAP_UNFINISHED)
         if count is None:
             return None
         more = ", and a remapping has failed or waits for a reset" if unfinished else ""

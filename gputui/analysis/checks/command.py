@@ -43,7 +43,7 @@ def finite(run: RunData, metrics: Metrics) -> Check | None:
         return skip("finite", missing)
     if logged_nan := nans.logged_non_finite(run):
         return skip("finite", logged_nan)
-    if run.traits.has_own_exit_code and run.ended and (doubt := recovery.doubt(run)):
+    if run.traits.has_own_exit_code and run.ended and (doubt := recovery.why_work_may_be_lost(run)):
         return skip("finite", doubt)
     return judged("finite", True, f"no NaN or inf in {plural(losses, 'loss value')}")
 

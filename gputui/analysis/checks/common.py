@@ -1,4 +1,4 @@
-"""The checks that several kinds of workload share."""
+"""Checks that several kinds of run share: weights, completion, NaNs, VRAM, step drift and throttling."""
 
 import math
 
@@ -53,7 +53,7 @@ def completed(run: RunData, metrics: Metrics) -> Check | None:
         len(run.ranks[n].series[StepSeries.STEP_MS]) if n in run.ranks else 0 for n in range(run.world_size)
     )
     exits = [node.exit for node in run.nodes.values() if node.exit]
-    if causes.stopped(run):
+    if causes.was_stopped(run):
         return Check("completed", "skip", steps, planned, "the run was stopped", "steps")
     detail = f"{steps:,} of {plural(planned, 'step')} {'were recorded' if steps < run.lead.steps else 'ran'}"
     clean = not any(record.code for record in exits)

@@ -1,4 +1,4 @@
-"""Whether a run's gradients died for good after a healthy start.
+"""The part of the `learning` check that finds gradients which died for good after a healthy start.
 
 They also stay exactly 0 once nothing is left to learn: a hinge loss has no example inside its margin, or
 every rollout gets the full reward. And a sparse reward leaves them at 0 for long stretches. Neither is a
@@ -15,7 +15,7 @@ from gputui.data.series import Floats, Series
 from gputui.protocol.metric_names import meaning_of
 from gputui.protocol.series import StepSeries
 
-_LEAST_STEPS = 20
+_MIN_STEPS = 20
 _LONGER_THAN_ANY_PAUSE = 3
 _WINDOW = 20
 _NEXT_TO_NOTHING = 0.01
@@ -33,12 +33,12 @@ class _Stretch(NamedTuple):
 
 
 def dead_gradients(run: RunData) -> str | None:
-    stretch = (_printed(run) if run.from_log else _seen(run)) if run.ended else None
+    stretch = (_from_the_log(run) if run.from_log else _from_the_probe(run)) if run.ended else None
     if stretch is None:
         return None
     losses = run.lead.series[StepSeries.LOSS]
     longest_pause = max(stretch.longest_pause, _longest_pause_in(losses))
-    if stretch.steps < max(_LEAST_STEPS, _LONGER_THAN_ANY_PAUSE * longest_pause):
+    if stretch.steps < max(_MIN_STEPS, _LONGER_THAN_ANY_PAUSE * longest_pause):
         return None
     rewards = _rewards(run)
     if _has_reached_its_best(rewards) if rewards else _has_fallen_to_nothing(losses.y):
@@ -50,7 +50,7 @@ def dead_gradients(run: RunData) -> str | None:
     return f"every gradient is exactly 0 from step {stretch.first_step:,} at the latest to the end: {why}"
 
 
-def _seen(run: RunData) -> _Stretch | None:
+def _from_the_probe(run: RunData) -> _Stretch | None:
     """That of the last training process, if every rank agrees."""
     records = list({record.rank: record for record in run.learning}.values())
     if not records or not all(record.dead_steps for record in records):
@@ -59,7 +59,7 @@ def _seen(run: RunData) -> _Stretch | None:
     return _Stretch(run.lead.steps - steps + 1, steps, max(record.longest_pause for record in records))
 
 
-def _printed(run: RunData) -> _Stretch | None:
+def _from_the_log(run: RunData) -> _Stretch | None:
     norms, losses = run.lead.series[StepSeries.GRAD_NORM], run.lead.series[StepSeries.LOSS]
     alive = np.flatnonzero(norms.y)
     if not len(alive) or len(norms) - alive[-1] <= 3:

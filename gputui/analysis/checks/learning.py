@@ -1,4 +1,4 @@
-"""Whether a command or a log can have trained at all. A loss that only fails to fall is no failure."""
+"""The `learning` check, which fails a command or a log that cannot have trained at all."""
 
 import numpy as np
 
@@ -38,6 +38,7 @@ _ZERO_RATE = "the learning rate stays 0, as when a warm-up's scheduler is never 
 
 
 def learning(run: RunData, metrics: Metrics) -> Check | None:
+    """A loss that only fails to fall is no failure."""
     if run.config.checks.learning is False:
         return None
     if nans.non_finite(run):
@@ -115,7 +116,7 @@ def _unchanged(run: RunData) -> str | None:
     records = _latest(run)
     if not records or any(record.changed for record in run.learning):
         return None
-    record = min(records, key=lambda one: one.unchanged_steps)
+    record = min(records, key=lambda latest: latest.unchanged_steps)
     if record.unchanged_steps < LEAST_STEPS:
         return None
     if record.obstacle:

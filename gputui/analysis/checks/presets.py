@@ -3,7 +3,7 @@
 import math
 
 from gputui.analysis.checks.base import ON_CPU, judged, not_yet, ran_all_steps, skip
-from gputui.analysis.metrics.loss import of_the_lead
+from gputui.analysis.metrics.loss import lead_curve
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Check
 from gputui.data.parts import Rank
@@ -53,7 +53,7 @@ def loss(run: RunData, metrics: Metrics) -> Check | None:
 
 def loss_target(run: RunData) -> float | None:
     """What the loss must end below: the stricter of the two limits."""
-    checks, initial = run.config.checks, of_the_lead(run).first
+    checks, initial = run.config.checks, lead_curve(run).first
     targets = [] if checks.max_final_loss is None else [checks.max_final_loss]
     if checks.max_loss_ratio is not None and initial is not None and 0 < initial < math.inf:
         targets.append(checks.max_loss_ratio * initial)

@@ -8,7 +8,8 @@ from pathlib import PurePosixPath
 
 from gputui.analysis.compare.settings import differing
 
-_SCRIPT = re.compile(r"[^\s=-][^\s=]*\.(py|pyz|ipynb|sh|bash|jl|R|lua|js)")
+SCRIPT_SUFFIXES = (".py", ".pyz", ".ipynb", ".sh", ".bash", ".jl", ".R", ".lua", ".js")
+_SCRIPT = re.compile(rf"[^\s=-][^\s=]*({'|'.join(map(re.escape, SCRIPT_SUFFIXES))})")
 _PYTHON = re.compile(r"(python|pypy)[\d.]*")
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 _MODULE_RUNNERS = ("torchrun", "accelerate", "deepspeed", "uv")
@@ -66,12 +67,12 @@ def shell_line_of(command: list[str]) -> str | None:
     return _shell_line(command[1:]) if PurePosixPath(command[0]).name in _SHELLS else None
 
 
-def same_program(one: str, other: str) -> bool:
+def same_program(path: str, other: str) -> bool:
     """Whether one path ends with the other. Absolute ones need only one name, as in two checkouts."""
-    left, right = PurePosixPath(one), PurePosixPath(other)
+    left, right = PurePosixPath(path), PurePosixPath(other)
     if left.is_absolute() and right.is_absolute():
         return left.name == right.name
-    ends = [[part for part in reversed(path.parts) if part != ".."] for path in (left, right)]
+    ends = [[part for part in reversed(side.parts) if part != ".."] for side in (left, right)]
     return all(mine == theirs for mine, theirs in zip(*ends, strict=False))
 
 
@@ -127,7 +128,9 @@ def flags_of(command: list[str]) -> dict[str, str]:
             flag = word
             found.setdefault(flag, [])
         elif is_script(word) and not has_script and flag != "-m":
-            found["script"], has_script, flag = [word], True, None
+            found["script"] = [word]
+            has_script = True
+            flag = None
         elif flag:
             found[flag].append(word or "''")
             # The module is the script, and a .py after it is its config.

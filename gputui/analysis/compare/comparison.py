@@ -1,4 +1,4 @@
-"""Runs, or groups of repeated runs, side by side."""
+"""Compares runs, or groups of repeats, with a baseline: speed, figures and what differs between them."""
 
 import statistics
 from collections import Counter
@@ -13,7 +13,7 @@ from gputui.analysis.compare import goals, settings
 from gputui.analysis.compare import statistics as stats
 from gputui.analysis.compare.command_lines import differing_flags
 from gputui.analysis.compare.goals import Goal
-from gputui.analysis.compare.ranking import Ranking, contender, rank
+from gputui.analysis.compare.ranking import Ranking, rank, ranked_group
 from gputui.analysis.compare.same_work import (
     code_differences,
     describe_code_differences,
@@ -29,8 +29,8 @@ from gputui.data.run import RunData
 from gputui.data.series import Series
 from gputui.events import FORMAT
 
-_PARTING_SHARE = 0.05
-_PARTING_FLOOR = 0.01
+_DIVERGENCE_SHARE = 0.05
+_DIVERGENCE_FLOOR = 0.01
 """A gap that is always allowed, as a share of the first loss, so that two curves near 0 do not part."""
 
 
@@ -112,15 +112,18 @@ class Comparison(Struct, frozen=True, kw_only=True):
         if (ranking := self.ranking) and ranking.was_asked_for:
             best = None if ranking.best is None else self.groups[ranking.best].label
             document |= {"by": str(ranking.goal), "best": best, "notes": self.all_notes}
-            for group, one in zip(document["groups"], ranking.contenders, strict=True):
-                group["by_value"] = one.value
+            for group, entry in zip(document["groups"], ranking.entries, strict=True):
+                group["by_value"] = entry.value
         return document
 
 
 def labelled(groups: Sequence[Group]) -> list[Group]:
     """Adds an id to the label of each group that shares its label with another."""
     uses = Counter(group.label for group in groups)
-    return [g._replace(label=f"{g.label} {g.verdicts[0].id[:4]}") if uses[g.label] > 1 else g for g in groups]
+    return [
+        group._replace(label=f"{group.label} {group.verdicts[0].id[:4]}") if uses[group.label] > 1 else group
+        for group in groups
+    ]
 
 
 def verdicts_of(groups: Sequence[Group]) -> list[Verdict]:
@@ -155,8 +158,8 @@ def compare(
                 label=group.label,
                 runs=[verdict.id for verdict in group.verdicts],
                 repeats=len(samples[index]),
-                figures={key: _median(getattr(one, key) for one in metrics) for key in COMPARED},
-                val_loss=contender(group.label, group.verdicts, Goal(VAL_LOSS)).value,
+                figures={key: _median(getattr(measured, key) for measured in metrics) for key in COMPARED},
+                val_loss=ranked_group(group.label, group.verdicts, Goal(VAL_LOSS)).value,
                 throughput_unit=metrics[0].throughput_unit,
                 speedup=ratio.value if ratio else None,
                 interval=ratio.interval if ratio else None,
@@ -166,7 +169,9 @@ def compare(
             )
         )
     typical = [group.typical for group in groups]
-    differences = settings.differing([settings.settings_of(v.config, v.environment) for v in typical])
+    differences = settings.differing(
+        [settings.settings_of(verdict.config, verdict.environment) for verdict in typical]
+    )
     flags = _flags(typical)
     return Comparison(
         judged_on="throughput" if throughput else "step time",
@@ -175,7 +180,9 @@ def compare(
         flags=flags,
         notes=_code_notes(groups) + _notes(groups, rows, baseline, runs) + _ram_notes(groups, by),
         ranking=_ranking(groups, by),
-        shown_by_flags=["command", *(key for v in typical for key in v.config.params)] if flags else [],
+        shown_by_flags=["command", *(key for verdict in typical for key in verdict.config.params)]
+        if flags
+        else [],
     )
 
 
@@ -191,10 +198,12 @@ def _ranking(groups: Sequence[Group], by: Goal | None) -> Ranking | None:
     goal = by or goals.default(verdicts_of(groups))
     if goal is None:
         return None
-    ranking = rank([contender(g.label, g.verdicts, goal) for g in groups], goal, was_asked_for=bool(by))
+    ranking = rank(
+        [ranked_group(group.label, group.verdicts, goal) for group in groups], goal, was_asked_for=bool(by)
+    )
     first = groups[0].typical.config
     alike = not any(why_other_work(first, group.typical.config) for group in groups)
-    if by or (alike and sum(bool(one.values) for one in ranking.contenders) > 1):
+    if by or (alike and sum(bool(entry.values) for entry in ranking.entries) > 1):
         return ranking
     # Unasked, it names no winner among the losses of different jobs, or among one.
     return msgspec.structs.replace(ranking, best=None, notes=[])
@@ -237,7 +246,7 @@ def _notes(
         elif sizes := _other_size(group.typical, groups[baseline].typical):
             notes.append(f"{row.label} has a model of another size, so it does other work: {sizes}.")
         elif runs and index != baseline:
-            step = parting(loss.curve(runs[baseline]), loss.curve(runs[index]))
+            step = divergence_step(loss.curve(runs[baseline]), loss.curve(runs[index]))
             if step is not None:
                 notes.append(f"The loss of {row.label} parts from the baseline's at step {step:,}.")
     return notes
@@ -252,17 +261,21 @@ def _other_size(verdict: Verdict, baseline: Verdict) -> str | None:
     return f"{own:,} parameters against {other:,}" if own and other and own != other else None
 
 
-def parting(one: Series, other: Series) -> int | None:
+def divergence_step(curve: Series, other: Series) -> int | None:
     """The step from which two smoothed curves stay apart for at least a tenth of their common length."""
-    steps, left, right = np.intersect1d(one.x, other.x, assume_unique=True, return_indices=True)
+    steps, left, right = np.intersect1d(curve.x, other.x, assume_unique=True, return_indices=True)
     if len(steps) < 2:
         return None
     blocks = min(len(steps), max(50, min(len(steps) // 20, 200)))
     starts = np.linspace(0, len(steps), blocks, endpoint=False).astype(int)
     sizes = np.diff(starts, append=len(steps))
     with np.errstate(all="ignore"):
-        a, b = np.add.reduceat(one.y[left], starts) / sizes, np.add.reduceat(other.y[right], starts) / sizes
-        apart = ~(np.abs(a - b) <= _PARTING_SHARE * np.abs(a) + _PARTING_FLOOR * abs(a[0]))
+        means = np.add.reduceat(curve.y[left], starts) / sizes
+        other_means = np.add.reduceat(other.y[right], starts) / sizes
+        apart = ~(
+            np.abs(means - other_means)
+            <= _DIVERGENCE_SHARE * np.abs(means) + _DIVERGENCE_FLOOR * abs(means[0])
+        )
     length = max(blocks // 10, 1)
     lasting = np.flatnonzero(np.convolve(apart, np.ones(length, int), "valid") == length)
     return int(steps[starts[lasting[0]]]) if len(lasting) else None

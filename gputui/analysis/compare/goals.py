@@ -1,4 +1,4 @@
-"""What runs can be ranked by: a metric that they logged, the loss, or a number of the metrics table."""
+"""The metrics that --by can rank runs by, and how a typed name is matched to one."""
 
 import math
 import re
@@ -54,9 +54,9 @@ class Goal(NamedTuple):
     def direction(self) -> str:
         return "highest" if self.highest else "lowest"
 
-    def spell(self, value: float | None) -> str:
+    def format_value(self, value: float | None) -> str:
         declared = METRICS.get(self.name)
-        return declared.spell(value) if declared and value is not None else number(value, 4)
+        return declared.format_value(value) if declared and value is not None else number(value, 4)
 
 
 def parse(text: str) -> Goal:
@@ -80,7 +80,11 @@ def high_seems_good(name: str) -> bool:
 
 def names(verdicts: Sequence[Verdict]) -> list[str]:
     """All that at least one of the runs has: the losses, the other logged metrics, and the table's."""
-    losses = [name for name in (VAL_LOSS, LOSS) if any(value(v, Goal(name)) is not None for v in verdicts)]
+    losses = [
+        name
+        for name in (VAL_LOSS, LOSS)
+        if any(value(verdict, Goal(name)) is not None for verdict in verdicts)
+    ]
     table = dict.fromkeys(key for verdict in verdicts for key in verdict.metrics.numbers())
     return list(dict.fromkeys([*losses, *_logged_names(verdicts), *(key for key in METRICS if key in table)]))
 
@@ -95,7 +99,9 @@ def resolve(goal: Goal, verdicts: Sequence[Verdict]) -> Goal:
         [name for name in _logged_names(verdicts) if _is_short_for(wanted, name)],
     ):
         if candidates:
-            if len(set(map(_meaning, candidates))) > 1 or any(_has_several(v, candidates) for v in verdicts):
+            if len(set(map(_meaning, candidates))) > 1 or any(
+                _has_several(verdict, candidates) for verdict in verdicts
+            ):
                 raise UsageError(f"'{goal.name}' could be any of: {_listed(candidates)}. Name one in full.")
             return goal._replace(name=candidates[0])
     choices = f"Choose from: {_listed(known)}." if known else "They have no metric at all."

@@ -31,33 +31,33 @@ def why_other_work(config: Config, other: Config) -> str | None:
     return None
 
 
-def _same_workload(one: Config, other: Config) -> bool:
+def _same_workload(config: Config, other: Config) -> bool:
     """The folders are left out, so that a workload or a model is the same in another checkout."""
 
-    def names(config: Config) -> list[str]:
-        model = config.params.get("model") if config.workload else None
-        return [PurePosixPath(str(path or "")).name for path in (config.workload, model)]
+    def names(side: Config) -> list[str]:
+        model = side.params.get("model") if side.workload else None
+        return [PurePosixPath(str(path or "")).name for path in (side.workload, model)]
 
-    return names(one) == names(other)
+    return names(config) == names(other)
 
 
-def _same_command(one: Config, other: Config) -> bool:
-    if variants_of_one_command(one, other):
+def _same_command(config: Config, other: Config) -> bool:
+    if variants_of_one_command(config, other):
         return True
-    left, right = programs(one.command or []), programs(other.command or [])
+    left, right = programs(config.command or []), programs(other.command or [])
     return len(left) == len(right) and all(map(same_program, left, right))
 
 
-def variants_of_one_command(one: Config, other: Config) -> bool:
+def variants_of_one_command(config: Config, other: Config) -> bool:
     """Whether the commands differ only where their parameters do, as those of one sweep or preset."""
-    if not one.params or one.params.keys() != other.params.keys():
+    if not config.params or config.params.keys() != other.params.keys():
         return False
     # Wherever one command has a parameter's value, the other may have its own value for it.
     may_become: dict[str, set[str]] = {}
-    for key, value in one.params.items():
+    for key, value in config.params.items():
         may_become.setdefault(value, {value}).add(other.params[key])
     values = "|".join(map(re.escape, sorted(may_become, key=len, reverse=True)))
-    pieces = re.split(f"({values})", " ".join(one.command or []))
+    pieces = re.split(f"({values})", " ".join(config.command or []))
     choices = ("|".join(map(re.escape, may_become.get(piece, {piece}))) for piece in pieces)
     return (
         re.fullmatch("".join(f"(?:{choice})" for choice in choices), " ".join(other.command or []))
@@ -68,11 +68,15 @@ def variants_of_one_command(one: Config, other: Config) -> bool:
 def code_differences(verdicts: Sequence[Verdict]) -> dict[str, list[str | None]]:
     """Each part of the code that is not the same for all, with a short hash for each run."""
     # A built-in workload runs none of the code in the working folder.
-    sources = [Provenance() if v.config.has_built_in_workload else v.source for v in verdicts]
+    sources = [
+        Provenance() if verdict.config.has_built_in_workload else verdict.source for verdict in verdicts
+    ]
     columns = {
         "commit": [source.commit for source in sources],
         "script hash": [source.script_sha256 for source in sources],
-        "uncommitted": [None if s.dirty is None else s.changes_sha256 or "none" for s in sources],
+        "uncommitted": [
+            None if source.dirty is None else source.changes_sha256 or "none" for source in sources
+        ],
     }
     return {
         part: [value and value[:_HASH_DIGITS] for value in column]

@@ -76,7 +76,7 @@ def differing(settings: list[dict[str, str]]) -> dict[str, list[str | None]]:
 
     A version that a run did not report is no difference.
     """
-    keys = dict.fromkeys(key for one in settings for key in one)
-    columns = {key: [one.get(key) for one in settings] for key in keys}
+    keys = dict.fromkeys(key for of_run in settings for key in of_run)
+    columns = {key: [of_run.get(key) for of_run in settings] for key in keys}
     unknown = {key: {None} for key in (*VERSIONS, "world_size")}
     return {key: column for key, column in columns.items() if len(set(column) - unknown.get(key, set())) > 1}

@@ -1,4 +1,4 @@
-"""Is B faster than A? The unit is the run: identical runs differ far more than their steps suggest."""
+"""Speed ratios with confidence intervals. The unit is the run, as runs differ far more than their steps."""
 
 import math
 import statistics
@@ -29,12 +29,18 @@ class Ratio(NamedTuple):
 
 def by_throughput(samples: Sequence[SpeedSample]) -> bool:
     """Whether to judge by throughput, which is fair to a larger batch. All runs need it in the same unit."""
-    return all(sample.throughput for sample in samples) and len({s.throughput_unit for s in samples}) == 1
+    return (
+        all(sample.throughput for sample in samples)
+        and len({sample.throughput_unit for sample in samples}) == 1
+    )
 
 
 def speeds(samples: Sequence[SpeedSample], throughput: bool) -> list[float]:
     """Each run's speed: its throughput, or else steps a ms by the mean, which counts rare slow steps too."""
-    return [s.throughput or 0 if throughput else 1 / (s.mean_step_ms or s.median_step_ms) for s in samples]
+    return [
+        sample.throughput or 0 if throughput else 1 / (sample.mean_step_ms or sample.median_step_ms)
+        for sample in samples
+    ]
 
 
 def ratio(baseline: Sequence[float], other: Sequence[float]) -> Ratio:

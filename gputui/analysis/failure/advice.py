@@ -1,4 +1,4 @@
-"""What to do about the thing that a run died of."""
+"""The advice that a verdict gives after a crash, a NaN or an out-of-memory error."""
 
 import re
 
@@ -82,8 +82,8 @@ def _for_a_full_card(run: RunData, failure: events.Failure) -> str | None:
         return None
     part = max(split, key=split.__getitem__)
     if snapshot.asked_gb > split[part] and snapshot.asked_gb > sum(split.values()):
-        words = f"One tensor of {quantity(snapshot.asked_gb, 'GB')} is more than all that torch held."
-        return f"{words} Check its shape on that line, and lower the batch size or the sequence length."
+        message = f"One tensor of {quantity(snapshot.asked_gb, 'GB')} is more than all that torch held."
+        return f"{message} Check its shape on that line, and lower the batch size or the sequence length."
     return f"{_LARGEST[part]} the most, {quantity(split[part], 'GB')}. {_FOR_A_PART[part]}"
 
 

@@ -1,4 +1,4 @@
-"""Why a run died."""
+"""Picks the root cause of a crash among a run's failures and exit codes, and words it."""
 
 from msgspec.structs import replace
 
@@ -18,7 +18,7 @@ _SIGNAL_HINTS = {
     "SIGTERM": "Something outside gputui asked it to end, such as a scheduler",
 }
 
-_MOST_SURVIVED = 3
+_MAX_SURVIVED = 3
 _ASSERTION = BY_NAME["assertion"]
 """Its exception never says which one failed. Only the output does."""
 _REPORTED_LATE = ("assertion", "illegal_access")
@@ -33,14 +33,14 @@ def cause(run: RunData) -> Cause | None:
     return nans.non_finite(run) or crash(run)
 
 
-def stopped(run: RunData) -> bool:
+def was_stopped(run: RunData) -> bool:
     """Whether the user ended it. A recorder also ends a workload that has stalled or lost another node."""
     return any(node.exit and node.exit.stopped for node in run.nodes.values()) and crash(run) is None
 
 
 def crash(run: RunData) -> Cause | None:
     """What ended the workload, unless it ended well or was asked to."""
-    failures = sorted(recovery.fatal(run), key=_how_unlikely_a_cause)
+    failures = sorted(recovery.fatal(run), key=_cause_order)
     if failures and not recovery.only_lost_a_peer(failures[0]):
         return _from_failure(run, failures[0])
     if stall := stalls.fatal(run):
@@ -63,7 +63,7 @@ def crash(run: RunData) -> Cause | None:
     return None
 
 
-def _how_unlikely_a_cause(failure: events.Failure) -> tuple[bool, Depth, float]:
+def _cause_order(failure: events.Failure) -> tuple[bool, Depth, float]:
     # Of a root and an ordinary error the first counts: these failures have all ended a process.
     depth = max(depth_of(recovery.death_of(failure)), Depth.ORDINARY)
     return recovery.only_lost_a_peer(failure), depth, failure.t
@@ -72,7 +72,7 @@ def _how_unlikely_a_cause(failure: events.Failure) -> tuple[bool, Depth, float]:
 def _explanation(run: RunData, failure: events.Failure | None) -> events.Failure | None:
     """The root cause in the job's output, if that says more than the failure that a process has reported."""
     death = recovery.death_of(failure) if failure else None
-    for printed in (one for one in run.failures if one.only_explains):
+    for printed in (failure for failure in run.failures if failure.only_explains):
         root = recovery.death_of(printed)
         if failure is None or (failure.kind == "signal" and death is None):
             if root and root.depth <= Depth.ORDINARY:
@@ -84,29 +84,32 @@ def _explanation(run: RunData, failure: events.Failure | None) -> events.Failure
     return None
 
 
-def survived(run: RunData) -> list[tuple[float, str]]:
+def survived_failures(run: RunData) -> list[tuple[float, str]]:
     """The time and a sentence for each of a command's failures that did not end it, or came as it stopped."""
     if not run.traits.has_own_exit_code:
         return []
-    said = []
+    messages = []
     failures = [
         failure
         for failure in recovery.reported(run)
         if not (_follows_from_a_signal(failure) or recovery.only_lost_its_parent(run, failure))
     ]
-    for failure in [one for one in failures if not recovery.only_lost_a_peer(one)] or failures:
+    for failure in [failure for failure in failures if not recovery.only_lost_a_peer(failure)] or failures:
         who = f"rank {failure.rank}" if run.world_size > 1 else "a process"
         message = failure.message.rstrip(".")
         if failure.kind == "oom":
             message = f"out of memory, as {message}"
         if recovery.recovered(run, failure):
-            said.append((failure.t, f"The job went on after {who} had crashed: {message}."))
+            messages.append((failure.t, f"The job went on after {who} had crashed: {message}."))
         elif run.exit and run.exit.stopped and not recovery.only_lost_a_peer(failure):
-            said.append((failure.t, f"Before it had stopped, {who} crashed: {message}."))
-    if len(said) > _MOST_SURVIVED + 1:
-        more = len(said) - _MOST_SURVIVED
-        return [*said[:_MOST_SURVIVED], (said[-1][0], f"More processes crashed: {more:,}. See the output.")]
-    return said
+            messages.append((failure.t, f"Before it had stopped, {who} crashed: {message}."))
+    if len(messages) > _MAX_SURVIVED + 1:
+        more = len(messages) - _MAX_SURVIVED
+        return [
+            *messages[:_MAX_SURVIVED],
+            (messages[-1][0], f"More processes crashed: {more:,}. See the output."),
+        ]
+    return messages
 
 
 def _follows_from_a_signal(failure: events.Failure) -> bool:

@@ -60,7 +60,7 @@ def non_finite(run: RunData) -> Cause | None:
     elif (printed := run.lead.series[StepSeries.PRINTED_STEP].exactly_at(step)) is not None:
         where += f" ({printed:,.0f} in the log)"
     what = _SUBJECTS.get(name, name) if is_ours else name
-    message, origin = f"{what} became {spelt(value)} at step {step:,}{where}.", first_origin(run)
+    message, origin = f"{what} became {format_non_finite(value)} at step {step:,}{where}.", first_origin(run)
     if name == StepSeries.GRAD_NORM and run.lead.series[StepSeries.LOSS].last == 0:
         message += " A loss of 0 there is how Trainer logs a NaN."
     if origin is None:
@@ -82,7 +82,9 @@ def logged_non_finite(run: RunData) -> str | None:
                 np.logical_or.accumulate(is_finite) if is_finite.any() else series.x >= run.steps_before + 1
             )
             if len(bad := np.flatnonzero(counts & ~is_finite)):
-                what = f"{key.name} as {spelt(series.y[bad[0]])} at step {int(series.x[bad[0]]):,}"
+                what = (
+                    f"{key.name} as {format_non_finite(series.y[bad[0]])} at step {int(series.x[bad[0]]):,}"
+                )
                 return f"it trained on finite losses, but logged {what}"
     return None
 
@@ -118,7 +120,9 @@ def _lasting_nan_norm(run: RunData, rank: Rank) -> int | None:
 def first_origin(run: RunData) -> events.Origin | None:
     """The earliest origin on any rank. The others may have got the NaN with that one's gradients."""
     order = get_args(NanPlace)
-    return min(run.origins, key=lambda one: (one.step, order.index(one.where), one.rank), default=None)
+    return min(
+        run.origins, key=lambda origin: (origin.step, order.index(origin.where), origin.rank), default=None
+    )
 
 
 def origin_sentence(run: RunData, origin: events.Origin, subject: str, step: int | None = None) -> str:
@@ -131,9 +135,9 @@ def origin_sentence(run: RunData, origin: events.Origin, subject: str, step: int
     if origin.module and origin.where != "input":
         parts.append(f"in {origin.module}")
     if origin.operation and origin.where != "input":
-        parts.append(f"as {spelt(origin.value)} from {origin.operation}")
+        parts.append(f"as {format_non_finite(origin.value)} from {origin.operation}")
     return ", ".join(parts) + (f" ({origin.line})." if origin.line else ".")
 
 
-def spelt(value: float) -> str:
+def format_non_finite(value: float) -> str:
     return "NaN" if math.isnan(value) else str(value)

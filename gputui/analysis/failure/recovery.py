@@ -55,7 +55,10 @@ def fatal(run: RunData) -> list[events.Failure]:
     else:
         found = [failure for failure in found if not only_lost_its_parent(run, failure)]
     # A launcher's failure comes after its rank's, and under the same rank.
-    latest = {(f.rank, f.in_training, only_lost_a_peer(f)): f for f in sorted(found, key=lambda f: f.t)}
+    latest = {
+        (failure.rank, failure.in_training, only_lost_a_peer(failure)): failure
+        for failure in sorted(found, key=lambda failure: failure.t)
+    }
     return list(latest.values())
 
 
@@ -74,7 +77,7 @@ def recovered(run: RunData, failure: events.Failure) -> bool:
     return _last_step_at(run, failure) > failure.t + lag_s
 
 
-def doubt(run: RunData) -> str | None:
+def why_work_may_be_lost(run: RunData) -> str | None:
     """Why a failure that training followed may still have cost the job a part of its work."""
     for failure in reported(run):
         later = [account for account in run.accounts if account.began > failure.t]

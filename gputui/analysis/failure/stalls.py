@@ -1,4 +1,4 @@
-"""The times when the steps stopped coming, and where each rank was."""
+"""Reports on the times when steps stopped coming: each rank's stack, and the rank to blame."""
 
 import re
 
@@ -62,12 +62,12 @@ def _with_stacks(run: RunData, record: events.Stall) -> StallReport:
 def _culprit(run: RunData, stall: StallReport) -> int:
     """The rank that is silent, or else is not waiting for the others, or else is furthest behind."""
 
-    def how_blameless(number: int) -> tuple[bool, bool, int]:
+    def suspicion_order(number: int) -> tuple[bool, bool, int]:
         stack = stall.stacks[number]
         innermost = (stack or "").rpartition('  File "')[2]
         return stack is not None, _WAITING.search(innermost) is not None, run.ranks[number].steps
 
-    return min(stall.stacks, key=how_blameless)
+    return min(stall.stacks, key=suspicion_order)
 
 
 def _place(stack: str) -> str:

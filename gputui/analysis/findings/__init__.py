@@ -6,14 +6,14 @@ A false alarm costs more trust than a finding that is missed, so each asks for a
 from collections.abc import Callable
 
 from gputui.analysis.findings import (
+    data_parallel,
+    idle_gpu,
     learning,
     machine,
     memory,
     mistakes,
     precision,
-    replicas,
     step_time,
-    waiting,
 )
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Finding
@@ -22,8 +22,8 @@ from gputui.data.run import RunData
 
 _FINDERS = (
     machine.gpu_unused,
-    replicas.replicas_differ,
-    replicas.duplicate_batches,
+    data_parallel.replicas_differ,
+    data_parallel.duplicate_batches,
     learning.overfitting,
     memory.memory_growth,
     memory.near_oom,
@@ -32,9 +32,9 @@ _FINDERS = (
     machine.lagging_card,
     machine.straggler,
     machine.below_reference,
-    waiting.input_bound,
-    waiting.host_sync,
-    waiting.launch_bound,
+    idle_gpu.input_bound,
+    idle_gpu.host_sync,
+    idle_gpu.launch_bound,
     precision.fp32_matmul,
     step_time.slowing_down,
     step_time.step_spikes,
@@ -42,9 +42,9 @@ _FINDERS = (
     learning.vanishing_updates,
 )
 _BY_DESIGN: dict[Kind, tuple[Callable[[RunData, Metrics], Finding | None], ...]] = {
-    "inference": (waiting.host_sync,),
-    "card": (waiting.host_sync, waiting.launch_bound, step_time.step_spikes),
-    "attached": (waiting.launch_bound,),
+    "inference": (idle_gpu.host_sync,),
+    "card": (idle_gpu.host_sync, idle_gpu.launch_bound, step_time.step_spikes),
+    "attached": (idle_gpu.launch_bound,),
 }
 """What a kind of run is not told about.
 
@@ -63,7 +63,7 @@ _EXPLAINS = {
 
 def find(run: RunData, metrics: Metrics) -> list[Finding]:
     finders = [finder for finder in _FINDERS if finder not in _BY_DESIGN.get(run.config.kind, ())]
-    found = mistakes.seen_by_the_probe(run)
+    found = mistakes.reported_by_the_probe(run)
     found += [finding for finder in finders if (finding := finder(run, metrics))]
     explained = {symptom for finding in found for symptom in _EXPLAINS.get(finding.kind, ())}
     return [finding for finding in found if finding.kind not in explained]

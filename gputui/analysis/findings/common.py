@@ -21,10 +21,10 @@ def at_line(line: str | None) -> str:
 def work_varies(run: RunData) -> bool:
     series = run.lead.series
     amounts = [
-        one for name, one in logged.curves(run).items() if _REWARD.search(name) or _LENGTH.search(name)
+        curve for name, curve in logged.curves(run).items() if _REWARD.search(name) or _LENGTH.search(name)
     ]
     amounts += [series[StepSeries.TOKENS], series[StepSeries.SAMPLES]]
-    return _calls_vary(run) or any(_follows_step_time(run, one) for one in amounts)
+    return _calls_vary(run) or any(_follows_step_time(run, amount) for amount in amounts)
 
 
 def has_rewards(run: RunData) -> bool:

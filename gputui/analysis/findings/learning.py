@@ -18,14 +18,14 @@ _BEFORE = 60
 _AFTER = 10
 _FURTHEST_AHEAD = 100_000
 _LASTING = 3
-_LEAST_LOSSES = 8
-_LEAST_EVALUATIONS = 4
-_LEAST_RISE = 0.1
+_MIN_LOSSES = 8
+_MIN_EVALUATIONS = 4
+_MIN_RISE = 0.1
 
 
 def loss_spike(run: RunData, metrics: Metrics) -> Finding | None:
     loss = regular_loss(run, run.lead_number)
-    if len(loss) < _LEAST_LOSSES or loss.first_non_finite():
+    if len(loss) < _MIN_LOSSES or loss.first_non_finite():
         return None
     with np.errstate(all="ignore"):
         what = _divergence(run.lead, loss) or _largest_spike(run.lead, loss)
@@ -52,7 +52,7 @@ def _largest_spike(rank: Rank, loss: Series) -> str | None:
     unplanned = [
         step for step in candidates if not (_has_a_new_model_soon(rank, step) or _is_a_range_test(rank, step))
     ]
-    spikes = {step: sizes for step in unplanned if (sizes := _spike(loss, step) or _tower(loss, step))}
+    spikes = {step: sizes for step in unplanned if (sizes := _spike(loss, step) or _sudden_spike(loss, step))}
     gaps = np.diff(sorted(spikes))
     gaps = gaps[gaps > 10]
     # What returns at a fixed period, such as a target network's update, is part of the method.
@@ -66,7 +66,7 @@ def _largest_spike(rank: Rank, loss: Series) -> str | None:
 def _has_a_new_model_soon(rank: Rank, step: float) -> bool:
     """Whether one starts at any of the losses in which a spike at this step is looked for."""
     steps = rank.series[StepSeries.LOSS].between(step - 1, step + _FURTHEST_AHEAD)[0]
-    return any(_is_a_new_model(rank, one) for one in steps[:_AFTER])
+    return any(_is_a_new_model(rank, start) for start in steps[:_AFTER])
 
 
 def _is_a_new_model(rank: Rank, step: float) -> bool:
@@ -115,7 +115,7 @@ def _spike(loss: Series, step: float) -> tuple[float, float] | None:
     )
 
 
-def _tower(loss: Series, step: float) -> tuple[float, float] | None:
+def _sudden_spike(loss: Series, step: float) -> tuple[float, float] | None:
     """The same for a spike that no history is needed for: to several times the usual, from a steady loss.
 
     It may come in the first steps, in a log with few lines, or after a steep fall that would count as noise.
@@ -150,7 +150,7 @@ def vanishing_updates(run: RunData, metrics: Metrics) -> Finding | None:
 
 def overfitting(run: RunData, metrics: Metrics) -> Finding | None:
     steps, values = logged.last_models_validation(run)
-    if len(values) < _LEAST_EVALUATIONS or steps[-1] - steps[0] < 1 or not np.isfinite(values).all():
+    if len(values) < _MIN_EVALUATIONS or steps[-1] - steps[0] < 1 or not np.isfinite(values).all():
         return None
     best = int(values.argmin())
     after = values[best + 1 :]
@@ -181,4 +181,4 @@ def _has_risen(values: Floats, best: int) -> bool:
     noise = float(np.median(np.abs(np.diff(values, 2)))) / 2
     rise = float(np.median(last)) - floor
     is_lasting = min(last[-2:]) > floor + rise / 3
-    return bool(is_lasting and rise > max(_LEAST_RISE * abs(floor), 3 * noise))
+    return bool(is_lasting and rise > max(_MIN_RISE * abs(floor), 3 * noise))

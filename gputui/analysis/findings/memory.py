@@ -1,4 +1,4 @@
-"""Memory that is running out, now or later."""
+"""Findings on memory: a leak in VRAM or RAM, and a card that is nearly full or fragmented."""
 
 import numpy as np
 

@@ -1,11 +1,11 @@
-"""Work in fp32 on a card whose tensor cores would do it faster."""
+"""The finding on fp32 work that the card's tensor cores would do faster."""
 
 import re
 
 import numpy as np
 
 from gputui.analysis.findings.common import speedup_remedy
-from gputui.analysis.findings.waiting import MIN_READINGS
+from gputui.analysis.findings.idle_gpu import MIN_READINGS
 from gputui.analysis.metrics import timing
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Finding

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from gputui.analysis.findings.common import has_rewards, work_varies
-from gputui.analysis.findings.waiting import input_bound
+from gputui.analysis.findings.idle_gpu import input_bound
 from gputui.analysis.metrics import logged, time_split, timing
 from gputui.analysis.metrics.summaries import VAL_LOSS
 from gputui.analysis.metrics.table import Metrics
@@ -85,9 +85,9 @@ def step_spikes(run: RunData, metrics: Metrics) -> Finding | None:
     if causes and set(causes) != {Phase.OTHER}:
         first, *others = causes
         shares = f"{_SUBJECTS[first]} takes {percent(causes[first])} of the time"
-        shares += "".join(f", {_SUBJECTS[one]} {percent(causes[one])}" for one in others)
+        shares += "".join(f", {_SUBJECTS[phase]} {percent(causes[phase])}" for phase in others)
         why = "Nothing trains meanwhile, and the median step hides that."
-        return Finding("step_spikes", f"{what}: {shares}.", why, " ".join(_ADVICE[one] for one in causes))
+        return Finding("step_spikes", f"{what}: {shares}.", why, " ".join(_ADVICE[phase] for phase in causes))
     cost = f"about {percent(lost_pct)}" if unprinted else percent(lost_pct)
     why = f"Those steps cost {cost} of the time, and the median step hides them."
     return Finding("step_spikes", f"{what}.", why, _advice_without_a_cause(run, steps[spiked], period))
@@ -115,7 +115,9 @@ def _recurring(steps: Floats, excess_ms: Floats, is_slow: Mask) -> tuple[int | N
         worst = int(np.bincount(places[is_slow], excess_ms[is_slow]).argmax())
         # An epoch's end may slow two steps in a row.
         near = [worst, (worst - 1) % period, (worst + 1) % period] if period > 4 else [worst]
-        kept = [one for one in near if is_slow[places == one].sum() >= max(3, 0.7 * (places == one).sum())]
+        kept = [
+            place for place in near if is_slow[places == place].sum() >= max(3, 0.7 * (places == place).sum())
+        ]
         if worst in kept:
             keeps_to_it = is_slow & np.isin(places, kept)
             fits.append((float(excess_ms[keeps_to_it].sum()), period, keeps_to_it))

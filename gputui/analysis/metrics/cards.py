@@ -1,4 +1,4 @@
-"""The card check's figures for each rank, and the card that lags the rest."""
+"""The gpu-check preset's figures for each rank, and the cards that are slower than their peers."""
 
 import statistics
 from collections import Counter
@@ -15,7 +15,7 @@ _LAGS_BELOW_PCT = 88
 """Healthy cards of one kind differ by several percent under their power cap."""
 _SHARER_LAGS_BELOW_PCT = 60
 """Ranks that share a device take turns, and not evenly."""
-_LEAST_STEPS = 4
+_MIN_STEPS = 4
 
 
 class Lag(NamedTuple):
@@ -62,7 +62,7 @@ def _sustained_tflops(rank: Rank) -> float | None:
 
 def lags(run: RunData) -> list[Lag]:
     """The cards that are clearly slower than the others of their kind, the slowest first."""
-    if not run.traits.reads_card_health or min(rank.steps for rank in run.ranks.values()) < _LEAST_STEPS:
+    if not run.traits.reads_card_health or min(rank.steps for rank in run.ranks.values()) < _MIN_STEPS:
         return []
     cards = figures(run)
     return sorted(filter(None, (_lag(card, cards) for card in cards)), key=lambda lag: lag.share_pct)
@@ -70,7 +70,7 @@ def lags(run: RunData) -> list[Lag]:
 
 def _lag(card: CardFigures, cards: list[CardFigures]) -> Lag | None:
     kind = (card.name, card.ranks_on_it)
-    peers = [one for one in cards if one is not card and (one.name, one.ranks_on_it) == kind]
+    peers = [peer for peer in cards if peer is not card and (peer.name, peer.ranks_on_it) == kind]
     speeds = [("TFLOP/s", card.sustained_tflops, [peer.sustained_tflops for peer in peers])]
     if card.ranks_on_it == 1:  # A copy is over too soon for sharers to meet the same competition.
         speeds.append(("GB/s of memory", card.memory_gb_per_s, [peer.memory_gb_per_s for peer in peers]))

@@ -1,4 +1,4 @@
-"""What the metrics table says about each metric."""
+"""The types in which table.py declares a metric: its label, unit, formula and column."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import field
@@ -21,7 +21,7 @@ class Column(NamedTuple):
     """It may hold {throughput_unit}. With none, the metric is only in the JSON."""
     place: int = 100
     """Lower numbers come first, and are the last to move to a second table on a narrow screen."""
-    spell: Callable[[float], str] | None = None
+    format_value: Callable[[float], str] | None = None
     """Writes a value, where the metric's own unit is not wanted."""
     shows_change: bool = False
     """Whether a value comes with its change from the baseline, in percent."""
@@ -37,7 +37,7 @@ class Metric(NamedTuple):
     labels_by_kind: Mapping[Kind, str]
     column: Column | None
 
-    def spell(self, value: float) -> str:
+    def format_value(self, value: float) -> str:
         return milliseconds(value) if self.unit == "ms" else quantity(value, self.unit)
 
 

@@ -1,30 +1,27 @@
-"""One value for each evaluation, from a script that reports several at a step, such as one for each batch."""
+"""Reduces the values that a script reports for each validation batch to one for each evaluation."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gputui.data.series import Floats, Series
+from gputui.data.series import Floats, Indices, Series
 
-_Indices = NDArray[np.intp]
-
-_LEAST_BATCHES = 3
+_MIN_BATCHES = 3
 """So many values in one step are those of batches."""
 _MANY_BATCHES = 8
 _FOR_THE_ROUNDING = 200
 
 
 def is_of_batches(series: Series) -> bool:
-    return bool(np.median(np.unique(series.x // 1, return_counts=True)[1]) >= _LEAST_BATCHES)
+    return bool(np.median(np.unique(series.x // 1, return_counts=True)[1]) >= _MIN_BATCHES)
 
 
 def firsts(series: Series) -> Series:
     steps, starts = np.unique(series.x // 1, return_index=True)
-    return _series_of(steps, series.y[starts])
+    return Series.of(steps, series.y[starts])
 
 
 def lasts(series: Series) -> Series:
     steps, starts, counts = np.unique(series.x // 1, return_index=True, return_counts=True)
-    return _series_of(steps, series.y[starts + counts - 1])
+    return Series.of(steps, series.y[starts + counts - 1])
 
 
 def means(series: Series, *, may_end_with_the_mean: bool = False) -> Series:
@@ -37,7 +34,7 @@ def means(series: Series, *, may_end_with_the_mean: bool = False) -> Series:
         ends_near_the_mean = (np.abs(values[starts + counts - 1] - centres) < 0.7 * spreads).all()
         if (may_end_with_the_mean and ends_near_the_mean) or _are_running_means(values, starts, counts):
             return lasts(series)
-    return _series_of(steps, centres)
+    return Series.of(steps, centres)
 
 
 def rounding(values: Floats) -> float:
@@ -46,7 +43,7 @@ def rounding(values: Floats) -> float:
     return 0.501 * 10.0**-decimals if decimals else 1e-6 * float(np.abs(values).max())
 
 
-def _are_running_means(values: Floats, starts: _Indices, counts: _Indices) -> bool:
+def _are_running_means(values: Floats, starts: Indices, counts: Indices) -> bool:
     """A mean of k positive numbers cannot fall by more than a k-th with the last of them. Batches soon do.
 
     A few batches may not, so there the moves also have to get smaller.
@@ -60,9 +57,3 @@ def _are_running_means(values: Floats, starts: _Indices, counts: _Indices) -> bo
     moves = np.abs(values - before)
     first_moves, last_moves = moves[places == 2], moves[starts + counts - 1][counts > 1]
     return bool(np.median(counts) >= _MANY_BATCHES or last_moves.sum() < first_moves.sum())
-
-
-def _series_of(steps: Floats, values: Floats) -> Series:
-    series = Series()
-    series.extend(steps.tolist(), values.tolist())
-    return series

@@ -1,14 +1,13 @@
-"""The job's own metrics: each once, under the name that a person sees."""
+"""The metrics that a script logs or prints, without duplicates, and which one is the validation loss."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from gputui.analysis.metrics import evaluations
 from gputui.analysis.metrics.summaries import VAL_LOSS, Summary
-from gputui.data.run import RunData
+from gputui.data.run import RunData, cached_per_run
 from gputui.data.series import Floats, Series
 from gputui.protocol.logged import stored_name
 from gputui.protocol.metric_names import (
@@ -22,7 +21,7 @@ from gputui.protocol.reporters import Reporter
 from gputui.protocol.series import Source, StepSeries
 
 _COMPARED_VALUES = 20
-_MOST_COMPARED = 30
+_MAX_COMPARED = 30
 """Comparing values is slow, and a live run does it at each refresh."""
 _FRAMEWORKS = (Reporter.TRAINER, Reporter.LIGHTNING)
 _ORDER = {str(reporter): place for place, reporter in enumerate(Reporter)}
@@ -35,14 +34,10 @@ class _Metric(NamedTuple):
     series: Series
 
 
-_chosen: WeakKeyDictionary[RunData, tuple[int, dict[str, Series]]] = WeakKeyDictionary()
-
-
+@cached_per_run
 def curves(run: RunData) -> dict[str, Series]:
     """By name. A value belongs to step floor(x). Several in one step have fractions, and 0 is the start."""
-    if run not in _chosen or _chosen[run][0] != run.records:
-        _chosen[run] = run.records, _choose(_all_metrics(run))
-    return _chosen[run][1]
+    return _choose(_all_metrics(run))
 
 
 def summaries(run: RunData) -> dict[str, Summary]:
@@ -63,8 +58,8 @@ def _all_metrics(run: RunData) -> list[_Metric]:
     """The most trusted first."""
     declared = {str(name): run.lead.series[name] for name in (StepSeries.VAL_LOSS, StepSeries.GRAD_NORM)}
     # A script's channels are the probe's losses of its optimizers.
-    not_its_own = () if run.traits.has_worker else run.lead.facts.channels or ()
-    named = {name: series for name, series in run.lead.logged.items() if name not in not_its_own}
+    probe_channels = () if run.traits.has_worker else run.lead.facts.channels or ()
+    named = {name: series for name, series in run.lead.logged.items() if name not in probe_channels}
     metrics = [_Metric(name, "", series) for name, series in (declared | named).items()]
     keys = sorted(
         run.reported, key=lambda key: (_ORDER.get(key.by, 99), key.rank != run.lead_number, key.rank)
@@ -72,40 +67,40 @@ def _all_metrics(run: RunData) -> list[_Metric]:
     for key in keys:
         if not is_a_counter(key.name) and len(series := run.reported[key]):
             metrics.append(_Metric(key.name, key.by, _results(key.by, series)))
-    return [one for one in metrics if len(one.series)]
+    return [metric for metric in metrics if len(metric.series)]
 
 
 def _choose(metrics: list[_Metric]) -> dict[str, Series]:
     kept: dict[str, _Metric] = {}
     # A mean that the script has worked out is better than that of its batches.
-    for one in sorted(metrics, key=_is_only_a_preview):
-        name = str(stored_name(one.name, Source.PROBE)) if one.by else one.name
-        if name not in kept and not (one.by and _repeats(one, kept.values())):
-            kept[name] = one
-    its_name, chosen = _validation_loss(kept), {}
-    if its_name:
-        chosen[VAL_LOSS] = _by_evaluation(kept.pop(its_name))
-    for name, one in kept.items():
-        if _is_only_a_preview(one) and is_plain_loss(name, "val"):
+    for metric in sorted(metrics, key=_is_intermediate):
+        name = str(stored_name(metric.name, Source.PROBE)) if metric.by else metric.name
+        if name not in kept and not (metric.by and _repeats(metric, kept.values())):
+            kept[name] = metric
+    validation_name, chosen = _validation_loss(kept), {}
+    if validation_name:
+        chosen[VAL_LOSS] = _by_evaluation(kept.pop(validation_name))
+    for name, metric in kept.items():
+        if _is_intermediate(metric) and is_plain_loss(name, "val"):
             continue
-        is_an_evaluation = one.by in _FRAMEWORKS and is_held_out(name)
-        chosen.setdefault(name, _by_evaluation(one) if is_an_evaluation else one.series)
+        is_an_evaluation = metric.by in _FRAMEWORKS and is_held_out(name)
+        chosen.setdefault(name, _by_evaluation(metric) if is_an_evaluation else metric.series)
     return chosen
 
 
-def _is_only_a_preview(one: _Metric) -> bool:
+def _is_intermediate(metric: _Metric) -> bool:
     """Whether it was reported while an evaluation was under way, and not as its result."""
-    return one.by in (Reporter.PRINTED_MEANS, Reporter.PRINTED_BATCHES) or _is_of_batches(one)
+    return metric.by in (Reporter.PRINTED_MEANS, Reporter.PRINTED_BATCHES) or _is_of_batches(metric)
 
 
-def _repeats(one: _Metric, kept: Iterable[_Metric]) -> bool:
+def _repeats(metric: _Metric, kept: Iterable[_Metric]) -> bool:
     """Whether a script has given one metric to two reporters."""
-    others = [other for other in kept if other.by != one.by]
-    if is_plain_loss(one.name, "val"):  # It gives way only to one whose name says as much.
+    others = [other for other in kept if other.by != metric.by]
+    if is_plain_loss(metric.name, "val"):  # It gives way only to one whose name says as much.
         others = [other for other in others if is_plain_loss(other.name, "val")]
-    if any(meaning_of(one.name) == meaning_of(other.name) for other in others):
+    if any(meaning_of(metric.name) == meaning_of(other.name) for other in others):
         return True
-    return _is_rounded_from_any(one.series, others[:_MOST_COMPARED])
+    return _is_rounded_from_any(metric.series, others[:_MAX_COMPARED])
 
 
 def _is_rounded_from_any(series: Series, others: list[_Metric]) -> bool:
@@ -129,7 +124,9 @@ def _is_rounded_from_any(series: Series, others: list[_Metric]) -> bool:
 def _validation_loss(metrics: dict[str, _Metric]) -> str | None:
     """A test loss stands in where a script follows it during training, and has no other."""
     for split in ("val", "test"):
-        names = [name for name, one in metrics.items() if split == "val" or _has_several_steps(one.series)]
+        names = [
+            name for name, metric in metrics.items() if split == "val" or _has_several_steps(metric.series)
+        ]
         if plain := [name for name in names if is_plain_loss(name, split)]:
             followed = [name for name in plain if _has_several_steps(metrics[name].series)] or plain
             first = [name for name in followed if metrics[name].by == metrics[followed[0]].by]
@@ -151,20 +148,20 @@ def _has_several_steps(series: Series) -> bool:
     return int(series.span[0]) != int(series.span[1])
 
 
-def _is_of_batches(one: _Metric) -> bool:
-    if not (one.by and is_held_out(one.name) and _has_several_steps(one.series)):
+def _is_of_batches(metric: _Metric) -> bool:
+    if not (metric.by and is_held_out(metric.name) and _has_several_steps(metric.series)):
         return False
-    return evaluations.is_of_batches(one.series)
+    return evaluations.is_of_batches(metric.series)
 
 
-def _by_evaluation(one: _Metric) -> Series:
+def _by_evaluation(metric: _Metric) -> Series:
     """One value for each step. A second evaluation there is of the best checkpoint, or of the test set."""
-    series = one.series
-    is_a_history = not _has_several_steps(series) and one.by not in _FRAMEWORKS
+    series = metric.series
+    is_a_history = not _has_several_steps(series) and metric.by not in _FRAMEWORKS
     if is_a_history or len(np.unique(series.x // 1)) == len(series):
         return series
-    if _is_of_batches(one):
-        return evaluations.means(series, may_end_with_the_mean=one.by == Reporter.PRINTED)
+    if _is_of_batches(metric):
+        return evaluations.means(series, may_end_with_the_mean=metric.by == Reporter.PRINTED)
     return evaluations.firsts(series)
 
 

@@ -12,40 +12,47 @@ from gputui.data.series import Floats, Series
 from gputui.protocol.series import StepSeries
 
 BACKPROPAGATED = "backpropagated_loss"
-_MOST_AT_THE_START = 20
-_MOST_AT_THE_END = 50
+_MAX_AT_THE_START = 20
+_MAX_AT_THE_END = 50
 _TURNS_TO_JUDGE_BY = 20
 
 
-class _Mean(NamedTuple):
+class _DerivedSeries(NamedTuple):
     made_from: tuple[object, ...]
-    """The steps before a resume, and the ranks' curves."""
     series: Series
 
 
-_means: WeakKeyDictionary[RunData, _Mean] = WeakKeyDictionary()
+_derived: WeakKeyDictionary[RunData, dict[object, _DerivedSeries]] = WeakKeyDictionary()
+
+
+def _derived_series(run: RunData, key: object, *inputs: object) -> Series:
+    """A series that is kept, so that a live run only extends it. It starts empty when its inputs change."""
+    kept, made_from = _derived.setdefault(run, {}), (run.steps_before, *inputs)
+    if key not in kept or kept[key].made_from != made_from:
+        kept[key] = _DerivedSeries(made_from, Series())
+    return kept[key].series
 
 
 def curve(run: RunData) -> Series:
     """The loss that is shown."""
-    own = shown_instead(run)
+    own = reported_curve(run)
     return _mean_over_the_ranks(run) if own is None else own
 
 
-def of_the_lead(run: RunData) -> Series:
+def lead_curve(run: RunData) -> Series:
     """The same, of the first rank alone."""
-    own = shown_instead(run)
+    own = reported_curve(run)
     return regular_loss(run, run.lead_number) if own is None else own
 
 
-def shown_instead(run: RunData) -> Series | None:
+def reported_curve(run: RunData) -> Series | None:
     """The loss that the script reports, if that lastingly differs from what it backpropagates."""
     seen = [regular_loss(run, run.lead_number), _mean_over_the_ranks(run)]
-    return reported_loss.that_disagrees(run, seen[:1] if seen[0] is seen[1] else seen)
+    return reported_loss.disagreeing_curve(run, seen[:1] if seen[0] is seen[1] else seen)
 
 
 def notice(run: RunData) -> str | None:
-    if shown_instead(run) is None:
+    if reported_curve(run) is None:
         return None
     return (
         "The loss that the script reports differs from what it backpropagates. "
@@ -59,18 +66,15 @@ def _mean_over_the_ranks(run: RunData) -> Series:
     losses = {number: series for number, series in losses.items() if len(series)}
     if len(losses) < 2:
         return regular_loss(run, run.lead_number)
-    made_from = (run.steps_before, *losses.values())
-    if run not in _means or _means[run].made_from != made_from:
-        _means[run] = _Mean(made_from, Series())
     ends = [series.span[1] for series in losses.values()]
-    mean = _means[run].series
+    mean = _derived_series(run, "mean", *losses.values())
     _extend(mean, list(losses.values()), max(ends) if run.ended else min(ends))
     return mean
 
 
 def early(run: RunData) -> float | None:
     losses = curve(run)
-    return _mean_of(losses.y[: min(_window(run, len(losses)), _MOST_AT_THE_START)])
+    return _mean_of(losses.y[: min(_window(run, len(losses)), _MAX_AT_THE_START)])
 
 
 def late(run: RunData, step: float | None = None) -> float | None:
@@ -83,9 +87,9 @@ def _window(run: RunData, count: int) -> int:
     """A preset's ends are what its check compares, and a log's lines are often means already."""
     if run.traits.has_worker:
         return 1
-    own = shown_instead(run)
+    own = reported_curve(run)
     is_of_lines = run.from_log or (own is not None and len(own) < run.lead.steps / 2)
-    return min(max(count // (50 if is_of_lines else 10), 1), _MOST_AT_THE_END)
+    return min(max(count // (50 if is_of_lines else 10), 1), _MAX_AT_THE_END)
 
 
 def _mean_of(values: Floats) -> float | None:
@@ -113,14 +117,6 @@ def decrease_pct(initial: float | None, final: float | None) -> float | None:
     return 100 * (initial - final) / abs(initial)
 
 
-class _CachedSum(NamedTuple):
-    made_from: tuple[object, ...]
-    series: Series
-
-
-_sums: WeakKeyDictionary[RunData, dict[int, _CachedSum]] = WeakKeyDictionary()
-
-
 def regular_loss(run: RunData, rank_number: int) -> Series:
     """A rank's loss, of only those optimizers that take a turn in every step.
 
@@ -137,10 +133,7 @@ def regular_loss(run: RunData, rank_number: int) -> Series:
     regular = [name for name, column in turns.items() if len(column) >= most - 1]  # It may end in mid-round.
     if _only_takes_over(total, [column for name, column in turns.items() if name not in regular]):
         return total
-    sums, made_from = _sums.setdefault(run, {}), (run.steps_before, *regular)
-    if rank_number not in sums or sums[rank_number].made_from != made_from:
-        sums[rank_number] = _CachedSum(made_from, Series())
-    series = sums[rank_number].series
+    series = _derived_series(run, rank_number, *regular)
     steps, totals = total.between(series.span[1] if len(series) else -1, total.span[1])
     values, counts = np.zeros(len(steps)), np.zeros(len(steps))
     for name in regular:

@@ -13,7 +13,7 @@ from gputui.analysis.metrics import evaluations
 from gputui.data.series import Floats, Series
 
 LEAST_POINTS = 3
-_MOST_POINTS = 20
+_MAX_POINTS = 20
 _LASTING_SHARE = 0.9
 _TOLERANCE = 0.05
 _SAME_RATIO = 0.02
@@ -53,11 +53,14 @@ def difference(own: Series, seen: Series) -> Difference | None:
         np.array([point.nearby[-1] for point in points]),
         np.array([point.since_the_last.mean() for point in points]),
     ]
-    if any(_is_lasting(abs(values - one) <= _TOLERANCE * abs(one) + rounding) for one in (*readings, sums)):
+    if any(
+        _is_lasting(abs(values - reading) <= _TOLERANCE * abs(reading) + rounding)
+        for reading in (*readings, sums)
+    ):
         return None
     if _is_a_total(points, sums, rounding):
         return None
-    for reading in sorted(readings, key=lambda one: _misfit(values, one)):
+    for reading in sorted(readings, key=lambda reading: _misfit(values, reading)):
         if (factor := _factor(values, reading, rounding)) and abs(factor - 1) > _TOLERANCE:
             return Difference(factor)
     later = points[-max(len(points) // 2, LEAST_POINTS) :]
@@ -84,7 +87,7 @@ def _points(own: Series, seen: Series) -> list[_Point]:
     if not len(usable) or not np.isfinite(losses).all():
         return []
     points = []
-    for index in np.unique(usable[np.linspace(0, len(usable) - 1, _MOST_POINTS).astype(int)]):
+    for index in np.unique(usable[np.linspace(0, len(usable) - 1, _MAX_POINTS).astype(int)]):
         count, count_before = counts[index], counts[index - 1] if index else 0
         nearby, since = losses[max(count - 2, 0) : count + 1], losses[min(count_before, count - 1) : count]
         growth = own.y[index] - own.y[index - 1] if index else own.y[0]

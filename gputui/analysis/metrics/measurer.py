@@ -43,7 +43,7 @@ class Measurer:
 
     @cached_property
     def losses(self) -> Series:
-        return loss.of_the_lead(self._run)
+        return loss.lead_curve(self._run)
 
     def loss_decrease_pct(self) -> float | None:
         return loss.decrease_pct(self.losses.first, self.losses.last)

@@ -10,7 +10,9 @@ PARTS = ("weights", "gradients", "optimizer", "activations", "cached")
 
 def split_gb(run: RunData) -> dict[str, float] | None:
     """At the moment when it ran out, if it died of that, and otherwise at its peak."""
-    failures = sorted((one for one in run.failures if one.kind == "oom"), key=lambda one: one.t)
+    failures = sorted(
+        (failure for failure in run.failures if failure.kind == "oom"), key=lambda failure: failure.t
+    )
     for failure in failures:
         snapshot = run.oom_snapshots.get(failure.rank)
         if snapshot and failure.death != "host_memory":
@@ -25,8 +27,8 @@ def allocated_gb(snapshot: OomSnapshot) -> float:
 def profile(run: RunData) -> Profile | None:
     """The memory profile of the rank that ran out first, or else the lead's."""
     taken = [rank.profiles["memory"] for rank in run.ranks.values() if "memory" in rank.profiles]
-    at_oom = [one for one in taken if one.at_oom]
-    return min(at_oom, key=lambda one: one.t) if at_oom else run.lead.profiles.get("memory")
+    at_oom = [candidate for candidate in taken if candidate.at_oom]
+    return min(at_oom, key=lambda candidate: candidate.t) if at_oom else run.lead.profiles.get("memory")
 
 
 def split_at(rank: Rank, step: int | None) -> dict[str, float] | None:

@@ -1,4 +1,4 @@
-"""How far a job is, and how long it has to go."""
+"""A job's total steps, current epoch and time left, from the most trusted source that has them."""
 
 import math
 from typing import NamedTuple
@@ -7,8 +7,8 @@ from gputui import events
 from gputui.data.run import RunData
 from gputui.protocol.reporters import EXACT_PROGRESS_SOURCES, ProgressSource
 
-_LEAST_RECENT_STEPS = 200
-_MOST_RECENT_STEPS = 50_000
+_MIN_RECENT_STEPS = 200
+_MAX_RECENT_STEPS = 50_000
 _ROUNDING = 0.05
 """How far off a total may be that comes from a bar with rounded counts."""
 
@@ -32,10 +32,8 @@ def total(run: RunData) -> Total | None:
     if run.config.steps and (run.traits.has_worker or run.config.steps >= run.lead.steps):
         return Total(run.config.steps, is_estimate=False)
     for record in _by_trust(run):
-        steps, is_sure = (
-            _total_by(run, record),
-            bool(record.by in EXACT_PROGRESS_SOURCES and record.total_steps),
-        )
+        steps = _total_by(run, record)
+        is_sure = bool(record.by in EXACT_PROGRESS_SOURCES and record.total_steps)
         if steps and (steps >= run.lead.steps if is_sure else _is_believable(run, steps)):
             return Total(steps, is_estimate=not (is_sure or (run.ended and steps == run.lead.steps)))
     return None
@@ -44,8 +42,8 @@ def total(run: RunData) -> Total | None:
 def epoch(run: RunData) -> CurrentEpoch | None:
     records, steps = _by_trust(run), run.lead.steps
     length = _steps_per_epoch(run)
-    planned = next((one for one in records if one.total_epochs), None)
-    counted = next((one for one in records if one.epoch), None)
+    planned = next((record for record in records if record.total_epochs), None)
+    counted = next((record for record in records if record.epoch), None)
     last = _total_by(run, planned) if planned else None
     if planned and planned.total_epochs and length and last and last >= steps and not planned.epoch:
         to_come = (last - steps) // length
@@ -71,8 +69,8 @@ def epoch(run: RunData) -> CurrentEpoch | None:
 def seconds_to(run: RunData, step: int) -> float | None:
     """At the mean pace of enough recent steps to take in the evaluations and checkpoints between them."""
     timed_ms = run.lead.timed_ms.y
-    count = max(_LEAST_RECENT_STEPS, 2 * (_steps_per_epoch(run) or 0), len(timed_ms) // 2)
-    recent_ms = timed_ms[-min(count, _MOST_RECENT_STEPS) :]
+    count = max(_MIN_RECENT_STEPS, 2 * (_steps_per_epoch(run) or 0), len(timed_ms) // 2)
+    recent_ms = timed_ms[-min(count, _MAX_RECENT_STEPS) :]
     return (step - run.lead.steps) * float(recent_ms.mean()) / 1000 if len(recent_ms) else None
 
 
@@ -82,7 +80,7 @@ def _by_trust(run: RunData) -> list[events.Progress]:
 
 def _steps_per_epoch(run: RunData) -> int | None:
     """A printed count can be a step late, as in a GAN's first round, so the loader's corrects it."""
-    lengths = {one.by: one.steps_per_epoch for one in _by_trust(run) if one.steps_per_epoch}
+    lengths = {record.by: record.steps_per_epoch for record in _by_trust(run) if record.steps_per_epoch}
     best, of_the_loader = next(iter(lengths.values()), None), lengths.get(ProgressSource.LOADER)
     return of_the_loader if best and of_the_loader and abs(best - of_the_loader) == 1 else best
 

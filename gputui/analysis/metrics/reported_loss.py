@@ -18,10 +18,10 @@ from gputui.protocol.series import StepSeries
 
 _LINES_TO_JUDGE_BY = 20
 _LINES_OVERDUE, _UNREPORTED_SHARE = 1.5, 0.1
-_GROWTH_TO_LOOK_AGAIN = 1.2
+_GROWTH_TO_COMPARE_AGAIN = 1.2
 
 
-class _Look(NamedTuple):
+class _LastComparison(NamedTuple):
     has_ended: bool
     steps: int
     points: int
@@ -30,10 +30,10 @@ class _Look(NamedTuple):
     difference: Difference | None = None
 
 
-_looks: WeakKeyDictionary[RunData, _Look] = WeakKeyDictionary()
+_last_comparisons: WeakKeyDictionary[RunData, _LastComparison] = WeakKeyDictionary()
 
 
-def that_disagrees(run: RunData, seen: list[Series]) -> Series | None:
+def disagreeing_curve(run: RunData, seen: list[Series]) -> Series | None:
     """The script's own training loss, if none that it reports agrees with a curve that was `seen`."""
     if (
         run.traits.has_worker
@@ -43,25 +43,28 @@ def that_disagrees(run: RunData, seen: list[Series]) -> Series | None:
     ):
         return None
     curves = logged.curves(run).items()
-    own = [one for name, one in curves if is_plain_loss(name, "train") and _covers(one, seen[0])]
+    own = [series for name, series in curves if is_plain_loss(name, "train") and _covers(series, seen[0])]
     if not own:
         return None
     longest = max(own, key=len)
-    look, now = _looks.get(run), _Look(run.ended, len(seen[0]), len(longest), Series())
-    if look is None or _is_stale(look, now):
-        if all(difference(one, curve) for one in own for curve in seen):
+    previous = _last_comparisons.get(run)
+    now = _LastComparison(run.ended, len(seen[0]), len(longest), Series())
+    if previous is None or _is_stale(previous, now):
+        if all(difference(series, curve) for series in own for curve in seen):
             now = now._replace(difference=difference(longest, seen[-1]))
-        look = _looks[run] = now
-    if look.difference is None:
+        previous = _last_comparisons[run] = now
+    if previous.difference is None:
         return None
-    if look.difference.factor is None:
+    if previous.difference.factor is None:
         can_stand_in = _reaches_the_end(longest, seen[0]) and not _may_be_validation(run, longest)
         return longest if can_stand_in else None
     if len(longest) >= len(seen[-1]):
         return longest
-    steps, losses = seen[-1].between(look.scaled.span[1] if len(look.scaled) else -1, seen[-1].span[1])
-    look.scaled.extend(steps.tolist(), (losses * look.difference.factor).tolist())
-    return look.scaled
+    steps, losses = seen[-1].between(
+        previous.scaled.span[1] if len(previous.scaled) else -1, seen[-1].span[1]
+    )
+    previous.scaled.extend(steps.tolist(), (losses * previous.difference.factor).tolist())
+    return previous.scaled
 
 
 def _covers(own: Series, seen: Series) -> bool:
@@ -79,14 +82,16 @@ def _reaches_the_end(own: Series, seen: Series) -> bool:
 def _may_be_validation(run: RunData, own: Series) -> bool:
     """A script that reports one loss, and only just after it has evaluated, may mean that evaluation's."""
     curves = logged.curves(run)
-    if StepSeries.VAL_LOSS in curves or any("train" in name and one is own for name, one in curves.items()):
+    if StepSeries.VAL_LOSS in curves or any(
+        "train" in name and series is own for name, series in curves.items()
+    ):
         return False
     next_steps = np.floor(own.x[:_LINES_TO_JUDGE_BY][:-1]) + 1
     return bool(run.lead.series[StepSeries.EVALUATION_MS].lookup(next_steps)[0].all())
 
 
-def _is_stale(look: _Look, now: _Look) -> bool:
+def _is_stale(previous: _LastComparison, now: _LastComparison) -> bool:
     """A live run is looked at ever more rarely, as that reads all its losses."""
     if now.has_ended:
-        return (look.has_ended, look.steps, look.points) != (True, now.steps, now.points)
-    return now.points > _GROWTH_TO_LOOK_AGAIN * look.points
+        return (previous.has_ended, previous.steps, previous.points) != (True, now.steps, now.points)
+    return now.points > _GROWTH_TO_COMPARE_AGAIN * previous.points

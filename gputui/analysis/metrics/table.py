@@ -13,7 +13,7 @@ from gputui.config.kinds import Kind
 from gputui.protocol.series import GpuSeries, HostSeries, StepSeries
 from gputui.units import UNKNOWN, clock, count, milliseconds, number, percent, quantity
 
-_MOST_OWN_FIGURES = 3
+_MAX_OWN_FIGURES = 3
 
 
 def throughput_text(metrics: "Metrics") -> str:
@@ -27,7 +27,7 @@ def _tokens_text(metrics: "Metrics") -> str | None:
 def _flops_text(metrics: "Metrics") -> str:
     flops = metrics.flops_per_step or 0
     prefixes = ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
-    size, prefix = next((one for one in prefixes if flops >= one[0] * 0.9995), (1, ""))
+    size, prefix = next((entry for entry in prefixes if flops >= entry[0] * 0.9995), (1, ""))
     return f"{number(flops / size)} {prefix}FLOPs a step"
 
 
@@ -45,10 +45,10 @@ def _parameters_text(metrics: "Metrics") -> str:
 def _own_figures(logged: dict[str, Summary]) -> list[tuple[str, str]]:
     """The few of a job's own metrics that say most about its result."""
     figures = []
-    for name in leading(logged)[:_MOST_OWN_FIGURES]:
-        one, words = logged[name], number(logged[name].last)
-        if name == VAL_LOSS and one.min is not None and one.min != one.last:
-            words += f", best {number(one.min)} at step {one.min_step:,}"
+    for name in leading(logged)[:_MAX_OWN_FIGURES]:
+        summary, words = logged[name], number(logged[name].last)
+        if name == VAL_LOSS and summary.min is not None and summary.min != summary.last:
+            words += f", best {number(summary.min)} at step {summary.min_step:,}"
         figures.append((name, words))
     return figures
 
@@ -102,7 +102,7 @@ class Metrics:
         "items/s",
         lambda run: run.work.throughput,
         text=throughput_text,
-        column=Column("{throughput_unit}", place=10, spell=count),
+        column=Column("{throughput_unit}", place=10, format_value=count),
     )
     throughput_from_inputs: bool | None = metric("", "", lambda run: run.facts.samples_from_inputs)
     throughput_unit: str | None = metric("", "", lambda run: run.work.throughput_unit())
@@ -130,8 +130,8 @@ class Metrics:
         "computing",
         "%",
         lambda run: run.profile.share_pct("computation") if run.profile else None,
-        text=lambda m: f"{number(m.computation_pct, 2)}% of a profiled step",
-        column=Column("computing", place=50, spell=percent),
+        text=lambda metrics: f"{number(metrics.computation_pct, 2)}% of a profiled step",
+        column=Column("computing", place=50, format_value=percent),
     )
     profile_ms: dict[str, float] = metric(
         "", "ms", lambda run: run.profile.split_ms if run.profile else {}, default=dict
@@ -142,7 +142,7 @@ class Metrics:
         "inferences",
         "/s",
         lambda run: run.work.inferences_per_s(),
-        text=lambda m: f"{number(m.inferences_per_s)}/s",
+        text=lambda metrics: f"{number(metrics.inferences_per_s)}/s",
     )
     ttft_ms: float | None = metric("first token", "ms", lambda run: run.timed_median(StepSeries.TTFT_MS))
     decode_tokens_per_s: float | None = metric(
@@ -175,7 +175,7 @@ class Metrics:
     host_tier_gb: float | None = metric("host tier", "GB", lambda run: run.last(StepSeries.HOST_TIER_GB))
     moved_gb: float | None = metric("moved", "GB a step", lambda run: run.last(StepSeries.MOVED_GB))
     slowest_rank: int | None = metric(
-        "slowest rank", "", lambda run: run.slowest_rank(), text=lambda m: str(m.slowest_rank)
+        "slowest rank", "", lambda run: run.slowest_rank(), text=lambda metrics: str(metrics.slowest_rank)
     )
 
     # Learning
@@ -184,7 +184,7 @@ class Metrics:
         "loss",
         "",
         lambda run: run.losses.last,
-        text=lambda m: " to ".join(map(number, m.loss_ends)),
+        text=lambda metrics: " to ".join(map(number, metrics.loss_ends)),
         column=Column(""),
     )
     early_loss: float | None = metric("", "", lambda run: run.early_loss())
@@ -213,7 +213,7 @@ class Metrics:
         "peak RAM",
         "GB",
         lambda run: run.host_peak_gb(HostSeries.RAM_BYTES),
-        text=lambda m: None if m.peak_mem_gb else quantity(m.peak_ram_gb, "GB"),
+        text=lambda metrics: None if metrics.peak_mem_gb else quantity(metrics.peak_ram_gb, "GB"),
     )
     gpu_busy_pct: float | None = metric(
         "GPU", "%", lambda run: run.gpu_median(GpuSeries.BUSY_PCT), text=_activity_text
@@ -228,7 +228,7 @@ class Metrics:
         "",
         "J",
         lambda run: run.energy_per_step_j(),
-        column=Column("J/step", place=70, spell=number, shows_change=True),
+        column=Column("J/step", place=70, format_value=number, shows_change=True),
     )
     energy_estimated: bool | None = metric("", "", lambda run: run.energy.estimated if run.energy else None)
 
@@ -238,7 +238,7 @@ class Metrics:
     model_load_s: float | None = metric("model load", "s", lambda run: run.facts.model_load_s)
     warm_start: bool | None = metric("", "", lambda run: run.facts.warm_start)
     duration_s: float | None = metric(
-        "whole run", "s", lambda run: run.duration_s(), text=lambda m: clock(m.duration_s or 0)
+        "whole run", "s", lambda run: run.duration_s(), text=lambda metrics: clock(metrics.duration_s or 0)
     )
 
     def __post_init__(self) -> None:
@@ -257,7 +257,7 @@ class Metrics:
         for key, declared in METRICS.items():
             label, value = declared.labels_by_kind.get(kind, declared.label), getattr(self, key)
             if label and value is not None:
-                shown.append((label, declared.text(self) if declared.text else declared.spell(value)))
+                shown.append((label, declared.text(self) if declared.text else declared.format_value(value)))
             if key == "logged":
                 shown += _own_figures(self.logged)
         return [(label, text) for label, text in shown if text]
@@ -265,8 +265,12 @@ class Metrics:
     def numbers(self) -> dict[str, float]:
         """The metrics that are one finite number, by key."""
         values = {key: getattr(self, key) for key in METRICS}
-        return {key: float(v) for key, v in values.items() if isinstance(v, int | float) and math.isfinite(v)}
+        return {
+            key: float(value)
+            for key, value in values.items()
+            if isinstance(value, int | float) and math.isfinite(value)
+        }
 
 
 METRICS: dict[str, Metric] = {field.name: field.metadata[Metric] for field in fields(Metrics)}
-COMPARED: dict[str, Column] = {key: one.column for key, one in METRICS.items() if one.column}
+COMPARED: dict[str, Column] = {key: declared.column for key, declared in METRICS.items() if declared.column}

@@ -1,18 +1,17 @@
-"""Where the wall time goes, from the first timed step on.
+"""Splits a run's wall time into data, forward, backward, optimizer, evaluation and the rest.
 
 Every step has its length, but a short one has its parts only if it was sampled, or had a pause. The others
 are taken to be like the sampled steps of about their length. So a rare slow step does not colour the rest.
 """
 
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from gputui.analysis.metrics import logged
 from gputui.analysis.metrics.timing import SAMPLE_SIZE
 from gputui.data.parts import Rank
-from gputui.data.run import RunData
+from gputui.data.run import RunData, cached_per_run
 from gputui.data.series import Floats, Mask, Series
 from gputui.protocol.metric_names import is_held_out
 from gputui.protocol.series import PAUSES, Phase, StepSeries
@@ -38,9 +37,6 @@ class Split(NamedTuple):
         return Split(self.steps[chosen], self.parts_ms[chosen])
 
 
-_recent: WeakKeyDictionary[RunData, tuple[int, Split]] = WeakKeyDictionary()
-
-
 def shares_pct(run: RunData) -> dict[str, float] | None:
     """The share of each part. While a run is live, it is that of its latest steps."""
     timed = run.lead.timed_ms
@@ -60,20 +56,19 @@ def shares_pct(run: RunData) -> dict[str, float] | None:
     return {str(phase): 100 * float(ms) / whole_ms for phase, ms in zip(PARTS, totals_ms, strict=True)}
 
 
+@cached_per_run
 def recent(run: RunData) -> Split:
     """The parts of the last timed steps. A verdict asks for them several times."""
-    if run not in _recent or _recent[run][0] != run.records:
-        _recent[run] = run.records, _split(run, *run.lead.timed_ms.latest(SAMPLE_SIZE))
-    return _recent[run][1]
+    return _split(run, *run.lead.timed_ms.latest(SAMPLE_SIZE))
 
 
 def _split(run: RunData, steps: Floats, step_ms: Floats) -> Split:
     step_ms = np.where(np.isfinite(step_ms), np.maximum(step_ms, 0), 0)
     parts_ms, is_measured = _measured(run.lead, steps, step_ms)
     is_sampled = is_measured & ~run.lead.series[StepSeries.HAS_PAUSE].lookup(steps)[0]
-    models = is_sampled if is_sampled.any() else is_measured
-    if models.any() and not is_measured.all():
-        parts_ms[~is_measured] = _like(parts_ms[models], step_ms[~is_measured])
+    references = is_sampled if is_sampled.any() else is_measured
+    if references.any() and not is_measured.all():
+        parts_ms[~is_measured] = _estimated_parts(parts_ms[references], step_ms[~is_measured])
     _name_unseen_evaluations(run, steps, parts_ms)
     return Split(steps, parts_ms)
 
@@ -92,15 +87,15 @@ def _measured(rank: Rank, steps: Floats, step_ms: Floats) -> tuple[Floats, Mask]
     return parts_ms, is_measured
 
 
-def _like(models_ms: Floats, step_ms: Floats) -> Floats:
+def _estimated_parts(references_ms: Floats, step_ms: Floats) -> Floats:
     """The likely parts of steps of these lengths. Time that no sampled step accounts for is "other"."""
-    model_classes, classes = _class_of(models_ms.sum(axis=1)), _class_of(step_ms)
-    known, parts_ms = np.unique(model_classes), np.zeros((len(step_ms), len(PARTS)))
-    for one in np.unique(classes):
-        nearest, rows = known[np.abs(known - one).argmin()], classes == one
-        mean_ms = models_ms[model_classes == nearest].mean(axis=0)
+    reference_classes, classes = _class_of(references_ms.sum(axis=1)), _class_of(step_ms)
+    known, parts_ms = np.unique(reference_classes), np.zeros((len(step_ms), len(PARTS)))
+    for size_class in np.unique(classes):
+        nearest, rows = known[np.abs(known - size_class).argmin()], classes == size_class
+        mean_ms = references_ms[reference_classes == nearest].mean(axis=0)
         usual_ms = max(float(mean_ms.sum()), 1e-9)
-        explained_ms = step_ms[rows] if one <= nearest + 1 else np.minimum(step_ms[rows], usual_ms)
+        explained_ms = step_ms[rows] if size_class <= nearest + 1 else np.minimum(step_ms[rows], usual_ms)
         parts_ms[rows] = np.outer(explained_ms / usual_ms, mean_ms)
         parts_ms[rows, _OTHER] += step_ms[rows] - explained_ms
     return parts_ms
@@ -117,7 +112,7 @@ def _name_unseen_evaluations(run: RunData, steps: Floats, parts_ms: Floats) -> N
     if not (results and len(steps)):
         return
     follows_one = np.isin(
-        steps - 1, np.concatenate([_changes(one, steps[0] - 2, steps[-1]) for one in results])
+        steps - 1, np.concatenate([_changes(result, steps[0] - 2, steps[-1]) for result in results])
     )
     if follows_one.mean() > 0.5:
         return

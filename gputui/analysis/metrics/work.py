@@ -1,4 +1,4 @@
-"""How much work all the ranks do in a step. Ranks that split one model between them share their samples."""
+"""Throughput, FLOPs and MFU over all ranks. Ranks that split one model between them share their samples."""
 
 import numpy as np
 
@@ -116,7 +116,7 @@ def _sampled_mean(rank: Rank, name: StepSeries, steps: Floats) -> float | None:
     gaps = steps[~found]
     # Most of the steps could not be counted, as where they replay a CUDA graph or are of an unknown kind.
     is_timed, has_pause = (
-        rank.series[one].lookup(gaps)[0] for one in (StepSeries.BACKWARD_MS, StepSeries.HAS_PAUSE)
+        rank.series[mark].lookup(gaps)[0] for mark in (StepSeries.BACKWARD_MS, StepSeries.HAS_PAUSE)
     )
     sampled = (is_timed & ~has_pause).sum()
     if sampled > len(values):

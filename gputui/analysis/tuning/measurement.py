@@ -1,4 +1,4 @@
-"""What one trial showed."""
+"""The result of one trial of `tune`: its step time, losses and loaders, or why it failed."""
 
 from dataclasses import dataclass, field
 
@@ -14,15 +14,15 @@ from gputui.protocol.speedups import SpeedUp
 from gputui.protocol.trials import WARM_STEPS, LoaderReport, Pace, TrialReport
 from gputui.units import plural
 
-Changes = frozenset[SpeedUp]
+SpeedUpSet = frozenset[SpeedUp]
 """The speed-ups that a trial ran with."""
-BASELINE: Changes = frozenset()
+BASELINE: SpeedUpSet = frozenset()
 NEEDS_TORCH = "It ran no backward pass from a loss in torch, which tune needs at each step."
 
 
 @dataclass(frozen=True, kw_only=True)
 class Measurement:
-    changes: Changes
+    changes: SpeedUpSet
     failure: str | None = None
     """Why it has no figures: it crashed, hung or was too short."""
     was_cut: bool = False
@@ -58,7 +58,7 @@ def losses_of(run: RunData) -> Floats:
     return run.lead.series[StepSeries.LOSS].y.copy()
 
 
-def with_the_guards_part(failure: str, run: RunData) -> str:
+def with_guard_notice(failure: str, run: RunData) -> str:
     """Adds which write of a trial is the likely reason for its failure, and what to run instead."""
     return " ".join([failure, *(notice.text for notice in run.notices if notice.topic == Topic.GUARD)])
 
@@ -77,23 +77,26 @@ def _hidden_by_long_epochs(report: TrialReport, times: steady_state.SteadyTimes)
     return {SpeedUp.WORKERS: "its dataset fills a cache in the first epoch, which workers would not share"}
 
 
-def measured(
-    changes: Changes, pace: Pace, run: RunData, verdict: Verdict, report: TrialReport | None, start_s: float
+def measure_trial(
+    changes: SpeedUpSet,
+    pace: Pace,
+    run: RunData,
+    verdict: Verdict,
+    report: TrialReport | None,
+    start_s: float,
 ) -> Measurement:
     """Reads a trial that has ended."""
     losses = losses_of(run)
     died = verdict.cause is not None and verdict.cause.kind != "nan"
     if died or verdict.status == "interrupted" or verdict.command_exit_code:
-        return Measurement(
-            changes=changes, failure=with_the_guards_part(verdict.headline, run), losses=losses
-        )
+        return Measurement(changes=changes, failure=with_guard_notice(verdict.headline, run), losses=losses)
     if report is None or run.from_log is not False or not len(losses):
         hint = "" if len(losses) else " If it resumes from a finished checkpoint, move that away first."
-        return Measurement(changes=changes, failure=with_the_guards_part(NEEDS_TORCH + hint, run))
+        return Measurement(changes=changes, failure=with_guard_notice(NEEDS_TORCH + hint, run))
     times = steady_state.times(run.lead.series[StepSeries.STEP_MS].y, report, pace)
     if times is None:
-        words = f"It ended after {plural(run.steps_made, 'step')}, which is too few to time."
-        return Measurement(changes=changes, failure=words, losses=losses)
+        message = f"It ended after {plural(run.steps_made, 'step')}, which is too few to time."
+        return Measurement(changes=changes, failure=message, losses=losses)
     return Measurement(
         changes=changes,
         step_ms=times.step_ms,

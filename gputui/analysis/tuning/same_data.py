@@ -29,12 +29,14 @@ def _stale_copies(ours: _Loaders, loader: LoaderReport) -> str | None:
 
 def _whole_epochs(loaders: _Loaders, number: int) -> list[list[int]]:
     """This epoch, of each loader that was read to its end."""
-    return [one.epochs[number] for one in loaders if number < len(one.epochs) and one.complete[number]]
+    return [
+        report.epochs[number] for report in loaders if number < len(report.epochs) and report.complete[number]
+    ]
 
 
 def _other_length(ours: _Loaders, loader: LoaderReport) -> str | None:
     for number, epoch in enumerate(loader.epochs):
-        lengths = {len(one) for one in _whole_epochs(ours, number)}
+        lengths = {len(samples) for samples in _whole_epochs(ours, number)}
         if len(lengths) != 1:
             continue
         (length,) = lengths
@@ -47,7 +49,7 @@ def _other_length(ours: _Loaders, loader: LoaderReport) -> str | None:
 
 def _more_repeats(ours: _Loaders, loader: LoaderReport) -> str | None:
     """Over all epochs, since workers that each copy a generator also repeat the epoch before."""
-    streams = [[sample for epoch in one.epochs for sample in epoch] for one in (loader, *ours)]
+    streams = [[sample for epoch in report.epochs for sample in epoch] for report in (loader, *ours)]
     count = min(len(streams[0]), max(map(len, streams[1:])))
     theirs, *usual = (count - len(set(stream[:count])) for stream in streams if len(stream) >= count)
     most = max(usual)
@@ -63,7 +65,11 @@ def _other_samples(ours: _Loaders, loader: LoaderReport) -> str | None:
     for number, epoch in enumerate(loader.epochs):
         if not loader.complete[number]:
             continue
-        usual = [Counter(one) for one in _whole_epochs(ours, number)]
-        if len(usual) > 1 and all(one == usual[0] for one in usual) and (lost := usual[0] - Counter(epoch)):
+        usual = [Counter(samples) for samples in _whole_epochs(ours, number)]
+        if (
+            len(usual) > 1
+            and all(counts == usual[0] for counts in usual)
+            and (lost := usual[0] - Counter(epoch))
+        ):
             return f"epoch {number + 1:,} lacks {lost.total():,} of the baseline's {len(epoch):,} samples"
     return None

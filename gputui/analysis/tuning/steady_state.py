@@ -9,7 +9,7 @@ from gputui.protocol.trials import WARM_STEPS, LoaderReport, Pace, TrialReport
 
 _FIRST_TIMED = WARM_STEPS + 1
 """As an index. The step before it holds the wait for the trial's turn."""
-_FEWEST_STEPS = 4
+_MIN_STEPS = 4
 _SHORTEST_TAIL = 30
 _SETTLING_SHARE = 0.2
 _USUAL_CHANGE_IN_A_QUEUE = 2
@@ -23,13 +23,13 @@ class SteadyTimes(NamedTuple):
 
 def times(step_ms: Floats, report: TrialReport, pace: Pace) -> SteadyTimes | None:
     """A trial's step times after its warm-up. None if it has too few steps."""
-    if len(step_ms) < _FIRST_TIMED + _FEWEST_STEPS:
+    if len(step_ms) < _FIRST_TIMED + _MIN_STEPS:
         return None
     step_ms, usual_ms = step_ms.copy(), float(np.median(step_ms[_FIRST_TIMED:]))
     compiling = [step - 1 for step in report.compiling_steps if _FIRST_TIMED < step <= len(step_ms)]
     compiling_s = float((step_ms[compiling] - usual_ms).sum()) / 1000
     step_ms[compiling] = usual_ms
-    loader = max(report.loaders, key=lambda one: sum(map(len, one.epochs)), default=None)
+    loader = max(report.loaders, key=lambda candidate: sum(map(len, candidate.epochs)), default=None)
     # Every trial makes `pace.steps`, so all of them cross the same ends of epochs within those.
     planned = len(step_ms) if pace.is_first else min(pace.steps, len(step_ms))
     tail = (

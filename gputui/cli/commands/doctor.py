@@ -21,7 +21,10 @@ def doctor(as_json: bool) -> int:
         options.print_json(results)
     else:
         signs = {"ok": ("✓", "good"), "note": ("–", "warn"), "problem": ("✗", "bad")}
-        rows = [[strong(*signs[r.status]) + strong(f" {r.name}"), text(r.detail)] for r in results]
+        rows = [
+            [strong(*signs[result.status]) + strong(f" {result.name}"), text(result.detail)]
+            for result in results
+        ]
         terminal = Terminal(sys.stdout)
         terminal.print(table(rows, terminal.width))
     return 1 if any(result.status == "problem" for result in results) else 0

@@ -15,7 +15,7 @@ from gputui.protocol.requests import LIVE_PROFILE_KINDS, ProfileKind
 @click.argument("kind", type=click.Choice(LIVE_PROFILE_KINDS), default="torch")
 def profile(reference: str, kind: ProfileKind) -> None:
     """Profile the next few steps of a live run, and print the result."""
-    from gputui.analysis.profiling import why_not_now
+    from gputui.analysis.profiling import why_cannot_profile
     from gputui.events import Notice
     from gputui.report.panels.panel import View
     from gputui.report.text.terminal import Terminal
@@ -24,7 +24,7 @@ def profile(reference: str, kind: ProfileKind) -> None:
     from gputui.runs.run import Run
 
     run = Run(store.find(reference))
-    if problem := why_not_now(run):
+    if problem := why_cannot_profile(run):
         raise UsageError(problem)
     answered = len(run.profile_answers)
     run.folder.request_profile(kind)

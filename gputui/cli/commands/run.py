@@ -52,7 +52,7 @@ def run(
     )
     if speedups is not None:
         config = replace(
-            config, speedups=[str(one) for one in resolve.parse_speedups(speedups, "--speedups")]
+            config, speedups=[str(speedup) for speedup in resolve.parse_speedups(speedups, "--speedups")]
         )
     return start_and_watch(
         resolve.for_nodes(replace(config, notify=notify), nnodes, node_rank, run_id, {}),

@@ -40,15 +40,17 @@ def runs(
     folders, unreadable = store.scan()
     for run in () if sys.stdout.isatty() and not as_json else unreadable:
         click.echo(f"gputui: {run.reason}", err=True)  # Whoever filters the list would miss its row.
-    found = ((folder, v) for folder in folders if listings.matches(v := load_verdict(folder), wanted))
+    found = (
+        (folder, verdict) for folder in folders if listings.matches(verdict := load_verdict(folder), wanted)
+    )
     if goal and (verdicts := [with_logged_metrics(folder, verdict) for folder, verdict in found]):
         goal = goals.resolve(goal, verdicts)
         verdicts = [verdicts[index] for index in listings.best_first(verdicts, goal)[:limit]]
         warn(filter(None, [ranking.direction_hint(goal)]))
     else:
         verdicts = [verdict for _, verdict in islice(found, limit)]
-    room = None if limit is None else limit - len(verdicts)
-    unreadable = listings.unreadable_runs(unreadable, wanted)[:room]
+    remaining = None if limit is None else limit - len(verdicts)
+    unreadable = listings.unreadable_runs(unreadable, wanted)[:remaining]
     if as_json:
         others = [
             {"id": run.folder.path.name, "name": run.folder.path.name, "path": str(run.folder.path)}

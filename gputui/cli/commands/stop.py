@@ -40,7 +40,7 @@ def stop(reference: str, grace_s: float | None, as_json: bool) -> None:
     live = [folder for folder in folders if folder.is_live()]
     if len(live) > 1:
         raise UsageError(
-            f"Several live runs have that name: {', '.join(f.meta.id for f in live)}. Use an id."
+            f"Several live runs have that name: {', '.join(folder.meta.id for folder in live)}. Use an id."
         )
     for folder in live:
         folder.request_stop(grace_s)

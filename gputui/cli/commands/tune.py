@@ -70,7 +70,7 @@ def tune(
         options.print_json(tuner.result)
     else:
         terminal = Terminal(sys.stdout)
-        terminal.print(tuning.whole(tuner.result, terminal.width))
+        terminal.print(tuning.report(tuner.result, terminal.width))
     if tuner.stopped:
         return 130
     return 3 if tuner.search.failure else 0

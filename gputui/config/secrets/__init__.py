@@ -73,12 +73,12 @@ class _Masker:
         if isinstance(value, str):
             return self._text(value)
         if isinstance(value, list):
-            return [self._word(before, one) for before, one in zip([None, *value], value, strict=False)]
+            return [self._word(before, item) for before, item in zip([None, *value], value, strict=False)]
         if isinstance(value, dict):
-            return {key: self._named(key, one) for key, one in value.items()}
+            return {key: self._named(key, item) for key, item in value.items()}
         if isinstance(value, msgspec.Struct):
             fields = msgspec.structs.asdict(value)
-            return msgspec.structs.replace(value, **{name: self.mask(one) for name, one in fields.items()})
+            return msgspec.structs.replace(value, **{name: self.mask(item) for name, item in fields.items()})
         return value
 
     def _word(self, before: object, word: Any) -> Any:

@@ -38,7 +38,7 @@ _A_PLAIN_WORD = re.compile(r"([A-Za-z][a-z]{0,13}|[A-Z]{2,5})?\d{0,2}|\d{1,4}")
 _A_GLUED_NAME = re.compile(r"(\w+?)(keys?|tokens?|pass|pwd|pw)")
 _A_KEY_IN_HEX = re.compile(r"[0-9a-f]{32,}")
 _A_WORD_OF_A_CLASS = re.compile(r"[AEIOU][a-z]{2,}|[A-Z](?=[a-z]{0,2}[aeiouy])[a-z]{2,}")
-_LEAST_RANDOM_CHARS, _LEAST_CHANGES, _MOST_IN_WORDS = 20, 0.42, 0.6
+_MIN_RANDOM_CHARS, _MIN_CHANGES, _MAX_IN_WORDS = 20, 0.42, 0.6
 
 
 @lru_cache(maxsize=4096)
@@ -96,9 +96,9 @@ def is_secret(name: str, value: str, *, is_in_prose: bool = False) -> bool:
 
 def looks_random(word: str) -> bool:
     """Whether letters of both cases and digits alternate as no name's do. A hash in hex has only one case."""
-    if len(word) < _LEAST_RANDOM_CHARS or word.lower() == word or word.upper() == word:
+    if len(word) < _MIN_RANDOM_CHARS or word.lower() == word or word.upper() == word:
         return False
     kinds = [(character.isdigit(), character.isupper()) for character in word]
-    changes = sum(one != other for one, other in pairwise(kinds))
+    changes = sum(kind != other for kind, other in pairwise(kinds))
     in_words = sum(map(len, _A_WORD_OF_A_CLASS.findall(word)))
-    return changes >= _LEAST_CHANGES * len(word) and in_words < _MOST_IN_WORDS * len(word)
+    return changes >= _MIN_CHANGES * len(word) and in_words < _MAX_IN_WORDS * len(word)

@@ -1,4 +1,4 @@
-"""Finding the cards that a process and its descendants are on."""
+"""Finds the GPUs that an attached process and its descendants are on."""
 
 import threading
 import time
@@ -36,7 +36,7 @@ class CardFinder:
         cards = {card.info.index: card for card in find_gpus().cards}
         finder = JobFinder(list(cards.values()))
         used: list[int] = []
-        has_doubted = False
+        has_warned = False
         while cards:
             pids, jobs = {process.pid for process in family_of(self._process)}, finder.jobs()
             if self._closed.is_set():
@@ -47,8 +47,8 @@ class CardFinder:
             if new := [job.gpu for job in own if job.gpu is not None and job.gpu not in used]:
                 used = list(dict.fromkeys(used + new))
                 self._report([cards[index].info for index in used])
-            elif not (used or has_doubted) and (own or any(job.owner is None for job in jobs)):
-                has_doubted = True
+            elif not (used or has_warned) and (own or any(job.owner is None for job in jobs)):
+                has_warned = True
                 self._take(events.notice(Topic.UNKNOWN_CARD, _UNKNOWN))
             self._closed.wait(_FOR_MORE_S if used else _UNTIL_FOUND_S)
 

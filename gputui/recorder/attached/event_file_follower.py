@@ -1,4 +1,4 @@
-"""Reading a job's event files while it writes them."""
+"""Follows the TensorBoard event files of an attached process, and turns their new points into records."""
 
 import math
 import time
@@ -34,7 +34,7 @@ class EventFileFollower:
         self._steps_before = 0
         """The steps of the runs before the latest."""
         self._sent_up_to: defaultdict[SeriesName, int] = defaultdict(int)
-        self._said: set[str] = set()
+        self._reported: set[str] = set()
 
     def __contains__(self, name: Path) -> bool:
         return name in self._files
@@ -59,7 +59,7 @@ class EventFileFollower:
                 yield from self._read(board)
                 latest = board
             elif not set(names) & set(self.followed):
-                yield from self._nan_beside(board)
+                yield from self._nan_in_uncharted_run(board)
 
     def settle_for_named_losses(self) -> Iterator[events.Record]:
         """Follows the first run that has several losses and no total, as a GAN's has, if there is one."""
@@ -73,9 +73,10 @@ class EventFileFollower:
     def nans(self) -> Iterator[events.Record]:
         """Tells of a NaN in any run, for when the loss is charted from elsewhere."""
         self._catch_up()
-        unsearched, self._boards = self._boards, []  # They come back when a file grows.
+        unsearched = self._boards
+        self._boards = []  # They come back when a file grows.
         for board in unsearched:
-            yield from self._nan_beside(board)
+            yield from self._nan_in_uncharted_run(board)
 
     def _catch_up(self) -> bool:
         """Reads what the files have gained, and says whether there was anything."""
@@ -101,12 +102,13 @@ class EventFileFollower:
         scalars = Scalars(board, self._loss_tag if self._loss_tag in board.tags else None)
         if StepSeries.LOSS not in scalars.columns and not self.followed:
             return
-        self.followed, self._loss_tag = self.followed or [board.files[0].path], scalars.loss_tag
+        self.followed = self.followed or [board.files[0].path]
+        self._loss_tag = scalars.loss_tag
         yield from self._new_steps(scalars)
         for file in board.files:
-            if file.damage and self._is_news("damage"):
+            if file.damage and self._is_first_report("damage"):
                 yield events.notice(Topic.UNREAD_LOSS, file.damage)
-            if (steps := file.trainers_max_steps or 0) > 0 and self._is_news(f"total of {file.path}"):
+            if (steps := file.trainers_max_steps or 0) > 0 and self._is_first_report(f"total of {file.path}"):
                 yield events.Progress(
                     t=time.time(), by=ProgressSource.LOG, total_steps=self._steps_before + steps
                 )
@@ -119,20 +121,24 @@ class EventFileFollower:
                 step = self._steps_before + own_step
                 if step > sent_up_to:
                     rows[step][name] = value
-                elif name == StepSeries.LOSS and not math.isfinite(value) and self._is_news("nan"):
+                elif name == StepSeries.LOSS and not math.isfinite(value) and self._is_first_report("nan"):
                     # The job may have gone back, to steps that were finite when they were sent.
                     yield events.NonFinite(t=time.time(), step=step, name=str(name), value=value)
             self._sent_up_to[name] = max(sent_up_to, self._steps_before + max(column, default=0))
         yield from steps_records(rows)
 
-    def _nan_beside(self, board: Board) -> Iterator[events.Record]:
+    def _nan_in_uncharted_run(self, board: Board) -> Iterator[events.Record]:
         """A run that is not charted must not hide a NaN."""
         for tag, points in board.tags.items():
-            if must_be_finite(tag) and not all(map(math.isfinite, points.values)) and self._is_news("beside"):
-                words = f"{tag} is not always finite in {board.folder}, which it also writes."
-                yield events.notice(Topic.PRINTED_NAN, words)
+            if (
+                must_be_finite(tag)
+                and not all(map(math.isfinite, points.values))
+                and self._is_first_report("beside")
+            ):
+                message = f"{tag} is not always finite in {board.folder}, which it also writes."
+                yield events.notice(Topic.PRINTED_NAN, message)
 
-    def _is_news(self, about: str) -> bool:
-        is_news = about not in self._said
-        self._said.add(about)
-        return is_news
+    def _is_first_report(self, about: str) -> bool:
+        is_new = about not in self._reported
+        self._reported.add(about)
+        return is_new

@@ -8,11 +8,12 @@ from contextlib import suppress
 
 import psutil
 
-from gputui.recorder.attached.files import WrittenFile, identity_of
-from gputui.recorder.attached.target import host_name, status_field
+from gputui.recorder.attached.open_files import WrittenFile, identity_of
+from gputui.recorder.attached.target import host_name
+from gputui.recorder.processes import status_field
 
-_MOST_ENTRIES = 50_000
-_MOST_ENTRIES_OF_A_FOLDER = 5_000
+_MAX_ENTRIES = 50_000
+_MAX_ENTRIES_OF_A_FOLDER = 5_000
 _SKIPPED = ("__pycache__", "node_modules", "site-packages")
 _EVENT_FILE = re.compile(r"events\.out\.tfevents\.(?P<time>\d+)\.(?P<host>.+)\.(?P<pid>\d+)\.\d+(\D.*)?")
 _CLOCK_SLACK_S = 2
@@ -64,14 +65,14 @@ def _files_under(tops: dict[str, str]) -> Iterator[tuple[str, "os.DirEntry[str]"
     """Searches the folders that changed last first, as a data set could use up the whole allowance."""
     queue = [(float("-inf"), root + folder, root) for folder, root in tops.items()]
     seen: set[str] = set()
-    left = _MOST_ENTRIES
+    left = _MAX_ENTRIES
     while queue and left > 0:
         _, folder, root = heapq.heappop(queue)
         if folder in seen or folder.removeprefix(root).startswith(("/proc", "/sys", "/dev/")):
             continue
         seen.add(folder)
         with suppress(OSError), os.scandir(folder) as entries:
-            for _, entry in zip(range(_MOST_ENTRIES_OF_A_FOLDER), entries, strict=False):
+            for _, entry in zip(range(_MAX_ENTRIES_OF_A_FOLDER), entries, strict=False):
                 left -= 1
                 if entry.is_file(follow_symlinks=False):
                     yield root, entry

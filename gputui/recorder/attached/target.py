@@ -1,8 +1,7 @@
-"""Which process is meant, and whether it is still there."""
+"""Identifies the process that `gputui attach` watches, its descendants and its fellow ranks."""
 
 import os
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
@@ -10,7 +9,7 @@ from gputui.config.run_config import AttachedProcess
 from gputui.config.secrets import masked
 from gputui.errors import UsageError
 from gputui.hardware.jobs import process_info
-from gputui.recorder.processes import alive
+from gputui.recorder.processes import alive, status_field
 
 
 def describe(pid: int) -> AttachedProcess:
@@ -48,7 +47,9 @@ def find(attached: AttachedProcess) -> psutil.Process | None:
 def family_of(process: psutil.Process) -> list[psutil.Process]:
     """The process and its descendants. This recorder is left out, as it descends from a watched shell."""
     with suppress(psutil.Error):
-        return [one for one in [process, *process.children(recursive=True)] if one.pid != os.getpid()]
+        return [
+            member for member in [process, *process.children(recursive=True)] if member.pid != os.getpid()
+        ]
     return []
 
 
@@ -56,7 +57,7 @@ def fellow_ranks(process: psutil.Process) -> list[psutil.Process]:
     """The other ranks of its torchrun. Often only rank 0 logs."""
     with suppress(psutil.Error):
         if "TORCHELASTIC_RUN_ID" in process.environ() and (launcher := process.parent()):
-            return [one for one in launcher.children() if one != process]
+            return [sibling for sibling in launcher.children() if sibling != process]
     return []
 
 
@@ -66,15 +67,6 @@ def host_name(process: psutil.Process) -> str | None:
         if not os.path.samefile(f"/proc/{process.pid}/ns/uts", "/proc/self/ns/uts"):
             return process.environ().get("HOSTNAME")
     return os.uname().nodename
-
-
-def status_field(pid: int, name: str) -> list[str]:
-    """The words of a line in Linux's description of a process, or none."""
-    with suppress(OSError):
-        for line in Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines():
-            if line.startswith(f"{name}:"):
-                return line.split()[1:]
-    return []
 
 
 def _process_of_thread(pid: int) -> int:

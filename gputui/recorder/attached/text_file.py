@@ -1,4 +1,4 @@
-"""A text file that a process writes, and how much of it is that process's.
+"""A text log of an attached process, and where that process's own lines begin in it.
 
 Only a file that is open for appending, such as nohup.out, can hold an earlier job's lines.
 """
@@ -14,11 +14,11 @@ from gputui.logs.fields import is_of_validation
 from gputui.logs.reader import LogReader
 from gputui.logs.reading import Reading
 from gputui.protocol.logged import must_be_finite
-from gputui.recorder.attached.files import WrittenFile
+from gputui.recorder.attached.open_files import WrittenFile
 from gputui.runs.tail import Tail
 
 _SAMPLE_BYTES = 200_000
-_MOST_SUMMARIES = 2
+_MAX_SUMMARIES = 2
 _CLOCK_SLACK_S = 1
 """A process's start is known only as exactly as the time of the boot."""
 _LINE = re.compile(rb"[^\r\n]*[\r\n]")
@@ -80,7 +80,8 @@ class TextFile:
         nan, end = self._last_nan()
         if nan and (following := self._reading_after(nan, end)):
             if not printed_nan.has_nan(following) and _place(following) <= _place(nan) != (0, 0):
-                self.start, self.has_left_out_a_nan = end, True
+                self.start = end
+                self.has_left_out_a_nan = True
         elif nan and not is_complete:
             return False
         self._is_settled = True
@@ -129,7 +130,7 @@ class TextFile:
             if reading.counter is not None or nan.counter is None:
                 return reading
             uncounted.append(reading)
-            if len(uncounted) > _MOST_SUMMARIES:  # These are the steps of a job that prints no count.
+            if len(uncounted) > _MAX_SUMMARIES:  # These are the steps of a job that prints no count.
                 return uncounted[0]
         return None
 

@@ -30,12 +30,12 @@ def request_fork(folder: RunFolder, pipe: Path, output: int) -> socket.socket | 
         return None
     needs_transformers = schema_of(folder.meta.config.workload).needs_transformers
     try:
-        order = ForkRequest(
+        request = ForkRequest(
             str(folder.meta_path), os.getcwd(), own_variables(folder, pipe), needs_transformers
         )
         answers, theirs = connected_pair()
-        with theirs, socket.socket(fileno=int(descriptor)) as orders:
-            socket.send_fds(orders, [order.encoded()], [theirs.fileno(), output])
+        with theirs, socket.socket(fileno=int(descriptor)) as requests:
+            socket.send_fds(requests, [request.encoded()], [theirs.fileno(), output])
     except OSError:
         return None
     return answers
@@ -46,7 +46,7 @@ class ForkedWorkload(processes.Workload):
         super().__init__(pid)
         self._answers = answers
         self._keeper_is_gone = False
-        processes.borrow(pid, keeper_pid)
+        processes.track_forked_worker(pid, keeper_pid)
 
     def reap(self) -> bool:
         """The keeper collects them. It reports the exit code, and stays for as long as any is left."""
@@ -61,7 +61,7 @@ class ForkedWorkload(processes.Workload):
 
 def wait_for_fork(recorder: "Recorder") -> ForkedWorkload | None:
     """Waits for the worker that was ordered. None if none comes, or the run is stopped meanwhile."""
-    if (answers := recorder.ordered) is None:
+    if (answers := recorder.fork_socket) is None:
         return None
     if not _is_readable(answers):
         recorder.journal.add(events.Stage(t=time.time(), name=StageName.IMPORTING, detail="torch"))

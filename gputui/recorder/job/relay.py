@@ -19,8 +19,8 @@ from gputui.runs.overflow import OverflowingFile
 PIPE_BYTES = 1 << 20
 ALL_STORED, SOME_LOST = b"+", b"-"
 _OUTPUT, _RECORDER = 0, 1
-_MOST_WAITING_CHUNKS = 64
-_PATIENCE_S = 1.0
+_MAX_WAITING_CHUNKS = 64
+_TIMEOUT_S = 1.0
 """A slow disk may slow a flood of output, as it would bare. One that takes longer for a chunk is hung."""
 _SMALL_CHUNK_BYTES, _GATHERING_S = 16_000, 0.005
 _ANSWER_THE_RECORDER = b""
@@ -29,7 +29,7 @@ _ANSWER_THE_RECORDER = b""
 class Relay:
     def __init__(self, path: Path) -> None:
         self._file = OverflowingFile(path)
-        self._chunks: queue.Queue[bytes] = queue.Queue(_MOST_WAITING_CHUNKS)
+        self._chunks: queue.Queue[bytes] = queue.Queue(_MAX_WAITING_CHUNKS)
         self._is_hung = self._has_lost_some = False
 
     def run(self) -> None:
@@ -57,7 +57,7 @@ class Relay:
 
     def _queue(self, chunk: bytes) -> None:
         try:
-            self._chunks.put(chunk, block=not self._is_hung, timeout=_PATIENCE_S)
+            self._chunks.put(chunk, block=not self._is_hung, timeout=_TIMEOUT_S)
             self._is_hung = False
         except queue.Full:
             self._is_hung = self._has_lost_some = True

@@ -15,7 +15,7 @@ from gputui.recorder.job.relay import ALL_STORED, PIPE_BYTES
 from gputui.runs.folder import END_OF_INPUT, RunFolder
 from gputui.runs.tail import Tail
 
-_PATIENCE_S = 30
+_TIMEOUT_S = 30
 # The shell puts the relay in the background, so that it is no child of the recorder's and no part of the job.
 # If even the relay is killed, `cat` takes over. The shell's own command line names nothing that a `pkill`
 # would look for.
@@ -49,15 +49,15 @@ class JobOutput:
         self.inode = os.fstat(self.descriptor).st_ino
         folder.note_output_pipe(node, self.inode)
 
-    def wait_until_stored(self, meanwhile: Callable[[], object]) -> bool:
+    def wait_until_stored(self, on_wait: Callable[[], object]) -> bool:
         """Says whether all that the job has written so far is."""
-        deadline = time.monotonic() + _PATIENCE_S
+        deadline = time.monotonic() + _TIMEOUT_S
         with suppress(OSError):
             self._relay.send(b"?")
             while time.monotonic() < deadline:
                 if select.select([self._relay], [], [], 0.5)[0]:
                     return self._relay.recv(1) == ALL_STORED
-                meanwhile()
+                on_wait()
         return False
 
 

@@ -1,4 +1,4 @@
-"""The recorder's part in guarding a trial of `tune` or `fit`. gputui/probe/guard has the rest."""
+"""The recorder's part in confining a trial of `tune` or `fit`: disk space, clean-up and explaining errors."""
 
 import json
 import os
@@ -14,11 +14,11 @@ from pathlib import Path
 from gputui.errors import UsageError
 from gputui.interpreter import python_module
 from gputui.protocol.trials import OutsideWrite, TrialFolder
-from gputui.runs.tail import end_of
+from gputui.runs.tail import Tail
 from gputui.units import GB
 
 LAUNCHER = python_module("gputui.probe.guard.launcher", is_bare=True)
-_LEAST_FREE_BYTES = GB
+_MIN_FREE_BYTES = GB
 _LAST_WRITES_BYTES = 100_000
 _ABOUT_A_FILE = re.compile(
     r"(?i)no such file|not found|not exist|permission denied|not permitted|bad file descriptor|os error"
@@ -48,7 +48,7 @@ def _why_the_kernel_cannot_confine() -> str | None:
 class GuardedTrial:
     def __init__(self, scratch: Path, command: list[str]) -> None:
         self._scratch, self._folder, self._command = scratch, TrialFolder(str(scratch)), command
-        self._least_free_bytes = min(_LEAST_FREE_BYTES, shutil.disk_usage(scratch).free / 2)
+        self._least_free_bytes = min(_MIN_FREE_BYTES, shutil.disk_usage(scratch).free / 2)
 
     def why_it_must_end(self) -> str | None:
         """What it writes was meant for another disk, and others need the temporary folder too."""
@@ -60,9 +60,9 @@ class GuardedTrial:
                 )
         return None
 
-    def explain(self, last_words: str) -> str | None:
-        """Which write has ended a trial, if one has, and what to do. `last_words` are its errors."""
-        lines = last_words.strip().splitlines()
+    def explain(self, final_output: str) -> str | None:
+        """Which write has ended a trial, if one has, and what to do. `final_output` are its errors."""
+        lines = final_output.strip().splitlines()
         errors = [line for line in lines if _ABOUT_A_FILE.search(line)]
         words = {
             word for line in [*errors, *lines[-1:]] for word in _A_PATH.findall(line) if word.strip("./")
@@ -72,7 +72,7 @@ class GuardedTrial:
         suspects = [write for write in writes if write.path in paths or os.path.basename(write.path) in words]
         suspects += [_write_of(path, writes) for path in sorted(paths) if errors and self._is_new(path)]
         names_another_path = any("/" in word for line in errors for word in _A_PATH.findall(line))
-        may_be_any = not names_another_path and (errors or "Traceback" not in last_words)
+        may_be_any = not names_another_path and (errors or "Traceback" not in final_output)
         suspects += [write for write in writes if may_be_any or write.was_refused]
         write = next(iter(suspects), None)
         if write is None:
@@ -100,7 +100,7 @@ class GuardedTrial:
     def _latest_writes(self) -> list[OutsideWrite]:
         """The latest first."""
         writes = []
-        for line in end_of(Path(self._folder.outside_writes), _LAST_WRITES_BYTES).splitlines():
+        for line in Tail(Path(self._folder.outside_writes)).last(_LAST_WRITES_BYTES).splitlines():
             with suppress(ValueError, TypeError):  # The first and the last may be cut.
                 writes.append(OutsideWrite(*json.loads(line)))
         return writes[::-1]

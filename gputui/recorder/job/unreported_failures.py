@@ -1,4 +1,4 @@
-"""The deaths that no probe could report, from the end of a job's output and from exit codes left behind."""
+"""Failures that no probe could report, read from the end of a job's output and from leftover exit codes."""
 
 from msgspec.structs import replace
 
@@ -15,16 +15,16 @@ def unreported_failures(recorder: Recorder, code: int, cut_off: bool) -> list[ev
     cut_off = cut_off or "Segmentation fault" in text.rstrip().rpartition("\n")[2]
     cut_off = cut_off or LIGHTNINGS_SIGTERM.search(text[-10_000:]) is not None
     # After an exit with 0 a traceback may be one that the script has caught, so it takes another sign.
-    if not (code or cut_off or hidden or recorder.heard_failure):
+    if not (code or cut_off or hidden or recorder.has_reported_failure):
         return []
     ending = endings.read(text, recorder.config.pattern)
     printed = ending.failure
     if printed is None:
         return hidden
-    if len(hidden) == 1 and not recorder.heard_failure:
+    if len(hidden) == 1 and not recorder.has_reported_failure:
         return [_with_printed_error(hidden[0], printed)]
-    is_news = code >= 0 and _shows_a_death(recorder, printed, bool(code or (cut_off and ending.has_exited)))
-    return [*hidden, replace(printed, only_explains=not is_news)]
+    is_new = code >= 0 and _shows_a_death(recorder, printed, bool(code or (cut_off and ending.has_exited)))
+    return [*hidden, replace(printed, only_explains=not is_new)]
 
 
 def _hidden_exits(recorder: Recorder) -> list[events.Failure]:
@@ -59,7 +59,7 @@ def _shows_a_death(recorder: Recorder, printed: events.Failure, ended_badly: boo
     # torchrun exits with 1 whatever happened, and a rank that a signal has killed reports nothing.
     if printed.kind == "signal" and printed.rank_is_printed:
         return True
-    if recorder.heard_failure:
+    if recorder.has_reported_failure:
         # Printed losses are read late, so only the order of the lines shows whether any followed a failure.
         return printed.kind != "signal" and recorder.reads_printed_steps
     return ended_badly

@@ -13,7 +13,7 @@ from gputui.recorder.processes import descendants
 
 _RESCAN_S = 2.0
 """A scan can miss a process whose parent exits just then, so none is trusted for longer than this."""
-_SHARE_OF_TIME = 0.02
+_MAX_CPU_SHARE = 0.02
 """Counting shared pages walks a process's page tables and holds up its page faults, so it is kept rare."""
 
 
@@ -72,7 +72,8 @@ class HostUsage:
                 cpu_s[process] = times.user + times.system
         used_s = [total - self._cpu_s[process] for process, total in cpu_s.items() if process in self._cpu_s]
         cpu_pct = min(100.0, 100 * sum(used_s) / (now - self._read_at) / self._cores) if used_s else None
-        self._cpu_s, self._read_at = cpu_s, now
+        self._cpu_s = cpu_s
+        self._read_at = now
         if not any(resident_bytes):
             return None
         readings = {
@@ -89,7 +90,7 @@ class HostUsage:
         started = time.monotonic()
         if started >= self._count_again_at:
             self._shared_ram_bytes = _proportional_bytes(processes)
-            self._count_again_at = started + (time.monotonic() - started) / _SHARE_OF_TIME
+            self._count_again_at = started + (time.monotonic() - started) / _MAX_CPU_SHARE
         if self._shared_ram_bytes is None:
             return sum(resident_bytes)
         return min(max(self._shared_ram_bytes, *resident_bytes), sum(resident_bytes))

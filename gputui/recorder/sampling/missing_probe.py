@@ -1,4 +1,4 @@
-"""Noticing a process of the command's that has imported torch without the probe."""
+"""Detects a process of the job that has imported torch without the probe."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -20,7 +20,7 @@ class MissingProbeDetector:
         self._arrived: set[psutil.Process] = set()
         self._reported = False
 
-    def look(self, processes: list[psutil.Process]) -> events.Notice | None:
+    def poll(self, processes: list[psutil.Process]) -> events.Notice | None:
         self._arrived.intersection_update(processes)
         for process in () if self._reported else processes:
             if process in self._arrived or not is_python(process):
@@ -31,10 +31,10 @@ class MissingProbeDetector:
             # A map is read in pieces, and one that changes meanwhile can lack a line. So look twice.
             elif _TORCH in memory_map and _lacks_the_probe(_memory_map(process)):
                 self._reported = True
-                words = (
+                message = (
                     f"Process {process.pid} uses torch, and the probe never arrived in it. {_why(process)}"
                 )
-                return events.notice(Topic.PROBE_ABSENT, words)
+                return events.notice(Topic.PROBE_ABSENT, message)
         return None
 
 

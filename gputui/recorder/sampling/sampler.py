@@ -20,10 +20,10 @@ _SLOWEST_S = 5.0
 
 class Sampler:
     def __init__(
-        self, journal: Journal, node: int, census: ProcessLister, *, health: bool, expects_probe: bool
+        self, journal: Journal, node: int, process_lister: ProcessLister, *, health: bool, expects_probe: bool
     ) -> None:
-        self._census = census
-        self._absence = MissingProbeDetector() if expects_probe else None
+        self._process_lister = process_lister
+        self._missing_probe = MissingProbeDetector() if expects_probe else None
         self._health = health
         self._journal = journal
         self._node = node
@@ -83,10 +83,10 @@ class Sampler:
 
     def _sample_host(self) -> None:
         def sample() -> None:
-            processes = self._census.take()
+            processes = self._process_lister.take()
             if reading := self._usage.read(processes):
                 self._add(reading)
-            if self._absence and (notice := self._absence.look(processes)) and not self._closed:
+            if self._missing_probe and (notice := self._missing_probe.poll(processes)) and not self._closed:
                 self._journal.add(notice)
 
         self._repeat(sample, 0.25)

@@ -30,7 +30,7 @@ def record(recorder: Recorder) -> None:
     linux.adopt_orphans()
     is_a_trial = variables.TRIAL in os.environ
     trial = GuardedTrial(recorder.scratch.path, recorder.config.command or []) if is_a_trial else None
-    keyboard = TypedInput(folder) if folder.meta.takes_typing and node == 0 else None
+    typed_input = TypedInput(folder) if folder.meta.takes_typing and node == 0 else None
     workload: processes.Workload | None = wait_for_fork(recorder)
     if workload is None and recorder.stop.asked:
         journal.add(events.Exit(t=time.time(), node=node, code=-signal.SIGTERM, stopped=True))
@@ -38,7 +38,7 @@ def record(recorder: Recorder) -> None:
     try:
         if workload is None:
             # It stays in a variable: a Popen that is dropped collects its process, and with it the exit code.
-            stdin = keyboard.stdin if keyboard else None
+            stdin = typed_input.stdin if typed_input else None
             process = spawn(folder, node, recorder.pipe.path, stdin, recorder.output.descriptor)
             workload = processes.Workload(process.pid)
     except OSError as error:
@@ -47,7 +47,7 @@ def record(recorder: Recorder) -> None:
         return
     if advice := nsys_advice(folder, os.environ.get(variables.INVOCATION, "gputui ...")):
         journal.add(events.notice(Topic.NO_NSYS, advice))
-    recorder.keyboard = keyboard
+    recorder.typed_input = typed_input
     if not trial or TrialOptions.decoded(os.environ[variables.TRIAL]).is_sampled:
         recorder.start_sampling()
     if not recorder.config.traits.has_worker:
@@ -61,8 +61,8 @@ def record(recorder: Recorder) -> None:
     if not stopped:
         for failure in unreported_failures(recorder, code, cut_off):
             journal.add(failure)
-        if trial and (code or recorder.heard_failure or recorder.stepped_at < 0):
-            _say_of_the_guard(recorder, trial.explain(_last_words(recorder)))
+        if trial and (code or recorder.has_reported_failure or recorder.stepped_at < 0):
+            _add_guard_notice(recorder, trial.explain(_final_output(recorder)))
     journal.add(events.Exit(t=time.time(), node=node, code=code, stopped=stopped, killed=stopped and killed))
 
 
@@ -71,56 +71,56 @@ def _supervise(
 ) -> tuple[bool, bool]:
     """Waits until the job ends or must end, and ends what is left. Says if it was stopped, and killed."""
     forwarder = SignalForwarder(recorder, workload.pid)
-    ending = Shutdown(recorder, workload, forwarder)
+    shutdown = Shutdown(recorder, workload, forwarder)
     try:
         while workload.reap() and workload.exit_code is None and not recorder.stop.asked:
             recorder.tick()
             forwarder.pass_on()
-            if not forwarder.is_leaving:
-                recorder.watch_for_trouble()
+            if not forwarder.is_exiting:
+                recorder.check_for_hangs()
             if trial and (why := trial.why_it_must_end()):
-                _say_of_the_guard(recorder, why)
-                ending.end_trial()
+                _add_guard_notice(recorder, why)
+                shutdown.end_trial()
         forwarder.note_last_signals()
         stopped = workload.exit_code is None or forwarder.interrupted
     finally:
         if trial:
-            ending.end_trial()
+            shutdown.end_trial()
             trial.clean_up()
         elif not recorder.config.traits.has_worker:
-            ending.end_command()
+            shutdown.end_command()
         else:
             if recorder.config.nnodes > 1 and workload.exit_code != 0:
                 recorder.folder.report_death()
-            ending.end_preset()
-    return stopped, ending.killed
+            shutdown.end_preset()
+    return stopped, shutdown.killed
 
 
-def _last_words(recorder: Recorder) -> str:
+def _final_output(recorder: Recorder) -> str:
     """The last lines of the output, and the error that it ends with."""
     text = recorder.read_output().last(endings.TAIL_BYTES).decode(errors="replace")
     failure = endings.read(text, recorder.config.pattern).failure
     return "\n".join([*text.rstrip().splitlines()[-_LAST_LINES:], failure.message if failure else ""])
 
 
-def _say_of_the_guard(recorder: Recorder, words: str | None) -> None:
-    if words:
-        recorder.journal.add(events.notice(Topic.GUARD, words))
+def _add_guard_notice(recorder: Recorder, message: str | None) -> None:
+    if message:
+        recorder.journal.add(events.notice(Topic.GUARD, message))
 
 
 def _close_open_accounts(recorder: Recorder) -> bool:
     """Records each process that never said that it had sent everything. Says if one of the last try did."""
     accounts = recorder.scratch.open_accounts()
-    for one in accounts:
-        began, attempt = one.began_ms / 1000, one.attempt
+    for account in accounts:
+        began, attempt = account.began_ms / 1000, account.attempt
         recorder.journal.add(
             events.Account(
                 t=time.time(),
-                rank=one.rank,
-                process=one.process,
+                rank=account.rank,
+                process=account.process,
                 began=began,
                 attempt=attempt,
                 complete=False,
             )
         )
-    return any(one.attempt >= recorder.last_attempt for one in accounts)
+    return any(account.attempt >= recorder.last_attempt for account in accounts)

@@ -12,7 +12,7 @@ from gputui.recorder.journal import Journal
 from gputui.recorder.log_follower import OutputCopy
 from gputui.recorder.recorder import Recorder
 from gputui.runs.folder import RunFolder
-from gputui.runs.tail import end_of
+from gputui.runs.tail import Tail
 
 _KEPT_OUTPUT_CHARS = 1_000_000
 _OVERWRITTEN = "The file was truncated or overwritten. What it has held since follows the earlier steps."
@@ -31,10 +31,10 @@ def record(recorder: Recorder) -> None:
                 recorder.journal.add(events.notice(Topic.ABOUT_THE_FILE, _OVERWRITTEN))
             recorder.tick()
             recorder.signals.take()  # There is no job to pass any to, but the recorder's own can stop it.
-            recorder.watch_for_trouble()
+            recorder.check_for_hangs()
         recorder.drain()
         copy.catch_up(is_last=True)
-    text = end_of(folder.output_path(), endings.TAIL_BYTES).decode(errors="replace")
+    text = Tail(folder.output_path()).last(endings.TAIL_BYTES).decode(errors="replace")
     conclude(recorder.journal, endings.read(text, config.pattern), stopped=True)
 
 
@@ -76,7 +76,7 @@ def conclude(journal: Journal, ending: endings.LastWords, *, stopped: bool) -> N
     if ending.failure:
         journal.add(ending.failure)
     elif ending.unknown_error:
-        words = f"The log has an error near its end, which may have ended the job: {ending.unknown_error}"
-        journal.add(events.notice(Topic.UNKNOWN_ERROR, words))
+        message = f"The log has an error near its end, which may have ended the job: {ending.unknown_error}"
+        journal.add(events.notice(Topic.UNKNOWN_ERROR, message))
     was_stopped = (stopped or ending.was_interrupted) and not ending.failure
     journal.add(events.Exit(t=time.time(), code=1 if ending.failure else 0, stopped=was_stopped))

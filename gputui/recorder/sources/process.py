@@ -8,7 +8,7 @@ from pathlib import Path
 from gputui import events
 from gputui.logs import endings
 from gputui.protocol.notices import Topic
-from gputui.recorder.attached import files, target
+from gputui.recorder.attached import open_files, target
 from gputui.recorder.attached.cards import CardFinder
 from gputui.recorder.attached.loss_finder import LossSourceFinder
 from gputui.recorder.attached.text_file import TextFile
@@ -33,15 +33,15 @@ def record(recorder: Recorder) -> None:
     config, journal = recorder.config, recorder.journal
     process = target.find(config.process) if config.process else None
     if process is None:
-        words = "The process had ended before it could be looked at."
-        journal.add(events.notice(Topic.LOSS_SOURCE, words))
+        message = "The process had ended before it could be looked at."
+        journal.add(events.notice(Topic.LOSS_SOURCE, message))
         journal.add(events.Exit(t=time.time(), code=0))
         return
     os.nice(_NICENESS)
     recorder.start_sampling(ProcessLister(partial(target.family_of, process)))
-    if not files.can_look_into(process.pid) and len(target.family_of(process)) > 1:
-        words = "Only its user may see which pages its processes share, so the RAM is that of the largest."
-        journal.add(events.notice(Topic.PARTLY_SEEN, words))
+    if not open_files.can_look_into(process.pid) and len(target.family_of(process)) > 1:
+        message = "Only its user may see which pages its processes share, so the RAM is that of the largest."
+        journal.add(events.notice(Topic.PARTLY_SEEN, message))
     cards = CardFinder(process, recorder.take)
     named = Path(config.file) if config.file else None
     losses = LossSourceFinder(process, named, config.pattern, recorder.add_logged, recorder.start_reading)
@@ -58,7 +58,7 @@ def record(recorder: Recorder) -> None:
     while alive([process]) and not recorder.stop.asked and recorder.folder.meta_path.exists():
         tick()
         recorder.signals.take()  # None is passed on, but the recorder's own can stop the watching.
-        recorder.watch_for_trouble()
+        recorder.check_for_hangs()
     has_ended = not alive([process])
     cards.close()
     recorder.stop_sampling()
@@ -67,7 +67,7 @@ def record(recorder: Recorder) -> None:
         tick()
     losses.finish(tick, _LAST_LOOK_S if has_ended else _LAST_LOOK_WHEN_STOPPED_S)
     if not has_ended:
-        recorder.give_up_the_backlog()
+        recorder.skip_the_backlog()
     recorder.drain()
     tick(is_last=True)
     # An error in the log of a process that lives has not ended it.
@@ -79,7 +79,11 @@ def _last_words(outputs: list[TextFile]) -> endings.LastWords:
     """The worst that any of its files says."""
     return max(
         (output.last_words() for output in outputs),
-        key=lambda one: (one.failure is not None, one.was_interrupted, one.unknown_error is not None),
+        key=lambda ending: (
+            ending.failure is not None,
+            ending.was_interrupted,
+            ending.unknown_error is not None,
+        ),
         default=endings.LastWords(),
     )
 

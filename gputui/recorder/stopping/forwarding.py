@@ -30,7 +30,7 @@ class SignalForwarder:
         return self._told_at < math.inf
 
     @property
-    def is_leaving(self) -> bool:
+    def is_exiting(self) -> bool:
         """Whether it may be saving. Another signal could cut that short."""
         return self.interrupted and self._recorder.stepped_at < self._told_at + _STILL_TRAINING_S
 
@@ -56,7 +56,9 @@ class SignalForwarder:
 
     def _send(self, number: int) -> None:
         if number not in _FROM_THE_TERMINAL:
-            processes.send([one for one in processes.descendants() if one.pid == self._pid], number)
+            processes.send(
+                [process for process in processes.descendants() if process.pid == self._pid], number
+            )
             return
         group = [process for process in processes.descendants() if processes.group_of(process) == self._pid]
         # A script that saves on the signal may need its DataLoader until then.

@@ -1,4 +1,4 @@
-"""The ways in which a run is asked to end, and the signals that are meant for its command."""
+"""Collects what asks a run to stop: its folder's stop file, and signals from the viewer or a scheduler."""
 
 import math
 import os
@@ -42,16 +42,18 @@ class StopRequest:
 
     def give_up(self, grace_s: float) -> None:
         """Ends a job that is of no more use, although the user has not asked for that."""
-        self.asked, self.kill_at = True, min(self.kill_at, self._now() + grace_s)
+        self.asked = True
+        self.kill_at = min(self.kill_at, self._now() + grace_s)
 
     def _begin(self, graces: set[float]) -> None:
         self._graces |= graces
         grace_s = min(graces)
-        self.asked, self.kill_at = True, self._now() + grace_s
+        self.asked = True
+        self.kill_at = self._now() + grace_s
         self._add(events.Stopping(t=time.time(), node=self._node, grace_s=grace_s))
 
 
-class Signals:
+class SignalQueue:
     """Takes in the signals that a headless viewer passes on, and those that the recorder itself gets."""
 
     def __init__(self, lifeline: int | None, stop: StopRequest, *, for_a_command: bool) -> None:

@@ -1,4 +1,4 @@
-"""Ending a job's processes, so that a script can save first and nothing keeps the GPU afterwards.
+"""Shuts a job's processes down, so that a script can save first and nothing keeps the GPU afterwards.
 
 A command ends in three stages. Its programs are asked to leave, and have until the stop's deadline. Then all
 that is left gets SIGTERM. Then it is killed.
@@ -24,8 +24,8 @@ _LEFTOVERS_GRACE_S = 5.0
 """For a preset's worker, and for helpers that have no handler for SIGTERM. Neither has anything to save."""
 _SETTLING_S = 1.0
 """Launchers and helpers get so long to notice by themselves that the program has ended."""
-_KILL_PATIENCE_S = 30.0
-_LEAVES_BY_ITSELF = "torch_shm_manag"
+_KILL_TIMEOUT_S = 30.0
+_SHARED_MEMORY_DAEMON = "torch_shm_manag"
 """The start of the name of a daemon of torch's, which cleans up shared memory after its last user."""
 
 
@@ -34,12 +34,12 @@ class Shutdown:
         self.killed = False
         """Whether the job had to be killed before it had left."""
         self._recorder, self._workload, self._forwarder = recorder, workload, forwarder
-        self._spares: Callable[[Process], bool] = lambda process: False
+        self._is_spared: Callable[[Process], bool] = lambda process: False
 
     def end_preset(self) -> None:
         now = self._recorder.now
-        was_running, patience_ends = self._workload.exit_code is None, now() + _LEFTOVERS_GRACE_S
-        self._terminate_the_rest(lambda: now() > patience_ends)
+        was_running, deadline = self._workload.exit_code is None, now() + _LEFTOVERS_GRACE_S
+        self._terminate_the_rest(lambda: now() > deadline)
         self.killed = was_running and self._workload.exit_code is None
         self._kill_the_rest()
 
@@ -51,21 +51,23 @@ class Shutdown:
     def end_command(self) -> None:
         code, stop = self._workload.exit_code, self._recorder.stop
         if code is not None and code >= 0 and not stop.asked:
-            self._spares = self._outliving(well=code == 0)
+            self._is_spared = self._outliving(well=code == 0)
         if code is not None and not (stop.asked or self._forwarder.interrupted):
             stop.give_up(DEFAULT_GRACE_S)
-        self.killed = not self._let_the_programs_leave()
+        self.killed = not self._let_the_programs_exit()
         if not self.killed:
             self._settle()
-            patience_ends = self._recorder.now() + _LEFTOVERS_GRACE_S
-            self._terminate_the_rest(lambda: self._recorder.now() > patience_ends and not self._any_handles())
+            deadline = self._recorder.now() + _LEFTOVERS_GRACE_S
+            self._terminate_the_rest(
+                lambda: self._recorder.now() > deadline and not self._any_has_a_handler()
+            )
         self._kill_the_rest()
         self._report_survivors()
 
     # Who
 
-    def _doomed(self) -> list[Process]:
-        return [process for process in alive(processes.descendants()) if not self._spares(process)]
+    def _processes_to_end(self) -> list[Process]:
+        return [process for process in alive(processes.descendants()) if not self._is_spared(process)]
 
     def _trainers(self, among: list[Process]) -> list[Process]:
         pids = {account.process for account in self._recorder.scratch.open_accounts()}
@@ -84,53 +86,56 @@ class Shutdown:
 
     def _programs(self) -> list[Process]:
         """The processes that may have something to save, as opposed to their wrappers and their helpers."""
-        everything, code = self._doomed(), self._workload.exit_code
+        everything, code = self._processes_to_end(), self._workload.exit_code
         if trainers := self._trainers(everything):
             return trainers
         if code is not None and code >= 0:
             return []
         if code is not None:  # A wrapper was killed. What ignores both signals is only waiting for its pipe.
             both = (signal.SIGTERM, signal.SIGINT)
-            everything = [one for one in everything if not all(ignores(one, number) for number in both)]
-        return targets.untrained_programs(everything)
+            everything = [
+                process for process in everything if not all(ignores(process, number) for number in both)
+            ]
+        return targets.likely_programs(everything)
 
-    def _any_handles(self) -> bool:
+    def _any_has_a_handler(self) -> bool:
         """Whether a process that is left has a handler for SIGTERM, and so may be at work on it."""
         return any(
-            catches(one, signal.SIGTERM) and not processes.is_data_worker(one) for one in self._doomed()
+            catches(process, signal.SIGTERM) and not processes.is_data_worker(process)
+            for process in self._processes_to_end()
         )
 
     # How
 
-    def _let_the_programs_leave(self) -> bool:
+    def _let_the_programs_exit(self) -> bool:
         """Asks them, waits until the stop's deadline at most, and says whether they have left."""
         assert self._recorder.output
         plan = targets.plan_for(self._programs(), f"pipe:[{self._recorder.output.inode}]")
         forwarder = self._forwarder
         # Another signal could cut short a save that is under way.
-        were_told = forwarder.is_leaving and (forwarder.all_were_told or self._workload.exit_code is None)
-        if self._has_time():
+        were_told = forwarder.is_exiting and (forwarder.all_were_told or self._workload.exit_code is None)
+        if self._is_within_grace():
             halted = [] if were_told else plan.halted
             send(halted, signal.SIGSTOP)
-            send(set(self._doomed()) - set(halted), signal.SIGCONT)
+            send(set(self._processes_to_end()) - set(halted), signal.SIGCONT)
             if not were_told:
-                self._ask_to_leave(plan.signals)
+                self._ask_to_exit(plan.signals)
             self._wait(lambda: not alive(plan.awaited))
-        if self._has_time():
+        if self._is_within_grace():
             for driver in () if were_told else plan.drivers:
                 send([driver], targets.signal_for(driver), signal.SIGCONT)
             self._wait(lambda: not alive(plan.drivers))
         return not alive([*plan.awaited, *plan.drivers])
 
-    def _ask_to_leave(self, signals: dict[Process, signal.Signals]) -> None:
+    def _ask_to_exit(self, signals: dict[Process, signal.Signals]) -> None:
         with_a_probe = self._trainers(list(signals))
         for process, number in signals.items():
-            if process in with_a_probe and targets.is_beyond_signals(process):
+            if process in with_a_probe and targets.needs_probe_interrupt(process):
                 self._recorder.pipe.ask(requests.interrupt(process.pid))
             else:
                 send([process], number)
 
-    def _has_time(self) -> bool:
+    def _is_within_grace(self) -> bool:
         return self._recorder.now() < self._recorder.stop.kill_at
 
     def _settle(self) -> None:
@@ -140,26 +145,30 @@ class Shutdown:
         settled_at = self._recorder.now() + _SETTLING_S
         self._wait(lambda: is_settled() or self._recorder.now() > settled_at)
 
-    def _terminate_the_rest(self, is_out_of_patience: Callable[[], bool]) -> None:
+    def _terminate_the_rest(self, has_timed_out: Callable[[], bool]) -> None:
         """Ranks have sessions of their own, so signalling a process group would miss them."""
         asked: set[Process] = set()
 
         def is_over() -> bool:
-            left = self._doomed()
+            left = self._processes_to_end()
             # What a handler starts in order to save is left to finish.
-            new = [one for one in left if one not in asked and not asked & set(processes.ancestors(one))]
+            new = [
+                process
+                for process in left
+                if process not in asked and not asked & set(processes.ancestors(process))
+            ]
             send(new, signal.SIGTERM, signal.SIGCONT)
             asked.update(new)
-            return not left or is_out_of_patience()
+            return not left or has_timed_out()
 
-        if self._has_time():
+        if self._is_within_grace():
             self._wait(is_over)
 
     def _kill_the_rest(self) -> None:
-        deadline = time.monotonic() + _KILL_PATIENCE_S
+        deadline = time.monotonic() + _KILL_TIMEOUT_S
         while self._workload.reap() and time.monotonic() < deadline:
             # Even a dead process holds its VRAM until it can be collected.
-            left = [process for process in processes.descendants() if not self._spares(process)]
+            left = [process for process in processes.descendants() if not self._is_spared(process)]
             if not left:
                 return
             # All are halted first, so that none sees another die and starts to save.
@@ -167,14 +176,18 @@ class Shutdown:
             self._recorder.tick()
 
     def _wait(self, is_over: Callable[[], bool]) -> None:
-        while self._workload.reap() and not is_over() and self._has_time():
+        while self._workload.reap() and not is_over() and self._is_within_grace():
             self._recorder.tick()
             self._forwarder.pass_on()
 
     def _report_survivors(self) -> None:
         left = [
-            one for one in alive(processes.descendants()) if _LEAVES_BY_ITSELF not in processes.name_of(one)
+            process
+            for process in alive(processes.descendants())
+            if _SHARED_MEMORY_DAEMON not in processes.name_of(process)
         ]
-        if first := [f"{processes.name_of(one)} ({one.pid})" for one in processes.outermost(left)]:
-            words = f"The command left processes running, and they go on: {', '.join(first[:5])}."
-            self._recorder.journal.add(events.notice(Topic.LEFT_RUNNING, words))
+        if first := [
+            f"{processes.name_of(process)} ({process.pid})" for process in processes.outermost(left)
+        ]:
+            message = f"The command left processes running, and they go on: {', '.join(first[:5])}."
+            self._recorder.journal.add(events.notice(Topic.LEFT_RUNNING, message))

@@ -1,4 +1,4 @@
-"""Noticing that the steps have stopped coming."""
+"""Detects a stall: no step has ended for too long."""
 
 import time
 from collections import deque
@@ -28,7 +28,9 @@ class StallDetector:
             now = self._now()
             if self._moved_at is not None:
                 self._gaps_s.append(now - self._moved_at)
-            self._step, self._moved_at, self._warned = step, now, False
+            self._step = step
+            self._moved_at = now
+            self._warned = False
 
     def poll(self) -> events.Stall | None:
         """A new stall, if there is one.

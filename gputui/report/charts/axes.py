@@ -77,7 +77,7 @@ def horizontal(low: float, high: float, columns: int, *, seconds: bool) -> Axis:
     high = max(high, low + (0.5 if seconds else 1), low + abs(low) * 1e-9)
     least = (high - low) / max(columns // 8, 2)
     if seconds and least > 10:
-        step = next((s for s in _TIME_STEPS_S if s >= least), math.ceil(least / 86400) * 86400)
+        step = next((size_s for size_s in _TIME_STEPS_S if size_s >= least), math.ceil(least / 86400) * 86400)
         return Axis(low, high, [(value, clock(value)) for value in _multiples(step, max(low, 0), high)])
     size = next(_round_steps(least if seconds else max(least, 1), math.inf))
     ticks = _labelled(_multiples(size, max(low, 0) if seconds else low, high), size)

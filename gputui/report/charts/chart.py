@@ -7,18 +7,11 @@ import numpy as np
 
 from gputui.data.series import Floats, Series
 from gputui.report.charts import axes, canvas
+from gputui.report.charts.canvas import Curve
 from gputui.report.text.lines import Line, Span, gap
 
 MARKERS = ("braille", "·", "+", "o", "*", "#", "~", "=")
 """What tells curves apart where there is no colour."""
-
-
-@dataclass(frozen=True)
-class Curve:
-    x: Floats
-    y: Floats
-    ink: str
-    marker: str = "braille"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +26,7 @@ class Chart:
     limit: tuple[float, str] | None = None
     cursor: float | None = None
     point: tuple[float, float, str] | None = None
-    """The x, the y and the ink of a point to mark, such as the best."""
+    """The x, the y and the style of a point to mark, such as the best."""
 
 
 def points(series: Series, *, smooth: bool) -> tuple[Floats, Floats]:
@@ -61,8 +54,8 @@ def draw(chart: Chart, columns: int, rows: int) -> list[Line]:
     if width < 2 or height < 1:
         return [[] for _ in range(rows)]
     x_axis = axes.horizontal(*chart.x_range, width, seconds=chart.seconds)
-    strokes = [_stroke(curve, x_axis, y_axis, 2 * width) for curve in curves]
-    grid = canvas.draw(strokes[::-1], width, height)[::-1]
+    scaled = [_scaled(curve, x_axis, y_axis, 2 * width) for curve in curves]
+    grid = canvas.draw(scaled[::-1], width, height)[::-1]
     if chart.limit:
         value, label = chart.limit
         _draw_limit(grid, y_axis.cell(value, 4 * height), (label, label.split(" ", 2)[-1]))
@@ -70,10 +63,10 @@ def draw(chart: Chart, columns: int, rows: int) -> list[Line]:
         for row in grid:
             row[column] = Span(row[column].text.strip() or "┊", bold=True)
     if chart.point:
-        x, y, ink = chart.point
+        x, y, style = chart.point
         column, level = x_axis.cell(x, width), y_axis.cell(y, height)
         if column is not None and level is not None:
-            grid[level][column] = Span("●", ink, True)
+            grid[level][column] = Span("●", style, True)
     for curve in curves[:1]:
         for share in x_axis.scale(curve.x[~np.isfinite(curve.y)]):
             grid[-1][int(share * width)] = Span("×", "bad", True)
@@ -89,7 +82,7 @@ def _within(curve: Curve, x_range: tuple[float, float]) -> Curve:
     shown = (curve.x >= x_range[0]) & (curve.x <= x_range[1])
     y = curve.y[shown]
     y = np.where(np.isfinite(y), np.clip(y, -axes.LARGEST, axes.LARGEST), y)
-    return Curve(curve.x[shown], y, curve.ink, curve.marker)
+    return Curve(curve.x[shown], y, curve.style, curve.marker)
 
 
 def _y_axis(chart: Chart, curves: list[Curve], rows: int) -> axes.Axis:
@@ -102,7 +95,7 @@ def _y_axis(chart: Chart, curves: list[Curve], rows: int) -> axes.Axis:
     return axes.vertical(float(values.min()), float(values.max()), rows)
 
 
-def _stroke(curve: Curve, x_axis: axes.Axis, y_axis: axes.Axis, dots: int) -> canvas.Stroke:
+def _scaled(curve: Curve, x_axis: axes.Axis, y_axis: axes.Axis, dots: int) -> Curve:
     """Keeps the lowest and the highest point of each column of dots, so that no spike is lost."""
     x, y = x_axis.scale(curve.x), y_axis.scale(curve.y)
     if len(x) > 2 * dots:
@@ -111,7 +104,7 @@ def _stroke(curve: Curve, x_axis: axes.Axis, y_axis: axes.Axis, dots: int) -> ca
         lowest, highest = np.lexsort((y, column))[starts], np.lexsort((-y, column))[starts]
         keep = np.union1d(lowest, highest)
         x, y = x[keep], y[keep]
-    return canvas.Stroke(x, y, curve.ink, curve.marker)
+    return Curve(x, y, curve.style, curve.marker)
 
 
 def _draw_limit(grid: list[list[Span]], dot: int | None, labels: tuple[str, ...]) -> None:
@@ -130,8 +123,8 @@ def _draw_limit(grid: list[list[Span]], dot: int | None, labels: tuple[str, ...]
 
 
 def _merged(cells: list[Span]) -> Line:
-    runs = groupby(cells, key=lambda cell: (cell.ink, cell.bold))
-    return [Span("".join(cell.text for cell in run), *style) for style, run in runs]
+    runs = groupby(cells, key=lambda cell: (cell.style, cell.bold))
+    return [Span("".join(cell.text for cell in run), *appearance) for appearance, run in runs]
 
 
 def _x_rows(axis: axes.Axis, margin: int, width: int) -> list[Line]:

@@ -32,7 +32,10 @@ def write_run(run: Run, verdict: Verdict, file: TextIO) -> None:
         _fenced(facts.pop("command", "")),
         _fenced(as_text(memory.details(verdict, DEFAULT_WIDTH, View(color=False)))),
         "\n".join(f"- {escape(notice)}" for notice in verdict.notices),
-        "\n".join(f"- **{f.kind}**: {escape(f'{f.what} {f.why} {f.next}')}" for f in verdict.findings),
+        "\n".join(
+            f"- **{finding.kind}**: {escape(f'{finding.what} {finding.why} {finding.next}')}"
+            for finding in verdict.findings
+        ),
         _fenced(verdict.cause.stack or "" if verdict.cause else ""),
         markdown_table(("Check", "Result", "Value", "Limit", "Detail"), checks),
         markdown_table(("Figure", "Value"), [*verdict.figures, *parts.software(verdict), *facts.items()]),

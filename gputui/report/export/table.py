@@ -46,7 +46,7 @@ def write_csv(run: Run, verdict: Verdict, file: TextIO) -> None:
 def _recorded(run: Run) -> dict[str, Series]:
     """The lead's columns, and then each of the job's own metrics that is not among them."""
     columns = {name: column for name, column in run.lead.columns.items() if len(column)}
-    if StepSeries.LOSS in columns and (shown := loss.of_the_lead(run)) is not columns[StepSeries.LOSS]:
+    if StepSeries.LOSS in columns and (shown := loss.lead_curve(run)) is not columns[StepSeries.LOSS]:
         columns |= {StepSeries.LOSS: _by_step(shown), loss.BACKPROPAGATED: columns[StepSeries.LOSS]}
     for name, curve in logged.curves(run).items():
         if name not in columns and not any(curve is column for column in columns.values()):
@@ -56,6 +56,4 @@ def _recorded(run: Run) -> dict[str, Series]:
 
 def _by_step(curve: Series) -> Series:
     """One value for each step: of several, the last, unless one is not finite."""
-    series = Series()
-    series.extend(np.floor(curve.x).tolist(), curve.y.tolist())
-    return series
+    return Series.of(np.floor(curve.x), curve.y)

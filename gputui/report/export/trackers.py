@@ -80,7 +80,9 @@ def to_mlflow(run: Run, verdict: Verdict, target: str | None) -> str:
     for key, value in _settings(verdict).items():
         client.log_batch(run_id, params=[Param(_mlflow_key(key), value[:500])])
     last = _Row(
-        verdict.metrics.steps, run.latest_t, {f"summary/{k}": v for k, v in verdict.metrics.numbers().items()}
+        verdict.metrics.steps,
+        run.latest_t,
+        {f"summary/{k}": value for k, value in verdict.metrics.numbers().items()},
     )
     metrics = (
         Metric(_mlflow_key(name), value, int(1000 * row.time), row.step)

@@ -1,4 +1,4 @@
-"""The panels that run along the clock: memory and utilization, of the GPU or else of the host."""
+"""The panels by time: memory and utilization, of the GPU or else of the host."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -13,7 +13,8 @@ from gputui.data.series import Series
 from gputui.hardware import specs
 from gputui.protocol.notices import Topic
 from gputui.protocol.series import GpuSeries, HostSeries, StepSeries
-from gputui.report.charts.chart import Chart, Curve
+from gputui.report.charts.canvas import Curve
+from gputui.report.charts.chart import Chart
 from gputui.report.panels.panel import Panel, View
 from gputui.report.text.lines import Line, muted, strong, text
 from gputui.report.views import status
@@ -75,11 +76,11 @@ def memory(run: RunData, metrics: Metrics, view: View) -> Panel:
         return ram(run, metrics, view)
     curves: list[Curve] = []
     legend: list[tuple[int, str, str, float | None]] = []
-    for name, label, ink in _ALLOCATOR_CURVES:
+    for name, label, style in _ALLOCATOR_CURVES:
         if len(series[name]):
-            legend.append((len(curves), ink, label, series[name].at(view.cursor)))
+            legend.append((len(curves), style, label, series[name].at(view.cursor)))
             curves.append(
-                _by_time(view.curve(series[name], len(curves), ink), series[StepSeries.TIME], timeline)
+                _by_time(view.curve(series[name], len(curves), style), series[StepSeries.TIME], timeline)
             )
     if card and run.traits.is_attached and len(own := card.series[GpuSeries.OWN_BYTES]):
         legend.append((len(curves), "s4", "this process", _gb(own.at(timeline.moment))))
@@ -94,8 +95,8 @@ def memory(run: RunData, metrics: Metrics, view: View) -> Panel:
         name="VRAM",
         readings=[_share(legend[0][3], total_gb), muted(f"limit {limit:g}") if limit is not None else []],
         chart=chart if limit is None else replace(chart, limit=(limit, f"pass below {limit:g} GB")),
-        caption=[view.key(index, ink, label, number(value)) for index, ink, label, value in legend],
-        short_caption=[view.key(index, ink, label.split()[-1]) for index, ink, label, _ in legend],
+        caption=[view.key(index, style, label, number(value)) for index, style, label, value in legend],
+        short_caption=[view.key(index, style, label.split()[-1]) for index, style, label, _ in legend],
     )
     split = split_at(run.lead, view.cursor)
     return _with_the_split(panel, split, view) if split else panel
@@ -121,17 +122,20 @@ def utilization(run: RunData, metrics: Metrics, view: View) -> Panel:
     if card.lost:
         return Panel(name="GPU", readings=[strong("lost", "bad")], why_empty="The GPU fell off the bus.")
     shown = [
-        (card.series[name], label, ink) for name, label, ink in _ACTIVITY_CURVES if len(card.series[name])
+        (card.series[name], label, style) for name, label, style in _ACTIVITY_CURVES if len(card.series[name])
     ]
     if not shown:
         return Panel(name="GPU", why_empty="NVML gives no utilization for this card, as under MIG.")
-    curves = [view.curve(series, i, ink, shift=timeline.origin) for i, (series, _, ink) in enumerate(shown)]
+    curves = [
+        view.curve(series, i, style, shift=timeline.origin) for i, (series, _, style) in enumerate(shown)
+    ]
     values = [_whole(series.at(timeline.moment), "%") for series, _, _ in shown]
     readings = [
-        text(f"{label} ", ink) + strong(value) for (_, label, ink), value in zip(shown, values, strict=True)
+        text(f"{label} ", style) + strong(value)
+        for (_, label, style), value in zip(shown, values, strict=True)
     ]
     vitals = _vitals(card, timeline.moment)
-    legend = [view.key(index, ink, label) for index, (_, label, ink) in enumerate(shown)]
+    legend = [view.key(index, style, label) for index, (_, label, style) in enumerate(shown)]
     return Panel(
         name="GPU" if len(run.cards) == 1 else f"GPU {card.info.index}",
         readings=readings,

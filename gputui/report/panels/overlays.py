@@ -11,8 +11,9 @@ from gputui.analysis.metrics import logged, loss
 from gputui.data.run import RunData
 from gputui.data.series import Series
 from gputui.protocol.series import GpuSeries, HostSeries, StepSeries
-from gputui.report.charts.chart import Chart, Curve
-from gputui.report.panels.panel import Panel, View, series_ink
+from gputui.report.charts.canvas import Curve
+from gputui.report.charts.chart import Chart
+from gputui.report.panels.panel import Panel, View, series_style
 from gputui.report.text.lines import muted
 from gputui.units import GB
 
@@ -28,7 +29,7 @@ def overlays(runs: Sequence[RunData], view: View, *, by_time: bool, goal: Goal |
         name: str, unit: str, pick: Callable[[RunData], Series], *, sampled: bool = False, scale: float = 1
     ) -> Panel:
         curves = [
-            _placed(view.curve(pick(run), index, series_ink(index), scale=scale), run, sampled, by_time)
+            _placed(view.curve(pick(run), index, series_style(index), scale=scale), run, sampled, by_time)
             for index, run in enumerate(runs)
         ]
         if not any(len(curve.x) for curve in curves):

@@ -33,7 +33,7 @@ MAIN_PANELS: dict[Kind, tuple[PanelMaker, ...]] = {
 }
 
 
-class Listed(NamedTuple):
+class ListedSeries(NamedTuple):
     """A series that is not one of the main panels' own."""
 
     name: str
@@ -72,23 +72,23 @@ def pages(run: RunData) -> list[list[PanelMaker]]:
             if place[0] == len(result):
                 result.append([])
             result[place[0]].append(partial(steps.single, name, series, units.get(name, "")))
-    if _has_both_card_and_host(run) and (rest := [one for one in _HOST if one not in result[0]]):
+    if _has_both_card_and_host(run) and (rest := [panel for panel in _HOST if panel not in result[0]]):
         result.append(rest)
     return result
 
 
-def listing(run: RunData) -> list[Listed]:
+def listing(run: RunData) -> list[ListedSeries]:
     """Every further series, in the order of the pages."""
     taken, found = len(_first_page(run)), []
     first = max(taken, _USUAL_PER_PAGE)
     for name, series in _further_series(run).items():
         if _is_on_the_loss_chart(run, name):
-            found.append(Listed(name, series, (0, 0)))
+            found.append(ListedSeries(name, series, (0, 0)))
         elif _is_constant(series):
-            found.append(Listed(name, series, None))
+            found.append(ListedSeries(name, series, None))
         else:
             page, slot = divmod(taken - first, _USUAL_PER_PAGE)
-            found.append(Listed(name, series, (0, taken) if taken < first else (page + 1, slot)))
+            found.append(ListedSeries(name, series, (0, taken) if taken < first else (page + 1, slot)))
             taken += 1
     return found
 
@@ -105,7 +105,7 @@ def _further_series(run: RunData) -> dict[str, Series]:
         str(name): run.lead.series[name] for name in with_role(Role.CHARTED) if len(run.lead.series[name])
     }
     if StepSeries.LR in ours:
-        own = {name: one for name, one in own.items() if not _is_the_rate(name)}
+        own = {name: series for name, series in own.items() if not _is_the_rate(name)}
     copies = [name for name in own if is_plain_loss(name, "train")]
     order = [*leading(own), *(name for name in own if name not in copies), *ours, *copies]
     return {name: ours[name] if name in ours else own[name] for name in order}

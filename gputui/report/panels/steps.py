@@ -1,4 +1,4 @@
-"""The panels that run along the steps: the loss, the step time, and any other series."""
+"""The panels by step: the loss, the step time, and any other series."""
 
 import math
 
@@ -13,7 +13,7 @@ from gputui.data.run import RunData
 from gputui.data.series import Series
 from gputui.protocol.series import Phase, StepSeries
 from gputui.report.charts.chart import Chart
-from gputui.report.panels.panel import Panel, View, series_ink
+from gputui.report.panels.panel import Panel, View, series_style
 from gputui.report.text.lines import Line, muted, strong, text
 from gputui.report.views import status, time_bar
 from gputui.units import count, milliseconds, number, percent
@@ -34,15 +34,15 @@ def loss(run: RunData, metrics: Metrics, view: View) -> Panel:
     legend = list(enumerate(curves)) if len(curves) > 1 else []
     value = _loss_at(run, view.cursor)
     values = [value, *(_at(series, view) for _, series in curves[1:])]
-    caption = [view.key(i, series_ink(i), label, number(values[i])) for i, (label, _) in legend]
-    short_caption = [view.key(i, series_ink(i), _abbreviated(label, labels)) for i, (label, _) in legend]
+    caption = [view.key(i, series_style(i), label, number(values[i])) for i, (label, _) in legend]
+    short_caption = [view.key(i, series_style(i), _abbreviated(label, labels)) for i, (label, _) in legend]
     readings, point, limit = [_reading(value), _change(run, value)], None, loss_target(run)
     if labels[-1] == VAL_LOSS:
-        ink, best = series_ink(len(curves) - 1), logged.summary(curves[-1][1])
-        readings = [readings[0], text("val ", ink) + _reading(values[-1]), *readings[1:]]
+        style, best = series_style(len(curves) - 1), logged.summary(curves[-1][1])
+        readings = [readings[0], text("val ", style) + _reading(values[-1]), *readings[1:]]
         if best.min is not None and best.min_step is not None:
-            point = best.min_step, best.min, ink
-            key = [*text("● ", ink), *muted("best "), *text(number(best.min))]
+            point = best.min_step, best.min, style
+            key = [*text("● ", style), *muted("best "), *text(number(best.min))]
             caption.append(key + muted(f" at {best.min_step:,}"))
             short_caption.append(key)
         if not view.cursor and (rise := logged.rise_from_its_best(run)):
@@ -52,7 +52,9 @@ def loss(run: RunData, metrics: Metrics, view: View) -> Panel:
         name="Loss",
         readings=readings + _mode(view),
         chart=Chart(
-            curves=[view.curve(one, index, series_ink(index)) for index, (_, one) in enumerate(curves)],
+            curves=[
+                view.curve(series, index, series_style(index)) for index, (_, series) in enumerate(curves)
+            ],
             x_range=step_range(run),
             log=view.log,
             limit=(limit, f"pass below {number(limit)}") if limit is not None else None,
@@ -74,10 +76,10 @@ def _change(run: RunData, value: float | None) -> Line:
     drop_pct = training_loss.decrease_pct(early, value)
     if not drop_pct or early is None or value is None:
         return []
-    arrow, ink = ("▼", "good") if drop_pct > 0 else ("▲", "warn")
+    arrow, style = ("▼", "good") if drop_pct > 0 else ("▲", "warn")
     # A percentage says nothing about a loss that can be negative, such as a policy's.
     amount = f"from {number(early)}" if min(early, value) < 0 else percent(abs(drop_pct))
-    return [] if amount == percent(0) else text(f"{arrow} {amount}", ink)
+    return [] if amount == percent(0) else text(f"{arrow} {amount}", style)
 
 
 def _at(series: Series, view: View) -> float | None:
@@ -88,7 +90,7 @@ def _at(series: Series, view: View) -> float | None:
 def _loss_curves(run: RunData, view: View) -> list[tuple[str, Series]]:
     """The label and the series of each curve: the loss, its channels, and the validation loss."""
     lead, channels = run.lead, run.lead.facts.channels or {}
-    is_their_sum = channels and training_loss.of_the_lead(run) is lead.series[StepSeries.LOSS]
+    is_their_sum = channels and training_loss.lead_curve(run) is lead.series[StepSeries.LOSS]
     curves = [("total" if is_their_sum else "train", training_loss.curve(run))]
     if view.channels:
         curves += [(name, lead.column(name)) for name in channels]
@@ -132,10 +134,10 @@ def step_time(run: RunData, metrics: Metrics, view: View, name: str = "Step time
 def _usual_times(metrics: Metrics, step_ms: float | None) -> list[Line]:
     """The median and the p95. They go without a unit only where the reading before them gives it, as ms."""
     times_ms = (step_ms, metrics.median_step_ms, metrics.p95_step_ms)
-    spell = number if all(milliseconds(one).endswith(" ms") for one in times_ms) else milliseconds
+    format_value = number if all(milliseconds(ms).endswith(" ms") for ms in times_ms) else milliseconds
     return [
-        muted("median ") + text(spell(metrics.median_step_ms)),
-        muted("p95 ") + text(spell(metrics.p95_step_ms)),
+        muted("median ") + text(format_value(metrics.median_step_ms)),
+        muted("p95 ") + text(format_value(metrics.p95_step_ms)),
     ]
 
 

@@ -1,14 +1,14 @@
-"""The losses of `tune`'s trials, laid over each other."""
+"""The chart of `tune`, with the loss curve of each set of speed-ups."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from gputui.analysis.tuning.measurement import BASELINE, Changes, losses_of
+from gputui.analysis.tuning.measurement import BASELINE, SpeedUpSet, losses_of
 from gputui.data.series import Floats, Series
 from gputui.report.charts.chart import Chart
-from gputui.report.panels.panel import Panel, View, series_ink
-from gputui.report.text.lines import SERIES_INKS, Span, muted
+from gputui.report.panels.panel import Panel, View, series_style
+from gputui.report.text.lines import SERIES_STYLES, Span, muted
 from gputui.report.views.tuning import label
 from gputui.trials.tune.timed_trial import TrialState
 from gputui.trials.tune.tuner import Tuner
@@ -16,35 +16,42 @@ from gputui.trials.tune.tuner import Tuner
 
 class DrawnLosses(NamedTuple):
     panel: Panel
-    keys: dict[Changes, Span]
+    keys: dict[SpeedUpSet, Span]
     """The mark of each set that has a curve."""
 
 
 def losses(tuner: Tuner, view: View) -> DrawnLosses:
     """The latest trial of each set. Once a proof is under way, only its runs and those that did harm."""
-    latest: dict[Changes, Floats] = {BASELINE: np.empty(0)}
-    latest |= {one.changes: one.losses for one in tuner.finished if len(one.losses)}
+    latest: dict[SpeedUpSet, Floats] = {BASELINE: np.empty(0)}
+    latest |= {trial.changes: trial.losses for trial in tuner.finished if len(trial.losses)}
     timed = {
-        one.request.changes: losses_of(one.run) for one in tuner.running if one.state is TrialState.TIMED
+        trial.request.changes: losses_of(trial.run)
+        for trial in tuner.running
+        if trial.state is TrialState.TIMED
     }
     shown = list(latest | timed)
     if proof := tuner.search.proof:
         harmful = [
-            one for one, fault in tuner.search.evidence.faults.items() if fault.outcome == "changes_results"
+            changes
+            for changes, fault in tuner.search.evidence.faults.items()
+            if fault.outcome == "changes_results"
         ]
         shown = [BASELINE, proof.changes, *sorted(harmful, key=len)[:1]]
-    shown = [BASELINE, *shown[1:][1 - len(SERIES_INKS) :]]
+    shown = [BASELINE, *shown[1:][1 - len(SERIES_STYLES) :]]
     # A faster set makes more steps, which have nothing to be compared with.
     end = max(
-        [2, *(len(one.losses) for one in tuner.finished if not one.changes), len(timed.get(BASELINE, ()))]
+        [
+            2,
+            *(len(trial.losses) for trial in tuner.finished if not trial.changes),
+            len(timed.get(BASELINE, ())),
+        ]
     )
     curves, keys, caption = [], {}, []
     for index, changes in enumerate(shown):
         values = max(latest.get(changes, np.empty(0)), timed.get(changes, np.empty(0)), key=len)[:end]
-        series = Series()
-        series.extend(list(range(1, len(values) + 1)), values.tolist())
-        curves.append(view.curve(series, index, series_ink(index)))
-        key = view.key(index, series_ink(index), f" {label(changes)}")
+        series = Series.of(np.arange(1.0, len(values) + 1), values)
+        curves.append(view.curve(series, index, series_style(index)))
+        key = view.key(index, series_style(index), f" {label(changes)}")
         keys[changes] = key[0]
         caption.append(key)
     if not any(len(curve.x) for curve in curves):

@@ -80,7 +80,7 @@ def bandwidth(run: RunData, metrics: Metrics, view: View) -> Panel:
     return Panel(
         name="Bandwidth",
         readings=[strong(number(memory_gb_per_s)) + muted(" GB/s")],
-        bars=[(label, value, ink) for label, value, ink in bars if value is not None],
+        bars=[(label, value, style) for label, value, style in bars if value is not None],
     )
 
 
@@ -91,11 +91,11 @@ def tiers(run: RunData, metrics: Metrics, view: View) -> Panel:
     return Panel(
         name="Tiers",
         readings=[
-            text(f"{label} ", ink) + strong(number(series[name].at(view.cursor)))
-            for name, label, ink in kinds
+            text(f"{label} ", style) + strong(number(series[name].at(view.cursor)))
+            for name, label, style in kinds
         ],
         chart=Chart(
-            curves=[view.curve(series[name], index, ink) for index, (name, _, ink) in enumerate(kinds)],
+            curves=[view.curve(series[name], index, style) for index, (name, _, style) in enumerate(kinds)],
             x_range=step_range(run),
             include=(0,),
             cursor=view.cursor,

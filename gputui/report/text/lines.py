@@ -1,37 +1,37 @@
-"""Styled text that the app and the plain terminal both show. It is never markup, so any text is safe."""
+"""Styled lines, with wrapping and tables, for the app and the terminal. Never markup, so any text is safe."""
 
 import re
-import unicodedata
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gputui.plaintext import plain
 
-SERIES_INKS = ("s1", "s2", "s3", "s4", "s5", "s6", "s7", "s8")
+SERIES_STYLES = ("s1", "s2", "s3", "s4", "s5", "s6", "s7", "s8")
 _NUMBER_AT_THE_END = re.compile(r"(?<= )[-+]?\d[\d.,:/e+-]*$")
 
 
 class Span(NamedTuple):
     text: str
-    ink: str = "text"
-    """text, muted, faint, accent, good, warn, bad, or one of SERIES_INKS."""
+    style: str = "text"
+    """text, muted, faint, accent, good, warn, bad, or one of SERIES_STYLES."""
     bold: bool = False
 
 
 Line = list[Span]
 
 
-def text(value: str, ink: str = "text", *, bold: bool = False) -> Line:
+def text(value: str, style: str = "text", *, bold: bool = False) -> Line:
     """Makes one line of any text, without its control characters."""
-    return [Span(plain(value).replace("\n", " "), ink, bold)]
+    return [Span(plain(value).replace("\n", " "), style, bold)]
 
 
 def muted(value: str) -> Line:
     return text(value, "muted")
 
 
-def strong(value: str, ink: str = "text") -> Line:
-    return text(value, ink, bold=True)
+def strong(value: str, style: str = "text") -> Line:
+    return text(value, style, bold=True)
 
 
 def gap(cells: int) -> Line:
@@ -139,30 +139,25 @@ def table(
     return lines
 
 
-def meter(share: float, cells: int, ink: str = "accent") -> Line:
+def meter(share: float, cells: int, style: str = "accent") -> Line:
     """A bar that is filled to a share. The filled part is also thicker, so it reads without colour."""
     filled = round(min(share, 1) * cells) if share > 0 else 0
-    return [Span("━" * filled, ink), Span("─" * (cells - filled), "faint")]
+    return [Span("━" * filled, style), Span("─" * (cells - filled), "faint")]
 
 
 def _cells(value: str) -> int:
     if value.isascii():
         return len(value)
-    return sum(map(_char_cells, value))
+    from rich.cells import cell_len  # Late, as a command that prints only JSON never gets here.
 
-
-def _char_cells(char: str) -> int:
-    if unicodedata.combining(char):
-        return 0
-    return 2 if unicodedata.east_asian_width(char) in ("W", "F") else 1
+    return cell_len(value)
 
 
 def _split(line: Line, cells: int) -> tuple[Line, Line]:
     for index, span in enumerate(line):
         if _cells(span.text) > cells:
-            count = max(min(cells, len(span.text)), 0)
-            while count and _cells(span.text[:count]) > cells:
-                count -= 1
+            # The longest start that fits. It takes in any marks that have no width of their own.
+            count = bisect_right(range(len(span.text)), cells, key=lambda last: _cells(span.text[: last + 1]))
             head, tail = span._replace(text=span.text[:count]), span._replace(text=span.text[count:])
             return [*line[:index], head], [tail, *line[index + 1 :]]
         cells -= _cells(span.text)

@@ -41,13 +41,13 @@ _BANNER_WORDS: dict[Status, str] = {
 
 
 def status_mark(status: Status) -> Line:
-    sign, word, ink = STATUSES[status]
-    return strong(f"{sign} {word}", ink)
+    sign, word, style = STATUSES[status]
+    return strong(f"{sign} {word}", style)
 
 
 def check_mark(check: Check) -> Line:
-    sign, ink = ("…", "muted") if check.pending else _CHECKS[check.status]
-    return strong(f"{sign} ", ink) + text(check.name, "text" if check.status == "pass" else ink)
+    sign, style = ("…", "muted") if check.pending else _CHECKS[check.status]
+    return strong(f"{sign} ", style) + text(check.name, "text" if check.status == "pass" else style)
 
 
 def warnings(sentences: Iterable[str], cells: int) -> list[Line]:

@@ -61,5 +61,5 @@ class Terminal:
 
 
 def _with_codes(span: Span) -> str:
-    codes = [str(code) for code in (1 if span.bold else None, _CODES.get(span.ink)) if code]
+    codes = [str(code) for code in (1 if span.bold else None, _CODES.get(span.style)) if code]
     return f"\x1b[{';'.join(codes)}m{span.text}\x1b[0m" if codes else span.text

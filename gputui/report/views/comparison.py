@@ -1,10 +1,10 @@
-"""A comparison as lines."""
+"""A comparison as lines: the table of speeds and figures, what differs, and the notes."""
 
 from gputui.analysis.compare import goals
 from gputui.analysis.compare.comparison import Comparison, GroupResult
 from gputui.analysis.compare.ranking import Ranking
 from gputui.analysis.metrics.table import COMPARED, METRICS
-from gputui.report.panels.panel import View, series_ink
+from gputui.report.panels.panel import View, series_style
 from gputui.report.text import marks
 from gputui.report.text.lines import Line, fit, muted, strong, table, text, unstyled, width, wrap
 from gputui.units import UNKNOWN, percent
@@ -37,7 +37,13 @@ def columns(comparison: Comparison) -> list[tuple[str, list[Line]]]:
     ]
     shares = [row.scaling_efficiency for row in rows]
     if any(shares):
-        placed.append((_SCALING_PLACE, "scaling", [text(percent(100 * s) if s else UNKNOWN) for s in shares]))
+        placed.append(
+            (
+                _SCALING_PLACE,
+                "scaling",
+                [text(percent(100 * share) if share else UNKNOWN) for share in shares],
+            )
+        )
     return [
         *([_ranked_column(comparison.ranking)] if comparison.ranking else []),
         ("speed", [_speed(row) for row in rows]),
@@ -48,12 +54,12 @@ def columns(comparison: Comparison) -> list[tuple[str, list[Line]]]:
 
 def _ranked_column(ranking: Ranking) -> tuple[str, list[Line]]:
     cells = []
-    for index, one in enumerate(ranking.contenders):
-        value = ranking.goal.spell(one.value)
+    for index, entry in enumerate(ranking.entries):
+        value = ranking.goal.format_value(entry.value)
         if index == ranking.best:
             cells.append(strong(f"{value} best", "good"))
         else:
-            cells.append(muted(f"({value})") if one.flaw and one.values else text(value))
+            cells.append(muted(f"({value})") if entry.disqualification and entry.values else text(value))
     return unstyled(fit(text(ranking.goal.name), _LONGEST_HEADING)), cells
 
 
@@ -85,11 +91,11 @@ def method(comparison: Comparison) -> str:
 
 def _metric_cells(comparison: Comparison, key: str) -> list[Line]:
     column, reference = COMPARED[key], comparison.groups[comparison.baseline].figures[key]
-    spell = column.spell or METRICS[key].spell
+    format_value = column.format_value or METRICS[key].format_value
     cells = []
     for row in comparison.groups:
         value = row.figures[key]
-        cell = text(UNKNOWN if value is None else spell(value))
+        cell = text(UNKNOWN if value is None else format_value(value))
         if column.shows_change and value and reference and row.speedup:
             change_pct = 100 * (value / reference - 1)
             if abs(change_pct) >= 0.5:
@@ -101,7 +107,7 @@ def _metric_cells(comparison: Comparison, key: str) -> list[Line]:
 def figures(comparison: Comparison, cells: int, view: View) -> list[Line]:
     """The table of figures. Columns that do not fit go on in a second table below."""
     labels = [
-        fit(view.key(i, series_ink(i), f" {row.label}"), max(cells // 4, 12))
+        fit(view.key(i, series_style(i), f" {row.label}"), max(cells // 4, 12))
         for i, row in enumerate(comparison.groups)
     ]
     tables: list[list[list[Line]]] = []
@@ -135,7 +141,7 @@ def differences(comparison: Comparison, cells: int) -> list[Line]:
         for index in row_order(comparison):
             if line:
                 line += muted(" | ")
-            line += text(values[index] or UNKNOWN, series_ink(index))
+            line += text(values[index] or UNKNOWN, series_style(index))
         rows.append([muted(key), line])
     return table(rows, cells) or [muted("No setting or version is known to differ.")]
 

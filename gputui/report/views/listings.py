@@ -1,4 +1,4 @@
-"""Runs and presets as rows."""
+"""The table of runs, with its filters and orders, and the summary of a preset."""
 
 import shlex
 import time
@@ -25,7 +25,7 @@ _COLUMNS_OF_ORDERS = {"step time": "step"}
 """Where an order is not named as its column is."""
 _NAME_CELLS = 14
 """Columns are left out until this much of each name shows."""
-_LEAST_NAME_CELLS = 8
+_MIN_NAME_CELLS = 8
 _LONGEST_HEADING = 16
 _SHORT_COMMIT = 7
 ORDERS: dict[str, Callable[[Verdict], Any]] = {
@@ -63,7 +63,10 @@ def runs(
     columns = {name: [muted(name), *(row[index] for row in rows)] for index, name in enumerate(RUN_COLUMNS)}
     names = list(RUN_COLUMNS)
     if goal := by or (goals.default(verdicts) if heads else None):
-        columns["goal"] = [fit(muted(goal.name), _LONGEST_HEADING), *(_goal_cell(v, goal) for v in verdicts)]
+        columns["goal"] = [
+            fit(muted(goal.name), _LONGEST_HEADING),
+            *(_goal_cell(verdict, goal) for verdict in verdicts),
+        ]
         names.insert(_GOAL_COLUMN, "goal")
         if goal.name == goals.LOSS:  # The loss that ranks is not that of the last batch, and takes its place.
             names.remove("loss")
@@ -72,18 +75,18 @@ def runs(
     shown = {name: columns[name] if heads else columns[name][1:] for name in names}
     wanted = min(max(map(width, shown["name"]), default=0), _NAME_CELLS)
     for name in _FIRST_TO_GO:
-        if _room_for_names(shown, cells) < wanted and name != _COLUMNS_OF_ORDERS.get(order, order):
+        if _cells_for_names(shown, cells) < wanted and name != _COLUMNS_OF_ORDERS.get(order, order):
             shown.pop(name, None)
-    room = max(_room_for_names(shown, cells), _LEAST_NAME_CELLS)
-    shown["name"] = [fit(cell, room) for cell in shown["name"]]
+    spare = max(_cells_for_names(shown, cells), _MIN_NAME_CELLS)
+    shown["name"] = [fit(cell, spare) for cell in shown["name"]]
     return table(
         list(zip(*shown.values(), strict=True)), cells, "lll".ljust(len(shown), "r"), wrap_last=False
     )
 
 
-def unreadable_runs(runs: list[UnreadableRun], words: str) -> list[UnreadableRun]:
+def unreadable_runs(runs: list[UnreadableRun], query: str) -> list[UnreadableRun]:
     """Those that have each word in their id or their status."""
-    wanted = words.lower().split()
+    wanted = query.lower().split()
     return [run for run in runs if all(word in f"{run.folder.path.name} {UNREADABLE}" for word in wanted)]
 
 
@@ -91,7 +94,7 @@ def unreadable_row(run: UnreadableRun) -> Line:
     return muted(run.folder.path.name) + text(f"  ? {UNREADABLE}  ", "bad") + text(run.brief_reason)
 
 
-def _room_for_names(columns: dict[str, list[Line]], cells: int) -> int:
+def _cells_for_names(columns: dict[str, list[Line]], cells: int) -> int:
     return cells - sum(
         max(map(width, column), default=0) + 2 for name, column in columns.items() if name != "name"
     )
@@ -99,11 +102,11 @@ def _room_for_names(columns: dict[str, list[Line]], cells: int) -> int:
 
 def _goal_cell(verdict: Verdict, goal: Goal) -> Line:
     value = goals.value(verdict, goal)
-    is_discounted = value is not None and ranking.flaw_of(verdict)
-    return muted(f"({goal.spell(value)})") if is_discounted else text(goal.spell(value))
+    is_discounted = value is not None and ranking.disqualification_of(verdict)
+    return muted(f"({goal.format_value(value)})") if is_discounted else text(goal.format_value(value))
 
 
-def matches(verdict: Verdict, words: str) -> bool:
+def matches(verdict: Verdict, query: str) -> bool:
     """Whether each word is in the run's id, name, status, device or command, or starts its commit."""
     # Of a path only the last part counts: the folders above it would match too much.
     command = [word.rpartition("/")[2] for word in verdict.config.command or ()]
@@ -111,19 +114,21 @@ def matches(verdict: Verdict, words: str) -> bool:
     about, commit = " ".join(filter(None, [*parts, *command])).lower(), verdict.source.commit or ""
     return all(
         word in about or (len(word) >= _SHORT_COMMIT and commit.startswith(word))
-        for word in words.lower().split()
+        for word in query.lower().split()
     )
 
 
 def best_first(verdicts: list[Verdict], goal: Goal) -> list[int]:
-    return ranking.best_first([ranking.contender(v.name, [v], goal) for v in verdicts], goal)
+    return ranking.best_first(
+        [ranking.ranked_group(verdict.name, [verdict], goal) for verdict in verdicts], goal
+    )
 
 
 def selected(
-    runs: list[tuple[RunFolder, Verdict]], words: str, order: str | Goal, reverse: bool
+    runs: list[tuple[RunFolder, Verdict]], query: str, order: str | Goal, reverse: bool
 ) -> list[tuple[RunFolder, Verdict]]:
     """The runs that match all the words, sorted. Those that lack the value to sort by come last."""
-    runs = [pair for pair in runs if matches(pair[1], words)]
+    runs = [pair for pair in runs if matches(pair[1], query)]
     if isinstance(order, Goal):
         return [runs[index] for index in best_first([verdict for _, verdict in runs], order)]
     keyed = [(ORDERS[order](pair[1]), pair) for pair in runs]
@@ -135,7 +140,7 @@ def selected(
     return [pair for _, pair in known] + [pair for key, pair in keyed if key is None or key != key]
 
 
-def promises(config: Config) -> list[str]:
+def pass_conditions(config: Config) -> list[str]:
     """A preset's checks, in words."""
     checks = config.checks
     rows = (
@@ -155,7 +160,7 @@ def promises(config: Config) -> list[str]:
         ),
         (checks.matches_cpu, "step 1 matches the CPU"),
     )
-    return [*config.traits.promises, *(words for applies, words in rows if applies)]
+    return [*config.traits.pass_conditions, *(condition for applies, condition in rows if applies)]
 
 
 def preset_summary(
@@ -167,7 +172,7 @@ def preset_summary(
         key: strong(f"{format_value(value)}*", "warn") if key in changed else text(format_value(value))
         for key, value in ({"steps": config.steps} | ranks | config.params).items()
     }
-    checks = [text("• ", "good") + text(words) for words in promises(config)]
+    checks = [text("• ", "good") + text(query) for query in pass_conditions(config)]
     if hints:
         rows = [[muted(key), value, muted(hints.get(key, ""))] for key, value in values.items()]
         settings = table(rows, cells, wrap_last=False)

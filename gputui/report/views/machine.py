@@ -23,8 +23,8 @@ _LONGEST_USER = 12
 def gpu_strip(readings: list[CardReading], cells: int) -> list[Line]:
     """A line for each card, or two cards to a line where there are many."""
     across = 2 if len(readings) > 2 else 1
-    room = (cells - 3 * (across - 1)) // across
-    rows = [pad(_card(info, sample, room), room) for info, sample in readings]
+    spare = (cells - 3 * (across - 1)) // across
+    rows = [pad(_card(info, sample, spare), spare) for info, sample in readings]
     return [join(rows[start : start + across], 3) for start in range(0, len(rows), across)]
 
 
@@ -51,8 +51,8 @@ def _card(info: events.Gpu, sample: events.GpuSample, cells: int) -> Line:
     return fit_parts(parts, cells)
 
 
-def _meter(label: str, share: float, cells: int, ink: str) -> Line:
-    return muted(f"{label} ") + meter(share, cells, ink) + gap(1) if cells else []
+def _meter(label: str, share: float, cells: int, style: str) -> Line:
+    return muted(f"{label} ") + meter(share, cells, style) + gap(1) if cells else []
 
 
 def job_rows(jobs: "Sequence[GpuJob]", run_names: Sequence[str | None], cells: int) -> list[Line]:

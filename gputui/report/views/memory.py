@@ -7,13 +7,13 @@ from gputui.report.panels.panel import View, stacked_bar
 from gputui.report.text.lines import Line, Span, flow, meter, muted, pad, strong, table, text
 from gputui.units import number
 
-_INKS = {"weights": "s1", "gradients": "s2", "optimizer": "s3", "activations": "s4", "cached": "muted"}
+_STYLES = {"weights": "s1", "gradients": "s2", "optimizer": "s3", "activations": "s4", "cached": "muted"}
 _LISTED = 6
 _TWO_ACROSS_FROM = 90
 
 
 def swatches(view: View) -> dict[str, Span]:
-    return {part: view.swatch(index, ink) for index, (part, ink) in enumerate(_INKS.items())}
+    return {part: view.swatch(index, style) for index, (part, style) in enumerate(_STYLES.items())}
 
 
 def title(verdict: Verdict) -> str:
@@ -30,14 +30,14 @@ def details(verdict: Verdict, cells: int, view: View) -> list[Line]:
             stacked_bar([(gb, marks[part]) for part, gb in split.items()], cells),
             *flow(legend, cells, 3),
         ]
-    return lines + _holders(verdict, cells)
+    return lines + _largest_allocations(verdict, cells)
 
 
 def _ran_out(verdict: Verdict) -> bool:
     return verdict.cause is not None and verdict.cause.kind == "oom"
 
 
-def _holders(verdict: Verdict, cells: int) -> list[Line]:
+def _largest_allocations(verdict: Verdict, cells: int) -> list[Line]:
     by_module, by_line = verdict.metrics.memory_by_module_gb, verdict.metrics.memory_by_line_gb
     if not (by_module and by_line):
         return []

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from gputui.analysis.metrics.measurer import measure
 from gputui.events import Call, ModuleTime, Operator, Profile
 from gputui.protocol.kernels import KernelKind, is_an_operator, kind_of
-from gputui.report.panels.panel import View, series_ink, stacked_bar
+from gputui.report.panels.panel import View, series_style, stacked_bar
 from gputui.report.text.lines import Line, fit, flow, gap, join, meter, muted, strong, table, text, wrap
 from gputui.runs.run import Run
 from gputui.units import UNKNOWN, milliseconds, number, percent
 
-_PART_INKS = {"computation": "s4", "communication": "s2", "copies": "s3", "idle": "muted"}
+_PART_STYLES = {"computation": "s4", "communication": "s2", "copies": "s3", "idle": "muted"}
 ORDERS: dict[str, Callable[[Operator], float | str]] = {
     "self device": lambda row: -row.self_device_ms,
     "device": lambda row: -row.device_ms,
@@ -41,7 +41,7 @@ def steps_of(profile: Profile) -> str:
 
 def split(profile: Profile, usual_ms: float | None, cells: int, view: View) -> list[Line]:
     parts = [
-        (ms, view.swatch(index, _PART_INKS.get(part, "text")), part)
+        (ms, view.swatch(index, _PART_STYLES.get(part, "text")), part)
         for index, (part, ms) in enumerate(profile.split_ms.items())
     ]
     legend = [
@@ -52,13 +52,13 @@ def split(profile: Profile, usual_ms: float | None, cells: int, view: View) -> l
     lines = [stacked_bar([(ms, swatch) for ms, swatch, _ in parts], cells), *flow(legend, cells, 3)]
     working_pct = profile.working_pct(usual_ms)
     if usual_ms and working_pct is not None and sum(profile.split_ms.values()) > 1.1 * usual_ms:
-        words = f"The profiler slows the host. Of a usual step of {milliseconds(usual_ms)}, "
-        lines += wrap(muted(f"{words}{percent(100 - working_pct)} is idle."), cells)
+        message = f"The profiler slows the host. Of a usual step of {milliseconds(usual_ms)}, "
+        lines += wrap(muted(f"{message}{percent(100 - working_pct)} is idle."), cells)
     return lines
 
 
 def operators(
-    profile: Profile, cells: int, order: str, words: str = "", *, kernels: bool, kind: str | None = None
+    profile: Profile, cells: int, order: str, query: str = "", *, kernels: bool, kind: str | None = None
 ) -> list[Line]:
     """A table of the operators or kernels whose names have all the words. Times are ms a step."""
     rows = sorted((row for row in profile.operators if row.kernel == kernels), key=ORDERS[order])
@@ -70,7 +70,7 @@ def operators(
     heads = [strong(f"{name} ▾", "accent") if name == order else muted(name) for name in shown]
     body = [[*heads, [], strong("name ▾", "accent") if order == "name" else muted("name")]]
     for row in rows:
-        if all(word in row.name.lower() for word in words.lower().split()):
+        if all(word in row.name.lower() for word in query.lower().split()):
             figures = [_figure(-float(ORDERS[name](row)), name) for name in shown]
             bar = meter(-float(main(row)) / largest, _meter_cells(cells), "s4" if kernels else "s1")
             body.append([*figures, bar, text(short_name(row.name))])
@@ -114,23 +114,29 @@ def compared(
     on_device = all(profile.has_kernels for profile in profiles)
     # A graph's kernels belong to no operator, so where there is one only kernels can be matched.
     kernels = on_device and any(
-        sum(row.self_device_ms for row in p.operators if not row.kernel and row.name.startswith("aten::"))
-        < 0.5 * sum(row.self_device_ms for row in p.operators if row.kernel)
-        for p in profiles
+        sum(
+            row.self_device_ms
+            for row in profile.operators
+            if not row.kernel and row.name.startswith("aten::")
+        )
+        < 0.5 * sum(row.self_device_ms for row in profile.operators if row.kernel)
+        for profile in profiles
     )
     times = [_times(profile, on_device=on_device, kernels=kernels) for profile in profiles]
 
     def changes(name: str) -> list[float]:
-        return [one.get(name, 0) - times[baseline].get(name, 0) for one in times]
+        return [by_name.get(name, 0) - times[baseline].get(name, 0) for by_name in times]
 
-    names = sorted({name for one in times for name in one}, key=lambda n: (-max(map(abs, changes(n))), n))
+    names = sorted(
+        {name for by_name in times for name in by_name}, key=lambda n: (-max(map(abs, changes(n))), n)
+    )
     what = f"{'kernel' if kernels else 'operator'}: self {'device' if on_device else 'CPU'} ms a step"
-    heads = [fit(text(label, series_ink(index)), 18) for index, label in enumerate(labels)]
+    heads = [fit(text(label, series_style(index)), 18) for index, label in enumerate(labels)]
     rows = [[*heads, muted(what)]]
     for name in names[:most]:
         row = [
-            _change(change) + (text(f"{one[name]:.3f}") if name in one else muted(UNKNOWN))
-            for one, change in zip(times, changes(name), strict=True)
+            _change(change) + (text(f"{by_name[name]:.3f}") if name in by_name else muted(UNKNOWN))
+            for by_name, change in zip(times, changes(name), strict=True)
         ]
         rows.append([*row, text(short_name(name))])
     return table(rows, cells, "r" * len(profiles), wrap_last=False)
@@ -218,7 +224,7 @@ def kinds_table(profile: Profile, cells: int) -> list[Line]:
     return table(body, cells, "rr", wrap_last=False)
 
 
-def modules_table(profile: Profile, cells: int, words: str = "", *, merged: bool = True) -> list[Line]:
+def modules_table(profile: Profile, cells: int, query: str = "", *, merged: bool = True) -> list[Line]:
     """Each module's time without that of its parts. `merged` adds up those of numbered blocks."""
     groups: dict[tuple[str, str], list[ModuleTime]] = defaultdict(list)
     parents = {module.name.rpartition(".")[0] for module in profile.modules}
@@ -227,11 +233,17 @@ def modules_table(profile: Profile, cells: int, words: str = "", *, merged: bool
         groups[(_BLOCK_NUMBER.sub("*", path) if merged else path).rstrip("."), module.type].append(module)
     whole_ms = sum(row.ms for row in kinds(profile)) or 1
     body = [[muted("forward"), muted("backward"), muted("share"), [], muted("module")]]
-    for (pattern, kind), group in sorted(groups.items(), key=lambda item: -sum(one.ms for one in item[1])):
-        name, share = group[0].name if len(group) == 1 else pattern, sum(one.ms for one in group) / whole_ms
-        if all(word in f"{name} {kind}".lower() for word in words.lower().split()):
+    for (pattern, kind), group in sorted(
+        groups.items(), key=lambda item: -sum(module.ms for module in item[1])
+    ):
+        name = group[0].name if len(group) == 1 else pattern
+        share = sum(module.ms for module in group) / whole_ms
+        if all(word in f"{name} {kind}".lower() for word in query.lower().split()):
             about = ("" if kind == name else kind) + (f" x{len(group)}" if len(group) > 1 else "")
-            times = [_ms(sum(one.forward_ms for one in group)), _ms(sum(one.backward_ms for one in group))]
+            times = [
+                _ms(sum(module.forward_ms for module in group)),
+                _ms(sum(module.backward_ms for module in group)),
+            ]
             bar = meter(share, _meter_cells(cells), "s1")
             body.append([*times, text(percent(100 * share)), bar, join([text(name), muted(about)])])
     return table(body, cells, "rrr", wrap_last=False)

@@ -45,12 +45,12 @@ def rows(run: RunData, cells: int) -> list[Line]:
 def _checked_cards(run: RunData, cells: int) -> list[Line]:
     heads = ["rank", "GPU", "TFLOP/s", "burst", "GB/s", "to device", "busy", "°C", "W", ""]
     lagging, body = {lag.card.rank for lag in cards.lags(run)}, []
-    for one in cards.figures(run):
-        rank = run.ranks[one.rank]
-        notes = [f"{one.wrong_products:,} wrong"] if one.wrong_products else []
-        notes += ["◂ lags"] if one.rank in lagging else []
-        speeds = (one.sustained_tflops, one.burst_tflops, one.memory_gb_per_s, one.to_device_gb_per_s)
-        place = [str(one.rank), UNKNOWN if one.gpu is None else str(one.gpu)]
+    for card in cards.figures(run):
+        rank = run.ranks[card.rank]
+        notes = [f"{card.wrong_products:,} wrong"] if card.wrong_products else []
+        notes += ["◂ lags"] if card.rank in lagging else []
+        speeds = (card.sustained_tflops, card.burst_tflops, card.memory_gb_per_s, card.to_device_gb_per_s)
+        place = [str(card.rank), UNKNOWN if card.gpu is None else str(card.gpu)]
         body.append([*place, *map(number, speeds), *_vitals(run, rank, run.card_of(rank), notes)])
     return _table(heads, body, cells) if body else []
 

@@ -12,8 +12,8 @@ from gputui.report.text.lines import Line, fit, hanging, muted, shortened, stron
 from gputui.runs.folder import RunFolder
 
 _COMMIT_DIGITS = 10
-_MOST_COMMAND_LINES = 3
-_MOST_LINES = 4
+_MAX_COMMAND_LINES = 3
+_MAX_LINES = 4
 
 
 def facts(verdict: Verdict, *, in_full: bool = False) -> list[tuple[str, str]]:
@@ -42,8 +42,8 @@ def summary(verdict: Verdict, cells: int, *, whole_command: bool = True) -> list
     """The command as a shell shows it, and below that where it ran and at which commit."""
     known = dict(facts(verdict))
     lines = hanging(muted("$ "), text(known["command"]), cells) if "command" in known else []
-    if len(lines) > _MOST_COMMAND_LINES and not whole_command:
-        lines = lines[:_MOST_COMMAND_LINES]
+    if len(lines) > _MAX_COMMAND_LINES and not whole_command:
+        lines = lines[:_MAX_COMMAND_LINES]
         lines[-1] = fit(lines[-1], cells - 2) + muted(" …")
     if speedups := known.get("speed-ups"):
         lines += hanging(muted("  with "), text(f"--speedups {speedups}"), cells)
@@ -51,8 +51,8 @@ def summary(verdict: Verdict, cells: int, *, whole_command: bool = True) -> list
         lines += hanging(muted("  as "), muted(f"process {process}"), cells)
     if folder := known.get("folder"):
         commit = f" at commit {known['commit']}" if "commit" in known else ""
-        room = max(cells - len(commit) - len("  in "), 12)
-        shown = folder if len(folder) <= room else f"…{folder[1 - room :]}"
+        spare = max(cells - len(commit) - len("  in "), 12)
+        shown = folder if len(folder) <= spare else f"…{folder[1 - spare :]}"
         lines += table([[muted("  in " + shown + commit)]], cells)
     return lines
 
@@ -73,9 +73,9 @@ def rerun_details(metas: Sequence[Meta], cells: int) -> list[Line]:
     rows: list[list[Line]] = []
     for label, values in parts.items():
         distinct = [plain(value) for value in dict.fromkeys(values) if value]
-        room = max(_MOST_LINES // max(len(distinct), 1), 1) * max(cells - 12, 20)
-        style = strong if label == "command" else text
-        rows += [[muted(label), style(shortened(value, room))] for value in distinct]
+        spare = max(_MAX_LINES // max(len(distinct), 1), 1) * max(cells - 12, 20)
+        styled = strong if label == "command" else text
+        rows += [[muted(label), styled(shortened(value, spare))] for value in distinct]
     return [*table(rows, cells), [], *wrap(muted(_other_variables(metas)), cells)]
 
 

@@ -1,4 +1,4 @@
-"""Where a run stands, in one line."""
+"""A run's status in one line: the live screen's header, the headless progress line and the row of checks."""
 
 import time
 from typing import NamedTuple
@@ -72,7 +72,7 @@ def waiting_for(run: RunData, what: str, *, with_stage: bool = False) -> str:
     return f"{words[0].upper()}{words[1:]}…" if with_stage else f"No {what} yet."
 
 
-class Standing(NamedTuple):
+class ProgressText(NamedTuple):
     """How far a run is. A total that is only inferred has a ~, and so has its time."""
 
     share: float | None
@@ -81,7 +81,7 @@ class Standing(NamedTuple):
     eta: str
 
 
-def standing(run: RunData) -> Standing:
+def progress_text(run: RunData) -> ProgressText:
     steps, total, epoch = run.lead.steps, progress_of.total(run), progress_of.epoch(run)
     about = "~" if total and total.is_estimate else ""
     epoch_words = f"epoch {epoch.number:,}" if epoch else ""
@@ -90,13 +90,13 @@ def standing(run: RunData) -> Standing:
     if total:
         left_s = progress_of.seconds_to(run, total.steps)
         eta = "" if left_s is None else f"eta {about}{clock(left_s)}"
-        return Standing(steps / total.steps, epoch_words, f"{steps:,}/{about}{total.steps:,}", eta)
+        return ProgressText(steps / total.steps, epoch_words, f"{steps:,}/{about}{total.steps:,}", eta)
     left_s = progress_of.seconds_to(run, epoch.last_step) if epoch and epoch.last_step else None
     if epoch and epoch.last_step and epoch.steps and left_s is not None and run.live:
         # The news of an epoch may come before the steps that lead up to it.
         epoch_words += f" at {percent(max(100 - 100 * (epoch.last_step - steps) / epoch.steps, 0))}"
-        return Standing(None, epoch_words, f"step {steps:,}", f"epoch ends in ~{clock(left_s)}")
-    return Standing(None, epoch_words, f"step {steps:,}", "")
+        return ProgressText(None, epoch_words, f"step {steps:,}", f"epoch ends in ~{clock(left_s)}")
+    return ProgressText(None, epoch_words, f"step {steps:,}", "")
 
 
 def identity(run: RunData, verdict: Verdict) -> list[Line]:
@@ -127,7 +127,7 @@ def short_identity(run: RunData, verdict: Verdict, cells: int, *more: Line) -> L
 
 
 def header(run: RunData, verdict: Verdict, cells: int) -> Line:
-    current, now = run.lead.stage, standing(run)
+    current, now = run.lead.stage, progress_text(run)
     share = now.share
     state = marks.status_mark(verdict.status)
     if verdict.status != "running":
@@ -145,9 +145,9 @@ def header(run: RunData, verdict: Verdict, cells: int) -> Line:
     counted = [muted(now.epoch) if now.epoch else [], text(now.steps)] if run.lead.steps else []
     right = join([*counted, muted(timing), state])
     left = short_identity(run, verdict, cells - width(right) - 2)
-    room = min(cells - width(left) - width(right) - 4, 40)
-    if share is not None and room >= 4:
-        right = meter(share, room, marks.STATUSES[verdict.status][2]) + gap(2) + right
+    spare = min(cells - width(left) - width(right) - 4, 40)
+    if share is not None and spare >= 4:
+        right = meter(share, spare, marks.STATUSES[verdict.status][2]) + gap(2) + right
     return spread(left, right, cells)
 
 
@@ -157,7 +157,7 @@ def progress(run: RunData) -> Line:
 
 
 def progress_parts(run: RunData) -> list[Line]:
-    lead, now = run.lead, standing(run)
+    lead, now = run.lead, progress_text(run)
     if not lead.steps or run.is_stopping:
         return [strong(run.meta.name, "accent"), muted(stage(run))]
     value, step_ms = loss.late(run), lead.series[StepSeries.STEP_MS].last
@@ -180,7 +180,10 @@ def check_strip(checks: list[Check], cells: int) -> Line:
     if width(line) <= cells:
         return line
     skipped = [check for check in checks if check.status == "skip" and not check.pending]
-    rest = sorted((c for c in checks if c not in skipped), key=lambda c: (c.status != "fail", c.pending))
+    rest = sorted(
+        (check for check in checks if check not in skipped),
+        key=lambda check: (check.status != "fail", check.pending),
+    )
     for count in range(len(rest), 0, -1):
         more = muted(f"+{len(rest) - count}") if count < len(rest) else []
         counted = muted(f"– {len(skipped)} skipped") if skipped else []

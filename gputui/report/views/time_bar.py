@@ -1,4 +1,4 @@
-"""Where the wall time goes, as one bar."""
+"""The stacked bar that splits a step's time into data, forward, backward and the rest."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from gputui.protocol.series import Phase
 from gputui.report.panels.panel import View, stacked_bar
 from gputui.report.text.lines import Line, Span, flow, join, muted, text, width
 
-INKS = {
+_STYLES = {
     Phase.DATA: "s3",
     Phase.FORWARD: "s1",
     Phase.BACKWARD: "s2",
@@ -22,8 +22,8 @@ _SHORT = {
     Phase.EVALUATION: "eval",
     Phase.CHECKPOINT: "save",
 }
-_MOST_IN_SHORT = 4
-_LEAST_BAR_CELLS = 12
+_MAX_IN_SHORT = 4
+_MIN_BAR_CELLS = 12
 
 
 class TimeBar(NamedTuple):
@@ -46,19 +46,23 @@ def lines(time_pct: dict[str, float] | None, cells: int, view: View) -> list[Lin
     """The bar beside its legend, if the legend leaves it room."""
     bar = of_shares(time_pct or {}, view)
     legend = join(bar.legend)
-    room = cells - width(legend) - 2
-    if not legend or room < _LEAST_BAR_CELLS:
+    spare = cells - width(legend) - 2
+    if not legend or spare < _MIN_BAR_CELLS:
         return flow(bar.legend, cells)
-    return [join([stacked_bar(bar.parts, room), legend])]
+    return [join([stacked_bar(bar.parts, spare), legend])]
 
 
 def _bar(sizes: dict[Phase, float], labels: dict[Phase, str], view: View) -> TimeBar:
-    swatches = {phase: view.swatch(index, INKS[phase]) for index, phase in enumerate(sizes)}
-    largest = sorted(sizes, key=sizes.__getitem__)[-_MOST_IN_SHORT:]
+    swatches = {phase: view.swatch(index, _STYLES[phase]) for index, phase in enumerate(sizes)}
+    largest = sorted(sizes, key=sizes.__getitem__)[-_MAX_IN_SHORT:]
     return TimeBar(
         [(size, swatches[phase]) for phase, size in sizes.items()],
         [[swatches[phase], *muted(f" {phase} "), *text(labels[phase])] for phase in sizes],
-        [text(_SHORT.get(one, one), INKS[one]) + text(f" {labels[one]}") for one in sizes if one in largest],
+        [
+            text(_SHORT.get(phase, phase), _STYLES[phase]) + text(f" {labels[phase]}")
+            for phase in sizes
+            if phase in largest
+        ],
     )
 
 

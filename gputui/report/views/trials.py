@@ -30,13 +30,13 @@ def warning(trials: SequentialTrials) -> str | None:
 def trial_cells(verdict: Verdict, by: Goal | None = None) -> list[Line]:
     if verdict.cause:
         return [text(verdict.name), marks.status_mark(verdict.status), text(verdict.headline)]
-    m, goal = verdict.metrics, by or goals.default([verdict])
+    metrics, goal = verdict.metrics, by or goals.default([verdict])
     value = goals.value(verdict, goal) if goal else None
     figures = [
-        f"{goal.name} {goal.spell(value)}" if goal and value is not None else None,
-        milliseconds(m.median_step_ms),
-        m.throughput and throughput_text(m),
-        m.peak_mem_gb and quantity(m.peak_mem_gb, "GB"),
+        f"{goal.name} {goal.format_value(value)}" if goal and value is not None else None,
+        milliseconds(metrics.median_step_ms),
+        metrics.throughput and throughput_text(metrics),
+        metrics.peak_mem_gb and quantity(metrics.peak_mem_gb, "GB"),
     ]
     ran = (
         strong("✓ ran", "good")
@@ -54,12 +54,14 @@ def finished(trials: SequentialTrials, cells: int) -> list[Line]:
 def sweep_sentence(trials: SequentialTrials, comparison: Comparison) -> str:
     """How a sweep went, for someone who was not there."""
     died = sum(verdict.cause is not None for verdict in trials.finished)
-    words = f"Sweep {trials.id} {'was stopped' if trials.stopped else 'has ended'}"
-    words += f" after {plural(len(trials.finished), 'run')}" + (f", of which {died:,} died." if died else ".")
+    message = f"Sweep {trials.id} {'was stopped' if trials.stopped else 'has ended'}"
+    message += f" after {plural(len(trials.finished), 'run')}" + (
+        f", of which {died:,} died." if died else "."
+    )
     if (ranking := comparison.ranking) and ranking.best is not None:
-        best = ranking.contenders[ranking.best]
-        words += f" {best.label} is best, with {ranking.goal.name} {ranking.goal.spell(best.value)}."
-    return words
+        best = ranking.entries[ranking.best]
+        message += f" {best.label} is best, with {ranking.goal.name} {ranking.goal.format_value(best.value)}."
+    return message
 
 
 def fit_result(result: FitResult, cells: int) -> list[Line]:

@@ -4,7 +4,7 @@ import re
 import statistics
 from collections.abc import Sequence
 
-from gputui.analysis.tuning.measurement import BASELINE, Changes, Measurement
+from gputui.analysis.tuning.measurement import BASELINE, Measurement, SpeedUpSet
 from gputui.protocol.speedups import listed
 from gputui.report.text.lines import (
     Line,
@@ -45,7 +45,7 @@ _MORE_TIME = "A larger --budget may find more."
 _WORTH_SAYING_S = 0.5
 
 
-def label(changes: Changes) -> str:
+def label(changes: SpeedUpSet) -> str:
     return listed(changes) or "baseline"
 
 
@@ -71,53 +71,53 @@ def trial_line(trial: Measurement, earlier: Sequence[Measurement]) -> Line:
     """The line that is printed for a trial when it ends."""
     if not trial.is_timed:
         return join([text(label(trial.changes)), text(f"✗ {trial.failure}", "bad")])
-    baseline_ms = _mean_ms([one for one in earlier if not one.changes])
+    baseline_ms = _mean_ms([other for other in earlier if not other.changes])
     gain = muted(times(baseline_ms / trial.step_ms)) if baseline_ms and trial.changes else []
     return join([text(label(trial.changes)), strong(milliseconds(trial.step_ms)), gain])
 
 
-def sets_of(tuner: Tuner) -> list[Changes]:
+def sets_of(tuner: Tuner) -> list[SpeedUpSet]:
     """Each set that has been started, in that order."""
-    started = [one.changes for one in tuner.finished] + [one.request.changes for one in tuner.running]
+    started = [trial.changes for trial in tuner.finished] + [trial.request.changes for trial in tuner.running]
     return list(dict.fromkeys([BASELINE, *started]))
 
 
-def sets_table(tuner: Tuner, keys: dict[Changes, Span], cells: int) -> list[Line]:
+def sets_table(tuner: Tuner, keys: dict[SpeedUpSet, Span], cells: int) -> list[Line]:
     """A row for each set. `keys` has the mark of its curve."""
-    baseline_ms = _mean_ms([one for one in tuner.finished if not one.changes])
+    baseline_ms = _mean_ms([trial for trial in tuner.finished if not trial.changes])
     best = frozenset(tuner.result.speedups) if tuner.done else tuner.search.best
     rows = [[[], muted("step"), muted("gain"), muted("runs"), [], muted("speed-ups")]]
     for changes in sets_of(tuner):
-        trials = [one for one in tuner.finished if one.changes == changes]
-        step_ms, ink = _mean_ms(trials), "good" if changes and changes == best else "text"
+        trials = [trial for trial in tuner.finished if trial.changes == changes]
+        step_ms, style = _mean_ms(trials), "good" if changes and changes == best else "text"
         gain = times(baseline_ms / step_ms) if baseline_ms and step_ms and changes else ""
-        name = text(label(changes).replace(",", " "), ink)
+        name = text(label(changes).replace(",", " "), style)
         rows.append(
             [
                 [keys.get(changes, Span(" "))],
                 text(milliseconds(step_ms) if step_ms else ""),
-                strong(gain, ink),
+                strong(gain, style),
                 muted(str(len(trials) or "")),
                 [] if tuner.done else pad(_state(tuner, changes), _STATE_CELLS),
-                join([name, _harm(tuner, changes, trials)]),
+                join([name, _fault_text(tuner, changes, trials)]),
             ]
         )
     return table(rows, cells, "lrrr")
 
 
-def _harm(tuner: Tuner, changes: Changes, trials: list[Measurement]) -> Line:
+def _fault_text(tuner: Tuner, changes: SpeedUpSet, trials: list[Measurement]) -> Line:
     fault = tuner.search.evidence.faults.get(changes)
-    reason = fault.reason if fault else next((one.failure for one in trials if one.failure), None)
+    reason = fault.reason if fault else next((trial.failure for trial in trials if trial.failure), None)
     return fit(text(f"✗ {reason}", "bad"), _LONGEST_HARM) if reason else []
 
 
-def _state(tuner: Tuner, changes: Changes) -> Line:
-    states = {one.state for one in tuner.running if one.request.changes == changes}
+def _state(tuner: Tuner, changes: SpeedUpSet) -> Line:
+    states = {trial.state for trial in tuner.running if trial.request.changes == changes}
     return next((line for state, line in _STATES.items() if state in states), [])
 
 
 def _mean_ms(trials: Sequence[Measurement]) -> float | None:
-    step_ms = [one.step_ms for one in trials if one.is_timed]
+    step_ms = [trial.step_ms for trial in trials if trial.is_timed]
     return statistics.geometric_mean(step_ms) if step_ms else None
 
 
@@ -164,17 +164,17 @@ def _nothing_kept(result: TuneResult) -> Line:
 
 def tried_table(result: TuneResult, cells: int) -> list[Line]:
     rows = []
-    for one in sorted(result.tried, key=lambda one: list(_OUTCOMES).index(one.outcome)):
-        word, ink = _OUTCOMES[one.outcome]
-        if one.outcome == "not_tried" and one.speedup:
+    for tried in sorted(result.tried, key=lambda row: list(_OUTCOMES).index(row.outcome)):
+        word, style = _OUTCOMES[tried.outcome]
+        if tried.outcome == "not_tried" and tried.speedup:
             word = "– not proved"
-        is_quiet = ink == "muted"
+        is_quiet = style == "muted"
         rows.append(
             [
-                text(word, ink, bold=one.outcome == "kept"),
-                muted(one.name) if is_quiet else strong(one.name),
-                text(times(one.speedup)) if one.speedup else [],
-                text(one.reason) if ink == "bad" else muted(one.reason),
+                text(word, style, bold=tried.outcome == "kept"),
+                muted(tried.name) if is_quiet else strong(tried.name),
+                text(times(tried.speedup)) if tried.speedup else [],
+                text(tried.reason) if style == "bad" else muted(tried.reason),
             ]
         )
     return table(rows, cells, "llr")
@@ -204,10 +204,10 @@ def costs(result: TuneResult, cells: int, *more_rows: list[Line]) -> list[Line]:
 def _start_up(result: TuneResult) -> str:
     usual_s, first_s = result.startup_s or 0, result.first_startup_s or 0
     more = f"under {_WORTH_SAYING_S}" if usual_s < _WORTH_SAYING_S else number(usual_s, 2)
-    words = f"{more} s more, which pays after {plural(max(result.pays_after_steps or 0, 1), 'step')}"
+    message = f"{more} s more, which pays after {plural(max(result.pays_after_steps or 0, 1), 'step')}"
     if first_s > 1.5 * usual_s + 2:
-        words += f"; the first compiling took {number(first_s, 2)} s"
-    return words
+        message += f"; the first compiling took {number(first_s, 2)} s"
+    return message
 
 
 def code(result: TuneResult) -> list[Line]:
@@ -215,7 +215,7 @@ def code(result: TuneResult) -> list[Line]:
     return [muted(line) if line.startswith("#") else text(line) for line in result.code.splitlines()]
 
 
-def whole(result: TuneResult, cells: int) -> list[Line]:
+def report(result: TuneResult, cells: int) -> list[Line]:
     lines = headline(result, cells)
     if result.baseline_step_ms is not None:
         lines += [[], *tried_table(result, cells)]

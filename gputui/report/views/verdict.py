@@ -10,7 +10,7 @@ from gputui.report.text.lines import Line, flow, hanging, join, muted, strong, t
 from gputui.units import in_words, number, quantity
 
 _STACK_LINES = 14
-_MOST_PASSED_IN_FULL = 3
+_MAX_PASSED_IN_FULL = 3
 
 
 def value_text(check: Check) -> str:
@@ -36,7 +36,7 @@ def checks(verdict: Verdict, cells: int) -> list[Line]:
 def brief_checks(verdict: Verdict, cells: int) -> list[Line]:
     """The checks that did not pass in full and then, if there are many others, only their names."""
     passed = [check for check in verdict.checks if check.status == "pass"]
-    if len(passed) <= _MOST_PASSED_IN_FULL:
+    if len(passed) <= _MAX_PASSED_IN_FULL:
         return checks(verdict, cells)
     others = [check for check in verdict.checks if check.status != "pass"]
     others.sort(key=lambda check: check.status != "fail")
@@ -53,8 +53,8 @@ def _check_rows(listed: Iterable[Check], cells: int) -> list[Line]:
     rows = []
     for check in listed:
         value = strong(value_text(check), "bad" if check.status == "fail" else "text")
-        said = check.value is None or (check.unit == "steps" and check.status == "fail")
-        measured = [] if said else join([value, text(limit_text(check))], 1)
+        has_no_figure = check.value is None or (check.unit == "steps" and check.status == "fail")
+        measured = [] if has_no_figure else join([value, text(limit_text(check))], 1)
         detail = text(check.detail) if check.status == "fail" else muted(_detail(check))
         if check.unit == "steps" and check.status == "pass":
             rows.append([marks.check_mark(check), join([measured, muted("steps")], 1)])
@@ -82,8 +82,17 @@ def figures_within(figures: list[tuple[str, str]], cells: int, rows: int) -> lis
 
 
 def notices(verdict: Verdict, cells: int) -> list[Line]:
-    said = [notice for notice in verdict.notices if notice != verdict.headline]
-    return marks.warnings(said, cells)
+    return marks.warnings(further_notices(verdict), cells)
+
+
+def further_notices(verdict: Verdict) -> list[str]:
+    return [notice for notice in verdict.notices if notice != verdict.headline]
+
+
+def scope(verdict: Verdict) -> list[str]:
+    """Sentences on what the verdict covers, and on the checks that were skipped."""
+    skipped = ", ".join(check.name for check in verdict.checks if check.status == "skip")
+    return list(filter(None, [coverage(verdict), skipped and f"Not checked: {skipped}."]))
 
 
 def coverage(verdict: Verdict) -> str | None:
@@ -126,10 +135,14 @@ def findings(verdict: Verdict, cells: int) -> list[Line]:
     return lines
 
 
-def stack(verdict: Verdict, cells: int) -> list[Line]:
-    """The end of the cause's stack, without the lines that only underline."""
+def stack_rows(verdict: Verdict) -> list[str]:
+    """The cause's stack, without the lines that only underline."""
     whole = verdict.cause.stack if verdict.cause else None
-    rows = [row for row in (whole or "").splitlines() if row.strip(" ^~")]
+    return [row for row in (whole or "").splitlines() if row.strip(" ^~")]
+
+
+def stack(verdict: Verdict, cells: int) -> list[Line]:
+    rows = stack_rows(verdict)
     if len(rows) > _STACK_LINES:
         rows = ["… the whole stack is in the output", *rows[-_STACK_LINES:]]
     return [line for row in rows for line in wrap(muted(row[:600]), cells)]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from gputui.analysis.tuning.measurement import Changes, Measurement
+from gputui.analysis.tuning.measurement import Measurement, SpeedUpSet
 from gputui.protocol.trials import Pace
 
 ENDING_S = 1.0
@@ -16,7 +16,7 @@ _CACHED_SHARE = 0.5
 
 
 class TrialRequest(NamedTuple):
-    changes: Changes
+    changes: SpeedUpSet
     pace: Pace
 
 
@@ -50,10 +50,10 @@ class Budget:
 
 def _next_start_s(like: list[Measurement]) -> float:
     """How long the slowest set will take to start. The first start may have had to compile."""
-    starts: dict[Changes, list[float]] = {}
-    for one in like:
-        starts.setdefault(one.changes, []).append(one.start_s)
-    least_s = min(one.start_s for one in like)
+    starts: dict[SpeedUpSet, list[float]] = {}
+    for trial in like:
+        starts.setdefault(trial.changes, []).append(trial.start_s)
+    least_s = min(trial.start_s for trial in like)
     return max(
         statistics.median_low(times) if len(times) > 1 else least_s + _CACHED_SHARE * (times[0] - least_s)
         for times in starts.values()

@@ -4,7 +4,7 @@ Changes are tried in bundles, as some pay only together: bf16 slows a step that 
 graphs take the launches away. A bundle that does harm is taken apart, to find the change that does it.
 """
 
-from gputui.analysis.tuning.measurement import BASELINE, Changes
+from gputui.analysis.tuning.measurement import BASELINE, SpeedUpSet
 from gputui.protocol.speedups import ENGINES, SpeedUp, in_order, listed
 from gputui.trials.tune.evidence import Evidence
 
@@ -17,7 +17,7 @@ _CONCURRENCY_FOR_ALL = 4
 """With so many trials side by side, it is quicker to compile at once than to wait for the simple ones."""
 
 
-def next_sets(evidence: Evidence, usable: Changes, concurrency: int) -> list[Changes]:
+def next_sets(evidence: Evidence, usable: SpeedUpSet, concurrency: int) -> list[SpeedUpSet]:
     """The sets of changes to try next, if any are left. It notes in the evidence which are to blame."""
     if suspects := find_culprits(evidence):
         return suspects
@@ -46,38 +46,38 @@ def only_waits_for_data(evidence: Evidence) -> bool:
     return is_final and evidence.trials[evidence.fastest()][0].data_share >= _ONLY_WAITS_FOR_DATA
 
 
-def _compiled(evidence: Evidence, usable: Changes, bf16_is_slower: bool) -> list[Changes]:
+def _compiled(evidence: Evidence, usable: SpeedUpSet, bf16_is_slower: bool) -> list[SpeedUpSet]:
     simple, sets = usable - ENGINES, []
     if SpeedUp.CUDA_GRAPHS in usable:
         graphs = simple | {SpeedUp.CUDA_GRAPHS}
         sets.append(graphs)
         # If it is the fastest, each of its changes is going to be left out in turn anyway.
-        if bf16_is_slower and graphs in evidence.sound and evidence.fastest() != graphs:
+        if bf16_is_slower and graphs in evidence.healthy and evidence.fastest() != graphs:
             sets.append(graphs - _BF16)
-    has_compiled = any(SpeedUp.COMPILE in changes for changes in evidence.sound)
+    has_compiled = any(SpeedUp.COMPILE in changes for changes in evidence.healthy)
     if SpeedUp.COMPILE in usable and not has_compiled:
         sets.append((simple - _BF16 if bf16_is_slower else simple) | {SpeedUp.COMPILE})
     return sets
 
 
-def _is_slower(evidence: Evidence, changes: Changes, than: Changes) -> bool:
-    return {changes, than} <= set(evidence.sound) and evidence.gain(changes, than) < _SLOWER
+def _is_slower(evidence: Evidence, changes: SpeedUpSet, than: SpeedUpSet) -> bool:
+    return {changes, than} <= set(evidence.healthy) and evidence.gain(changes, than) < _SLOWER
 
 
-def _untried(evidence: Evidence, sets: list[Changes]) -> list[Changes]:
+def _untried(evidence: Evidence, sets: list[SpeedUpSet]) -> list[SpeedUpSet]:
     return [changes for changes in dict.fromkeys(sets) if changes not in evidence.trials]
 
 
-def find_culprits(evidence: Evidence) -> list[Changes]:
+def find_culprits(evidence: Evidence) -> list[SpeedUpSet]:
     """Blames each change that spoils a sound set by itself. Returns the sets that would show the next."""
     for changes in sorted(evidence.faults, key=len):
         fault = evidence.faults[changes]
         if changes & evidence.culprits:
             continue
-        base = max((one for one in evidence.sound if one < changes), key=len)
+        base = max((tried for tried in evidence.healthy if tried < changes), key=len)
         suspects = [SpeedUp.WORKERS] if fault.is_in_the_data else in_order(changes - base)
         if len(suspects) > 1:
-            return _untried(evidence, [base | {one} for one in suspects])
+            return _untried(evidence, [base | {suspect} for suspect in suspects])
         if fault.outcome == "failed" and base:  # It may work alone.
             fault = fault._replace(reason=f"on top of {listed(base)}: {fault.reason}")
         evidence.blamed[suspects[0]] = fault

@@ -1,17 +1,17 @@
-"""What the search's trials have shown so far."""
+"""The measurements of `tune` so far, by set of speed-ups: faults, gains and the noise between runs."""
 
 import math
 import statistics
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from gputui.analysis.tuning import agreement, same_data
-from gputui.analysis.tuning.measurement import BASELINE, Changes, Measurement
+from gputui.analysis.tuning import loss_agreement, same_data
+from gputui.analysis.tuning.measurement import BASELINE, Measurement, SpeedUpSet
 from gputui.protocol.speedups import ENGINES, SpeedUp
 
 SMALLEST_GAIN = 1.03
-_LEAST_NOISE = 0.01
-_MOST_HANDICAP = 0.07
+_MIN_NOISE = 0.01
+_MAX_HANDICAP = 0.07
 
 
 class Fault(NamedTuple):
@@ -24,60 +24,62 @@ class Fault(NamedTuple):
 
 def fault_of(baselines: list[Measurement], trials: list[Measurement], *, screening: bool) -> Fault | None:
     """What is wrong with some trials of one set of speed-ups, if anything is."""
-    for one in trials:
-        if one.failure and one.first_non_finite_step is None:
-            return Fault("failed", one.failure)
-        if SpeedUp.WORKERS in one.changes and (
-            words := same_data.difference([baseline.loaders for baseline in baselines], one.loaders)
+    for trial in trials:
+        if trial.failure and trial.first_non_finite_step is None:
+            return Fault("failed", trial.failure)
+        if SpeedUp.WORKERS in trial.changes and (
+            words := same_data.difference([baseline.loaders for baseline in baselines], trial.loaders)
         ):
             return Fault("changes_results", words, is_in_the_data=True)
-    ours, theirs = [one.losses for one in baselines], [one.losses for one in trials]
-    found = agreement.disagreement(ours, theirs, screening=screening)
-    return Fault("changes_results", found.words, may_be_chance=found.may_be_chance) if found else None
+    ours, theirs = [baseline.losses for baseline in baselines], [trial.losses for trial in trials]
+    found = loss_agreement.disagreement(ours, theirs, screening=screening)
+    return Fault("changes_results", found.message, may_be_chance=found.may_be_chance) if found else None
 
 
 def faults_of_each(baselines: list[Measurement], trials: list[Measurement]) -> list[Fault]:
     """The faults that show in a single trial."""
-    return [fault for one in trials if (fault := fault_of(baselines, [one], screening=True))]
+    return [fault for trial in trials if (fault := fault_of(baselines, [trial], screening=True))]
 
 
 def steps_compared(baselines: list[Measurement], trials: list[Measurement]) -> int:
-    return agreement.steps_in_common([one.losses for one in baselines], [one.losses for one in trials])
+    return loss_agreement.steps_in_common(
+        [baseline.losses for baseline in baselines], [trial.losses for trial in trials]
+    )
 
 
 class Evidence:
     def __init__(self) -> None:
-        self.trials: dict[Changes, list[Measurement]] = {}
-        self.faults: dict[Changes, Fault] = {}
+        self.trials: dict[SpeedUpSet, list[Measurement]] = {}
+        self.faults: dict[SpeedUpSet, Fault] = {}
         self.blamed: dict[SpeedUp, Fault] = {}
         self.cut: list[Measurement] = []
         """The trials that there was no time for."""
 
     def add(self, measurements: list[Measurement]) -> None:
-        for one in measurements:
-            is_a_bad_baseline = not one.changes and (one.failure or one.first_non_finite_step)
-            if one.was_cut:
-                self.cut.append(one)
+        for trial in measurements:
+            is_a_bad_baseline = not trial.changes and (trial.failure or trial.first_non_finite_step)
+            if trial.was_cut:
+                self.cut.append(trial)
             elif not is_a_bad_baseline:
-                self.trials.setdefault(one.changes, []).append(one)
+                self.trials.setdefault(trial.changes, []).append(trial)
         # Each new baseline tells more of the noise, so all are judged again.
-        has_new_baselines = any(not one.changes for one in measurements)
+        has_new_baselines = any(not trial.changes for trial in measurements)
         for changes in (
-            self.trials if has_new_baselines else dict.fromkeys(one.changes for one in measurements)
+            self.trials if has_new_baselines else dict.fromkeys(trial.changes for trial in measurements)
         ):
             if changes and (fault := self._fault_in(changes)):
                 self.faults[changes] = fault
             else:
                 self.faults.pop(changes, None)
 
-    def _fault_in(self, changes: Changes) -> Fault | None:
+    def _fault_in(self, changes: SpeedUpSet) -> Fault | None:
         """A loss that may have strayed by chance is left to the proof, unless it has in most runs."""
         faults = self.faults_of_runs(changes)
         if certain := [fault for fault in faults if not fault.may_be_chance]:
             return certain[0]
         return faults[0] if len(faults) > len(self.trials.get(changes, [])) / 2 else None
 
-    def faults_of_runs(self, changes: Changes, more_baselines: Iterable[Measurement] = ()) -> list[Fault]:
+    def faults_of_runs(self, changes: SpeedUpSet, more_baselines: Iterable[Measurement] = ()) -> list[Fault]:
         """The faults that show in single runs of a set."""
         return faults_of_each([*self.baselines, *more_baselines], self.trials.get(changes, []))
 
@@ -86,7 +88,7 @@ class Evidence:
         return self.trials.get(BASELINE, [])
 
     @property
-    def in_doubt(self) -> list[Changes]:
+    def in_doubt(self) -> list[SpeedUpSet]:
         """The sets whose only run may have strayed by chance, unless a blamed change explains it."""
         return [
             changes
@@ -95,42 +97,49 @@ class Evidence:
         ]
 
     @property
-    def culprits(self) -> Changes:
+    def culprits(self) -> SpeedUpSet:
         return frozenset(self.blamed)
 
     @property
-    def sound(self) -> list[Changes]:
+    def healthy(self) -> list[SpeedUpSet]:
         """The sets that ran well, and hold nothing that has done harm elsewhere."""
-        return [one for one in self.trials if one not in self.faults and not one & self.culprits]
+        return [
+            changes for changes in self.trials if changes not in self.faults and not changes & self.culprits
+        ]
 
-    def step_ms(self, changes: Changes) -> float:
-        return statistics.geometric_mean(one.step_ms for one in self.trials[changes] if one.is_timed)
+    def step_ms(self, changes: SpeedUpSet) -> float:
+        return statistics.geometric_mean(trial.step_ms for trial in self.trials[changes] if trial.is_timed)
 
-    def gain(self, changes: Changes, over: Changes = BASELINE) -> float:
+    def gain(self, changes: SpeedUpSet, over: SpeedUpSet = BASELINE) -> float:
         return self.step_ms(over) / self.step_ms(changes)
 
-    def fastest(self) -> Changes:
+    def fastest(self) -> SpeedUpSet:
         """Of two that are about as fast, the one with fewer changes, or without CUDA graphs.
 
         A set that compiles must also win by the noise. Each change that is left out of it compiles anew.
         """
-        handicap = 1 + min(self.noise()[0], _MOST_HANDICAP)
-        times_ms = {one: self.step_ms(one) * (handicap if one & ENGINES else 1) for one in self.sound}
+        handicap = 1 + min(self.noise()[0], _MAX_HANDICAP)
+        times_ms = {
+            changes: self.step_ms(changes) * (handicap if changes & ENGINES else 1)
+            for changes in self.healthy
+        }
         least_ms = min(times_ms.values())
-        near = [one for one, step_ms in times_ms.items() if step_ms < least_ms * SMALLEST_GAIN]
-        return min(near, key=lambda one: (len(one), SpeedUp.CUDA_GRAPHS in one, self.step_ms(one)))
+        near = [changes for changes, step_ms in times_ms.items() if step_ms < least_ms * SMALLEST_GAIN]
+        return min(
+            near, key=lambda changes: (len(changes), SpeedUp.CUDA_GRAPHS in changes, self.step_ms(changes))
+        )
 
     def noise(self) -> tuple[float, int]:
         """How much identical trials differ, as the spread of a logarithm, and its degrees of freedom.
 
         A step that has become launch-bound is noisier than the baseline's, so the baseline cannot lower it.
         """
-        sound = self.sound
-        overall, tuned = self._spread(sound), self._spread([one for one in sound if one])
-        return max(overall[0], tuned[0], _LEAST_NOISE), overall[1]
+        healthy = self.healthy
+        overall, tuned = self._spread(healthy), self._spread([changes for changes in healthy if changes])
+        return max(overall[0], tuned[0], _MIN_NOISE), overall[1]
 
-    def _spread(self, sets: list[Changes]) -> tuple[float, int]:
-        groups = [[math.log(one.step_ms) for one in self.trials[changes]] for changes in sets]
+    def _spread(self, sets: list[SpeedUpSet]) -> tuple[float, int]:
+        groups = [[math.log(trial.step_ms) for trial in self.trials[changes]] for changes in sets]
         freedom = sum(len(group) - 1 for group in groups)
         squares = sum(statistics.pvariance(group) * len(group) for group in groups)
         return (math.sqrt(squares / freedom) if freedom else 0), freedom

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from gputui.analysis.compare import statistics
-from gputui.analysis.tuning.measurement import BASELINE, Changes, Measurement
+from gputui.analysis.tuning.measurement import BASELINE, Measurement, SpeedUpSet
 from gputui.protocol.trials import Pace
 from gputui.trials.tune.budget import Budget, Round, Rounds, TrialRequest
 from gputui.trials.tune.evidence import SMALLEST_GAIN, Evidence, Fault, fault_of, faults_of_each
@@ -15,23 +15,23 @@ FEWEST_PAIRS, USUAL_PAIRS = 2, 3
 _PAIRS_FOR_A_CLEAR_GAIN, _PAIRS_FOR_A_SMALL_GAIN = 4, 6
 _CLEAR_GAIN_IN_SPREADS = 5
 _WORTH_MORE_PAIRS = 1.1
-_EXTRA_BASELINES, _MOST_EXTRA_ROUNDS = 4, 3
+_EXTRA_BASELINES, _MAX_EXTRA_ROUNDS = 4, 3
 _LONG_STEPS, _LONG_RUN_S = 1000, 8.0
 """Short steps get a longer proof: so many, if the baseline makes them in so long."""
 _SHARE_TO_PLAN_ON = 0.85
-_LEAST_TAIL_S = 1.0
+_MIN_TAIL_S = 1.0
 _LAST_MOMENTS_S = 2.0
 
 
-def cost_s(evidence: Evidence, budget: Budget, changes: Changes, pace: Pace, pairs: int) -> float:
+def cost_s(evidence: Evidence, budget: Budget, changes: SpeedUpSet, pace: Pace, pairs: int) -> float:
     """About how long a proof at this pace takes."""
-    sides = [BASELINE, changes if changes in evidence.sound else BASELINE]
+    sides = [BASELINE, changes if changes in evidence.healthy else BASELINE]
     timed_s = [pace.steps * evidence.step_ms(side) / 1000 + pace.least_s for side in sides]
-    return budget.cost_s([one for side in sides for one in evidence.trials[side]], timed_s * pairs)
+    return budget.cost_s([trial for side in sides for trial in evidence.trials[side]], timed_s * pairs)
 
 
 class Proof:
-    def __init__(self, changes: Changes, draws: Iterator[int]) -> None:
+    def __init__(self, changes: SpeedUpSet, draws: Iterator[int]) -> None:
         self.changes = changes
         self.baselines: list[Measurement] = []
         self.trials: list[Measurement] = []
@@ -46,7 +46,7 @@ class Proof:
         if len(self.trials) < FEWEST_PAIRS or self.fault or self.baseline_failure:
             return None
         return statistics.ratio(
-            *([1 / one.step_ms for one in side] for side in (self.baselines, self.trials))
+            *([1 / trial.step_ms for trial in side] for side in (self.baselines, self.trials))
         )
 
     @property
@@ -77,11 +77,11 @@ class Proof:
         if len(self._faults(evidence)) == len(self.trials):  # It is far off in every run.
             return
         baselines, timed_s = list(self.baselines), evidence.step_ms(BASELINE) / 1000 * pace.steps
-        for _ in range(_MOST_EXTRA_ROUNDS):
+        for _ in range(_MAX_EXTRA_ROUNDS):
             paces = [pace._replace(draw=next(self._draws), tail_s=0) for _ in range(_EXTRA_BASELINES)]
-            requests = [TrialRequest(BASELINE, one) for one in paces]
+            requests = [TrialRequest(BASELINE, drawn) for drawn in paces]
             runs = yield Round("measuring the loss's noise", requests, _LAST_MOMENTS_S, timed_s)
-            baselines += [one for one in runs if one.is_timed and one.first_non_finite_step is None]
+            baselines += [run for run in runs if run.is_timed and run.first_non_finite_step is None]
             self.fault = self._judge(evidence, baselines)
             if self.fault is None:
                 return
@@ -89,7 +89,7 @@ class Proof:
             if budget.left_s() < 2 * cost_s(evidence, budget, self.changes, pace, USUAL_PAIRS):
                 break
         # Against fewer baselines, one stray is too often chance to be called harm.
-        has_made_all = len(baselines) - len(self.baselines) == _EXTRA_BASELINES * _MOST_EXTRA_ROUNDS
+        has_made_all = len(baselines) - len(self.baselines) == _EXTRA_BASELINES * _MAX_EXTRA_ROUNDS
         if self.fault and not has_made_all and self._agree_but_for_one(baselines):
             doubt = "there was no time to see whether the baseline's strays as far"
             self.fault = Fault("not_tried", f"in one run, {self.fault.reason}; {doubt}")
@@ -110,7 +110,7 @@ class Proof:
                 requests += [TrialRequest(side, drawn) for side in sides]
             pairs -= count
             self._add((yield Round("proving", requests, _LAST_MOMENTS_S, timed_s)))
-            self.fault = next((one for one in self._faults(evidence) if not one.may_be_chance), None)
+            self.fault = next((fault for fault in self._faults(evidence) if not fault.may_be_chance), None)
 
     def stop(self, measurements: list[Measurement], evidence: Evidence) -> None:
         """Takes what the round that was stopped has measured. A loss that has strayed now stays a fault."""
@@ -120,7 +120,7 @@ class Proof:
 
     def _add(self, measurements: list[Measurement]) -> None:
         for pair in zip(measurements[::2], measurements[1::2], strict=True):
-            baseline, trial = sorted(pair, key=lambda one: len(one.changes))
+            baseline, trial = sorted(pair, key=lambda trial: len(trial.changes))
             if step := baseline.first_non_finite_step:
                 self.baseline_failure = f"Its loss is not finite at step {step:,}."
             elif baseline.failure:
@@ -150,5 +150,5 @@ class Proof:
                 break
         # If none fits, the last is tried, and stands if two pairs of it end in time.
         most_s = 3 * steps * step_s + pace.most_s
-        tail_s = max(pace.least_s, _LEAST_TAIL_S)
+        tail_s = max(pace.least_s, _MIN_TAIL_S)
         return pairs, pace._replace(steps=steps, most_s=most_s, tail_s=tail_s, times_phases=False)

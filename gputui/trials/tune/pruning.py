@@ -1,9 +1,9 @@
-"""Dropping the changes that add nothing, by leaving each one out in turn."""
+"""The ablation in `tune`: drops the speed-ups that add nothing, by leaving each one out in turn."""
 
 import statistics
 from collections.abc import Callable
 
-from gputui.analysis.tuning.measurement import Changes, Measurement
+from gputui.analysis.tuning.measurement import Measurement, SpeedUpSet
 from gputui.protocol.speedups import SpeedUp, in_order
 from gputui.trials.tune.budget import Rounds
 from gputui.trials.tune.evidence import SMALLEST_GAIN, Evidence
@@ -13,21 +13,21 @@ _CONFIDENCE = 0.988
 """For each pass, so that a change that does nothing passes any of the three under 5% of the time."""
 _CONFIDENCE_OF_A_LOSS = 0.995
 
-Measure = Callable[[list[Changes]], Rounds[list[Measurement]]]
+Measure = Callable[[list[SpeedUpSet]], Rounds[list[Measurement]]]
 
 
 class Pruning:
     """It goes by fresh trials alone. The one that made a set look the fastest was likely a lucky one."""
 
-    def __init__(self, evidence: Evidence, measure: Measure, changes: Changes) -> None:
+    def __init__(self, evidence: Evidence, measure: Measure, changes: SpeedUpSet) -> None:
         self.kept = changes
-        self.gains: dict[SpeedUp, list[float]] = {one: [] for one in in_order(changes)}
+        self.gains: dict[SpeedUp, list[float]] = {change: [] for change in in_order(changes)}
         """For each change, how much slower each pass found the set without it."""
         self.undecided = set(changes)
         self._evidence, self._measure, self._whole = evidence, measure, changes
 
     @property
-    def needed(self) -> Changes:
+    def needed(self) -> SpeedUpSet:
         """The changes that have been shown to add to the others."""
         return self.kept - self.undecided
 
@@ -37,7 +37,7 @@ class Pruning:
             if len(self.kept) < 2 or not self.undecided:
                 break
             has_had_time = yield from self._leave_each_out()
-            if self.kept not in self._evidence.sound:
+            if self.kept not in self._evidence.healthy:
                 return
             self._decide(is_last=attempt == _PASSES)
             if not has_had_time:
@@ -46,30 +46,32 @@ class Pruning:
 
     def _leave_each_out(self) -> Rounds[bool]:
         doubted = in_order(self.undecided)
-        whole, *parts = yield from self._measure([self.kept, *(self.kept - {one} for one in doubted)])
-        for one, part in zip(doubted, parts, strict=True):
+        whole, *parts = yield from self._measure([self.kept, *(self.kept - {change} for change in doubted)])
+        for change, part in zip(doubted, parts, strict=True):
             if part.changes in self._evidence.faults:
-                self.undecided.remove(one)  # The rest does not work without it.
+                self.undecided.remove(change)  # The rest does not work without it.
             elif whole.is_timed and part.is_timed:
-                self.gains[one].append(part.step_ms / whole.step_ms)
-        return not any(one.was_cut for one in (whole, *parts))
+                self.gains[change].append(part.step_ms / whole.step_ms)
+        return not any(trial.was_cut for trial in (whole, *parts))
 
     def _decide(self, *, is_last: bool) -> None:
-        for one in in_order(self.undecided):
-            if not (gains := self.gains[one]):
+        for change in in_order(self.undecided):
+            if not (gains := self.gains[change]):
                 continue
             gain = statistics.geometric_mean(gains)
             if self._evidence.is_beyond_noise(gain, (len(gains), len(gains)), _CONFIDENCE):
-                self.undecided.remove(one)
-            elif (gain < SMALLEST_GAIN or is_last) and not self._is_the_best_candidate(one):
-                self.undecided.remove(one)
-                self.kept -= {one}
+                self.undecided.remove(change)
+            elif (gain < SMALLEST_GAIN or is_last) and not self._is_the_best_candidate(change):
+                self.undecided.remove(change)
+                self.kept -= {change}
 
     def _is_the_best_candidate(self, change: SpeedUp) -> bool:
         """Whether nothing else has been shown to help, and this one has looked the best."""
         if self.needed:
             return False
-        means = {one: statistics.geometric_mean(self.gains[one] or [1]) for one in in_order(self.kept)}
+        means = {
+            change: statistics.geometric_mean(self.gains[change] or [1]) for change in in_order(self.kept)
+        }
         return change == max(means, key=means.__getitem__)
 
     def _restore_what_was_needed(self) -> Rounds[None]:
@@ -83,18 +85,18 @@ class Pruning:
                 yield from self._measure([self.kept])
             if self.kept not in evidence.trials or not self._is_worse_than_the_whole():
                 return
-            larger = [self.kept | {one} for one in in_order(self._whole - self.kept)]
-            if untried := [one for one in larger if one not in evidence.trials]:
+            larger = [self.kept | {change} for change in in_order(self._whole - self.kept)]
+            if untried := [changes for changes in larger if changes not in evidence.trials]:
                 yield from self._measure(untried)
-            sound = [one for one in larger if one in evidence.sound]
-            self.kept = min(sound, key=evidence.step_ms, default=self._whole)
+            healthy = [changes for changes in larger if changes in evidence.healthy]
+            self.kept = min(healthy, key=evidence.step_ms, default=self._whole)
 
     def _is_worse_than_the_whole(self) -> bool:
         evidence = self._evidence
-        if self.kept not in evidence.sound:
+        if self.kept not in evidence.healthy:
             return True
         fresh = evidence.trials[self._whole][1:]
-        gain = evidence.step_ms(self.kept) / statistics.geometric_mean(one.step_ms for one in fresh)
+        gain = evidence.step_ms(self.kept) / statistics.geometric_mean(trial.step_ms for trial in fresh)
         return evidence.is_beyond_noise(
             gain, (len(fresh), len(evidence.trials[self.kept])), _CONFIDENCE_OF_A_LOSS
         )

@@ -1,4 +1,4 @@
-"""What `tune` has found. Its keys are a contract: add to them, rename nothing."""
+"""The result of `tune`, as --json prints it. Its keys are a contract: add to them, rename nothing."""
 
 import math
 import shlex
@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from gputui.analysis.tuning.measurement import BASELINE, Changes, Measurement
+from gputui.analysis.tuning.measurement import BASELINE, Measurement, SpeedUpSet
 from gputui.config.secrets import masked
 from gputui.events import FORMAT
 from gputui.protocol.speedups import ENGINES, LOWER_PRECISION, SpeedUp, in_order, listed
@@ -36,7 +36,7 @@ class TrialSummary(Struct, frozen=True):
 
     @classmethod
     def of(cls, trial: Measurement) -> "TrialSummary":
-        names = [str(one) for one in in_order(trial.changes)]
+        names = [str(name) for name in in_order(trial.changes)]
         return cls(names, trial.step_ms or None, len(trial.losses), trial.failure)
 
 
@@ -80,7 +80,9 @@ def result_of(search: SpeedSearch, command: list[str], *, stopped: bool) -> Tune
     result = TuneResult(stopped=stopped, out_of_time=out_of_time, failure=search.failure)
     evidence, proof, kept = search.evidence, search.proof, BASELINE
     if proof and proof.holds and (ratio := proof.ratio):
-        kept, result.confirmed, result.interval = proof.changes, True, ratio.interval
+        kept = proof.changes
+        result.confirmed = True
+        result.interval = ratio.interval
         result.pairs = len(proof.trials)
         _add_figures(result, evidence, proof.baselines, proof.trials)
     elif stopped and not (proof and (proof.is_over or proof.fault)) and _looks_faster(evidence, search.best):
@@ -90,16 +92,16 @@ def result_of(search: SpeedSearch, command: list[str], *, stopped: bool) -> Tune
         result.baseline_step_ms = result.tuned_step_ms = evidence.step_ms(BASELINE)
         result.baseline_peak_mem_gb = result.tuned_peak_mem_gb = _peak_gb(evidence.baselines)
     if kept:
-        result.speedups = [str(one) for one in in_order(kept)]
+        result.speedups = [str(name) for name in in_order(kept)]
         result.command = shlex.join(["gputui", "run", "--speedups", listed(kept), "--", *masked(command)])
-    result.tried = [_row(search, one, kept, result) for one in SpeedUp]
+    result.tried = [_row(search, name, kept, result) for name in SpeedUp]
     if evidence.baselines and not (search.failure or candidates.only_waits_for_data(evidence)):
         left_out = in_order(LOWER_PRECISION - search.allowed)
-        result.lower_precision = [str(one) for one in left_out if one not in search.why_not]
+        result.lower_precision = [str(name) for name in left_out if name not in search.why_not]
     return result
 
 
-def _looks_faster(evidence: Evidence, changes: Changes) -> bool:
+def _looks_faster(evidence: Evidence, changes: SpeedUpSet) -> bool:
     if not changes or evidence.faults_of_runs(changes):
         return False
     runs = len(evidence.baselines), len(evidence.trials[changes])
@@ -110,21 +112,24 @@ def _add_figures(
     result: TuneResult, evidence: Evidence, baselines: list[Measurement], trials: list[Measurement]
 ) -> None:
     before_ms, after_ms = (
-        statistics.geometric_mean(one.step_ms for one in side) for side in (baselines, trials)
+        statistics.geometric_mean(trial.step_ms for trial in side) for side in (baselines, trials)
     )
-    result.baseline_step_ms, result.tuned_step_ms, result.speedup = before_ms, after_ms, before_ms / after_ms
-    result.baseline_peak_mem_gb, result.tuned_peak_mem_gb = _peak_gb(baselines), _peak_gb(trials)
-    usual_s = statistics.median(one.one_off_s for one in baselines)
-    result.startup_s = max(statistics.median(one.one_off_s for one in trials) - usual_s, 0)
+    result.baseline_step_ms = before_ms
+    result.tuned_step_ms = after_ms
+    result.speedup = before_ms / after_ms
+    result.baseline_peak_mem_gb = _peak_gb(baselines)
+    result.tuned_peak_mem_gb = _peak_gb(trials)
+    usual_s = statistics.median(trial.one_off_s for trial in baselines)
+    result.startup_s = max(statistics.median(trial.one_off_s for trial in trials) - usual_s, 0)
     changes = trials[0].changes
     # Another set may have been the first to compile this model.
     alike = [
-        one
-        for other in evidence.sound
+        trial
+        for other in evidence.healthy
         if other & ENGINES == changes & ENGINES
-        for one in evidence.trials[other]
+        for trial in evidence.trials[other]
     ]
-    slowest_s = max(one.one_off_s for one in alike) if changes & ENGINES else 0
+    slowest_s = max(trial.one_off_s for trial in alike) if changes & ENGINES else 0
     result.first_startup_s = max(slowest_s - usual_s, result.startup_s)
     result.pays_after_steps = math.ceil(1000 * result.startup_s / (before_ms - after_ms))
     result.steps_compared = steps_compared(baselines, trials)
@@ -133,10 +138,10 @@ def _add_figures(
 
 
 def _peak_gb(trials: list[Measurement]) -> float | None:
-    return max((one.peak_gb for one in trials if one.peak_gb), default=None)
+    return max((trial.peak_gb for trial in trials if trial.peak_gb), default=None)
 
 
-def _row(search: SpeedSearch, name: SpeedUp, kept: Changes, result: TuneResult) -> Tried:
+def _row(search: SpeedSearch, name: SpeedUp, kept: SpeedUpSet, result: TuneResult) -> Tried:
     evidence = search.evidence
     if name not in search.allowed:
         needs_the_option = "it changes the maths, so it takes --lower-precision"
@@ -151,12 +156,12 @@ def _row(search: SpeedSearch, name: SpeedUp, kept: Changes, result: TuneResult) 
         )
     if fault := evidence.blamed.get(name):
         return Tried(name, fault.outcome, None, fault.reason)
-    gain, company = (result.speedup, BASELINE) if kept == {name} else _added_by(search, name)
+    gain, together_with = (result.speedup, BASELINE) if kept == {name} else _added_by(search, name)
     if name in kept:
         is_untested = len(kept) > 1 and not (search.pruning and name in search.pruning.needed)
         reason = "there was no time to be sure that it adds to the others" if is_untested else name.summary
-        return Tried(name, "kept", None if company else gain, reason)
-    if not any(name in changes for changes in evidence.sound):
+        return Tried(name, "kept", None if together_with else gain, reason)
+    if not any(name in changes for changes in evidence.healthy):
         return _row_with_no_sound_trial(search, name, result)
     proof = search.proof
     if proof and name in proof.changes and not kept:
@@ -165,16 +170,19 @@ def _row(search: SpeedSearch, name: SpeedUp, kept: Changes, result: TuneResult) 
         low, high = (f"{end:.2f}" for end in proof.ratio.interval)
         proved = listed(proof.changes) if len(proof.changes) > 1 else "it"
         gain = proof.ratio.value if len(proof.changes) == 1 else gain
-        words = f"{proved} gave {low} to {high} times in fresh runs"
+        message = f"{proved} gave {low} to {high} times in fresh runs"
         if proof.was_cut:
-            return Tried(name, "not_tried", gain, f"{words}, and the budget ended before more were made")
-        return Tried(name, "no_gain", gain, words)
+            return Tried(name, "not_tried", gain, f"{message}, and the budget ended before more were made")
+        return Tried(name, "no_gain", gain, message)
     if name is SpeedUp.COMPILE and SpeedUp.CUDA_GRAPHS in kept:
         return Tried(name, "no_gain", gain, "cuda_graphs includes it, and is faster")
     is_slower = gain is not None and gain < 1 / SMALLEST_GAIN
     reason = "it was slower" if is_slower else "no clear gain"
     return Tried(
-        name, "no_gain", gain, reason + (f", tried together with {listed(company)}" if company else "")
+        name,
+        "no_gain",
+        gain,
+        reason + (f", tried together with {listed(together_with)}" if together_with else ""),
     )
 
 
@@ -195,7 +203,7 @@ def _row_with_no_sound_trial(search: SpeedSearch, name: SpeedUp, result: TuneRes
         )
     if not (result.out_of_time or result.stopped or result.failure):
         return Tried(name, "not_tried", None, "it was only in sets that went wrong for another reason")
-    warming_s = max((one.cut_warming_s for one in evidence.cut if name in one.changes), default=0)
+    warming_s = max((trial.cut_warming_s for trial in evidence.cut if name in trial.changes), default=0)
     if name in ENGINES and warming_s and result.out_of_time:
         return Tried(
             name,
@@ -212,14 +220,16 @@ def _why_it_ended(result: TuneResult) -> str:
     return "it was stopped" if result.stopped else "the budget ended"
 
 
-def _added_by(search: SpeedSearch, name: SpeedUp) -> tuple[float | None, Changes]:
+def _added_by(search: SpeedSearch, name: SpeedUp) -> tuple[float | None, SpeedUpSet]:
     """Its gain, and the changes that it was never tried apart from, which have a part in that."""
     evidence, best = search.evidence, search.best
     if search.pruning and (gains := search.pruning.gains.get(name)):
         return statistics.geometric_mean(gains), BASELINE
-    having = [changes for changes in evidence.sound if name in changes]
-    pairs = [(one, other) for one in having for other in evidence.sound if other <= one - {name}]
+    having = [changes for changes in evidence.healthy if name in changes]
+    pairs = [
+        (with_it, other) for with_it in having for other in evidence.healthy if other <= with_it - {name}
+    ]
     if not pairs:
         return None, BASELINE
-    one, other = min(pairs, key=lambda pair: (len(pair[0] - pair[1]), len(pair[0] ^ best)))
-    return evidence.gain(one, other), one - other - {name}
+    with_it, other = min(pairs, key=lambda pair: (len(pair[0] - pair[1]), len(pair[0] ^ best)))
+    return evidence.gain(with_it, other), with_it - other - {name}

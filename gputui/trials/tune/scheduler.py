@@ -19,7 +19,7 @@ _HANG_FACTOR, _HANG_S, _COMPILING_S = 3, 10.0, 240.0
 _OVERTIME = 0.1
 
 Start = Callable[[TrialRequest, bool], TimedTrial]
-_MOST_CONCURRENT = 8
+_MAX_CONCURRENT = 8
 _SHARE_OF_RAM, _SHARE_OF_VRAM = 0.6, 0.9
 _GROWTH = 1.25
 """A trial with speed-ups may take so much more memory than the baseline."""
@@ -44,7 +44,7 @@ class TrialScheduler:
         self._must_run_alone: set[int] = set()
         self._indices: dict[TimedTrial, int] = {}
         self._measurements: dict[int, Measurement] = {}
-        self._baseline_quiet_s = self._baseline_start_s = 0.0
+        self._baseline_idle_s = self._baseline_start_s = 0.0
         self._script_compiles = False
         """Any change may then make it compile again, while the baseline's kernels are cached."""
 
@@ -61,7 +61,7 @@ class TrialScheduler:
             trial.poll()
         self._collect()
         left_s = -math.inf if stopping else self._budget.left_s() - self.round.ends_with_s
-        self._end_the_late(left_s)
+        self._end_overdue_trials(left_s)
         if not self.running:
             self._start_a_batch(self.round, left_s)
         self._time_the_next()
@@ -72,7 +72,7 @@ class TrialScheduler:
     def _collect(self) -> None:
         for trial in list(self.running):
             if not trial.request.changes:
-                self._baseline_quiet_s = max(self._baseline_quiet_s, trial.longest_quiet_s)
+                self._baseline_idle_s = max(self._baseline_idle_s, trial.longest_idle_s)
             if trial.measurement is None:
                 continue
             self.running.remove(trial)
@@ -88,27 +88,27 @@ class TrialScheduler:
             self._measurements[index] = trial.measurement
             self.on_measured(trial)
 
-    def _end_the_late(self, left_s: float) -> None:
+    def _end_overdue_trials(self, left_s: float) -> None:
         assert self.round
         waiting = sum(trial.state is TrialState.WAITING for trial in self.running)
         for trial in self.running:
-            patience_s = _HANG_FACTOR * self._baseline_quiet_s + _HANG_S
-            patience_s += _COMPILING_S if trial.request.changes & ENGINES or self._script_compiles else 0
+            timeout_s = _HANG_FACTOR * self._baseline_idle_s + _HANG_S
+            timeout_s += _COMPILING_S if trial.request.changes & ENGINES or self._script_compiles else 0
             # One that is slow to compile must not take the time of those that wait for it.
-            holds_up = trial.state is TrialState.WARMING and left_s < waiting * (
+            delays_others = trial.state is TrialState.WARMING and left_s < waiting * (
                 self.round.expected_s + 2 * ENDING_S
             )
             # What has been paid for by its start may run a little into the time that is kept for later.
             overtime_s = 0 if trial.state is TrialState.WARMING else _OVERTIME * self.round.ends_with_s
-            if left_s < -overtime_s or holds_up:
+            if left_s < -overtime_s or delays_others:
                 trial.cut()
-            elif trial.request.changes and trial.quiet_s > patience_s:
+            elif trial.request.changes and trial.idle_s > timeout_s:
                 where = (
                     f"after step {trial.run.steps_made:,}"
                     if trial.run.steps_made
                     else "before its first step"
                 )
-                trial.fail(f"It hung {where}, and was ended after {clock(trial.quiet_s)}.")
+                trial.fail(f"It hung {where}, and was ended after {clock(trial.idle_s)}.")
 
     def _start_a_batch(self, current: Round, left_s: float) -> None:
         timed_s = max(left_s - self._baseline_start_s - ENDING_S, 0)
@@ -132,7 +132,7 @@ class TrialScheduler:
 
 def max_concurrent_trials(run: RunData, verdict: Verdict, baseline: Measurement) -> int:
     """By the baseline's trial. Ranks would fight over a port, and another job over the card."""
-    device, shared = run.lead.device, any(one.kind == "shared_gpu" for one in verdict.findings)
+    device, shared = run.lead.device, any(finding.kind == "shared_gpu" for finding in verdict.findings)
     if device is None or device.kind not in ("cpu", "cuda") or shared or run.world_size > 1:
         return 1
     if len(run.used_cards) > 1 or re.search(
@@ -141,7 +141,7 @@ def max_concurrent_trials(run: RunData, verdict: Verdict, baseline: Measurement)
         return 1
     batch_gb = sum(loader.batch_bytes for loader in baseline.loaders) / GB
     ram_gb = _GROWTH * (verdict.metrics.peak_ram_gb or 4) + _COMPILER_RAM_GB + _BATCHES_IN_FLIGHT * batch_gb
-    limits = [_MOST_CONCURRENT, resources.cores(), _SHARE_OF_RAM * resources.spare_ram_bytes() / GB / ram_gb]
+    limits = [_MAX_CONCURRENT, resources.cores(), _SHARE_OF_RAM * resources.spare_ram_bytes() / GB / ram_gb]
     if batch_gb:
         limits.append(resources.spare_shared_memory_bytes() / GB / (_BATCHES_IN_FLIGHT * batch_gb))
     if device.kind == "cuda":

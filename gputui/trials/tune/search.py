@@ -5,7 +5,7 @@ It starts no process and reads no clock of its own, so it can be run on simulate
 
 import itertools
 
-from gputui.analysis.tuning.measurement import BASELINE, Changes, Measurement
+from gputui.analysis.tuning.measurement import BASELINE, Measurement, SpeedUpSet
 from gputui.protocol.speedups import SpeedUp, listed
 from gputui.protocol.trials import Pace
 from gputui.trials.tune import candidates, proof
@@ -14,10 +14,10 @@ from gputui.trials.tune.evidence import Evidence, Fault
 from gputui.trials.tune.proof import Proof
 from gputui.trials.tune.pruning import Pruning
 
-_FEWEST_STEPS = 60
-_MOST_FOR_THE_PROOF = 0.45
+_MIN_STEPS = 60
+_MAX_FOR_THE_PROOF = 0.45
 """The share of the budget that the search leaves for it at most."""
-_MOST_FOR_PRUNING = 0.4
+_MAX_FOR_PRUNING = 0.4
 """The same, of the search's time."""
 _SUSPECTS_OF_A_LOSS = "bf16 tf32 cuda_graphs compile workers fused_optimizer channels_last cudnn_benchmark"
 _SUSPECTS_OF_A_CRASH = "cuda_graphs compile bf16 channels_last workers cudnn_benchmark fused_optimizer tf32"
@@ -25,7 +25,7 @@ _SUSPECTS_OF_A_CRASH = "cuda_graphs compile bf16 channels_last workers cudnn_ben
 
 
 class SpeedSearch:
-    def __init__(self, allowed: Changes, budget: Budget) -> None:
+    def __init__(self, allowed: SpeedUpSet, budget: Budget) -> None:
         self.allowed = allowed
         self.evidence = Evidence()
         self.pruning: Pruning | None = None
@@ -38,7 +38,7 @@ class SpeedSearch:
         self._budget = budget
         self._draws = itertools.count()
         budget_s = budget.total_s
-        self._pace = Pace(_FEWEST_STEPS, min(max(budget_s / 200, 0.5), 2), min(max(budget_s / 40, 3), 15))
+        self._pace = Pace(_MIN_STEPS, min(max(budget_s / 200, 0.5), 2), min(max(budget_s / 40, 3), 15))
 
     @property
     def why_not(self) -> dict[str, str]:
@@ -52,24 +52,24 @@ class SpeedSearch:
         return bool(self.evidence.cut) or is_in_doubt or is_unproved
 
     @property
-    def best(self) -> Changes:
+    def best(self) -> SpeedUpSet:
         """The set that it would go on to prove."""
         if not self.evidence.baselines:
             return BASELINE
         if self.pruning and not self.pruning.kept & self.evidence.culprits:
             kept = self.pruning.kept
-            return kept if kept in self.evidence.sound else self.evidence.fastest()
+            return kept if kept in self.evidence.healthy else self.evidence.fastest()
         return self.evidence.fastest()
 
     def plan(self) -> Rounds[None]:
         yield from self._run_the_baseline()
-        usable = frozenset(one for one in self.allowed if one not in self.why_not)
+        usable = frozenset(name for name in self.allowed if name not in self.why_not)
         if not (self.evidence.baselines and usable):
             return
         while True:
             yield from self._explore(usable)
             yield from self._prune()
-            if self.pruning and self.pruning.kept in self.evidence.trials.keys() - self.evidence.sound:
+            if self.pruning and self.pruning.kept in self.evidence.trials.keys() - self.evidence.healthy:
                 continue  # It has gone wrong since it was chosen.
             if not self.best:
                 return
@@ -101,7 +101,7 @@ class SpeedSearch:
             steps = len(first.losses)
             self._pace = self._pace._replace(steps=steps, most_s=2 * steps * first.step_ms / 1000 + 2)
 
-    def _explore(self, usable: Changes) -> Rounds[None]:
+    def _explore(self, usable: SpeedUpSet) -> Rounds[None]:
         evidence, budget = self.evidence, self._budget
         while sets := candidates.next_sets(evidence, usable, budget.concurrency):
             # Two runs of the baseline are the fewest that show its noise.
@@ -109,15 +109,15 @@ class SpeedSearch:
             sets = [BASELINE] * max(wanted - len(evidence.baselines), 0) + sets
             for_proof_s = self._for_the_proof_s()
             one_look_s = budget.cost_s(evidence.baselines, [self._timed_s] * len(usable))
-            for_pruning_s = min(one_look_s, _MOST_FOR_PRUNING * (budget.total_s - for_proof_s))
+            for_pruning_s = min(one_look_s, _MAX_FOR_PRUNING * (budget.total_s - for_proof_s))
             ends_with_s = for_proof_s + (for_pruning_s if len(evidence.fastest()) > 1 else 0)
             measurements = yield from self._measure("searching", sets, ends_with_s)
-            if any(one.was_cut for one in measurements):
+            if any(trial.was_cut for trial in measurements):
                 candidates.find_culprits(evidence)
                 return
 
     def _prune(self) -> Rounds[None]:
-        def measure(sets: list[Changes]) -> Rounds[list[Measurement]]:
+        def measure(sets: list[SpeedUpSet]) -> Rounds[list[Measurement]]:
             return self._measure("leaving each change out", sets, self._for_the_proof_s())
 
         self.pruning = Pruning(self.evidence, measure, self.evidence.fastest())
@@ -126,13 +126,13 @@ class SpeedSearch:
         if self.evidence.gain(self.best) < 1:
             self.pruning.kept = BASELINE
 
-    def _measure(self, purpose: str, sets: list[Changes], ends_with_s: float) -> Rounds[list[Measurement]]:
+    def _measure(self, purpose: str, sets: list[SpeedUpSet], ends_with_s: float) -> Rounds[list[Measurement]]:
         measurements = yield from self._run(purpose, sets, ends_with_s)
         if in_doubt := self.evidence.in_doubt:
             yield from self._run("repeating a run whose loss strayed", in_doubt, ends_with_s)
         return measurements
 
-    def _run(self, purpose: str, sets: list[Changes], ends_with_s: float) -> Rounds[list[Measurement]]:
+    def _run(self, purpose: str, sets: list[SpeedUpSet], ends_with_s: float) -> Rounds[list[Measurement]]:
         requests = [TrialRequest(changes, self._pace._replace(draw=next(self._draws))) for changes in sets]
         measurements = yield Round(purpose, requests, ends_with_s, self._timed_s)
         self.evidence.add(measurements)
@@ -145,17 +145,15 @@ class SpeedSearch:
         )
 
     def _for_the_proof_s(self) -> float:
-        fastest, pace = (
-            self.evidence.fastest(),
-            self._pace._replace(steps=max(proof.USUAL_STEPS, self._pace.steps)),
-        )
+        fastest = self.evidence.fastest()
+        pace = self._pace._replace(steps=max(proof.USUAL_STEPS, self._pace.steps))
         cost_s = proof.cost_s(self.evidence, self._budget, fastest, pace, proof.USUAL_PAIRS)
-        return min(1.25 * cost_s, _MOST_FOR_THE_PROOF * self._budget.total_s)
+        return min(1.25 * cost_s, _MAX_FOR_THE_PROOF * self._budget.total_s)
 
-    def _blame(self, changes: Changes, fault: Fault) -> None:
+    def _blame(self, changes: SpeedUpSet, fault: Fault) -> None:
         usual = _SUSPECTS_OF_A_CRASH if fault.outcome == "failed" else _SUSPECTS_OF_A_LOSS
         suspects = ["workers"] if fault.is_in_the_data else usual.split()
-        culprit = next(one for one in map(SpeedUp.named, suspects) if one in changes)
+        culprit = next(name for name in map(SpeedUp.named, suspects) if name in changes)
         if self._suspect:  # Dropping that one has not helped.
             self.cleared.add(self._suspect)
         self._suspect = None if fault.is_in_the_data else culprit

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from gputui.analysis.tuning.measurement import NEEDS_TORCH, Measurement, losses_of, measured
+from gputui.analysis.tuning.measurement import NEEDS_TORCH, Measurement, losses_of, measure_trial
 from gputui.config.run_config import Config
 from gputui.protocol.notices import Topic
 from gputui.protocol.series import StepSeries
@@ -39,7 +39,7 @@ class TimedTrial(Trial):
         self.request, self.is_concurrent = request, is_concurrent
         self.state = TrialState.WARMING
         self.measurement: Measurement | None = None
-        self.longest_quiet_s = 0.0
+        self.longest_idle_s = 0.0
         """The longest that it has gone without a step, other than waiting for its turn."""
         self._launched_at = self._moved_at = self._polled_at = time.monotonic()
         self._start_s, self._steps = 0.0, 0
@@ -50,7 +50,7 @@ class TimedTrial(Trial):
         super().__init__(config, replace(options, trial=paced))
 
     @property
-    def quiet_s(self) -> float:
+    def idle_s(self) -> float:
         is_working = self.state in (TrialState.WARMING, TrialState.TIMED)
         return time.monotonic() - self._moved_at if is_working else 0
 
@@ -58,14 +58,16 @@ class TimedTrial(Trial):
         if self.state is TrialState.OVER or (self.state is TrialState.WAITING and self._skips_this_poll()):
             return
         has_ended = self.has_ended()
-        self.longest_quiet_s = max(self.longest_quiet_s, self.quiet_s)
+        self.longest_idle_s = max(self.longest_idle_s, self.idle_s)
         if self.run.steps_made != self._steps:
             self._steps = self.run.steps_made
             self._moved_at = time.monotonic()
         if has_ended:
             self.measurement = self._measure()
             self.state = TrialState.OVER
-        elif notice := next((one for one in self.run.notices if one.topic in _SIGNS_OF_NO_PROBE), None):
+        elif notice := next(
+            (notice for notice in self.run.notices if notice.topic in _SIGNS_OF_NO_PROBE), None
+        ):
             self.fail(notice.text)
         elif self.state is TrialState.WARMING and self._file(WAITING).exists():
             self.state = TrialState.WAITING
@@ -114,4 +116,4 @@ class TimedTrial(Trial):
             report = msgspec.json.decode(self._file(REPORT).read_bytes(), type=TrialReport)
         except (OSError, msgspec.DecodeError):
             report = None
-        return measured(changes, self.request.pace, run, run.verdict(), report, self._start_s)
+        return measure_trial(changes, self.request.pace, run, run.verdict(), report, self._start_s)

@@ -1,4 +1,4 @@
-"""What the full screens have in common."""
+"""The base class of the full screens."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, cast

@@ -1,4 +1,4 @@
-"""Typing a command to start, or choosing a recent one."""
+"""The dialog for typing a command to start, or choosing a recent one."""
 
 import os
 from typing import ClassVar, NamedTuple

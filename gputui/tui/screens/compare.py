@@ -1,4 +1,4 @@
-"""Runs side by side."""
+"""The screen that compares runs: overlaid charts, and a table of figures."""
 
 from dataclasses import replace
 from functools import partial
@@ -116,7 +116,8 @@ class CompareScreen(BaseScreen):
         self.redraw()
 
     def action_next_charts(self) -> None:
-        self._pair, self._zoomed = 1 - self._pair, None
+        self._pair = 1 - self._pair
+        self._zoomed = None
         self.redraw()
 
     def action_zoom(self, slot: int) -> None:
@@ -137,7 +138,8 @@ class CompareScreen(BaseScreen):
         if goal:
             self._by = self._charted = None if goal == NO_GOAL else goal
             self.comparison = compare(self._groups, self.comparison.baseline, self._runs, self._by)
-            self._pair, self._zoomed = 0, None
+            self._pair = 0
+            self._zoomed = None
             self.redraw()
 
     def _panel(self, slot: int) -> Panel | None:

@@ -1,4 +1,4 @@
-"""Small questions, and the list of keys."""
+"""The base class of dialogs, a question answered with one key, and a text to read, such as the help."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""A screen whose list can be filtered."""
+"""The base class of screens whose list can be filtered."""
 
 from textual.binding import Binding
 from textual.widgets import Input
@@ -43,7 +43,8 @@ class FilteredScreen(BaseScreen):
 
     def action_back(self) -> None:
         if self.filter.display:
-            self.filter.value, self.filter.display = "", False
+            self.filter.value = ""
+            self.filter.display = False
             self.rows.focus()
         else:
             self.action_leave()

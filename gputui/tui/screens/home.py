@@ -28,7 +28,7 @@ from gputui.tui.widgets.panel import RunCharts
 if TYPE_CHECKING:
     from gputui.tui.widgets.jobs import JobList
 
-_MOST_CHARTED_STEPS = 20_000
+_MAX_CHARTED_STEPS = 20_000
 _RECENT_COMMANDS = 8
 
 
@@ -128,7 +128,7 @@ class HomeScreen(BaseScreen):
             self.gputui.start_run(config)
 
     def action_edit(self) -> None:
-        from gputui.tui.screens.edit import EditScreen
+        from gputui.tui.screens.edit_preset import EditScreen
 
         name = self._chosen
 
@@ -208,7 +208,7 @@ class HomeScreen(BaseScreen):
         """Charts the chosen preset's last run, if there is room and it is short enough to be read at once."""
         for folder, verdict in self._run_list.runs if self.has_class("-tall") else []:
             if verdict.config.preset == self._chosen and verdict.status != "running":
-                self._last_run.show(folder if 0 < verdict.metrics.steps <= _MOST_CHARTED_STEPS else None)
+                self._last_run.show(folder if 0 < verdict.metrics.steps <= _MAX_CHARTED_STEPS else None)
                 return
         self._last_run.show(None)
 

@@ -11,7 +11,7 @@ from textual.binding import BindingType
 from textual.containers import VerticalScroll
 from textual.timer import Timer
 
-from gputui.analysis.profiling import why_not_now
+from gputui.analysis.profiling import why_cannot_profile
 from gputui.errors import UsageError
 from gputui.events import Notice
 from gputui.protocol.requests import LIVE_PROFILE_KINDS, ProfileKind
@@ -202,7 +202,8 @@ class LiveScreen(BaseScreen):
             self.redraw()
             self._output.poll()
         if self.run.live:
-            cpu_s, self._cpu_s = self._cpu_s, time.process_time()
+            cpu_s = self._cpu_s
+            self._cpu_s = time.process_time()
             delay_s = min(max((self._cpu_s - cpu_s) / _CPU_SHARE, _FASTEST_S), _SLOWEST_S)
             self._next_tick = self.set_timer(delay_s, self._tick)
         else:
@@ -223,7 +224,7 @@ class LiveScreen(BaseScreen):
         if kind not in LIVE_PROFILE_KINDS:  # The profile screen was left without asking for another.
             return
         with self.gputui.showing_errors():
-            if problem := why_not_now(self.run):
+            if problem := why_cannot_profile(self.run):
                 raise UsageError(problem)
             if not self._profile_wanted:
                 self.run.folder.request_profile(kind)
@@ -237,7 +238,8 @@ class LiveScreen(BaseScreen):
             elif answer.kind in ("torch", "python") and self._profile_wanted and self.is_active:
                 self.app.clear_notifications()
                 self.app.push_screen(ProfileScreen(self.run, answer.kind), self._ask_for_profile)
-            self._answers_seen, self._profile_wanted = self._answers_seen + 1, False
+            self._answers_seen = self._answers_seen + 1
+            self._profile_wanted = False
 
     def _show_verdict_if_due(self) -> None:
         if self._verdict_due and not self.run.live and self.is_active:

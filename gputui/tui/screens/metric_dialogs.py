@@ -11,7 +11,7 @@ from textual.widgets import Input
 from gputui.analysis.compare import goals
 from gputui.analysis.compare.goals import Goal
 from gputui.analysis.verdict import Verdict
-from gputui.report.panels.pages import Listed
+from gputui.report.panels.pages import ListedSeries
 from gputui.report.text.lines import Line, muted, shortened, spread, table, text
 from gputui.tui.screens.dialogs import Answer, Dialog
 from gputui.tui.widgets.rows import Rows
@@ -38,7 +38,8 @@ class SearchDialog(Dialog[Answer]):
 
     def compose(self) -> ComposeResult:
         box = Vertical(self._entry, self._rows, classes="dialog")
-        box.border_title, box.border_subtitle = self._heading, self._keys
+        box.border_title = self._heading
+        box.border_subtitle = self._keys
         yield box
 
     def on_input_changed(self, event: Input.Changed) -> None:
@@ -68,7 +69,7 @@ class SearchDialog(Dialog[Answer]):
 class MetricSearch(SearchDialog[str]):
     """Answers with the name of a metric that has a chart."""
 
-    def __init__(self, metrics: list[Listed]) -> None:
+    def __init__(self, metrics: list[ListedSeries]) -> None:
         super().__init__("Metrics", "enter show  esc cancel")
         self._metrics = metrics
 
@@ -79,19 +80,23 @@ class MetricSearch(SearchDialog[str]):
             self.answer(chosen.name)
 
     @property
-    def _shown(self) -> list[Listed]:
-        return [one for one in self._metrics if self._matches(one.name)]
+    def _shown(self) -> list[ListedSeries]:
+        return [metric for metric in self._metrics if self._matches(metric.name)]
 
     def _lines(self, cells: int) -> list[Line]:
         rows = [
             [
-                text(shortened(one.name, cells - 24)),
-                text(number(one.series.last, 4)),
+                text(shortened(metric.name, cells - 24)),
+                text(number(metric.series.last, 4)),
                 muted(
-                    f"page {one.place[0] + 1}" if one.place else "constant" if len(one.series) > 1 else "once"
+                    f"page {metric.place[0] + 1}"
+                    if metric.place
+                    else "constant"
+                    if len(metric.series) > 1
+                    else "once"
                 ),
             ]
-            for one in self._shown
+            for metric in self._shown
         ]
         heads = [muted("metric"), muted("latest"), muted("chart")] if rows else [muted("No such metric.")]
         return table([heads, *rows], cells, "lr", wrap_last=False)

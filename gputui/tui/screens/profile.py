@@ -1,4 +1,4 @@
-"""A run's profiles: time by kind and by module, kernels, operators and the Python call tree."""
+"""The screen of a run's profiles: time by kind and by module, kernels, operators and Python calls."""
 
 from typing import ClassVar, Literal
 
@@ -112,7 +112,8 @@ class ProfileScreen(FilteredScreen):
 
     def action_next_view(self) -> None:
         views = self._views
-        self._view, self._sorts = views[(views.index(self._view) + 1) % len(views)], 0
+        self._view = views[(views.index(self._view) + 1) % len(views)]
+        self._sorts = 0
         self._show(self._grouping)
 
     def action_sort(self) -> None:
@@ -134,9 +135,12 @@ class ProfileScreen(FilteredScreen):
         self.redraw()
 
     def _show(self, grouping: Grouping, kind: str | None = None) -> None:
-        self._grouping, self._kind, self.rows.cursor = grouping, kind, 0
+        self._grouping = grouping
+        self._kind = kind
+        self.rows.cursor = 0
         if grouping == "kinds" and self._can_group:
-            self.filter.value, self.filter.display = "", False
+            self.filter.value = ""
+            self.filter.display = False
         self.redraw()
 
     @property
@@ -187,6 +191,9 @@ class ProfileScreen(FilteredScreen):
             text(self.run.meta.name),
             muted(report.steps_of(profile)),
             text(f"rank {profile.rank} of {world_size}") if world_size > 1 else [],
-            *(strong(f"● {v}", "accent") if v == self._view else muted(f"○ {v}") for v in self._views),
+            *(
+                strong(f"● {view}", "accent") if view == self._view else muted(f"○ {view}")
+                for view in self._views
+            ),
         ]
         return [fit_parts(parts, cells)]

@@ -1,4 +1,4 @@
-"""All runs: sorting, filtering, marking, and what can be done with them."""
+"""The screen that lists all runs, to sort, filter, compare, rename or delete them."""
 
 import time
 from functools import partial
@@ -74,7 +74,8 @@ class RunsScreen(FilteredScreen):
         self.set_interval(2, self._look_for_changes)
 
     def redraw(self) -> None:
-        chosen, self._drawn_at = self._chosen, time.monotonic()
+        chosen = self._chosen
+        self._drawn_at = time.monotonic()
         order = self._goal or self._order
         self._shown = listings.selected(self._run_list.runs, self.filter.value, order, self._reverse)
         self._unreadable = listings.unreadable_runs(self._run_list.unreadable, self.filter.value)
@@ -101,7 +102,8 @@ class RunsScreen(FilteredScreen):
 
     def action_sort(self) -> None:
         orders = list(listings.ORDERS)
-        self._order, self._goal = orders[(orders.index(self._order) + 1) % len(orders)], None
+        self._order = orders[(orders.index(self._order) + 1) % len(orders)]
+        self._goal = None
         self.redraw()
 
     def action_reverse(self) -> None:
@@ -203,7 +205,8 @@ class TextPrompt(Dialog[str]):
 
     def compose(self) -> ComposeResult:
         box = Vertical(self._entry, classes="dialog")
-        box.border_title, box.border_subtitle = self._what, "enter keep  esc cancel"
+        box.border_title = self._what
+        box.border_subtitle = "enter keep  esc cancel"
         yield box
 
     def on_input_submitted(self) -> None:

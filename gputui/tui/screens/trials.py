@@ -1,4 +1,4 @@
-"""A sweep or a fit while it runs."""
+"""The screen of a sweep or a fit: the running trial's charts, and the finished trials."""
 
 from functools import partial
 from typing import ClassVar

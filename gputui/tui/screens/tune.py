@@ -1,4 +1,4 @@
-"""Tuning a command: its trials while they run, and then the result."""
+"""The screen of `tune`: its trials while they run, and then the result."""
 
 from typing import ClassVar
 

@@ -11,7 +11,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container, VerticalScroll
 
-from gputui.analysis.profiling import would_explain
+from gputui.analysis.profiling import explaining_profile
 from gputui.analysis.verdict import Verdict
 from gputui.interpreter import python_module
 from gputui.report.export.formats import FORMATS, Tracker
@@ -77,7 +77,7 @@ class VerdictScreen(BaseScreen):
         super().__init__()
         self.run = run
         self.verdict = verdict
-        self._explaining_profile = would_explain(run, verdict)
+        self._explaining_profile = explaining_profile(run, verdict)
 
     def compose(self) -> ComposeResult:
         verdict = self.verdict
@@ -154,7 +154,7 @@ class VerdictScreen(BaseScreen):
             self.notify(f"There is no earlier run of {self.run.meta.config.title}.", markup=False)
 
     def action_export(self) -> None:
-        kinds = {one.key: kind for kind, one in FORMATS.items()}
+        kinds = {export.key: kind for kind, export in FORMATS.items()}
         self.gputui.ask("Export into the working folder, as", kinds, lambda key: self._export(kinds[key]))
 
     def _export(self, kind: str) -> None:
@@ -177,11 +177,11 @@ class VerdictScreen(BaseScreen):
         target = f"gputui-{self.run.folder.path.name}-{kind}"
         command = [*python_module("gputui"), "export", str(self.run.folder.path), "--to", kind, "-o", target]
         process = await asyncio.create_subprocess_exec(*command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE)
-        said, complained = (data.decode(errors="replace").strip() for data in await process.communicate())
+        output, errors = (data.decode(errors="replace").strip() for data in await process.communicate())
         if process.returncode:
-            self.gputui.show_error(complained.rpartition("\n")[2].removeprefix("gputui: "))
+            self.gputui.show_error(errors.rpartition("\n")[2].removeprefix("gputui: "))
         else:
-            self.notify(said, markup=False, timeout=10)
+            self.notify(output, markup=False, timeout=10)
 
     @property
     def _remedy(self) -> dict[str, str] | None:
@@ -217,21 +217,19 @@ class VerdictScreen(BaseScreen):
     def _title(self, cells: int) -> list[Line]:
         mark = marks.status_mark(self.verdict.status)
         title = strong("Verdict  ")
-        room = cells - width(title) - width(mark) - 2
-        identity = status.short_identity(self.run, self.verdict, room, muted(self.verdict.id))
+        spare = cells - width(title) - width(mark) - 2
+        identity = status.short_identity(self.run, self.verdict, spare, muted(self.verdict.id))
         return [spread(title + identity, mark, cells)]
 
     def _headline(self, cells: int) -> list[Line]:
         letters = banner(self.verdict.status)
         indent = width(letters[0]) + 3
-        words = wrap(strong(self.verdict.headline), cells - indent)
-        if covered := parts.coverage(self.verdict):
-            words += wrap(muted(covered), cells - indent)
-        if skipped := [check.name for check in self.verdict.checks if check.status == "skip"]:
-            words += wrap(muted(f"Not checked: {', '.join(skipped)}."), cells - indent)
-        if len(words) == 1:
-            words = [[], *words]  # Beside the middle row of the letters.
-        return [pad(large or [], indent) + (line or []) for large, line in zip_longest(letters, words)]
+        lines = wrap(strong(self.verdict.headline), cells - indent)
+        for sentence in parts.scope(self.verdict):
+            lines += wrap(muted(sentence), cells - indent)
+        if len(lines) == 1:
+            lines = [[], *lines]  # Beside the middle row of the letters.
+        return [pad(large or [], indent) + (line or []) for large, line in zip_longest(letters, lines)]
 
     def _time_bar(self, cells: int) -> list[Line]:
         return time_bar.lines(self.verdict.metrics.time_pct, cells, View())
@@ -245,4 +243,4 @@ class VerdictScreen(BaseScreen):
         if cells - indent < 34:
             return left + parts.pairs(software, cells)
         right = table([[muted(label), text(value)] for label, value in software], cells - indent)
-        return [pad(a or [], indent) + (b or []) for a, b in zip_longest(left, right)]
+        return [pad(figure or [], indent) + (version or []) for figure, version in zip_longest(left, right)]

@@ -12,7 +12,7 @@ from gputui.runs.run import Run
 from gputui.tui.widgets.lines import Canvas
 from gputui.tui.widgets.panel import PanelView
 
-_LEAST_CHART_ROWS = 7
+_MIN_CHART_ROWS = 7
 _FRAME_ROWS = 2
 
 
@@ -40,6 +40,6 @@ class ChartAndFigures(Horizontal):
 
     def reserve_rows(self, rows: int) -> None:
         if self._panel:
-            self.styles.min_height = max(rows, _LEAST_CHART_ROWS) + _FRAME_ROWS
+            self.styles.min_height = max(rows, _MIN_CHART_ROWS) + _FRAME_ROWS
         else:
             self.styles.height = rows + _FRAME_ROWS

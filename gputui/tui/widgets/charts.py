@@ -1,4 +1,4 @@
-"""A run's charts, a page at a time, with one of them perhaps zoomed."""
+"""The live screen's grid of charts, a page at a time, with one of them perhaps zoomed."""
 
 from collections.abc import Callable
 from functools import partial
@@ -32,18 +32,20 @@ class Charts(Grid):
         self.zoomed = None if slot == self.zoomed or slot >= len(self._pages[self.page]) else slot
 
     def turn(self, by: int) -> None:
-        self.page, self.zoomed = (self.page + by) % len(self._pages), None
+        self.page = (self.page + by) % len(self._pages)
+        self.zoomed = None
 
     def show(self, metric: str) -> None:
         self._pages = pages(self._run)
-        if place := next((one.place for one in listing(self._run) if one.name == metric), None):
+        if place := next((listed.place for listed in listing(self._run) if listed.name == metric), None):
             self.page, self.zoomed = place
 
     def lay_out(self, most: int) -> None:
         """Shows so many panels at most. A page can go, as when the probe's steps replace printed ones."""
         self._pages = pages(self._run)
         if self.page >= len(self._pages):
-            self.page, self.zoomed = 0, None
+            self.page = 0
+            self.zoomed = None
         count = len(self._pages[self.page])
         if self.zoomed is not None and self.zoomed >= count:
             self.zoomed = None

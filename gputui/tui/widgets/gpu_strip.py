@@ -1,4 +1,4 @@
-"""All of the machine's GPUs, live."""
+"""The home screen's strip of live GPU readings, taken on a background thread."""
 
 import threading
 from typing import TYPE_CHECKING

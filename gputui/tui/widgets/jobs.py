@@ -1,4 +1,4 @@
-"""The processes on the machine's GPUs, to choose from."""
+"""The home screen's list of the processes on the GPUs."""
 
 from gputui.hardware.jobs import GpuJob
 from gputui.report.text.lines import Line

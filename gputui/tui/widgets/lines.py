@@ -13,7 +13,7 @@ from gputui.tui import theme
 
 def strip(line: Line, widget: Widget) -> Strip:
     base, dark = widget.rich_style, widget.app.current_theme.dark
-    segments = [Segment(span.text, base + theme.style(span.ink, span.bold, dark)) for span in line]
+    segments = [Segment(span.text, base + theme.rich_style(span.style, span.bold, dark)) for span in line]
     return Strip(segments).adjust_cell_length(widget.size.width, base)
 
 
@@ -35,7 +35,8 @@ class Canvas(Widget):
 
     def redraw(self) -> None:
         """Repaints only if the picture has changed, as painting costs more than drawing."""
-        before, self._drawn = self._drawn, None
+        before = self._drawn
+        self._drawn = None
         if self.display and self.size.area and (before is None or self.lines != before[1]):
             self.refresh(layout=before is None or len(self.lines) != len(before[1]))
 

@@ -1,4 +1,4 @@
-"""A list to choose from."""
+"""The home screen's list of presets, and a guard against paging a list that has no area."""
 
 from textual.widgets import OptionList
 

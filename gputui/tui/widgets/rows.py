@@ -43,7 +43,8 @@ class Rows(ScrollView, can_focus=True):
     def reload(self) -> None:
         lines = self._source(max(self.size.width - 2, 10))
         if lines != self._lines:
-            self._lines, self.virtual_size = lines, Size(0, len(lines))
+            self._lines = lines
+            self.virtual_size = Size(0, len(lines))
             self.action_move(0)
 
     def on_resize(self) -> None:

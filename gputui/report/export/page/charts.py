@@ -1,4 +1,4 @@
-"""The page's charts and bars."""
+"""Chooses the HTML export's charts and bars, and the series in each."""
 
 from collections.abc import Mapping
 from xml.etree.ElementTree import Element
@@ -48,13 +48,13 @@ def own_metrics(run: RunData) -> list[Element | None]:
     for name, series in logged.curves(run).items():
         if name == VAL_LOSS:
             continue
-        one = logged.summary(series)
-        if one.min == one.max and series.first_non_finite() is None:
-            constants.append(tag("span", f"{name} ", tag("b", f"{one.last:g}")))
+        summary = logged.summary(series)
+        if summary.min == summary.max and series.first_non_finite() is None:
+            constants.append(tag("span", f"{name} ", tag("b", f"{summary.last:g}")))
             continue
-        note = f"last {number(one.last, 4)}"
-        if one.min is not None:
-            note += f" · lowest {number(one.min, 4)} · highest {number(one.max, 4)}"
+        note = f"last {number(summary.last, 4)}"
+        if summary.min is not None:
+            note += f" · lowest {number(summary.min, 4)} · highest {number(summary.max, 4)}"
         traces = _traces("value", series, "s2")
         charts.append(_figure(Plot(name=name, traces=traces, x_range=_steps(run, traces)), note))
     heading = [tag("b", "Constant")] if constants else []
@@ -133,12 +133,12 @@ def _sampled(run: RunData) -> list[Element]:
     return figures
 
 
-def _traces(label: str, series: Series, ink: str) -> list[Trace]:
+def _traces(label: str, series: Series, style: str) -> list[Trace]:
     """A long series is smoothed, with its real values faint behind."""
     if len(series) < _SMOOTHED_FROM:
-        return [Trace(label, *series.outline(), ink)] if len(series) else []
+        return [Trace(label, *series.outline(), style)] if len(series) else []
     x, y = points(series, smooth=True)
-    return [Trace("", *series.outline(), ink), Trace(f"{label}, smoothed", x, y, ink)]
+    return [Trace("", *series.outline(), style), Trace(f"{label}, smoothed", x, y, style)]
 
 
 def _steps(run: RunData, traces: list[Trace]) -> tuple[float, float]:
@@ -155,8 +155,8 @@ def _figure(plot: Plot, note: str) -> Element:
     return tag("figure.card", tag("figcaption", tag("b", plot.name), tag("span", note)), draw(plot))
 
 
-def _key(ink: str, label: str, value: str = "") -> Element:
-    return tag("span", tag(f"i.{ink}"), f"{label} ", tag("b", value) if value else None)
+def _key(style: str, label: str, value: str = "") -> Element:
+    return tag("span", tag(f"i.{style}"), f"{label} ", tag("b", value) if value else None)
 
 
 def _bar(name: str, parts: Mapping[str, tuple[float, str]]) -> Element | None:
@@ -164,10 +164,10 @@ def _bar(name: str, parts: Mapping[str, tuple[float, str]]) -> Element | None:
     pieces, legend = [], []
     for index, (part, (size, words)) in enumerate(parts.items()):
         if 0 < size < np.inf:
-            ink = "plain" if part in _PLAIN_PARTS else f"s{index % 6 + 1}"
+            style = "plain" if part in _PLAIN_PARTS else f"s{index % 6 + 1}"
             share = size / sum(other for other, _ in parts.values() if 0 < other < np.inf)
-            pieces.append(tag(f"span.{ink}", style=f"flex-grow:{100 * share:.2f}", title=f"{part} {words}"))
-            legend.append(_key(ink, part, words))
+            pieces.append(tag(f"span.{style}", style=f"flex-grow:{100 * share:.2f}", title=f"{part} {words}"))
+            legend.append(_key(style, part, words))
     if not pieces:
         return None
     caption = tag("figcaption", tag("b", name))

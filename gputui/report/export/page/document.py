@@ -1,4 +1,4 @@
-"""The page, from the verdict at its top to the source at its foot."""
+"""The sections of the HTML export, from the verdict at its top to the source at its foot."""
 
 import time
 from pathlib import Path
@@ -21,7 +21,7 @@ from gputui.units import card_name, clock, milliseconds, number, quantity
 _STYLES = Path(__file__).with_name("page.css")
 _NOTHING_FROM_OUTSIDE = "default-src 'none'; style-src 'unsafe-inline'"
 _CHECKS = {"pass": ("✓", "good"), "fail": ("✗", "bad"), "skip": ("–", "plain")}
-_MOST_TILES = 6
+_MAX_TILES = 6
 
 
 def write_run(run: RunData, verdict: Verdict, file: TextIO) -> None:
@@ -34,12 +34,14 @@ def write_run(run: RunData, verdict: Verdict, file: TextIO) -> None:
         tag("style", _STYLES.read_text(encoding="utf-8")),
     )
     figures = definitions(verdict.figures)
+    notices = [prose("li", notice) for notice in parts.further_notices(verdict)]
+    stack = "\n".join(parts.stack_rows(verdict))
     main = tag(
         "main",
         _header(verdict),
         _tiles(verdict),
-        section("Findings", *_findings(verdict), _notices(verdict)),
-        section("Stack", _stack(verdict)),
+        section("Findings", *_findings(verdict), group("ul.card.notices", notices)),
+        section("Stack", tag("pre.card", stack) if stack else None),
         section("Learning", charts.loss_chart(run), *charts.own_metrics(run)),
         section(
             "Time and memory",
@@ -60,7 +62,7 @@ def write_run(run: RunData, verdict: Verdict, file: TextIO) -> None:
 
 
 def _header(verdict: Verdict) -> Element:
-    sign, word, ink = STATUSES[verdict.status]
+    sign, word, style = STATUSES[verdict.status]
     where = verdict.environment
     about = [
         time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(verdict.created)),
@@ -68,43 +70,47 @@ def _header(verdict: Verdict) -> Element:
         f"{where.world_size} ranks" if (where.world_size or 1) > 1 else None,
         where.host,
     ]
-    skipped = [check.name for check in verdict.checks if check.status == "skip"]
     advice = verdict.cause.advice if verdict.cause else None
     return tag(
         "header",
-        tag("div.title", tag(f"span.status.{ink}", f"{sign} {word}"), tag("h1", verdict.name)),
+        tag("div.title", tag(f"span.status.{style}", f"{sign} {word}"), tag("h1", verdict.name)),
         prose("p.headline", verdict.headline),
         prose("p.advice", advice) if advice else None,
-        tag("p.about", covered) if (covered := parts.coverage(verdict)) else None,
-        tag("p.about", f"Not checked: {', '.join(skipped)}.") if skipped else None,
+        *(tag("p.about", sentence) for sentence in parts.scope(verdict)),
         tag("p.about", " · ".join(filter(None, about))),
     )
 
 
 def _tiles(verdict: Verdict) -> Element | None:
     """The few figures that are looked for first: a label, a value and a remark for each."""
-    m, tiles = verdict.metrics, []
-    first, last = m.loss_ends
+    metrics, tiles = verdict.metrics, []
+    first, last = metrics.loss_ends
     if last is not None:
         tiles.append(("Loss", number(last), f"from {number(first)}"))
-    if (val := m.logged.get(VAL_LOSS)) and val.min is not None:
+    if (val := metrics.logged.get(VAL_LOSS)) and val.min is not None:
         tiles.append(("Best validation loss", number(val.min, 4), f"last {number(val.last, 4)}"))
-    if m.steps:
-        tiles.append(("Steps", f"{m.steps:,}", f"in {clock(m.duration_s)}" if m.duration_s else ""))
+    if metrics.steps:
+        tiles.append(
+            ("Steps", f"{metrics.steps:,}", f"in {clock(metrics.duration_s)}" if metrics.duration_s else "")
+        )
     figures = dict(verdict.figures)
     for label, heading in (("step", "Step time"), ("latency", "Latency")):
         if label in figures:
-            tiles.append((heading, figures[label], f"p95 {milliseconds(m.p95_step_ms)}"))
-    if m.throughput:
-        value, _, unit = throughput_text(m).partition(" ")
+            tiles.append((heading, figures[label], f"p95 {milliseconds(metrics.p95_step_ms)}"))
+    if metrics.throughput:
+        value, _, unit = throughput_text(metrics).partition(" ")
         tiles.append(("Throughput", value, unit))
-    if m.peak_mem_gb:
-        tiles.append(("Peak VRAM", quantity(m.peak_mem_gb, "GB"), ""))
-    if m.mfu_pct:
-        tiles.append(("MFU", quantity(m.mfu_pct, "%"), "of the card's rated speed"))
-    shown = tiles[:_MOST_TILES]
+    if metrics.peak_mem_gb:
+        tiles.append(("Peak VRAM", quantity(metrics.peak_mem_gb, "GB"), ""))
+    if metrics.mfu_pct:
+        tiles.append(("MFU", quantity(metrics.mfu_pct, "%"), "of the card's rated speed"))
+    shown = tiles[:_MAX_TILES]
     return group(
-        "div.tiles", (tag("div.card", tag("span", a), tag("b", b), tag("span", c)) for a, b, c in shown)
+        "div.tiles",
+        (
+            tag("div.card", tag("span", name), tag("b", figure), tag("span", remark))
+            for name, figure, remark in shown
+        ),
     )
 
 
@@ -121,24 +127,12 @@ def _findings(verdict: Verdict) -> list[Element]:
     ]
 
 
-def _notices(verdict: Verdict) -> Element | None:
-    said = [notice for notice in verdict.notices if notice != verdict.headline]
-    return group("ul.card.notices", (prose("li", notice) for notice in said))
-
-
-def _stack(verdict: Verdict) -> Element | None:
-    """The cause's stack, without the lines that only underline."""
-    whole = verdict.cause.stack if verdict.cause else None
-    rows = [row for row in (whole or "").splitlines() if row.strip(" ^~")]
-    return tag("pre.card", "\n".join(rows)) if rows else None
-
-
 def _checks(verdict: Verdict) -> Element | None:
     rows = []
     for check in verdict.checks:
-        sign, ink = _CHECKS[check.status]
+        sign, style = _CHECKS[check.status]
         measured = f"{parts.value_text(check)} {parts.limit_text(check)} " if check.value is not None else ""
-        name = tag("dt", tag(f"b.{ink}", sign, title=check.status), f" {check.name}")
+        name = tag("dt", tag(f"b.{style}", sign, title=check.status), f" {check.name}")
         rows.append(tag("div", name, tag("dd", tag("b", measured), prose("span", check.detail))))
     return group("div.card.checks", [group("dl", rows)])
 

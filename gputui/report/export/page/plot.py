@@ -14,7 +14,7 @@ from gputui.units import clock, number
 
 _GRID = 1000
 """A curve is drawn on a square of this side, which is stretched to the chart."""
-_MOST_DOTS = 40
+_MAX_DOTS = 40
 _READOUTS = 40
 _ROWS = 12
 """The axes choose their ticks for a terminal. This many rows give four or five."""
@@ -25,7 +25,7 @@ class Trace(NamedTuple):
     """Its name in the readout under the pointer. With none, it is the faint background of another."""
     x: Floats
     y: Floats
-    ink: str
+    style: str
 
 
 class Mark(NamedTuple):
@@ -33,7 +33,7 @@ class Mark(NamedTuple):
 
     x: float
     y: float
-    ink: str
+    style: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,21 +67,21 @@ def draw(plot: Plot) -> Element:
         parts.append(tag("text.y", label, x="-8", y=down(value), dy="4"))
     parts += [tag("text.x", label, x=across(value), y="100%", dy="20") for value, label in x_axis.ticks]
     paths = [
-        tag(f"path.{trace.ink}.{'line' if trace.label else 'faint'}", d=_path(trace, x_axis, y_axis))
+        tag(f"path.{trace.style}.{'line' if trace.label else 'faint'}", d=_path(trace, x_axis, y_axis))
         for trace in plot.traces
     ]
     parts.append(tag("svg", *paths, viewBox=f"0 0 {_GRID} {_GRID}", preserveAspectRatio="none"))
     for trace in plot.traces:
-        if trace.label and len(trace.x) <= _MOST_DOTS:
+        if trace.label and len(trace.x) <= _MAX_DOTS:
             shown = np.isfinite(y_axis.scale(trace.y))
             points = zip(trace.x[shown], trace.y[shown], strict=True)
-            parts += [tag(f"circle.dot.{trace.ink}", cx=across(x), cy=down(y), r="2.5") for x, y in points]
+            parts += [tag(f"circle.dot.{trace.style}", cx=across(x), cy=down(y), r="2.5") for x, y in points]
     if bad := [trace.x[~np.isfinite(trace.y)][0] for trace in plot.traces if not np.isfinite(trace.y).all()]:
         at, side = across(min(bad)), _side(x_axis, min(bad))
         parts.append(tag("line.broken", x1=at, x2=at, y1="0", y2="100%"))
         parts.append(tag(f"text.note.bad.{side}", "not finite", x=at, y="12", dx=_away(side, 6)))
     if mark := plot.mark:
-        parts.append(tag(f"circle.ring.{mark.ink}", cx=across(mark.x), cy=down(mark.y), r="6"))
+        parts.append(tag(f"circle.ring.{mark.style}", cx=across(mark.x), cy=down(mark.y), r="6"))
     parts += _readouts(plot, x_axis, across)
     return tag("div.plot", tag("svg", *parts, role="img", aria_label=f"A chart of {plot.name}"))
 

@@ -24,9 +24,9 @@ def tag(name: str, /, *children: Child, **attributes: str) -> Element:
     return element
 
 
-def prose(name: str, words: str) -> Element:
+def prose(name: str, message: str) -> Element:
     """An element with a sentence of gputui's, in which backquotes mark code."""
-    parts = words.split("`") if words.count("`") % 2 == 0 else [words]
+    parts = message.split("`") if message.count("`") % 2 == 0 else [message]
     return tag(name, *(tag("code", part) if index % 2 else part for index, part in enumerate(parts)))
 
 

@@ -26,7 +26,7 @@ _RUNAWAY_FACTOR = 2
 
 
 class Disagreement(NamedTuple):
-    words: str
+    message: str
     may_be_chance: bool
     """Whether more runs of the baseline might show that it strays as far by itself."""
 
@@ -46,8 +46,8 @@ def disagreement(
     """
     for losses in others:
         if not (finite := np.isfinite(losses)).all():
-            words = f"the loss is {losses[finite.argmin()]:g} at step {finite.argmin() + 1:,}"
-            return Disagreement(words, may_be_chance=False)
+            message = f"the loss is {losses[finite.argmin()]:g} at step {finite.argmin() + 1:,}"
+            return Disagreement(message, may_be_chance=False)
     steps = steps_in_common(baselines, others)
     if not steps:
         return None
@@ -61,7 +61,7 @@ def disagreement(
     is_positive = bool((our_means > 0).all() and (their_means > 0).all())
     # As shares of the loss: by logarithms where it is positive, since it may fall by orders of magnitude.
     our_shares, their_shares = (
-        np.log(one) if is_positive else one / level for one in (our_means, their_means)
+        np.log(means) if is_positive else means / level for means in (our_means, their_means)
     )
     noise = _noise(our_shares, ours, stretches, level) * _quantile(len(ours))
     allowance = _SCREENING_ALLOWANCE if screening else _ALLOWANCE
@@ -81,8 +81,8 @@ def disagreement(
     index = apart[0]
     found = their_means[np.abs(gaps[:, index]).argmax(), index]
     where = f"over steps {stretches[index][0] + 1:,} to {stretches[index][-1] + 1:,}"
-    words = f"{where} the loss is {number(found)}, against {number(our_means[:, index].mean())}"
-    return Disagreement(words, may_be_chance=not runs_away.any())
+    message = f"{where} the loss is {number(found)}, against {number(our_means[:, index].mean())}"
+    return Disagreement(message, may_be_chance=not runs_away.any())
 
 
 def _noise(shares: Floats, losses: Floats, stretches: list[np.ndarray], level: Floats) -> Floats:

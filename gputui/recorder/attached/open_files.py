@@ -1,4 +1,4 @@
-"""The files that a process has open for writing."""
+"""Finds the files that an attached process writes, through /proc, also behind a pipe to `tee`."""
 
 import os
 import re
@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-_MOST_PROCESSES = 200
-_MOST_PIPES_IN_A_ROW = 3
+_MAX_PROCESSES = 200
+_MAX_PIPES_IN_A_ROW = 3
 _COPIERS = {"tee", "cat", "ts", "grep", "sed", "awk", "gawk", "mawk", "tr", "rotatelogs"}
 """Only through these is a pipe followed. Any other reader, such as a scheduler, serves other jobs too."""
 
@@ -41,7 +41,7 @@ class WrittenFile:
         """A way to it that outlives the process. It may keep the file open, and so on the disk."""
         if (path := self.path()) == Path(self.name):
             return path
-        return Path(f"/proc/self/fd/{os.open(path, os.O_RDONLY | os.O_NONBLOCK)}")
+        return Path(f"/dev/fd/{os.open(path, os.O_RDONLY | os.O_NONBLOCK)}")
 
 
 def named(path: Path) -> WrittenFile:
@@ -70,8 +70,8 @@ def where_output_goes(pid: int) -> str:
 def open_for_writing(processes: Iterable[psutil.Process]) -> list[WrittenFile]:
     """Their output comes first, also where a program such as tee writes it for them."""
     found: list[WrittenFile] = []
-    pids = [process.pid for process in processes][:_MOST_PROCESSES]
-    for pipes_passed in range(_MOST_PIPES_IN_A_ROW + 1):
+    pids = [process.pid for process in processes][:_MAX_PROCESSES]
+    for pipes_passed in range(_MAX_PIPES_IN_A_ROW + 1):
         pipes = set()
         for pid in pids:
             for link, status in _descriptors(pid, os.O_WRONLY):

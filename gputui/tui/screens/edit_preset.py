@@ -1,4 +1,4 @@
-"""Changing a preset's settings for the next run."""
+"""The dialog for changing a preset's settings for the next run."""
 
 from typing import ClassVar
 
@@ -49,7 +49,8 @@ class EditScreen(Dialog[dict[str, str]]):
 
     def compose(self) -> ComposeResult:
         with Vertical(classes="dialog") as box:
-            box.border_title, box.border_subtitle = "Settings", "enter keep  esc cancel  ^r reset"
+            box.border_title = "Settings"
+            box.border_subtitle = "enter keep  esc cancel  ^r reset"
             with VerticalScroll(can_focus=False):
                 for key, entry in self._inputs.items():
                     yield Horizontal(Label(key, markup=False), entry, classes="field")

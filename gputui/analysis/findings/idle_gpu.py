@@ -1,4 +1,4 @@
-"""The device waits: for data, for Python, or for a host that waits for it in turn."""
+"""Findings on a GPU that idles: waiting for data, for kernel launches, or for a host that syncs with it."""
 
 import numpy as np
 
