@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from gputui.cli import notifying, options
 from gputui.cli.app import open_app, still_going
+from gputui.config.resolve import for_nodes
 from gputui.config.run_config import Config, SpeedSample
 from gputui.errors import UsageError
 from gputui.recorder import launch
@@ -22,17 +23,25 @@ _FOR_A_COMMAND = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
 
 def start_and_watch(
     config: Config,
-    launch_options: launch.LaunchOptions,
     *,
+    name: str | None,
+    notify: str | None,
     headless: bool,
-    detach: bool,
     as_json: bool,
+    detach: bool = False,
     baseline: str | None = None,
     repeat: int = 1,
+    run_id: str | None = None,
+    nnodes: int = 1,
+    node_rank: int = 0,
+    **rendezvous: str | None,
 ) -> int:
-    """Starts a run and watches it. Returns gputui's exit code."""
-    if config.notify is not None:
-        notifying.check(config.notify)
+    """Takes the options that the commands which start a run share. Returns gputui's exit code."""
+    for_torchrun = {key.replace("_", "-"): value for key, value in rendezvous.items() if value is not None}
+    config = for_nodes(replace(config, notify=notify), nnodes, node_rank, run_id, for_torchrun)
+    launch_options = launch.LaunchOptions(name, run_id, node_rank)
+    if notify is not None:
+        notifying.check(notify)
     if baseline is not None:
         from gputui.runs.groups import baseline_of
 

@@ -24,7 +24,9 @@ def main() -> None:
     try:
         output = JobOutput(folder, node) if folder.meta.config.traits.runs_here else None
         fork_socket = request_fork(folder, scratch.pipe.path, output.descriptor) if output else None
-        from gputui.recorder.recorder import Recorder  # After the order, so that the worker starts meanwhile.
+        from gputui.recorder.recorder import (
+            Recorder,  # After the request, so that the worker starts meanwhile.
+        )
 
         recorder = Recorder(folder, node, heartbeat, next(iter(lifeline), None), scratch)
         recorder.fork_socket = fork_socket

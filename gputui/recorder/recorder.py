@@ -58,7 +58,7 @@ class Recorder:
         self.output: JobOutput | None = None
         """The job's stdout and stderr, if the recorder starts it."""
         self.fork_socket: socket.socket | None = None
-        """Where the warm worker answers, if the run's worker was ordered from it."""
+        """Where the warm worker answers, if the run's worker was requested from it."""
         self.has_reported_failure = False
         """Whether a training process has said why it is dying."""
         self.closed_accounts: dict[int, events.Account] = {}

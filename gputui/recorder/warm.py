@@ -64,7 +64,7 @@ class WarmWorker:
         self._process = self._requests = None
 
     def socket_for(self, config: Config, environment: Mapping[str, str]) -> int | None:
-        """A new descriptor to send an order to, or None if the run has to start cold.
+        """A new descriptor to send a request to, or None if the run has to start cold.
 
         Imports read the environment, so the run's must be the one that they were made in.
         """

@@ -23,13 +23,9 @@ _DARK = {
     "good": "#63dd9b",
     "warn": "#f2c261",
     "bad": "#ff7585",
-} | dict(
-    zip(
-        SERIES_STYLES,
-        ("#5fd0f5", "#c99bff", "#ffab66", "#63dd9b", "#7c9cff", "#ff85b8", "#d9e070", "#6fe3d5"),
-        strict=True,
-    )
-)
+}
+_DARK_SERIES = ("#5fd0f5", "#c99bff", "#ffab66", "#63dd9b", "#7c9cff", "#ff85b8", "#d9e070", "#6fe3d5")
+_DARK.update(zip(SERIES_STYLES, _DARK_SERIES, strict=True))
 _LIGHT = {
     "text": "#1d2433",
     "muted": "#5b6579",
@@ -38,35 +34,31 @@ _LIGHT = {
     "good": "#0f7d45",
     "warn": "#996200",
     "bad": "#c62842",
-} | dict(
-    zip(
-        SERIES_STYLES,
-        ("#0b6fa8", "#8440cf", "#c75a00", "#0f7d45", "#3554d1", "#c22a78", "#737a00", "#00807a"),
-        strict=True,
-    )
-)
+}
+_LIGHT_SERIES = ("#0b6fa8", "#8440cf", "#c75a00", "#0f7d45", "#3554d1", "#c22a78", "#737a00", "#00807a")
+_LIGHT.update(zip(SERIES_STYLES, _LIGHT_SERIES, strict=True))
 
 
-def _theme(name: str, styles: dict[str, str], background: str, surface: str, panel: str) -> Theme:
+def _theme(name: str, colors: dict[str, str], background: str, surface: str, panel: str) -> Theme:
     return Theme(
         name=name,
-        dark=styles is _DARK,
-        primary=styles["accent"],
-        secondary=styles["s5"],
-        accent=styles["accent"],
-        success=styles["good"],
-        warning=styles["warn"],
-        error=styles["bad"],
-        foreground=styles["text"],
+        dark=colors is _DARK,
+        primary=colors["accent"],
+        secondary=colors["s5"],
+        accent=colors["accent"],
+        success=colors["good"],
+        warning=colors["warn"],
+        error=colors["bad"],
+        foreground=colors["text"],
         background=background,
         surface=surface,
         panel=panel,
         variables={
-            "border-blurred": styles["faint"],
+            "border-blurred": colors["faint"],
             "block-cursor-background": panel,
-            "block-cursor-foreground": styles["accent"],
+            "block-cursor-foreground": colors["accent"],
             "block-cursor-blurred-background": surface,
-            "scrollbar": styles["faint"],
+            "scrollbar": colors["faint"],
             "scrollbar-background": background,
         },
     )

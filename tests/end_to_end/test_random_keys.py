@@ -72,9 +72,9 @@ def harmless(monkeypatch):
 
 def test_the_scenes_cover_every_screen():
     sources = [path.read_text() for path in (ROOT / "gputui" / "tui" / "screens").glob("*.py")]
-    bases = "Page|FilteredPage|Dialog|SearchDialog|CommandPalette"
+    bases = "BaseScreen|FilteredScreen|Dialog|SearchDialog|CommandPalette"
     screens = re.findall(rf"class (\w+)\((?:{bases})\b", "".join(sources))
-    assert set(screens) - {"FilteredPage", "SearchDialog"} == set(SCENES)
+    assert set(screens) - {"FilteredScreen", "SearchDialog"} == set(SCENES)
 
 
 @pytest.mark.parametrize(

@@ -171,5 +171,5 @@ def test_lost_lines_bar_a_pass(tmp_path):
     follower = LogFollower(path, None, records.put)
     records.get()
     path.write_text("step 9 loss 1\n")
-    follower.finish(meanwhile=lambda: None)
+    follower.finish(on_wait=lambda: None)
     assert any(why_no_pass(one.topic) for one in records.queue if isinstance(one, Notice))

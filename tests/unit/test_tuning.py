@@ -15,7 +15,7 @@ def disagreement(change, losses=smooth_losses):
     random = np.random.default_rng(0)
     runs = [losses(random, 300, ()) for _ in range(8)]
     found = loss_agreement.disagreement(runs[:4], [change(run) for run in runs[4:]], screening=False)
-    return found and found.words
+    return found and found.message
 
 
 def test_losses_are_held_to_the_scripts_own_noise():
@@ -43,7 +43,7 @@ def test_a_noisy_start_does_not_excuse_one_run_whose_loss_rises_late():
     ]
     assert loss_agreement.disagreement(runs[::2], runs[1::2], screening=False) is None
     runs[-1][200:] *= 1.5
-    assert "steps 201 to 250" in loss_agreement.disagreement(runs[::2], runs[1::2], screening=False).words
+    assert "steps 201 to 250" in loss_agreement.disagreement(runs[::2], runs[1::2], screening=False).message
 
 
 def test_one_run_may_leave_a_plateau_early_but_not_all_and_none_for_a_level_of_its_own():

@@ -6,6 +6,7 @@ from gputui import events
 from gputui.analysis.metrics.work import Work
 from gputui.protocol.kernels import kind_of
 from gputui.protocol.series import Source
+from gputui.report.views import profile as views
 from gputui.runs.run import Run
 from support.recordings import recording
 
@@ -59,7 +60,7 @@ def test_a_kernel_is_known_by_its_name(name, kind):
 
 def test_an_older_profile_is_grouped_by_its_names():
     profile = Run(recording("profiled")).lead.profiles["torch"]
-    kinds = {row.kind: row.ms for row in profile.kinds(profile)}
+    kinds = {row.kind: row.ms for row in views.kinds(profile)}
     kernels_ms = sum(row.self_device_ms for row in profile.operators if row.kernel)
     assert sum(kinds.values()) == pytest.approx(kernels_ms)
     assert {"products", "attention", "normalization", "elementwise", "optimizer"} <= set(kinds)

@@ -2,7 +2,7 @@
 
 import statistics
 
-from gputui.analysis.checks.base import judged, not_yet, ran_all_steps, skip
+from gputui.analysis.checks.outcomes import judged, not_yet, ran_all_steps, skip
 from gputui.analysis.compare import settings
 from gputui.analysis.compare import statistics as stats
 from gputui.analysis.metrics.table import Metrics

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from gputui.analysis.checks.base import ON_CPU, judged, not_yet, ran_all_steps, skip
+from gputui.analysis.checks.outcomes import ON_CPU, judged, not_yet, ran_all_steps, skip
 from gputui.analysis.metrics import cards
 from gputui.analysis.metrics.summaries import CardFigures
 from gputui.analysis.metrics.table import Metrics

@@ -1,7 +1,7 @@
 """The checks of a user's own command, and of a log."""
 
 from gputui.analysis.checks import common, presets
-from gputui.analysis.checks.base import judged, not_yet, skip, why_losses_are_missing
+from gputui.analysis.checks.outcomes import judged, not_yet, skip, why_losses_are_missing
 from gputui.analysis.failure import accounts, nans, recovery
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Check

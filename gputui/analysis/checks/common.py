@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gputui.analysis.checks.base import (
+from gputui.analysis.checks.outcomes import (
     ON_CPU,
     ONLY_A_LOG,
     judged,

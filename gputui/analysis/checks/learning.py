@@ -3,8 +3,8 @@
 import numpy as np
 
 from gputui import events
-from gputui.analysis.checks.base import judged, not_yet, skip
 from gputui.analysis.checks.dead_gradients import dead_gradients
+from gputui.analysis.checks.outcomes import judged, not_yet, skip
 from gputui.analysis.failure import nans
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Check

@@ -2,7 +2,7 @@
 
 import math
 
-from gputui.analysis.checks.base import ON_CPU, judged, not_yet, ran_all_steps, skip
+from gputui.analysis.checks.outcomes import ON_CPU, judged, not_yet, ran_all_steps, skip
 from gputui.analysis.metrics.loss import lead_curve
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Check

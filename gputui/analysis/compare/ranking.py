@@ -16,7 +16,7 @@ class RankedGroup(NamedTuple):
 
     label: str
     values: list[float]
-    """Those of its sound runs or, with a `flaw`, of the others."""
+    """Those of its healthy runs or, with a `disqualification`, of the others."""
     disqualification: str | None
     """Why it cannot be best, as in "crashed"."""
     is_partial: bool
@@ -33,7 +33,7 @@ class Ranking(Struct, frozen=True, kw_only=True):
     """False for the validation loss that is shown by default."""
     entries: list[RankedGroup]
     order: list[int]
-    """Indices of the contenders, from the best on."""
+    """Indices of the entries, from the best on."""
     best: int | None
     notes: list[str]
 

@@ -1,6 +1,7 @@
 """`gputui attach`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -24,30 +25,19 @@ from gputui.cli.help import GroupedCommand
 @options.detach_option
 @options.json_option
 def attach(
-    pid: int,
-    log: Path | None,
-    pattern: str | None,
-    notify: str | None,
-    assignments: tuple[str, ...],
-    name: str | None,
-    headless: bool,
-    detach: bool,
-    as_json: bool,
+    pid: int, log: Path | None, pattern: str | None, assignments: tuple[str, ...], **shared: Any
 ) -> int:
     """Watch a process that is already running.
 
     It shows its card, its CPU and its RAM, and the loss in the log or event file that it writes. Nothing is
     injected and no signal is sent: a stop ends only the watching.
     """
-    from msgspec.structs import replace
 
     from gputui.cli.watch import start_and_watch
     from gputui.config.resolve import for_process
     from gputui.logs.content import check_readable
     from gputui.recorder.attached.target import describe
-    from gputui.recorder.launch import LaunchOptions
 
     if log:
         check_readable(log)
-    config = replace(for_process(describe(pid), log, pattern, options.changes(assignments)), notify=notify)
-    return start_and_watch(config, LaunchOptions(name), headless=headless, detach=detach, as_json=as_json)
+    return start_and_watch(for_process(describe(pid), log, pattern, options.changes(assignments)), **shared)

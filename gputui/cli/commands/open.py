@@ -37,12 +37,10 @@ def open_file(
     It reads text, tables, JSON and TensorBoard's event files, also packed with gzip. Several runs in one file
     or folder are stored one by one, and compared.
     """
-    from msgspec.structs import replace
 
     from gputui.cli import importing, watch
     from gputui.config.resolve import for_file
     from gputui.logs import search
-    from gputui.recorder.launch import LaunchOptions
 
     config = for_file(file, pattern, options.changes(assignments))
     if not follow:
@@ -53,7 +51,4 @@ def open_file(
     search.check_followable(file)
     if only is not None or loss is not None:
         raise UsageError("--run and --loss cannot go with --follow. There, --pattern chooses the loss.")
-    config = replace(config, notify=notify)
-    return watch.start_and_watch(
-        config, LaunchOptions(name), headless=headless, detach=False, as_json=as_json
-    )
+    return watch.start_and_watch(config, name=name, notify=notify, headless=headless, as_json=as_json)

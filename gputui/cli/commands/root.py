@@ -3,11 +3,12 @@
 import os
 import signal
 import sys
+from typing import Any
 
 import click
 
 from gputui import __version__
-from gputui.cli import completers, options
+from gputui.cli import completers, has_terminal, options
 from gputui.cli.help import RootCommand
 from gputui.errors import UsageError
 
@@ -40,17 +41,7 @@ def gputui(
     nproc: str | None,
     profile: str | None,
     device: str,
-    baseline: str | None,
-    repeat: int,
-    name: str | None,
-    notify: str | None,
-    headless: bool,
-    detach: bool,
-    as_json: bool,
-    run_id: str | None,
-    nnodes: int,
-    node_rank: int,
-    **rendezvous: str | None,
+    **shared: Any,
 ) -> None:
     """Does training work on this machine, and how fast?
 
@@ -69,35 +60,19 @@ def gputui(
     if preset is None:
         if needless := [flag for flag in given if flag != "--device"]:
             raise UsageError(f"{needless[0]} needs --preset. `gputui presets` lists them.")
-        if not options.wants_app(headless, as_json):
+        if not has_terminal():
             raise UsageError("The home screen needs a terminal. Try `gputui --preset tiny-gpt`.")
         from gputui.cli.app import open_app
         from gputui.config.resolve import check_device
 
         context.exit(open_app(device=check_device(device)))
 
-    from msgspec.structs import replace
-
     from gputui.cli.watch import start_and_watch
     from gputui.config import presets, resolve
-    from gputui.recorder.launch import LaunchOptions
 
     changes = options.changes(assignments, steps=steps, nproc=nproc, profile=profile)
     config = resolve.resolve(presets.load(preset), changes, device)
-    passed = {key.replace("_", "-"): value for key, value in rendezvous.items() if value is not None}
-    config = resolve.for_nodes(replace(config, notify=notify), nnodes, node_rank, run_id, passed)
-    launch_options = LaunchOptions(name, run_id, node_rank)
-    context.exit(
-        start_and_watch(
-            config,
-            launch_options,
-            baseline=baseline,
-            repeat=repeat,
-            headless=headless,
-            detach=detach,
-            as_json=as_json,
-        )
-    )
+    context.exit(start_and_watch(config, **shared))
 
 
 gputui.add_listed_commands()

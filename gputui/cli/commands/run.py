@@ -1,5 +1,7 @@
 """`gputui run`."""
 
+from typing import Any
+
 import click
 
 from gputui.cli import completers, options
@@ -29,23 +31,13 @@ def run(
     speedups: str | None,
     pattern: str | None,
     profile: str | None,
-    baseline: str | None,
-    repeat: int,
-    name: str | None,
-    notify: str | None,
-    headless: bool,
-    detach: bool,
-    as_json: bool,
-    run_id: str | None,
-    nnodes: int,
-    node_rank: int,
+    **shared: Any,
 ) -> int:
     """Watch any training command, with no change to it."""
     from msgspec.structs import replace
 
     from gputui.cli.watch import start_and_watch
     from gputui.config import presets, resolve
-    from gputui.recorder.launch import LaunchOptions
 
     config = resolve.resolve(
         presets.of_command(command, pattern), options.changes(assignments, steps=steps, profile=profile)
@@ -54,12 +46,4 @@ def run(
         config = replace(
             config, speedups=[str(speedup) for speedup in resolve.parse_speedups(speedups, "--speedups")]
         )
-    return start_and_watch(
-        resolve.for_nodes(replace(config, notify=notify), nnodes, node_rank, run_id, {}),
-        LaunchOptions(name, run_id, node_rank),
-        baseline=baseline,
-        repeat=repeat,
-        headless=headless,
-        detach=detach,
-        as_json=as_json,
-    )
+    return start_and_watch(config, **shared)

@@ -60,7 +60,7 @@ class ForkedWorkload(processes.Workload):
 
 
 def wait_for_fork(recorder: "Recorder") -> ForkedWorkload | None:
-    """Waits for the worker that was ordered. None if none comes, or the run is stopped meanwhile."""
+    """Waits for the worker that was requested. None if none comes, or the run is stopped meanwhile."""
     if (answers := recorder.fork_socket) is None:
         return None
     if not _is_readable(answers):

@@ -69,7 +69,7 @@ def _untried(evidence: Evidence, sets: list[SpeedUpSet]) -> list[SpeedUpSet]:
 
 
 def find_culprits(evidence: Evidence) -> list[SpeedUpSet]:
-    """Blames each change that spoils a sound set by itself. Returns the sets that would show the next."""
+    """Blames each change that spoils a healthy set by itself. Returns the sets that would show the next."""
     for changes in sorted(evidence.faults, key=len):
         fault = evidence.faults[changes]
         if changes & evidence.culprits:

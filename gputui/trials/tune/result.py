@@ -162,7 +162,7 @@ def _row(search: SpeedSearch, name: SpeedUp, kept: SpeedUpSet, result: TuneResul
         reason = "there was no time to be sure that it adds to the others" if is_untested else name.summary
         return Tried(name, "kept", None if together_with else gain, reason)
     if not any(name in changes for changes in evidence.healthy):
-        return _row_with_no_sound_trial(search, name, result)
+        return _row_with_no_healthy_trial(search, name, result)
     proof = search.proof
     if proof and name in proof.changes and not kept:
         if not (proof.is_over and proof.ratio and proof.ratio.interval):
@@ -186,7 +186,7 @@ def _row(search: SpeedSearch, name: SpeedUp, kept: SpeedUpSet, result: TuneResul
     )
 
 
-def _row_with_no_sound_trial(search: SpeedSearch, name: SpeedUp, result: TuneResult) -> Tried:
+def _row_with_no_healthy_trial(search: SpeedSearch, name: SpeedUp, result: TuneResult) -> Tried:
     evidence = search.evidence
     for changes, fault in evidence.faults.items():
         if name in changes and not changes & evidence.culprits:
