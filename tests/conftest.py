@@ -1,5 +1,6 @@
 """The fixtures that all tests share."""
 
+import gc
 import os
 import shutil
 import signal
@@ -33,9 +34,15 @@ def hub_refusal():
 
 
 def pytest_configure():
-    """Under nohup, every child would inherit an ignored SIGHUP and look detached. None inherits a handler."""
+    # Or Inductor tries out each vector instruction set of the CPU, which takes as long as compiling a model.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+    # Under nohup, every child would inherit an ignored SIGHUP and look detached. None inherits a handler.
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda *_: None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would go through all of torch.
 
 
 def pytest_runtest_setup(item):
@@ -74,7 +81,8 @@ def forked(request, fork_servers, monkeypatch):
     """Gives a test's Pythons the fork servers that its `forks` marker names."""
     marker = request.node.get_closest_marker("forks")
     if marker and marker.args:
-        monkeypatch.setenv("PYTHONPATH", str(forks.STARTUP), prepend=os.pathsep)
+        if str(forks.STARTUP) not in os.environ.get("PYTHONPATH", ""):
+            monkeypatch.setenv("PYTHONPATH", str(forks.STARTUP), prepend=os.pathsep)
         for word in marker.args:
             variable, server = forks.USES[word]
             monkeypatch.setenv(variable, fork_servers.address_of(server))

@@ -49,6 +49,7 @@ def test_bad_input_is_one_line_and_exit_code_2_and_makes_no_run(arguments, words
     assert store.scan() == ([], [])
 
 
+@pytest.mark.forks("gputui", "torch")
 def test_headless_relays_the_output_and_ends_with_plots_and_the_verdict(plant):
     plant("print('from the worker')")
     done = gputui(*tiny(), "--name", "mine")

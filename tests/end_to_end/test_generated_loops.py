@@ -22,6 +22,7 @@ def test_the_nan_of_every_loop_is_seen():
 
 
 @pytest.mark.parametrize("seed", SEEDS[:3])
+@pytest.mark.forks("gputui", "torch")
 def test_a_loop_with_a_nan_fails_by_itself(seed):
     verdict, _, _ = watch_generated("cpu", "nan", [seed])
     assert (verdict["status"], verdict["cause"]["kind"]) == ("failed", "nan")

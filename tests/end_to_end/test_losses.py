@@ -12,7 +12,7 @@ from gputui.workloads import chat_example, composed_loss
 from gputui.workloads.architectures import ARCHITECTURES
 from support.commands import series_of, sets, statuses, verdict_of
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.forks("gputui")]
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEIGHTS = {"lm_ce": 1.0, "sdpo_jsd": 0.1, "trace_replay_dpo": 0.05}

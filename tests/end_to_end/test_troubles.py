@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -139,7 +140,8 @@ def test_a_dead_recorder_neither_fails_nor_blocks_the_jobs_writes(number, with_t
         relay.kill()
     Path("enough").touch()
     wait_for(lambda: folder.output_path().read_text().endswith("the last line\n") and Path("saved").exists())
-    recorder.kill()
+    with suppress(psutil.NoSuchProcess):
+        recorder.kill()
     wait_for(lambda: is_gone(relay))
 
 

@@ -18,7 +18,7 @@ from gputui.trials.tune.tuner import Tuner
 from gputui.tui.app import GpuTui
 from support.commands import GPUTUI, SCRIPTS, gputui, script, strict_json, torchrun, verdict_of
 from support.screens import sees, until
-from support.tuning import contents, outcomes, reasons
+from support.tuning import contents, outcomes, reasons, trial_of
 
 pytestmark = pytest.mark.forks("gputui", "torch", "trials")
 
@@ -27,7 +27,6 @@ def tune(only, *command, code=0):
     return verdict_of("tune", "--only", only, *command, code=code)
 
 
-@pytest.mark.forks("gputui")
 def test_a_slow_loader_is_tuned_and_proved_and_no_trace_is_left(tmp_path):
     Path("whole.pt").write_text("the user's checkpoint")
     before = contents(tmp_path)
@@ -39,6 +38,18 @@ def test_a_slow_loader_is_tuned_and_proved_and_no_trace_is_left(tmp_path):
     assert result["command"].startswith("gputui run --speedups workers -- ")
     assert "vars(loader).update(num_workers=" in result["code"]
     assert (outcomes(result)["tf32"], outcomes(result)["bf16"]) == ("not_applicable", "not_tried")
+
+
+@pytest.mark.forks("gputui")
+def test_under_the_kernels_guard_workers_load_the_same_data_and_no_trace_is_left(tmp_path, monkeypatch):
+    folder = tmp_path / "mine"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    Path("whole.pt").write_text("the user's checkpoint")
+    before = contents(folder)
+    baseline, with_workers = (trial_of(speedups, "plain", "short", steps=30) for speedups in ("", "workers"))
+    assert list(with_workers.losses) == list(baseline.losses) != []
+    assert "num_workers=" in with_workers.code and contents(folder) == before
 
 
 def test_workers_that_would_repeat_samples_change_results():

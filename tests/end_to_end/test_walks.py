@@ -12,6 +12,8 @@ import pytest
 from support.commands import ROOT, findings_of, statuses
 from support.manual import DOCS, WALKS, transcripts
 
+pytestmark = pytest.mark.forks("gputui")
+
 
 class Walk:
     """A page whose commands have all run, each with the exit code that the page expects."""
@@ -40,6 +42,7 @@ def test_every_walk_has_a_test():
     assert [page.stem for page in WALKS] == names
 
 
+@pytest.mark.forks()
 def test_getting_started(walk):
     done = walk("getting-started.md")
     assert "✓ PASS  Training works on the" in done.output("gputui --preset tiny-gpt")
@@ -90,6 +93,7 @@ def test_check_a_new_machine(walk):
     assert "Training works on the" in (done.reader.clone / "machine.html").read_text()
 
 
+@pytest.mark.forks("gputui", "torch", "trials")
 def test_speed_up_a_slow_script(walk):
     done = walk("walks/slow-script.md")
     slow, tuned = done.reader.verdict("slow"), done.reader.verdict("tuned")
@@ -101,6 +105,7 @@ def test_speed_up_a_slow_script(walk):
     assert re.search(r"speedups +– \| workers", done.output("gputui compare"))
 
 
+@pytest.mark.forks("gputui", "torch")
 def test_find_why_a_run_does_not_learn(walk):
     done = walk("walks/not-learning.md")
     before, after = done.reader.verdict("before"), done.reader.verdict("after")

@@ -1,5 +1,10 @@
-"""Has a fork run this Python's program, if a server has made its imports. ../__init__.py says why."""
+"""Has a fork run this Python's program, if a server has made its imports. ../__init__.py says when.
 
+Any other Python only collects its garbage less often.
+"""
+
+import atexit
+import gc
 import marshal
 import os
 import re
@@ -8,7 +13,7 @@ from contextlib import suppress
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
 
-RUNS_GPUTUI = r"run_module\('gputui(\.recorder)?'"
+RUNS_GPUTUI = r"\Agputui\Z|run_module\('gputui(\.recorder)?'"
 IMPORTS_TORCH = r"(import|from) (\w+, )*torch\b|torch\.distributed\.run|run_module\('gputui\.worker'"
 
 
@@ -81,10 +86,17 @@ def run_the_next_sitecustomize():
         spec.loader.exec_module(module)
 
 
+def collect_less_often():
+    """Collecting takes two fifths of the time of a Python that imports torch and ends."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+
+
 def main():
     program = sys.orig_argv[2:] if sys.orig_argv[1:2] == ["-u"] else sys.orig_argv[1:]
     if address := server_for(program):
         run_in_a_fork(program, address)
+    collect_less_often()
     run_the_next_sitecustomize()
 
 
