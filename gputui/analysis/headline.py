@@ -169,5 +169,5 @@ def _caveats(run: RunData) -> str:
         "no CUDA graph": run.has_notice(Topic.ENGINE_FALLBACK),
         f"in {run.lead.facts.dtype}": run.has_notice(Topic.DTYPE_FALLBACK),
     }
-    caveats = [words for words, holds in applies.items() if holds]
+    caveats = [caveat for caveat, holds in applies.items() if holds]
     return f" ({', '.join(caveats)})" if caveats else ""

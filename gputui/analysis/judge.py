@@ -49,7 +49,7 @@ def warnings(run: RunData) -> list[str]:
         is_settled = None not in stall.stacks.values() or run.latest_t > began[stall.step] + 1
         if is_settled and stall.step not in fatal:
             messages.append((began[stall.step], f"A stall: {stalls.describe(run, stall)}"))
-    sentences = [words for _, words in sorted(messages)]
+    sentences = [sentence for _, sentence in sorted(messages)]
     if run.ended and (restarts := accounts.restarts(run)):
         sentences.append(f"torchrun restarted the job {plural(restarts, 'time')}. All attempts are in a row.")
     sentences += filter(None, [loss.notice(run), accounts.unwatched_ranks(run), baseline.changes(run)])

@@ -31,8 +31,8 @@ def open_app(
         if not watched.meta_path.exists():
             continue
         verdict = load_verdict(watched)
-        words = still_going(watched) if verdict.status == "running" else verdict.headline
-        terminal.print(hanging(status_mark(verdict.status) + gap(2), text(words), terminal.width))
+        message = still_going(watched) if verdict.status == "running" else verdict.headline
+        terminal.print(hanging(status_mark(verdict.status) + gap(2), text(message), terminal.width))
         if started and watched is folder:
             code = code or verdict.exit_code
     if folder and started:

@@ -110,8 +110,8 @@ def _usage(option: click.Option, context: click.Context) -> str:
 
 def _write_folded(usages: dict[str, str], formatter: click.HelpFormatter) -> None:
     sentences = [
-        f"{', '.join(usages[flag].removesuffix(' TEXT') for flag in flags)}: {words}"
-        for flags, words in _FOLDED_OPTIONS.items()
+        f"{', '.join(usages[flag].removesuffix(' TEXT') for flag in flags)}: {explanation}"
+        for flags, explanation in _FOLDED_OPTIONS.items()
         if usages.keys() >= set(flags)
     ]
     if not sentences:

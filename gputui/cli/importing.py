@@ -109,8 +109,8 @@ def show(folders: list[RunFolder], *, headless: bool, as_json: bool) -> int:
     else:
         _print_curves(folders, terminal)
     for verdict in verdicts:
-        words = strong(verdict.name) + muted(f" {verdict.id}  ") + text(verdict.headline)
-        terminal.print(hanging(status_mark(verdict.status) + gap(2), words, terminal.width))
+        summary = strong(verdict.name) + muted(f" {verdict.id}  ") + text(verdict.headline)
+        terminal.print(hanging(status_mark(verdict.status) + gap(2), summary, terminal.width))
     hint = f"`gputui compare {folders[0].meta.sweep}` shows them again, and `gputui show ID` shows one."
     terminal.print([[], *hanging([], muted(hint), terminal.width)])
     return verdicts[lead].exit_code

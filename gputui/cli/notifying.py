@@ -47,7 +47,7 @@ def wait_for_runs(folders: list[RunFolder]) -> None:
     """Waits for the notifiers of those that have ended, and tells of any failure."""
     ended = [folder for folder in folders if not folder.is_live()]
     wait(lambda: any(map(launch.is_notifying, ended)))
-    warn(dict.fromkeys(words for folder in folders for words in folder.notify_failures()))
+    warn(dict.fromkeys(failure for folder in folders for failure in folder.notify_failures()))
 
 
 class SweepNotifier:

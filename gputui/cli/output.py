@@ -32,8 +32,8 @@ class LossyTerminal(Terminal):
 
 def warn(sentences: Iterable[str]) -> None:
     terminal = LossyTerminal(sys.stderr)
-    for words in sentences:
-        terminal.print(marks.warnings([words], terminal.width))
+    for sentence in sentences:
+        terminal.print(marks.warnings([sentence], terminal.width))
 
 
 def write(stream: TextIO, data: bytes) -> None:

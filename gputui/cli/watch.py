@@ -72,8 +72,8 @@ def _repeat(config: Config, launch_options: launch.LaunchOptions, count: int, as
     folders = []
     for left in reversed(range(count)):
         baseline, lifeline = None if left else config.baseline, launch.Lifeline()
-        told = [] if left else unpassed
-        trial = replace(config, earlier=list(earlier), earlier_unpassed=told, baseline=baseline)
+        reported_unpassed = [] if left else unpassed
+        trial = replace(config, earlier=list(earlier), earlier_unpassed=reported_unpassed, baseline=baseline)
         place = dataclasses.replace(launch_options, notify_of_end="on_failure") if left else launch_options
         with _forwarding_signals(lifeline, is_command=config.traits.has_own_exit_code):
             folder = launch.start(trial, place, lifeline=lifeline, stdin="inherited")

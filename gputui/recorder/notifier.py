@@ -25,6 +25,7 @@ from gputui.units import signal_name
 TIME_LIMIT_S = 300
 _QUOTED_BYTES = 4000
 _QUOTED_CHARACTERS = 200
+_OCCASIONS = {"end": "the run ended", "stall": "the run stalled", "sweep": "the sweep ended"}
 _LONG_WORD = re.compile(r"[\w+=%.~-]{8,}")
 _WAIT_FOR_STACKS_S = 1.5
 _POLL_S = 0.1
@@ -44,9 +45,7 @@ def deliver(command: str, notification: Notification) -> str | None:
         problem = _run_command(command, notification)
     except (OSError, ValueError) as error:
         problem = f"could not start: {getattr(error, 'strerror', None) or error}."
-    when = {"end": "the run ended", "stall": "the run stalled", "sweep": "the sweep ended"}[
-        notification.event
-    ]
+    when = _OCCASIONS[notification.event]
     return problem and f"When {when}, the --notify command ({program_only(command)}) {problem}"
 
 
@@ -125,10 +124,9 @@ def _stall(folder: RunFolder) -> Notification | None:
         return None
     run = Run(folder)
     verdict = run.verdict()
-    words = stalls.describe(run, verdict.stalls[-1]) if verdict.stalls else verdict.headline
-    return Notification(
-        "stall", f"{verdict.name} ({verdict.id}) has stalled: {words}", to_json(verdict, pretty=True)
-    )
+    description = stalls.describe(run, verdict.stalls[-1]) if verdict.stalls else verdict.headline
+    message = f"{verdict.name} ({verdict.id}) has stalled: {description}"
+    return Notification("stall", message, to_json(verdict, pretty=True))
 
 
 def _end(folder: RunFolder, *, only_a_failure: bool) -> Notification | None:

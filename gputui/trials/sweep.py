@@ -62,9 +62,9 @@ def variants(
     for preset, values in combinations:
         chosen = dict(zip(vary, values, strict=True))
         config = resolve(preset, {**changes, **chosen}, device)
-        words = [config.title] if len(presets) > 1 or not vary else []
-        words += [masked(f"{key}={value}") for key, value in chosen.items()]
-        trials.append(TrialSpec(" ".join(words), config))
+        label_parts = [config.title] if len(presets) > 1 or not vary else []
+        label_parts += [masked(f"{key}={value}") for key, value in chosen.items()]
+        trials.append(TrialSpec(" ".join(label_parts), config))
     return distinct(trials)
 
 

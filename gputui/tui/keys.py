@@ -100,8 +100,8 @@ def _footer(actions: Sequence[Action], cells: int) -> list[FooterPart]:
         for action in group:
             if side:
                 side.append(FooterPart(_BETWEEN_GROUPS if action is group[0] else _BETWEEN_KEYS))
-            words = strong(action.keys[0], "accent") + muted(f" {action.binding.description}")
-            side.append(FooterPart(words, action.binding.key))
+            label = strong(action.keys[0], "accent") + muted(f" {action.binding.description}")
+            side.append(FooterPart(label, action.binding.key))
     least = width(_BETWEEN_GROUPS) if left and right else 0
     return [*left, FooterPart(gap(max(cells - _width([*left, *right]), least))), *right]
 

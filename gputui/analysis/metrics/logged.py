@@ -139,8 +139,8 @@ def _validation_loss(metrics: dict[str, _Metric]) -> str | None:
                     name != VAL_LOSS,
                 ),
             )
-        if len(some := [name for name in names if is_some_loss(name, split)]) == 1:
-            return some[0]
+        if len(candidates := [name for name in names if is_some_loss(name, split)]) == 1:
+            return candidates[0]
     return None
 
 

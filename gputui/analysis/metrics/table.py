@@ -46,10 +46,10 @@ def _own_figures(logged: dict[str, Summary]) -> list[tuple[str, str]]:
     """The few of a job's own metrics that say most about its result."""
     figures = []
     for name in leading(logged)[:_MAX_OWN_FIGURES]:
-        summary, words = logged[name], number(logged[name].last)
+        summary, figure = logged[name], number(logged[name].last)
         if name == VAL_LOSS and summary.min is not None and summary.min != summary.last:
-            words += f", best {number(summary.min)} at step {summary.min_step:,}"
-        figures.append((name, words))
+            figure += f", best {number(summary.min)} at step {summary.min_step:,}"
+        figures.append((name, figure))
     return figures
 
 
@@ -65,10 +65,10 @@ def _activity_text(metrics: "Metrics") -> str:
 
 
 def _energy_text(metrics: "Metrics") -> str:
-    words = quantity((metrics.energy_j or 0) / 3600, "Wh")
+    figure = quantity((metrics.energy_j or 0) / 3600, "Wh")
     if metrics.energy_per_step_j:
-        words += ", " + quantity(metrics.energy_per_step_j, "J a step")
-    return f"about {words}" if metrics.energy_estimated else words
+        figure += ", " + quantity(metrics.energy_per_step_j, "J a step")
+    return f"about {figure}" if metrics.energy_estimated else figure
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from gputui.data.series import Floats
+from gputui.data.series import Floats, Indices
 from gputui.units import number
 
 _STRETCHES = 6
@@ -85,7 +85,7 @@ def disagreement(
     return Disagreement(message, may_be_chance=not runs_away.any())
 
 
-def _noise(shares: Floats, losses: Floats, stretches: list[np.ndarray], level: Floats) -> Floats:
+def _noise(shares: Floats, losses: Floats, stretches: list[Indices], level: Floats) -> Floats:
     """The standard deviation of each stretch's mean. A few runs may agree by chance, so it has two floors."""
     own = shares.var(axis=0, ddof=1)
     nearby = np.array([near.mean() for near in _with_neighbours(own)])
@@ -101,7 +101,7 @@ def _widest_strays(shares: Floats) -> Floats:
     return np.array([near.max() for near in _with_neighbours(own)])
 
 
-def _lowest_to_come(baselines: Sequence[Floats], stretches: list[np.ndarray]) -> Floats:
+def _lowest_to_come(baselines: Sequence[Floats], stretches: list[Indices]) -> Floats:
     """For each stretch, the lowest mean that a baseline has over as many steps, there or later."""
     lowest = []
     for stretch in stretches:

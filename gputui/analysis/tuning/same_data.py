@@ -15,8 +15,8 @@ def difference(baselines: Sequence[_Loaders], trial: _Loaders) -> str | None:
     for index, loader in enumerate(trial):
         ours = [loaders[index] for loaders in baselines if index < len(loaders)]
         for check in (_stale_copies, _other_length, _more_repeats, _other_samples) if ours else ():
-            if words := check(ours, loader):
-                return words
+            if message := check(ours, loader):
+                return message
     return None
 
 

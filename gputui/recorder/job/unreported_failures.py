@@ -50,8 +50,13 @@ def _with_printed_error(failure: events.Failure, printed: events.Failure) -> eve
     """Hydra, and many a script, print an exception themselves and then exit with 1."""
     if printed.kind == "signal" or printed.death == "launcher":
         return failure
-    words = {"kind": printed.kind, "message": printed.message, "stack": printed.stack, "death": printed.death}
-    return replace(failure, hidden_code=None, **words)
+    fields = {
+        "kind": printed.kind,
+        "message": printed.message,
+        "stack": printed.stack,
+        "death": printed.death,
+    }
+    return replace(failure, hidden_code=None, **fields)
 
 
 def _shows_a_death(recorder: Recorder, printed: events.Failure, ended_badly: bool) -> bool:

@@ -51,7 +51,7 @@ def check_mark(check: Check) -> Line:
 
 
 def warnings(sentences: Iterable[str], cells: int) -> list[Line]:
-    return [line for words in sentences for line in hanging(strong("! ", "warn"), text(words), cells)]
+    return [line for sentence in sentences for line in hanging(strong("! ", "warn"), text(sentence), cells)]
 
 
 def banner(status: Status) -> list[Line]:

@@ -172,7 +172,7 @@ def preset_summary(
         key: strong(f"{format_value(value)}*", "warn") if key in changed else text(format_value(value))
         for key, value in ({"steps": config.steps} | ranks | config.params).items()
     }
-    checks = [text("• ", "good") + text(query) for query in pass_conditions(config)]
+    checks = [text("• ", "good") + text(condition) for condition in pass_conditions(config)]
     if hints:
         rows = [[muted(key), value, muted(hints.get(key, ""))] for key, value in values.items()]
         settings = table(rows, cells, wrap_last=False)

@@ -37,12 +37,12 @@ def stage(run: RunData) -> str:
         if run.traits.is_attached:
             return "looking for its loss"
         return "starting" if run.traits.has_worker else "waiting for the first step"
-    words = f"{current.name} {current.detail}".strip()
+    description = f"{current.name} {current.detail}".strip()
     if current.done_bytes is not None:
         total_bytes = current.total_bytes
-        words += f", {min(current.done_bytes, total_bytes or current.done_bytes) / 1e6:,.0f}"
-        words += f" of {total_bytes / 1e6:,.0f} MB" if total_bytes else " MB"
-    return words
+        description += f", {min(current.done_bytes, total_bytes or current.done_bytes) / 1e6:,.0f}"
+        description += f" of {total_bytes / 1e6:,.0f} MB" if total_bytes else " MB"
+    return description
 
 
 def stopping(run: RunData) -> str:
@@ -68,8 +68,8 @@ def prompt_line(prompt: str, cells: int) -> Line:
 def waiting_for(run: RunData, what: str, *, with_stage: bool = False) -> str:
     if not run.live:
         return f"No {what} was recorded."
-    words = stage(run)
-    return f"{words[0].upper()}{words[1:]}…" if with_stage else f"No {what} yet."
+    description = stage(run)
+    return f"{description[0].upper()}{description[1:]}…" if with_stage else f"No {what} yet."
 
 
 class ProgressText(NamedTuple):

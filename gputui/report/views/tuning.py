@@ -198,7 +198,7 @@ def costs(result: TuneResult, cells: int, *more_rows: list[Line]) -> list[Line]:
     rows.append(("proof", f"{proof}A short trial cannot vouch for the final accuracy."))
     if result.out_of_time:
         rows.append(("budget", f"It ended before the search did. {_MORE_TIME}"))
-    return table([*([muted(name), text(words)] for name, words in rows), *more_rows], cells)
+    return table([*([muted(name), text(detail)] for name, detail in rows), *more_rows], cells)
 
 
 def _start_up(result: TuneResult) -> str:

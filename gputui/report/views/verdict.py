@@ -110,8 +110,8 @@ def coverage(verdict: Verdict) -> str | None:
 
 
 def advice(verdict: Verdict, cells: int) -> list[Line]:
-    words = verdict.cause.advice if verdict.cause else None
-    return hanging(muted("next  "), text(words), cells) if words else []
+    next_step = verdict.cause.advice if verdict.cause else None
+    return hanging(muted("next  "), text(next_step), cells) if next_step else []
 
 
 def finding_line(finding: Finding) -> Line:

@@ -43,17 +43,17 @@ class Budget:
     concurrency: int = 1
     """How many trials may start side by side."""
 
-    def cost_s(self, like: list[Measurement], timed_s: list[float]) -> float:
+    def cost_s(self, similar: list[Measurement], timed_s: list[float]) -> float:
         """About what trials take that start as these did, and are timed for so long each."""
-        return math.ceil(len(timed_s) / self.concurrency) * (_next_start_s(like) + ENDING_S) + sum(timed_s)
+        return math.ceil(len(timed_s) / self.concurrency) * (_next_start_s(similar) + ENDING_S) + sum(timed_s)
 
 
-def _next_start_s(like: list[Measurement]) -> float:
+def _next_start_s(similar: list[Measurement]) -> float:
     """How long the slowest set will take to start. The first start may have had to compile."""
     starts: dict[SpeedUpSet, list[float]] = {}
-    for trial in like:
+    for trial in similar:
         starts.setdefault(trial.changes, []).append(trial.start_s)
-    least_s = min(trial.start_s for trial in like)
+    least_s = min(trial.start_s for trial in similar)
     return max(
         statistics.median_low(times) if len(times) > 1 else least_s + _CACHED_SHARE * (times[0] - least_s)
         for times in starts.values()

@@ -28,9 +28,9 @@ def fault_of(baselines: list[Measurement], trials: list[Measurement], *, screeni
         if trial.failure and trial.first_non_finite_step is None:
             return Fault("failed", trial.failure)
         if SpeedUp.WORKERS in trial.changes and (
-            words := same_data.difference([baseline.loaders for baseline in baselines], trial.loaders)
+            reason := same_data.difference([baseline.loaders for baseline in baselines], trial.loaders)
         ):
-            return Fault("changes_results", words, is_in_the_data=True)
+            return Fault("changes_results", reason, is_in_the_data=True)
     ours, theirs = [baseline.losses for baseline in baselines], [trial.losses for trial in trials]
     found = loss_agreement.disagreement(ours, theirs, screening=screening)
     return Fault("changes_results", found.message, may_be_chance=found.may_be_chance) if found else None

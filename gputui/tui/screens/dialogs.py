@@ -52,7 +52,7 @@ class ChoiceDialog(Dialog[str]):
             self.answer(event.key if event.key in self._answers else None)
 
     def _lines(self, cells: int) -> list[Line]:
-        rows = [[strong(key, "accent"), text(words)] for key, words in self._answers.items()]
+        rows = [[strong(key, "accent"), text(meaning)] for key, meaning in self._answers.items()]
         rows.append([strong("esc", "accent"), muted("cancel")])
         details = [*self._details(cells), []] if self._details else []
         return [*wrap(strong(self._question), cells), [], *details, *table(rows, cells, "r")]

@@ -162,12 +162,12 @@ def _key(style: str, label: str, value: str = "") -> Element:
 def _bar(name: str, parts: Mapping[str, tuple[float, str]]) -> Element | None:
     """A bar of parts, each with its size and how that is written."""
     pieces, legend = [], []
-    for index, (part, (size, words)) in enumerate(parts.items()):
+    for index, (part, (size, label)) in enumerate(parts.items()):
         if 0 < size < np.inf:
             style = "plain" if part in _PLAIN_PARTS else f"s{index % 6 + 1}"
             share = size / sum(other for other, _ in parts.values() if 0 < other < np.inf)
-            pieces.append(tag(f"span.{style}", style=f"flex-grow:{100 * share:.2f}", title=f"{part} {words}"))
-            legend.append(_key(style, part, words))
+            pieces.append(tag(f"span.{style}", style=f"flex-grow:{100 * share:.2f}", title=f"{part} {label}"))
+            legend.append(_key(style, part, label))
     if not pieces:
         return None
     caption = tag("figcaption", tag("b", name))

@@ -117,16 +117,16 @@ def _readouts(plot: Plot, x_axis: axes.Axis, across: Callable[[float], str]) -> 
         # The sparsest curve decides the place, so that its value is one that was measured there.
         sparsest = min(traces, key=lambda trace: len(trace.x) if len(trace.x) > 2 else np.inf)
         x = float(sparsest.x[np.abs(sparsest.x - middle).argmin()])
-        words = [clock(x) if plot.seconds else f"step {int(x):,}"]
+        readings = [clock(x) if plot.seconds else f"step {int(x):,}"]
         for trace in traces:
             if trace.x[0] <= x <= trace.x[-1]:
-                words.append(f"{trace.label} {number(float(trace.y[np.abs(trace.x - x).argmin()]), 4)}")
+                readings.append(f"{trace.label} {number(float(trace.y[np.abs(trace.x - x).argmin()]), 4)}")
         strips.append(
             tag(
                 "g.readout",
                 tag("rect", x=f"{index * width:g}%", width=f"{width:g}%", height="100%"),
                 tag("line", x1=across(x), x2=across(x), y1="0", y2="100%"),
-                tag("text", " · ".join(words), x="100%", y="-5"),
+                tag("text", " · ".join(readings), x="100%", y="-5"),
             )
         )
     return strips
