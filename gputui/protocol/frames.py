@@ -9,13 +9,14 @@ from functools import lru_cache
 from types import FrameType
 from typing import NamedTuple
 
-_PROBE = re.compile(r"/gputui/probe/")
+_PROBE = re.compile(r"/gputui/(probe/|speedups/|torch_tools/|torch_private/|after_import\.py$)")
 _NOT_THE_USERS = re.compile(
     r"^<"  # <string>, <frozen runpy>
     r"|-packages/"
     r"|/lib(64)?/python\d"
     # In a checkout. The user's own code may well lie elsewhere in a folder named gputui.
-    r"|/gputui/(probe/|protocol/|worker/|workloads/|__init__\.py$)"
+    rf"|{_PROBE.pattern}"
+    r"|/gputui/(protocol/|worker/|workloads/|__init__\.py$)"
 )
 _PRINTED_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 

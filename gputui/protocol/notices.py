@@ -43,8 +43,10 @@ class Topic(Name):
     """It cannot be told which card an attached process is on."""
     PARTLY_SEEN = "partly_seen", None
     """An attached process is another user's, so the pages that it shares cannot be counted."""
-    NO_INSPECTION = "inspection", None
-    """The search for silent mistakes has met an error."""
+    OBSERVER_OFF = "inspection", None
+    """An observer that the verdict does not rest on has met an error, such as the one that counts FLOPs."""
+    WEIGHTS_UNSEEN = "weights_unseen", "it is not known whether its weights changed and stayed finite"
+    """The observer of the weights has met an error."""
     BAD_LOGGED_VALUE = "log", None
     SEVERAL_TRAINERS = "trainers", None
     """Threads or processes train side by side, and are not ranks."""

@@ -1,7 +1,5 @@
 """The environment variables that gputui's processes pass to each other."""
 
-from gputui import _WATCH_VARIABLE
-
 HOME = "GPUTUI_HOME"
 """Set by the user: the folder for runs and presets."""
 COLD = "GPUTUI_COLD"
@@ -30,7 +28,7 @@ SPEEDUPS = "GPUTUI_SPEEDUPS"
 """From the recorder to a user's command: the names of the speed-ups, with commas between."""
 TRIAL = "GPUTUI_TRIAL"
 """From the viewer, through the recorder, to a command that runs as a trial: its TrialOptions."""
-WATCH = _WATCH_VARIABLE
+WATCH = "GPUTUI_WATCH"
 """From the recorder to a user's command: it turns on `gputui.log` and `gputui.step`.
 
 The name is spelt in the package's root, since those two must import nothing outside gputui.

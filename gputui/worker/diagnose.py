@@ -3,14 +3,14 @@
 import json
 from typing import Any
 
-from gputui.probe.failure import one_line
+from gputui.protocol.exceptions import one_line
 
 
 def diagnose() -> dict[str, Any]:
     try:
         import torch
 
-        from gputui.probe.device import describe
+        from gputui.torch_tools.device import describe
         from gputui.worker import devices
         from gputui.workloads.base import CannotRun
     except Exception as error:

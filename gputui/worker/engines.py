@@ -3,15 +3,16 @@
 import torch
 
 from gputui.config.run_config import Config
-from gputui.probe.failure import is_out_of_memory, one_line
-from gputui.probe.sender import Sender
-from gputui.probe.steps.clock import StepClock
-from gputui.probe.syncs import Syncs
+from gputui.probe.core.steps.clock import StepClock
+from gputui.probe.transport.failure import is_out_of_memory
+from gputui.probe.transport.sender import Sender
+from gputui.protocol.exceptions import one_line
 from gputui.protocol.facts import Facts
 from gputui.protocol.notices import Topic
 from gputui.protocol.requests import WHOLE_RUN_KINDS
 from gputui.protocol.series import Phase
 from gputui.protocol.stages import StageName
+from gputui.torch_tools.syncs import Syncs
 from gputui.worker import graphs
 from gputui.worker.step import Outputs, TrainingStep
 from gputui.workloads.base import Batch, CannotRun

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from gputui.probe.steps.clock import StepClock
+from gputui.probe.core.steps.clock import StepClock
 from gputui.protocol.series import Phase
+from gputui.torch_private.presets import stop_allocating_to_pool
 from gputui.worker.step import Outputs, TrainingStep
 from gputui.workloads.base import Batch
 
@@ -71,7 +72,7 @@ class _Graph:
 def _recover(pool: Any) -> None:
     """Cleans up after a failed capture, which leaves the allocator and the generator as if it went on."""
     with suppress(RuntimeError, AttributeError):
-        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        stop_allocating_to_pool(pool)
     with suppress(RuntimeError):
         torch.zeros(1, device="cuda")  # Takes the error that CUDA has kept.
     with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph()):

@@ -31,7 +31,9 @@ def import_torch() -> None:
 @_without_collecting()
 def import_for_optimizers() -> None:
     """Every optimizer imports torch's compiler, which takes as long as torch itself."""
-    import_module("torch._dynamo")
+    from gputui.torch_private.presets import import_dynamo
+
+    import_dynamo()
 
 
 @_without_collecting()

@@ -9,15 +9,16 @@ import torch
 from gputui.config.run_config import Config
 from gputui.config.schema import schema_of
 from gputui.hardware import host
-from gputui.probe import memory
-from gputui.probe.device import describe
-from gputui.probe.failure import Description
-from gputui.probe.sender import Sender
-from gputui.probe.steps.clock import StepClock
+from gputui.probe.core.steps.clock import StepClock
+from gputui.probe.observers.profiling.schedule import ProfileSchedule, start_whole_run_tool
+from gputui.probe.transport.failure import Description
+from gputui.probe.transport.sender import Sender
 from gputui.protocol.facts import Facts
 from gputui.protocol.notices import Topic
 from gputui.protocol.requests import WHOLE_RUN_KINDS
 from gputui.protocol.stages import StageName
+from gputui.torch_tools import memory
+from gputui.torch_tools.device import describe
 from gputui.worker import devices, engines, imports, training
 from gputui.worker.ranks import Ranks
 from gputui.workloads.base import CannotRun, Context, Measuring, Training
@@ -45,9 +46,7 @@ def _run(config: Config, sender: Sender) -> int:
         torch.cuda.set_stream(torch.cuda.Stream(device))
         memory.report_shortages(sender.send)
     if config.profile.kind in WHOLE_RUN_KINDS:
-        from gputui.probe.profiling import whole_run
-
-        whole_run.start(sender.send)
+        start_whole_run_tool(sender.send)
     if ranks:
         ranks.join(config, device, sender)
     workload = _build(Context(device, sender, config))
@@ -57,7 +56,8 @@ def _run(config: Config, sender: Sender) -> int:
         return 0 if healthy or not ranks else 1
     if device.type != "cpu" and config.traits.loads_a_model:
         sender.facts(memory.held_facts(device))
-    clock = StepClock(sender, device, planned=config.steps, also_finite=config.traits.also_finite)
+    profiler = ProfileSchedule(sender, device, planned=config.steps)
+    clock = StepClock(sender, device, also_finite=config.traits.also_finite, profiler=profiler)
     _measure(workload, config.steps or 0, clock)
     if ranks:
         ranks.leave()

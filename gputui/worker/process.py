@@ -12,8 +12,8 @@ from typing import NoReturn
 import msgspec
 
 from gputui.config.run_config import Config
-from gputui.probe import failure
-from gputui.probe.sender import Sender
+from gputui.probe.transport import failure
+from gputui.probe.transport.sender import Sender
 from gputui.protocol import variables
 from gputui.protocol.facts import Facts
 from gputui.protocol.stages import StageName

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from gputui.config.run_config import Config
-from gputui.probe.sender import Sender
+from gputui.probe.transport.sender import Sender
 from gputui.protocol.facts import Facts
 from gputui.protocol.notices import Topic
 from gputui.protocol.stages import StageName

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from gputui.protocol.logged import SeriesName, stored_name
 from gputui.protocol.series import Phase, Source, StepSeries
+from gputui.torch_private.presets import fp32_norms
 from gputui.workloads.base import Batch, Loss, Training
 
 Outputs = list[tuple[SeriesName, Tensor]]
@@ -85,5 +86,5 @@ def _norm(grads: list[Tensor]) -> Tensor:
     """The norm of all gradients, in fp32: a sum of squares in bf16 is coarse, and in fp16 overflows."""
     dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
     narrow = [grad.abs().float() if grad.element_size() > 4 else grad for grad in dense]
-    norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(narrow, 2, dtype=torch.float32)))
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(fp32_norms(narrow)))
     return norm

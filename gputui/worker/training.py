@@ -7,12 +7,13 @@ from functools import cache, partial
 import torch
 
 from gputui.config.run_config import Config
-from gputui.probe import memory
-from gputui.probe.sender import Sender
-from gputui.probe.steps.clock import StepClock
+from gputui.probe.core.steps.clock import StepClock
+from gputui.probe.observers.profiling.schedule import ProfileSchedule
+from gputui.probe.transport.sender import Sender
 from gputui.protocol.facts import Facts
 from gputui.protocol.series import StepSeries
 from gputui.protocol.stages import StageName
+from gputui.torch_tools import memory
 from gputui.worker import evidence, graphs
 from gputui.worker.engines import Engine
 from gputui.worker.ranks import Ranks
@@ -62,7 +63,8 @@ def train(
 
     steps = config.steps or 0
     engine = Engine(config, step, device, sender)
-    clock = StepClock(sender, device, planned=steps, also_finite=config.traits.also_finite)
+    profiler = ProfileSchedule(sender, device, planned=steps)
+    clock = StepClock(sender, device, also_finite=config.traits.also_finite, profiler=profiler)
     try:
         while clock.steps < steps and not clock.saw_non_finite:
             outputs = engine.run(next_batch() if clock.steps else batch, clock)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from gputui.config.run_config import Config
-from gputui.probe.sender import Sender, StepValues
-from gputui.probe.steps.clock import StepClock
+from gputui.probe.core.steps.clock import StepClock
+from gputui.probe.transport.sender import Sender, StepValues
 from gputui.protocol.notices import Topic
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}

@@ -11,8 +11,9 @@ import torch._dynamo  # Now, as in torch 2.6 importing it under the meta device 
 import transformers
 from torch import Tensor
 
-from gputui.probe import failure
+from gputui.probe.transport import failure
 from gputui.protocol import resources
+from gputui.protocol.exceptions import one_line
 from gputui.protocol.facts import Facts
 from gputui.protocol.notices import Topic
 from gputui.protocol.stages import StageName
@@ -151,7 +152,7 @@ def _read(name: str, needs: Needs, context: Context, *, local: bool) -> Loaded:
             raise
         if not local and hasattr(refused := error.__cause__ or error, "response"):
             raise _Unavailable(hub.explain(refused)) from None
-        raise _Unreadable("model", f"Cannot load {name}: {failure.one_line(error)}") from None
+        raise _Unreadable("model", f"Cannot load {name}: {one_line(error)}") from None
     context.report.facts(Facts(weights="pretrained", missing_weights=sorted(info["missing_keys"])))
     return Loaded(model, _tokenizer(name, options))
 
@@ -184,6 +185,6 @@ def _random(name: str, needs: Needs, context: Context) -> Loaded:
                 config, dtype=DTYPES[needs.dtype], trust_remote_code=False
             )
     except (OSError, ValueError) as error:
-        raise CannotRun("model", f"Cannot build {name}: {failure.one_line(error)}") from None
+        raise CannotRun("model", f"Cannot build {name}: {one_line(error)}") from None
     context.report.facts(Facts(weights="random"))
     return Loaded(model, None)

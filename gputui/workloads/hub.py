@@ -7,7 +7,7 @@ from pathlib import Path
 
 import huggingface_hub
 
-from gputui.probe.sender import Sender
+from gputui.probe.transport.sender import Sender
 from gputui.protocol.stages import StageName
 
 _PROGRESS_INTERVAL_S = 0.3

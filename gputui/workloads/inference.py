@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from gputui.config.schema import InferenceParams
-from gputui.probe.sender import StepValues
-from gputui.probe.steps.clock import StepClock
+from gputui.probe.core.steps.clock import StepClock
+from gputui.probe.transport.sender import StepValues
 from gputui.protocol.facts import Facts
 from gputui.protocol.series import StepSeries
 from gputui.protocol.stages import StageName

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from gputui.probe.sender import StepValues
+from gputui.probe.transport.sender import StepValues
 from gputui.protocol.series import StepSeries
 
 RESIDENT_BLOCKS = 2

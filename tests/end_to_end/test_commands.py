@@ -47,6 +47,7 @@ def exec_module(loader, torch):
 SourceFileLoader.exec_module = exec_module
 """
 HOOKS_LEFT = """
+from gputui.protocol.frames import is_probes
 from torch.optim import optimizer
 from torch.nn.modules import module
 owners = [torch, torch.autograd, torch.optim.Optimizer, torch.amp.GradScaler, torch.cuda.CUDAGraph]
@@ -55,7 +56,7 @@ functions = [value for owner in owners for value in vars(owner).values() if type
 functions += optimizer._global_optimizer_pre_hooks.values()
 functions += optimizer._global_optimizer_post_hooks.values()
 functions += module._global_forward_pre_hooks.values()
-print("hooks left:", [one.__name__ for one in functions if "gputui/probe" in one.__code__.co_filename])
+print("hooks left:", [one.__name__ for one in functions if is_probes(one.__code__.co_filename)])
 """
 
 
@@ -159,7 +160,7 @@ def test_torchrun_gives_a_series_for_each_rank_and_the_failing_ranks_own_error(s
 
 @pytest.mark.forks("gputui")
 def test_an_error_in_the_probe_turns_it_off_once_and_training_goes_on(script):
-    fault = "sys.modules['gputui.probe.watcher'].watcher.tracker.clock = None"
+    fault = "sys.modules['gputui.probe.boot'].recording.tracker.clock = None"
     done = gputui("run", "--json", *script(LOOP.format(fault) + HOOKS_LEFT))
     verdict = json.loads(done.stdout)
     assert "hooks left: []" in done.stderr
@@ -169,7 +170,7 @@ def test_an_error_in_the_probe_turns_it_off_once_and_training_goes_on(script):
 @pytest.mark.parametrize(
     "attribute",
     [
-        "torch.autograd.profiler.profile._prepare_trace",
+        "torch._C._WeakTensorRef",
         "torch._C._dynamo.eval_frame.set_eval_frame",
         "torch.utils.data.dataloader._BaseDataLoaderIter.__next__",
     ],
@@ -187,7 +188,7 @@ def test_on_a_torch_that_lacks_a_private_attribute_the_probe_is_wholly_off(scrip
 
 @pytest.mark.forks("gputui")
 def test_without_hooks_a_script_can_still_end_its_own_steps(script, importable):
-    importable("sitecustomize", WITHOUT.format("torch.autograd.profiler.emit_nvtx"))
+    importable("sitecustomize", WITHOUT.format("torch._C._WeakTensorRef"))
     verdict = verdict_of("run", *script("import torch, gputui\nfor step in range(3): gputui.step(step)"))
     assert (series_of(verdict)["loss"], len(verdict["notices"])) == ([0, 1, 2], 1)
 
@@ -219,7 +220,7 @@ def test_a_forked_child_never_frees_the_clock_whose_cuda_events_would_abort_it(s
         gputui.step(1.0)
         def freed(self, pid=os.getpid, parent=os.getpid(), write=os.write):
             pid() == parent or write(1, b'freed')
-        clock = type(sys.modules["gputui.probe.watcher"].watcher.tracker.clock)
+        clock = type(sys.modules["gputui.probe.boot"].recording.tracker.clock)
         clock.__del__ = freed
         if os.fork():
             os.wait()

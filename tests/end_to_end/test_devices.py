@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gputui.probe.steps import device_queue
+from gputui.probe.core.steps import device_queue
 from gputui.protocol import resources
 from gputui.protocol.series import Phase
 from gputui.worker import graphs

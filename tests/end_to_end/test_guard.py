@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from gputui.config import presets, resolve
-from gputui.probe.guard.kernel import landlock
+from gputui.probe.trial.guard.kernel import landlock
 from gputui.protocol.trials import TrialOptions
 from gputui.recorder import launch
 from support.commands import GPUTUI, ROOT, SCRIPTS, script, verdict_of
@@ -161,8 +161,8 @@ def test_each_version_of_landlock_keeps_the_files_and_lets_a_cache_move_its_own(
     line = f'{sys.executable} {SCRIPTS / "random_harm.py"} 0; {sys.executable} -c "{move}"'
     code = f"""if True:
         import sys; sys.path.append("{ROOT}")
-        from gputui.probe.guard import launcher
-        from gputui.probe.guard.kernel import landlock
+        from gputui.probe.trial.guard import launcher
+        from gputui.probe.trial.guard.kernel import landlock
         landlock.version = lambda: {version}
         launcher._confine(["sh", "-c", {line!r}], launcher.TrialFolder("{own}"), ["{own}"])
     """

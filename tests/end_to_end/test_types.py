@@ -8,7 +8,7 @@ from support.commands import ROOT
 START = """
 from gputui.analysis.metrics.table import Metrics
 from gputui.data.run import RunData
-from gputui.probe.sender import Sender
+from gputui.probe.transport.sender import Sender
 from gputui.protocol.facts import Facts
 from gputui.protocol.notices import Topic
 from gputui.protocol.series import GpuSeries, StepSeries

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from gputui.probe.steps import clock, tracker
+from gputui.probe.core.steps import clock, tracker
 from support.fakes import FAKE_GPU, FakeDevice, FakeSender, FakeTime
 
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from gputui.probe.steps.clock import StepClock
+from gputui.probe.core.steps.clock import StepClock
 from gputui.protocol.series import Phase, StepSeries
 from support.fakes import FAKE_GPU
 

@@ -20,7 +20,7 @@ from gputui.config.run_config import Config
 from gputui.data.meta import Meta
 from gputui.data.run import RunData
 from gputui.logs.own_metrics import OwnMetrics
-from gputui.probe.outbox import Outbox
+from gputui.probe.transport.outbox import Outbox
 from gputui.protocol.limits import Limit
 from gputui.report.panels import steps as panels
 from gputui.report.panels.pages import listing, pages

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from gputui import events
-from gputui.probe import sender as probe
+from gputui.probe.transport import sender as probe
 from gputui.recorder import pipe as recorder
 from support.commands import ROOT
 from support.processes import wait_for
@@ -42,7 +42,7 @@ def test_long_records_from_many_ranks_stay_whole_and_need_only_the_standard_libr
     code = f"""
 import sys
 sys.path.insert(0, {str(ROOT)!r})
-from gputui.probe.sender import Sender
+from gputui.probe.transport.sender import Sender
 sender = Sender({str(pipe.path)!r}, int(sys.argv[1]))
 for _ in range(20):
     sender.send("failure", kind="exception", message="m", stack=sys.argv[1] * 50_000)

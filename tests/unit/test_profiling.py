@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gputui.probe.profiling.session import shrunk
+from gputui.probe.observers.profiling.schedule import shrunk
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def kernel(name, start, end):
 
 
 def test_no_moment_of_a_step_counts_twice():
-    from gputui.probe.profiling import timeline  # It imports torch.
+    from gputui.probe.observers.profiling import timeline  # It imports torch.
 
     kernels = [kernel("gemm", 0, 40), kernel("relu", 30, 50), kernel("ncclAllReduce", 45, 70)]
     kernels.append(kernel("Memcpy HtoD", 60, 80))

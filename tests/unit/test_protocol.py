@@ -8,7 +8,7 @@ import pytest
 from gputui import events
 from gputui.analysis.judge import judge
 from gputui.logs import endings
-from gputui.probe import failure
+from gputui.probe.transport import failure
 from gputui.protocol import frames
 from gputui.protocol.facts import Facts
 from gputui.protocol.logged import declared, stored_name

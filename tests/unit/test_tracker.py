@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from gputui.probe.steps.clock import StepClock
-from gputui.probe.steps.tracker import StepTracker
+from gputui.probe.core.steps.clock import StepClock
+from gputui.probe.core.steps.tracker import StepTracker
 from support.fakes import FAKE_GPU
 
 CRITIC, GENERATOR = 101, 102

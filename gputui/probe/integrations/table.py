@@ -3,42 +3,55 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 
+from gputui.probe.core.loop import Loop
 from gputui.probe.integrations import (
     checkpoints,
-    data_parallel,
     deepspeed,
+    distributed,
     dynamo,
     lightning,
     mlflow,
-    pipelining,
-    schedulers,
     tensorboard,
     trainer,
     wandb,
 )
-from gputui.probe.patches import optional
+from gputui.probe.integrations.base import Probe
+from gputui.torch_private.core import DYNAMO_ENTRY, DYNAMO_TRACER, FSDP2_MODULES
 
-BY_MODULE: dict[str, Callable[[ModuleType], None]] = {
-    "torch._dynamo.eval_frame": dynamo.hook_compile,
-    "torch._dynamo.output_graph": dynamo.hook_tracing,
-    "torch.nn.parallel.distributed": data_parallel.hook_ddp,
-    "torch.distributed.fsdp.fully_sharded_data_parallel": data_parallel.hook_fsdp,
-    "torch.distributed.fsdp._fully_shard._fsdp_common": data_parallel.hook_fully_shard,
-    "torch.distributed._composable.fsdp._fsdp_common": data_parallel.hook_fully_shard,
-    "torch.distributed.pipelining.schedules": pipelining.hook,
+Hook = Callable[[Probe, ModuleType], None]
+
+NEEDED: dict[str, Hook] = {
+    DYNAMO_ENTRY: dynamo.hook_compile,
+    DYNAMO_TRACER: dynamo.hook_tracing,
+    "torch.nn.parallel.distributed": distributed.hook_ddp,
+    "torch.distributed.fsdp.fully_sharded_data_parallel": distributed.hook_fsdp,
+    **dict.fromkeys(FSDP2_MODULES, distributed.hook_fully_shard),
+    "torch.distributed.pipelining.schedules": distributed.hook_pipelines,
     "deepspeed.runtime.engine": deepspeed.hook,
-    "torch.serialization": optional(checkpoints.hook_torch),
-    "torch.distributed.checkpoint.state_dict_saver": optional(checkpoints.hook_distributed),
-    "safetensors.torch": optional(checkpoints.hook_safetensors),
-    "torch.optim.lr_scheduler": optional(schedulers.hook),
-    "transformers.trainer": optional(trainer.hook),
-    "lightning.pytorch.trainer.trainer": optional(lightning.hook),
-    "pytorch_lightning.trainer.trainer": optional(lightning.hook),
-    "torch.utils.tensorboard.writer": optional(tensorboard.hook),
-    "tensorboardX.writer": optional(tensorboard.hook),
-    "wandb.sdk.wandb_run": optional(wandb.hook),
-    "wandb.sdk.lib.noop_run": optional(wandb.hook_disabled),
-    "mlflow.tracking.client": optional(mlflow.hook),
 }
+"""Steps or losses would be wrong without these, so an error in one turns the probe off."""
+
+OPTIONAL: dict[str, Hook] = {
+    "torch.serialization": checkpoints.hook_torch,
+    "torch.distributed.checkpoint.state_dict_saver": checkpoints.hook_distributed,
+    "safetensors.torch": checkpoints.hook_safetensors,
+    "transformers.trainer": trainer.hook,
+    "lightning.pytorch.trainer.trainer": lightning.hook,
+    "pytorch_lightning.trainer.trainer": lightning.hook,
+    "torch.utils.tensorboard.writer": tensorboard.hook,
+    "tensorboardX.writer": tensorboard.hook,
+    "wandb.sdk.wandb_run": wandb.hook,
+    "wandb.sdk.wandb_init": wandb.hook_init,
+    "wandb.sdk.lib.noop_run": wandb.hook_disabled,
+    "mlflow.tracking.client": mlflow.hook,
+}
+"""An error in one of these gives only a notice."""
+
+
+def install(loop: Loop) -> None:
+    for hooks, patches in ((NEEDED, loop.patches), (OPTIONAL, loop.optional_patches)):
+        for module, hook in hooks.items():
+            patches.when_imported(module, partial(hook, Probe(loop, patches)))

@@ -3,50 +3,34 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 from types import ModuleType
-from typing import Any
 
-from gputui.probe import logged
-from gputui.probe.patches import attempt, call_after, wrap
+from gputui.probe.integrations.base import Probe
 from gputui.protocol.metric_names import SPLITS, meaning_of
 from gputui.protocol.reporters import Reporter
+from gputui.torch_tools.patching import HookedCall
 
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|eval|dev|test)$")
 _folders: set[str] = set()
 """Those of the writers that this process has made."""
 
 
-def hook(module: ModuleType) -> None:
-    call_after(module.SummaryWriter, "__init__", _note_folder, needed=False)
-    wrap(module.SummaryWriter, "add_scalar", _adding("tag", "scalar_value"))
-    wrap(module.SummaryWriter, "add_scalars", _adding("main_tag", "tag_scalar_dict"))
+def hook(probe: Probe, module: ModuleType) -> None:
+    writer, listen = module.SummaryWriter, probe.patches.listen
+    listen(writer, "__init__", after=lambda call: _folders.add(_folder_of(call.instance)))
+    listen(writer, "add_scalar", after=partial(_take, probe, "tag", "scalar_value"))
+    listen(writer, "add_scalars", after=partial(_take, probe, "main_tag", "tag_scalar_dict"))
 
 
-def _adding(*parameters: str) -> Any:
-    def make(original: Any) -> Any:
-        def add(self: Any, *arguments: Any, **options: Any) -> Any:
-            result = original(self, *arguments, **options)
-            given = {**options, **dict(zip(parameters, arguments))}
-            tag, value = (given.get(name) for name in parameters)
-            if tag != "hp_metric":  # Lightning's placeholder.
-                attempt(_take, self, tag, value)
-            return result
-
-        return add
-
-    return make
+def _take(probe: Probe, tag_parameter: str, value_parameter: str, call: HookedCall) -> None:
+    tag, value = call.argument(1, tag_parameter), call.argument(2, value_parameter)
+    if tag != "hp_metric":  # Lightning's placeholder.
+        prefix = _prefix_for(_folder_of(call.instance)) if meaning_of(str(tag)).isdisjoint(SPLITS) else ""
+        probe.take(Reporter.TENSORBOARD, {f"{prefix}{tag}": value})
 
 
-def _note_folder(writer: Any) -> None:
-    _folders.add(_folder_of(writer))
-
-
-def _take(writer: Any, tag: object, value: object) -> None:
-    prefix = _prefix_for(_folder_of(writer)) if meaning_of(str(tag)).isdisjoint(SPLITS) else ""
-    logged.take(Reporter.TENSORBOARD, {f"{prefix}{tag}": value})
-
-
-def _folder_of(writer: Any) -> str:
+def _folder_of(writer: object) -> str:
     return str(getattr(writer, "log_dir", None) or getattr(writer, "logdir", "")).rstrip("/").lower()
 
 

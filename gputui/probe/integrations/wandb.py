@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
+import sys
 from types import ModuleType
-from typing import Any
 
-from gputui.probe import logged
-from gputui.probe.patches import attempt, wrap
+from gputui.probe.integrations.base import Probe
 from gputui.protocol.reporters import Reporter
+from gputui.torch_tools.patching import HookedCall
 
 
-def hook(module: ModuleType) -> None:
-    wrap(module.Run, "log", _log)
+def hook(probe: Probe, module: ModuleType) -> None:
+    _listen_to_log(probe, module.Run, position=1)
 
 
-def hook_disabled(module: ModuleType) -> None:
-    wrap(module.NoopRun, "log", _log)
+def hook_disabled(probe: Probe, module: ModuleType) -> None:
+    _listen_to_log(probe, module.NoopRun, position=1)
 
 
-def _log(original: Any) -> Any:
-    def log(self: Any, *arguments: Any, **options: Any) -> Any:
-        attempt(logged.take, Reporter.WANDB, arguments[0] if arguments else options.get("data"))
-        return original(self, *arguments, **options)
+def hook_init(probe: Probe, module: ModuleType) -> None:
+    """Versions that have no NoopRun put another function in the place of a disabled run's `log`."""
 
-    return log
+    def run_made(call: HookedCall) -> None:
+        if "log" in vars(run := call.result):
+            _listen_to_log(probe, run, position=0)
+            vars(sys.modules["wandb"])["log"] = run.log
+
+    probe.patches.listen(module, "init", after=run_made)
+
+
+def _listen_to_log(probe: Probe, owner: object, position: int) -> None:
+    def take(call: HookedCall) -> None:
+        probe.take(Reporter.WANDB, call.argument(position, "data"))
+
+    probe.patches.listen(owner, "log", before=take)

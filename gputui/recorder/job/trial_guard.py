@@ -17,7 +17,7 @@ from gputui.protocol.trials import OutsideWrite, TrialFolder
 from gputui.runs.tail import Tail
 from gputui.units import GB
 
-LAUNCHER = python_module("gputui.probe.guard.launcher", is_bare=True)
+LAUNCHER = python_module("gputui.probe.trial.guard.launcher", is_bare=True)
 _MIN_FREE_BYTES = GB
 _LAST_WRITES_BYTES = 100_000
 _ABOUT_A_FILE = re.compile(

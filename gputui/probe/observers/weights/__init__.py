@@ -1,0 +1,1 @@
+"""The evidence for the `learning` check: whether the weights change, and whether they stay finite."""

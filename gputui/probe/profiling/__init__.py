@@ -1,1 +1,0 @@
-"""The profilers. None is imported until it is asked for."""

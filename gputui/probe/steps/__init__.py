@@ -1,1 +1,0 @@
-"""Finding the steps in a training loop, and timing them."""

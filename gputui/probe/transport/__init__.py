@@ -1,0 +1,1 @@
+"""The training process's end of the pipe. It imports no torch."""

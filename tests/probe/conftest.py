@@ -1,0 +1,25 @@
+"""These tests run the probe inside the test's own process, and read the records that it writes."""
+
+import traceback
+
+import pytest
+import torch
+
+from gputui.protocol import variables
+from support.in_process import WatchedProcess
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def probe(tmp_path, monkeypatch):
+    """Whatever the test trains is watched. `probe.finish()` gives what was recorded."""
+    monkeypatch.setenv(variables.PIPE, str(tmp_path / "records"))
+    monkeypatch.setattr(traceback, "print_exc", traceback.print_exc)  # The probe replaces it for good.
+    process = WatchedProcess(tmp_path / "records")
+    yield process
+    process.detach()
