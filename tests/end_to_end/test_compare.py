@@ -1,6 +1,7 @@
 """Sweeps, the search for a batch, and the gate, with real processes."""
 
 import json
+import signal
 import subprocess
 
 import pytest
@@ -30,12 +31,13 @@ def test_a_sweep_interleaves_and_a_crashed_trial_is_a_row():
     assert "| ms=10 |" in gputui("compare", runs[0].meta.sweep, "--markdown").stdout
 
 
-def test_stopping_a_sweep_keeps_the_finished_trials():
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_stopping_a_sweep_keeps_the_finished_trials(number):
     sweep = subprocess.Popen(
         [*GPUTUI, "sweep", "--json", "--vary", "ms=1,forever", *PACED, "{ms}"], stdout=subprocess.PIPE
     )
     wait_for(lambda: len(store.scan()[0]) == 2)
-    sweep.terminate()
+    sweep.send_signal(number)
     assert [group["label"] for group in json.loads(sweep.communicate()[0])["groups"]] == ["ms=1"]
     assert sweep.returncode == 130
 
