@@ -31,6 +31,7 @@ def test_a_sweep_interleaves_and_a_crashed_trial_is_a_row():
     assert "| ms=10 |" in gputui("compare", runs[0].meta.sweep, "--markdown").stdout
 
 
+@pytest.mark.forks("torch")  # A fork of gputui would not get SIGHUP.
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_stopping_a_sweep_keeps_the_finished_trials(number):
     sweep = subprocess.Popen(
