@@ -35,7 +35,8 @@ class Statement(NamedTuple):
 
 def users_frames() -> list[FrameType]:
     """The frames of the user's own code on the calling thread, from the outermost in."""
-    inside_out = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    # Not from this frame, which would then hold itself, and so keep its callers' objects alive.
+    inside_out = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     return [frame for frame in reversed(inside_out) if is_users(frame.f_code.co_filename)]
 
 

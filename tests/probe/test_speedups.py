@@ -1,6 +1,7 @@
 """The speed-ups by themselves, with no probe and no recorder."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -76,6 +77,13 @@ def test_channels_last_changes_the_layout_inside_and_not_the_result(apply):
     output = model(images)
     assert (layouts, output.is_contiguous()) == ([False], True)
     assert torch.allclose(output, bare, atol=1e-5)
+
+
+def test_an_optimizer_that_the_script_drops_is_freed_at_once(apply):
+    torch.optim.SGD(small_model().parameters())  # The first one's imports leave cycles.
+    apply(SpeedUp.FUSED_OPTIMIZER)
+    reference = weakref.ref(torch.optim.SGD(small_model().parameters()))
+    assert reference() is None
 
 
 def test_one_that_does_not_apply_says_why(apply, notices):

@@ -113,7 +113,8 @@ class Hooks:
                 fast_path.is_on and options.get("accumulate_grad") and fast_path.backward(*arguments[:2])
             ):
                 wants_end = run(passes.starts, arguments, options)
-                if is_compiling() and private.is_in_torch_func():
+                # Before torch 2.13, only its tracing context shows that the compiler is at work.
+                if private.is_in_torch_func() and (is_compiling() or private.tracing_context()):
                     recording.guard(passes.compiled)
             try:
                 result = original(*arguments, **options)

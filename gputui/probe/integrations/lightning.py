@@ -30,6 +30,7 @@ def hook(probe: Probe, module: ModuleType) -> None:
     probe.time_as(Phase.EVALUATION, sys.modules[f"{package}.loops.evaluation_loop"]._EvaluationLoop, "run")
     probe.time_as(Phase.CHECKPOINT, module.Trainer, "save_checkpoint")
     # The tuner's trials are undone afterwards, so their metrics and their length are not the job's.
+    # They still count as steps, with their losses.
     callbacks = sys.modules[f"{package}.callbacks"]
     for finder, search in (("LearningRateFinder", "lr_find"), ("BatchSizeFinder", "scale_batch_size")):
         if hasattr(callbacks, finder):

@@ -50,7 +50,10 @@ class Epoch:
         return self.exhausted or self.iterator() is None
 
     def feeds_training(self) -> bool:
-        """Whether a pass that comes now trains on it. An evaluation's epoch lies between two passes."""
+        """Whether a pass that comes now trains on it. An evaluation's epoch lies between two passes.
+
+        So a loader that is read at every step outside `no_grad` counts as training data.
+        """
         if self.trained_on:
             return True
         return self.fetched_with_grad and not self.is_over

@@ -72,17 +72,17 @@ class _Monitor:
 
     def set(self) -> bool:
         monitoring = self._monitoring
+        self._tool = next((tool for tool in _FREE_TOOL_IDS if monitoring.get_tool(tool) is None), None)
         if self._tool is None:
-            self._tool = next((tool for tool in _FREE_TOOL_IDS if monitoring.get_tool(tool) is None), None)
-            if self._tool is None:
-                return False
-            monitoring.use_tool_id(self._tool, "gputui")
-            monitoring.register_callback(self._tool, monitoring.events.PY_START, self._entered)
+            return False
+        monitoring.use_tool_id(self._tool, "gputui")
+        monitoring.register_callback(self._tool, monitoring.events.PY_START, self._entered)
         monitoring.set_local_events(self._tool, MODULE_CALL, monitoring.events.PY_START)
         return True
 
     def clear(self) -> None:
         self._monitoring.set_local_events(self._tool, MODULE_CALL, 0)
+        self._monitoring.free_tool_id(self._tool)
 
     def _entered(self, *_: Any) -> None:
         frame = sys._getframe(1)

@@ -103,7 +103,11 @@ def _is_the_update(step: Any, event: FunctionEvent) -> bool:
 
 
 def _makers_of_nodes(events: Sequence[FunctionEvent]) -> dict[tuple[int, int], str | None]:
-    """The module in which each autograd node was made, by its thread and its number."""
+    """The module in which each autograd node was made, by its thread and its number.
+
+    What activation checkpointing runs again counts as backward. The optimizer, and a loss that is computed
+    outside any module, belong to no module.
+    """
     makers = {}
     # Operators that make no node have the number of the next one that does, so the last wins.
     for event in sorted(events, key=lambda event: event.time_range.start):

@@ -1,4 +1,7 @@
-"""torch.profiler: operators, kernels, and what the device did with a step's time."""
+"""torch.profiler: operators, kernels, and what the device did with a step's time.
+
+With gloo, it may print a few harmless warnings about synchronizing calls.
+"""
 
 from __future__ import annotations
 

@@ -126,6 +126,7 @@ class WeightWatch(Observer):
             self._evidence.compare(weights, steps)
         now = time.monotonic()
         if steps >= self._check_step or now > self._checked_at + _CHECK_EVERY_S:
+            # Gradients that die in the last eighth of a short run can therefore be missed.
             self._check_step = steps + max(steps // 8, 4)
             self._checked_at = now
             self._evidence.check_finite(weights, steps)
