@@ -13,7 +13,7 @@ from gputui.probe.core.recording import Recording
 from gputui.probe.integrations import table as integrations
 from gputui.probe.observers.table import OBSERVERS, PACER
 from gputui.protocol import variables
-from gputui.protocol.exceptions import one_line
+from gputui.protocol.failures import one_line
 from gputui.protocol.notices import Topic
 from gputui.protocol.speedups import SpeedUp, in_order
 from gputui.protocol.trials import TrialOptions

@@ -9,8 +9,8 @@ from typing import Any
 from gputui.probe.boot import recording
 from gputui.probe.core import output
 from gputui.probe.transport.sender import overwrite
-from gputui.protocol.exceptions import reraise_if_the_scripts
 from gputui.protocol.facts import Facts
+from gputui.protocol.failures import reraise_if_the_scripts
 from gputui.protocol.logged import SeriesName, must_be_finite, optimizer_loss, prefixed, stored_name
 from gputui.protocol.notices import Topic
 from gputui.protocol.series import Source

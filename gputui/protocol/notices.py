@@ -8,14 +8,9 @@ NOT_RECORDED = "some losses were not recorded"
 
 
 class Topic(Name):
-    bars_pass: str | None
-    """Why a run that has such a notice cannot pass, or None if it can."""
-
-    def __new__(cls, name: str, bars_pass: str | None) -> Topic:
-        member = str.__new__(cls, name)
-        member._value_ = name
-        member.bars_pass = bars_pass
-        return member
+    def __init__(self, name: str, bars_pass: str | None) -> None:
+        self.bars_pass = bars_pass
+        """Why a run that has such a notice cannot pass, or None if it can."""
 
     PROBE_OFF = "probe", NOT_RECORDED
     """The probe or the log reader has stopped, in at least one process."""
@@ -71,14 +66,12 @@ class Topic(Name):
     SPEEDUP_CHANGES_DATA = "speedup_data", "`workers` made it train on other data than it would have"
 
 
-_DECLARED = {str(topic): topic for topic in Topic}
-
-
 def why_no_pass(topic: str) -> str | None:
     """Why a stored notice keeps its run from passing, or None if it does not.
 
     A topic that this version does not know might stand for lost evidence, so it bars a PASS.
     """
-    if topic in _DECLARED:
-        return _DECLARED[topic].bars_pass
-    return "it has a notice that this version of gputui does not know"
+    try:
+        return Topic.named(topic).bars_pass
+    except ValueError:
+        return "it has a notice that this version of gputui does not know"

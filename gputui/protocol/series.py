@@ -39,17 +39,10 @@ class Role(Enum):
 class StepSeries(Name):
     """A value for each step of a rank. docs/run-folder.md says what each one holds."""
 
-    unit: str
-    role: Role
-    sources: Source
-
-    def __new__(cls, name: str, unit: str, role: Role, sources: Source) -> StepSeries:
-        member = str.__new__(cls, name)
-        member._value_ = name
-        member.unit = unit
-        member.role = role
-        member.sources = sources
-        return member
+    def __init__(self, name: str, unit: str, role: Role, sources: Source) -> None:
+        self.unit = unit
+        self.role = role
+        self.sources = sources
 
     LOSS = "loss", "", Role.LOSS, Source.TRAINERS
     VAL_LOSS = "val_loss", "", Role.LOSS, Source.LOG | Source.SCRIPT
@@ -104,13 +97,8 @@ def with_role(role: Role) -> tuple[StepSeries, ...]:
 class Phase(Name):
     """A part of a step, and the series that holds its time."""
 
-    series: StepSeries
-
-    def __new__(cls, name: str, series: StepSeries) -> Phase:
-        member = str.__new__(cls, name)
-        member._value_ = name
-        member.series = series
-        return member
+    def __init__(self, name: str, series: StepSeries) -> None:
+        self.series = series
 
     DATA = "data", StepSeries.DATA_MS
     FORWARD = "forward", StepSeries.FORWARD_MS
@@ -128,15 +116,9 @@ PAUSES = {Phase.EVALUATION: StepSeries.LAST_EVALUATION_MS, Phase.CHECKPOINT: Ste
 class SampledSeries(Name):
     """A reading that the recorder takes from time to time. Each is a field of a sample's record."""
 
-    unit: str
-    value_type: type
-
-    def __new__(cls, name: str, unit: str, value_type: type) -> SampledSeries:
-        member = str.__new__(cls, name)
-        member._value_ = name
-        member.unit = unit
-        member.value_type = value_type
-        return member
+    def __init__(self, name: str, unit: str, value_type: type) -> None:
+        self.unit = unit
+        self.value_type = value_type
 
 
 class GpuSeries(SampledSeries):

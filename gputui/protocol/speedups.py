@@ -8,13 +8,8 @@ from gputui.protocol.names import Name
 
 
 class SpeedUp(Name):
-    summary: str
-
-    def __new__(cls, name: str, summary: str) -> SpeedUp:
-        member = str.__new__(cls, name)
-        member._value_ = name
-        member.summary = summary
-        return member
+    def __init__(self, name: str, summary: str) -> None:
+        self.summary = summary
 
     WORKERS = "workers", "more DataLoader workers, which stay between epochs, and pinned memory"
     TF32 = "tf32", "fp32 matrix products on the tensor cores"

@@ -17,8 +17,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
-from gputui.protocol.exceptions import one_line, reraise_if_the_scripts
 from gputui.protocol.facts import Facts
+from gputui.protocol.failures import one_line, reraise_if_the_scripts
 from gputui.protocol.notices import Topic
 from gputui.protocol.speedups import SpeedUp, in_order
 from gputui.speedups import fused_optimizer, table, worker_renewal

@@ -7,7 +7,7 @@ import torch
 
 from gputui.hardware.gpus import installed_gpu
 from gputui.probe.transport.failure import is_out_of_memory
-from gputui.protocol.exceptions import one_line
+from gputui.protocol.failures import one_line
 from gputui.workloads.base import CannotRun
 
 _OR_CPU = "To run on the CPU instead, pass --device cpu."

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from gputui.protocol.exceptions import one_line
+from gputui.protocol.failures import one_line
 
 
 def diagnose() -> dict[str, Any]:

@@ -6,8 +6,8 @@ from gputui.config.run_config import Config
 from gputui.probe.core.steps.clock import StepClock
 from gputui.probe.transport.failure import is_out_of_memory
 from gputui.probe.transport.sender import Sender
-from gputui.protocol.exceptions import one_line
 from gputui.protocol.facts import Facts
+from gputui.protocol.failures import one_line
 from gputui.protocol.notices import Topic
 from gputui.protocol.requests import WHOLE_RUN_KINDS
 from gputui.protocol.series import Phase

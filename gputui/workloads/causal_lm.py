@@ -13,8 +13,8 @@ from torch import Tensor
 
 from gputui.probe.transport import failure
 from gputui.protocol import resources
-from gputui.protocol.exceptions import one_line
 from gputui.protocol.facts import Facts
+from gputui.protocol.failures import one_line
 from gputui.protocol.notices import Topic
 from gputui.protocol.stages import StageName
 from gputui.workloads import hub

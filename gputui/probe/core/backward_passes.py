@@ -25,8 +25,8 @@ from gputui.probe.core.steps import scalars
 from gputui.probe.core.steps.readout import Scalar
 from gputui.probe.core.steps.tracker import StepTracker
 from gputui.probe.core.updates import Updates
-from gputui.protocol.exceptions import reraise_if_the_scripts
 from gputui.protocol.facts import Facts
+from gputui.protocol.failures import reraise_if_the_scripts
 from gputui.protocol.notices import Topic
 from gputui.protocol.series import Phase
 from gputui.torch_private.core import outside_torch_func, tracing_context

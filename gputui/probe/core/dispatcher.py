@@ -13,7 +13,7 @@ from gputui.probe.core.recording import Recording
 from gputui.probe.core.script import Script
 from gputui.probe.core.script.early_steps import EarlySteps
 from gputui.probe.core.steps.deferred import DeferredReads
-from gputui.protocol.exceptions import one_line, reraise_if_the_scripts
+from gputui.protocol.failures import one_line, reraise_if_the_scripts
 from gputui.protocol.notices import Topic
 from gputui.torch_tools.patching import AnyFunction, Patches
 

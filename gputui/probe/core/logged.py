@@ -13,7 +13,7 @@ from gputui.probe.core import output
 from gputui.probe.core.recording import Recording
 from gputui.probe.core.steps import scalars
 from gputui.probe.core.steps.readout import Scaled
-from gputui.protocol.exceptions import reraise_if_the_scripts
+from gputui.protocol.failures import reraise_if_the_scripts
 from gputui.protocol.limits import Limit
 from gputui.protocol.reporters import Reporter
 from gputui.torch_tools import tensors

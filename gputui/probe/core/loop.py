@@ -23,7 +23,7 @@ from gputui.probe.core.phases import Phases
 from gputui.probe.core.recording import LoopCallbacks, Recording
 from gputui.probe.core.script import Script
 from gputui.probe.core.updates import Updates
-from gputui.protocol.exceptions import one_line, reraise_if_the_scripts
+from gputui.protocol.failures import one_line, reraise_if_the_scripts
 from gputui.protocol.series import Phase
 from gputui.torch_private.core import LoaderIterator
 from gputui.torch_tools.patching import AnyFunction, Patches, is_traced, never_compiled

@@ -21,8 +21,8 @@ from gputui.probe.core.steps.tracker import StepTracker
 from gputui.probe.transport import failure, link
 from gputui.probe.transport.outbox import Outbox
 from gputui.probe.transport.sender import RecordType, Sender, StepValues
-from gputui.protocol.exceptions import one_line, reraise_if_the_scripts
 from gputui.protocol.facts import Facts
+from gputui.protocol.failures import one_line, reraise_if_the_scripts
 from gputui.protocol.logged import SeriesName
 from gputui.protocol.notices import Topic
 from gputui.protocol.scratch import exit_file

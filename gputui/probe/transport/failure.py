@@ -7,11 +7,11 @@ import traceback
 from typing import TYPE_CHECKING, NamedTuple
 
 from gputui.protocol import frames
-from gputui.protocol.exceptions import one_line
 from gputui.protocol.failures import (
     MAX_STACK_CHARS,
     NOT_ERRORS,
     CauseKind,
+    one_line,
     with_place,
 )
 

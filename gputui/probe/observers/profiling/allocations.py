@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from gputui.probe.observers.profiling.torch_tool import WholeRunTool, is_model_code
 from gputui.probe.transport.sender import Send
-from gputui.protocol.exceptions import one_line
+from gputui.protocol.failures import one_line
 from gputui.protocol.frames import Frame
 from gputui.protocol.requests import ProfileOptions
 from gputui.protocol.series import Phase

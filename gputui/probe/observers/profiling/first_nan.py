@@ -27,7 +27,7 @@ from gputui.probe.observers.profiling.dataflow import BackwardFlow, Dataflow, Te
 from gputui.probe.observers.profiling.torch_tool import WholeRunTool
 from gputui.probe.transport.sender import Send
 from gputui.protocol import frames
-from gputui.protocol.exceptions import one_line, reraise_if_the_scripts
+from gputui.protocol.failures import one_line, reraise_if_the_scripts
 from gputui.protocol.mistakes import NanPlace
 from gputui.protocol.requests import ProfileOptions
 from gputui.torch_private import profiling as private

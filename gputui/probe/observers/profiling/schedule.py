@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gputui.probe.observers.profiling.tool import SCRIPTS_OWN, Tool, Unavailable
 from gputui.probe.transport.sender import ProfileRequest, Send, Sender, profile_options
-from gputui.protocol.exceptions import one_line, reraise_if_the_scripts
+from gputui.protocol.failures import one_line, reraise_if_the_scripts
 from gputui.protocol.notices import Topic
 from gputui.protocol.requests import WHOLE_RUN_KINDS, ProfileKind
 from gputui.torch_tools.process import rank_and_size
