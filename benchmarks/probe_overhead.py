@@ -95,7 +95,7 @@ def child(loop: str, device: str, seconds: float) -> None:
     import torch
 
     torch.set_num_threads(1)
-    hooks, synchronize = sys.modules["gputui.probe.core.hooks"], torch.get_device_module(device).synchronize
+    hooks, synchronize = sys.modules["gputui.probe.boot"].hooks, torch.get_device_module(device).synchronize
 
     def block_us(step, count: int, watched: bool) -> float:
         # Both sides patch torch's classes, as that makes Python forget what it has cached about them.

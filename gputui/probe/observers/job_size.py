@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from gputui.probe.core.observer import NEVER, Observer, ObserverContext, Turn
 from gputui.probe.core.script.optimizers import weights_of
+from gputui.probe.core.steps.tracker import StepTracker
 from gputui.protocol.facts import Facts
 from gputui.torch_tools import modules
 from gputui.torch_tools.device import describe_weights
@@ -30,12 +31,14 @@ class JobSize(Observer):
         self._trained: dict[int, int] = {}
         """The size of each weight that is trained, by its id."""
         self._counted_optimizers: set[int] = set()
+        self._described_for: StepTracker | None = None
 
     def next_needed_step(self) -> int:
         return NEVER
 
     def turn_ends(self, turn: Turn) -> None:
-        if not turn.tracker.has_stepped:
+        if turn.tracker is not self._described_for:  # A process may train again, or move to a GPU.
+            self._described_for = turn.tracker
             self._describe(list(self.script.optimizers.weights()))
         elif turn.optimizer and id(turn.optimizer) not in self._counted_optimizers:
             # Where optimizers take turns, each one's weights may be frozen during the others' turns.

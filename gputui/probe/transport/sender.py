@@ -17,7 +17,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Optional
 
 from gputui.probe.transport.outbox import Outbox
 from gputui.protocol import requests, variables
@@ -38,6 +38,9 @@ _MAX_ROWS = 500
 
 StepValues = dict[SeriesName, float]
 Row = tuple[int, StepValues]
+FlatRow = tuple[int, float, float, float, float, Optional[int]]
+"""A step and its values of FLAT_SERIES. It takes less time to make and to send than a Row."""
+FLAT_SERIES = (StepSeries.LOSS, StepSeries.STEP_MS, StepSeries.TIME, StepSeries.LR, StepSeries.SAMPLES)
 ProfileRequest = Literal["planned", ProfileKind]
 """A profiler for the next steps, or "planned" for the one that the run was started with."""
 RecordType = Literal[
@@ -86,7 +89,7 @@ class Sender:
         os.set_blocking(self._pipe, True)
         self.rank = rank
         self._on_lost = on_lost
-        self._queue: deque[dict[str, Any] | Row | threading.Event] = deque()
+        self._queue: deque[dict[str, Any] | Row | FlatRow | threading.Event] = deque()
         self._ends: deque[tuple[int, float]] = deque(maxlen=_MAX_QUEUED)
         self.step_ended: Callable[[tuple[int, float]], None] = self._ends.append
         """Queues a step's number and its Unix time, for a step whose values will come later."""
@@ -128,19 +131,20 @@ class Sender:
         self.send("failure", **description._asdict(), **about_the_process)
 
     def row(self, step: int, values: StepValues) -> None:
-        """Queues some values of a step. If the queue is full they are dropped."""
-        if self.lost or len(self._queue) >= _MAX_QUEUED:
-            self._drops.add(Limit.STEPS)
-        elif self.sends_steps:
-            self._queue.append((step, values))
+        """Queues some values of a step."""
+        self.add_steps((step, values))
 
     def columns(self, first: int, series: dict[SeriesName, list[Any]]) -> None:
         """`row`, for steps that follow one another from `first` on."""
         steps = list(range(first, first + len(next(iter(series.values())))))
+        self.add_steps(self._record("steps", {"step": steps, "series": series}))
+
+    def add_steps(self, item: Row | FlatRow | dict[str, Any]) -> None:
+        """If the queue is full, they are dropped."""
         if self.lost or len(self._queue) >= _MAX_QUEUED:
             self._drops.add(Limit.STEPS)
         elif self.sends_steps:
-            self._queue.append(self._record("steps", {"step": steps, "series": series}))
+            self._queue.append(item)
 
     def flush(self, timeout_s: float) -> bool:
         """Waits until all that is queued is in the pipe, and says whether it is."""
@@ -198,7 +202,7 @@ class Sender:
             self.profile_request = request
 
     def _take(self) -> Iterator[dict[str, Any] | threading.Event]:
-        rows: list[Row] = []
+        rows: list[Row | FlatRow] = []
         count = len(self._queue)  # Counted first, so that a flush covers the ends that came before it.
         ends = [self._ends.popleft() for _ in range(len(self._ends))]
         if ends and self.sends_steps:
@@ -223,16 +227,16 @@ class Sender:
         if rows:
             yield self._columns(rows)
 
-    def _columns(self, rows: list[Row]) -> dict[str, Any]:
-        merged: dict[int, StepValues] = {}
-        for step, values in rows:
-            if merged.setdefault(step, values) is not values:
-                overwrite(merged[step], values)
-        steps = sorted(merged)
-        ordered = [merged[step] for step in steps]
-        series = {name: [values.get(name) for values in ordered] for name in dict.fromkeys(chain(*ordered))}
-        if ended := next((step for step in reversed(steps) if StepSeries.TIME in merged[step]), None):
-            self._note_sent(ended)
+    def _columns(self, rows: list[Row | FlatRow]) -> dict[str, Any]:
+        if 2 in map(len, rows):
+            steps, series = _merged(rows)
+        else:
+            steps, *columns = map(list, zip(*rows))
+            series = dict(zip(FLAT_SERIES, columns))
+            if not any(series[StepSeries.SAMPLES]):
+                del series[StepSeries.SAMPLES]
+        if ended := [step for step, at in zip(steps, series.get(StepSeries.TIME, ())) if at is not None]:
+            self._note_sent(ended[-1])
         return self._record("steps", {"step": steps, "series": series})
 
     def _note_sent(self, step: int) -> None:
@@ -273,6 +277,22 @@ class _Requests:
             return os.stat(self._path).st_size
         except OSError:
             return 0
+
+
+def _merged(rows: list[Any]) -> tuple[list[int], dict[SeriesName, list[Any]]]:
+    """The steps in order, and a column for each series. A step may have several rows."""
+    by_step: dict[int, StepValues] = {}
+    for step, *rest in rows:
+        values = (
+            rest[0]
+            if len(rest) == 1
+            else {name: value for name, value in zip(FLAT_SERIES, rest) if value is not None}
+        )
+        if by_step.setdefault(step, values) is not values:
+            overwrite(by_step[step], values)
+    steps = sorted(by_step)
+    ordered = [by_step[step] for step in steps]
+    return steps, {name: [values.get(name) for values in ordered] for name in dict.fromkeys(chain(*ordered))}
 
 
 def _encode(record: dict[str, Any]) -> bytes:

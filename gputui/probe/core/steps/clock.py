@@ -35,10 +35,6 @@ if TYPE_CHECKING:
 
     from gputui.probe.core.steps.device_queue import DeviceEvent, DeviceQueue
 
-# Looking up an enum's member is slow.
-_LOSS, _LR, _SAMPLES = StepSeries.LOSS, StepSeries.LR, StepSeries.SAMPLES
-_TIME, _STEP_MS = StepSeries.TIME, StepSeries.STEP_MS
-
 _MAX_UNCOPIED = 1_000
 """Values that come with no step between them are copied once so many wait."""
 
@@ -197,12 +193,10 @@ class StepClock:
     def end_fast_step_on_cpu(self, ended_at: float, loss: float, rate: float, samples: int) -> None:
         """`end_step` with less work, for a finite loss where there are no marks and no profiler."""
         start, end = self._previous_end, time.perf_counter()
-        self._previous_end, self.steps = end, self.steps + 1
+        self._previous_end = end
+        self.steps += 1
         step_ms = int((end - start) * 1e7 + 0.5) / 1e4
-        values: StepValues = {_LR: rate, _LOSS: loss, _STEP_MS: step_ms, _TIME: ended_at}
-        if samples:
-            values[_SAMPLES] = samples
-        self._sender.row(self.steps, values)
+        self._sender.add_steps((self.steps, loss, step_ms, ended_at, rate, samples or None))
 
     def end_fast_step_on_device(self, ended_at: float, slots: list[int], rate: float, samples: int) -> None:
         """The same on a device, for losses that lie in these of `slots`."""
