@@ -1,5 +1,6 @@
 """Following a run without the app: its output, a progress line, then the verdict."""
 
+import itertools
 import sys
 import time
 from importlib import import_module
@@ -18,6 +19,8 @@ from gputui.runs.folder import RunFolder
 from gputui.runs.run import Run
 
 _POLL_S = 0.05
+_SHORT_RUN_S, _POLLS_FOR_A_REFRESH = 5, 5
+"""After that time, only the output is read at each poll. Reading the run takes processor time from the job."""
 
 
 def follow(folder: RunFolder, node: int, as_json: bool) -> Run:
@@ -48,9 +51,11 @@ def _follow(run: Run, node: int, *, to_stderr: bool) -> None:
     tail, progress = run.folder.tail(run.folder.output_path(node)), ProgressDisplay()
     mid_line = False
     shown: set[str] = set()
-    looked_at = time.monotonic()
-    while True:
-        run.refresh()
+    looked_at = started_at = time.monotonic()
+    for poll in itertools.count():
+        is_due = poll % _POLLS_FOR_A_REFRESH == 0 or time.monotonic() - started_at < _SHORT_RUN_S
+        if is_due:
+            run.refresh()
         for chunk in tail.chunks():
             progress.clear()
             output.write(relay, chunk)
@@ -58,7 +63,7 @@ def _follow(run: Run, node: int, *, to_stderr: bool) -> None:
         if not run.live:
             break
         # An unfinished line is most often the workload's own progress bar, and ours would overwrite it.
-        if not mid_line:
+        if is_due and not mid_line:
             for warning in warnings(run):
                 if warning not in shown:
                     shown.add(warning)
