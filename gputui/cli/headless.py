@@ -20,7 +20,7 @@ from gputui.runs.run import Run
 
 _POLL_S = 0.05
 _SHORT_RUN_S, _POLLS_FOR_A_REFRESH = 5, 5
-"""After that time, only the output is read at each poll. Reading the run takes processor time from the job."""
+"""After that time, only the output is read at each poll. Reading the run costs the job processor time."""
 
 
 def follow(folder: RunFolder, node: int, as_json: bool) -> Run:
