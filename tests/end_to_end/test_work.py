@@ -12,17 +12,23 @@ from support import work
 from support.commands import SCRIPTS, gputui, script, torchrun, verdict_of
 from support.screens import sees
 
+pytestmark = pytest.mark.forks("gputui", "torch")
+
+LOOPS = ["lora", "compiled_blocks", "by_hand", "gan", "own_kernel"]
+"""These show that the figures reach the verdict. tests/probe/test_flops.py has all the loops."""
+
 
 @pytest.fixture(scope="module")
 def bare():
-    return work.run_bare("cpu", work.LOOPS)
+    return work.run_bare("cpu", LOOPS)
 
 
-@pytest.mark.parametrize("name", work.LOOPS)
+@pytest.mark.parametrize("name", LOOPS)
 def test_a_loop_is_counted_right_and_runs_as_it_does_bare(name, bare):
     work.assert_counted_right("cpu", name, bare[name])
 
 
+@pytest.mark.forks("gputui", "libraries")
 @pytest.mark.parametrize("way", ["trainer", "lightning", "ddp"])
 def test_gpt2_is_within_a_few_percent_of_the_usual_formula(way):
     launch = torchrun(2) if way == "ddp" else ["--", sys.executable]

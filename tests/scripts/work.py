@@ -3,8 +3,9 @@
 work.py DEVICE NAME          trains, and prints a hash of the losses and of the RNG's state
 work.py DEVICE --bare NAME…  prints the same for each, with the true figures
 
-A loop yields each step's loss, samples and tokens. The true FLOPs come from torch's FlopCounterMode, in a
-second run with `plain` set: with no compiling, checkpoints, fused attention or evaluation.
+It can be imported too. A loop yields each step's loss, samples and tokens. The true FLOPs come from
+torch's FlopCounterMode, in a second run with `plain` set: with no compiling, checkpoints, fused attention
+or evaluation.
 """
 
 import copy
@@ -19,10 +20,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from torch.utils.flop_counter import FlopCounterMode
 
-DEVICE, STEPS, VOCABULARY, WIDTH = sys.argv[1], 45, 50, 32
+DEVICE, STEPS, VOCABULARY, WIDTH = "cpu", 45, 50, 32
 LOOPS, SIZES, plain = {}, {}, False
 
 
@@ -76,6 +77,7 @@ class Gpt(nn.Module):
         self.positions, self.words = nn.Embedding(128, WIDTH), nn.Embedding(VOCABULARY, WIDTH)
         self.blocks, self.head = nn.ModuleList([Block(), Block()]), nn.Linear(WIDTH, VOCABULARY, bias=False)
         self.head.weight, self.reentrant = self.words.weight, None if plain else reentrant
+        self.checkpoints_reentrantly = reentrant
         self.to(DEVICE)
 
     def forward(self, tokens):
@@ -115,6 +117,23 @@ def frozen(model, *names):
     return model
 
 
+class Adapter(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.down, self.up = layer, mlp(WIDTH, 4), mlp(4, layer.out_features)
+
+    def forward(self, x):
+        return self.layer(x) + self.up(self.down(x))
+
+
+def with_lora(model):
+    for block in model.requires_grad_(False).blocks:
+        block.qkv = Adapter(block.qkv)
+    if model.checkpoints_reentrantly:
+        model.words.register_forward_hook(lambda module, inputs, result: result.requires_grad_())
+    return model
+
+
 def compile_blocks(model):
     for block in model.blocks:
         block.compile(backend="aot_eager")
@@ -132,6 +151,8 @@ LOOPS |= {
     "checkpointed": lambda: train_gpt(Gpt(reentrant=False)),
     "reentrant": lambda: train_gpt(Gpt(reentrant=True), passes=2),
     "partly_frozen": lambda: train_gpt(frozen(Gpt(), *LOWER_LAYERS), LENGTHS),
+    "lora": lambda: train_gpt(with_lora(Gpt(reentrant=False)), LENGTHS),
+    "lora_reentrant": lambda: train_gpt(with_lora(Gpt(reentrant=True)), LENGTHS, passes=2),
     "compiled": lambda: train_gpt(
         Gpt(reentrant=False), LENGTHS, passes=2, wrap=compiler(backend="aot_eager")
     ),
@@ -155,6 +176,30 @@ def images():
     optimizer = adam(model)
     for _ in range(STEPS):
         yield update(optimizer, model(noise(6, 3, 16, 16)).square().mean()), 6, None
+
+
+class PaddedFirst(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(functional.pad(x, (1, 1, 1, 1)))
+
+
+@loop
+def frozen_stem():
+    model = frozen(nn.Sequential(PaddedFirst(3, 64, 3), nn.Flatten(), mlp(64 * 16, 1)).to(DEVICE), "0")
+    optimizer = adam(model)
+    for step in range(STEPS):
+        rows = 2 if step % 10 == 9 else 6
+        yield update(optimizer, model(noise(rows, 3, 4, 4)).square().mean()), rows, None
+
+
+@loop
+def checkpointed_segments():
+    model = mlp(16, 32, 32, 32, 4)
+    optimizer = adam(model)
+    for _ in range(STEPS):
+        x = noise(6, 16).requires_grad_()
+        result = model(x) if plain else checkpoint_sequential(model, 3, x, use_reentrant=True)
+        yield update(optimizer, result.square().mean()), 6, None
 
 
 @loop
@@ -208,6 +253,35 @@ def sequence_first():
         yield update(optimizer, model(ids(35, 5)).square().mean()), 5, 35 * 5
 
 
+class Unrolled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.cell = nn.Embedding(VOCABULARY, 16).requires_grad_(False), nn.RNNCell(16, 16)
+
+    def forward(self, tokens):
+        state = torch.zeros(len(tokens), 16, device=DEVICE, requires_grad=True)
+        for word in self.words(tokens).unbind(1):
+            state = self.cell(word, state)
+        return state
+
+
+@loop
+def unrolled():
+    model, draw = Unrolled().to(DEVICE), random.Random(0)
+    optimizer = adam(model)
+    for _ in range(STEPS):
+        batch = ids(4, draw.randint(2, 20))
+        yield update(optimizer, model(batch).square().mean()), 4, batch.numel()
+
+
+@loop
+def bag_of_words():
+    words, head = nn.Embedding(VOCABULARY, 8).to(DEVICE), mlp(8, 2)
+    optimizer = adam(words, head)
+    for _ in range(STEPS):
+        yield update(optimizer, head(words(ids(5, 7)).mean(1)).square().mean()), 5, 35
+
+
 @loop
 def recommender():
     model = nn.Sequential(nn.Embedding(VOCABULARY, 8), nn.Flatten(), mlp(6 * 8, 16, 1)).to(DEVICE)
@@ -226,6 +300,31 @@ def gan():
         loss = functional.softplus(-judge(noise(10, 16))) + functional.softplus(judge(made.detach()))
         update(for_judge, loss.mean())
         yield update(for_maker, functional.softplus(-judge(made)).mean()), 10, None
+
+
+@loop
+def convolutional_gan():
+    maker = nn.Sequential(nn.ConvTranspose2d(8, 8, 4), nn.ReLU(), nn.ConvTranspose2d(8, 3, 2, 2)).to(DEVICE)
+    judge = convolutions()
+    for_maker, for_judge = adam(maker), adam(judge)
+    adam(maker, judge)
+    for _ in range(STEPS):
+        with torch.no_grad():
+            made = maker(noise(4, 8, 1, 1))
+        update(for_judge, judge(made).mean() - judge(noise(4, 3, 8, 8)).mean())
+        judge.requires_grad_(False)
+        yield update(for_maker, -judge(maker(noise(4, 8, 1, 1))).mean()), 4, None
+        judge.requires_grad_(True)
+
+
+@loop
+def adversarial():
+    model = mlp(8, 32, 1)
+    optimizer = adam(model)
+    for _ in range(STEPS):
+        x = noise(6, 8).requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).square().mean(), x)
+        yield update(optimizer, model(x.detach() + slope.sign()).square().mean()), 6, None
 
 
 @loop
@@ -266,7 +365,7 @@ def two_lengths():
     model, draw = Translator().to(DEVICE), random.Random(0)
     optimizer = adam(model)
     # With `warn_only`, the backward pass of a card's fused attention is free to differ from run to run.
-    torch.use_deterministic_algorithms(True)
+    torch.use_deterministic_algorithms(DEVICE == "cuda")
     for _ in range(STEPS):
         source, target = ids(4, draw.randint(20, 90)), ids(4, draw.randint(5, 30))
         yield update(optimizer, model(source, target).square().mean()), 4, source.numel() + target.numel()
@@ -317,7 +416,6 @@ class Masked(nn.Sequential):
 def masked():
     model = Masked(mlp(8, 8), mlp(8, 500))
     optimizer = adam(model)
-    SIZES["flops_per_step"] = None
     for step in range(STEPS):
         chosen = torch.arange(40, device=DEVICE) < (4 if step < 5 else 30)
         yield update(optimizer, model(noise(40, 8), chosen).square().mean()), 40, None
@@ -339,7 +437,7 @@ def two_draws_of_dropout():
     optimizer = adam(model)
     for _ in range(STEPS):
         batch, other = ids(4, 16), ids(4, 16)
-        yield update(optimizer, model(batch) + model(other) + model(batch)), None, 2 * 4 * 16
+        yield update(optimizer, model(batch) + model(other) + model(batch)), None, None
 
 
 @loop
@@ -387,7 +485,6 @@ class OwnProduct(torch.autograd.Function):
 def own_kernel():
     model = mlp(8, 8, 8)
     optimizer = adam(model)
-    SIZES["flops_per_step"] = None
     for _ in range(STEPS):
         yield (
             update(optimizer, OwnProduct.apply(model(noise(6, 8)), model[0].weight).square().mean()),
@@ -398,7 +495,7 @@ def own_kernel():
 
 def run(name):
     torch.manual_seed(0)
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.use_deterministic_algorithms(DEVICE == "cuda", warn_only=True)
     SIZES.clear()
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
@@ -421,8 +518,14 @@ def truth(name):
     return steps
 
 
-os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-if sys.argv[2] == "--bare":
-    print(json.dumps({name: {"result": run(name), "steps": truth(name), **SIZES} for name in sys.argv[3:]}))
-else:
-    print(">>", json.dumps(run(sys.argv[2])))
+def bare(name):
+    return {"result": run(name), "steps": truth(name), **SIZES}
+
+
+if __name__ == "__main__":
+    DEVICE = sys.argv[1]
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    if sys.argv[2] == "--bare":
+        print(json.dumps({name: bare(name) for name in sys.argv[3:]}))
+    else:
+        print(">>", json.dumps(run(sys.argv[2])))

@@ -14,14 +14,18 @@ from gputui.runs.folder import RunFolder
 from gputui.runs.run import Run
 from support.commands import SCRIPTS, gputui, script, strict_json, verdict_of
 
-TRANSFORMERS = ["gpt", "lengths", "checkpointed", "reentrant", "partly_frozen"]
+TRANSFORMERS = ["gpt", "lengths", "checkpointed", "reentrant", "partly_frozen", "lora", "lora_reentrant"]
 COMPILED = ["compiled", "compiled_frozen", "compiled_blocks"]
-OTHERS = ["images", "backbone", "unfreezing", "by_hand", "sequence_first", "recommender", "gan", "q_learning"]
-UNEVEN = ["two_lengths", "resized", "contrastive", "dropped_layers", "masked"]
+CONVOLUTIONAL = ["images", "frozen_stem", "backbone", "convolutional_gan"]
+OVER_IDS = ["sequence_first", "unrolled", "bag_of_words", "recommender"]
+MLPS = ["unfreezing", "by_hand", "checkpointed_segments", "gan", "q_learning", "episodes", "dropped_layers"]
 SEVERAL_PASSES = ["same_batch_twice", "two_draws_of_dropout", "slices_of_a_batch", "chunked_loss"]
-LOOPS = [*TRANSFORMERS, *COMPILED, *OTHERS, *UNEVEN, *SEVERAL_PASSES, "episodes", "own_kernel"]
-UNTIMED = {"unfreezing": 6, "q_learning": 6, "partly_frozen": 5, "resized": 3, "masked": 3}
-UNTIMED |= {"two_lengths": 9, "contrastive": 6, "dropped_layers": 6, "chunked_loss": 3}
+UNCOUNTABLE = dict.fromkeys(["two_lengths", "resized", "contrastive", "masked"], "does not follow the size")
+UNCOUNTABLE |= {"adversarial": "only some of its graph's gradients", "own_kernel": "OwnProduct"}
+"""The loops that have no FLOPs, each with words from the reason."""
+LOOPS = [*TRANSFORMERS, *COMPILED, *CONVOLUTIONAL, *OVER_IDS, *MLPS, *SEVERAL_PASSES, *UNCOUNTABLE]
+UNTIMED = {"partly_frozen": 3, "lora": 3, "lora_reentrant": 3, "unrolled": 5, "dropped_layers": 6}
+UNTIMED |= {"unfreezing": 3, "q_learning": 4, "resized": 3, "contrastive": 3, "masked": 3}
 """The most steps that a loop may lose from its timing, where that is more than the warm-up."""
 PROFILED = {
     "checkpointed": ({"products", "attention", "normalization", "elementwise"}, "blocks.1.mlp.0"),
@@ -58,7 +62,7 @@ def assert_counted_right(device, name, bare):
         None if None in one else statistics.mean(one) for one in zip(*timed, strict=True)
     )
     metrics = verdict["metrics"]
-    flops = bare.get("flops_per_step", flops)
+    flops = None if name in UNCOUNTABLE else bare.get("flops_per_step", flops)
     assert metrics["flops_per_step"] == (flops and pytest.approx(flops, rel=0.01))
     assert per_step(metrics, "throughput") == pytest.approx(samples)
     assert per_step(metrics, "tokens_per_s") == pytest.approx(tokens)

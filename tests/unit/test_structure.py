@@ -77,7 +77,6 @@ def test_torchs_private_names_stand_only_in_torch_private():
         f"gputui/{name}/" for name in ("probe", "speedups", "torch_tools", "worker", "workloads")
     )
     files = [name for name in SOURCES if name.startswith(packages) and not name.endswith(OTHER_LIBRARIES)]
-    files = [name for name in files if "/flops/" not in name]
     assert {name: found for name in files if (found := private_names(SOURCES[name]))} == {}
     assert {"_C", "_engine_run_backward", "_subclasses"} <= private_names(
         SOURCES["gputui/torch_private/core.py"]

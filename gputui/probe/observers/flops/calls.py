@@ -1,98 +1,99 @@
-"""The calls that a script makes to its models between two backward passes, and the shapes of their inputs."""
+"""Notes the calls that a script makes to its models between two backward passes, and their inputs."""
 
 from __future__ import annotations
 
-import math
 import weakref
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from threading import get_ident
 from types import FrameType
-from typing import Any
 
 import torch
-from torch import nn
-from torch.nn.modules.conv import _ConvNd
+from torch import Tensor, nn
 
-from gputui.probe.observers.flops.compiled import CompiledGraph, Sized
-from gputui.probe.observers.flops.formulas import Flops, Uncountable
-from gputui.probe.observers.flops.inputs import Identity, tensors_in
-from gputui.probe.observers.flops.observer import OperatorLog
-from gputui.probe.observers.flops.signs import Lookup
+from gputui.probe.observers.flops.compiled import CompiledGraph, CompiledWork
+from gputui.probe.observers.flops.formulas import Lookup, Shape
+from gputui.probe.observers.flops.forward_profile import ForwardProfile
+from gputui.torch_private import flops as private
 from gputui.torch_tools import modules
 
-next_node = torch._C._autograd._get_sequence_nr
-"""The number that this thread's next autograd node will get."""
-
-_CALL, _WRAPPED_CALL = nn.Module._call_impl.__code__, nn.Module._wrapped_call_impl.__code__
 _OVER_SEQUENCES = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
-_NOTED = (nn.Embedding, _ConvNd, *_OVER_SEQUENCES)
+_NOTED_LAYERS = (nn.Embedding, private.Convolution, *_OVER_SEQUENCES)
 _MAIN_INPUTS = ("input_ids", "inputs_embeds", "pixel_values", "input_values", "input_features")
 _MOST_CALLS = 5_000
-_MOST_INPUTS = 8
 _MOST_DETAILED_CALLS = 32
-_MOST_OBSERVED_CALLS = 32
+_BATCHES_COMPARED = 4
+_MOST_INPUTS = 8
 _MOST_NOTED_ACTIONS = 16
 _MOST_MODELS = 1_000
 
 
 class Model:
-    """What is known of a module that a script calls itself, or of the weights of a compiled graph."""
+    """A module that a script calls itself, or the weights of a compiled graph."""
 
-    def __init__(self, holder: Any, weights: Sequence[Any], layers: Sequence[nn.Module] = ()) -> None:
-        self.key = id(holder)
-        # A weak reference to a weight would make `torch.utils.swap_tensors` raise.
-        self.module = weakref.ref(holder) if layers else None
-        self.is_trained = False
+    def __init__(self, weights: Sequence[Tensor], module: nn.Module | None = None) -> None:
+        layers = [] if module is None else modules.parts_of(module)
+        # Weights are kept by id, as a weak reference to one would make `torch.utils.swap_tensors` raise.
         self.weights = set(map(id, weights))
-        self.matrices = {id(weight) for weight in weights if weight.dim() > 1}
+        self.matrices = set(map(id, matrices_of(layers)))
+        self.module = None if module is None else weakref.ref(module)
+        self.is_trained = False
         self.mixes_positions = any(
-            isinstance(one, (nn.Conv1d, *_OVER_SEQUENCES)) or "Attention" in type(one).__name__
-            for one in layers
+            isinstance(layer, (nn.Conv1d, *_OVER_SEQUENCES)) or "Attention" in type(layer).__name__
+            for layer in layers
         )
 
-    def count_frozen(self) -> int:
+    def count_frozen_matrices(self) -> int:
         module = self.module() if self.module else None
-        layers = () if module is None else modules.parts_of(module)
-        return sum(not one.requires_grad for layer in layers for one in modules.own_weights(layer).values())
+        layers = [] if module is None else modules.parts_of(module)
+        return sum(not matrix.requires_grad for matrix in matrices_of(layers))
+
+
+def matrices_of(layers: Sequence[nn.Module]) -> list[Tensor]:
+    """The weights that may be a factor of a product."""
+    layers = [layer for layer in layers if not isinstance(layer, (nn.Embedding, nn.EmbeddingBag))]
+    weights = (weight for layer in layers for weight in modules.own_weights(layer).values())
+    return [weight for weight in weights if nn.parameter.is_lazy(weight) or weight.dim() > 1]
 
 
 @dataclass(eq=False)
 class ModelCall:
-    """One call of a model. The autograd nodes from `first_node` up to `end_node` were made by it."""
+    """One call of a model. What the script computes after it, such as a loss, counts with an eager one."""
 
     model: Model
     has_grad: bool
     is_training: bool
-    shape: tuple[int, ...]
-    """That of its main input, or empty if it has none."""
-    first_node: int
-    end_node: int | None = None
+    nodes: range
+    """The numbers of the autograd nodes that it has made."""
+    shape: Shape = ()
+    """That of its main input."""
     takes_ids: bool = False
     continues_a_graph: bool = False
-    """Whether its input needs a gradient."""
-    shapes: tuple[tuple[int, ...], ...] = ()
+    """Whether its main input needs a gradient."""
+    shapes: tuple[Shape, ...] = ()
     """Those of all its inputs."""
-    inputs: Sequence[Identity] = ()
-    """Empty unless it starts a graph."""
+    repeats: list[ModelCall] = field(default_factory=list)
+    """The model's earlier calls for this update that had the very same main input."""
     lookups: list[Lookup] = field(default_factory=list)
     batch: int | None = None
     """The size of the batch, as the first layer over sequences has seen it."""
-    compiled: Sized | None = None
-    uncountable: str | None = None
-    observed: Flops | None = None
+    compiled: CompiledWork | None = None
+    profile: ForwardProfile | None = None
+
+    def end(self) -> None:
+        self.nodes = range(self.nodes.start, private.next_node_number())
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape) if self.shape else 0
+    def mixes_positions(self) -> bool:
+        return self.compiled.mixes_positions if self.compiled else self.model.mixes_positions
 
     @property
     def rows(self) -> int | None:
         """How many samples it was given, where that is clear."""
         shape, batch = self.shape, self.batch
         if len(shape) < 2:
-            return shape[0] if shape and self.takes_ids and not self.model.mixes_positions else None
+            return shape[0] if shape and self.takes_ids and not self.mixes_positions else None
         if batch is None or batch == shape[0]:
             return shape[0]
         if batch == shape[1]:
@@ -101,159 +102,170 @@ class ModelCall:
 
 
 class CallLog:
-    def __init__(self) -> None:
-        self.thread: int | None = None
-        self.to_observe: set[tuple[Model, bool]] = set()
-        """The models whose next calls, with or without gradients, are run under the observer."""
-        self.has_observed = False
-        self.observer = OperatorLog()
-        self._calls: list[ModelCall] = []
+    """Only the thread that trains may use it."""
+
+    def __init__(self, start_profile: Callable[[ModelCall], ForwardProfile | None]) -> None:
+        self._start_profile = start_profile
+        self._calls: deque[ModelCall] = deque(maxlen=_MOST_CALLS)
         self._open: ModelCall | None = None
-        self._is_complete = True
-        self._observed_calls = self._calls_without_grad = 0
+        self.batches: deque[tuple[ModelCall, weakref.ref[Tensor], Hashable]] = deque(maxlen=_BATCHES_COMPARED)
+        """The latest main inputs. It keeps none alive, and an address would not do, as it is reused."""
+        self._calls_without_grad = 0
         self._models: dict[int, Model] = {}
 
     def take(self) -> list[ModelCall] | None:
         """The calls since the last time, or None if there were too many to keep."""
-        self._close()
-        calls, is_complete = self._calls, self._is_complete
-        self._calls, self._is_complete = [], True
-        self._observed_calls = self._calls_without_grad = 0
-        return calls if is_complete else None
+        self._end_open_call()
+        calls = list(self._calls)
+        self._calls.clear()
+        self._calls_without_grad = 0
+        return None if len(calls) == _MOST_CALLS and calls[0].has_grad else _without_evaluations(calls)
 
-    def stop_observing(self) -> None:
-        if get_ident() == self.thread:
-            self.observer.cancel()
+    def cancel_profile(self) -> None:
+        if self._open and self._open.profile and self._open.profile.stop():
+            self._open.profile = None
 
     def module_called(self, module: nn.Module, frame: FrameType) -> None:
         """`frame` is that of torch's own function that runs the call."""
-        if get_ident() != self.thread or frame.f_code not in (_CALL, _WRAPPED_CALL):
+        if frame.f_code not in (private.MODULE_CALL, private.OUTER_MODULE_CALL):
             return
         outer = frame.f_back
-        while outer and outer.f_code is not _CALL:
+        # A call inside an autograd function, such as a reentrant checkpoint, is that function's work.
+        while outer and outer.f_code is not private.MODULE_CALL and outer.f_code is not private.FUNCTION_CALL:
             outer = outer.f_back
-        if outer and not (self._open and isinstance(module, _NOTED)):
+        if outer and not (self._open and isinstance(module, _NOTED_LAYERS)):
             return
-        if torch._C._current_graph_task_id() != -1:  # A checkpoint is running its block again.
+        if private.is_in_backward():  # A checkpoint is running its block again.
             return
         if not outer and self._is_acting(module):
-            self._close()
+            self._end_open_call()
             return
         variables = frame.f_locals
-        tensor = _main_input(variables["args"], variables["kwargs"])
-        if not outer:
-            self._begin(module, tensor, (variables["args"], variables["kwargs"]))
-        if self._open and tensor is not None:
-            self._note_layer(self._open, module, tuple(tensor.shape))
+        inputs = (*variables["args"], variables["kwargs"])
+        main_input = _main_input(inputs)
+        if not outer and (model := self._model_of(module)):
+            self._open = call = self._add(model, main_input, inputs, is_training=module.training)
+            call.profile = self._start_profile(call)
+        if self._open and main_input is not None:
+            _note_layer(self._open, module, tuple(main_input.shape))
 
-    def graph_called(self, graph: CompiledGraph, arguments: Sequence[Any]) -> ModelCall | None:
-        has_grad = torch.is_grad_enabled()
-        if get_ident() != self.thread or not (has_grad or graph.does_work):
+    def graph_called(self, graph: CompiledGraph, arguments: Sequence[Tensor]) -> ModelCall | None:
+        """The caller must end the call that is returned."""
+        if private.is_in_backward() or not (torch.is_grad_enabled() or graph.does_work):
             return None
-        self._close()
-        holder = arguments[graph.weights[0]] if graph.weights else graph
-        model = self._known(holder) or self._add(Model(holder, [arguments[at] for at in graph.weights]))
-        tensor = None if graph.first_input is None else arguments[graph.first_input]
-        call = self._keep(model, tensor, tensor, is_training=True)
-        call.compiled = sized = graph.at(arguments)
-        call.lookups, call.batch, call.uncountable = sized.lookups, sized.batch, graph.uncountable
+        key = id(arguments[graph.weights[0]] if graph.weights else graph)
+        model = self._models.get(key) or self._remember(key, Model([arguments[at] for at in graph.weights]))
+        main_input = None if graph.main_input is None else arguments[graph.main_input]
+        call = self._add(model, main_input, main_input, is_training=True)
+        call.compiled = graph.work_for(arguments)
+        call.lookups = call.compiled.lookups
+        call.batch = call.compiled.batch
         return call
 
     def _is_acting(self, module: nn.Module) -> bool:
         """Whether it is one more of many calls in a rollout, which would cost too much to note."""
         if self._calls_without_grad < _MOST_NOTED_ACTIONS or torch.is_grad_enabled():
             return False
-        model = self._known(module)
+        model = self._models.get(id(module))
         return bool(model and model.is_trained and module.training)
 
-    def _begin(self, module: nn.Module, tensor: torch.Tensor | None, inputs: Any) -> None:
-        model = self._known(module)
-        if model is None:
-            layers = modules.parts_of(module)
-            weights = [weight for layer in layers for weight in modules.own_weights(layer).values()]
-            if not weights:  # A loss, a metric or an activation counts with the call before it.
-                return
-            model = self._add(Model(module, weights, layers))
-        self._close()
-        self._open = call = self._keep(model, tensor, inputs, is_training=module.training)
-        if (model, call.has_grad) in self.to_observe and self._observed_calls < _MOST_OBSERVED_CALLS:
-            self._observed_calls += 1
-            self.has_observed |= self.observer.start()
+    def _model_of(self, module: nn.Module) -> Model | None:
+        """None for one without weights. A loss or an activation counts with the call before it."""
+        model = self._models.get(id(module))
+        if model and model.module and model.module() is module:
+            return model
+        layers = modules.parts_of(module)
+        weights = [weight for layer in layers for weight in modules.own_weights(layer).values()]
+        return self._remember(id(module), Model(weights, module)) if weights else None
 
-    def _keep(
-        self, model: Model, tensor: torch.Tensor | None, inputs: Any, *, is_training: bool
-    ) -> ModelCall:
-        shape = () if tensor is None else tuple(tensor.shape)
-        call = ModelCall(model, torch.is_grad_enabled(), is_training, shape, next_node())
-        if tensor is not None:
-            call.takes_ids, call.continues_a_graph = not tensor.is_floating_point(), tensor.requires_grad
+    def _remember(self, key: int, model: Model) -> Model:
+        if len(self._models) > _MOST_MODELS:
+            self._models.clear()
+        self._models[key] = model
+        return model
+
+    def _add(self, model: Model, main_input: Tensor | None, inputs: object, is_training: bool) -> ModelCall:
+        self._end_open_call()
+        first_node = private.next_node_number()
+        call = ModelCall(model, torch.is_grad_enabled(), is_training, range(first_node, first_node))
+        if main_input is not None:
+            call.shape = tuple(main_input.shape)
+            call.takes_ids = not main_input.is_floating_point()
+            call.continues_a_graph = main_input.requires_grad
         if len(self._calls) < _MOST_DETAILED_CALLS:
-            tensors = list(islice(tensors_in(inputs), _MOST_INPUTS))
-            call.shapes = tuple(tuple(one.shape) for one in tensors)
-            if call.has_grad and not call.continues_a_graph:
-                call.inputs = [Identity(one) for one in tensors]
-        if len(self._calls) >= _MOST_CALLS:
-            dropped, self._calls = self._calls[: _MOST_CALLS // 2], self._calls[_MOST_CALLS // 2 :]
-            self._is_complete &= not any(one.has_grad for one in dropped)
+            call.shapes = tuple(tuple(tensor.shape) for tensor in islice(_tensors_in(inputs), _MOST_INPUTS))
+            if main_input is not None and call.has_grad and not call.continues_a_graph:
+                self._find_repeats(call, main_input)
         self._calls.append(call)
         self._calls_without_grad = 0 if call.has_grad else self._calls_without_grad + 1
         return call
 
-    def _note_layer(self, call: ModelCall, layer: nn.Module, shape: tuple[int, ...]) -> None:
-        if isinstance(layer, nn.Embedding):
-            # FSDP replaces the weight at each call, but tied tables are known only by theirs.
-            weight = layer._parameters.get("weight")
-            table = id(weight) if id(weight) in call.model.weights else id(layer)
-            call.lookups.append(Lookup(table, layer.num_embeddings, layer.embedding_dim, shape))
-        elif isinstance(layer, _ConvNd):
-            if self.observer.is_on:
-                self.observer.convolved(layer, shape)
-        elif call.batch is None:
-            if isinstance(layer, nn.RNNCellBase) and len(shape) == 2:
-                call.batch = shape[0]
-            elif isinstance(layer, _OVER_SEQUENCES) and len(shape) == 3:
-                call.batch = shape[0 if layer.batch_first else 1]
+    def _find_repeats(self, call: ModelCall, batch: Tensor) -> None:
+        if found := private.place_in_memory(batch):
+            base, place = found
+            earlier = (other for other, held, at in self.batches if held() is base and at == place)
+            call.repeats = [other for other in earlier if other.model is call.model]
+            self.batches.append((call, weakref.ref(base), place))
 
-    def _close(self) -> None:
+    def _end_open_call(self) -> None:
         call, self._open = self._open, None
-        if call is None:
-            return
-        call.end_node = next_node()
-        if self.observer.is_on and get_ident() == self.thread:
-            try:
-                call.observed = self.observer.stop()
-            except Uncountable as error:
-                call.uncountable = str(error)
-
-    def _known(self, holder: Any) -> Model | None:
-        model = self._models.get(id(holder))
-        return model if model and (model.module is None or model.module() is holder) else None
-
-    def _add(self, model: Model) -> Model:
-        if len(self._models) > _MOST_MODELS:
-            self._models.clear()
-        self._models[model.key] = model
-        return model
+        if call:
+            call.end()
+            if call.profile and not call.profile.stop():
+                call.profile = None
 
 
-def _main_input(arguments: Sequence[Any], options: Mapping[str, Any]) -> torch.Tensor | None:
-    return _first_tensor((*arguments, options), depth=4)
+def _without_evaluations(calls: list[ModelCall]) -> list[ModelCall]:
+    """Drops the calls of a model in eval mode that is later called in training mode, and all before them."""
+    training: set[Model] = set()
+    for index in reversed(range(len(calls))):
+        call = calls[index]
+        if call.is_training and call.has_grad:
+            training.add(call.model)
+        elif not call.is_training and call.model in training:
+            return calls[index + 1 :]
+    return calls
 
 
-def _first_tensor(value: Any, depth: int) -> torch.Tensor | None:
-    if isinstance(value, torch.Tensor):
+def _note_layer(call: ModelCall, layer: nn.Module, shape: Shape) -> None:
+    if isinstance(layer, nn.Embedding):
+        # FSDP replaces the weight at each call, but tied tables are known only by theirs.
+        weight = modules.own_weights(layer).get("weight")
+        table = id(weight) if id(weight) in call.model.weights else id(layer)
+        call.lookups.append(Lookup(table, layer.num_embeddings, layer.embedding_dim, shape))
+    elif isinstance(layer, private.Convolution):
+        if call.profile:
+            call.profile.convolutions.append(layer)
+    elif call.batch is None:
+        if isinstance(layer, nn.RNNCellBase) and len(shape) == 2:
+            call.batch = shape[0]
+        elif isinstance(layer, _OVER_SEQUENCES) and len(shape) == 3:
+            call.batch = shape[0 if layer.batch_first else 1]
+
+
+def _tensors_in(value: object, depth: int = 4) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        if value.dim() and not value.is_nested:
+            yield value
+    elif depth and isinstance(value, (Mapping, list, tuple)):
+        for item in islice(value.values() if isinstance(value, Mapping) else value, 16):
+            yield from _tensors_in(item, depth - 1)
+
+
+def _main_input(value: object, depth: int = 4) -> Tensor | None:
+    """The first tensor that may be a batch."""
+    if isinstance(value, Tensor):
         return value if value.dim() and not value.is_nested else None
-    if not depth or isinstance(value, nn.utils.rnn.PackedSequence):
-        return None
     if isinstance(value, Mapping):
-        value = [value[name] for name in _MAIN_INPUTS if name in value] + list(value.values())
-    elif not isinstance(value, (list, tuple)) or _are_images(value):
+        value = (*(value[name] for name in _MAIN_INPUTS if name in value), *value.values())
+    if not depth or not isinstance(value, (list, tuple)) or _is_unstacked(value):
         return None
-    return next((found for one in value[:16] if (found := _first_tensor(one, depth - 1)) is not None), None)
+    found = (_main_input(item, depth - 1) for item in value[:16])
+    return next((tensor for tensor in found if tensor is not None), None)
 
 
-def _are_images(values: Sequence[Any]) -> bool:
-    """Whether it is a batch that has not been stacked, as a detector takes."""
-    return isinstance(values, list) and all(
-        isinstance(one, torch.Tensor) and one.dim() == 3 for one in values
-    )
+def _is_unstacked(batch: Sequence[object]) -> bool:
+    """Whether it is a packed sequence, or a list of images as a detector takes."""
+    if isinstance(batch, list):
+        return all(isinstance(item, Tensor) and item.dim() == 3 for item in batch)
+    return isinstance(batch, nn.utils.rnn.PackedSequence)

@@ -4,44 +4,57 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-Shape = Sequence[Any]
-"""Sizes. In a compiled graph with dynamic shapes some are sympy expressions."""
+Shape = tuple[int, ...]
+"""In a compiled graph with dynamic shapes, some of the sizes are sympy expressions."""
 
 
 class Uncountable(Exception):
     """A step holds work whose FLOPs cannot be known. The message names it."""
 
 
-class Flops(NamedTuple):
-    """The two parts grow differently when the sequences get longer."""
+class Lookup(NamedTuple):
+    """Ids that were looked up in an embedding."""
 
-    layers: Any = 0
-    attention: Any = 0
+    table: int
+    """The id of its weight."""
+    entries: int
+    width: int
+    shape: Shape
+
+
+class Flops(NamedTuple):
+    """`linear` grows with the length of a sequence, and `attention` with its square."""
+
+    linear: float = 0
+    attention: float = 0
 
     @property
-    def total(self) -> Any:
-        return self.layers + self.attention
+    def total(self) -> float:
+        return self.linear + self.attention
 
     def plus(self, other: Flops) -> Flops:
-        return Flops(self.layers + other.layers, self.attention + other.attention)
+        return Flops(self.linear + other.linear, self.attention + other.attention)
+
+    def minus(self, other: Flops) -> Flops:
+        return self.plus(other.times(-1))
 
     def times(self, factor: float) -> Flops:
-        return Flops(self.layers * factor, self.attention * factor)
+        return Flops(self.linear * factor, self.attention * factor)
 
 
-def product(result: Shape, inner: Any, *, batched: bool = False) -> Flops:
+def product(result: Sequence[int], inner: int, *, batched: bool = False) -> Flops:
     """`inner` is the size that is summed over. A product of two batches of matrices is taken as attention."""
     flops = 2 * math.prod(result) * inner
-    return Flops(attention=flops) if batched else Flops(layers=flops)
+    return Flops(attention=flops) if batched else Flops(linear=flops)
 
 
 def convolution(result: Shape, weight: Shape) -> Flops:
-    """The FLOPs of a convolution. For a transposed one, give its input as `result`."""
+    """For a transposed convolution, give its input as `result`."""
     return product(result, math.prod(weight[1:]))
 
 
-def attention(query: Shape, keys: Any, value_width: Any) -> Flops:
+def attention(query: Shape, keys: int, value_width: int) -> Flops:
     """Each query meets all the `keys`, as in the usual formula: a causal mask saves nothing."""
     return Flops(attention=2 * math.prod(query[:-1]) * keys * (query[-1] + value_width))
