@@ -30,7 +30,7 @@ test-torch-%: .venvs/torch-%/.installed
 	.venvs/torch-$*/bin/pytest -n 2 --dist loadfile $(PROBE_TESTS) $(ARGS)
 
 unit: $(FOR_DEVELOPING)
-	$(BIN)/pytest tests/unit $(ARGS)
+	$(BIN)/pytest tests/unit tests/probe $(ARGS)
 
 lint: $(FOR_DEVELOPING)
 	$(BIN)/ruff check .

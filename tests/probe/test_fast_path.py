@@ -40,6 +40,12 @@ def short_groups():
         turn(*pair, passes=1 if step % 3 == 2 else 4, divisor=4)
 
 
+def rare_double_groups():
+    pair = optimized()
+    for step in range(STEPS):
+        turn(*pair, passes=2 if step > 40 and step % 3 == 2 else 1, divisor=2)
+
+
 def gan():
     critic, maker = optimized(), optimized(0.02)
     for _ in range(STEPS):
@@ -116,7 +122,7 @@ def recorded(loop, folder):
     "loop",
     [
         *(plain, short_groups, gan, gan_with_a_loader, actor_that_makes_up_its_turns, critic_with_five_turns),
-        *(two_optimizers_on_one_loss, update_with_no_pass, nan_in_one_turn),
+        *(rare_double_groups, two_optimizers_on_one_loss, update_with_no_pass, nan_in_one_turn),
     ],
 )
 def test_it_records_what_the_full_path_does(probe, tmp_path, monkeypatch, loop):

@@ -95,7 +95,9 @@ BUGS += [eval_mode, clip_before_unscale, same_shuffle]
 @pytest.mark.parametrize("loop", BUGS)
 def test_a_silent_bug_is_named_at_its_line(probe, loop):
     loop(wrong=True)
-    (mistake,) = probe.finish().of_type("mistake")
+    records = probe.finish()
+    (mistake,) = records.of_type("mistake")
+    assert len(records.findings) == 1
     assert mistake["kind"] == loop.__name__
     assert linecache.getline(__file__, int(mistake["line"].split()[-1])).endswith("# blamed\n")
     assert not torch.is_anomaly_enabled()
@@ -105,7 +107,7 @@ def test_a_silent_bug_is_named_at_its_line(probe, loop):
 def test_its_healthy_twin_is_silent(probe, loop):
     loop(wrong=False)
     records = probe.finish()
-    assert (records.mistakes, records.notices) == ([], [])
+    assert (records.mistakes, records.findings, records.notices) == ([], [], [])
 
 
 def test_weights_that_never_change_are_followed_to_the_last_step(probe):

@@ -5,10 +5,12 @@ import re
 
 import torch
 
+from gputui.analysis.judge import judge
 from gputui.probe.assembly import assemble
 from gputui.probe.core.recording import Recording
 from gputui.probe.observers.profiling.schedule import ProfileSchedule
 from gputui.probe.transport.sender import Sender
+from support.recordings import command, written
 
 
 class Records:
@@ -39,6 +41,11 @@ class Records:
     @property
     def mistakes(self):
         return [record["kind"] for record in self.of_type("mistake")]
+
+    @property
+    def findings(self):
+        """The kinds of those that the analysis makes of these records."""
+        return [finding.kind for finding in judge(written(command("python"), *self.all)).findings]
 
     @property
     def account(self):

@@ -6,7 +6,7 @@ import sys
 from support.commands import ROOT
 
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
 WALKS = [DOCS / "getting-started.md", *sorted((DOCS / "walks").glob("*.md"))]
 
 _spec = importlib.util.spec_from_file_location("transcripts", DOCS / "transcripts.py")

@@ -162,3 +162,14 @@ def test_filling_a_page_replaces_only_its_output_and_its_stamp(tmp_path):
 def test_a_command_that_does_otherwise_than_its_page_says_is_reported(tmp_path, page, words):
     (result,) = transcripts.Reader(tmp_path).follow(page)
     assert words in transcripts.surprise(result)
+
+
+@pytest.mark.parametrize("page", [ROOT / "CONTRIBUTING.md", DOCS / "architecture.md"], ids=by_name)
+def test_every_source_file_that_a_page_for_developers_names_exists(page):
+    files = [str(path) for folder in ("gputui", "tests", "benchmarks") for path in (ROOT / folder).rglob("*")]
+    named = {name.rstrip("/") for name in re.findall(r"`([a-z_./]+(?:\.py|/))`", prose(page))}
+    missing = {name for name in named if not any(file.endswith(f"/{name}") for file in files)}
+    assert (
+        missing - {"screenshots", "gputui", "gputui/probe/observers/eps.py", "tests/probe/test_eps.py"}
+        == set()
+    )

@@ -22,7 +22,7 @@ from gputui.probe.core.backward.passes import BackwardKind
 from gputui.probe.core.recording import Recording
 from gputui.probe.core.script import Script
 from gputui.probe.core.steps.loss_buffer import SLOTS, LossBuffer
-from gputui.probe.core.steps.tracker import COPY_EVERY_S, LONG_STEP_S, StepTracker
+from gputui.probe.core.steps.tracker import COPY_EVERY_S, LONG_STEP_S, Moment, StepTracker
 from gputui.protocol.series import StepSeries
 from gputui.torch_private.core import count_dispatch_modes, is_in_torch_func, set_grad_enabled
 
@@ -57,12 +57,18 @@ class FastPath:
         self._slot: int | None = None
         """That of the pass that is about to start."""
         self._used_slots: list[int] = []
-        self._copies, self._steps_at_copy = 0, self._clock.steps
+        self._steps_at_entry = self._steps_at_copy = self._clock.steps
+        self._copies = 0
         self._copy_due_at = tracker.copy_due_at
+        tracker.is_paced = False
         self.is_on = True
 
     def leave(self) -> None:
-        self.is_on = False
+        if self.is_on:
+            self.is_on = False
+            self._tracker.is_paced = True
+            if self._alone:
+                self._groups[self._alone].count_usual_groups(self._clock.steps - self._steps_at_entry)
 
     # Backward passes
 
@@ -156,17 +162,21 @@ class FastPath:
         return True
 
     def after_update(self, optimizer: Optimizer) -> bool:
-        passes, key = self._passes, id(optimizer)
+        passes, key, now = self._passes, id(optimizer), time.time()
         try:
             with self._lock:
                 if passes.update_depth != 1 or get_ident() != self._thread:
                     return False
                 if passes.count:
-                    rate = optimizer.param_groups[0].get("lr")
-                    if type(rate) is not float or self._clock.steps >= self._last_step:
+                    if (
+                        type(rate := optimizer.param_groups[0].get("lr")) is not float
+                        or self._clock.steps >= self._last_step
+                        or (now >= self._copy_due_at and self._needs_a_full_look())
+                        or not (self._end_step if key == self._alone else self._end_turn)(key, rate, now)
+                    ):
                         return False
-                    if not (self._end_step(key, rate) if key == self._alone else self._end_turn(key, rate)):
-                        return False
+                    if now >= self._copy_due_at:
+                        self._start_copy(now)
                 elif not self._shares_the_passes(key):
                     return False
                 passes.update_depth = 0
@@ -176,15 +186,11 @@ class FastPath:
             self._recording.turn_off(error)
         return True
 
-    def _end_step(self, key: int, rate: float) -> bool:
+    def _end_step(self, key: int, rate: float, now: float) -> bool:
         """For the only optimizer. It goes straight to the clock."""
-        passes, now, on_cpu = self._passes, time.time(), self._slots is None
+        passes, on_cpu = self._passes, self._slots is None
         loss: float = sum(passes.losses) if on_cpu else 0.0  # type: ignore[arg-type]
-        if (
-            not math.isfinite(loss)
-            or (now >= self._copy_due_at and self._needs_a_full_look())
-            or (self._accumulates and not self._takes_as_usual_group(key))
-        ):
+        if not math.isfinite(loss) or (self._accumulates and passes.count != self._groups[key].usual_size):
             return False
         samples = self._batches.take() if self._batches.epochs else 0
         if on_cpu:
@@ -195,40 +201,27 @@ class FastPath:
         passes.count = 0
         passes.kind = _UNREAD
         passes.losses = []
-        if now >= self._copy_due_at:
-            self._start_copy(now)
         return True
 
-    def _end_turn(self, key: int, rate: float) -> bool:
+    def _end_turn(self, key: int, rate: float, now: float) -> bool:
         """For one of several optimizers. The tracker knows when their round, and so the step, has ended."""
         tracker = self._tracker
-        if self._alone or not tracker.has_turn(key) or not self._takes_as_usual_group(key):
+        if self._alone or not tracker.has_turn(key) or self._passes.count != self._groups[key].usual_size:
             return False
+        self._groups[key].count_usual_groups(1)
         tracker.begin_update(key)
         values = tracker.values
         if self._batches.epochs and (samples := self._batches.take()):
             values[_SAMPLES] = values.get(_SAMPLES, 0) + samples
         values.setdefault(_LR, rate)
-        tracker.end_update(key, self._passes.take(), alone=False)
+        tracker.end_update(key, self._passes.take(), False, Moment(self._clock.now(), now))
         self._used_slots = []
-        if (
-            tracker.times_phases
-        ):  # The steps have grown long, or are profiled. No observer is ready for this one.
-            tracker.times_phases = False
-            self.leave()
         return True
 
     def _shares_the_passes(self, key: int) -> bool:
         """Whether it updates from the passes that another has just used, as AdamW does beside Muon."""
         optimizers = self._optimizers
         return not self._alone and optimizers.passes_at_update.get(key, math.inf) < optimizers.pass_count
-
-    def _takes_as_usual_group(self, key: int) -> bool:
-        group = self._groups.get(key)
-        if group is None or self._passes.count != group.usual_size:
-            return False
-        group.count_usual_group()
-        return True
 
     def _needs_a_full_look(self) -> bool:
         """Whether the steps have grown long since the last copy, or a profile has been asked for."""

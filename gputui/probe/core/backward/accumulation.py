@@ -71,9 +71,9 @@ class Accumulation:
             )
         return self._to_size(losses) if size and size != self.usual_size else losses
 
-    def count_usual_group(self) -> None:
-        """For one that the fast path has taken."""
-        self._sizes[self.usual_size] += 1
+    def count_usual_groups(self, count: int) -> None:
+        """For those that the fast path has taken, or odd ones would come to look usual."""
+        self._sizes[self.usual_size] += count
 
     def _accumulates(self, divisor: float | None, have_own_batches: bool) -> bool:
         """As opposed to making a pass for each of several terms of one loss."""

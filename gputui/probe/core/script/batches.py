@@ -152,7 +152,7 @@ class Batches:
         if not self.epochs:
             return 0
         for epoch in tuple(self.epochs):
-            if epoch.trained_on:
+            if epoch.trained_on and len(epoch.waiting) != epoch.lookahead:
                 self._take_surplus(epoch)
             if not epoch.trained_on or (epoch.is_over and not (epoch.exhausted and epoch.waiting)):
                 self._drop(epoch)

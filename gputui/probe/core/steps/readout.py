@@ -14,6 +14,8 @@ from gputui.protocol.series import PAUSES, Phase, StepSeries
 if TYPE_CHECKING:
     import torch
 
+_STEP_MS = StepSeries.STEP_MS  # Looking up an enum's member is slow.
+
 Stamp = Any
 """A device event or, on a CPU, a reading of the host's clock."""
 
@@ -74,7 +76,7 @@ class Readout:
             if name is not UNCOUNTED_LOSS:
                 values[name] = values.get(name, 0.0) + value
         if end is not None:
-            _add_time(values, StepSeries.STEP_MS, start, end)
+            _add_time(values, _STEP_MS, start, end)
         for phase, stamp in marks:
             if series := phase.series if end is not None else PAUSES.get(phase):
                 _add_time(values, series, start, stamp)

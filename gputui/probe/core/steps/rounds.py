@@ -41,8 +41,10 @@ class Rounds:
 
     def has_had_its_turns(self, number: int) -> bool:
         """If so, the optimizer before it was the last of a round."""
+        if number not in self._turns:
+            return False
         missed = self._sat_out(number)
-        if len(self._turns.get(number, ())) <= (missed if missed <= _MOST_TO_MAKE_UP else 0):
+        if len(self._turns[number]) <= (missed if missed <= _MOST_TO_MAKE_UP else 0):
             return False
         self.last = self._latest
         return True

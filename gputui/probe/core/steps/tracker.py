@@ -18,6 +18,7 @@ import random
 import sys
 import time
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 from gputui.probe.core.steps.clock import StepClock
@@ -38,6 +39,7 @@ _PHASES_WITH_A_LOADER_EVERY_S = 0.15
 """The waits for data come in bursts, and their mean takes more samples than a median does."""
 _ALWAYS_DETAILED_STEPS = 30
 _MEAN_OVER_STEPS = 50
+_loss_name = cache(optimizer_loss)
 
 
 class Moment(NamedTuple):
@@ -60,6 +62,8 @@ class StepTracker:
         """Whether the phases of the step under way are being timed."""
         self.wants_phases = True
         """False in a run that wants only its losses and its step times, at the least cost."""
+        self.is_paced = True
+        """False while the fast path takes the steps, and itself decides when their values are copied."""
         self.has_loader = False
         self.next_timed_step = 0
         self.copy_due_at = 0.0
@@ -133,7 +137,7 @@ class StepTracker:
     def _own_losses(self, turns: dict[int, list[Scalar]]) -> list[tuple[SeriesName, Scalar]]:
         if not self.has_several_optimizers or self.losses_are_shares:
             return []
-        return [(optimizer_loss(number), loss) for number, losses in turns.items() for loss in losses]
+        return [(_loss_name(number), loss) for number, losses in turns.items() for loss in losses]
 
     def finish(self, unfinished: list[Scalar], patience_s: float) -> bool:
         """Sends all that is left, and waits so long for the device. Says whether everything has arrived."""
@@ -177,7 +181,8 @@ class StepTracker:
         if earlier_steps < WARMUP_STEPS:
             values[StepSeries.WARMUP] = 1
         self.clock.end_step(values, scalars, end, ended_at)
-        self._pace_the_costly_work(earlier_steps, ended_at)
+        if self.is_paced:
+            self._pace_the_costly_work(earlier_steps, ended_at)
         self.clock.send_arrived()
 
     def _pace_the_costly_work(self, earlier_steps: int, now: float) -> None:
