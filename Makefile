@@ -4,11 +4,17 @@ INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 FOR_RUNNING := .venv/.installed-for-running
 FOR_DEVELOPING := .venv/.installed-for-developing
 
+# More processes than two cores can run, as many tests mostly wait. tests/conftest.py orders the files.
+JOBS ?= 4
+IN_PARALLEL := -n $(JOBS) --dist loadfile --no-loadscope-reorder
 TORCH_oldest := torch==2.6.*
 TORCH_newest := torch
 PROBE_TESTS := $(wildcard tests/probe) $(patsubst %,tests/end_to_end/test_%.py, \
 	commands diagnoses evidence findings generated_loops guard loops odd_losses parallel profilers \
 	reporting speedups tune work workers)
+
+# Or each of the tests' many Pythons would compile gputui again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-gpu test-torch unit lint screenshots
 .PRECIOUS: .venvs/torch-%/.installed
@@ -17,7 +23,7 @@ run: $(FOR_RUNNING)
 	$(BIN)/gputui $(ARGS)
 
 test: $(FOR_DEVELOPING)
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest $(IN_PARALLEL) $(ARGS)
 
 # Each test by itself, as no two of these share a fixture.
 test-gpu: $(FOR_DEVELOPING)
@@ -27,7 +33,7 @@ test-torch: test-torch-oldest test-torch-newest
 
 test-torch-%: .venvs/torch-%/.installed
 	.venvs/torch-$*/bin/python -c 'import torch; print("torch", torch.__version__)'
-	.venvs/torch-$*/bin/pytest -n 2 --dist loadfile $(PROBE_TESTS) $(ARGS)
+	.venvs/torch-$*/bin/pytest $(IN_PARALLEL) $(PROBE_TESTS) $(ARGS)
 
 unit: $(FOR_DEVELOPING)
 	$(BIN)/pytest tests/unit tests/probe $(ARGS)

@@ -18,6 +18,8 @@ from support.commands import SCRIPTS
 from support.processes import wait_for
 from support.terminal import PseudoTerminal
 
+LONGEST_FILES = ["tune", "walks", "speedups", "stopping", "warm", "work", "generated_loops", "worker"]
+
 
 @cache
 def has_cuda():
@@ -39,6 +41,12 @@ def pytest_configure():
     # Under nohup, every child would inherit an ignored SIGHUP and look detached. None inherits a handler.
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda *_: None)
+
+
+def pytest_collection_modifyitems(items):
+    """A long file that started late would leave the other processes idle."""
+    places = {f"end_to_end/test_{name}.py": place for place, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: places.get(f"{item.path.parent.name}/{item.path.name}", len(places)))
 
 
 def pytest_collection_finish():

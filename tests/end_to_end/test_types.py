@@ -32,11 +32,7 @@ MISTAKES = [
 def test_mypy_finds_each_mistake_and_nothing_else(tmp_path):
     file = tmp_path / "mistakes.py"
     file.write_text(START + "".join(f"    {line}\n" for line in MISTAKES))
-    # The names are all gputui's own, and reading torch's types would take a minute.
-    options = ["--no-site-packages", "--follow-imports=silent", f"--cache-dir={tmp_path}"]
-    done = subprocess.run(
-        [sys.executable, "-m", "mypy", *options, file], cwd=ROOT, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-m", "mypy", file], cwd=ROOT, capture_output=True, text=True)
     flagged = {int(line.split(":")[1]) for line in done.stdout.splitlines() if ": error:" in line}
     first = START.count("\n") + 1
     assert flagged == set(range(first, first + len(MISTAKES))), done.stdout
