@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from support.commands import SCRIPTS, gputui, verdict_of
+from support.versions import not_on_torch_2_6
 
 pytestmark = pytest.mark.forks("gputui", "torch")
 
@@ -90,10 +91,11 @@ def test_a_nan_just_before_a_kill_is_not_lost():
             WITH_AN_OPTIMIZER + "for _ in range(20):\n    passes(1); weight.data -= 0.01",
             "updated in steps whose loss was not seen",
         ),
-        (
+        not_on_torch_2_6(
             WITH_AN_OPTIMIZER + "edge = torch.autograd.graph.get_gradient_edge(weight.sum())\n"
             "torch.autograd.backward(edge, torch.tensor(1.0)); optimizer.step()",
             "could not be read in 1 of its backward passes",
+            reason="a backward pass cannot start from an edge",
         ),
         (
             "def work():\n    passes(9); pacing.wait_until_recorded(9); os.kill(os.getpid(), 9)\n"

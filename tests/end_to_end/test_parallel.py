@@ -13,6 +13,7 @@ from gputui.runs import store
 from gputui.runs.run import Run
 from support.commands import GPUTUI, gputui, strict_json, torchrun, verdict_of
 from support.parallel import assert_figures_are_the_scripts_own
+from support.versions import not_on_torch_2_6
 
 pytestmark = pytest.mark.forks("gputui", "torch")
 
@@ -20,7 +21,16 @@ STEPS = "import gputui, sys\nfor step in range(1, 6): gputui.step(float(sys.argv
 
 
 @pytest.mark.parametrize(
-    "way", ["tensor_sum", "tensor_mean", "loss_parallel", "pipeline", "fully_shard", "by_hand", "unknown"]
+    "way",
+    [
+        "tensor_sum",
+        not_on_torch_2_6("tensor_mean", reason="Gloo cannot average"),
+        "loss_parallel",
+        not_on_torch_2_6("pipeline", reason="a pipeline hangs on Gloo"),
+        not_on_torch_2_6("fully_shard", reason="fully_shard needs a GPU"),
+        "by_hand",
+        "unknown",
+    ],
 )
 def test_the_loss_and_the_throughput_are_the_scripts_own(way):
     assert_figures_are_the_scripts_own(2, "cpu", way)

@@ -109,7 +109,8 @@ def test_no_code_fuses_an_optimizer_that_cannot_be_fused_along_with_one_that_can
 @pytest.mark.forks("gputui")
 def test_a_compiled_model_keeps_its_keys_and_is_not_compiled_twice():
     _, lines, _ = assert_the_pasted_code_trains_to_the_same_weights("compile", "plain", "telling")
-    assert lines[0] == AS_IT_WAS  # The training passes print nothing, as they are compiled.
+    # The training passes print nothing, as they are compiled.
+    assert f"pass {said(lines, 'pass')}" == AS_IT_WAS
     assert "_orig_mod" not in said(lines, "keys:") and said(lines, "copy is its own:") == "True"
     verdict, _ = sped_up("fused_optimizer,compile", "plain", "compiled")
     assert verdict["notices"] == ["compile was not applied: the script already uses it."]

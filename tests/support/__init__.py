@@ -4,5 +4,5 @@ import pytest
 
 # Or a failed assertion in one of these would not show its values.
 pytest.register_assert_rewrite(
-    "support.odd_losses", "support.reporting", "support.same_model", "support.work"
+    "support.loops", "support.odd_losses", "support.reporting", "support.same_model", "support.work"
 )

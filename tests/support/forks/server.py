@@ -40,7 +40,7 @@ def import_gputui():
 
 def import_torch():
     import torch._dynamo  # Every optimizer imports it.
-    import torch.distributed.run  # noqa: F401
+    import torch.distributed.launcher.api  # noqa: F401
 
 
 def import_libraries():
