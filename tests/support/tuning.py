@@ -23,6 +23,7 @@ def contents(folder):
 def sped_up(speedups, *arguments, launcher=("--", sys.executable), file=SCRIPTS / "tunable.py"):
     """The verdict of a short run, and the lines that it printed."""
     options = ["--speedups", speedups] if speedups else []
+    options += ["--set=checks.warn_stall_s=off"]  # Compiling may take any time.
     verdict = verdict_of("run", *options, *launcher, file, *arguments, "short", code=0)
     return verdict, Path(verdict["path"], "output.log").read_text().splitlines()
 
