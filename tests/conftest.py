@@ -18,7 +18,7 @@ from support.commands import SCRIPTS
 from support.processes import wait_for
 from support.terminal import PseudoTerminal
 
-LONGEST_FILES = ["tune", "walks", "speedups", "stopping", "warm", "work", "generated_loops", "worker"]
+LONGEST_FILES = ["tune", "speedups", "walks", "guard", "warm", "random_keys", "stopping", "generated_loops"]
 
 
 @cache
