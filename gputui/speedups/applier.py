@@ -57,8 +57,8 @@ class Applier:
         self._applied: set[SpeedUp] = set()
         self._applicable: set[SpeedUp] = set()
         self._reasons: dict[SpeedUp, str] = {}
-        self._met: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._unused: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._met: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self._unused: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         """The optimizers that have yet to make an update."""
         self._sources: set[tuple[int, int]] = set()
         """Those of the loaders that were read as training began. A script may make new ones each epoch."""

@@ -11,6 +11,7 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data import DataLoader
 
 from gputui.protocol.frames import Frame
 from gputui.speedups.forward_wrapper import ForwardWrapper, ModelLines
@@ -62,26 +63,26 @@ class Recipe:
         self._begun_at: weakref.WeakKeyDictionary[Any, dict[CodeType, int]] = weakref.WeakKeyDictionary()
         """For each loader, the same for the pass that gave the first step its batch."""
 
-    def note_making(self, target: Any) -> None:
+    def note_making(self, target: object) -> None:
         self._made_at[target] = _users_lines()
 
-    def note_first_pass(self, loader: Any) -> None:
+    def note_first_pass(self, loader: DataLoader[Any]) -> None:
         self._begun_at[loader] = _users_lines()
 
-    def note_leaving_alone(self, optimizer: Any) -> None:
-        """Lines that find an optimizer by its class would then also reach this one."""
+    def note_leaving_alone(self, optimizer: torch.optim.Optimizer) -> None:
+        """Lines that find an optimizer by its class would then also reach this entry."""
         self._kinds_left_alone.add(type(optimizer))
 
     def add_switch(self, lines: list[str]) -> None:
         self._once += lines
 
-    def add_object(self, target: Any, module: ModuleType, lines: Iterable[str] = ()) -> None:
+    def add_object(self, target: object, module: ModuleType, lines: Iterable[str] = ()) -> None:
         self._objects = _alive(self._objects)
         self._objects.append(_Object(weakref.ref(target), module, list(lines)))
 
     def add_model(self, wrapper: ForwardWrapper, parts: list[ModelLines]) -> None:
         self._once += [line for part in parts for line in part.once]
-        self._models = [one for one in _alive(self._models) if one.target() is not wrapper.model]
+        self._models = [model for model in _alive(self._models) if model.target() is not wrapper.model]
         self._models.append(_Model(weakref.ref(wrapper.model), weakref.ref(wrapper), parts))
 
     def code(self) -> str:
@@ -90,24 +91,24 @@ class Recipe:
         frames = users_frames()
         if not (frames and (self._once or models or objects)):
             return ""
-        targets = [one.target() for one in (*models, *objects)]
+        targets = [entry.target() for entry in (*models, *objects)]
         leading = targets[: len(models)] or targets
-        frame = max(frames, key=lambda one: len(names_in(one, leading)))
+        frame = max(frames, key=lambda candidate: len(names_in(candidate, leading)))
         names = names_in(frame, targets)
-        statement = statement_to_precede(frame, {_variable(names.get(id(one), "")) for one in leading})
+        statement = statement_to_precede(frame, {_variable(names.get(id(target), "")) for target in leading})
         once = sorted(dict.fromkeys(self._once), key=lambda line: not line.startswith("from "))
         needs_torch = (once or models) and {**frame.f_globals, **frame.f_locals}.get("torch") is not torch
         lines = ["import torch", *once] if needs_torch else once
-        blocks = (tuple(self._object_lines(one, frame, statement, names)) for one in objects)
+        blocks = (tuple(self._object_lines(entry, frame, statement, names)) for entry in objects)
         lines += [line for block in dict.fromkeys(blocks) for line in block]
         lines += _model_lines(models, frame, names)
         has_code = any(line and not line.startswith("#") for line in lines)
         return "\n".join([_heading(frame, statement), *lines] if has_code else lines)
 
     def _object_lines(
-        self, one: _Object, frame: FrameType, statement: Statement, names: dict[int, str]
+        self, entry: _Object, frame: FrameType, statement: Statement, names: dict[int, str]
     ) -> list[str]:
-        target = one.target()
+        target: Any = entry.target()
         name, made_at = names.get(id(target), ""), self._made_at.get(target, {})
         if statement.holds(made_at.get(frame.f_code, 0)) or _variable(name) in statement.assigned:
             name = ""  # It is made later.
@@ -115,12 +116,12 @@ class Recipe:
         comment = f"# Where the {type(target).__name__} is made,{where}"
         if isinstance(target, torch.optim.Optimizer):
             if name:
-                return _filled_in(one.lines, frame, name)
+                return _filled_in(entry.lines, frame, name)
             if type(target) in self._kinds_left_alone:
-                return [f"{comment} {one.module.IN_WORDS}"]
-            return _filled_in(one.module.with_no_name(target), frame, name)
+                return [f"{comment} {entry.module.IN_WORDS}"]
+            return _filled_in(entry.module.with_no_name(target), frame, name)
         changed_at = _line_that_changes_its_dataset(target, frame, statement, names)
-        arguments, notes = one.module.arguments(target, changed_at), one.module.notes(target, changed_at)
+        arguments, notes = entry.module.arguments(target, changed_at), entry.module.notes(target, changed_at)
         restart = self._lines_to_restart(target, name, frame, statement) if name else None
         if restart is not None:
             return [*notes, f"vars({name}).update({arguments})", *restart]
@@ -130,7 +131,7 @@ class Recipe:
         return [f"{comment} give it {arguments}", *notes]
 
     def _lines_to_restart(
-        self, loader: Any, name: str, frame: FrameType, statement: Statement
+        self, loader: DataLoader[Any], name: str, frame: FrameType, statement: Statement
     ) -> list[str] | None:
         """New settings do not reach a pass that began above the statement. None if no line can redo it."""
         begun_at = self._begun_at.get(loader)
@@ -156,7 +157,7 @@ def _users_lines() -> dict[CodeType, int]:
 
 
 def _line_that_changes_its_dataset(
-    loader: Any, frame: FrameType, statement: Statement, names: dict[int, str]
+    loader: DataLoader[Any], frame: FrameType, statement: Statement, names: dict[int, str]
 ) -> int | None:
     """It may do so later than any trial has run, as when augmentation ends for the last epochs."""
     dataset = loader.dataset
@@ -167,7 +168,7 @@ def _line_that_changes_its_dataset(
 
 
 def _alive(entries: Iterable[Any]) -> list[Any]:
-    return [one for one in entries if one.target() is not None]
+    return [entry for entry in entries if entry.target() is not None]
 
 
 def _variable(expression: str) -> str:

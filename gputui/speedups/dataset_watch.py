@@ -26,7 +26,7 @@ _READERS = frozenset(
 _CONTAINERS = (list, tuple, dict, deque)
 _LOOKED_AT_ALWAYS, _LOOKED_AT_IN_TURN = 64, 8
 """So many of the nearest parts before each batch, and so many of the others."""
-_LOOKS_WHILE_RESTLESS = 20
+_LOOKS_WHILE_VOLATILE = 20
 _ITSELF = -1
 
 
@@ -57,7 +57,7 @@ class _Part:
         return [index for index, (old, new) in pairs if old is not new and _values([old]) != _values([new])]
 
 
-class Restless:
+class VolatileMembers:
     """The members that change all the time, such as a step counter. Each is a part's id and a position."""
 
     def __init__(self) -> None:
@@ -66,38 +66,38 @@ class Restless:
         self._changed_at: dict[tuple[int, int], int] = {}
 
     def note(self, member: tuple[int, int]) -> None:
-        if member in self._changed_at and self.looks - self._changed_at[member] <= _LOOKS_WHILE_RESTLESS:
+        if member in self._changed_at and self.looks - self._changed_at[member] <= _LOOKS_WHILE_VOLATILE:
             self.members.add(member)
         self._changed_at[member] = self.looks
 
 
 class DatasetWatch:
-    def __init__(self, roots: list[Any], restless: Restless) -> None:
-        """What is `restless` is ignored, unless the samples are made from it."""
+    def __init__(self, roots: list[Any], volatile: VolatileMembers) -> None:
+        """What is `volatile` is ignored, unless the samples are made from it."""
         narrow = _what_samples_are_made_from(roots)
-        parts = [_Part(one, narrow, reaches_the_samples=True) for one in _distinct(roots, narrow)]
+        parts = [_Part(value, narrow, reaches_the_samples=True) for value in _distinct(roots, narrow)]
         covered = {id(part.value): len(part.members) for part in parts}
         for value in _distinct(roots, fingerprints.inside):
             part = _Part(value, fingerprints.inside, reaches_the_samples=False)
-            if (id(value), _ITSELF) not in restless.members and covered.get(id(value)) != len(part.members):
+            if (id(value), _ITSELF) not in volatile.members and covered.get(id(value)) != len(part.members):
                 parts.append(part)
         rows = _rows_in(parts)
         parts = sorted(filter(_can_change, parts), key=lambda part: id(part.value) in rows)
-        self._restless, self._nearest = restless, parts[:_LOOKED_AT_ALWAYS]
+        self._restless, self._nearest = volatile, parts[:_LOOKED_AT_ALWAYS]
         self._others = itertools.cycle(parts[_LOOKED_AT_ALWAYS:])
 
     def change(self) -> Change | None:
         """Since the watch began."""
-        restless, found = self._restless, None
-        restless.looks += 1
+        volatile, found = self._restless, None
+        volatile.looks += 1
         for index, part in enumerate([*self._nearest, *itertools.islice(self._others, _LOOKED_AT_IN_TURN)]):
             for position in part.changes():
                 member, may_be_late = (id(part.value), position), index >= _LOOKED_AT_ALWAYS
                 # A transform whose setting keeps changing follows a schedule.
-                if part.reaches_the_samples or (member in restless.members and _is_a_transform(part.value)):
+                if part.reaches_the_samples or (member in volatile.members and _is_a_transform(part.value)):
                     return Change(reaches_the_samples=True, may_be_late=may_be_late)
-                if member not in restless.members:
-                    restless.note(member)
+                if member not in volatile.members:
+                    volatile.note(member)
                     found = Change(reaches_the_samples=False, may_be_late=may_be_late)
         return found
 
@@ -118,8 +118,10 @@ def _what_samples_are_made_from(roots: list[Any]) -> Callable[[Any], list[Any]]:
     while True:
         inside = functools.partial(_inside, names)
         parts = fingerprints.parts(roots, inside)
-        functions = [one for one in parts if isinstance(one, FunctionType) and fingerprints.is_the_users(one)]
-        found = names.union(*(_names_in(one.__code__) for one in functions))
+        functions = [
+            part for part in parts if isinstance(part, FunctionType) and fingerprints.is_the_users(part)
+        ]
+        found = names.union(*(_names_in(function.__code__) for function in functions))
         if found == names:
             return inside
         names = found
@@ -138,7 +140,7 @@ def _rows_in(parts: list[_Part]) -> set[int]:
         for row in part.members
     ]
     within = fingerprints.parts(
-        rows, lambda one: fingerprints.inside(one) if isinstance(one, _CONTAINERS) else []
+        rows, lambda part: fingerprints.inside(part) if isinstance(part, _CONTAINERS) else []
     )
     return set(map(id, within))
 
@@ -152,7 +154,9 @@ def _can_change(part: _Part) -> bool:
 def _values(members: list[Any]) -> list[object]:
     """Without open files and without None, since a dataset may open its file only when it is first read."""
     return [
-        fingerprints.summary(one) for one in members if one is not None and not hasattr(type(one), "close")
+        fingerprints.summary(member)
+        for member in members
+        if member is not None and not hasattr(type(member), "close")
     ]
 
 
@@ -178,8 +182,8 @@ def _inside(names: frozenset[str], value: Any) -> list[Any]:
 
 
 def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(one) for one in code.co_consts if isinstance(one, CodeType))
-    keys = {one for one in code.co_consts if isinstance(one, str)}
+    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    keys = {constant for constant in code.co_consts if isinstance(constant, str)}
     return keys.union(code.co_names, *inner)
 
 

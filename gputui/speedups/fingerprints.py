@@ -34,7 +34,7 @@ def amount_held(roots: list[Any]) -> int:
     amount = 0
     for part in parts(roots):
         if isinstance(part, list):
-            amount += len(part) - sum(one is None for one in part)
+            amount += len(part) - sum(item is None for item in part)
         elif isinstance(part, (dict, set)):
             amount += len(part)
         elif isinstance(part, _MEMOIZED):
@@ -66,7 +66,7 @@ def inside(value: Any) -> list[Any]:
         return []
     if isinstance(value, ModuleType):  # It may be the script's settings.
         members = vars(value) if is_users(vars(value).get("__file__") or "<built in>") else {}
-        return [one for name, one in members.items() if not name.startswith("__")]
+        return [member for name, member in members.items() if not name.startswith("__")]
     if isinstance(value, (list, tuple)):
         return list(value[:: len(value) // MOST_ITEMS + 1])
     if isinstance(value, deque):
@@ -102,7 +102,11 @@ def _named_by(function: FunctionType) -> list[Any]:
 
 @functools.lru_cache(maxsize=256)
 def _global_names(code: CodeType) -> list[str]:
-    return [one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL"]
+    return [
+        instruction.argval
+        for instruction in dis.get_instructions(code)
+        if instruction.opname == "LOAD_GLOBAL"
+    ]
 
 
 def is_an_array(value: Any) -> bool:

@@ -38,7 +38,7 @@ def for_each_output(function: str) -> str:
 
 
 class ForwardWrapper:
-    def __init__(self, model: torch.nn.Module, arguments: list[Any]) -> None:
+    def __init__(self, model: torch.nn.Module, arguments: list[object]) -> None:
         """`arguments` are the values that the model was given in the call in which it was found."""
         for slot in ("forward", COMPILED_CALL):  # It has been found before, on another device.
             if isinstance(earlier := vars(model).get(slot), _WrappedCall):

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from gputui.protocol.notices import Topic
 from gputui.protocol.speedups import CHANGED_WHILE_READ, COUNTS_ITS_READS
-from gputui.speedups.dataset_watch import Change, DatasetWatch, Restless, numbers_of
+from gputui.speedups.dataset_watch import Change, DatasetWatch, VolatileMembers, numbers_of
 from gputui.torch_private import speedups as private
 from gputui.torch_private.core import LoaderIterator, dataset_of
 from gputui.torch_private.speedups import WorkersIterator
@@ -43,7 +43,7 @@ class Freshness:
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.changed_while_read = self.counts_its_reads = self.has_given_up = False
-        self.restless = Restless()
+        self.volatile = VolatileMembers()
         if not _counts_its_reads:
             _install()
         _counts_its_reads[id(loader.dataset)] = mmap.mmap(-1, 1)
@@ -129,7 +129,7 @@ class _Pass:
         self.replacement = private.new_iterator(loader)
 
     def _new_watch(self) -> DatasetWatch:
-        return DatasetWatch([self._settings.dataset, self._settings.collate_fn], self._freshness.restless)
+        return DatasetWatch([self._settings.dataset, self._settings.collate_fn], self._freshness.volatile)
 
 
 WITH_NO_WORKERS = {
@@ -163,7 +163,7 @@ def _install() -> None:
 
 
 def _reset(original: AnyFunction) -> AnyFunction:
-    def reset(self: Any, *arguments: Any, **options: Any) -> Any:
+    def reset(self: WorkersIterator, *arguments: Any, **options: Any) -> Any:
         if id(dataset_of(self)) in _counts_its_reads:
             vars(self)[_INDICES] = deque()
         return original(self, *arguments, **options)
@@ -172,7 +172,7 @@ def _reset(original: AnyFunction) -> AnyFunction:
 
 
 def _next_index(original: AnyFunction) -> AnyFunction:
-    def next_index(self: Any) -> Any:
+    def next_index(self: WorkersIterator) -> Any:
         """Notes the indices of each batch that is read ahead."""
         index = original(self)
         if _INDICES in vars(self):
@@ -183,7 +183,7 @@ def _next_index(original: AnyFunction) -> AnyFunction:
 
 
 def _next_data(original: AnyFunction) -> AnyFunction:
-    def next_data(self: Any) -> Any:
+    def next_data(self: WorkersIterator) -> Any:
         current = vars(self).get(_PASS)
         return current.next_batch(self, original) if current else original(self)
 

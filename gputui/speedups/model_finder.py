@@ -31,8 +31,8 @@ class ModelFinder:
         """`found` gets each model and the arguments of its first call. `refused` gets a reason."""
         self._found, self._refused, self._steps_made = found, refused, steps_made
         self._original: Any = Module.__call__
-        self._seen: weakref.WeakValueDictionary[tuple[int, str], Any] = weakref.WeakValueDictionary()
-        self._passed_through: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._seen: weakref.WeakValueDictionary[tuple[int, str], Module] = weakref.WeakValueDictionary()
+        self._passed_through: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self._calls_left = self._last_step = 0
         self._running = threading.local()
 

@@ -70,14 +70,14 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if issubclass(type(value), (type, ModuleType)):
         return
     if type(value) is dict and len(value) < 20:
-        yield from ((f"{name}[{key!r}]", one) for key, one in value.items() if isinstance(key, str))
+        yield from ((f"{name}[{key!r}]", member) for key, member in value.items() if isinstance(key, str))
     if type(value) in (list, tuple) and len(value) < 20:
-        yield from ((f"{name}[{index}]", one) for index, one in enumerate(value))
+        yield from ((f"{name}[{index}]", member) for index, member in enumerate(value))
     try:
         members = object.__getattribute__(value, "__dict__")
     except AttributeError:
         return
-    yield from ((f"{name}.{key}", one) for key, one in members.items() if not str(key).startswith("_"))
+    yield from ((f"{name}.{key}", member) for key, member in members.items() if not str(key).startswith("_"))
     if issubclass(type(value), Module) and is_built(value):
         for key, child in child_slots(value).items():
             yield (f"{name}.{key}" if key.isidentifier() else f"{name}.get_submodule({key!r})"), child
@@ -90,7 +90,7 @@ def statement_to_precede(frame: FrameType, variables: set[str]) -> Statement:
     scopes = [index for index, node in enumerate(around) if isinstance(node, _SCOPES)]
     around = around[scopes[-1] + 1 :] if scopes else around
     candidates = [_statement(node) for node in around if isinstance(node, _LOOPS) or node is around[-1]]
-    fitting = [one for one in candidates if not one.assigned & variables]
+    fitting = [statement for statement in candidates if not statement.assigned & variables]
     return (fitting or candidates[-1:] or [Statement(line, line, set())])[0]
 
 
@@ -130,6 +130,6 @@ def _holds(node: ast.stmt, line: int) -> bool:
 
 
 def _statement(node: ast.stmt) -> Statement:
-    names = (one for one in ast.walk(node) if isinstance(one, ast.Name))
+    names = (inner for inner in ast.walk(node) if isinstance(inner, ast.Name))
     assigned = {name.id for name in names if isinstance(name.ctx, ast.Store)}
     return Statement(node.lineno, node.end_lineno or node.lineno, assigned)

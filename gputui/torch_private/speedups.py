@@ -26,7 +26,8 @@ TREE_MAP_IMPORT = "from torch.utils._pytree import tree_map_only"
 
 # Workers
 
-WorkersIterator, MapFetcher = _MultiProcessingDataLoaderIter, _MapDatasetFetcher
+WorkersIterator = _MultiProcessingDataLoaderIter
+MapFetcher = _MapDatasetFetcher
 RESET, NEXT_INDEX, NEXT_DATA = "_reset", "_next_index", "_next_data"
 """The iterator's methods that start a pass, give a worker its next indices, and take the next batch."""
 KEPT_ITERATOR = "_iterator"

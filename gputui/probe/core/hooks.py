@@ -189,7 +189,7 @@ class Hooks:
     def _next_batch(self, original: AnyFunction) -> AnyFunction:
         loop, fast_path, run = self._loop, self._loop.fast_path, self._patches.run
 
-        def __next__(self: LoaderIterator) -> Any:
+        def __next__(self: LoaderIterator) -> object:
             if not fast_path.is_on:
                 run(loop.fetch_starts)
             try:
@@ -206,7 +206,7 @@ class Hooks:
         loop, pauses, run = self._loop, self._loop.pauses, self._patches.run
         switching: set[int] = set()  # The threads that are inside the call, which goes on to every part.
 
-        def train(self: Module, mode: bool = True) -> Any:
+        def train(self: Module, mode: bool = True) -> object:
             if is_traced():
                 return original(self, mode)
             if mode and pauses.evaluation:
@@ -233,7 +233,7 @@ class Hooks:
     def _replay(self, original: AnyFunction) -> AnyFunction:
         passes, run = self._loop.passes, self._patches.run
 
-        def replay(self: CUDAGraph) -> Any:
+        def replay(self: CUDAGraph) -> object:
             result = original(self)
             capture = getattr(self, _CAPTURE, None)
             # A graphed module replays its part inside the script's own backward pass.

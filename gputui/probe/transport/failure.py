@@ -38,9 +38,11 @@ def describe(error: BaseException) -> Description:
     from gputui.protocol import deaths
 
     chain = _chain(error)
-    if any(_row_of(one) is deaths.LOST_WORKER for one in chain):  # The errors on its queue say nothing more.
-        chain = [one for one in chain if not deaths.is_vague(_row_of(one))]
-    first = min(chain, key=lambda one: deaths.depth_of(_row_of(one)))
+    if any(
+        _row_of(link) is deaths.LOST_WORKER for link in chain
+    ):  # The errors on its queue say nothing more.
+        chain = [link for link in chain if not deaths.is_vague(_row_of(link))]
+    first = min(chain, key=lambda link: deaths.depth_of(_row_of(link)))
     death, place = _row_of(first), _place(first) or _place(error)
     stack = "".join(traceback.format_exception(type(error), error, error.__traceback__))[-MAX_STACK_CHARS:]
     if death and death.kind == "oom":
@@ -55,10 +57,10 @@ def _chain(error: BaseException) -> list[BaseException]:
     """The exceptions that Python prints for this one, in order, but for those that only steer a loop."""
     chain = [error]
     while earlier := chain[0].__cause__ or (None if chain[0].__suppress_context__ else chain[0].__context__):
-        if any(earlier is one for one in chain):
+        if any(earlier is link for link in chain):
             break
         chain.insert(0, earlier)
-    return [one for one in chain if one is error or type(one).__name__ not in NOT_ERRORS]
+    return [link for link in chain if link is error or type(link).__name__ not in NOT_ERRORS]
 
 
 def _row_of(error: BaseException) -> Death | None:

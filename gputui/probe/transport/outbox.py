@@ -96,10 +96,10 @@ class Outbox:
             yield "logged", {"by": reporter, "values": values}
         if not self.sends_lines:
             self._take_writes()
-        lines = [one for one in self._lines(everything) if _A_NUMBER.search(one[1])]
+        lines = [line for line in self._lines(everything) if _A_NUMBER.search(line[1])]
         # The lines from before the first step are mostly settings, so a sample of them loses no metric.
-        early = _thinned([one for one in lines if one[0] <= self.began_after], _MOST_EARLY_LINES)
-        if lines := early + self._affordable([one for one in lines if one[0] > self.began_after]):
+        early = _thinned([line for line in lines if line[0] <= self.began_after], _MOST_EARLY_LINES)
+        if lines := early + self._affordable([line for line in lines if line[0] > self.began_after]):
             lines = [(max(step, self.began_after), self.drops.within_the_limit(line)) for step, line in lines]
             yield "printed", {"lines": lines, "began_after": self.began_after}
 
@@ -141,7 +141,7 @@ class Outbox:
         for (stream, step), group in groupby(self._take_writes(), itemgetter(0, 1)):
             first, *others = _BREAK.split("".join(map(itemgetter(2), group)))
             line_step, line = self._unfinished.get(stream, (step, ""))
-            *ended, last = [(step if first else line_step, line + first), *((step, one) for one in others)]
+            *ended, last = [(step if first else line_step, line + first), *((step, text) for text in others)]
             yield from ended
             self._unfinished[stream] = last[0], self.drops.within_the_limit(last[1])
         for stream, (_, line) in list(self._unfinished.items()):

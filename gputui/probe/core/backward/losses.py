@@ -132,7 +132,9 @@ class LossFinder:
         # With a scale, the script has worked on the scaled loss, as in `scaler.scale(loss) / 2`.
         return (tensor if scale is None else tensor.detach() / scale.to(tensor.device)), 1.0
 
-    def plain_scalar(self, outputs: Sequence[Any], gradients: Sequence[Any]) -> torch.Tensor | None:
+    def plain_scalar(
+        self, outputs: Sequence[Any], gradients: Sequence[torch.Tensor | None]
+    ) -> torch.Tensor | None:
         """The loss, if `backward` starts from one plain scalar with torch's own gradient. It saves `find`."""
         loss = outputs[0] if len(outputs) == 1 else None
         if type(loss) is not torch.Tensor or loss.dim() or id(gradients[0]) == self.given_gradient:
@@ -197,7 +199,7 @@ class LossFinder:
         return Loss(tensors.plain_values(tensor), factor, weights)
 
 
-def before_scaling(output: Any) -> Any:
+def before_scaling(output: object) -> object:
     """The loss that a scaler was given, or the output itself if none was."""
     return getattr(output, "__dict__", {}).get(_UNSCALED, [output])[0]
 

@@ -84,7 +84,7 @@ class _Monitor:
         self._monitoring.set_local_events(self._tool, MODULE_CALL, 0)
         self._monitoring.free_tool_id(self._tool)
 
-    def _entered(self, *_: Any) -> None:
+    def _entered(self, *_: object) -> None:
         frame = sys._getframe(1)
         self._on_call(frame.f_locals["self"], frame)
 

@@ -108,7 +108,7 @@ class MpsQueue(DeviceQueue):
 
 
 class _HostTimedEvent:
-    def __init__(self, event: Any) -> None:
+    def __init__(self, event: torch.mps.Event) -> None:
         event.record()
         self._event = event
         self._seconds = time.perf_counter()

@@ -233,7 +233,7 @@ class BackwardFlow:
     def first_bad_node(self) -> tuple[Node, float] | None:
         """The node that first gave a NaN or inf which reached a weight, and which of the two it gave."""
         at_leaves = [
-            one for node, given in self._arrived.items() if leaf_of(node) is not None for one in given
+            arrival for node, given in self._arrived.items() if leaf_of(node) is not None for arrival in given
         ]
         if summaries.all_finite(value for _, extremes in at_leaves for value in extremes.values):
             return None
@@ -243,7 +243,7 @@ class BackwardFlow:
             given = self._arrived.get(found[0], [])
         return found
 
-    def _ran(self, node: Node, gradients: Any, _: Any) -> None:
+    def _ran(self, node: Node, gradients: tuple[torch.Tensor, ...], _: object) -> None:
         for target, gradient in zip(self.graph.inputs[node], gradients):
             if target is not None and Extremes.can_measure(gradient):
                 self._arrived.setdefault(target, []).append((node, Extremes(gradient)))

@@ -225,7 +225,7 @@ class FirstNan(WholeRunTool):
 
     # The update
 
-    def _before_update(self, *_: Any) -> None:
+    def _before_update(self, *_: object) -> None:
         self._is_in_an_update, self._step_of_the_update = True, self.step
 
     def _after_update(self, optimizer: Optimizer) -> None:
