@@ -6,7 +6,7 @@ from gputui.analysis.compare import settings
 from gputui.analysis.failure import accounts, causes, nans, stalls
 from gputui.analysis.headline import headline
 from gputui.analysis.metrics import loss
-from gputui.analysis.metrics.measurer import measure
+from gputui.analysis.metrics.measure import measure
 from gputui.analysis.verdict import Cause, Provenance, Status, Verdict
 from gputui.data.run import RunData
 from gputui.units import plural

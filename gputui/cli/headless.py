@@ -7,7 +7,7 @@ from importlib import import_module
 
 from gputui.analysis import findings
 from gputui.analysis.judge import warnings
-from gputui.analysis.metrics.measurer import measure
+from gputui.analysis.metrics.measure import measure
 from gputui.analysis.verdict import Verdict
 from gputui.cli import options, output
 from gputui.cli.output import LOGGED_EVERY_S, ProgressDisplay

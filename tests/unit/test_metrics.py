@@ -8,8 +8,7 @@ import pytest
 
 from gputui.analysis.compare.comparison import compare
 from gputui.analysis.judge import judge
-from gputui.analysis.metrics.declaration import Column
-from gputui.analysis.metrics.table import COMPARED, METRICS, Metrics
+from gputui.analysis.metrics.table import COMPARED, METRICS, Column, Metrics
 from gputui.report.export.markdown import comparison_text
 from gputui.runs.groups import grouped
 from gputui.runs.run import Run
@@ -60,3 +59,8 @@ def test_one_row_of_the_table_reaches_the_figures_the_comparison_and_the_tracker
     assert comparison.as_document()["groups"][1]["mean_step_ms"] == mean_ms
     assert "| mean step |" in comparison_text(comparison)
     assert verdict.metrics.numbers()["mean_step_ms"] == mean_ms
+
+
+def test_a_verdict_that_was_stored_with_fewer_metrics_is_printed_with_all():
+    stored = msgspec.json.decode(b'{"steps": 3}', type=Metrics)
+    assert list(msgspec.to_builtins(stored)) == list(METRICS)

@@ -14,7 +14,7 @@ from gputui import events
 from gputui.analysis import findings
 from gputui.analysis.failure import nans, recovery
 from gputui.analysis.metrics import logged, progress, time_split
-from gputui.analysis.metrics.measurer import measure
+from gputui.analysis.metrics.measure import measure
 from gputui.analysis.metrics.summaries import Summary
 from gputui.config.run_config import Config
 from gputui.data.meta import Meta

@@ -1,1 +1,1 @@
-"""The figures of a verdict. table.py declares each one, and measurer.py has the calculations."""
+"""The figures of a verdict. table.py declares each one, and measure.py computes them."""

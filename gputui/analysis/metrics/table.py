@@ -1,19 +1,59 @@
-"""Every metric, declared once: its key, label and unit, how it is computed, and whether it is compared.
+"""Every metric's key, unit and label, and whether it is compared. measure.py computes them.
 
 The verdict's JSON and figures, the columns of a comparison and the exports to trackers all come from here.
 The keys are a contract: add to them, and rename nothing. The figures are shown in this order.
 """
 
 import math
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
 
-from gputui.analysis.metrics.declaration import Column, Metric, metric
 from gputui.analysis.metrics.summaries import VAL_LOSS, CardFigures, Summary, leading
 from gputui.config.kinds import Kind
-from gputui.protocol.series import GpuSeries, HostSeries, StepSeries
 from gputui.units import UNKNOWN, clock, count, milliseconds, number, percent, quantity
 
 _MAX_OWN_FIGURES = 3
+_LABELS_BY_KIND: dict[Kind, dict[str, str]] = {
+    "inference": {"median_step_ms": "latency"},
+    # A step of the card check lasts a set time, so its length says nothing.
+    "card": {"median_step_ms": "", "p95_step_ms": ""},
+}
+
+
+class Column(NamedTuple):
+    """How a metric appears where runs are compared. A group of repeats shows the median of its runs."""
+
+    heading: str
+    """It may hold {throughput_unit}. With none, the metric is only in the JSON."""
+    place: int = 100
+    """Lower numbers come first, and are the last to move to a second table on a narrow screen."""
+    format_value: Callable[[float], str] | None = None
+    """Writes a value, where the metric's own unit is not wanted."""
+    shows_change: bool = False
+    """Whether a value comes with its change from the baseline, in percent."""
+
+
+class Metric(NamedTuple):
+    unit: str = ""
+    label: str = ""
+    """Its name among the verdict's figures. With none it is only in the JSON and the exports."""
+    text: "Callable[[Metrics], str | None] | None" = None
+    """Writes the figure, where that takes more than the value and the unit. None from it hides the figure."""
+    column: Column | None = None
+
+    def format_value(self, value: float) -> str:
+        return milliseconds(value) if self.unit == "ms" else quantity(value, self.unit)
+
+
+def metric(
+    unit: str,
+    label: str = "",
+    text: "Callable[[Metrics], str | None] | None" = None,
+    column: Column | None = None,
+) -> Any:
+    """A field of Metrics that has a unit, a label or a column. It is None where it is not known."""
+    return field(default=None, metadata={Metric: Metric(unit, label, text, column)})
 
 
 def throughput_text(metrics: "Metrics") -> str:
@@ -71,175 +111,102 @@ def _energy_text(metrics: "Metrics") -> str:
     return f"about {figure}" if metrics.energy_estimated else figure
 
 
-@dataclass(frozen=True, kw_only=True)
+# With slots, as msgspec would else leave the keys that an older verdict lacks out of its JSON.
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Metrics:
-    steps: int = metric("", "", lambda run: run.lead.steps, default=int)
-    total_steps: int | None = metric("", "", lambda run: run.total.steps if run.total else None)
-    total_steps_estimated: bool | None = metric(
-        "", "", lambda run: run.total.is_estimate if run.total else None
-    )
-    steps_before: int = metric("", "", lambda run: run.steps_before(), default=int)
-    epoch: int | None = metric("", "", lambda run: run.epoch.number if run.epoch else None)
-    total_epochs: int | None = metric("", "", lambda run: run.epoch.total if run.epoch else None)
-    timed_steps: int = metric("", "", lambda run: len(run.lead.timed_ms), default=int)
+    steps: int = 0
+    total_steps: int | None = None
+    total_steps_estimated: bool | None = None
+    steps_before: int = 0
+    epoch: int | None = None
+    total_epochs: int | None = None
+    timed_steps: int = 0
 
-    # Speed. A step of the card check lasts a set time, so its length says nothing.
-    median_step_ms: float | None = metric(
-        "step",
-        "ms",
-        lambda run: run.step_percentile(50),
-        labels_by_kind={"inference": "latency", "card": ""},
-        column=Column("step", place=20),
-    )
-    mean_step_ms: float | None = metric("", "ms", lambda run: run.mean_step_ms)
-    p95_step_ms: float | None = metric(
-        "p95", "ms", lambda run: run.step_percentile(95), labels_by_kind={"card": ""}
-    )
-    phase_ms: dict[str, float] = metric("", "ms", lambda run: run.phase_ms(), default=dict)
-    time_pct: dict[str, float] | None = metric("", "%", lambda run: run.time_pct())
+    # Speed
+    median_step_ms: float | None = metric("ms", "step", column=Column("step", place=20))
+    mean_step_ms: float | None = metric("ms")
+    p95_step_ms: float | None = metric("ms", "p95")
+    phase_ms: dict[str, float] = field(default_factory=dict)
+    time_pct: dict[str, float] | None = None
     throughput: float | None = metric(
-        "throughput",
-        "items/s",
-        lambda run: run.work.throughput,
-        text=throughput_text,
-        column=Column("{throughput_unit}", place=10, format_value=count),
+        "items/s", "throughput", throughput_text, Column("{throughput_unit}", place=10, format_value=count)
     )
-    throughput_from_inputs: bool | None = metric("", "", lambda run: run.facts.samples_from_inputs)
-    throughput_unit: str | None = metric("", "", lambda run: run.work.throughput_unit())
-    tokens_per_s: float | None = metric(
-        "tokens", "tokens/s", lambda run: run.work.tokens_per_s, text=_tokens_text
-    )
-    flops_per_step: float | None = metric(
-        "work", "FLOPs", lambda run: run.work.flops_per_step, text=_flops_text
-    )
-    mfu_pct: float | None = metric("MFU", "%", lambda run: run.work.mfu_pct())
-    reference_pct: float | None = metric("", "%", lambda run: run.against.speed_pct if run.against else None)
-    reference_step_ms: float | None = metric(
-        "", "ms", lambda run: run.against.reference.step_ms if run.against else None
-    )
-    reference_tflops: float | None = metric(
-        "", "TFLOP/s", lambda run: run.against.reference.tflops if run.against else None
-    )
-    reference_torch: str | None = metric(
-        "reference",
-        "",
-        lambda run: run.against.reference.torch if run.against else None,
-        text=_reference_text,
-    )
+    throughput_from_inputs: bool | None = None
+    throughput_unit: str | None = None
+    tokens_per_s: float | None = metric("tokens/s", "tokens", _tokens_text)
+    flops_per_step: float | None = metric("FLOPs", "work", _flops_text)
+    mfu_pct: float | None = metric("%", "MFU")
+    reference_pct: float | None = metric("%")
+    reference_step_ms: float | None = metric("ms")
+    reference_tflops: float | None = metric("TFLOP/s")
+    reference_torch: str | None = metric("", "reference", _reference_text)
     computation_pct: float | None = metric(
-        "computing",
         "%",
-        lambda run: run.profile.share_pct("computation") if run.profile else None,
-        text=lambda metrics: f"{number(metrics.computation_pct, 2)}% of a profiled step",
-        column=Column("computing", place=50, format_value=percent),
+        "computing",
+        lambda metrics: f"{number(metrics.computation_pct, 2)}% of a profiled step",
+        Column("computing", place=50, format_value=percent),
     )
-    profile_ms: dict[str, float] = metric(
-        "", "ms", lambda run: run.profile.split_ms if run.profile else {}, default=dict
-    )
+    profile_ms: dict[str, float] = field(default_factory=dict)
 
     # Inference
     inferences_per_s: float | None = metric(
-        "inferences",
-        "/s",
-        lambda run: run.work.inferences_per_s(),
-        text=lambda metrics: f"{number(metrics.inferences_per_s)}/s",
+        "/s", "inferences", lambda metrics: f"{number(metrics.inferences_per_s)}/s"
     )
-    ttft_ms: float | None = metric("first token", "ms", lambda run: run.timed_median(StepSeries.TTFT_MS))
-    decode_tokens_per_s: float | None = metric(
-        "decode", "tokens/s", lambda run: run.timed_median(StepSeries.DECODE_TOKENS_PER_S)
-    )
+    ttft_ms: float | None = metric("ms", "first token")
+    decode_tokens_per_s: float | None = metric("tokens/s", "decode")
 
     # The card check. Of several cards, each figure is the lowest.
-    burst_tflops: float | None = metric(
-        "burst", "TFLOP/s", lambda run: run.lowest(lambda card: card.burst_tflops)
-    )
-    sustained_tflops: float | None = metric(
-        "sustained", "TFLOP/s", lambda run: run.lowest(lambda card: card.sustained_tflops)
-    )
-    memory_gb_per_s: float | None = metric(
-        "memory", "GB/s", lambda run: run.lowest(lambda card: card.memory_gb_per_s)
-    )
-    to_device_gb_per_s: float | None = metric(
-        "to device", "GB/s", lambda run: run.lowest(lambda card: card.to_device_gb_per_s)
-    )
-    to_host_gb_per_s: float | None = metric(
-        "to host", "GB/s", lambda run: run.lowest(lambda card: card.to_host_gb_per_s)
-    )
-    all_reduce_gb_per_s: float | None = metric("all-reduce", "GB/s", lambda run: run.all_reduce_gb_per_s())
-    cards: list[CardFigures] | None = metric("", "", lambda run: run.cards)
+    burst_tflops: float | None = metric("TFLOP/s", "burst")
+    sustained_tflops: float | None = metric("TFLOP/s", "sustained")
+    memory_gb_per_s: float | None = metric("GB/s", "memory")
+    to_device_gb_per_s: float | None = metric("GB/s", "to device")
+    to_host_gb_per_s: float | None = metric("GB/s", "to host")
+    all_reduce_gb_per_s: float | None = metric("GB/s", "all-reduce")
+    cards: list[CardFigures] | None = None
 
     # Tiering and ranks
-    device_tier_gb: float | None = metric(
-        "device tier", "GB", lambda run: run.last(StepSeries.DEVICE_TIER_GB)
-    )
-    host_tier_gb: float | None = metric("host tier", "GB", lambda run: run.last(StepSeries.HOST_TIER_GB))
-    moved_gb: float | None = metric("moved", "GB a step", lambda run: run.last(StepSeries.MOVED_GB))
-    slowest_rank: int | None = metric(
-        "slowest rank", "", lambda run: run.slowest_rank(), text=lambda metrics: str(metrics.slowest_rank)
-    )
+    device_tier_gb: float | None = metric("GB", "device tier")
+    host_tier_gb: float | None = metric("GB", "host tier")
+    moved_gb: float | None = metric("GB a step", "moved")
+    slowest_rank: int | None = metric("", "slowest rank", lambda metrics: str(metrics.slowest_rank))
 
     # Learning
-    initial_loss: float | None = metric("", "", lambda run: run.losses.first)
+    initial_loss: float | None = None
     final_loss: float | None = metric(
-        "loss",
-        "",
-        lambda run: run.losses.last,
-        text=lambda metrics: " to ".join(map(number, metrics.loss_ends)),
-        column=Column(""),
+        "", "loss", lambda metrics: " to ".join(map(number, metrics.loss_ends)), Column("")
     )
-    early_loss: float | None = metric("", "", lambda run: run.early_loss())
-    late_loss: float | None = metric("", "", lambda run: run.late_loss(), column=Column("loss", place=60))
-    loss_decrease_pct: float | None = metric("", "%", lambda run: run.loss_decrease_pct())
-    logged: dict[str, Summary] = metric("", "", lambda run: run.logged, default=dict)
-    all_grads_finite: bool | None = metric("", "", lambda run: run.always_true(StepSeries.FINITE_GRADS))
-    weights_changed_pct: float | None = metric("", "%", lambda run: run.facts.weights_changed_pct)
+    early_loss: float | None = None
+    late_loss: float | None = metric("", column=Column("loss", place=60))
+    loss_decrease_pct: float | None = metric("%")
+    logged: dict[str, Summary] = field(default_factory=dict)
+    all_grads_finite: bool | None = None
+    weights_changed_pct: float | None = metric("%")
 
     # The machine
-    peak_mem_gb: float | None = metric(
-        "peak VRAM",
-        "GB",
-        lambda run: run.peak_mem_gb(),
-        column=Column("VRAM", place=30, shows_change=True),
-    )
-    memory_gb: dict[str, float] | None = metric("", "GB", lambda run: run.memory_split_gb())
-    memory_by_module_gb: dict[str, float] | None = metric(
-        "", "GB", lambda run: run.memory_profile.modules_gb if run.memory_profile else None
-    )
-    memory_by_line_gb: dict[str, float] | None = metric(
-        "", "GB", lambda run: run.memory_profile.lines_gb if run.memory_profile else None
-    )
-    process_vram_gb: float | None = metric("its VRAM", "GB", lambda run: run.process_vram_gb())
+    peak_mem_gb: float | None = metric("GB", "peak VRAM", column=Column("VRAM", place=30, shows_change=True))
+    memory_gb: dict[str, float] | None = None
+    memory_by_module_gb: dict[str, float] | None = None
+    memory_by_line_gb: dict[str, float] | None = None
+    process_vram_gb: float | None = metric("GB", "its VRAM")
     peak_ram_gb: float | None = metric(
-        "peak RAM",
-        "GB",
-        lambda run: run.host_peak_gb(HostSeries.RAM_BYTES),
-        text=lambda metrics: None if metrics.peak_mem_gb else quantity(metrics.peak_ram_gb, "GB"),
+        "GB", "peak RAM", lambda metrics: None if metrics.peak_mem_gb else quantity(metrics.peak_ram_gb, "GB")
     )
-    gpu_busy_pct: float | None = metric(
-        "GPU", "%", lambda run: run.gpu_median(GpuSeries.BUSY_PCT), text=_activity_text
-    )
-    gpu_sm_pct: float | None = metric("", "%", lambda run: run.gpu_median(GpuSeries.SM_PCT))
-    gpu_tensor_pct: float | None = metric("", "%", lambda run: run.gpu_median(GpuSeries.TENSOR_PCT))
-    gpu_power_w: float | None = metric("power", "W", lambda run: run.gpu_median(GpuSeries.POWER_W))
-    energy_j: float | None = metric(
-        "energy", "J", lambda run: run.energy.joules if run.energy else None, text=_energy_text
-    )
+    gpu_busy_pct: float | None = metric("%", "GPU", _activity_text)
+    gpu_sm_pct: float | None = metric("%")
+    gpu_tensor_pct: float | None = metric("%")
+    gpu_power_w: float | None = metric("W", "power")
+    energy_j: float | None = metric("J", "energy", _energy_text)
     energy_per_step_j: float | None = metric(
-        "",
-        "J",
-        lambda run: run.energy_per_step_j(),
-        column=Column("J/step", place=70, format_value=number, shows_change=True),
+        "J", column=Column("J/step", place=70, format_value=number, shows_change=True)
     )
-    energy_estimated: bool | None = metric("", "", lambda run: run.energy.estimated if run.energy else None)
+    energy_estimated: bool | None = None
 
     # The run as a whole
-    parameters: int | None = metric("parameters", "", lambda run: run.facts.parameters, text=_parameters_text)
-    total_parameters: int | None = metric("", "", lambda run: run.facts.total_parameters)
-    model_load_s: float | None = metric("model load", "s", lambda run: run.facts.model_load_s)
-    warm_start: bool | None = metric("", "", lambda run: run.facts.warm_start)
-    duration_s: float | None = metric(
-        "whole run", "s", lambda run: run.duration_s(), text=lambda metrics: clock(metrics.duration_s or 0)
-    )
+    parameters: int | None = metric("", "parameters", _parameters_text)
+    total_parameters: int | None = None
+    model_load_s: float | None = metric("s", "model load")
+    warm_start: bool | None = None
+    duration_s: float | None = metric("s", "whole run", lambda metrics: clock(metrics.duration_s or 0))
 
     def __post_init__(self) -> None:
         if self.early_loss is None:  # An older verdict has only the losses of single batches.
@@ -255,7 +222,7 @@ class Metrics:
         """The label and the text of each figure that a verdict shows."""
         shown = []
         for key, declared in METRICS.items():
-            label, value = declared.labels_by_kind.get(kind, declared.label), getattr(self, key)
+            label, value = _LABELS_BY_KIND.get(kind, {}).get(key, declared.label), getattr(self, key)
             if label and value is not None:
                 shown.append((label, declared.text(self) if declared.text else declared.format_value(value)))
             if key == "logged":
@@ -272,5 +239,5 @@ class Metrics:
         }
 
 
-METRICS: dict[str, Metric] = {field.name: field.metadata[Metric] for field in fields(Metrics)}
+METRICS: dict[str, Metric] = {row.name: row.metadata.get(Metric, Metric()) for row in fields(Metrics)}
 COMPARED: dict[str, Column] = {key: declared.column for key, declared in METRICS.items() if declared.column}

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from gputui.analysis.metrics.measurer import measure
+from gputui.analysis.metrics.measure import measure
 from gputui.events import Call, ModuleTime, Operator, Profile
 from gputui.protocol.kernels import KernelKind, is_an_operator, kind_of
 from gputui.report.panels.panel import View, series_style, stacked_bar

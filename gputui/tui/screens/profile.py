@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from gputui.analysis.metrics.measurer import measure
+from gputui.analysis.metrics.measure import measure
 from gputui.events import Profile
 from gputui.protocol.requests import ProfileKind
 from gputui.report.panels.panel import View

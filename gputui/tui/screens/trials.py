@@ -7,7 +7,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Grid, VerticalScroll
 
-from gputui.analysis.metrics.measurer import measure
+from gputui.analysis.metrics.measure import measure
 from gputui.report.panels.pages import main_panels
 from gputui.report.panels.panel import Panel, View
 from gputui.report.text import marks
