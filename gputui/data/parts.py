@@ -150,7 +150,7 @@ class ReportedMetrics(dict[ReportedKey, Series]):
             if key not in self:
                 self[key] = Series()
             series = self[key]
-            x = series.span[1] if len(series) else -1.0
+            x = series.end
             places = []
             for step, _ in points:
                 x = x + _BETWEEN_VALUES if step <= x < step + 1 else step

@@ -2,9 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import wraps
-from typing import TypeVar
-from weakref import WeakKeyDictionary
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -61,6 +59,7 @@ class RunData:
         self.write_problem: str | None = None
         """What is wrong with the run's files, and how to mend it."""
         self.lead_number = 0
+        self._cache: dict[str, tuple[object, object]] = {}
 
     @property
     def lead(self) -> Rank:
@@ -133,6 +132,12 @@ class RunData:
 
     def has_notice(self, topic: Topic) -> bool:
         return any(notice.topic == topic for notice in self.notices)
+
+    def cached(self, name: str, inputs: object, compute: Callable[[], Value]) -> Value:
+        """The result of `compute`, which is kept under a name until its inputs change."""
+        if name not in self._cache or self._cache[name][0] != inputs:
+            self._cache[name] = inputs, compute()
+        return cast(Value, self._cache[name][1])
 
     def apply(self, event: events.Event) -> None:
         """Takes in the next record."""
@@ -233,8 +238,7 @@ class RunData:
             return
         ranks = [self.ranks[number] for number in group]
         shares = [rank.series[StepSeries.LOSS_SHARE] for rank in ranks]
-        whole = ranks[0].series[StepSeries.LOSS]
-        steps, sums = shares[0].between(whole.span[1] if len(whole) else 0, ranks[0].steps)
+        steps, sums = shares[0].between(ranks[0].series[StepSeries.LOSS].end, ranks[0].steps)
         for share in shares[1:]:
             found, values = share.lookup(steps)
             with np.errstate(invalid="ignore"):
@@ -270,16 +274,3 @@ class RunData:
         # Each rank may say the same.
         if all((notice.topic, notice.text) != (known.topic, known.text) for known in self.notices):
             self.notices.append(notice)
-
-
-def cached_per_run(compute: Callable[[RunData], Value]) -> Callable[[RunData], Value]:
-    """Keeps a function's result for each run, until that run gets another record."""
-    results: WeakKeyDictionary[RunData, tuple[int, Value]] = WeakKeyDictionary()
-
-    @wraps(compute)
-    def cached(run: RunData) -> Value:
-        if run not in results or results[run][0] != run.records:
-            results[run] = run.records, compute(run)
-        return results[run][1]
-
-    return cached

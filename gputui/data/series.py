@@ -95,6 +95,11 @@ class Series:
         low, high = self._x_at(np.array([0, len(self) - 1]))
         return float(low), float(high)
 
+    @property
+    def end(self) -> float:
+        """The last x or, in an empty series, one that comes before any step."""
+        return self.span[1] if len(self) else -1.0
+
     def at(self, x: float | None) -> float | None:
         """The value at x or, failing that, the one before it. None for x means the latest."""
         count = len(self) if x is None else self._count_through(x)

@@ -7,7 +7,7 @@ import numpy as np
 
 from gputui.analysis.metrics import evaluations
 from gputui.analysis.metrics.summaries import VAL_LOSS, Summary
-from gputui.data.run import RunData, cached_per_run
+from gputui.data.run import RunData
 from gputui.data.series import Floats, Series
 from gputui.protocol.logged import stored_name
 from gputui.protocol.metric_names import (
@@ -34,10 +34,9 @@ class _Metric(NamedTuple):
     series: Series
 
 
-@cached_per_run
 def curves(run: RunData) -> dict[str, Series]:
     """By name. A value belongs to step floor(x). Several in one step have fractions, and 0 is the start."""
-    return _choose(_all_metrics(run))
+    return run.cached("logged curves", run.records, lambda: _choose(_all_metrics(run)))
 
 
 def summaries(run: RunData) -> dict[str, Summary]:

@@ -1,8 +1,7 @@
 """The training loss as a person reads it: the mean over the ranks, with ends that no single batch decides."""
 
 import math
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -15,22 +14,6 @@ BACKPROPAGATED = "backpropagated_loss"
 _MAX_AT_THE_START = 20
 _MAX_AT_THE_END = 50
 _TURNS_TO_JUDGE_BY = 20
-
-
-class _DerivedSeries(NamedTuple):
-    made_from: tuple[object, ...]
-    series: Series
-
-
-_derived: WeakKeyDictionary[RunData, dict[object, _DerivedSeries]] = WeakKeyDictionary()
-
-
-def _derived_series(run: RunData, key: object, *inputs: object) -> Series:
-    """A series that is kept, so that a live run only extends it. It starts empty when its inputs change."""
-    kept, made_from = _derived.setdefault(run, {}), (run.steps_before, *inputs)
-    if key not in kept or kept[key].made_from != made_from:
-        kept[key] = _DerivedSeries(made_from, Series())
-    return kept[key].series
 
 
 def curve(run: RunData) -> Series:
@@ -67,8 +50,12 @@ def _mean_over_the_ranks(run: RunData) -> Series:
     if len(losses) < 2:
         return regular_loss(run, run.lead_number)
     ends = [series.span[1] for series in losses.values()]
-    mean = _derived_series(run, "mean", *losses.values())
-    _extend(mean, list(losses.values()), max(ends) if run.ended else min(ends))
+    # The mean is kept, so that a live run only extends it.
+    mean = run.cached("mean loss", (run.steps_before, *losses.values()), Series)
+    to_step = max(ends) if run.ended else min(ends)
+    steps = np.unique(np.concatenate([series.between(mean.end, to_step)[0] for series in losses.values()]))
+    sums, counts = _added_up(losses.values(), steps)
+    mean.extend(steps.tolist(), (sums / counts).tolist())
     return mean
 
 
@@ -99,16 +86,15 @@ def _mean_of(values: Floats) -> float | None:
         return float(values.mean())
 
 
-def _extend(mean: Series, losses: list[Series], to_step: float) -> None:
-    after = mean.span[1] if len(mean) else -1
-    steps = np.unique(np.concatenate([series.between(after, to_step)[0] for series in losses]))
+def _added_up(losses: Iterable[Series], steps: Floats) -> tuple[Floats, Floats]:
+    """For each step, the sum of the losses that it has, and how many those are."""
     sums, counts = np.zeros(len(steps)), np.zeros(len(steps))
     for series in losses:
         found, values = series.lookup(steps)
         with np.errstate(all="ignore"):
             sums[found] += values
         counts[found] += 1
-    mean.extend(steps.tolist(), (sums / counts).tolist())
+    return sums, counts
 
 
 def decrease_pct(initial: float | None, final: float | None) -> float | None:
@@ -133,14 +119,9 @@ def regular_loss(run: RunData, rank_number: int) -> Series:
     regular = [name for name, column in turns.items() if len(column) >= most - 1]  # It may end in mid-round.
     if _only_takes_over(total, [column for name, column in turns.items() if name not in regular]):
         return total
-    series = _derived_series(run, rank_number, *regular)
-    steps, totals = total.between(series.span[1] if len(series) else -1, total.span[1])
-    values, counts = np.zeros(len(steps)), np.zeros(len(steps))
-    for name in regular:
-        found, losses = turns[name].lookup(steps)
-        with np.errstate(all="ignore"):
-            values[found] += losses
-        counts[found] += 1
+    series = run.cached(f"regular loss of rank {rank_number}", (run.steps_before, *regular), Series)
+    steps, totals = total.between(series.end, total.end)
+    values, counts = _added_up([turns[name] for name in regular], steps)
     # Before the second optimizer's first turn, or while one trains alone, there is only the sum.
     takes_the_sum = (counts == 0) | ~np.isfinite(totals)
     values, kept = np.where(takes_the_sum, totals, values), takes_the_sum | (counts == len(regular))

@@ -8,8 +8,8 @@ If its figures are the seen ones times one factor, the seen curve is scaled to t
 unchecked between its lines or after its last.
 """
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -137,16 +137,20 @@ def _side_of(point: _Point, rounding: float) -> int:
     return -1 if point.value < low - _TOLERANCE * abs(low) - slack else 0
 
 
-class _LastComparison(NamedTuple):
-    has_ended: bool
-    steps: int
-    points: int
-    scaled: Series
-    """The seen curve times the factor of the difference, as far as it has been asked for."""
+@dataclass
+class _LastComparison:
+    has_ended: bool = False
+    steps: int = 0
+    points: int = 0
     difference: Difference | None = None
+    scaled: Series = field(default_factory=Series)
+    """The seen curve times the factor of the difference, as far as it has been asked for."""
 
-
-_last_comparisons: WeakKeyDictionary[RunData, _LastComparison] = WeakKeyDictionary()
+    def is_stale(self, has_ended: bool, steps: int, points: int) -> bool:
+        """A live run is looked at ever more rarely, as that reads all its losses."""
+        if has_ended:
+            return (self.has_ended, self.steps, self.points) != (True, steps, points)
+        return points > _GROWTH_TO_COMPARE_AGAIN * self.points
 
 
 def disagreeing_curve(run: RunData, seen: list[Series]) -> Series | None:
@@ -163,12 +167,13 @@ def disagreeing_curve(run: RunData, seen: list[Series]) -> Series | None:
     if not own:
         return None
     longest = max(own, key=len)
-    previous = _last_comparisons.get(run)
-    now = _LastComparison(run.ended, len(seen[0]), len(longest), Series())
-    if previous is None or _is_stale(previous, now):
-        if all(difference(series, curve) for series in own for curve in seen):
-            now = now._replace(difference=difference(longest, seen[-1]))
-        previous = _last_comparisons[run] = now
+    previous = run.cached("comparison of the losses", None, _LastComparison)
+    now = run.ended, len(seen[0]), len(longest)
+    if previous.is_stale(*now):
+        all_differ = all(difference(series, curve) for series in own for curve in seen)
+        previous.has_ended, previous.steps, previous.points = now
+        previous.difference = difference(longest, seen[-1]) if all_differ else None
+        previous.scaled = Series()
     if previous.difference is None:
         return None
     if previous.difference.factor is None:
@@ -176,9 +181,7 @@ def disagreeing_curve(run: RunData, seen: list[Series]) -> Series | None:
         return longest if can_stand_in else None
     if len(longest) >= len(seen[-1]):
         return longest
-    steps, losses = seen[-1].between(
-        previous.scaled.span[1] if len(previous.scaled) else -1, seen[-1].span[1]
-    )
+    steps, losses = seen[-1].between(previous.scaled.end, seen[-1].end)
     previous.scaled.extend(steps.tolist(), (losses * previous.difference.factor).tolist())
     return previous.scaled
 
@@ -204,10 +207,3 @@ def _may_be_validation(run: RunData, own: Series) -> bool:
         return False
     next_steps = np.floor(own.x[:_LINES_TO_JUDGE_BY][:-1]) + 1
     return bool(run.lead.series[StepSeries.EVALUATION_MS].lookup(next_steps)[0].all())
-
-
-def _is_stale(previous: _LastComparison, now: _LastComparison) -> bool:
-    """A live run is looked at ever more rarely, as that reads all its losses."""
-    if now.has_ended:
-        return (previous.has_ended, previous.steps, previous.points) != (True, now.steps, now.points)
-    return now.points > _GROWTH_TO_COMPARE_AGAIN * previous.points

@@ -11,7 +11,7 @@ import numpy as np
 from gputui.analysis.metrics import logged
 from gputui.analysis.metrics.timing import SAMPLE_SIZE
 from gputui.data.parts import Rank
-from gputui.data.run import RunData, cached_per_run
+from gputui.data.run import RunData
 from gputui.data.series import Floats, Mask, Series
 from gputui.protocol.metric_names import is_held_out
 from gputui.protocol.series import PAUSES, Phase, StepSeries
@@ -56,10 +56,11 @@ def shares_pct(run: RunData) -> dict[str, float] | None:
     return {str(phase): 100 * float(ms) / whole_ms for phase, ms in zip(PARTS, totals_ms, strict=True)}
 
 
-@cached_per_run
 def recent(run: RunData) -> Split:
     """The parts of the last timed steps. A verdict asks for them several times."""
-    return _split(run, *run.lead.timed_ms.latest(SAMPLE_SIZE))
+    return run.cached(
+        "recent split", run.records, lambda: _split(run, *run.lead.timed_ms.latest(SAMPLE_SIZE))
+    )
 
 
 def _split(run: RunData, steps: Floats, step_ms: Floats) -> Split:
