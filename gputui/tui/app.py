@@ -23,7 +23,7 @@ from gputui.runs.folder import DEFAULT_GRACE_S, RunFolder
 from gputui.runs.run_list import RunList
 from gputui.tui import keys, theme
 from gputui.tui.screens.base import BaseScreen
-from gputui.tui.screens.dialogs import KILL, ChoiceDialog, help_for
+from gputui.tui.screens.dialogs import KILL, Answer, ChoiceDialog, Dialog, help_for
 from gputui.tui.screens.home import HomeScreen
 from gputui.units import plural
 
@@ -197,13 +197,17 @@ class GpuTui(App[None]):
         on_answer: Callable[[str], object],
         details: Callable[[int], list[Line]] | None = None,
     ) -> None:
-        """`answers` says what each key does. `on_answer` gets the key, unless the user cancels."""
+        """`answers` says what each key does. `on_answer` gets the key."""
+        self.open_dialog(ChoiceDialog(question, answers, details), on_answer)
 
-        def answered(key: str | None) -> None:
-            if key:
-                on_answer(key)
+    def open_dialog(self, dialog: Dialog[Answer], on_answer: Callable[[Answer], object]) -> None:
+        """`on_answer` is not called if the user cancels."""
 
-        self.push_screen(ChoiceDialog(question, answers, details), answered)
+        def closed(answer: Answer | None) -> None:
+            if answer is not None:
+                on_answer(answer)
+
+        self.push_screen(dialog, closed)
 
     def show_error(self, error: object) -> None:
         self.notify(str(error), severity="error", markup=False, timeout=10)

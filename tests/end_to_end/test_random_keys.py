@@ -44,7 +44,7 @@ SCENES = {
     "Palette": (None, False, ["ctrl+p"]),
     "TextDialog": (None, False, ["question_mark"]),
     "RunsScreen": (None, False, ["r"]),
-    "TextPrompt": (None, False, ["r", "n"]),
+    "RenameDialog": (None, False, ["r", "n"]),
     "GoalDialog": (None, False, ["r", "k"]),
     "CompareScreen": (None, False, [*MARK_TWO, "c"]),
     "TrialsScreen": ("qwen-eager", False, ["a"]),

@@ -5,7 +5,6 @@ from typing import ClassVar, NamedTuple
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Vertical
 from textual.widgets import Input
 
 from gputui.config import presets, shell_line
@@ -15,7 +14,7 @@ from gputui.errors import UsageError
 from gputui.recorder import launch
 from gputui.report.text.lines import Line, fit, muted, shortened, strong, text, wrap
 from gputui.runs.run_list import RecentCommand
-from gputui.tui.screens.dialogs import Dialog
+from gputui.tui.screens.dialogs import Dialog, frame
 from gputui.tui.widgets.lines import Lines
 
 
@@ -26,7 +25,6 @@ class TypedCommand(NamedTuple):
 
 class CommandDialog(Dialog[TypedCommand]):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("escape", "cancel", "cancel"),
         Binding("up", "choose(1)", show=False),
         Binding("down", "choose(-1)", show=False),
     ]
@@ -41,10 +39,8 @@ class CommandDialog(Dialog[TypedCommand]):
         self._above, self._below = Lines(self._recent_lines), Lines(self._lines)
 
     def compose(self) -> ComposeResult:
-        box = Vertical(self._above, self._entry, self._below, classes="dialog")
-        box.border_title = "Start a command"
-        box.border_subtitle = f"{'↑↓ recent  ' if self._recent else ''}enter start  esc cancel"
-        yield box
+        key_hints = f"{'↑↓ recent  ' if self._recent else ''}enter start  esc cancel"
+        yield frame("Start a command", key_hints, self._above, self._entry, self._below)
 
     def action_choose(self, by: int) -> None:
         """Either arrow starts at the latest command, as ↑ does in a shell."""

@@ -14,6 +14,7 @@ from gputui.analysis.compare.goals import Goal
 from gputui.analysis.compare.same_work import code_differences
 from gputui.report.panels.overlays import overlays
 from gputui.report.panels.panel import Panel, View
+from gputui.report.text import marks
 from gputui.report.text.lines import Line, fit_parts, muted, strong, text
 from gputui.report.views import comparison as report
 from gputui.report.views import profile
@@ -59,7 +60,7 @@ class CompareScreen(BaseScreen):
         self._charted = self.comparison.ranking.goal if self.comparison.ranking else None
         self._view = View()
         self._by_time = False
-        self._pair = 0
+        self._page = 0
         self._zoomed: int | None = None
         self._charts: list[Panel] = []
         self._panels = [PanelView(partial(self._panel, slot), str(slot + 1)) for slot in range(4)]
@@ -85,7 +86,7 @@ class CompareScreen(BaseScreen):
     def redraw(self) -> None:
         self._charts = overlays(self._runs, self._view, by_time=self._by_time, goal=self._charted)
         for slot, panel in enumerate(self._panels):
-            in_view = self.has_class("-tall") or slot // 2 == self._pair
+            in_view = self.has_class("-tall") or slot // 2 == self._page
             panel.display = in_view if self._zoomed is None else slot == self._zoomed
         self._grid.set_class(self._zoomed is not None, "-zoomed")
         self.refresh_bindings()
@@ -97,7 +98,7 @@ class CompareScreen(BaseScreen):
         self.redraw()
 
     def action_rank(self) -> None:
-        self.app.push_screen(GoalDialog(verdicts_of(self._groups), self._charted), self._rank)
+        self.gputui.open_dialog(GoalDialog(verdicts_of(self._groups), self._charted), self._rank)
 
     def action_repeat(self) -> None:
         with self.gputui.showing_errors():
@@ -116,7 +117,7 @@ class CompareScreen(BaseScreen):
         self.redraw()
 
     def action_next_charts(self) -> None:
-        self._pair = 1 - self._pair
+        self._page = 1 - self._page
         self._zoomed = None
         self.redraw()
 
@@ -134,13 +135,12 @@ class CompareScreen(BaseScreen):
         else:
             self.action_zoom(self._zoomed)
 
-    def _rank(self, goal: Goal | None) -> None:
-        if goal:
-            self._by = self._charted = None if goal == NO_GOAL else goal
-            self.comparison = compare(self._groups, self.comparison.baseline, self._runs, self._by)
-            self._pair = 0
-            self._zoomed = None
-            self.redraw()
+    def _rank(self, goal: Goal) -> None:
+        self._by = self._charted = None if goal == NO_GOAL else goal
+        self.comparison = compare(self._groups, self.comparison.baseline, self._runs, self._by)
+        self._page = 0
+        self._zoomed = None
+        self.redraw()
 
     def _panel(self, slot: int) -> Panel | None:
         return self._charts[slot] if self._charts else None
@@ -160,7 +160,7 @@ class CompareScreen(BaseScreen):
     def _table(self, cells: int) -> list[Line]:
         comparison = self.comparison
         lines = [*report.figures(comparison, cells, self._view), [], *report.differences(comparison, cells)]
-        lines += report.notes(comparison, cells)
+        lines += marks.warnings(comparison.all_notes, cells)
         if comparison.lacks_an_error_bar:
             lines.append(strong("r", "accent") + muted(f" runs each {REPEATS} times, for error bars."))
         return lines

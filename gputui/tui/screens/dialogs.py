@@ -7,8 +7,9 @@ from typing import Any, ClassVar, TypeVar
 from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import VerticalScroll
+from textual.containers import Vertical, VerticalScroll
 from textual.screen import ModalScreen, Screen
+from textual.widget import Widget
 
 from gputui.report.text.lines import Line, muted, strong, table, text, wrap
 from gputui.tui import keys
@@ -22,6 +23,7 @@ KILL = "kill it at once, with no chance to save"
 
 class Dialog(ModalScreen[Answer | None]):
     CSS_PATH = STYLES
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "cancel", "cancel")]
 
     def answer(self, answer: Answer | None) -> None:
         """Closes the dialog, once only: over a slow link a repeated key arrives after it has closed."""
@@ -30,6 +32,13 @@ class Dialog(ModalScreen[Answer | None]):
 
     def action_cancel(self) -> None:
         self.answer(None)
+
+
+def frame(title: str, key_hints: str, *widgets: Widget) -> Vertical:
+    box = Vertical(*widgets, classes="dialog")
+    box.border_title = title
+    box.border_subtitle = key_hints
+    return box
 
 
 class ChoiceDialog(Dialog[str]):

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Horizontal, Vertical, VerticalScroll
+from textual.containers import Horizontal, VerticalScroll
 from textual.suggester import SuggestFromList
 from textual.widgets import Input, Label
 
@@ -13,7 +13,7 @@ from gputui.config.resolve import editable, resolve, value_of
 from gputui.config.values import format_value
 from gputui.errors import UsageError
 from gputui.report.text.lines import Line, muted, strong, wrap
-from gputui.tui.screens.dialogs import Dialog
+from gputui.tui.screens.dialogs import Dialog, frame
 from gputui.tui.widgets.lines import Lines
 
 
@@ -22,7 +22,6 @@ class EditScreen(Dialog[dict[str, str]]):
 
     AUTO_FOCUS = "Input"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("escape", "cancel", "cancel"),
         Binding("down", "app.focus_next", priority=True),
         Binding("up", "app.focus_previous", priority=True),
         Binding("ctrl+r", "reset", "reset"),
@@ -48,9 +47,7 @@ class EditScreen(Dialog[dict[str, str]]):
         self._note = Lines(self._explain, id="note")
 
     def compose(self) -> ComposeResult:
-        with Vertical(classes="dialog") as box:
-            box.border_title = "Settings"
-            box.border_subtitle = "enter keep  esc cancel  ^r reset"
+        with frame("Settings", "enter keep  esc cancel  ^r reset"):
             with VerticalScroll(can_focus=False):
                 for key, entry in self._inputs.items():
                     yield Horizontal(Label(key, markup=False), entry, classes="field")

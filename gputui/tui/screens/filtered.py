@@ -27,8 +27,7 @@ class FilteredScreen(BaseScreen):
         return action != "filter" or self.focused is not self.filter
 
     def redraw(self) -> None:
-        self.rows.reload()
-        self.rows.refresh()
+        self.rows.redraw()
         super().redraw()
 
     def on_input_changed(self) -> None:

@@ -117,7 +117,7 @@ class HomeScreen(BaseScreen):
 
         self._run_list.refresh()
         dialog = CommandDialog(self._run_list.recent_commands(_RECENT_COMMANDS))
-        self.app.push_screen(dialog, lambda typed: self.gputui.start_run(*typed) if typed else None)
+        self.gputui.open_dialog(dialog, lambda typed: self.gputui.start_run(*typed))
 
     def action_start(self) -> None:
         self._select()
@@ -132,13 +132,12 @@ class HomeScreen(BaseScreen):
 
         name = self._chosen
 
-        def keep(changes: dict[str, str] | None) -> None:
-            if changes is not None:
-                self._changes[name] = changes
-                self._select()
+        def keep(changes: dict[str, str]) -> None:
+            self._changes[name] = changes
+            self._select()
 
         with self.gputui.showing_errors():
-            self.app.push_screen(EditScreen(presets.load(name), self._changes[name], self._kind), keep)
+            self.gputui.open_dialog(EditScreen(presets.load(name), self._changes[name], self._kind), keep)
 
     def action_runs(self) -> None:
         from gputui.tui.screens.runs import RunsScreen

@@ -15,7 +15,7 @@ from gputui.analysis.profiling import why_cannot_profile
 from gputui.errors import UsageError
 from gputui.events import Notice
 from gputui.protocol.requests import LIVE_PROFILE_KINDS, ProfileKind
-from gputui.report.panels.pages import MOST_PER_PAGE, listing
+from gputui.report.panels.pages import MOST_PER_PAGE, ListedSeries, listing
 from gputui.report.panels.panel import View
 from gputui.report.text.lines import Line, fit, join, muted, spread, strong, width
 from gputui.report.views import ranks, status
@@ -149,12 +149,11 @@ class LiveScreen(BaseScreen):
         self.redraw()
 
     def action_search(self) -> None:
-        def show(metric: str | None) -> None:
-            if metric:
-                self._charts.show(metric)
-                self.redraw()
+        def show(metric: ListedSeries) -> None:
+            self._charts.show(metric.name)
+            self.redraw()
 
-        self.app.push_screen(MetricSearch(listing(self.run)), show)
+        self.gputui.open_dialog(MetricSearch(listing(self.run)), show)
 
     def action_cursor(self, moves: int) -> None:
         """Moves the cursor. One move is a step, or a column of the chart once that holds several."""
@@ -209,7 +208,7 @@ class LiveScreen(BaseScreen):
         else:
             self._end_poll.pause()
             if was_live:
-                self._typed.close()
+                self._typed.action_close()
         if (was_live, was_stopping) != (self.run.live, self.run.is_stopping):
             self.refresh_bindings()
         self._show_verdict_if_due()
@@ -238,7 +237,7 @@ class LiveScreen(BaseScreen):
             elif answer.kind in ("torch", "python") and self._profile_wanted and self.is_active:
                 self.app.clear_notifications()
                 self.app.push_screen(ProfileScreen(self.run, answer.kind), self._ask_for_profile)
-            self._answers_seen = self._answers_seen + 1
+            self._answers_seen += 1
             self._profile_wanted = False
 
     def _show_verdict_if_due(self) -> None:

@@ -7,7 +7,6 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Vertical
 from textual.widgets import Input
 
 from gputui.analysis.compare.goals import Goal
@@ -18,7 +17,7 @@ from gputui.runs import store
 from gputui.runs.folder import RunFolder
 from gputui.runs.run_list import RunList
 from gputui.tui.keys import GENERAL, LIST, RUN, KeyFooter, grouped
-from gputui.tui.screens.dialogs import Dialog
+from gputui.tui.screens.dialogs import Dialog, frame
 from gputui.tui.screens.filtered import FILTER, FilteredScreen
 from gputui.tui.screens.metric_dialogs import NO_GOAL, RANK, GoalDialog
 from gputui.tui.widgets.lines import Lines
@@ -116,11 +115,11 @@ class RunsScreen(FilteredScreen):
     def action_rank(self) -> None:
         self._run_list.add_logged()
         self.redraw()
-        self.app.push_screen(GoalDialog([verdict for _, verdict in self._shown], self._goal), self._rank)
+        self.gputui.open_dialog(GoalDialog([verdict for _, verdict in self._shown], self._goal), self._rank)
 
     def action_rename(self) -> None:
         if folder := self._chosen:
-            self.app.push_screen(TextPrompt("Name", folder.meta.name), partial(self._rename, folder))
+            self.gputui.open_dialog(RenameDialog(folder.meta.name), partial(self._rename, folder))
 
     def action_again(self) -> None:
         if folder := self._chosen:
@@ -156,13 +155,12 @@ class RunsScreen(FilteredScreen):
         ):
             self.redraw()
 
-    def _rank(self, goal: Goal | None) -> None:
-        if goal:
-            self._goal = None if goal == NO_GOAL else goal
-            self.redraw()
-            self.rows.action_move(-len(self._shown))
+    def _rank(self, goal: Goal) -> None:
+        self._goal = None if goal == NO_GOAL else goal
+        self.redraw()
+        self.rows.action_move(-len(self._shown))
 
-    def _rename(self, folder: RunFolder, name: str | None) -> None:
+    def _rename(self, folder: RunFolder, name: str) -> None:
         with self.gputui.showing_errors():
             if name:
                 store.rename(folder, name)
@@ -195,19 +193,13 @@ class RunsScreen(FilteredScreen):
         return [text("  ") + heads, *(mark + row for mark, row in zip(marks, rows, strict=True)), *others]
 
 
-class TextPrompt(Dialog[str]):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "cancel", "cancel")]
-
-    def __init__(self, what: str, value: str) -> None:
+class RenameDialog(Dialog[str]):
+    def __init__(self, name: str) -> None:
         super().__init__()
-        self._entry = Input(value, compact=True)
-        self._what = what
+        self._entry = Input(name, compact=True)
 
     def compose(self) -> ComposeResult:
-        box = Vertical(self._entry, classes="dialog")
-        box.border_title = self._what
-        box.border_subtitle = "enter keep  esc cancel"
-        yield box
+        yield frame("Name", "enter keep  esc cancel", self._entry)
 
     def on_input_submitted(self) -> None:
         self.answer(self._entry.value.strip())

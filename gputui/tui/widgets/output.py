@@ -74,7 +74,7 @@ class StdinInput(Input):
         self.display = True
         self.screen.set_focus(self)
 
-    def close(self) -> None:
+    def action_close(self) -> None:
         self.display = False
         self.screen.set_focus(None)
 
@@ -83,9 +83,6 @@ class StdinInput(Input):
             return None
         return prompt_in(self._folder.output_path(), self._answered_at)
 
-    def action_close(self) -> None:
-        self.close()
-
     def action_send(self) -> None:
         if self._send(self.value):
             self._echo(self.value)
@@ -93,7 +90,7 @@ class StdinInput(Input):
 
     def action_end_input(self) -> None:
         if not self.value and self._send(END_OF_INPUT):
-            self.close()
+            self.action_close()
 
     def _send(self, line: str) -> bool:
         try:

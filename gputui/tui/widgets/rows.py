@@ -47,6 +47,10 @@ class Rows(ScrollView, can_focus=True):
             self.virtual_size = Size(0, len(lines))
             self.action_move(0)
 
+    def redraw(self) -> None:
+        self.reload()
+        self.refresh()
+
     def on_resize(self) -> None:
         self.reload()
 
