@@ -34,6 +34,15 @@ class Axis:
         return None if math.isnan(share) else int(share * cells)
 
 
+def spanning(values: Floats, rows: int, *, log: bool, include: tuple[float, ...]) -> Axis:
+    """The y axis for these values. A linear one also reaches those in `include`."""
+    values = np.clip(values[np.isfinite(values)], -LARGEST, LARGEST)
+    if log and (positive := values[values > 0]).size:
+        return logarithmic(float(positive.min()), float(positive.max()), rows)
+    values = np.concatenate([values, include or ([] if values.size else [0])])
+    return vertical(float(values.min()), float(values.max()), rows)
+
+
 def vertical(low: float, high: float, rows: int) -> Axis:
     """A linear y axis. Its ticks lie in the middle of evenly spaced rows, and the data fill most rows."""
     if high - low < max(abs(high) * 1e-9, SMALLEST):

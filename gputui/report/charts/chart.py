@@ -47,7 +47,9 @@ def draw(chart: Chart, columns: int, rows: int) -> list[Line]:
     """Draws a chart as exactly `rows` lines, none wider than `columns`."""
     height = rows - (2 if rows >= 12 else 1 if rows >= 4 else 0)
     curves = [_within(curve, chart.x_range) for curve in chart.curves]
-    y_axis = _y_axis(chart, curves, max(height, 1))
+    limit = [min(max(chart.limit[0], -axes.LARGEST), axes.LARGEST)] if chart.limit else []
+    values = np.concatenate([*(curve.y for curve in curves), limit])
+    y_axis = axes.spanning(values, max(height, 1), log=chart.log, include=chart.include)
     labels = {y_axis.cell(value, height): label for value, label in y_axis.ticks}
     margin = max([3, *map(len, labels.values())])
     width = columns - margin - 1
@@ -83,16 +85,6 @@ def _within(curve: Curve, x_range: tuple[float, float]) -> Curve:
     y = curve.y[shown]
     y = np.where(np.isfinite(y), np.clip(y, -axes.LARGEST, axes.LARGEST), y)
     return Curve(curve.x[shown], y, curve.style, curve.marker)
-
-
-def _y_axis(chart: Chart, curves: list[Curve], rows: int) -> axes.Axis:
-    limit = [min(max(chart.limit[0], -axes.LARGEST), axes.LARGEST)] if chart.limit else []
-    values = np.concatenate([*(curve.y for curve in curves), limit])
-    values = values[np.isfinite(values)]
-    if chart.log and (positive := values[values > 0]).size:
-        return axes.logarithmic(float(positive.min()), float(positive.max()), rows)
-    values = np.concatenate([values, chart.include or ([] if values.size else [0])])
-    return axes.vertical(float(values.min()), float(values.max()), rows)
 
 
 def _scaled(curve: Curve, x_axis: axes.Axis, y_axis: axes.Axis, dots: int) -> Curve:

@@ -1,6 +1,7 @@
 """The panels by step: the loss, the step time, and any other series."""
 
 import math
+from dataclasses import replace
 
 from gputui.analysis.checks.presets import loss_target
 from gputui.analysis.compare.goals import high_seems_good
@@ -12,6 +13,7 @@ from gputui.data.parts import UNTIMED
 from gputui.data.run import RunData
 from gputui.data.series import Series
 from gputui.protocol.series import Phase, StepSeries
+from gputui.report.charts.canvas import Curve
 from gputui.report.charts.chart import Chart
 from gputui.report.panels.panel import Panel, View, series_style
 from gputui.report.text.lines import Line, muted, strong, text
@@ -19,11 +21,12 @@ from gputui.report.views import status, time_bar
 from gputui.units import count, milliseconds, number, percent
 
 
-def step_range(run: RunData) -> tuple[float, float]:
-    """The x axis. It runs to the planned end, unless that would leave the curve a sliver."""
+def step_chart(run: RunData, view: View, curves: list[Curve], include: tuple[float, ...] = ()) -> Chart:
+    """A chart by step. Its axis runs to the planned end, unless that would leave the curve a sliver."""
     first, total = run.steps_before, progress.total(run) if run.live else None
     planned = min(total.steps, first + max(4 * run.steps_made, 50)) if total else 0
-    return first, max(run.lead.steps, planned)
+    x_range = first, max(run.lead.steps, planned)
+    return Chart(curves=curves, x_range=x_range, include=include, log=view.log, cursor=view.cursor)
 
 
 def loss(run: RunData, metrics: Metrics, view: View) -> Panel:
@@ -36,7 +39,8 @@ def loss(run: RunData, metrics: Metrics, view: View) -> Panel:
     values = [value, *(_at(series, view) for _, series in curves[1:])]
     caption = [view.key(i, series_style(i), label, number(values[i])) for i, (label, _) in legend]
     short_caption = [view.key(i, series_style(i), _abbreviated(label, labels)) for i, (label, _) in legend]
-    readings, point, limit = [_reading(value), _change(run, value)], None, loss_target(run)
+    readings = [_reading(value), _change(run, value)]
+    point, target = None, loss_target(run)
     if labels[-1] == VAL_LOSS:
         style, best = series_style(len(curves) - 1), logged.summary(curves[-1][1])
         readings = [readings[0], text("val ", style) + _reading(values[-1]), *readings[1:]]
@@ -48,19 +52,12 @@ def loss(run: RunData, metrics: Metrics, view: View) -> Panel:
         if not view.cursor and (rise := logged.rise_from_its_best(run)):
             lowest, _ = rise
             readings[-1] = text(f"▲ from {number(lowest)}", "warn")
+    drawn = [view.curve(series, index, series_style(index)) for index, (_, series) in enumerate(curves)]
+    limit = None if target is None else (target, f"pass below {number(target)}")
     return Panel(
         name="Loss",
         readings=readings + _mode(view),
-        chart=Chart(
-            curves=[
-                view.curve(series, index, series_style(index)) for index, (_, series) in enumerate(curves)
-            ],
-            x_range=step_range(run),
-            log=view.log,
-            limit=(limit, f"pass below {number(limit)}") if limit is not None else None,
-            cursor=view.cursor,
-            point=point,
-        ),
+        chart=replace(step_chart(run, view, drawn), limit=limit, point=point),
         caption=caption,
         short_caption=short_caption,
     )
@@ -118,13 +115,7 @@ def step_time(run: RunData, metrics: Metrics, view: View, name: str = "Step time
     return Panel(
         name=name,
         readings=readings,
-        chart=Chart(
-            curves=[view.curve(lead.timed_ms, 0, "s5")],
-            x_range=step_range(run),
-            include=(0,),
-            log=view.log,
-            cursor=view.cursor,
-        ),
+        chart=step_chart(run, view, [view.curve(lead.timed_ms, 0, "s5")], include=(0,)),
         split=bar.parts,
         caption=bar.legend,
         short_caption=bar.short_legend,
@@ -163,9 +154,7 @@ def single(name: str, series: Series, unit: str, run: RunData, metrics: Metrics,
     return Panel(
         name=name,
         readings=[reading + muted(f" {unit}") if unit else reading, *_mode(view), *spread],
-        chart=Chart(
-            curves=[view.curve(series, 0, "s2")], x_range=step_range(run), log=view.log, cursor=view.cursor
-        ),
+        chart=step_chart(run, view, [view.curve(series, 0, "s2")]),
     )
 
 

@@ -8,9 +8,8 @@ from gputui.analysis.metrics.table import Metrics
 from gputui.data.run import RunData
 from gputui.hardware import specs
 from gputui.protocol.series import StepSeries
-from gputui.report.charts.chart import Chart
 from gputui.report.panels.panel import Panel, View
-from gputui.report.panels.steps import step_range
+from gputui.report.panels.steps import step_chart
 from gputui.report.text.lines import Line, muted, strong, text
 from gputui.report.views import status
 from gputui.units import count, milliseconds, number, percent, quantity
@@ -21,19 +20,14 @@ def throughput(run: RunData, metrics: Metrics, view: View) -> Panel:
     if not (len(timed) and items):
         return Panel(name="Throughput", why_empty=status.waiting_for(run, "throughput", with_stage=True))
     curve, step_ms = view.curve(timed, 0, "s1"), timed.at(view.cursor)
+    rate = replace(curve, y=items * 1000 / np.maximum(curve.y, 1e-9))
     return Panel(
         name="Throughput",
         readings=[
             strong(count(items * 1000 / step_ms if step_ms else None)) + muted(" tokens/s"),
             text(number(metrics.inferences_per_s)) + muted(" inferences/s"),
         ],
-        chart=Chart(
-            curves=[replace(curve, y=items * 1000 / np.maximum(curve.y, 1e-9))],
-            x_range=step_range(run),
-            include=(0,),
-            log=view.log,
-            cursor=view.cursor,
-        ),
+        chart=step_chart(run, view, [rate], include=(0,)),
         caption=[
             _figure("first token", metrics.ttft_ms, milliseconds(metrics.ttft_ms)),
             _figure("decode", metrics.decode_tokens_per_s, f"{count(metrics.decode_tokens_per_s)}/s"),
@@ -48,19 +42,15 @@ def products(run: RunData, metrics: Metrics, view: View) -> Panel:
     rating, limit_pct = specs.rating(device.name) if device else None, run.config.checks.min_sustained_pct
     value, wrong = series[StepSeries.TFLOPS].at(view.cursor), series[StepSeries.WRONG_PRODUCTS].y.sum()
     limit = rating.tflops * limit_pct / 100 if rating and limit_pct else None
+    curve = view.curve(series[StepSeries.TFLOPS], 0, "s1")
+    chart = step_chart(run, view, [curve], include=(0, rating.tflops if rating else 0))
     return Panel(
         name="Matmul",
         readings=[
             strong(number(value)) + muted(" TFLOP/s"),
             muted(f"{percent(100 * value / rating.tflops)} of rated") if rating and value else [],
         ],
-        chart=Chart(
-            curves=[view.curve(series[StepSeries.TFLOPS], 0, "s1")],
-            x_range=step_range(run),
-            include=(0, rating.tflops if rating else 0),
-            limit=(limit, f"pass above {number(limit)}") if limit else None,
-            cursor=view.cursor,
-        ),
+        chart=replace(chart, log=False, limit=(limit, f"pass above {number(limit)}") if limit else None),
         caption=[
             _figure("burst", metrics.burst_tflops, number(metrics.burst_tflops)),
             text(f"{series[StepSeries.PRODUCTS].y.sum():,.0f}") + muted(" products"),
@@ -88,18 +78,14 @@ def tiers(run: RunData, metrics: Metrics, view: View) -> Panel:
     series = run.lead.series
     kinds = ((StepSeries.HOST_TIER_GB, "host", "s2"), (StepSeries.DEVICE_TIER_GB, "device", "s4"))
     moved_gb = series[StepSeries.MOVED_GB].at(view.cursor)
+    curves = [view.curve(series[name], index, style) for index, (name, _, style) in enumerate(kinds)]
     return Panel(
         name="Tiers",
         readings=[
             text(f"{label} ", style) + strong(number(series[name].at(view.cursor)))
             for name, label, style in kinds
         ],
-        chart=Chart(
-            curves=[view.curve(series[name], index, style) for index, (name, _, style) in enumerate(kinds)],
-            x_range=step_range(run),
-            include=(0,),
-            cursor=view.cursor,
-        ),
+        chart=replace(step_chart(run, view, curves, include=(0,)), log=False),
         caption=[muted("GB of activations"), _figure("moved", moved_gb, quantity(moved_gb, "GB"))],
     )
 

@@ -12,7 +12,7 @@ from gputui.data.run import RunData
 from gputui.data.series import Floats, Series
 from gputui.protocol.series import GpuSeries, HostSeries, Role, StepSeries, with_role
 from gputui.report.charts.chart import points
-from gputui.report.export.page.plot import Mark, Plot, Trace, draw
+from gputui.report.export.page.plot import Plot, Trace, draw
 from gputui.report.export.page.tags import group, tag
 from gputui.units import GB, milliseconds, number, percent, quantity
 
@@ -23,7 +23,7 @@ _PLAIN_PARTS = ("other", "cached", "idle")
 
 def loss_chart(run: RunData) -> Element | None:
     training, validation = loss.curve(run), logged.curves(run).get(VAL_LOSS)
-    traces, legend, mark = _traces("train", training, "s1"), [], None
+    traces, legend, best = _traces("train", training, "s1"), [], None
     if len(training):
         legend.append(_key("s1", "training, smoothed" if len(traces) > 1 else "training"))
     if validation:
@@ -33,11 +33,13 @@ def loss_chart(run: RunData) -> Element | None:
         if summary.min is not None and summary.min_step is not None:
             label = f"best {number(summary.min, 4)} at step {summary.min_step:,}"
             legend.append(tag("span", tag("i.ring.s3"), label))
-            mark = Mark(summary.min_step, summary.min, "s3")
+            best = summary.min_step, summary.min, "s3"
     if not traces:
         return None
     log = all(_spans_decades(trace.y) for trace in traces if trace.label)
-    plot = Plot(name="the loss", traces=traces, x_range=_steps(run, traces), log=log, mark=mark, is_wide=True)
+    plot = Plot(
+        name="the loss", traces=traces, x_range=_steps(run, traces), log=log, point=best, is_wide=True
+    )
     note = tag("span.legend", *legend, tag("span", "by step, on a log scale" if log else "by step"))
     return tag("figure.card.wide", tag("figcaption", tag("b", "Loss"), note), draw(plot))
 

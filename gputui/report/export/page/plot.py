@@ -28,14 +28,6 @@ class Trace(NamedTuple):
     style: str
 
 
-class Mark(NamedTuple):
-    """A ring around one point."""
-
-    x: float
-    y: float
-    style: str
-
-
 @dataclass(frozen=True, kw_only=True)
 class Plot:
     name: str
@@ -47,12 +39,15 @@ class Plot:
     ceiling: float = axes.LARGEST
     """Values above it are drawn at the top."""
     log: bool = False
-    mark: Mark | None = None
+    point: tuple[float, float, str] | None = None
+    """The x, the y and the style of a point to put a ring around."""
     is_wide: bool = False
 
 
 def draw(plot: Plot) -> Element:
-    y_axis = _y_axis(plot)
+    values = np.concatenate([trace.y for trace in plot.traces])
+    values = np.minimum(values[np.isfinite(values)], plot.ceiling)
+    y_axis = axes.spanning(values, _ROWS, log=plot.log, include=plot.include)
     x_axis = axes.horizontal(*plot.x_range, 64 if plot.is_wide else 44, seconds=plot.seconds)
 
     def across(x: float) -> str:
@@ -77,23 +72,16 @@ def draw(plot: Plot) -> Element:
             points = zip(trace.x[shown], trace.y[shown], strict=True)
             parts += [tag(f"circle.dot.{trace.style}", cx=across(x), cy=down(y), r="2.5") for x, y in points]
     if bad := [trace.x[~np.isfinite(trace.y)][0] for trace in plot.traces if not np.isfinite(trace.y).all()]:
-        at, side = across(min(bad)), _side(x_axis, min(bad))
+        at = across(min(bad))
+        # The label turns towards the middle, so that it stays inside the chart.
+        side, dx = ("end", "-6") if x_axis.scale(np.array([min(bad)]))[0] > 0.6 else ("start", "6")
         parts.append(tag("line.broken", x1=at, x2=at, y1="0", y2="100%"))
-        parts.append(tag(f"text.note.bad.{side}", "not finite", x=at, y="12", dx=_away(side, 6)))
-    if mark := plot.mark:
-        parts.append(tag(f"circle.ring.{mark.style}", cx=across(mark.x), cy=down(mark.y), r="6"))
+        parts.append(tag(f"text.note.bad.{side}", "not finite", x=at, y="12", dx=dx))
+    if plot.point:
+        x, y, style = plot.point
+        parts.append(tag(f"circle.ring.{style}", cx=across(x), cy=down(y), r="6"))
     parts += _readouts(plot, x_axis, across)
     return tag("div.plot", tag("svg", *parts, role="img", aria_label=f"A chart of {plot.name}"))
-
-
-def _y_axis(plot: Plot) -> axes.Axis:
-    values = np.concatenate([*(trace.y for trace in plot.traces), () if plot.log else plot.include])
-    values = np.clip(
-        values[np.isfinite(values) & ((values > 0) | (not plot.log))], -axes.LARGEST, plot.ceiling
-    )
-    if not len(values):
-        return axes.vertical(0, 1, _ROWS)
-    return (axes.logarithmic if plot.log else axes.vertical)(float(values.min()), float(values.max()), _ROWS)
 
 
 def _path(trace: Trace, x_axis: axes.Axis, y_axis: axes.Axis) -> str:
@@ -130,12 +118,3 @@ def _readouts(plot: Plot, x_axis: axes.Axis, across: Callable[[float], str]) -> 
             )
         )
     return strips
-
-
-def _side(x_axis: axes.Axis, x: float) -> str:
-    """Which end of a label lies at its point, so that the label stays inside the chart."""
-    return "end" if x_axis.scale(np.array([x]))[0] > 0.6 else "start"
-
-
-def _away(side: str, pixels: int) -> str:
-    return str(pixels if side == "start" else -pixels)
