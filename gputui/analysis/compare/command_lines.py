@@ -58,15 +58,6 @@ def programs(command: list[str]) -> list[str]:
     return _positional_words(command)
 
 
-def is_script(word: str) -> bool:
-    return _SCRIPT.fullmatch(word) is not None
-
-
-def shell_line_of(command: list[str]) -> str | None:
-    """The line that a command such as `bash -c LINE` runs."""
-    return _shell_line(command[1:]) if PurePosixPath(command[0]).name in _SHELLS else None
-
-
 def same_program(path: str, other: str) -> bool:
     """Whether one path ends with the other. Absolute ones need only one name, as in two checkouts."""
     left, right = PurePosixPath(path), PurePosixPath(other)
@@ -127,7 +118,7 @@ def flags_of(command: list[str]) -> dict[str, str]:
         elif _FLAG.fullmatch(word):
             flag = word
             found.setdefault(flag, [])
-        elif is_script(word) and not has_script and flag != "-m":
+        elif _SCRIPT.fullmatch(word) and not has_script and flag != "-m":
             found["script"] = [word]
             has_script = True
             flag = None
@@ -145,7 +136,8 @@ def flags_of(command: list[str]) -> dict[str, str]:
 
 def _words(command: list[str]) -> list[str]:
     """The words of a shell's line, in place of the shell that is given it."""
+    line = _shell_line(command[1:]) if PurePosixPath(command[0]).name in _SHELLS else None
     try:
-        return shlex.split(shell_line_of(command) or "") or command
+        return shlex.split(line or "") or command
     except ValueError:
         return command

@@ -25,7 +25,7 @@ def write_run(run: Run, verdict: Verdict, file: TextIO) -> None:
     ]
     facts = dict(source.facts(verdict, in_full=True))
     blocks = [
-        f"# {escape(verdict.name)}: {STATUSES[verdict.status][1]}",
+        f"# {escape(verdict.name)}: {STATUSES[verdict.status].word}",
         escape(verdict.headline),
         escape(parts.coverage(verdict) or ""),
         escape(verdict.cause.advice or "" if verdict.cause else ""),

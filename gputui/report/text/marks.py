@@ -1,18 +1,27 @@
 """The sign, word, colour and large-letter banner of each status. Colour never carries the meaning alone."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from gputui.analysis.verdict import Check, Status
 from gputui.report.text.lines import Line, Span, hanging, strong, text
 
-STATUSES: dict[Status, tuple[str, str, str]] = {
-    "passed": ("✓", "PASS", "good"),
-    "unchecked": ("○", "UNCHECKED", "warn"),
-    "failed": ("✗", "FAIL", "bad"),
-    "crashed": ("✗", "CRASHED", "bad"),
-    "stopped": ("■", "STOPPED", "warn"),
-    "running": ("●", "running", "accent"),
-    "interrupted": ("?", "INTERRUPTED", "warn"),
+
+class StatusMark(NamedTuple):
+    sign: str
+    word: str
+    style: str
+    banner: str
+
+
+STATUSES: dict[Status, StatusMark] = {
+    "passed": StatusMark("✓", "PASS", "good", "PASS"),
+    "unchecked": StatusMark("○", "UNCHECKED", "warn", "DONE"),
+    "failed": StatusMark("✗", "FAIL", "bad", "FAIL"),
+    "crashed": StatusMark("✗", "CRASHED", "bad", "FAIL"),
+    "stopped": StatusMark("■", "STOPPED", "warn", "STOP"),
+    "running": StatusMark("●", "running", "accent", "LIVE"),
+    "interrupted": StatusMark("?", "INTERRUPTED", "warn", "LOST"),
 }
 _CHECKS = {"pass": ("✓", "good"), "fail": ("✗", "bad"), "skip": ("–", "muted")}
 _LETTERS = {
@@ -29,19 +38,10 @@ _LETTERS = {
     "T": ("▀█▀", " █ ", " █ "),
     "V": ("█  █", "█  █", "▀▄▀ "),
 }
-_BANNER_WORDS: dict[Status, str] = {
-    "passed": "PASS",
-    "unchecked": "DONE",
-    "failed": "FAIL",
-    "crashed": "FAIL",
-    "stopped": "STOP",
-    "running": "LIVE",
-    "interrupted": "LOST",
-}
 
 
 def status_mark(status: Status) -> Line:
-    sign, word, style = STATUSES[status]
+    sign, word, style, _ = STATUSES[status]
     return strong(f"{sign} {word}", style)
 
 
@@ -55,5 +55,5 @@ def warnings(sentences: Iterable[str], cells: int) -> list[Line]:
 
 
 def banner(status: Status) -> list[Line]:
-    rows = zip(*(_LETTERS[letter] for letter in _BANNER_WORDS[status]), strict=True)
-    return [[Span(" ".join(row), STATUSES[status][2])] for row in rows]
+    rows = zip(*(_LETTERS[letter] for letter in STATUSES[status].banner), strict=True)
+    return [[Span(" ".join(row), STATUSES[status].style)] for row in rows]

@@ -50,10 +50,7 @@ class Terminal:
         self.write("".join(self.styled(line).rstrip() + "\n" for line in lines))
 
     def write(self, value: str) -> None:
-        self._send(value if is_unicode(self._stream) else as_ascii(value))
-
-    def _send(self, text: str) -> None:
-        self._stream.write(text)
+        self._stream.write(value if is_unicode(self._stream) else as_ascii(value))
         self._stream.flush()
 
     def styled(self, line: Line) -> str:

@@ -146,15 +146,11 @@ def differences(comparison: Comparison, cells: int) -> list[Line]:
     return table(rows, cells) or [muted("No setting or version is known to differ.")]
 
 
-def notes(comparison: Comparison, cells: int) -> list[Line]:
-    return marks.warnings(comparison.all_notes, cells)
-
-
 def as_lines(comparison: Comparison, cells: int, view: View) -> list[Line]:
     return [
         *figures(comparison, cells, view),
         *wrap(muted(method(comparison)), cells),
         [],
         *differences(comparison, cells),
-        *notes(comparison, cells),
+        *marks.warnings(comparison.all_notes, cells),
     ]

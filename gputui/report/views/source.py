@@ -7,9 +7,7 @@ from gputui.analysis.verdict import Verdict
 from gputui.config import environment
 from gputui.data.meta import Meta
 from gputui.plaintext import plain
-from gputui.report.text import marks
 from gputui.report.text.lines import Line, fit, hanging, muted, shortened, strong, table, text, wrap
-from gputui.runs.folder import RunFolder
 
 _COMMIT_DIGITS = 10
 _MAX_COMMAND_LINES = 3
@@ -55,11 +53,6 @@ def summary(verdict: Verdict, cells: int, *, whole_command: bool = True) -> list
         shown = folder if len(folder) <= spare else f"…{folder[1 - spare :]}"
         lines += table([[muted("  in " + shown + commit)]], cells)
     return lines
-
-
-def notify_failures(folder: RunFolder, cells: int) -> list[Line]:
-    """They are no part of the verdict, which is what the command was given."""
-    return marks.warnings(folder.notify_failures(), cells)
 
 
 def rerun_details(metas: Sequence[Meta], cells: int) -> list[Line]:

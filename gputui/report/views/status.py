@@ -147,7 +147,7 @@ def header(run: RunData, verdict: Verdict, cells: int) -> Line:
     left = short_identity(run, verdict, cells - width(right) - 2)
     spare = min(cells - width(left) - width(right) - 4, 40)
     if share is not None and spare >= 4:
-        right = meter(share, spare, marks.STATUSES[verdict.status][2]) + gap(2) + right
+        right = meter(share, spare, marks.STATUSES[verdict.status].style) + gap(2) + right
     return spread(left, right, cells)
 
 

@@ -29,33 +29,30 @@ def limit_text(check: Check) -> str:
     return f"of {check.limit:,.0f}" if check.unit == "steps" else f"(limit {float(f'{check.limit:.3g}'):g})"
 
 
-def checks(verdict: Verdict, cells: int) -> list[Line]:
-    return _check_rows(verdict.checks, cells)
-
-
 def brief_checks(verdict: Verdict, cells: int) -> list[Line]:
     """The checks that did not pass in full and then, if there are many others, only their names."""
     passed = [check for check in verdict.checks if check.status == "pass"]
     if len(passed) <= _MAX_PASSED_IN_FULL:
-        return checks(verdict, cells)
+        return check_rows(verdict.checks, cells)
     others = [check for check in verdict.checks if check.status != "pass"]
     others.sort(key=lambda check: check.status != "fail")
-    return _check_rows(others, cells) + flow(map(marks.check_mark, passed), cells)
+    return check_rows(others, cells) + flow(map(marks.check_mark, passed), cells)
 
 
 def details(verdict: Verdict, cells: int) -> list[Line]:
     """What a short screen leaves out: every check in full, and the versions."""
     versions = pairs(software(verdict), cells)
-    return [*checks(verdict, cells), [], *versions] if versions else checks(verdict, cells)
+    return check_rows(verdict.checks, cells) + ([[], *versions] if versions else [])
 
 
-def _check_rows(listed: Iterable[Check], cells: int) -> list[Line]:
+def check_rows(listed: Iterable[Check], cells: int) -> list[Line]:
     rows = []
     for check in listed:
         value = strong(value_text(check), "bad" if check.status == "fail" else "text")
         has_no_figure = check.value is None or (check.unit == "steps" and check.status == "fail")
         measured = [] if has_no_figure else join([value, text(limit_text(check))], 1)
-        detail = text(check.detail) if check.status == "fail" else muted(_detail(check))
+        prefix = "skipped: " if check.status == "skip" and not check.pending else ""
+        detail = text(check.detail) if check.status == "fail" else muted(prefix + check.detail)
         if check.unit == "steps" and check.status == "pass":
             rows.append([marks.check_mark(check), join([measured, muted("steps")], 1)])
         else:
@@ -146,7 +143,3 @@ def stack(verdict: Verdict, cells: int) -> list[Line]:
     if len(rows) > _STACK_LINES:
         rows = ["… the whole stack is in the output", *rows[-_STACK_LINES:]]
     return [line for row in rows for line in wrap(muted(row[:600]), cells)]
-
-
-def _detail(check: Check) -> str:
-    return f"skipped: {check.detail}" if check.status == "skip" and not check.pending else check.detail

@@ -30,7 +30,7 @@ def report(run: Run, verdict: Verdict, cells: int, *, color: bool) -> list[Line]
         parts.pairs(verdict.figures, cells) + parts.pairs(parts.software(verdict), cells),
         parts.stack(verdict, cells),
         [strong(memory.title(verdict), "accent"), *held] if held else [],
-        parts.checks(verdict, cells) + (wrap(muted(covered), cells) if covered else []),
+        parts.check_rows(verdict.checks, cells) + (wrap(muted(covered), cells) if covered else []),
         parts.findings(verdict, cells),
         parts.notices(verdict, cells),
         headline(verdict, cells) + parts.advice(verdict, cells),

@@ -99,7 +99,7 @@ class VerdictScreen(BaseScreen):
             # The styles show either the brief parts or, on a tall screen, the facts and the recap.
             yield from self._brief_parts()
             with Container(id="facts"):
-                yield Lines(partial(parts.checks, verdict), "Checks", id="made", classes="framed")
+                yield Lines(partial(parts.check_rows, verdict.checks), "Checks", id="made", classes="framed")
                 yield Lines(self._figures, "Figures", id="figures", classes="framed")
             yield Lines(self._notices, id="notices")
             yield Lines(self._time_bar, id="time")
@@ -201,7 +201,8 @@ class VerdictScreen(BaseScreen):
         return lines
 
     def _notices(self, cells: int) -> list[Line]:
-        return parts.notices(self.verdict, cells) + source.notify_failures(self.run.folder, cells)
+        """The failures of --notify are no part of the verdict, which is what that command was given."""
+        return parts.notices(self.verdict, cells) + marks.warnings(self.run.folder.notify_failures(), cells)
 
     def _findings(self, cells: int) -> list[Line]:
         lines = parts.findings(self.verdict, cells)

@@ -30,7 +30,7 @@ def write_run(run: RunData, verdict: Verdict, file: TextIO) -> None:
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=_NOTHING_FROM_OUTSIDE),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"{verdict.name}: {STATUSES[verdict.status][1]}"),
+        tag("title", f"{verdict.name}: {STATUSES[verdict.status].word}"),
         tag("style", _STYLES.read_text(encoding="utf-8")),
     )
     figures = definitions(verdict.figures)
@@ -62,7 +62,7 @@ def write_run(run: RunData, verdict: Verdict, file: TextIO) -> None:
 
 
 def _header(verdict: Verdict) -> Element:
-    sign, word, style = STATUSES[verdict.status]
+    sign, word, style, _ = STATUSES[verdict.status]
     where = verdict.environment
     about = [
         time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(verdict.created)),
