@@ -15,6 +15,15 @@ from gputui.units import milliseconds, percent
 MIN_READINGS = 5
 _MIN_STEPS = 20
 _MANY_SYNCS = 10
+_LONG_BLOCKED_SHARE = 0.2
+"""Fewer syncs count too, if the host waits in them for this share of a step."""
+_IDLE_FROM_SYNCS_PCT = 15
+_DATA_WAITS = ((30, 2), (15, 5))
+"""The percentage of the time and the ms a step that data must take. Either pair is enough."""
+_DATA_IN_EACH_HALF_PCT = 10
+_LOW_BUSY_PCT = 50
+_LOW_SM_PCT = 15
+"""Both are shares of the time in which kernels are due."""
 
 
 def input_bound(run: RunData, metrics: Metrics) -> Finding | None:
@@ -28,7 +37,8 @@ def input_bound(run: RunData, metrics: Metrics) -> Finding | None:
     # A cache that is cold at first, or one long wait, is not what the job will be like.
     half = len(split.steps) // 2
     lasting_pct = min(split.of(part).share_pct(Phase.DATA) for part in (slice(half), slice(half, None)))
-    if not ((share_pct >= 30 and wait_ms >= 2) or (share_pct >= 15 and wait_ms >= 5)) or lasting_pct < 10:
+    is_long = any(share_pct >= least_pct and wait_ms >= least_ms for least_pct, least_ms in _DATA_WAITS)
+    if not is_long or lasting_pct < _DATA_IN_EACH_HALF_PCT:
         return None
     advice = (
         "Give the DataLoader more num_workers, with pin_memory and persistent_workers, or prepare the data "
@@ -69,7 +79,8 @@ def host_sync(run: RunData, metrics: Metrics) -> Finding | None:
     count, idle_pct = sum(profile.syncs.values()), 100 - (_working_pct(run, metrics) or 100)
     blocked_ms = sum(row.self_cpu_ms for row in profile.operators if row.name == "cudaStreamSynchronize")
     # Nearly every loop has a few, and they cost nothing unless both sides spend time waiting.
-    if idle_pct < 15 or (count < _MANY_SYNCS and blocked_ms < 0.2 * metrics.median_step_ms):
+    is_harmless = count < _MANY_SYNCS and blocked_ms < _LONG_BLOCKED_SHARE * metrics.median_step_ms
+    if idle_pct < _IDLE_FROM_SYNCS_PCT or is_harmless:
         return None
     lines = [f"{line.rpartition('/')[2]} ({times:.3g}×)" for line, times in list(profile.syncs.items())[:3]]
     times = "once" if count == 1 else f"{count:.3g} times"
@@ -111,15 +122,15 @@ def _idleness(run: RunData, metrics: Metrics) -> str | None:
     forward_ms, backward_ms = (metrics.phase_ms.get(phase, 0) for phase in (Phase.FORWARD, Phase.BACKWARD))
     if launching < 0.4 or (has_rewards(run) and forward_ms > 5 * backward_ms):
         return None
-    if working_pct is not None and working_pct < 50:
+    if working_pct is not None and working_pct < _LOW_BUSY_PCT:
         return f"The GPU works for {percent(working_pct)} of a step, and waits for Python for the rest."
     if busy_pct is None or len(timing.gpu_readings(run, GpuSeries.BUSY_PCT)) < MIN_READINGS:
         return None
     activity = "" if sm_pct is None else f", and its SMs are {percent(sm_pct)} active"
     # On WSL utilization can stick at 0.
-    if 0 < busy_pct < 50 * launching:
+    if 0 < busy_pct < _LOW_BUSY_PCT * launching:
         return f"The GPU waits for Python: it is busy {percent(busy_pct)} of the time{activity}."
-    if sm_pct is not None and 0 < sm_pct < 15 * launching:
+    if sm_pct is not None and 0 < sm_pct < _LOW_SM_PCT * launching:
         return f"The GPU reads {percent(busy_pct)} busy, but its SMs are only {percent(sm_pct)} active."
     return None
 

@@ -14,13 +14,21 @@ from gputui.protocol.series import StepSeries
 from gputui.units import number
 
 _CANDIDATES = 8
-_BEFORE = 60
-_AFTER = 10
+_LOSSES_BEFORE = 60
+_LOSSES_AFTER = 10
 _FURTHEST_AHEAD = 100_000
 _LASTING = 3
 _MIN_LOSSES = 8
 _MIN_EVALUATIONS = 4
 _MIN_RISE = 0.1
+_DIVERGED_FACTOR = 100
+_MIN_LOSSES_TO_DIVERGE = 30
+_SPIKE_OVER_NOISE, _SPIKE_OVER_FIRST, _SPIKE_OVER_USUAL = 4, 0.15, 0.3
+"""A spike rises by all of these multiples: of the noise, of the first loss and of the usual one."""
+_SUDDEN_SPIKE_FACTOR = 3
+_FLAT_NOISE_SHARE = 0.03
+"""A sudden spike must also pass the first loss, unless the level was steady to within this."""
+_FEW_WEIGHTS_PCT = 5
 
 
 def loss_spike(run: RunData, metrics: Metrics) -> Finding | None:
@@ -40,7 +48,8 @@ def loss_spike(run: RunData, metrics: Metrics) -> Finding | None:
 
 def _divergence(rank: Rank, loss: Series) -> str | None:
     early, late = float(np.abs(loss.y[:20]).max()), float(loss.y[-5:].min())
-    if len(loss) < 30 or not 0 < 100 * early < late or _is_a_range_test(rank, rank.steps):
+    has_diverged = len(loss) >= _MIN_LOSSES_TO_DIVERGE and 0 < _DIVERGED_FACTOR * early < late
+    if not has_diverged or _is_a_range_test(rank, rank.steps):
         return None
     steps, values = loss.outline()
     return f"The loss diverged after step {steps[values <= early][-1]:,.0f}, and is now {number(loss.last)}."
@@ -66,7 +75,7 @@ def _largest_spike(rank: Rank, loss: Series) -> str | None:
 def _has_a_new_model_soon(rank: Rank, step: float) -> bool:
     """Whether one starts at any of the losses in which a spike at this step is looked for."""
     steps = rank.series[StepSeries.LOSS].between(step - 1, step + _FURTHEST_AHEAD)[0]
-    return any(_is_a_new_model(rank, start) for start in steps[:_AFTER])
+    return any(_is_a_new_model(rank, start) for start in steps[:_LOSSES_AFTER])
 
 
 def _is_a_new_model(rank: Rank, step: float) -> bool:
@@ -103,16 +112,18 @@ def _spike(loss: Series, step: float) -> tuple[float, float] | None:
     A spike is far above the noise of the steps before. It is more than one hard batch: it lasts, or it undoes
     the training so far.
     """
-    before, after = loss.around(step, _BEFORE, _AFTER)
+    before, after = loss.around(step, _LOSSES_BEFORE, _LOSSES_AFTER)
     # On a long run the candidate is the top of its spike, so the steps just before it are left out.
     calm, near = before[:-10], np.concatenate([before[-10:], after])
     if len(calm) < 15:
         return None
     start, usual, peak = abs(loss.first or 0), float(np.median(calm[-30:])), float(after.max())
-    line = usual + max(4 * float(np.abs(np.diff(calm[-50:])).max()), 0.15 * start, 0.3 * abs(usual))
-    return (
-        (usual, peak) if peak > line and ((near > line).sum() >= _LASTING or peak >= usual + start) else None
+    noise = float(np.abs(np.diff(calm[-50:])).max())
+    threshold = usual + max(
+        _SPIKE_OVER_NOISE * noise, _SPIKE_OVER_FIRST * start, _SPIKE_OVER_USUAL * abs(usual)
     )
+    is_harmful = (near > threshold).sum() >= _LASTING or peak >= usual + start
+    return (usual, peak) if peak > threshold and is_harmful else None
 
 
 def _sudden_spike(loss: Series, step: float) -> tuple[float, float] | None:
@@ -120,7 +131,7 @@ def _sudden_spike(loss: Series, step: float) -> tuple[float, float] | None:
 
     It may come in the first steps, in a log with few lines, or after a steep fall that would count as noise.
     """
-    before, after = loss.around(step, 12, _AFTER)
+    before, after = loss.around(step, 12, _LOSSES_AFTER)
     if len(before) < 5:
         return None
     usual, peak = float(np.median(before)), float(after.max())
@@ -128,13 +139,15 @@ def _sudden_spike(loss: Series, step: float) -> tuple[float, float] | None:
     is_steady = 0 < noise < 0.15 * usual
     is_sudden = np.diff(after, prepend=before[-1]).max() > usual
     is_rare = (loss.y > (usual + peak) / 2).sum() <= max(_LASTING, 0.1 * len(loss))
-    is_high = peak > 3 * usual and (peak > (loss.first or 0) or noise < 0.03 * usual)
+    is_flat = noise < _FLAT_NOISE_SHARE * usual
+    is_high = peak > _SUDDEN_SPIKE_FACTOR * usual and (peak > (loss.first or 0) or is_flat)
     return (usual, peak) if is_steady and is_sudden and is_rare and is_high else None
 
 
 def vanishing_updates(run: RunData, metrics: Metrics) -> Finding | None:
-    changed_pct, params = metrics.weights_changed_pct, run.config.params
-    if run.lead.weights_dtype != "bf16" or changed_pct is None or changed_pct >= 5 or params.get("lr") == 0:
+    changed_pct = metrics.weights_changed_pct
+    can_round_away = run.lead.weights_dtype == "bf16" and run.config.params.get("lr") != 0
+    if not can_round_away or changed_pct is None or changed_pct >= _FEW_WEIGHTS_PCT:
         return None
     settable = run.lead.facts.weights is not None
     return Finding(

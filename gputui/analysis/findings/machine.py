@@ -18,6 +18,9 @@ from gputui.units import card_name, in_words, milliseconds, number, percent, qua
 _FAR_BELOW_PCT = 80
 _FAR_BELOW_WITHOUT_A_GRAPH_PCT = 50
 """An eager step is as fast as the host's CPU, and healthy hosts differ a lot."""
+_STRAGGLER_FACTOR = 1.5
+"""How many times as long as the others a straggler takes outside the backward pass."""
+_WAITING_FOR_A_STRAGGLER_PCT = 20
 
 
 def gpu_unused(run: RunData, metrics: Metrics) -> Finding | None:
@@ -104,7 +107,10 @@ def straggler(run: RunData, metrics: Metrics) -> Finding | None:
     slow_ms = work.pop(slowest)
     usual_ms = statistics.median(work.values())
     waiting_pct = 100 * (slow_ms - usual_ms) / metrics.median_step_ms
-    if slow_ms < max(1.5 * usual_ms, usual_ms + 2) or waiting_pct < 20:
+    if (
+        slow_ms < max(_STRAGGLER_FACTOR * usual_ms, usual_ms + 2)
+        or waiting_pct < _WAITING_FOR_A_STRAGGLER_PCT
+    ):
         return None
     return Finding(
         "straggler",

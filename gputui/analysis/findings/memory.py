@@ -11,37 +11,44 @@ from gputui.protocol.series import HostSeries, StepSeries
 from gputui.units import GB, number, percent
 
 _BLOCKS = 5
+_MIN_STEPS = 20
+_MIN_GROWTH_SHARE = 0.05
+_MIN_VRAM_GROWTH_GB, _MIN_RAM_GROWTH_GB = 0.05, 0.2
+_NEARLY_FULL_SHARE = 0.92
+_FRAGMENTED_BELOW_SHARE = 0.75
+"""Memory is fragmented if torch never used this share of what it reserved."""
 
 
 def memory_growth(run: RunData, metrics: Metrics) -> Finding | None:
     lead, host, window = run.lead, run.nodes[0].host, timing.timed_window(run)
     steps, used_gb = lead.series[StepSeries.ALLOCATED_GB].thinned(timing.SAMPLE_SIZE)
     timed = lead.timed_ms.lookup(steps)[0]
-    if lead.device and lead.device.memory_bytes and (rate_gb := _rate(steps[timed], used_gb[timed], 0.05)):
+    rate_gb = _growth_gb_per_step(steps[timed], used_gb[timed], _MIN_VRAM_GROWTH_GB)
+    if rate_gb and lead.device and lead.device.memory_bytes:
         return _growth("VRAM", rate_gb, run, lead.device.memory_bytes / GB - (metrics.peak_mem_gb or 0))
     if not (host and window):
         return None
     times, heap_bytes = run.nodes[0].series[HostSeries.HEAP_BYTES].thinned(timing.SAMPLE_SIZE)
     during = (times > window[0]) & (times <= window[1])
     steps = np.interp(times[during], *lead.series[StepSeries.TIME].outline()[::-1])
-    if rate_gb := _rate(steps, heap_bytes[during] / GB, 0.2):
+    if rate_gb := _growth_gb_per_step(steps, heap_bytes[during] / GB, _MIN_RAM_GROWTH_GB):
         return _growth("RAM", rate_gb, run, host.ram_bytes / GB - (metrics.peak_ram_gb or 0))
     return None
 
 
-def _rate(steps: Floats, used_gb: Floats, least_gb: float) -> float | None:
+def _growth_gb_per_step(steps: Floats, used_gb: Floats, least_gb: float) -> float | None:
     """The growth in GB a step, if the floor rises evenly.
 
     A cache that fills up levels off; a leak does not.
     """
-    if len(steps) < 2 * _BLOCKS or steps[-1] - steps[0] < 20:
+    if len(steps) < 2 * _BLOCKS or steps[-1] - steps[0] < _MIN_STEPS:
         return None
     edges = np.searchsorted(steps, np.linspace(steps[0], steps[-1], _BLOCKS, endpoint=False))
     if (np.diff(edges) < 1).any():
         return None
     floors = np.minimum.reduceat(used_gb, edges)
     rises, growth_gb = np.diff(floors), floors[-1] - floors[0]
-    if growth_gb < max(least_gb, 0.05 * floors[0]) or rises.min() < 0.4 * rises.mean():
+    if growth_gb < max(least_gb, _MIN_GROWTH_SHARE * floors[0]) or rises.min() < 0.4 * rises.mean():
         return None
     return float((floors[-1] - floors[1]) / (steps[edges[-1]] - steps[edges[1]]))
 
@@ -63,7 +70,7 @@ def near_oom(run: RunData, metrics: Metrics) -> Finding | None:
         if not (peak_gb and len(reserved) and rank.device and rank.device.memory_bytes):
             continue
         total_gb, reserved_gb = rank.device.memory_bytes / GB, float(reserved.max())
-        if peak_gb >= 0.92 * total_gb:
+        if peak_gb >= _NEARLY_FULL_SHARE * total_gb:
             return Finding(
                 "near_oom",
                 f"VRAM peaked at {number(peak_gb)} of {number(total_gb)} GB.",
@@ -71,7 +78,8 @@ def near_oom(run: RunData, metrics: Metrics) -> Finding | None:
                 "Lower the batch size, or use activation checkpointing. `gputui fit` finds the edge.",
             )
         retries = rank.series[StepSeries.ALLOC_RETRIES].last or 0
-        if (reserved_gb >= 0.92 * total_gb or retries > 1) and peak_gb < 0.75 * reserved_gb:
+        is_short_of_room = reserved_gb >= _NEARLY_FULL_SHARE * total_gb or retries > 1
+        if is_short_of_room and peak_gb < _FRAGMENTED_BELOW_SHARE * reserved_gb:
             return Finding(
                 "near_oom",
                 f"VRAM is fragmented: torch holds {number(reserved_gb)} of {number(total_gb)} GB, and never "

@@ -17,6 +17,9 @@ from gputui.units import percent
 
 _FP32_PRODUCT = re.compile(r"sgemm|gemm_f32f32_f32f32")
 _VOLTA, _AMPERE = 7, 8
+_FP32_PRODUCTS_PCT = 30
+"""The share of a profiled step from which they are worth a finding."""
+_BUSY_SM_PCT = 50
 _NO_TENSOR_CORES = re.compile(r"GTX|MX\d|\bT(400|500|600|1000|1200|2000)\b")
 """Cards of Turing's time that have none."""
 
@@ -57,7 +60,8 @@ def _fp32_products(run: RunData, metrics: Metrics) -> Finding | None:
 def _fp32_in_profile(profile: Profile, step_ms: float) -> str | None:
     rows = [row for row in profile.operators if row.kernel and _FP32_PRODUCT.search(row.name)]
     share_pct = min(100 * sum(row.self_device_ms for row in rows) / step_ms, 100)
-    return f"Matrix products in plain fp32 take {percent(share_pct)} of a step." if share_pct >= 30 else None
+    what = f"Matrix products in plain fp32 take {percent(share_pct)} of a step."
+    return what if share_pct >= _FP32_PRODUCTS_PCT else None
 
 
 def _idle_tensor_cores(run: RunData, metrics: Metrics) -> str | None:
@@ -65,7 +69,7 @@ def _idle_tensor_cores(run: RunData, metrics: Metrics) -> str | None:
     in_fp32 = (facts.fp32_matrices or facts.dtype == "fp32") and not facts.autocasts
     # Attention uses them a little even in fp32.
     idle_pct = 2 if facts.autocasts is False else 0.5
-    if not in_fp32 or tensor_pct is None or tensor_pct >= idle_pct or sm_pct < 50:
+    if not in_fp32 or tensor_pct is None or tensor_pct >= idle_pct or sm_pct < _BUSY_SM_PCT:
         return None
     if len(timing.gpu_readings(run, GpuSeries.TENSOR_PCT)) < MIN_READINGS:
         return None
@@ -77,7 +81,7 @@ def _fp32_convolutions(run: RunData) -> Finding | None:
     facts, active = run.lead.facts, timing.gpu_readings(run, GpuSeries.SM_PCT)
     if not facts.fp32_convolutions or facts.autocasts or facts.fp32_matrices:
         return None
-    is_busy = len(active) >= MIN_READINGS and np.percentile(active, 75) >= 50
+    is_busy = len(active) >= MIN_READINGS and np.percentile(active, 75) >= _BUSY_SM_PCT
     if not (is_busy or facts.computes_in_fp32):
         return None
     busy = "keep the card busy, and " if is_busy else ""

@@ -17,6 +17,15 @@ from gputui.units import milliseconds, percent
 
 _MIN_STEPS = 40
 _MIN_IRREGULAR = 8
+_THIRD_QUARTER_FACTOR, _LAST_QUARTER_FACTOR = 1.25, 1.5
+"""How many times as long as the first quarter's steps those of a run that slows down take."""
+_PERIODIC_SPIKE_FACTOR, _IRREGULAR_SPIKE_FACTOR = 2.5, 4
+"""How many times as long as the usual step a spike takes. It must also lose _MIN_SPIKE_MS."""
+_MIN_SPIKE_MS = 20
+_LOST_PCT = 15
+"""The share of the time that spikes must cost, if they are periodic, or are evaluations or checkpoints."""
+_LOST_IN_A_SPARSE_LOG_PCT = 5
+_LOST_IRREGULARLY_PCT = 30
 _SUBJECTS = {
     Phase.EVALUATION: "evaluation",
     Phase.CHECKPOINT: "saving checkpoints",
@@ -38,9 +47,8 @@ def slowing_down(run: RunData, metrics: Metrics) -> Finding | None:
     step_ms = step_ms[:: (len(step_ms) // timing.SAMPLE_SIZE) | 1]
     first, second, third, last = (float(np.median(quarter)) for quarter in np.array_split(step_ms, 4))
     # Ask for two slow quarters, so that another job that starts near the end is not enough.
-    if not (0 < 1.5 * first <= last and third >= 1.25 * first and last >= 0.9 * second):
-        return None
-    if work_varies(run):
+    is_slower = 0 < _LAST_QUARTER_FACTOR * first <= last and third >= _THIRD_QUARTER_FACTOR * first
+    if not (is_slower and last >= 0.9 * second) or work_varies(run):
         return None
     return Finding(
         "slowing_down",
@@ -56,9 +64,10 @@ def step_spikes(run: RunData, metrics: Metrics) -> Finding | None:
         return None
     steps, step_ms = run.lead.timed_ms.latest(timing.SAMPLE_SIZE)
     usual_ms = float(np.median(step_ms))
-    period, spiked = _recurring(steps, step_ms - usual_ms, step_ms > max(2.5 * usual_ms, usual_ms + 20))
+    is_slow = step_ms > max(_PERIODIC_SPIKE_FACTOR * usual_ms, usual_ms + _MIN_SPIKE_MS)
+    period, spiked = _recurring(steps, step_ms - usual_ms, is_slow)
     if period is None:
-        spiked = step_ms > max(4 * usual_ms, usual_ms + 20)
+        spiked = step_ms > max(_IRREGULAR_SPIKE_FACTOR * usual_ms, usual_ms + _MIN_SPIKE_MS)
     if not 0 < spiked.sum() < 0.45 * len(steps):
         return None
     lost_ms = float((step_ms[spiked] - usual_ms).sum())
@@ -68,11 +77,11 @@ def step_spikes(run: RunData, metrics: Metrics) -> Finding | None:
     causes = _causes(run, metrics, spiked, lost_pct)
     main_cause = next(iter(causes), None)
     if main_cause in PAUSES:
-        counts = lost_pct >= 15 and (period is not None or (lost_ms >= 1000 and spiked.sum() >= 2))
+        counts = lost_pct >= _LOST_PCT and (period is not None or (lost_ms >= 1000 and spiked.sum() >= 2))
     elif period:
-        counts = lost_pct >= (5 if unprinted > len(steps) else 15)
+        counts = lost_pct >= (_LOST_IN_A_SPARSE_LOG_PCT if unprinted > len(steps) else _LOST_PCT)
     else:
-        counts = lost_pct >= 30 and spiked.sum() >= _MIN_IRREGULAR and not work_varies(run)
+        counts = lost_pct >= _LOST_IRREGULARLY_PCT and spiked.sum() >= _MIN_IRREGULAR and not work_varies(run)
     is_mostly_data = not causes or causes.get(Phase.DATA, 0) > 0.7 * lost_pct
     if not counts or (is_mostly_data and input_bound(run, metrics)):
         return None

@@ -13,6 +13,8 @@ from gputui.protocol.series import StepSeries
 BACKPROPAGATED = "backpropagated_loss"
 _MAX_AT_THE_START = 20
 _MAX_AT_THE_END = 50
+_WINDOWS_IN_A_RUN, _WINDOWS_IN_A_LOG = 10, 50
+"""An end is the mean of a tenth of a command's losses, or of a fiftieth of a log's."""
 _TURNS_TO_JUDGE_BY = 20
 
 
@@ -76,7 +78,7 @@ def _window(run: RunData, count: int) -> int:
         return 1
     own = reported_curve(run)
     is_of_lines = run.from_log or (own is not None and len(own) < run.lead.steps / 2)
-    return min(max(count // (50 if is_of_lines else 10), 1), _MAX_AT_THE_END)
+    return min(max(count // (_WINDOWS_IN_A_LOG if is_of_lines else _WINDOWS_IN_A_RUN), 1), _MAX_AT_THE_END)
 
 
 def _mean_of(values: Floats) -> float | None:
