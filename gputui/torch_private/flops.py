@@ -20,11 +20,15 @@ _autograd = torch._C._autograd
 Convolution = nn.modules.conv._ConvNd
 MODULE_CALL = nn.Module._call_impl.__code__
 OUTER_MODULE_CALL = nn.Module._wrapped_call_impl.__code__
-FUNCTION_CALL = torch.autograd.Function.apply.__code__
 
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def is_in_autograd_function() -> bool:
+    """Its `forward` runs with forward-mode gradients off, as otherwise only inference mode does."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def is_compiler_tracing() -> bool:

@@ -130,20 +130,21 @@ class CallLog:
         if frame.f_code not in (private.MODULE_CALL, private.OUTER_MODULE_CALL):
             return
         outer = frame.f_back
-        # A call inside an autograd function, such as a reentrant checkpoint, is that function's work.
-        while outer and outer.f_code is not private.MODULE_CALL and outer.f_code is not private.FUNCTION_CALL:
+        while outer and outer.f_code is not private.MODULE_CALL:
             outer = outer.f_back
-        if outer and not (self._open and isinstance(module, _NOTED_LAYERS)):
+        # A call inside an autograd function, such as a reentrant checkpoint, is that function's work.
+        is_inner = outer is not None or private.is_in_autograd_function()
+        if is_inner and not (self._open and isinstance(module, _NOTED_LAYERS)):
             return
         if private.is_in_backward():  # A checkpoint is running its block again.
             return
-        if not outer and self._is_acting(module):
+        if not is_inner and self._is_acting(module):
             self._end_open_call()
             return
         variables = frame.f_locals
         inputs = (*variables["args"], variables["kwargs"])
         main_input = _main_input(inputs)
-        if not outer and (model := self._model_of(module)):
+        if not is_inner and (model := self._model_of(module)):
             self._open = call = self._add(model, main_input, inputs, is_training=module.training)
             call.profile = self._start_profile(call)
         if self._open and main_input is not None:
