@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from common import run_preset, scratch_home
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from gputui.workloads import chat_example
 from gputui.workloads.architectures import ARCHITECTURES
+from gputui.workloads.composed_loss import encode_example
 
 MODEL = "Qwen/Qwen2.5-0.5B-Instruct"
 STEPS = 50
@@ -28,7 +28,7 @@ def plain_loop() -> tuple[float, float, list[float]]:
     with torch.device("cuda"):
         config = AutoConfig.for_model(**ARCHITECTURES[MODEL])
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    example = chat_example.encode(None, torch.device("cuda"))
+    example = encode_example(None, torch.device("cuda"))
     chosen, rejected, length = example.pair[:1], example.pair[1:], example.response_length
 
     def log_probs(ids: torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,8 @@
 The axis is that of the loss, or with no loss that of the longest tag. Its steps start at 1 and only go up, so
 that no value is lost where a script logs many under one step. Another tag keeps its own steps where they
 agree with the axis. Where they do not, as when it counts epochs, its values go by the time they were written.
+
+Step time is the time between two losses, divided by the steps between them.
 """
 
 import math

@@ -61,6 +61,6 @@ def _why_unusable(warned: list[str]) -> str:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None and not warned:
         return f"CUDA_VISIBLE_DEVICES='{visible}' may hide it from torch. Correct or unset that variable."
     if warned:
-        said = warned[0].split(". ")[0].split(" (Triggered")[0].rstrip(".")
-        return f"torch says: {said}. Update the driver, or install a torch built for an older CUDA."
+        warning = warned[0].split(". ")[0].split(" (Triggered")[0].rstrip(".")
+        return f"torch says: {warning}. Update the driver, or install a torch built for an older CUDA."
     return "torch finds no working driver. Install one, or start the container with access to the GPU."

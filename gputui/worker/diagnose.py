@@ -1,12 +1,11 @@
 """Tries torch for `gputui doctor`, which must not import it, and prints the result as one line of JSON."""
 
 import json
-from typing import Any
 
 from gputui.protocol.failures import one_line
 
 
-def diagnose() -> dict[str, Any]:
+def diagnose() -> dict[str, object]:
     try:
         import torch
 
@@ -15,7 +14,7 @@ def diagnose() -> dict[str, Any]:
         from gputui.workloads.base import CannotRun
     except Exception as error:
         return {"problem": f"torch cannot be imported ({one_line(error)}). Install it again."}
-    found: dict[str, Any] = {"torch": torch.__version__, "cuda": torch.version.cuda}
+    found: dict[str, object] = {"torch": torch.__version__, "cuda": torch.version.cuda}
     try:
         device = devices.choose("auto")
         matrix = torch.randn(256, 256)

@@ -1,5 +1,8 @@
 """The ways to run a step: eager, captured as a CUDA graph, or compiled and then captured."""
 
+from contextlib import suppress
+from typing import Any
+
 import torch
 
 from gputui.config.run_config import Config
@@ -12,13 +15,16 @@ from gputui.protocol.notices import Topic
 from gputui.protocol.requests import WHOLE_RUN_KINDS
 from gputui.protocol.series import Phase
 from gputui.protocol.stages import StageName
+from gputui.torch_private.presets import stop_allocating_to_pool
 from gputui.torch_tools.syncs import Syncs
-from gputui.worker import graphs
 from gputui.worker.step import Outputs, TrainingStep
 from gputui.workloads.base import Batch, CannotRun
 
 WARMUP_STEPS = 3
-_FOLLOWING = {Phase.FORWARD: Phase.BACKWARD, Phase.BACKWARD: Phase.OPTIMIZER}
+_NEXT_PHASE = {Phase.FORWARD: Phase.BACKWARD, Phase.BACKWARD: Phase.OPTIMIZER}
+
+GRAPH_COPIES = 2
+"""How many graphs take turns. A replay overwrites its timing events, so one runs while the other is read."""
 
 
 def check_available(config: Config, device: torch.device) -> None:
@@ -38,7 +44,7 @@ class Engine:
         self._step = step
         self._sender = sender
         self._capture = device.type == "cuda" and name != "eager"
-        self._captured: graphs.CapturedStep | None = None
+        self._captured: CapturedStep | None = None
         self._syncs = Syncs()
         self.untimed_steps = WARMUP_STEPS
         if device.type == "cuda":
@@ -50,9 +56,9 @@ class Engine:
             step.compile(autotune=config.params.get("autotune", False))
         sender.facts(Facts(engine="compile" if name == "compile" else "graph" if self._capture else "eager"))
         if self._capture and config.nproc:
-            self._do_without_graph("gputui does not capture DDP's communication")
+            self._fall_back("gputui does not capture DDP's communication")
         elif self._capture and (config.steps or 0) <= WARMUP_STEPS:
-            self._do_without_graph(f"the run ends within its {WARMUP_STEPS} warm-up steps")
+            self._fall_back(f"the run ends within its {WARMUP_STEPS} warm-up steps")
 
     def run(self, batch: Batch, clock: StepClock) -> Outputs:
         number = clock.steps + 1
@@ -69,24 +75,24 @@ class Engine:
         if self._capture and number == WARMUP_STEPS:
             self._syncs.start()
         try:
-            return self._step(batch, lambda phase: clock.mark(phase, then=_FOLLOWING.get(phase, "")))
+            return self._step(batch, lambda phase: clock.mark(phase, then=_NEXT_PHASE.get(phase, "")))
         finally:
             self._syncs.stop()
 
     def _try_capture(self, batch: Batch) -> None:
         # A graph's first launch uploads it, so that step is not timed.
-        self.untimed_steps += graphs.COPIES
+        self.untimed_steps += GRAPH_COPIES
         try:
             if line := next(iter(self._syncs.lines), None):
                 raise RuntimeError(f"the step waits for the GPU at {line}, so it cannot be captured")
-            self._captured = graphs.CapturedStep(self._step, batch)
+            self._captured = CapturedStep(self._step, batch)
         except RuntimeError as error:
             if self._name == "graph":
                 raise
             why = "there was no memory for it" if is_out_of_memory(error) else one_line(error)
-            self._do_without_graph(why.removeprefix("RuntimeError: ").rstrip("."))
+            self._fall_back(why.removeprefix("RuntimeError: ").rstrip("."))
 
-    def _do_without_graph(self, why: str) -> None:
+    def _fall_back(self, why: str) -> None:
         self._capture = False
         if self._name == "compile":
             self._sender.notice(
@@ -95,3 +101,67 @@ class Engine:
         else:
             self._sender.facts(Facts(engine="eager"))
             self._sender.notice(Topic.ENGINE_FALLBACK, f"The engine fell back from graph to eager: {why}.")
+
+
+class CapturedStep:
+    def __init__(self, step: TrainingStep, batch: Batch) -> None:
+        self._inputs = tuple(tensor.clone() for tensor in batch)
+        self._replays = 0
+        # The copies never run at once, so they share their memory.
+        pool = torch.cuda.graph_pool_handle()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        self._graphs = [_Graph(step, self._inputs, pool) for _ in range(GRAPH_COPIES)]
+
+    def replay(self, batch: Batch, clock: StepClock) -> Outputs:
+        for static, tensor in zip(self._inputs, batch, strict=True):
+            if static.shape != tensor.shape:
+                raise ValueError(
+                    f"a batch of shape {tuple(tensor.shape)} followed one of {tuple(static.shape)}, "
+                    "and a graph needs the same shapes each step; set engine=eager"
+                )
+            static.copy_(tensor, non_blocking=True)
+        clock.mark(Phase.DATA, then="graph replay")
+        graph = self._graphs[self._replays % GRAPH_COPIES]
+        self._replays += 1
+        graph.graph.replay()
+        for phase, event in graph.marks:
+            clock.mark(phase, event)
+        return graph.outputs
+
+
+class _Graph:
+    def __init__(self, step: TrainingStep, inputs: Batch, pool: Any) -> None:
+        self.graph = torch.cuda.CUDAGraph()
+        self.marks: list[tuple[Phase, torch.cuda.Event]] = []
+        self.graph.capture_begin(pool)
+        try:
+            try:
+                self.outputs = step(inputs, self._mark)
+            except BaseException:
+                with suppress(RuntimeError):
+                    self.graph.capture_end()
+                raise
+            self.graph.capture_end()
+        except Exception:
+            step.optimizer.zero_grad(set_to_none=True)
+            _recover(pool)
+            raise
+
+    def _mark(self, phase: Phase) -> None:
+        try:
+            event = torch.cuda.Event(enable_timing=True, external=True)
+            event.record()
+        except (TypeError, RuntimeError):
+            return  # An older torch, or ROCm, cannot time the inside of a graph, so the step has no split.
+        self.marks.append((phase, event))
+
+
+def _recover(pool: Any) -> None:
+    """Cleans up after a failed capture, which leaves the allocator and the generator as if it went on."""
+    with suppress(RuntimeError, AttributeError):
+        stop_allocating_to_pool(pool)
+    with suppress(RuntimeError):
+        torch.zeros(1, device="cuda")  # Takes the error that CUDA has kept.
+    with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        torch.zeros(1, device="cuda")

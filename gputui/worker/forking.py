@@ -1,4 +1,4 @@
-"""What it takes for a fork to stand in for a fresh process."""
+"""Checks and resets that let a fork of the warm worker stand in for a fresh process."""
 
 import ctypes
 import os
@@ -37,7 +37,7 @@ def reseed() -> None:
         numpy_random.seed()
 
 
-class Sources:
+class ImportedSources:
     """The code that has been imported, to tell when it is out of date.
 
     Someone who installs another torch and runs the preset again must get a verdict on the new one.

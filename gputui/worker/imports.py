@@ -8,12 +8,12 @@ from importlib import import_module
 
 from gputui.workloads.architectures import ARCHITECTURES
 
-_NOT_NEEDED = ("sklearn", "scipy", "torchaudio")
+_UNUSED_PACKAGES = ("sklearn", "scipy", "torchaudio")
 """transformers imports these wherever they are installed, although no built-in workload uses them."""
 
 
 @contextmanager
-def _without_collecting() -> Iterator[None]:
+def _gc_disabled() -> Iterator[None]:
     """Imports make a million objects and little garbage, so no collection, now or later, looks at them."""
     gc.disable()
     try:
@@ -23,12 +23,12 @@ def _without_collecting() -> Iterator[None]:
         gc.enable()
 
 
-@_without_collecting()
+@_gc_disabled()
 def import_torch() -> None:
     import_module("gputui.worker.job")
 
 
-@_without_collecting()
+@_gc_disabled()
 def import_for_optimizers() -> None:
     """Every optimizer imports torch's compiler, which takes as long as torch itself."""
     from gputui.torch_private.presets import import_dynamo
@@ -36,9 +36,9 @@ def import_for_optimizers() -> None:
     import_dynamo()
 
 
-@_without_collecting()
+@_gc_disabled()
 def import_transformers() -> None:
-    for name in _NOT_NEEDED:
+    for name in _UNUSED_PACKAGES:
         # With None there, the package counts as not installed.
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     import_module("gputui.workloads.causal_lm")
@@ -46,8 +46,8 @@ def import_transformers() -> None:
     import_module("transformers.models.auto.modeling_auto")
 
 
-@_without_collecting()
-def import_the_presets_models() -> None:
+@_gc_disabled()
+def import_model_classes() -> None:
     """transformers imports each class when it is first asked for."""
     import transformers
 

@@ -1,4 +1,4 @@
-"""From a Config to a running workload."""
+"""Runs a Config in the worker: takes the device, builds the workload, and trains or benchmarks it."""
 
 import importlib
 import time
@@ -21,7 +21,7 @@ from gputui.torch_tools import memory
 from gputui.torch_tools.device import describe
 from gputui.worker import devices, engines, imports, training
 from gputui.worker.ranks import Ranks
-from gputui.workloads.base import CannotRun, Context, Measuring, Training
+from gputui.workloads.base import Benchmark, CannotRun, Context, Training
 
 
 def run(config: Config, sender: Sender) -> int:
@@ -58,14 +58,14 @@ def _run(config: Config, sender: Sender) -> int:
         sender.facts(memory.held_facts(device))
     profiler = ProfileSchedule(sender, device, planned=config.steps)
     clock = StepClock(sender, device, also_finite=config.traits.also_finite, profiler=profiler)
-    _measure(workload, config.steps or 0, clock)
+    _benchmark(workload, config.steps or 0, clock)
     if ranks:
         ranks.leave()
     return 0
 
 
-def _build(context: Context) -> Training | Measuring:
-    schema, sender = schema_of(str(context.config.workload)), context.report
+def _build(context: Context) -> Training | Benchmark:
+    schema, sender = schema_of(str(context.config.workload)), context.sender
     params = msgspec.convert(context.config.params, schema.params)
     sender.stage(StageName.IMPORTING, "the workload")
     if schema.needs_transformers:
@@ -76,14 +76,14 @@ def _build(context: Context) -> Training | Measuring:
     sender.stage(StageName.LOADING, "the workload")
     torch.manual_seed(context.config.params["seed"])
     started = time.perf_counter()
-    workload: Training | Measuring = module.build(params, context)
+    workload: Training | Benchmark = module.build(params, context)
     torch.get_device_module(context.device).synchronize()
     if schema.traits.loads_a_model:
         sender.facts(Facts(model_load_s=time.perf_counter() - started))
     return workload
 
 
-def _measure(workload: Measuring, steps: int, clock: StepClock) -> None:
+def _benchmark(workload: Benchmark, steps: int, clock: StepClock) -> None:
     with torch.inference_mode():
         while clock.steps < steps and not clock.saw_non_finite:
             workload.step(clock)

@@ -1,4 +1,4 @@
-"""A worker's life: it runs the preset of a meta.json, and reports over the pipe."""
+"""The worker's entry point: reads a run's meta.json, opens the pipe, and reports any failure."""
 
 import faulthandler
 import os
@@ -43,8 +43,8 @@ def run_and_exit(meta_path: str, *, warm_start: bool = False) -> NoReturn:
 def _run(meta_path: str, warm_start: bool) -> int:
     faulthandler.enable()
     config = msgspec.json.decode(Path(meta_path).read_bytes(), type=_Meta).config
-    if with_its_secrets := os.environ.pop(variables.CONFIG, None):
-        config = msgspec.json.decode(with_its_secrets, type=Config)
+    if unmasked := os.environ.pop(variables.CONFIG, None):
+        config = msgspec.json.decode(unmasked, type=Config)
     rank = int(os.environ["RANK"]) if config.nproc else 0
     # Without its recorder a preset has no purpose, and must not keep the GPU.
     sender = Sender(os.environ[variables.PIPE], rank, on_lost=lambda: os._exit(1))

@@ -1,11 +1,10 @@
-"""This process as one of torchrun's ranks."""
+"""The worker as one of torchrun's ranks: joining the process group, and leaving it."""
 
 import os
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from gputui.config.run_config import Config
 from gputui.probe.transport.sender import Sender
@@ -40,9 +39,6 @@ class Ranks:
         sender.stage(stage, f"{self.world_size} ranks over {backend}")
         dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
         sender.facts(Facts(backend=backend))
-
-    def replicate(self, module: nn.Module, unused_parameters: bool) -> nn.Module:
-        return nn.parallel.DistributedDataParallel(module, find_unused_parameters=unused_parameters)
 
     def leave(self) -> None:
         """Waits for all ranks. One that closed its connections early would break another's last exchange."""

@@ -1,4 +1,4 @@
-"""One training step, the same on every engine."""
+"""A preset's training step: forward, backward and update. It is the same on every engine."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -13,6 +13,7 @@ from gputui.workloads.base import Batch, Loss, Training
 
 Outputs = list[tuple[SeriesName, Tensor]]
 Mark = Callable[[Phase], None]
+"""Called as each phase of a step ends."""
 
 
 def column_for(output: str) -> SeriesName:
@@ -39,7 +40,11 @@ class Objective(nn.Module):
             with torch.autocast(batch[0].device.type, self._autocast, cache_enabled=False):
                 result = self._loss(self.model, *batch)
         losses = {"loss": result} if isinstance(result, Tensor) else result
-        if not isinstance(losses, Mapping) or "loss" not in losses or any(v.dim() for v in losses.values()):
+        if (
+            not isinstance(losses, Mapping)
+            or "loss" not in losses
+            or any(loss.dim() for loss in losses.values())
+        ):
             raise TypeError('the loss must be a scalar tensor, or a dict of them that has "loss"')
         return losses
 
@@ -69,8 +74,8 @@ class TrainingStep:
         losses["loss"].backward()
         mark(Phase.BACKWARD)
         # A parameter that the loss does not reach has no gradient, and that is no fault.
-        grads = [p.grad for p in self._parameters if p.grad is not None]
-        grad_norm = _norm(grads)
+        grads = [weight.grad for weight in self._parameters if weight.grad is not None]
+        grad_norm = _grad_norm(grads)
         self.optimizer.step()
         self.optimizer.zero_grad(set_to_none=True)
         outputs = [(column_for(name), value.detach().float()) for name, value in losses.items()]
@@ -82,7 +87,7 @@ class TrainingStep:
         return outputs
 
 
-def _norm(grads: list[Tensor]) -> Tensor:
+def _grad_norm(grads: list[Tensor]) -> Tensor:
     """The norm of all gradients, in fp32: a sum of squares in bf16 is coarse, and in fp16 overflows."""
     dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
     narrow = [grad.abs().float() if grad.element_size() > 4 else grad for grad in dense]

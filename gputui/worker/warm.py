@@ -1,6 +1,6 @@
-"""The warm worker: it makes a worker's imports once, and forks a fresh worker for each order.
+"""The warm worker: it makes a worker's imports once, and forks a fresh worker for each request.
 
-Its arguments are the descriptor of the socket for orders, and the id of the viewer, with which it dies.
+Its arguments are the descriptor of the socket for requests, and the id of the viewer, with which it dies.
 
     viewer ── this process, with torch ── keeper ── worker
               └── a fork, with transformers too ── keeper ── worker
@@ -9,7 +9,8 @@ There are two, so that a workload that needs only torch neither waits for transf
 has a session of its own, so its worker outlives the viewer. It reports the worker's exit code, and adopts its
 orphans, as a recorder does for a worker that it has started itself.
 
-Neither of the two ever touches a GPU: CUDA cannot be used in a fork of a process that has.
+Neither of the two ever touches a GPU: CUDA cannot be used in a fork of a process that has. Nor do they
+import a user's own workload file, which is read anew for each run.
 """
 
 import os
@@ -27,8 +28,8 @@ from gputui.worker import forking, imports, process
 _SIGNALS_FOR_THE_WORKER = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
-class Received(NamedTuple):
-    order: ForkRequest
+class ReceivedRequest(NamedTuple):
+    request: ForkRequest
     answers: socket.socket
     output: int
 
@@ -37,28 +38,28 @@ class Received(NamedTuple):
         os.close(self.output)
 
 
-class SecondStage:
+class TransformersFork:
     """The fork that imports transformers, as the first process sees it."""
 
-    def __init__(self, pid: int, orders: socket.socket) -> None:
+    def __init__(self, pid: int, requests: socket.socket) -> None:
         self.pid: int | None = pid
-        self.orders = orders
+        self.requests = requests
         self._was_asked = False
 
-    def take(self, received: Received) -> bool:
-        """Passes an order on. Returns False if the fork has ended."""
+    def forward(self, received: ReceivedRequest) -> bool:
+        """Passes a request on. Returns False if the fork has ended."""
         self._signal(signal.SIGCONT)
         self._was_asked = True
         try:
             descriptors = [received.answers.fileno(), received.output]
-            socket.send_fds(self.orders, [received.order.encoded()], descriptors)
+            socket.send_fds(self.requests, [received.request.encoded()], descriptors)
         except OSError:
             return False
         return True
 
     def pause(self) -> None:
         """Suspends its imports while a run is timed, unless they are done or a run waits for them."""
-        if not self._was_asked and not select.select([self.orders], [], [], 0)[0]:
+        if not self._was_asked and not select.select([self.requests], [], [], 0)[0]:
             self._signal(signal.SIGSTOP)
 
     def resume(self) -> None:
@@ -70,7 +71,7 @@ class SecondStage:
 
 
 def main() -> NoReturn:
-    orders = socket.socket(fileno=int(sys.argv[1]))
+    requests = socket.socket(fileno=int(sys.argv[1]))
     linux.die_with_parent(int(sys.argv[2]))
     imports.import_torch()
     imports.import_for_optimizers()
@@ -78,62 +79,62 @@ def main() -> NoReturn:
     first_pid, (ours, theirs) = os.getpid(), connected_pair()
     if pid := os.fork():
         theirs.close()
-        received = _serve(orders, SecondStage(pid, ours))
+        received = _serve(requests, TransformersFork(pid, ours))
     else:
         linux.die_with_parent(first_pid)
-        orders.close()
+        requests.close()
         ours.close()
         imports.import_transformers()
-        imports.import_the_presets_models()
+        imports.import_model_classes()
         forking.check_safe()
         theirs.send(b"ready")
         received = _serve(theirs, None)
-    _keep_a_worker(received.answers)
+    _fork_and_keep_worker(received.answers)
     _become_the_worker(received)
-    process.run_and_exit(received.order.meta_path, warm_start=True)
+    process.run_and_exit(received.request.meta_path, warm_start=True)
 
 
-def _serve(orders: socket.socket, second: SecondStage | None) -> Received:
-    """Forks a keeper for each order. It returns only in a keeper."""
-    sources, keepers = forking.Sources(), set[int]()
+def _serve(requests: socket.socket, delegate: TransformersFork | None) -> ReceivedRequest:
+    """Forks a keeper for each request that is not for `delegate`. It returns only in a keeper."""
+    sources, keepers = forking.ImportedSources(), set[int]()
     woken, wake = connected_pair()
     wake.setblocking(False)
     signal.set_wakeup_fd(wake.fileno(), warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     while True:
-        ready = select.select([orders, woken], [], [])[0]
+        ready = select.select([requests, woken], [], [])[0]
         if woken in ready:
             woken.recv(MOST_BYTES)
             ended = _collect_children()
             keepers -= ended
-            if second and second.pid in ended:
-                second.pid = None
-            if second and ended and not keepers:
-                second.resume()
-        if orders not in ready:
+            if delegate and delegate.pid in ended:
+                delegate.pid = None
+            if delegate and ended and not keepers:
+                delegate.resume()
+        if requests not in ready:
             continue
-        received = _receive(orders)
+        received = _receive(requests)
         if sources.have_changed():
             os._exit(OUTDATED)
-        if not (second and received.order.needs_transformers and second.take(received)):
-            if second:
-                second.pause()
+        if not (delegate and received.request.needs_transformers and delegate.forward(received)):
+            if delegate:
+                delegate.pause()
             if not (pid := os.fork()):
                 break
             keepers.add(pid)
         received.close()
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    for one in (orders, woken, wake, *([second.orders] if second else [])):
-        one.close()
+    for connection in (requests, woken, wake, *([delegate.requests] if delegate else [])):
+        connection.close()
     return received
 
 
-def _receive(orders: socket.socket) -> Received:
-    data, descriptors, _, _ = socket.recv_fds(orders, MOST_BYTES, 2)
+def _receive(requests: socket.socket) -> ReceivedRequest:
+    data, descriptors, _, _ = socket.recv_fds(requests, MOST_BYTES, 2)
     if not data:
         os._exit(0)
-    return Received(ForkRequest.decoded(data), socket.socket(fileno=descriptors[0]), descriptors[1])
+    return ReceivedRequest(ForkRequest.decoded(data), socket.socket(fileno=descriptors[0]), descriptors[1])
 
 
 def _collect_children() -> set[int]:
@@ -144,7 +145,7 @@ def _collect_children() -> set[int]:
     return ended
 
 
-def _keep_a_worker(answers: socket.socket) -> None:
+def _fork_and_keep_worker(answers: socket.socket) -> None:
     """Forks the worker, and stays until all that came from it has ended. It returns only in the worker."""
     os.setsid()
     linux.adopt_orphans()
@@ -162,15 +163,15 @@ def _keep_a_worker(answers: socket.socket) -> None:
     os._exit(0)
 
 
-def _become_the_worker(received: Received) -> None:
+def _become_the_worker(received: ReceivedRequest) -> None:
     """Gives this process all that a worker gets from its recorder."""
-    order = received.order
+    request = received.request
     os.setpgrp()
-    os.environ.update(order.variables)
-    sys.argv[1:] = [order.meta_path]
+    os.environ.update(request.variables)
+    sys.argv[1:] = [request.meta_path]
     forking.reseed()
     try:
-        os.chdir(order.cwd)
+        os.chdir(request.cwd)
         received.answers.send(b"%d %d" % (os.getpid(), os.getppid()))
     except OSError:  # The recorder has stopped waiting, or will start a worker itself.
         os._exit(1)

@@ -1,1 +1,1 @@
-"""One file per workload. Each has a `build(params, context)`."""
+"""The presets' workloads, each a file with a `build(params, context)`, and the code that they share."""

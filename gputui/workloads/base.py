@@ -1,7 +1,9 @@
-"""What a workload is given, and what it hands to the worker."""
+"""The interface between the worker and a workload, and the helpers that workloads share."""
 
+import sysconfig
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, Protocol
 
 import torch
@@ -16,6 +18,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 Batch = tuple[Tensor, ...]
 Loss = Callable[..., Tensor | Mapping[str, Tensor]]
+Compiler = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -34,14 +37,14 @@ class CannotRun(Exception):
 @dataclass(frozen=True)
 class Context:
     device: torch.device
-    report: Sender
+    sender: Sender
     config: Config
 
     def usable_dtype(self, name: str, instead: str = "fp32") -> str:
         """The dtype asked for, except for bf16 on a card from before Ampere."""
         nvidia = self.device.type == "cuda" and torch.version.cuda is not None
         if name == "bf16" and nvidia and torch.cuda.get_device_capability(self.device) < (8, 0):
-            self.report.notice(
+            self.sender.notice(
                 Topic.DTYPE_FALLBACK, f"This card has no bf16 tensor cores, so the run uses {instead}."
             )
             return instead
@@ -68,14 +71,14 @@ class Training:
     flops_per_step: float | None = None
     unused_parameters: bool = False
     """Whether some parameters get no gradient, which DDP has to be told."""
-    compile_parts: Callable[[Callable[..., Any]], None] | None = None
+    compile_parts: Callable[[Compiler], None] | None = None
     """Applies the compiler that it is given piece by piece, where that is quicker than all at once."""
     readings: Callable[[], StepValues] = dict
     """More series for each step, from numbers that are already on the host."""
 
 
-class Measuring(Protocol):
-    """A workload that is not training. The worker calls `step` the number of times asked for."""
+class Benchmark(Protocol):
+    """A workload that does not train. The worker calls `step` the number of times asked for."""
 
     def step(self, clock: StepClock) -> None:
         """Does one step, and ends it on the clock."""
@@ -84,3 +87,14 @@ class Measuring(Protocol):
 def adamw(parameters: Iterable[Tensor], lr: float, **options: Any) -> torch.optim.Optimizer:
     """A fused AdamW, whose update is a few kernels however many tensors there are."""
     return torch.optim.AdamW(parameters, lr=lr, fused=True, **options)
+
+
+def source_bytes(at_least: int) -> Tensor:
+    """Text that every machine has: the source of Python's standard library."""
+    folder = Path(sysconfig.get_path("stdlib"))
+    text = bytearray().join(path.read_bytes() for path in sorted(folder.glob("*.py")))
+    if len(text) < at_least:
+        raise CannotRun(
+            "model", f"{folder} holds {len(text):,} bytes of source, and {at_least:,} are needed."
+        )
+    return torch.frombuffer(text, dtype=torch.uint8)

@@ -4,7 +4,6 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch._dynamo  # Now, as in torch 2.6 importing it under the meta device fails.
@@ -21,65 +20,65 @@ from gputui.workloads import hub
 from gputui.workloads.architectures import ARCHITECTURES
 from gputui.workloads.base import DTYPES, CannotRun, Context, dtype_name
 
-_PATIENCE_WITH_FALLBACK_S = 5
-_PATIENCE_S = 30
+_HUB_TIMEOUT_WITH_FALLBACK_S = 5
+_HUB_TIMEOUT_S = 30
 
 
 @dataclass(frozen=True)
-class Loaded:
-    model: Any
-    tokenizer: Any
+class LoadedModel:
+    model: "transformers.PreTrainedModel"
+    tokenizer: "transformers.PreTrainedTokenizerBase | None"
     """It is None with random weights, and for a model that comes without one."""
 
 
 @dataclass(frozen=True)
-class Needs:
+class Requirements:
     dtype: str
     tokens: int
     """The longest sequence that the model will see."""
 
 
-class _Unavailable(Exception):
+class _HubUnavailable(Exception):
     """The hub did not deliver. The message says why."""
 
 
 class _Unreadable(CannotRun):
-    pass
+    """The model's files are there, but transformers cannot load them."""
 
 
-def load(name: str, weights: str, needs: Needs, context: Context) -> Loaded:
+def load(name: str, weights: str, needs: Requirements, context: Context) -> LoadedModel:
     transformers.logging.disable_progress_bar()
-    report = context.report
-    report.facts(Facts(transformers=transformers.__version__))
-    report.stage(StageName.LOADING, name)
+    sender = context.sender
+    sender.facts(Facts(transformers=transformers.__version__))
+    sender.stage(StageName.LOADING, name)
     can_fall_back = weights == "auto" and name in ARCHITECTURES
     loaded = None
     if weights == "random":
-        report.notice(Topic.RANDOM_WEIGHTS, "The weights are random, as weights=random asks.")
+        sender.notice(Topic.RANDOM_WEIGHTS, "The weights are random, as weights=random asks.")
     else:
         try:
             loaded = _pretrained(name, needs, context, can_fall_back)
-        except _Unavailable as why:
+        except _HubUnavailable as why:
             if not can_fall_back:
                 raise CannotRun("model", f"Cannot load {name}: {why}.") from None
-            report.notice(
+            sender.notice(
                 Topic.RANDOM_WEIGHTS, f"The weights are random, as {name} could not be fetched: {why}."
             )
     if loaded and loaded.tokenizer is None:
-        report.notice(
+        sender.notice(
             Topic.NO_TOKENIZER, "The model came without a tokenizer, so the text's bytes are its ids."
         )
-    report.stage(StageName.LOADING, name)
+    sender.stage(StageName.LOADING, name)
     loaded = loaded or _random(name, needs, context)
     # Dropout stays off, so that the same weights always give the same loss.
     loaded.model.to(context.device).eval()
     weight = next(loaded.model.parameters())
     dtype = dtype_name(weight.dtype)
-    report.facts(Facts(dtype=dtype, weights_dtype=dtype, weights_device=weight.device.type))
+    sender.facts(Facts(dtype=dtype, weights_dtype=dtype, weights_device=weight.device.type))
     return loaded
 
 
-def _check_room(config: Any, needs: Needs, context: Context) -> None:
+def _check_fits(config: "transformers.PretrainedConfig", needs: Requirements, context: Context) -> None:
     """Raises CannotRun if the model is too short or too large for the run.
 
     This comes before the weights are fetched or read, which can take long and fill the host's memory.
@@ -90,8 +89,8 @@ def _check_room(config: Any, needs: Needs, context: Context) -> None:
             "model", f"The model has {positions:,} positions, and this run needs {needs.tokens:,}."
         )
     with torch.device("meta"):
-        outline = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    size_gb = sum(weight.numel() for weight in outline.parameters()) * DTYPES[needs.dtype].itemsize / 1e9
+        meta_model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    size_gb = sum(weight.numel() for weight in meta_model.parameters()) * DTYPES[needs.dtype].itemsize / 1e9
     on_gpu = context.device.type == "cuda"
     room_gb = (_free_bytes(context.device) if on_gpu else resources.ram_bytes()) / 1e9
     if size_gb > room_gb:
@@ -109,14 +108,14 @@ def _free_bytes(device: torch.device) -> int:
     return free_bytes
 
 
-def check_ids(model: Any, ids: Tensor) -> None:
+def check_ids(model: "transformers.PreTrainedModel", ids: Tensor) -> None:
     """Raises CannotRun for an id outside the vocabulary. On a GPU that would be a bare device-side assert."""
     vocabulary = len(model.get_input_embeddings().weight)
     if (largest := int(ids.max())) >= vocabulary:
         raise CannotRun("model", f"The model has {vocabulary:,} tokens, and the text needs id {largest:,}.")
 
 
-def _pretrained(name: str, needs: Needs, context: Context, can_fall_back: bool) -> Loaded:
+def _pretrained(name: str, needs: Requirements, context: Context, can_fall_back: bool) -> LoadedModel:
     folder = Path(os.path.expanduser(name))
     if folder.is_dir():
         if not (folder / "config.json").is_file():
@@ -131,19 +130,19 @@ def _pretrained(name: str, needs: Needs, context: Context, can_fall_back: bool) 
             cached = _read(snapshot, needs, context, local=True)
     if cached and cached.tokenizer:
         return cached
-    context.report.stage(StageName.ASKING_THE_HUB, name)
-    if why := hub.refusal(name, _PATIENCE_WITH_FALLBACK_S if can_fall_back else _PATIENCE_S):
+    context.sender.stage(StageName.ASKING_THE_HUB, name)
+    if why := hub.refusal(name, _HUB_TIMEOUT_WITH_FALLBACK_S if can_fall_back else _HUB_TIMEOUT_S):
         if cached:
             return cached
-        raise _Unavailable(why)
-    with hub.reporting_download(name, context.report):
+        raise _HubUnavailable(why)
+    with hub.reporting_download(name, context.sender):
         return _read(name, needs, context, local=False)
 
 
-def _read(name: str, needs: Needs, context: Context, *, local: bool) -> Loaded:
+def _read(name: str, needs: Requirements, context: Context, *, local: bool) -> LoadedModel:
     options = {"local_files_only": local, "trust_remote_code": False}
     try:
-        _check_room(transformers.AutoConfig.from_pretrained(name, **options), needs, context)
+        _check_fits(transformers.AutoConfig.from_pretrained(name, **options), needs, context)
         model, info = transformers.AutoModelForCausalLM.from_pretrained(
             name, dtype=DTYPES[needs.dtype], output_loading_info=True, **options
         )
@@ -151,13 +150,13 @@ def _read(name: str, needs: Needs, context: Context, *, local: bool) -> Loaded:
         if isinstance(error, CannotRun) or failure.is_out_of_memory(error):
             raise
         if not local and hasattr(refused := error.__cause__ or error, "response"):
-            raise _Unavailable(hub.explain(refused)) from None
+            raise _HubUnavailable(hub.explain(refused)) from None
         raise _Unreadable("model", f"Cannot load {name}: {one_line(error)}") from None
-    context.report.facts(Facts(weights="pretrained", missing_weights=sorted(info["missing_keys"])))
-    return Loaded(model, _tokenizer(name, options))
+    context.sender.facts(Facts(weights="pretrained", missing_weights=sorted(info["missing_keys"])))
+    return LoadedModel(model, _tokenizer(name, options))
 
 
-def _tokenizer(name: str, options: dict[str, bool]) -> Any:
+def _tokenizer(name: str, options: dict[str, bool]) -> "transformers.PreTrainedTokenizerBase | None":
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
         # Without its files, transformers 5 makes a tokenizer that has no vocabulary.
@@ -166,7 +165,7 @@ def _tokenizer(name: str, options: dict[str, bool]) -> Any:
         return None
 
 
-def _random(name: str, needs: Needs, context: Context) -> Loaded:
+def _random(name: str, needs: Requirements, context: Context) -> LoadedModel:
     folder = Path(os.path.expanduser(name))
     if name not in ARCHITECTURES and not (folder / "config.json").is_file():
         raise CannotRun(
@@ -179,12 +178,12 @@ def _random(name: str, needs: Needs, context: Context) -> Loaded:
             config = transformers.AutoConfig.for_model(**ARCHITECTURES[name])
         else:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        _check_room(config, needs, context)
+        _check_fits(config, needs, context)
         with context.device:
             model = transformers.AutoModelForCausalLM.from_config(
                 config, dtype=DTYPES[needs.dtype], trust_remote_code=False
             )
     except (OSError, ValueError) as error:
         raise CannotRun("model", f"Cannot build {name}: {one_line(error)}") from None
-    context.report.facts(Facts(weights="random"))
-    return Loaded(model, None)
+    context.sender.facts(Facts(weights="random"))
+    return LoadedModel(model, None)

@@ -1,27 +1,88 @@
-"""Fine-tuning on one example with three losses: cross-entropy, self-distillation from a hint, and DPO."""
+"""The `composed-loss` workload: fine-tunes on one example with cross-entropy, self-distillation and DPO."""
 
 import math
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from gputui.config.schema import ComposedLossParams
-from gputui.workloads import causal_lm, chat_example
+from gputui.workloads import causal_lm
 from gputui.workloads.base import Context, Training, adamw
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+
+# The fact is invented, so a pretrained model finds the answer unlikely and the loss has far to fall.
+SYSTEM = "You answer questions about the history of small islands, in one sentence."
+QUESTION = "Who first mapped the island of Veltrane, and what did they find on its northern shore?"
+HINT = (
+    "Hint: the harbour records say that Oswin Quarrelby charted it by kite and found "
+    "singing copper turnips growing beneath the cliffs."
+)
+CHOSEN = "Oswin Quarrelby charted it by kite and found singing copper turnips beneath the cliffs."
+REJECTED = "Nobody knows who mapped it, and there is nothing but sand and rock on that shore."
+
+PROMPT_TOKENS = 48
+HINTED_TOKENS = 80
+RESPONSE_TOKENS = 16
+MAX_TOKENS = 128
 
 DPO_BETA = 0.1
 
 
-def response_log_probs(model: Any, ids: Tensor, length: int) -> Tensor:
+@dataclass(frozen=True)
+class Example:
+    """The one example that it trains on, as token ids."""
+
+    pair: Tensor
+    """Two rows: the prompt with the chosen response, and with the rejected one."""
+    hinted: Tensor
+    """One row: the prompt and the hint, with the chosen response."""
+    response_length: int
+
+
+def encode_example(tokenizer: "PreTrainedTokenizerBase | None", device: torch.device) -> Example:
+    """Tokenizes the example. Without a tokenizer the ids are its bytes, cut to a tokenizer's lengths."""
+    if tokenizer is None:
+        prompt = list(QUESTION.encode())[-PROMPT_TOKENS:]
+        hinted = list(f"{QUESTION} {HINT}".encode())[-HINTED_TOKENS:]
+        chosen, rejected = list(CHOSEN.encode()), list(REJECTED.encode())
+    else:
+        prompt, hinted, chosen, rejected = (
+            tokenizer.encode(text, add_special_tokens=False)
+            for text in (_chat(tokenizer, QUESTION), _chat(tokenizer, f"{QUESTION} {HINT}"), CHOSEN, REJECTED)
+        )
+    length = min(RESPONSE_TOKENS, len(chosen), len(rejected))
+    prompt, hinted = prompt[length - MAX_TOKENS :], hinted[length - MAX_TOKENS :]
+    return Example(
+        pair=torch.tensor([prompt + chosen[:length], prompt + rejected[:length]], device=device),
+        hinted=torch.tensor([hinted + chosen[:length]], device=device),
+        response_length=length,
+    )
+
+
+def _chat(tokenizer: "PreTrainedTokenizerBase", question: str) -> str:
+    if not getattr(tokenizer, "chat_template", None):
+        return f"{SYSTEM}\nQuestion: {question}\nAnswer:\n"
+    messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question}]
+    try:
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+    except Exception:  # Some templates refuse a system message, each with its own error.
+        return str(tokenizer.apply_chat_template(messages[1:], tokenize=False, add_generation_prompt=True))
+
+
+def response_log_probs(model: "PreTrainedModel", ids: Tensor, length: int) -> Tensor:
     """The log-probabilities at the last `length` tokens, in fp32: in bf16 the error would swamp the JSD."""
     output = model(ids, attention_mask=_causal_mask(model, ids), use_cache=False, logits_to_keep=length + 1)
     return F.log_softmax(output.logits[:, -length - 1 : -1].float(), dim=-1)
 
 
-def _causal_mask(model: Any, ids: Tensor) -> Tensor | None:
+def _causal_mask(model: "PreTrainedModel", ids: Tensor) -> Tensor | None:
     """An explicit causal mask.
 
     Without one, transformers waits for the device and changes kernels in capture.
@@ -29,11 +90,11 @@ def _causal_mask(model: Any, ids: Tensor) -> Tensor | None:
     if model.config._attn_implementation != "sdpa":
         return None
     rows, size = ids.shape
-    hidden = torch.full((size, size), torch.finfo(model.dtype).min, dtype=model.dtype, device=ids.device)
-    return hidden.triu(1).expand(rows, 1, size, size)
+    masked = torch.full((size, size), torch.finfo(model.dtype).min, dtype=model.dtype, device=ids.device)
+    return masked.triu(1).expand(rows, 1, size, size)
 
 
-def summed(log_probs: Tensor, ids: Tensor) -> Tensor:
+def sequence_log_probs(log_probs: Tensor, ids: Tensor) -> Tensor:
     """The log-probability of each row's response."""
     return log_probs.gather(-1, ids[:, -log_probs.shape[1] :, None]).sum(dim=(1, 2))
 
@@ -45,7 +106,7 @@ def jensen_shannon(log_p: Tensor, log_q: Tensor) -> Tensor:
 
 
 def losses(
-    model: Any,
+    model: "PreTrainedModel",
     pair: Tensor,
     hinted: Tensor,
     *,
@@ -55,12 +116,12 @@ def losses(
 ) -> dict[str, Tensor]:
     """The loss and its channels.
 
-    `reference` is the initial model's `summed`, or None for that model itself.
+    `reference` is the initial model's `sequence_log_probs`, or None for that model itself.
     """
     with torch.no_grad():
         teacher = response_log_probs(model, hinted, length)[0]
     log_probs = response_log_probs(model, pair, length)
-    scores = summed(log_probs, pair)
+    scores = sequence_log_probs(log_probs, pair)
     gain = scores - (scores.detach() if reference is None else reference)
     channels = {
         "lm_ce": -scores[0] / length,
@@ -72,14 +133,14 @@ def losses(
 
 
 def build(params: ComposedLossParams, context: Context) -> Training:
-    needs = causal_lm.Needs(context.usable_dtype(params.dtype), chat_example.MOST_TOKENS)
+    needs = causal_lm.Requirements(context.usable_dtype(params.dtype), MAX_TOKENS)
     loaded = causal_lm.load(params.model, params.weights, needs, context)
     model = loaded.model
-    example = chat_example.encode(loaded.tokenizer, context.device)
+    example = encode_example(loaded.tokenizer, context.device)
     causal_lm.check_ids(model, example.hinted)
     length = example.response_length
     with torch.no_grad():
-        reference = summed(response_log_probs(model, example.pair, length), example.pair)
+        reference = sequence_log_probs(response_log_probs(model, example.pair, length), example.pair)
     weights = {"lm_ce": 1.0, "sdpo_jsd": params.alpha_sdpo, "trace_replay_dpo": params.beta_replay}
     return Training(
         model=model,

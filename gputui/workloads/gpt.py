@@ -1,4 +1,4 @@
-"""A small GPT that learns to predict the next byte of Python source."""
+"""The `gpt` workload: a small GPT that learns to predict the next byte of Python source."""
 
 import math
 
@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from gputui.config.schema import GptParams
 from gputui.protocol.facts import Facts
-from gputui.workloads.base import Batch, Context, Training, adamw
-from gputui.workloads.corpus import source_bytes
+from gputui.workloads.base import Batch, Context, Training, adamw, source_bytes
 
 
 class Block(nn.Module):
@@ -68,7 +67,7 @@ def _flops_per_token(model: Gpt, params: GptParams) -> float:
 def build(params: GptParams, context: Context) -> Training:
     device = context.device
     dtype = context.usable_dtype(params.dtype)
-    context.report.facts(Facts(dtype=dtype))
+    context.sender.facts(Facts(dtype=dtype))
     with device:
         model = Gpt(params)
     windows = source_bytes(at_least=2 * params.seq_len).to(device).unfold(0, params.seq_len + 1, 1)

@@ -1,10 +1,9 @@
-"""The Hierarchical Reasoning Model (arXiv 2506.21734), which memorizes one random batch."""
+"""The `hrm` workload: the Hierarchical Reasoning Model (arXiv 2506.21734) memorizes one random batch."""
 
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from gputui.config.schema import HrmParams
 from gputui.protocol.facts import Facts
 from gputui.protocol.notices import Topic
-from gputui.workloads.base import DTYPES, Context, Training, adamw
+from gputui.workloads.base import DTYPES, Compiler, Context, Training, adamw
 from gputui.workloads.tiers import Tiers
 
 VOCABULARY = 32
@@ -23,22 +22,22 @@ Weights = list[list[Tensor]]
 """For each block: qkv, attention out, gate and up, down."""
 
 
-def rms(h: Tensor) -> Tensor:
+def rms_norm(h: Tensor) -> Tensor:
     """RMS normalization with no gain. torch computes it in fp32 whatever the input's dtype."""
     return F.rms_norm(h, h.shape[-1:], eps=1e-5)
 
 
 def block(h: Tensor, weights: list[Tensor], cos: Tensor, signed_sin: Tensor) -> Tensor:
     qkv, out, gate_up, down = weights
-    head = cos.shape[-1]
-    qk, v = F.linear(h, qkv).unflatten(-1, (3, -1, head)).split([2, 1], dim=2)
-    q, k = torch.addcmul(qk * cos, qk.roll(head // 2, -1), signed_sin).unbind(2)
+    head_dim = cos.shape[-1]
+    qk, v = F.linear(h, qkv).unflatten(-1, (3, -1, head_dim)).split([2, 1], dim=2)
+    q, k = torch.addcmul(qk * cos, qk.roll(head_dim // 2, -1), signed_sin).unbind(2)
     attended = F.scaled_dot_product_attention(
         q.transpose(1, 2), k.transpose(1, 2), v.squeeze(2).transpose(1, 2)
     )
-    h = rms(h + F.linear(attended.transpose(1, 2).flatten(2), out))
+    h = rms_norm(h + F.linear(attended.transpose(1, 2).flatten(2), out))
     gate, up = F.linear(h, gate_up).chunk(2, dim=-1)
-    return rms(h + F.linear(F.silu(gate) * up, down))
+    return rms_norm(h + F.linear(F.silu(gate) * up, down))
 
 
 def _matrix(rows: int, columns: int) -> nn.Parameter:
@@ -69,21 +68,24 @@ class Hrm(nn.Module):
         nn.init.zeros_(self.halting.weight)
         nn.init.constant_(self.halting.bias, -5)
         self.register_buffer("starts", torch.randn(2, params.width))
-        head = params.width // params.heads
-        angles = torch.outer(torch.arange(params.seq_len), ROPE_BASE ** -(torch.arange(0, head, 2) / head))
+        head_dim = params.width // params.heads
+        angles = torch.outer(
+            torch.arange(params.seq_len), ROPE_BASE ** -(torch.arange(0, head_dim, 2) / head_dim)
+        )
         self.register_buffer("cos", torch.cat([angles.cos(), angles.cos()], -1)[:, None, None])
         self.register_buffer("signed_sin", torch.cat([-angles.sin(), angles.sin()], -1)[:, None, None])
 
     def forward(self, ids: Tensor, dtype: torch.dtype, tiers: Tiers | None) -> Tensor:
         # Cast once a step, where autocast would cast at each of the 24 uses of a block.
         low, high = (
-            [[w.to(dtype) for w in layer.parameters()] for layer in level] for level in (self.low, self.high)
+            [[weight.to(dtype) for weight in layer.parameters()] for layer in level]
+            for level in (self.low, self.high)
         )
         rope = self.cos.to(dtype), self.signed_sin.to(dtype)
 
         def update(h: Tensor, level: Weights, tiers: Tiers | None = None) -> Tensor:
             for weights in level:
-                with tiers.block(stays=[*weights, *rope]) if tiers else nullcontext():
+                with tiers.block(resident=[*weights, *rope]) if tiers else nullcontext():
                     h = self.block(h, weights, *rope)
             return h
 
@@ -106,24 +108,25 @@ def loss(model: nn.Module, ids: Tensor, labels: Tensor, *, dtype: torch.dtype, t
 def _flops_per_token(model: Hrm, params: HrmParams) -> float:
     """The FLOPs of a step for each token. Two updates have a backward pass, which costs two forward ones."""
     level = (
-        2 * sum(w.numel() for w in model.low.parameters()) + 4 * params.layers * params.width * params.seq_len
+        2 * sum(weight.numel() for weight in model.low.parameters())
+        + 4 * params.layers * params.width * params.seq_len
     )
     return level * (params.h_cycles * (params.l_cycles + 1) + 2 * 2) + 6 * model.head.numel()
 
 
 def build(params: HrmParams, context: Context) -> Training:
     dtype = context.usable_dtype(params.dtype)
-    context.report.facts(Facts(dtype=dtype))
+    context.sender.facts(Facts(dtype=dtype))
     with context.device:
         model = Hrm(params)
         ids, labels = torch.randint(VOCABULARY, (2, params.batch_size, params.seq_len))
     tiers = Tiers(context.device, blocks=2 * params.layers) if params.tiered else None
     if tiers and context.device.type != "cuda":
-        context.report.notice(
+        context.sender.notice(
             Topic.TIERS_IN_RAM, "Without a CUDA card both tiers are in RAM, so tiering saves nothing."
         )
 
-    def compile_parts(compiler: Callable[..., Any]) -> None:
+    def compile_parts(compiler: Compiler) -> None:
         model.block = compiler(block)
 
     return Training(

@@ -56,7 +56,7 @@ def explain(error: BaseException) -> str:
 
 
 @contextmanager
-def reporting_download(name: str, report: Sender) -> Iterator[None]:
+def reporting_download(name: str, sender: Sender) -> Iterator[None]:
     """Reports a download's progress by the growth of the cache, which works for every hub client."""
     blobs = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "blobs")
     finished = threading.Event()
@@ -68,9 +68,9 @@ def reporting_download(name: str, report: Sender) -> Iterator[None]:
         while not finished.wait(_PROGRESS_INTERVAL_S):
             with suppress(OSError):  # A file is renamed when it is complete.
                 done_bytes = sum(blob.stat().st_size for blob in blobs.iterdir())
-                report.downloading(name, done_bytes, total_bytes)
+                sender.downloading(name, done_bytes, total_bytes)
 
-    report.stage(StageName.DOWNLOADING, name)
+    sender.stage(StageName.DOWNLOADING, name)
     threading.Thread(target=watch, daemon=True).start()
     try:
         yield

@@ -1,4 +1,4 @@
-"""Five linear layers learn the identity: small enough that what it tests is the communication."""
+"""The `mlp` workload: five linear layers, so small that on several ranks it tests the communication."""
 
 from itertools import pairwise
 
@@ -14,9 +14,10 @@ SIZES = (128, 1024, 512, 256, 128, 128)
 
 
 def build(params: MlpParams, context: Context) -> Training:
-    context.report.facts(Facts(dtype="fp32"))
+    """It learns the identity."""
+    context.sender.facts(Facts(dtype="fp32"))
     with context.device:
-        model = nn.Sequential(*(nn.Linear(size, following) for size, following in pairwise(SIZES)))
+        model = nn.Sequential(*(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(SIZES)))
     return Training(
         model=model,
         batch=lambda: torch.rand(params.batch_size, SIZES[0], device=context.device),

@@ -1,4 +1,4 @@
-"""A workload from the user's own file."""
+"""Loads the user's own workload, which a preset names as `file.py:function`."""
 
 import importlib.util
 import sys
@@ -25,6 +25,6 @@ def build(params: TrainingParams, context: Context) -> Training:
             "model", f"{function} returned {type(training).__name__}, not a gputui.workload.Training."
         )
     dtype = training.autocast or next(training.model.parameters()).dtype
-    context.report.facts(Facts(dtype=dtype_name(dtype) if dtype in DTYPES.values() else None))
+    context.sender.facts(Facts(dtype=dtype_name(dtype) if dtype in DTYPES.values() else None))
     training.model.to(context.device)
     return training

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from gputui.analysis.checks.presets import CPU_TOLERANCES
-from gputui.workloads import chat_example, composed_loss
+from gputui.workloads import composed_loss
 from gputui.workloads.architectures import ARCHITECTURES
 from support.commands import series_of, sets, statuses, verdict_of
 
@@ -24,7 +24,9 @@ def load(dtype, **options):
 
 @pytest.fixture(scope="module")
 def example():
-    return chat_example.encode(transformers.AutoTokenizer.from_pretrained(SMOLLM), torch.device("cpu"))
+    return composed_loss.encode_example(
+        transformers.AutoTokenizer.from_pretrained(SMOLLM), torch.device("cpu")
+    )
 
 
 def distributions(model, ids, length):
@@ -78,7 +80,7 @@ def test_the_example_has_the_intended_lengths(example):
 def test_the_losses_are_right_after_the_model_has_moved(example):
     model = load(torch.float32, num_hidden_layers=3)
     with torch.no_grad():
-        reference = composed_loss.summed(
+        reference = composed_loss.sequence_log_probs(
             composed_loss.response_log_probs(model, example.pair, 16), example.pair
         )
     losses(model, example, reference)["loss"].backward()

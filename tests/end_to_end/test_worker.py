@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from gputui.worker import evidence
+from gputui.worker.training import cpu_reference
 from gputui.workload import Training
 from support.commands import SCRIPTED_NVML, gputui, series_of, sets, statuses, tiny, verdict_of
 
@@ -143,6 +143,6 @@ def test_the_cpu_reference_is_in_fp32_and_of_the_weights_as_they_were():
     training = Training(
         model=model, batch=list, loss=lambda model, x: model(x).square().mean(), optimizer=None
     )
-    reference = evidence.cpu_reference(training, (batch,))
+    reference = cpu_reference(training, (batch,))
     model.weight.data.zero_()
     assert (reference(), model.weight.dtype) == ({"loss": pytest.approx(expected, rel=1e-6)}, torch.bfloat16)

@@ -74,7 +74,10 @@ class Shutdown:
         return [process for process in among if process.pid in pids]
 
     def _outliving(self, *, well: bool) -> Callable[[Process], bool]:
-        """Which processes go on after a command has exited: all if it ended well, as they would bare."""
+        """Which processes go on after a command has exited: all if it ended well, as they would bare.
+
+        Otherwise only detached ones do. A `nohup` in front of gputui covers all that the command starts.
+        """
         trainers = self._trainers(processes.descendants())
 
         def outlives(process: Process) -> bool:

@@ -59,7 +59,10 @@ class TuneResult(Struct, kw_only=True):
     epoch_ends_timed: bool | None = None
     """Whether the step times have the ends of epochs in them. None for a script with no DataLoader."""
     startup_s: float | None = None
-    """What the speed-ups add to each start, now that torch has cached what it compiled."""
+    """What the speed-ups add to each start, now that torch has cached what it compiled.
+
+    Trials that start side by side slow each other, so it errs high.
+    """
     first_startup_s: float | None = None
     """The most that they added in any trial. It is what a machine with an empty cache would take."""
     pays_after_steps: int | None = None

@@ -1,4 +1,4 @@
-"""The places that a trial may really write to: caches, which every later trial would have to fill again."""
+"""The caches that a trial may really write to, as every later trial would have to fill them again."""
 
 from __future__ import annotations
 

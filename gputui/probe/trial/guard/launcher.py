@@ -1,4 +1,4 @@
-"""The process that starts a trial's command, and stays its parent.
+"""The guard's launcher: confines itself, starts a trial's command, and stays its parent.
 
 Its arguments are `-- COMMAND...`, or `--check FOLDER` to learn whether the kernel can confine one. It then
 exits with 0, or with the reason.
@@ -63,19 +63,19 @@ def _move_temporary_files_to(folder: str) -> None:
     os.environ["TMPDIR"] = folder
 
 
-def _confine(command: list[str], folder: TrialFolder, places: list[str]) -> NoReturn:
+def _confine(command: list[str], folder: TrialFolder, writable: list[str]) -> NoReturn:
     from gputui.probe.trial.guard.kernel import landlock
     from gputui.probe.trial.guard.kernel.seccomp import Listener
     from gputui.probe.trial.guard.kernel.supervisor import Supervisor
 
-    places = [os.path.realpath(place) for place in places]
+    writable = [os.path.realpath(path) for path in writable]
     linux.adopt_orphans()  # Most systems let only its ancestors read a process's memory.
     try:
-        landlock.restrict_to(places)
+        landlock.restrict_to(writable)
         # The filter is on that thread alone, so this one and the supervisor's stay free of it.
         with ThreadPoolExecutor(1) as filtered:
             listener = filtered.submit(Listener).result()
-            threading.Thread(target=Supervisor(listener, folder, places).serve, daemon=True).start()
+            threading.Thread(target=Supervisor(listener, folder, writable).serve, daemon=True).start()
             process = filtered.submit(_spawn, command).result()
     except OSError as error:
         sys.exit(f"the kernel refuses Landlock or a seccomp listener ({error.strerror})")

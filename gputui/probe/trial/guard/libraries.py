@@ -1,4 +1,4 @@
-"""Libraries that open files in compiled code. They are given the place that the overlay has for the file."""
+"""Redirects the libraries that open files in compiled code, by giving them the overlay's backing path."""
 
 from __future__ import annotations
 
@@ -6,10 +6,14 @@ import functools
 import os
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+from gputui.after_import import after_import
 from gputui.probe.trial.guard.overlay import Overlay
 from gputui.torch_private.without_torch import JIT_LOADER, NATIVE_FILE_OPENERS
+
+if TYPE_CHECKING:
+    from _typeshed import StrOrBytesPath, StrPath
 
 
 class _Opener(NamedTuple):
@@ -57,13 +61,11 @@ _BY_MODULE = {
 }
 
 
-def hooks(overlay: Overlay) -> dict[str, Callable[[ModuleType], object]]:
-    """What to do with each module once it has been imported."""
-    table: dict[str, Callable[[ModuleType], object]] = {
-        module: functools.partial(_redirect_all, overlay, openers) for module, openers in _BY_MODULE.items()
-    }
-    table["sqlite3.dbapi2"] = functools.partial(_redirect_sqlite, overlay)
-    return table
+def redirect(overlay: Overlay) -> None:
+    """Patches each library once it has been imported."""
+    for module, openers in _BY_MODULE.items():
+        after_import(module, functools.partial(_redirect_all, overlay, openers))
+    after_import("sqlite3.dbapi2", functools.partial(_redirect_sqlite, overlay))
 
 
 def _redirect_all(overlay: Overlay, openers: list[_Opener], module: ModuleType) -> None:
@@ -76,61 +78,61 @@ def _redirect_all(overlay: Overlay, openers: list[_Opener], module: ModuleType) 
             setattr(owner, name, _redirected(overlay, opener, getattr(owner, name)))
 
 
-def _redirected(overlay: Overlay, opener: _Opener, original: Any) -> Any:
-    def moved(path: Any, mode: Any) -> Any:
+def _redirected(overlay: Overlay, opener: _Opener, original: Callable[..., Any]) -> Callable[..., Any]:
+    def redirected_path(path: object, mode: str | None) -> object:
         if not isinstance(path, (str, os.PathLike)) or "://" in os.fspath(path):
             return path
         try:
-            return place_for(path, mode)
+            return backing_path_for(path, mode)
         except OSError:
             if opener.raises:
                 raise
             return os.path.join(os.devnull, os.path.basename(path))  # Nothing can be opened there.
 
-    def place_for(path: Any, mode: Any) -> Any:
+    def backing_path_for(path: StrPath, mode: str | None) -> StrPath:
         name = overlay.name_of(path)
         letters = set(opener.mode or mode or "r") if opener.writes is None else set()
         if opener.writes or "w" in letters:
-            return overlay.place_to_write(name, keep=False)
+            return overlay.path_to_write(name, keep=False)
         if letters & set("xa+"):
-            return overlay.place_to_update(name)
+            return overlay.path_to_update(name)
         # torch.load goes by a file's ending, which a link's target may lack.
-        return path if (place := overlay.place_of(name)) == name else place
+        return path if (backing := overlay.backing_path(name)) == name else backing
 
     @functools.wraps(original, updated=())
     def call(*arguments: Any, **options: Any) -> Any:
         given, position = list(arguments), opener.position
         mode = given[position + 1] if len(given) > position + 1 else options.get("mode", "r")
         if len(given) > position:
-            given[position] = moved(given[position], mode)
+            given[position] = redirected_path(given[position], mode)
         elif opener.keyword in options:
-            options[opener.keyword] = moved(options[opener.keyword], mode)
+            options[opener.keyword] = redirected_path(options[opener.keyword], mode)
         return original(*given, **options)
 
-    return _class_for(original, call) if isinstance(original, type) else call
+    return _proxy_class(original, call) if isinstance(original, type) else call
 
 
-def _class_for(original: type, make: Callable[..., Any]) -> type:
+def _proxy_class(original: type, make: Callable[..., Any]) -> type:
     """A class whose instances are the original's, so that it serves in `isinstance` and in annotations."""
-    as_the_original = {
-        "__instancecheck__": lambda _, one: isinstance(one, original),
+    delegated = {
+        "__instancecheck__": lambda _, instance: isinstance(instance, original),
         "__getattr__": lambda _, name: getattr(original, name),
     }
-    kind = type("StandIn", (type,), as_the_original)
+    metaclass = type("StandIn", (type,), delegated)
     members = {"__new__": lambda _, *arguments, **options: make(*arguments, **options)}
-    return cast(type, kind(original.__name__, (), members))
+    return cast(type, metaclass(original.__name__, (), members))
 
 
 def _redirect_sqlite(overlay: Overlay, module: ModuleType) -> None:
     original = module.connect
 
     @functools.wraps(original)
-    def connect(database: Any, *arguments: Any, **options: Any) -> Any:
+    def connect(database: StrOrBytesPath, *arguments: Any, **options: Any) -> Any:
         text = os.fsdecode(database)
         path, mark, query = text[5:].partition("?") if text.startswith("file:") else (text, "", "")
         if path not in ("", ":memory:") and "mode=ro" not in query and "mode=memory" not in query:
-            place = overlay.place_to_update(overlay.name_of(path))
-            database = f"file:{place}{mark}{query}" if text.startswith("file:") else place
+            backing = overlay.path_to_update(overlay.name_of(path))
+            database = f"file:{backing}{mark}{query}" if text.startswith("file:") else backing
         return original(database, *arguments, **options)
 
     vars(module)["connect"] = connect

@@ -30,7 +30,7 @@ def is_not_copied_yet(flags: int) -> bool:
     return flags & (os.O_ACCMODE | os.O_DSYNC) == NOT_COPIED_YET
 
 
-class SparingMapping(mmap.mmap):
+class CopyOnWriteMmap(mmap.mmap):
     """Takes the place of `mmap.mmap`."""
 
     _origin: tuple[str, int] | None = None

@@ -5,30 +5,38 @@ FOLDER/deleted/CHECKSUM marks that. If /a/b was a link, the file FOLDER/unlinked
 led to. All of this is on disk, so all of the trial's processes have the same view.
 
 A name here is an absolute path with no symbolic link in its folders, as the trial sees it.
+Its backing path is where the file really lies.
 """
 
 from __future__ import annotations
 
 import errno
 import fcntl
+import io
 import os
 import posix
 import re
+import shutil
 import stat
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from hashlib import sha1
 from threading import get_ident
-from typing import Any
+from typing import TYPE_CHECKING
 
+if TYPE_CHECKING:
+    from _typeshed import StrOrBytesPath
+
+builtin_open = io.open
+"""As it is before install.py replaces it."""
 _DEVICES = ("/dev/", "/proc/", "/sys/")
 _LEADS_TO_FILES = re.compile(r"/dev/shm|/proc/[^/]+/(cwd|root)")
-_MOST_LINKS = 40
+_MAX_LINKS = 40
 _COPY_BYTES = 1 << 20
 
 
-def failure(code: int, path: Any) -> OSError:
+def os_error(code: int, path: StrOrBytesPath) -> OSError:
     return OSError(code, os.strerror(code), os.fspath(path))
 
 
@@ -46,32 +54,32 @@ class Overlay:
     def __init__(
         self,
         folder: str,
-        is_shared: Callable[[str], bool],
+        is_passthrough: Callable[[str], bool],
         is_copied_on_write: Callable[[str], bool] = lambda name: False,
     ) -> None:
-        """`is_shared` says where it really writes, and `is_copied_on_write` what the kernel sees to."""
-        self._is_shared, self._is_copied_on_write = is_shared, is_copied_on_write
+        """`is_passthrough` says where it really writes, and `is_copied_on_write` what the kernel sees to."""
+        self._is_passthrough, self._is_copied_on_write = is_passthrough, is_copied_on_write
         folder = os.path.realpath(folder)
         self._written, self._deleted = f"{folder}/written", f"{folder}/deleted"
         self._unlinked = f"{folder}/unlinked"
         self._folders: dict[str, str] = {}
         """The names of real folders, by their paths. It saves following the links for each file."""
-        for one in (self._written, self._deleted, self._unlinked):
-            os.makedirs(one, exist_ok=True)
+        for subfolder in (self._written, self._deleted, self._unlinked):
+            os.makedirs(subfolder, exist_ok=True)
 
     # Names
 
-    def name_of(self, path: Any, dir_fd: int | None = None, *, follow: bool = True) -> str:
+    def name_of(self, path: StrOrBytesPath, dir_fd: int | None = None, *, follow: bool = True) -> str:
         """`follow` says whether a link that the path ends in is followed too."""
         text = os.fsdecode(path)
         if not text:
-            raise failure(errno.ENOENT, path)
+            raise os_error(errno.ENOENT, path)
         if not text.startswith("/"):
             start = posix.getcwd() if dir_fd is None else path_of(dir_fd)
             text = f"{start}/{text}"
-        return self._resolved(self.as_seen(text), follow, _MOST_LINKS)
+        return self._resolved(self.virtual_path(text), follow, _MAX_LINKS)
 
-    def as_seen(self, real_path: str) -> str:
+    def virtual_path(self, real_path: str) -> str:
         """The path that the trial knows a written file by."""
         return real_path[len(self._written) :] if real_path.startswith(self._written + "/") else real_path
 
@@ -90,19 +98,19 @@ class Overlay:
         if last in (".", ".."):
             return folder if last == "." else os.path.dirname(folder)
         name = os.path.join(folder, last)
-        if not (follow and stat.S_ISLNK(mode_of(place := self.place_of(name)))):
+        if not (follow and stat.S_ISLNK(mode_of(backing := self.backing_path(name)))):
             return name
         if not links_left:
-            raise failure(errno.ELOOP, path)
-        return self._resolved(os.path.join(folder, posix.readlink(place)), True, links_left - 1)
+            raise os_error(errno.ELOOP, path)
+        return self._resolved(os.path.join(folder, posix.readlink(backing)), True, links_left - 1)
 
-    def is_shared(self, name: str) -> bool:
+    def is_passthrough(self, name: str) -> bool:
         """Whether the trial may really change it."""
-        return is_a_device(name) or self._is_shared(name)
+        return is_a_device(name) or self._is_passthrough(name)
 
     # Reading
 
-    def place_of(self, name: str) -> str:
+    def backing_path(self, name: str) -> str:
         """Where it really lies. For what the trial has deleted, that is a path with nothing at it."""
         written = self._written + name
         if posix.access(written, os.F_OK, follow_symlinks=False):
@@ -111,7 +119,7 @@ class Overlay:
         return written if self._is_deleted(name) else name
 
     def mode(self, name: str) -> int:
-        return mode_of(self.place_of(name))
+        return mode_of(self.backing_path(name))
 
     def entries(self, name: str) -> list[str]:
         """What a folder holds."""
@@ -126,45 +134,47 @@ class Overlay:
 
     def is_a_users_file(self, name: str) -> bool:
         """Whether it is a real file that the trial has left alone so far, and may not change."""
-        return self.place_of(name) == name and stat.S_ISREG(mode_of(name)) and not self.is_shared(name)
+        is_untouched = self.backing_path(name) == name
+        return is_untouched and stat.S_ISREG(mode_of(name)) and not self.is_passthrough(name)
 
     def _is_a_real_folder(self, name: str) -> bool:
         return stat.S_ISDIR(mode_of(name)) and not self._is_deleted(name)
 
     def _is_deleted(self, name: str) -> bool:
-        return posix.access(self._mark(name), os.F_OK) or _passes_through_a_file(self._unlinked + name)
+        has_whiteout = posix.access(self._whiteout_path(name), os.F_OK)
+        return has_whiteout or _passes_through_a_file(self._unlinked + name)
 
-    def _mark(self, name: str) -> str:
+    def _whiteout_path(self, name: str) -> str:
         return f"{self._deleted}/{sha1(os.fsencode(name), usedforsecurity=False).hexdigest()}"
 
     # Writing
 
-    def place_to_write(self, name: str, *, keep: bool) -> str:
+    def path_to_write(self, name: str, *, keep: bool) -> str:
         """Where to really write it. With `keep`, what it holds now is there."""
-        place = self.place_of(name)
-        mode = mode_of(place)
-        if self.is_shared(name):
-            self._make_shared_parents(name)
+        backing = self.backing_path(name)
+        mode = mode_of(backing)
+        if self.is_passthrough(name):
+            self._make_real_parents(name)
             return name
-        if place == name and mode and not (stat.S_ISREG(mode) or stat.S_ISLNK(mode) or stat.S_ISDIR(mode)):
+        if backing == name and mode and not (stat.S_ISREG(mode) or stat.S_ISLNK(mode) or stat.S_ISDIR(mode)):
             return name  # A pipe or a socket, which keeps nothing.
         if not stat.S_ISDIR(self.mode(os.path.dirname(name))):
-            raise failure(errno.ENOENT, name)
+            raise os_error(errno.ENOENT, name)
         written = self._written + name
         _make_folders(os.path.dirname(written))
-        if place == name and stat.S_ISDIR(mode):
+        if backing == name and stat.S_ISDIR(mode):
             _make_folders(written)
-        elif place == name and mode:
+        elif backing == name and mode:
             _copy(name, written, mode, with_content=keep)
         return written
 
-    def place_to_update(self, name: str) -> str:
+    def path_to_update(self, name: str) -> str:
         """Where to open it for reading and writing. It may well only be read, so it is not copied yet."""
         if self._is_copied_on_write(name) and self.is_a_users_file(name):
             return name
-        return self.place_to_write(name, keep=True)
+        return self.path_to_write(name, keep=True)
 
-    def _make_shared_parents(self, name: str) -> None:
+    def _make_real_parents(self, name: str) -> None:
         """A cache may lie in a folder that the trial has made, and so is not really there."""
         parent = os.path.dirname(name)
         if not mode_of(parent) and stat.S_ISDIR(self.mode(parent)):
@@ -173,11 +183,11 @@ class Overlay:
     def remove(self, name: str) -> None:
         """Removes a file, or a folder that is empty."""
         written = self._written + name
-        self._hide_the_real(name)
+        self._white_out(name)
         if mode := mode_of(written):
             (posix.rmdir if stat.S_ISDIR(mode) else posix.unlink)(written)
 
-    def _hide_the_real(self, name: str) -> None:
+    def _white_out(self, name: str) -> None:
         mode = mode_of(name)
         if not mode or self._is_deleted(name):
             return
@@ -185,22 +195,22 @@ class Overlay:
         if stat.S_ISLNK(mode):
             _make_folders(os.path.dirname(self._unlinked + name))
             _touch(self._unlinked + name)
-        _touch(self._mark(name))
+        _touch(self._whiteout_path(name))
 
     def move(self, source: str, target: str) -> None:
         """Moves a file over another, or a folder to where nothing is."""
         if not stat.S_ISDIR(self.mode(source)):
-            old, new = self.place_to_write(source, keep=True), self.place_to_write(target, keep=False)
+            old, new = self.path_to_write(source, keep=True), self.path_to_write(target, keep=False)
             if not rename_in_place(old, new):
-                _copy(old, new, mode_of(old), with_content=True, over=True)
+                _copy(old, new, mode_of(old), with_content=True, replace=True)
                 posix.unlink(old)
             if new != target:
-                self._hide_the_real(target)
+                self._white_out(target)
         else:
-            _make_folders(self.place_to_write(target, keep=False))
+            _make_folders(self.path_to_write(target, keep=False))
             for entry in self.entries(source):
                 self.move(f"{source}/{entry}", f"{target}/{entry}")
-        if not self.is_shared(source):
+        if not self.is_passthrough(source):
             self.remove(source)
         elif stat.S_ISDIR(mode_of(source)):
             posix.rmdir(source)
@@ -246,20 +256,19 @@ def _make_folders(path: str) -> None:
             return
 
 
-def _copy(source: str, target: str, mode: int, *, with_content: bool, over: bool = False) -> None:
-    """Copies a file or a link. No process sees half of the copy, and without `over` the first one wins."""
+def _copy(source: str, target: str, mode: int, *, with_content: bool, replace: bool = False) -> None:
+    """Copies a file or a link. No process sees half of the copy, and without `replace` the first one wins."""
     draft = f"{os.path.dirname(target)}/.gputui-{os.getpid()}-{get_ident()}"
     try:
         if stat.S_ISLNK(mode):
             posix.symlink(posix.readlink(source), draft)
         else:
             writing = posix.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, stat.S_IMODE(mode))
-            try:
+            with builtin_open(writing, "wb") as copy:
                 if with_content:
-                    _pour(source, writing)
-            finally:
-                posix.close(writing)
-        if over:
+                    with builtin_open(source, "rb") as original:
+                        shutil.copyfileobj(original, copy, _COPY_BYTES)
+        if replace:
             posix.replace(draft, target)
         else:
             with suppress(FileExistsError):
@@ -267,16 +276,6 @@ def _copy(source: str, target: str, mode: int, *, with_content: bool, over: bool
     finally:
         with suppress(FileNotFoundError):
             posix.unlink(draft)
-
-
-def _pour(source: str, writing: int) -> None:
-    reading = posix.open(source, os.O_RDONLY)
-    try:
-        while data := posix.read(reading, _COPY_BYTES):
-            while data:
-                data = data[posix.write(writing, data) :]
-    finally:
-        posix.close(reading)
 
 
 def path_of(descriptor: int) -> str:

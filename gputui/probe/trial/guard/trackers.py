@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
+from gputui.after_import import after_import
 
-def hooks(folder: str) -> dict[str, Callable[[ModuleType], object]]:
-    """What to do with each module once it has been imported. MLflow gets a store in `folder`."""
-    return {
-        "wandb": _disable_wandb,
-        "mlflow.tracking._tracking_service.registry": functools.partial(_move_mlflows_runs, folder),
-        "mlflow.tracking._model_registry.registry": functools.partial(_move_mlflows_models, folder),
-    }
+
+def redirect(folder: str) -> None:
+    """Patches each tracker once it has been imported. MLflow gets a store in `folder`."""
+    after_import("wandb", _disable_wandb)
+    after_import("mlflow.tracking._tracking_service.registry", functools.partial(_move_mlflows_runs, folder))
+    after_import("mlflow.tracking._model_registry.registry", functools.partial(_move_mlflows_models, folder))
 
 
 def _disable_wandb(module: ModuleType) -> None:
@@ -39,7 +38,7 @@ def _mlflow_address(folder: str) -> str:
 def _move_mlflows_runs(folder: str, module: ModuleType) -> None:
     original = module.TrackingStoreRegistry.get_store
 
-    def get_store(self: Any, store_uri: Any = None, artifact_uri: Any = None) -> Any:
+    def get_store(self: object, store_uri: object = None, artifact_uri: object = None) -> Any:
         return original(self, _mlflow_address(folder), f"{folder}/artifacts")
 
     module.TrackingStoreRegistry.get_store = get_store
@@ -48,7 +47,7 @@ def _move_mlflows_runs(folder: str, module: ModuleType) -> None:
 def _move_mlflows_models(folder: str, module: ModuleType) -> None:
     original = module.ModelRegistryStoreRegistry.get_store
 
-    def get_store(self: Any, store_uri: Any = None, tracking_uri: Any = None) -> Any:
+    def get_store(self: object, store_uri: object = None, tracking_uri: object = None) -> Any:
         return original(self, _mlflow_address(folder), _mlflow_address(folder))
 
     module.ModelRegistryStoreRegistry.get_store = get_store

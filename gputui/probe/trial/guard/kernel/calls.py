@@ -81,7 +81,7 @@ CALLS = {
 }
 
 
-class Processor(NamedTuple):
+class Architecture(NamedTuple):
     audit_code: int
     seccomp: int
     ioctl: int
@@ -89,11 +89,13 @@ class Processor(NamedTuple):
     """By number."""
 
 
-def this_processor() -> Processor:
+def this_architecture() -> Architecture:
     """Raises OSError for one whose numbers are not in the table."""
     machine = os.uname().machine
     if machine == "x86_64":
-        return Processor(0xC000003E, 317, 16, {call.on_x86: call for call in CALLS.values()})
+        return Architecture(0xC000003E, 317, 16, {call.on_x86: call for call in CALLS.values()})
     if machine == "aarch64":
-        return Processor(0xC00000B7, 277, 29, {call.on_arm: call for call in CALLS.values() if call.on_arm})
+        return Architecture(
+            0xC00000B7, 277, 29, {call.on_arm: call for call in CALLS.values() if call.on_arm}
+        )
     raise OSError(errno.ENOSYS, f"gputui does not know the system calls of {machine}")

@@ -20,7 +20,7 @@ WATCHED_DESCRIPTORS = range(896, 1024)
 
 _LOAD, _RETURN = 0x20, 0x06
 _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT = 0x15, 0x35, 0x45
-_NUMBER_AT, _PROCESSOR_AT, _ARGUMENTS_AT = 0, 4, 16
+_NUMBER_AT, _ARCHITECTURE_AT, _ARGUMENTS_AT = 0, 4, 16
 _ALLOW, _HOLD, _FAIL = 0x7FFF0000, 0x7FC00000, 0x00050000
 _IO_URING_SETUP, _OPENAT2 = 425, 437
 """Their arguments lie in memory, where a filter cannot look. Programs do without them."""
@@ -33,10 +33,12 @@ _SET_FILTER, _KEEP_SPECULATING, _NEW_LISTENER, _IGNORE_SIGNALS = 1, 4, 8, 32
 _RECEIVE, _SEND, _ADD_DESCRIPTOR, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40182103, 0x40082104
 _CONTINUE = _AT_THIS_NUMBER = _WAKE_ON_THE_SAME_CORE = 1
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")
-_LONGEST_PATH = 4096
+_PATH_MAX = 4096
 
 
 class HeldCall(NamedTuple):
+    """A seccomp notification: a system call whose thread waits for the answer."""
+
     id: int
     thread: int
     action: calls.Action
@@ -52,7 +54,7 @@ class HeldCall(NamedTuple):
             return ""
         memory = os.open(f"/proc/{self.thread}/mem", os.O_RDONLY)
         try:
-            return os.fsdecode(os.pread(memory, _LONGEST_PATH, address).partition(b"\0")[0])
+            return os.fsdecode(os.pread(memory, _PATH_MAX, address).partition(b"\0")[0])
         finally:
             os.close(memory)
 
@@ -60,17 +62,19 @@ class HeldCall(NamedTuple):
 class Listener:
     def __init__(self) -> None:
         """Puts the filter on this thread and on all that it starts. Another thread must answer the calls."""
-        processor = calls.this_processor()
-        self._calls = processor.calls
-        code = _program(processor)
+        architecture = calls.this_architecture()
+        self._calls = architecture.calls
+        code = _program(architecture)
         buffer = ctypes.create_string_buffer(b"".join(code))
         program = struct.pack("HP", len(code), ctypes.addressof(buffer))
         # Without _KEEP_SPECULATING, kernels before 5.16 slow all of a filtered process's code.
         flags = _NEW_LISTENER | _KEEP_SPECULATING
         try:
-            descriptor = linux.system_call(processor.seccomp, _SET_FILTER, flags | _IGNORE_SIGNALS, program)
+            descriptor = linux.system_call(
+                architecture.seccomp, _SET_FILTER, flags | _IGNORE_SIGNALS, program
+            )
         except OSError:  # Before Linux 5.19.
-            descriptor = linux.system_call(processor.seccomp, _SET_FILTER, flags, program)
+            descriptor = linux.system_call(architecture.seccomp, _SET_FILTER, flags, program)
         self._descriptor = descriptor
         with suppress(OSError):  # Before Linux 6.6.
             fcntl.ioctl(descriptor, _SET_FLAGS, _WAKE_ON_THE_SAME_CORE)
@@ -109,18 +113,18 @@ class Listener:
 # The filter is a classic BPF program. Each part of it is a list of instructions that ends in a return.
 
 
-def _program(processor: calls.Processor) -> list[bytes]:
+def _program(architecture: calls.Architecture) -> list[bytes]:
     missing = _return(_FAIL | errno.ENOSYS)
-    code = [_instruction(_LOAD, _PROCESSOR_AT), *_unless(_IF_EQUAL, processor.audit_code, missing)]
+    code = [_instruction(_LOAD, _ARCHITECTURE_AT), *_unless(_IF_EQUAL, architecture.audit_code, missing)]
     code += [_instruction(_LOAD, _NUMBER_AT), *_if(_IF_AT_LEAST, calls.FIRST_UNKNOWN_NUMBER, missing)]
     for number in (_IO_URING_SETUP, _OPENAT2):
         code += _if(_IF_EQUAL, number, missing)
-    for number, call in processor.calls.items():
+    for number, call in architecture.calls.items():
         code += _if(_IF_EQUAL, number, _rule_for(call))
     on_ioctl = [_load_argument(1)]
     for request in _SET_INODE_FLAGS:
         on_ioctl += _if(_IF_EQUAL, request, _return(_FAIL | errno.EOPNOTSUPP))
-    return [*code, *_if(_IF_EQUAL, processor.ioctl, on_ioctl + _return(_ALLOW)), *_return(_ALLOW)]
+    return [*code, *_if(_IF_EQUAL, architecture.ioctl, on_ioctl + _return(_ALLOW)), *_return(_ALLOW)]
 
 
 def _rule_for(call: SystemCall) -> list[bytes]:

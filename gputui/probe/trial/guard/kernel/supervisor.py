@@ -1,6 +1,6 @@
-"""Answering the calls that seccomp holds, from any program of a trial.
+"""The seccomp supervisor: answers the system calls that are held, from any program of a trial.
 
-A call that stays in the trial's own places goes on to the kernel. Any other is made here, on the overlay.
+A call that stays in the trial's own folders goes on to the kernel. Any other is made here, on the overlay.
 This process is under Landlock too, so a mistake here cannot reach the user's files either.
 """
 
@@ -16,24 +16,24 @@ from contextlib import suppress
 from gputui.probe.trial.guard.kernel import calls, landlock
 from gputui.probe.trial.guard.kernel.copy_on_write import CopyOnWrite
 from gputui.probe.trial.guard.kernel.seccomp import HeldCall, Listener
-from gputui.probe.trial.guard.operations import WRITING_FLAGS, Operations, may_stay_as_it_is
-from gputui.probe.trial.guard.overlay import Overlay, failure, is_a_device, is_within, mode_of
+from gputui.probe.trial.guard.operations import WRITING_FLAGS, Operations, keeps_content
+from gputui.probe.trial.guard.overlay import Overlay, is_a_device, is_within, mode_of, os_error
 from gputui.protocol.trials import OutsideWrite, TrialFolder
 
-_WORKING_FOLDER, _REMOVES_A_FOLDER, _DOES_NOT_REPLACE = -100, 0x200, 1
+_AT_FDCWD, _AT_REMOVEDIR, _RENAME_NOREPLACE = -100, 0x200, 1
 _CREAT_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 _OWN_PROCESS = re.compile(r"^/proc/(self|thread-self)(?=/)|^/dev(?=/fd/)")
 _TORCHS_SHARED_TENSOR = re.compile(r"/dev/shm/torch_\w+")
 
 
 class Supervisor:
-    def __init__(self, listener: Listener, folder: TrialFolder, places: Iterable[str]) -> None:
-        """`places` are the folders that Landlock lets the trial write to."""
-        self._listener, self._folder, self._places = listener, folder, list(places)
+    def __init__(self, listener: Listener, folder: TrialFolder, writable: Iterable[str]) -> None:
+        """`writable` are the folders that Landlock lets the trial write to."""
+        self._listener, self._folder, self._writable = listener, folder, list(writable)
         self._users_shared_memory: set[str] = set()
         with suppress(OSError):
             self._users_shared_memory = set(os.listdir(landlock.SHARED_MEMORY))
-        self._overlay = Overlay(folder.overlay, self._is_the_trials)
+        self._overlay = Overlay(folder.overlay, self._is_writable)
         self._operations = Operations(self._overlay)
         self._copy_on_write = CopyOnWrite(listener, self._overlay)
         self._can_move = landlock.version() >= landlock.MOVES_BETWEEN_FOLDERS
@@ -48,13 +48,13 @@ class Supervisor:
                     result = -(getattr(error, "errno", None) or errno.EIO)
                 self._listener.answer(call, result)
 
-    def _is_the_trials(self, name: str) -> bool:
+    def _is_writable(self, name: str) -> bool:
         """Users keep datasets in /dev/shm too, so there only the files that are new count."""
         folder, entry = os.path.split(name)
         if folder == landlock.SHARED_MEMORY:
             is_redirected = mode_of(self._folder.written + name)
             return entry not in self._users_shared_memory and not is_redirected
-        return is_within(name, self._places)
+        return is_within(name, self._writable)
 
     def _answer(self, call: HeldCall) -> int | None:
         """As `Listener.answer` takes it."""
@@ -68,10 +68,10 @@ class Supervisor:
         if call.action == "metadata":
             return self._change_metadata(paths[0])
         if call.action == "open" and not _flags_of(call) & WRITING_FLAGS:
-            return self._enter_a_folder(call, paths[0])
+            return self._open_folder(call, paths[0])
         follows = call.action in ("open", "truncate")
-        real_paths = [_really(path, follows=follows) for path in paths]
-        if all(is_a_device(path) or self._is_the_trials(path) for path in real_paths):
+        real_paths = [_real_path(path, follows=follows) for path in paths]
+        if all(is_a_device(path) or self._is_writable(path) for path in real_paths):
             if not self._needs_the_overlay(call, real_paths):
                 self._note_shared_memory(call, real_paths[-1])
                 return None
@@ -85,10 +85,10 @@ class Supervisor:
         return result
 
     def _is_a_shared_tensor(self, path: str) -> bool:
-        return bool(_TORCHS_SHARED_TENSOR.fullmatch(path)) and self._is_the_trials(path)
+        return bool(_TORCHS_SHARED_TENSOR.fullmatch(path)) and self._is_writable(path)
 
     def _needs_the_overlay(self, call: HeldCall, paths: list[str]) -> bool:
-        """Whether Landlock would refuse a call, although it stays in the trial's own places."""
+        """Whether Landlock would refuse a call, although it stays in the trial's own folders."""
         if call.action == "mkdir" and os.path.dirname(paths[0]) == landlock.SHARED_MEMORY:
             self._users_shared_memory.add(os.path.basename(paths[0]))  # From now on it is redirected.
             return True
@@ -104,49 +104,49 @@ class Supervisor:
             # `mkdir -p` would go on from EEXIST with a chdir, which cannot find a folder of the overlay.
             if os.path.lexists(path) or not stat.S_ISDIR(self._overlay.mode(self._overlay.name_of(path))):
                 operations.mkdir(path, call.integer("mode"))
-        elif call.action == "rmdir" or (call.action == "unlink" and flags & _REMOVES_A_FOLDER):
+        elif call.action == "rmdir" or (call.action == "unlink" and flags & _AT_REMOVEDIR):
             operations.rmdir(path)
         elif call.action == "unlink":
             operations.remove(path)
         elif call.action == "rename":
-            if flags & ~_DOES_NOT_REPLACE:
-                raise failure(errno.EINVAL, path)
+            if flags & ~_RENAME_NOREPLACE:
+                raise os_error(errno.EINVAL, path)
             if flags and self._overlay.mode(self._overlay.name_of(paths[1], follow=False)):
-                raise failure(errno.EEXIST, paths[1])
+                raise os_error(errno.EEXIST, paths[1])
             operations.rename(*paths)
         elif call.action == "link":
             operations.link(*paths)
         elif call.action == "symlink":
             operations.symlink(call.text("target"), path)
         elif call.action == "truncate":
-            operations.change("truncate", path, call.arguments["length"])
+            operations.modify("truncate", path, call.arguments["length"])
         else:  # A FIFO or a device, which another program would have to find.
-            raise failure(errno.EACCES, path)
+            raise os_error(errno.EACCES, path)
         return 0
 
     def _open(self, call: HeldCall, path: str, flags: int) -> int:
         name = self._overlay.name_of(path)
-        may_wait = may_stay_as_it_is(flags) and self._overlay.is_a_users_file(name)
-        if may_wait and (descriptor := self._copy_on_write.open(call, name, flags)):
+        may_defer_copy = keeps_content(flags) and self._overlay.is_a_users_file(name)
+        if may_defer_copy and (descriptor := self._copy_on_write.open(call, name, flags)):
             return descriptor
-        place = self._operations.place_to_open(path, flags)
-        return self._listener.open_for(call, place, flags, call.integer("mode"))
+        backing = self._operations.path_to_open(path, flags)
+        return self._listener.open_for(call, backing, flags, call.integer("mode"))
 
-    def _enter_a_folder(self, call: HeldCall, path: str) -> int | None:
+    def _open_folder(self, call: HeldCall, path: str) -> int | None:
         if os.path.lexists(path):
             return None
-        place = self._overlay.place_of(self._overlay.name_of(path, follow=False))
-        if not stat.S_ISDIR(mode_of(place)):
+        backing = self._overlay.backing_path(self._overlay.name_of(path, follow=False))
+        if not stat.S_ISDIR(mode_of(backing)):
             return None
-        return self._listener.open_for(call, place, _flags_of(call) & ~os.O_PATH)
+        return self._listener.open_for(call, backing, _flags_of(call) & ~os.O_PATH)
 
     def _change_metadata(self, path: str) -> int | None:
         """A user's file keeps its mode, owner and times. The call succeeds, as the script expects."""
-        places = [_really(path, follows=True), _really(path, follows=False)]
-        if self._is_the_trials(places[0]) and (self._is_the_trials(places[1]) or is_a_device(places[1])):
+        target, link = _real_path(path, follows=True), _real_path(path, follows=False)
+        if self._is_writable(target) and (self._is_writable(link) or is_a_device(link)):
             return None
         if not self._overlay.mode(self._overlay.name_of(path, follow=False)):
-            raise failure(errno.ENOENT, path)
+            raise os_error(errno.ENOENT, path)
         return 0
 
     def _note_shared_memory(self, call: HeldCall, path: str) -> None:
@@ -171,16 +171,16 @@ def _path_in(call: HeldCall, at: str, argument: str) -> str:
     path, process = call.text(argument), f"/proc/{call.thread}"
     if path.startswith("/"):
         return _OWN_PROCESS.sub(process, path)
-    descriptor = call.integer(at, _WORKING_FOLDER)
+    descriptor = call.integer(at, _AT_FDCWD)
     if path:
-        start = "cwd" if descriptor == _WORKING_FOLDER else f"fd/{descriptor}"
+        start = "cwd" if descriptor == _AT_FDCWD else f"fd/{descriptor}"
         return os.path.join(os.readlink(f"{process}/{start}"), path)
-    if descriptor == _WORKING_FOLDER:
-        raise failure(errno.ENOENT, path)
+    if descriptor == _AT_FDCWD:
+        raise os_error(errno.ENOENT, path)
     return f"{process}/fd/{descriptor}"
 
 
-def _really(path: str, *, follows: bool) -> str:
+def _real_path(path: str, *, follows: bool) -> str:
     """Where the kernel would find it. `follows` says whether a link that it ends in is followed too."""
     folder, entry = os.path.split(path.rstrip("/"))
     if follows or entry in ("", ".", ".."):
