@@ -29,26 +29,8 @@ def follow(folder: RunFolder, node: int, as_json: bool) -> Run:
     if not as_json:
         # While the workload starts, and not once it has ended.
         import_module("gputui.report.views.whole_run")
-    _follow(run, node, to_stderr=as_json)
-    return run
-
-
-def print_verdict(run: Run, *, as_json: bool, run_was_followed: bool = False) -> Verdict:
-    """After following a run, its exit code matters more than a text that nobody can read."""
-    verdict = run.verdict()
-    if as_json:
-        options.print_json(verdict)
-    else:
-        from gputui.report.views.whole_run import report
-
-        terminal = output.LossyTerminal(sys.stdout) if run_was_followed else Terminal(sys.stdout)
-        terminal.print(report(run, verdict, terminal.width, color=terminal.color))
-    return verdict
-
-
-def _follow(run: Run, node: int, *, to_stderr: bool) -> None:
-    relay = sys.stderr if to_stderr else sys.stdout
-    tail, progress = run.folder.tail(run.folder.output_path(node)), ProgressDisplay()
+    relay = sys.stderr if as_json else sys.stdout
+    tail, progress = folder.tail(folder.output_path(node)), ProgressDisplay()
     mid_line = False
     shown: set[str] = set()
     looked_at = started_at = time.monotonic()
@@ -82,3 +64,17 @@ def _follow(run: Run, node: int, *, to_stderr: bool) -> None:
     progress.clear()
     if mid_line:
         output.write(relay, b"\n")
+    return run
+
+
+def print_verdict(run: Run, *, as_json: bool, run_was_followed: bool = False) -> Verdict:
+    """After following a run, its exit code matters more than a text that nobody can read."""
+    verdict = run.verdict()
+    if as_json:
+        options.print_json(verdict)
+    else:
+        from gputui.report.views.whole_run import report
+
+        terminal = output.LossyTerminal(sys.stdout) if run_was_followed else Terminal(sys.stdout)
+        terminal.print(report(run, verdict, terminal.width, color=terminal.color))
+    return verdict

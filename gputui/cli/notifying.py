@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from gputui.cli.output import warn
 from gputui.errors import UsageError
+from gputui.events import to_json
 from gputui.recorder import launch
 from gputui.runs.folder import RunFolder
 
@@ -67,7 +68,6 @@ class SweepNotifier:
 
     def _send(self) -> None:
         from gputui.analysis.compare.comparison import compare
-        from gputui.events import to_json
         from gputui.recorder.notifier import Notification, deliver
         from gputui.report.views.trials import sweep_sentence
 

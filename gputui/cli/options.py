@@ -3,11 +3,16 @@
 import sys
 from collections.abc import Callable, Iterable
 from functools import reduce
+from typing import TYPE_CHECKING
 
 import click
 
 from gputui.cli import completers, has_terminal
 from gputui.protocol.requests import PROFILE_KINDS
+
+if TYPE_CHECKING:
+    from gputui.report.text.lines import Line
+
 
 _Callback = Callable[..., object]
 _Decorator = Callable[[_Callback], _Callback]
@@ -103,3 +108,14 @@ def print_json(value: object) -> None:
 
     sys.stdout.buffer.write(to_json(value, pretty=True) + b"\n")
     sys.stdout.buffer.flush()
+
+
+def print_result(result: object, as_json: bool, lines_at: "Callable[[int], Iterable[Line]]") -> None:
+    """Prints a command's result: as JSON, or as the lines that show it at the terminal's width."""
+    from gputui.report.text.terminal import Terminal
+
+    if as_json:
+        print_json(result)
+    else:
+        terminal = Terminal(sys.stdout)
+        terminal.print(lines_at(terminal.width))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gputui.config import paths
-from gputui.config.located import Located
+from gputui.config.values import Located
 from gputui.errors import UsageError, suggest
 
 SUFFIXES = (".yaml", ".yml")

@@ -11,10 +11,9 @@ import msgspec
 from msgspec import inspect
 
 from gputui.config import schema
-from gputui.config.located import Located
 from gputui.config.presets import Preset, Settings, of_command
 from gputui.config.run_config import AttachedProcess, Checks, Config, OnCpu
-from gputui.config.values import Field, fields_of
+from gputui.config.values import Field, Located, fields_of
 from gputui.errors import UsageError, suggest
 from gputui.hardware import host
 from gputui.protocol.requests import ProfileKind
@@ -40,7 +39,7 @@ def resolve(
     if preset.workload and ":" in (_workload(preset) or ""):
         _check_function(preset.workload)
     on_cpu = dict(preset.on_cpu)
-    ram_gb = _parse(_RAM_GB, on_cpu.pop("ram_gb")) if "ram_gb" in on_cpu else None
+    ram_gb = _RAM_GB.parse(on_cpu.pop("ram_gb")) if "ram_gb" in on_cpu else None
     cpu = _variant(preset, preset.settings | on_cpu | user, f"{preset.path}, on a CPU")
     try:
         steps, params, checks = _variant(preset, preset.settings | user, f"{preset.path}, on a GPU")
@@ -179,11 +178,11 @@ def _profiling(settings: Settings) -> schema.Profiling:
     for key, node in settings.items():
         if key not in fields:
             raise node.error(f"there is no setting '{key}'. {suggest(key, fields)}")
-    return schema.Profiling(**{fields[key].name: _parse(fields[key], node) for key, node in settings.items()})
+    return schema.Profiling(**{fields[key].name: fields[key].parse(node) for key, node in settings.items()})
 
 
 def _ranks(node: Located) -> int | None:
-    nproc: int | None = _parse(_NPROC, node)
+    nproc: int | None = _NPROC.parse(node)
     if nproc and nproc > (most := host.most_ranks()):
         raise node.error(f"this machine's cores and RAM can start {most} ranks at most.")
     return nproc
@@ -196,7 +195,7 @@ def _variant(preset: Preset, settings: Settings, where: str) -> tuple[int, dict[
         key = dotted.removeprefix("params.")
         if key not in fields or (_dotted(key) != dotted and not preset.command):
             raise node.error(f"{preset.name or preset.path} has no setting '{key}'. {suggest(key, fields)}")
-        values[key] = _parse(fields[key], node)
+        values[key] = fields[key].parse(node)
     steps = values.pop("steps")
     if not preset.command:
         values.pop("nproc", None)
@@ -210,13 +209,6 @@ def _variant(preset: Preset, settings: Settings, where: str) -> tuple[int, dict[
     except msgspec.ValidationError as error:
         raise UsageError(f"{where}: {error}.") from None
     return steps, values, Checks(**checks)
-
-
-def _parse(field: Field, node: Located) -> Any:
-    try:
-        return field.parse(node.text(field.name))
-    except ValueError as error:
-        raise node.error(f"{field.name} {error}") from None
 
 
 def parse_speedups(text: str, option: str) -> list[SpeedUp]:

@@ -1,7 +1,8 @@
-"""Parses a setting's value, as typed in --set or a preset, into its declared type, and formats it back."""
+"""A setting's value: where the user wrote it, parsing it into its declared type, and formatting it back."""
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache
@@ -10,11 +11,35 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from gputui.errors import suggest
+from gputui.errors import UsageError, suggest
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NOTHING = {"null", "none", "off", "~"}
 _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d{1,3})?")
+
+
+@dataclass(frozen=True)
+class Located:
+    """A value from a preset or a flag, still as text, with the place where the user wrote it."""
+
+    value: "str | list[Located] | dict[str, Located]"
+    where: str
+    """The place to name in an error: a file and line, or the flag that set it."""
+
+    def error(self, message: str) -> UsageError:
+        return UsageError(f"{self.where}: {message}")
+
+    def text(self, key: str) -> str:
+        if not isinstance(self.value, str):
+            raise self.error(f"{key} takes a single value.")
+        return self.value
+
+    def mapping(self, key: str) -> "dict[str, Located]":
+        if self.value == "":
+            return {}
+        if not isinstance(self.value, dict):
+            raise self.error(f"{key} must hold 'key: value' lines.")
+        return self.value
 
 
 @dataclass(frozen=True)
@@ -40,31 +65,32 @@ class Field:
     def hint(self) -> str:
         return f"{', '.join(self.choices)}; {self.help}" if self.choices else self.help
 
-    def parse(self, text: str) -> Any:
-        """Reads a typed value.
+    def parse(self, node: Located) -> Any:
+        """The typed value. Raises a UsageError that names the place and the field."""
 
-        A ValueError's message completes a sentence that starts with the field's name.
-        """
-        text, kind = text.strip(), self.kind
+        def refuse(why: str) -> UsageError:
+            return node.error(f"{self.name} {why}")
+
+        text, kind = node.text(self.name).strip(), self.kind
         if isinstance(kind, inspect.UnionType):
             # An optional number is a count of ranks, or a limit, and no limit is negative.
             whole = isinstance(kind.types[0], inspect.IntType)
             bounds = inspect.IntType(ge=1) if whole else inspect.FloatType(ge=0)
-            return None if text.lower() in _NOTHING else _number(text, bounds)
+            return None if text.lower() in _NOTHING else _number(text, bounds, refuse)
         if isinstance(kind, inspect.AnyType):
             return _guess(text)
         if isinstance(kind, inspect.IntType | inspect.FloatType):
-            return _number(text, kind)
+            return _number(text, kind, refuse)
         if isinstance(kind, inspect.BoolType):
             if text.lower() not in _BOOLEANS:
-                raise ValueError(f"must be true or false, not '{text}'.")
+                raise refuse(f"must be true or false, not '{text}'.")
             return _BOOLEANS[text.lower()]
         if self.choices:
             if text.lower() not in self.choices:
-                raise ValueError(f"cannot be '{text}'. {suggest(text, self.choices)}")
+                raise refuse(f"cannot be '{text}'. {suggest(text, self.choices)}")
             return text.lower()
         if not text:
-            raise ValueError("is empty.")
+            raise refuse("is empty.")
         return text
 
 
@@ -104,16 +130,18 @@ def _guess(text: str) -> str | float | None:
     return {"true": True, "false": False, "null": None}.get(text.lower(), text)
 
 
-def _number(text: str, kind: inspect.IntType | inspect.FloatType) -> float:
+def _number(
+    text: str, kind: inspect.IntType | inspect.FloatType, refuse: Callable[[str], UsageError]
+) -> float:
     whole = isinstance(kind, inspect.IntType)
     value = float(text) if _NUMBER.fullmatch(text) else math.nan
     if not math.isfinite(value) or (whole and not value.is_integer()):
         hint = " Use a point for decimals, and no thousands separator." if "," in text else ""
-        raise ValueError(f"must be {'a whole' if whole else 'a'} number, not '{text}'.{hint}")
+        raise refuse(f"must be {'a whole' if whole else 'a'} number, not '{text}'.{hint}")
     if kind.ge is not None and value < kind.ge:
-        raise ValueError(f"must be at least {kind.ge:g}, not {text}.")
+        raise refuse(f"must be at least {kind.ge:g}, not {text}.")
     if kind.gt is not None and value <= kind.gt:
-        raise ValueError(f"must be above {kind.gt:g}, not {text}.")
+        raise refuse(f"must be above {kind.gt:g}, not {text}.")
     if kind.le is not None and value > kind.le:
-        raise ValueError(f"must be at most {kind.le:,}, not {text}.")
+        raise refuse(f"must be at most {kind.le:,}, not {text}.")
     return int(value) if whole else value

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import yaml
 
-from gputui.config.located import Located
+from gputui.config.values import Located
 from gputui.errors import UsageError
 from gputui.plaintext import encoding_of
 

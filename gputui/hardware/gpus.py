@@ -46,20 +46,17 @@ def find_gpus() -> Gpus:
     """The cards that can be read. Only NVIDIA's can, so far."""
     from gputui.hardware import nvml  # Late, so that the first frame does not wait for it.
 
-    try:
-        return Gpus(nvml.open_cards(), nvml.driver_version())
-    except nvml.NvmlUnavailable as error:
-        return Gpus(problem=str(error), has_library=error.has_library)
+    return nvml.find_gpus()
 
 
-def installed_gpu(pci: Path = Path("/sys/bus/pci/devices")) -> str | None:
+def installed_gpu() -> str | None:
     """Names a GPU that the machine has, whether or not its driver works."""
     with suppress(Exception):  # NVML fails in many ways, and the PCI bus is the second opinion.
         from gputui.hardware import nvml
 
         if nvml.count_cards():
             return _NVIDIA
-    for device in pci.glob("*"):
+    for device in Path("/sys/bus/pci/devices").glob("*"):
         with suppress(OSError):
             name, classes = _PCI_CLASSES.get((device / "vendor").read_text().strip(), ("", ()))
             if (device / "class").read_text().startswith(classes):

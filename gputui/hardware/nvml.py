@@ -7,7 +7,7 @@ from typing import Any
 import pynvml
 
 from gputui import events
-from gputui.hardware.gpus import GpuProcess
+from gputui.hardware.gpus import GpuProcess, Gpus
 from gputui.protocol.series import GpuSeries
 
 _GPM_METRICS = {GpuSeries.SM_PCT: 2, GpuSeries.TENSOR_PCT: 5, GpuSeries.DRAM_PCT: 10}
@@ -18,29 +18,20 @@ _NO_PROCESS = (0, 2**32 - 1)
 """Beside real ids these stand for no process. Where a driver gives no other, they are all there is."""
 
 
-class NvmlUnavailable(Exception):
-    """NVML does not start. The message says why."""
-
-    def __init__(self, error: pynvml.NVMLError) -> None:
-        missing = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
-        self.has_library = error.value not in missing
-        super().__init__(_explain(error) if self.has_library else "NVML not found")
-
-
 def count_cards() -> int:
+    """Starts NVML. Raises NVMLError if it cannot."""
+    pynvml.nvmlInit()
+    return int(pynvml.nvmlDeviceGetCount())
+
+
+def find_gpus() -> Gpus:
     try:
-        pynvml.nvmlInit()
-        return int(pynvml.nvmlDeviceGetCount())
+        cards = [NvmlCard(index) for index in range(count_cards())]
     except pynvml.NVMLError as error:
-        raise NvmlUnavailable(error) from None
-
-
-def open_cards() -> "list[NvmlCard]":
-    return [NvmlCard(index) for index in range(count_cards())]
-
-
-def driver_version() -> str | None:
-    return _text(_guarded(pynvml.nvmlSystemGetDriverVersion))
+        if error.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND):
+            return Gpus(problem="NVML not found", has_library=False)
+        return Gpus(problem=_explain(error))
+    return Gpus(cards, _text(_guarded(pynvml.nvmlSystemGetDriverVersion)))
 
 
 class NvmlCard:

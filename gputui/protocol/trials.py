@@ -65,7 +65,7 @@ class TrialFolder:
         """The file /a/b that the trial writes is really written/a/b."""
         self.temporary = f"{scratch}/tmp"
         self.outside_writes = f"{scratch}/outside-writes"
-        """A line for each OutsideWrite."""
+        """A line of JSON for each OutsideWrite."""
         self.shared_memory = f"{scratch}/shared-memory"
         """The paths that it has made in /dev/shm, each ended by a NUL."""
 
@@ -77,9 +77,6 @@ class OutsideWrite(NamedTuple):
     path: str
     was_refused: bool
     """Otherwise it was redirected."""
-
-    def encoded(self) -> str:
-        return json.dumps(self)
 
 
 class LoaderReport(NamedTuple):

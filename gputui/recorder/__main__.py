@@ -1,15 +1,11 @@
 """The recorder's process. Its arguments: the run's folder, the node, and one or two inherited descriptors."""
 
-import os
 import sys
 from contextlib import suppress
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-from gputui import events
-from gputui.protocol import variables
 from gputui.recorder.job.forked_worker import request_fork
 from gputui.recorder.job.streams import JobOutput
 from gputui.recorder.pipe import ScratchFolder
@@ -24,15 +20,12 @@ def main() -> None:
     try:
         output = JobOutput(folder, node) if folder.meta.config.traits.runs_here else None
         fork_socket = request_fork(folder, scratch.pipe.path, output.descriptor) if output else None
-        from gputui.recorder.recorder import (
-            Recorder,  # After the request, so that the worker starts meanwhile.
-        )
+        # After the request, so that the worker starts meanwhile.
+        from gputui.recorder.recorder import Recorder
 
         recorder = Recorder(folder, node, heartbeat, next(iter(lifeline), None), scratch)
         recorder.fork_socket = fork_socket
         recorder.output = output
-        if notifier := os.environ.pop(variables.NOTIFIER, None):
-            recorder.on_stall = partial(_notify_of_stall, int(notifier))
         _source_of(folder).record(recorder)
         recorder.journal.close()
         if folder.meta_path.exists():
@@ -51,13 +44,6 @@ def _source_of(folder: RunFolder) -> ModuleType:
     if traits.is_attached:
         return import_module("gputui.recorder.sources.process")
     return import_module("gputui.recorder.sources.job" if traits.runs_here else "gputui.recorder.sources.log")
-
-
-def _notify_of_stall(notifier: int, stall: events.Stall) -> None:
-    """The pipe never blocks. A fatal stall ends the run, which the notifier learns when the pipe closes."""
-    if not stall.fatal:
-        with suppress(OSError):
-            os.write(notifier, f"{stall.step}\n".encode())
 
 
 def _write_verdict(folder: RunFolder) -> None:

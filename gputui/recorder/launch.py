@@ -112,7 +112,7 @@ def start(
         if lifeline:
             descriptors.append(lifeline.theirs)
             folder.hold(node)  # If the run seemed to have ended, this process would end, and the job with it.
-        folder.drop_verdict()  # The other nodes may have given up waiting for this one.
+        folder.verdict_path.unlink(missing_ok=True)  # The other nodes may have given up waiting for this one.
         arguments, passed = [str(folder.path), *map(str, [node, *descriptors])], _recorder_variables(config)
         if (requests := WARM_WORKER.socket_for(config, inherited)) is not None:
             descriptors.append(requests)

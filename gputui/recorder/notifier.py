@@ -17,9 +17,11 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from gputui.config.secrets import MASK, masked, program_only
+from gputui.events import to_json
 from gputui.plaintext import plain
 from gputui.protocol import variables
 from gputui.runs.folder import RunFolder
+from gputui.runs.run_list import load_verdict
 from gputui.units import signal_name
 
 TIME_LIMIT_S = 300
@@ -117,7 +119,6 @@ def _notify(folder: RunFolder, command: str, about: str, notification: Notificat
 
 def _stall(folder: RunFolder) -> Notification | None:
     from gputui.analysis.failure import stalls
-    from gputui.events import to_json
     from gputui.runs.run import Run
 
     if not folder.meta_path.exists():
@@ -130,9 +131,6 @@ def _stall(folder: RunFolder) -> Notification | None:
 
 
 def _end(folder: RunFolder, *, only_a_failure: bool) -> Notification | None:
-    from gputui.events import to_json
-    from gputui.runs.run_list import load_verdict
-
     if not folder.meta_path.exists():  # The user has removed it.
         return None
     verdict = load_verdict(RunFolder(folder.path))  # Read afresh, as it may have a new name.

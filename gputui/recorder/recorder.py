@@ -8,7 +8,6 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -69,10 +68,10 @@ class Recorder:
         """Whether the user has suspended the job, with Ctrl+Z."""
         self.stepped_at = -math.inf
         self.typed_input: TypedInput | None = None
-        self.on_stall: Callable[[events.Stall], None] = lambda stall: None
         self.stop = StopRequest(folder, node, self.journal.add, self.now)
         self.signals = SignalQueue(lifeline, self.stop, for_a_command=self.config.traits.has_own_exit_code)
         self._heartbeat = heartbeat
+        self._notifier = os.environ.pop(variables.NOTIFIER, None)
         self._beat_at = 0.0
         self._awake_s, self._ticked_at = 0.0, time.monotonic()
         self._give_up_at = math.inf
@@ -119,14 +118,14 @@ class Recorder:
 
     def start_reading(self, text: Path | StoredTail, backlog_from: int | None = None) -> None:
         """Takes steps from a growing log or from the job's output, until the probe sends some."""
-        self._follower = LogFollower(text, self.config.pattern, self.add_logged, backlog_from=backlog_from)
+        self._follower = LogFollower(text, self.config.pattern, self.take, backlog_from=backlog_from)
 
     def skip_the_backlog(self) -> None:
         if self._follower:
             self._follower.skip_the_backlog()
 
     def take(self, record: events.Record) -> None:
-        """Records what the recorder has found out for a process that sends nothing."""
+        """Records what did not come through the pipe: what a log says, or what was seen of a process."""
         self.journal.add(record)
         self._act_on(record)
 
@@ -162,7 +161,10 @@ class Recorder:
         stall = self._stalls.poll()
         if stall:
             self.journal.add(stall)
-            self.on_stall(stall)
+        # The pipe never blocks. A fatal stall ends the run, which the notifier learns when the pipe closes.
+        if stall and self._notifier and not stall.fatal:
+            with suppress(OSError):
+                os.write(int(self._notifier), f"{stall.step}\n".encode())
         must_end = stall.fatal if stall else self.config.nnodes > 1 and self.folder.death_reported()
         if stall or must_end:
             self.pipe.ask(STACK)
@@ -238,6 +240,8 @@ class Recorder:
                     self._stalls = StallDetector(self._stalls.checks, self.node, self.now)
                 self._printed.stepped(max(steps, default=0))
                 self._stepped(max(steps, default=0))
+            case events.Steps(step=[*_, step], from_log=True):
+                self._stepped(step)
             case events.Stage(name=StageName.WARMING_UP):
                 self._stepped(0)
             case events.Failure():
@@ -253,11 +257,6 @@ class Recorder:
                 self._stalls.checks = self.config.for_device(kind).checks
                 if uuid and self._sampler:
                     self._sampler.follow(uuid)
-
-    def add_logged(self, record: events.Record) -> None:
-        self.journal.add(record)
-        if isinstance(record, events.Steps):
-            self._stepped(record.step[-1])
 
     def _stepped(self, step: int) -> None:
         self.stepped_at = self.now()

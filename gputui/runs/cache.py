@@ -22,9 +22,24 @@ _NAME = "cache.npz"
 _CHECKED_BYTES = 4096
 
 
+class _Key(NamedTuple):
+    """Where a column belongs in a run."""
+
+    owner: Literal["rank", "logged", "timed", "reported", "node", "card"]
+    number: int
+    """The rank or the node."""
+    name: str = ""
+    card: int = 0
+    by: str = ""
+
+
 class Contents(msgspec.Struct):
     """What a run holds, apart from its columns."""
 
+    stamp: str
+    """What the cache was made by and from. It is trusted only while that is the same."""
+    keys: list[_Key]
+    """Those of the columns, in the order of their arrays."""
     read_to: dict[str, int]
     """How many bytes of each events file the cache covers, by the file's name."""
     kept: list[events.Event]
@@ -37,37 +52,31 @@ class Contents(msgspec.Struct):
     lost_cards: list[tuple[int, int]]
 
 
-class _Key(NamedTuple):
-    """Where a column belongs in a run."""
-
-    owner: Literal["rank", "logged", "timed", "reported", "node", "card"]
-    number: int
-    """The rank or the node."""
-    name: str = ""
-    card: int = 0
-    by: str = ""
-
-
-class _Header(msgspec.Struct):
-    layout: int
-    gputui: str
-    fingerprint: int
-    contents: Contents
-    keys: list[_Key]
-
-
 def save(folder: Path, run: RunData, kept: list[events.Event], read_to: dict[str, int]) -> None:
     """Writes the cache. Where the disk is full or read-only, the next reader parses the events again."""
-    contents = Contents(
-        read_to=read_to,
-        kept=kept,
-        steps={number: rank.steps for number, rank in run.ranks.items()},
-        from_log=run.from_log,
-        damaged_lines=run.damaged_lines,
-        latest_t=run.latest_t,
-        lost_cards=[where for where, card in run.cards.items() if card.lost],
-    )
-    _write(folder, contents, {key: series for key, series in _columns(run) if len(series)})
+    columns = {key: series for key, series in _columns(run) if len(series)}
+    draft = folder / f".{_NAME}.{os.urandom(4).hex()}"
+    try:
+        contents = Contents(
+            stamp=_stamp(folder, read_to),
+            keys=list(columns),
+            read_to=read_to,
+            kept=kept,
+            steps={number: rank.steps for number, rank in run.ranks.items()},
+            from_log=run.from_log,
+            damaged_lines=run.damaged_lines,
+            latest_t=run.latest_t,
+            lost_cards=[where for where, card in run.cards.items() if card.lost],
+        )
+        arrays = {"header": np.frombuffer(events.to_json(contents), np.uint8)}
+        for index, series in enumerate(columns.values()):
+            arrays[f"x{index}"], arrays[f"y{index}"] = series.packed()  # type: ignore[assignment]
+        with draft.open("wb") as file:
+            np.savez(file, **arrays)  # type: ignore[arg-type]
+        draft.replace(folder / _NAME)
+    except OSError:
+        with suppress(OSError):
+            draft.unlink()
 
 
 def restore(folder: Path, run: RunData) -> Contents | None:
@@ -122,27 +131,6 @@ def _put(run: RunData, key: _Key, series: Series) -> None:
             run.cards[key.number, key.card].series[GpuSeries.named(key.name)] = series
 
 
-def _layout() -> int:
-    """A number that changes with the declared series, since they decide where a column belongs."""
-    names = [f"{series}:{series.sources.value}" for series in StepSeries] + [*GpuSeries, *HostSeries]
-    return zlib.crc32(" ".join(names).encode())
-
-
-def _write(folder: Path, contents: Contents, columns: dict[_Key, Series]) -> None:
-    draft = folder / f".{_NAME}.{os.urandom(4).hex()}"
-    try:
-        header = _Header(_layout(), __version__, _fingerprint(folder, contents), contents, list(columns))
-        arrays = {"header": np.frombuffer(events.to_json(header), np.uint8)}
-        for index, series in enumerate(columns.values()):
-            arrays[f"x{index}"], arrays[f"y{index}"] = series.packed()  # type: ignore[assignment]
-        with draft.open("wb") as file:
-            np.savez(file, **arrays)  # type: ignore[arg-type]
-        draft.replace(folder / _NAME)
-    except OSError:
-        with suppress(OSError):
-            draft.unlink()
-
-
 def _read(folder: Path) -> tuple[Contents, dict[_Key, Series]] | None:
     """The cache, if it is whole, this version's, and made from these very events."""
     if not (folder / _NAME).exists():
@@ -151,13 +139,12 @@ def _read(folder: Path) -> tuple[Contents, dict[_Key, Series]] | None:
 
     try:
         with (folder / _NAME).open("rb") as file, np.load(file) as arrays:
-            header = msgspec.json.decode(arrays["header"].tobytes(), type=_Header, strict=False)
-            expected = (_layout(), __version__, _fingerprint(folder, header.contents))
-            if (header.layout, header.gputui, header.fingerprint) != expected:
+            contents = msgspec.json.decode(arrays["header"].tobytes(), type=Contents, strict=False)
+            if contents.stamp != _stamp(folder, contents.read_to):
                 return None
-            return header.contents, {
+            return contents, {
                 key: Series.unpacked(arrays[f"x{index}"], arrays[f"y{index}"])
-                for index, key in enumerate(header.keys)
+                for index, key in enumerate(contents.keys)
             }
     except (
         OSError,
@@ -171,11 +158,13 @@ def _read(folder: Path) -> tuple[Contents, dict[_Key, Series]] | None:
         return None
 
 
-def _fingerprint(folder: Path, contents: Contents) -> int:
-    """A checksum of the last bytes that were read from each events file."""
-    fingerprint = 0
-    for name, offset in sorted(contents.read_to.items()):
+def _stamp(folder: Path, read_to: dict[str, int]) -> str:
+    """The version, and a checksum of the declared series and of the last bytes read from each events file."""
+    # The declarations decide where a column belongs.
+    names = [f"{series}:{series.sources.value}" for series in StepSeries] + [*GpuSeries, *HostSeries]
+    checksum = zlib.crc32(" ".join(names).encode())
+    for name, offset in sorted(read_to.items()):
         with (folder / name).open("rb") as file:
             start = file.seek(max(offset - _CHECKED_BYTES, 0))
-            fingerprint = zlib.crc32(file.read(offset - start), fingerprint)
-    return fingerprint
+            checksum = zlib.crc32(file.read(offset - start), checksum)
+    return f"{__version__} {checksum}"

@@ -42,6 +42,12 @@ class _Versioned(msgspec.Struct):
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.meta_path = path / "meta.json"
+        self.verdict_path = path / "verdict.json"
+        self.recorder_log = path / "recorder.log"
+        self.profiles = path / "profiles"
+        self.requests_path = path / "requests"
+        self.input_path = path / "input"
         self._held: dict[Path, int] = {}
 
     @cached_property
@@ -58,26 +64,6 @@ class RunFolder:
             raise UsageError(f"{self.path} is not a run (meta.json: {error.strerror}).") from None
         except (ValueError, msgspec.DecodeError) as error:
             raise UsageError(f"{self.meta_path} is damaged: {error}.") from None
-
-    @property
-    def meta_path(self) -> Path:
-        return self.path / "meta.json"
-
-    @property
-    def recorder_log(self) -> Path:
-        return self.path / "recorder.log"
-
-    @property
-    def profiles(self) -> Path:
-        return self.path / "profiles"
-
-    @property
-    def requests_path(self) -> Path:
-        return self.path / "requests"
-
-    @property
-    def input_path(self) -> Path:
-        return self.path / "input"
 
     def events_path(self, node: int) -> Path:
         return self.path / f"events.{node}.jsonl"
@@ -122,12 +108,12 @@ class RunFolder:
             draft.unlink()
 
     def write_verdict(self, verdict: Verdict) -> None:
-        self._replace(self.path / "verdict.json", verdict)
+        self._replace(self.verdict_path, verdict)
 
     def stored_verdict(self) -> Verdict | None:
         """The stored verdict, or None if it is missing or damaged. The events can always be judged again."""
         try:
-            data = (self.path / "verdict.json").read_bytes()
+            data = self.verdict_path.read_bytes()
             verdict = msgspec.json.decode(data, type=Verdict, strict=False)
         except (OSError, ValueError, msgspec.DecodeError):
             return None
@@ -138,12 +124,9 @@ class RunFolder:
     def verdict_lacks(self, key: str) -> bool:
         """Whether the stored verdict was written before verdicts had this key."""
         try:
-            return f'"{key}":'.encode() not in (self.path / "verdict.json").read_bytes()
+            return f'"{key}":'.encode() not in self.verdict_path.read_bytes()
         except OSError:
             return False
-
-    def drop_verdict(self) -> None:
-        (self.path / "verdict.json").unlink(missing_ok=True)
 
     def request_stop(self, grace_s: float = DEFAULT_GRACE_S) -> None:
         """Asks the recorders to stop the run. The grace is a file's name, which fits on a full disk."""
@@ -154,11 +137,7 @@ class RunFolder:
             raise UsageError(f"Cannot ask {self.path} to stop: {error.strerror}.") from None
 
     def request_profile(self, kind: ProfileKind) -> None:
-        try:
-            with self.requests_path.open("a") as file:
-                file.write(kind + "\n")
-        except OSError as error:
-            raise UsageError(f"Cannot ask {self.path} for a profile: {error.strerror}.") from None
+        _append_line(self.requests_path, kind, f"Cannot ask {self.path} for a profile")
 
     def stop_requested(self) -> bool:
         return (self.path / "stop").exists()
@@ -173,11 +152,7 @@ class RunFolder:
 
     def type_line(self, line: str) -> None:
         """Leaves a line for the recorder to write to the command's stdin."""
-        try:
-            with self.input_path.open("a", encoding="utf-8") as file:
-                file.write(line + "\n")
-        except OSError as error:
-            raise UsageError(f"Cannot pass the line to {self.path}: {error.strerror}.") from None
+        _append_line(self.input_path, line, f"Cannot pass the line to {self.path}")
 
     def report_death(self) -> None:
         """Tells the other nodes that this one's workload has died, as their ranks would wait for it."""
@@ -260,6 +235,14 @@ class RunFolder:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def _append_line(path: Path, line: str, on_error: str) -> None:
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(line + "\n")
+    except OSError as error:
+        raise UsageError(f"{on_error}: {error.strerror}.") from None
 
 
 def _is_alive(heartbeat: Path) -> bool:

@@ -47,7 +47,7 @@ class Output:
 
 def prompt_in(path: Path, answered_at: float) -> str | None:
     """The output's last line, if it reads like a question and nothing has been printed or typed since."""
-    line = StoredTail(path).last(200).decode(errors="replace").rpartition("\n")[2]
+    line = StoredTail(path).last_text(200).rpartition("\n")[2]
     if "\r" in line or not _PROMPT.search(plain(line)):
         return None
     try:

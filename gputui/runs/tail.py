@@ -53,10 +53,10 @@ class Tail:
         self.offset = max(self.offset, start)
         return skipped
 
-    def last(self, size_bytes: int) -> bytes:
-        """The last unread bytes, or none if the file cannot be read."""
+    def last_text(self, size_bytes: int) -> str:
+        """The last unread bytes as text. It is empty if the file cannot be read."""
         self.skip_to_last(size_bytes)
-        return b"".join(self.chunks())
+        return b"".join(self.chunks()).decode(errors="replace")
 
     def _size(self) -> int:
         try:

@@ -100,7 +100,7 @@ def test_a_run_that_ends_on_a_full_store_has_its_verdict_and_can_be_mended(headl
     assert (verdict["status"], "the last line" in output) == ("passed", True)
     subprocess.run(verdict["notices"][0].partition("and run: ")[2], shell=True, check=True)
     shutil.rmtree(temporary)
-    run.folder.drop_verdict()
+    run.folder.verdict_path.unlink(missing_ok=True)
     assert (verdict_of("show")["status"], verdict_of("show")["notices"]) == ("passed", [])
     assert run.folder.output_path().read_text().count("line ") == verdict["metrics"]["steps"]
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from gputui.analysis.judge import judge
 from gputui.config.resolve import for_file
-from gputui.logs import endings
+from gputui.logs import endings, search
 from gputui.protocol.deaths import BY_NAME, DEATHS
 from gputui.recorder.sources.log import import_into
 from gputui.runs import store
@@ -46,7 +46,7 @@ def torchrun_summary(rank, code):
 def opened(text):
     Path("job.log").write_text(text)
     folder = store.create(for_file(Path("job.log"), None, {}), None)
-    import_into(folder)
+    import_into(folder, search.logs_in(Path(folder.meta.config.file), None)[0])
     return judge(Run(folder))
 
 

@@ -1,12 +1,12 @@
 """`gputui fit`."""
 
-import sys
+from functools import partial
 
 import click
 
 from gputui.cli import completers, options
 from gputui.cli.help import GroupedCommand
-from gputui.errors import UsageError
+from gputui.errors import UsageError, suggest
 
 
 @click.command(cls=GroupedCommand, context_settings={"allow_interspersed_args": False})
@@ -39,9 +39,7 @@ def fit(
     """Find the largest batch that fits, and the fastest. It starts from the preset's own, or from --set."""
     from gputui.cli import trials
     from gputui.config.resolve import editable, resolve, value_of
-    from gputui.errors import suggest
     from gputui.hardware.gpus import installed_gpu
-    from gputui.report.text.terminal import Terminal
     from gputui.report.views.trials import fit_result
     from gputui.trials.fit import NEEDS_A_BOUND, NO_BOUND, Fit
 
@@ -65,11 +63,7 @@ def fit(
         preset, key, changes, device, (min(max(int(start), 1), most), most), headroom / 100, unconfined
     )
     trials.watch(search, headless=headless, as_json=as_json)
-    if as_json:
-        options.print_json(search.result)
-    else:
-        terminal = Terminal(sys.stdout)
-        terminal.print(fit_result(search.result, terminal.width))
+    options.print_result(search.result, as_json, partial(fit_result, search.result))
     if search.stopped:
         return 130
     if search.result.failure:

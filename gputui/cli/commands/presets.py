@@ -31,12 +31,8 @@ def _list(as_json: bool) -> None:
             configs.append(resolve(load(name)))
         except UsageError as error:
             Terminal(sys.stderr).print([text(f"gputui: {error}")])
-    if as_json:
-        options.print_json(configs)
-        return
-    terminal = Terminal(sys.stdout)
     rows = [[strong(config.preset or "", "accent"), text(config.description)] for config in configs]
-    terminal.print(table(rows, terminal.width))
+    options.print_result(configs, as_json, lambda width: table(rows, width))
 
 
 def _show(name: str, as_json: bool) -> None:
@@ -44,18 +40,15 @@ def _show(name: str, as_json: bool) -> None:
     from gputui.config.resolve import editable, resolve, value_of
     from gputui.config.values import format_value
     from gputui.report.text.lines import muted, strong, table, text, wrap
-    from gputui.report.text.terminal import Terminal
 
     preset = load(name)
     config = resolve(preset)
-    if as_json:
-        options.print_json(config)
-        return
     rows = [[muted("key"), muted("value"), muted("on a CPU"), []]]
     for key, field in editable(preset).items():
         value, on_cpu = value_of(config, key), value_of(config.for_device("cpu"), key)
         cpu_cell = text(format_value(on_cpu)) if on_cpu != value else []
         rows.append([text(key), strong(format_value(value)), cpu_cell, muted(field.hint)])
-    terminal = Terminal(sys.stdout)
-    terminal.print([strong(preset.name, "accent"), *wrap(text(config.description), terminal.width), []])
-    terminal.print(table(rows, terminal.width))
+    title, description = strong(preset.name, "accent"), text(config.description)
+    options.print_result(
+        config, as_json, lambda width: [title, *wrap(description, width), [], *table(rows, width)]
+    )

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from functools import partial
 
 import click
 
@@ -38,7 +39,6 @@ def tune(
     from gputui.cli import trials
     from gputui.cli.output import LossyTerminal
     from gputui.config import presets, resolve
-    from gputui.report.text.terminal import Terminal
     from gputui.report.views import tuning, verdict
     from gputui.trials.tune.tuner import Tuner
 
@@ -66,11 +66,7 @@ def tune(
     if tuner.search.failure and tuner.failed_baseline:
         errors = LossyTerminal(sys.stderr)
         errors.print(verdict.stack(tuner.failed_baseline, errors.width))
-    if as_json:
-        options.print_json(tuner.result)
-    else:
-        terminal = Terminal(sys.stdout)
-        terminal.print(tuning.report(tuner.result, terminal.width))
+    options.print_result(tuner.result, as_json, partial(tuning.report, tuner.result))
     if tuner.stopped:
         return 130
     return 3 if tuner.search.failure else 0

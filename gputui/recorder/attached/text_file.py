@@ -102,9 +102,7 @@ class TextFile:
         return ending
 
     def _ending_after(self, offset: int) -> endings.LastWords:
-        tail = Tail(self.path, offset)
-        tail.skip_to_last(endings.TAIL_BYTES)
-        return endings.read(b"".join(tail.chunks()).decode(errors="replace"), self._pattern)
+        return endings.read(Tail(self.path, offset).last_text(endings.TAIL_BYTES), self._pattern)
 
     def _last_nan(self) -> tuple[Reading | None, int]:
         """The last NaN in what it held at first, and where that line ends."""

@@ -100,7 +100,7 @@ class GuardedTrial:
     def _latest_writes(self) -> list[OutsideWrite]:
         """The latest first."""
         writes = []
-        for line in Tail(Path(self._folder.outside_writes)).last(_LAST_WRITES_BYTES).splitlines():
+        for line in Tail(Path(self._folder.outside_writes)).last_text(_LAST_WRITES_BYTES).splitlines():
             with suppress(ValueError, TypeError):  # The first and the last may be cut.
                 writes.append(OutsideWrite(*json.loads(line)))
         return writes[::-1]

@@ -10,7 +10,7 @@ from gputui.recorder.recorder import Recorder
 
 def unreported_failures(recorder: Recorder, code: int, cut_off: bool) -> list[events.Failure]:
     """`code` is the command's. `cut_off` says that a process never closed its account."""
-    text = recorder.read_output().last(endings.TAIL_BYTES).decode(errors="replace")
+    text = recorder.read_output().last_text(endings.TAIL_BYTES)
     hidden = [] if code else _hidden_exits(recorder)
     cut_off = cut_off or "Segmentation fault" in text.rstrip().rpartition("\n")[2]
     cut_off = cut_off or LIGHTNINGS_SIGTERM.search(text[-10_000:]) is not None

@@ -98,7 +98,7 @@ def _supervise(
 
 def _final_output(recorder: Recorder) -> str:
     """The last lines of the output, and the error that it ends with."""
-    text = recorder.read_output().last(endings.TAIL_BYTES).decode(errors="replace")
+    text = recorder.read_output().last_text(endings.TAIL_BYTES)
     failure = endings.read(text, recorder.config.pattern).failure
     return "\n".join([*text.rstrip().splitlines()[-_LAST_LINES:], failure.message if failure else ""])
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gputui import events
 from gputui.errors import UsageError
-from gputui.logs import endings, files, search
+from gputui.logs import endings, files
 from gputui.protocol.notices import Topic
 from gputui.recorder.journal import Journal
 from gputui.recorder.log_follower import OutputCopy
@@ -34,18 +34,16 @@ def record(recorder: Recorder) -> None:
             recorder.check_for_hangs()
         recorder.drain()
         copy.catch_up(is_last=True)
-    text = Tail(folder.output_path()).last(endings.TAIL_BYTES).decode(errors="replace")
+    text = Tail(folder.output_path()).last_text(endings.TAIL_BYTES)
     conclude(recorder.journal, endings.read(text, config.pattern), stopped=True)
 
 
-def import_into(folder: RunFolder, log: files.Log | None = None, loss: str | None = None) -> None:
-    """Reads a whole log, with no recorder. By default it is the first in the run's file.
+def import_into(folder: RunFolder, log: files.Log, loss: str | None = None) -> None:
+    """Reads a whole log, with no recorder.
 
     Raises NoMetrics if it has no metrics and no error.
     """
     journal, pattern = Journal(folder, 0), folder.meta.config.pattern
-
-    log = log or search.logs_in(Path(folder.meta.config.file or ""), pattern)[0]
 
     def add(record: events.Record) -> None:
         journal.add(record)

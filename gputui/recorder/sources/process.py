@@ -44,7 +44,7 @@ def record(recorder: Recorder) -> None:
         journal.add(events.notice(Topic.PARTLY_SEEN, message))
     cards = CardFinder(process, recorder.take)
     named = Path(config.file) if config.file else None
-    losses = LossSourceFinder(process, named, config.pattern, recorder.add_logged, recorder.start_reading)
+    losses = LossSourceFinder(process, named, config.pattern, recorder.take, recorder.start_reading)
     copies: dict[str, OutputCopy] = {}
 
     def tick(*, is_last: bool = False) -> None:

@@ -146,17 +146,17 @@ def _peak_gb(trials: list[Measurement]) -> float | None:
 
 def _row(search: SpeedSearch, name: SpeedUp, kept: SpeedUpSet, result: TuneResult) -> Tried:
     evidence = search.evidence
+
+    def not_tried(reason: str, gain: float | None = None) -> Tried:
+        return Tried(name, "not_tried", gain, reason)
+
     if name not in search.allowed:
         needs_the_option = "it changes the maths, so it takes --lower-precision"
-        return Tried(
-            name, "not_tried", None, needs_the_option if name in LOWER_PRECISION else "--only leaves it out"
-        )
+        return not_tried(needs_the_option if name in LOWER_PRECISION else "--only leaves it out")
     if reason := search.why_not.get(name):
         return Tried(name, "not_applicable", None, reason)
     if name in search.cleared:
-        return Tried(
-            name, "not_tried", None, "it was dropped on a suspicion, but the fault came again without it"
-        )
+        return not_tried("it was dropped on a suspicion, but the fault came again without it")
     if fault := evidence.blamed.get(name):
         return Tried(name, fault.outcome, None, fault.reason)
     gain, together_with = (result.speedup, BASELINE) if kept == {name} else _added_by(search, name)
@@ -165,56 +165,40 @@ def _row(search: SpeedSearch, name: SpeedUp, kept: SpeedUpSet, result: TuneResul
         reason = "there was no time to be sure that it adds to the others" if is_untested else name.summary
         return Tried(name, "kept", None if together_with else gain, reason)
     if not any(name in changes for changes in evidence.healthy):
-        return _row_with_no_healthy_trial(search, name, result)
+        return not_tried(_why_no_healthy_trial(evidence, name, result))
     proof = search.proof
     if proof and name in proof.changes and not kept:
         if not (proof.is_over and proof.ratio and proof.ratio.interval):
-            return Tried(name, "not_tried", gain, f"{_why_it_ended(result)} before a gain was proved")
+            return not_tried(f"{_why_it_ended(result)} before a gain was proved", gain)
         low, high = (f"{end:.2f}" for end in proof.ratio.interval)
         proved = listed(proof.changes) if len(proof.changes) > 1 else "it"
         gain = proof.ratio.value if len(proof.changes) == 1 else gain
         message = f"{proved} gave {low} to {high} times in fresh runs"
         if proof.was_cut:
-            return Tried(name, "not_tried", gain, f"{message}, and the budget ended before more were made")
+            return not_tried(f"{message}, and the budget ended before more were made", gain)
         return Tried(name, "no_gain", gain, message)
     if name is SpeedUp.COMPILE and SpeedUp.CUDA_GRAPHS in kept:
         return Tried(name, "no_gain", gain, "cuda_graphs includes it, and is faster")
     is_slower = gain is not None and gain < 1 / SMALLEST_GAIN
     reason = "it was slower" if is_slower else "no clear gain"
-    return Tried(
-        name,
-        "no_gain",
-        gain,
-        reason + (f", tried together with {listed(together_with)}" if together_with else ""),
-    )
+    if together_with:
+        reason += f", tried together with {listed(together_with)}"
+    return Tried(name, "no_gain", gain, reason)
 
 
-def _row_with_no_healthy_trial(search: SpeedSearch, name: SpeedUp, result: TuneResult) -> Tried:
-    evidence = search.evidence
+def _why_no_healthy_trial(evidence: Evidence, name: SpeedUp, result: TuneResult) -> str:
     for changes, fault in evidence.faults.items():
         if name in changes and not changes & evidence.culprits:
-            return Tried(
-                name,
-                "not_tried",
-                None,
-                f"{_why_it_ended(result)} after {listed(changes)} went wrong: {fault.reason}",
-            )
+            return f"{_why_it_ended(result)} after {listed(changes)} went wrong: {fault.reason}"
     if name in ENGINES and evidence.baselines and candidates.only_waits_for_data(evidence):
         share = percent(100 * evidence.trials[evidence.fastest()][0].data_share)
-        return Tried(
-            name, "not_tried", None, f"it waits for data {share} of the time, whatever the model does"
-        )
+        return f"it waits for data {share} of the time, whatever the model does"
     if not (result.out_of_time or result.stopped or result.failure):
-        return Tried(name, "not_tried", None, "it was only in sets that went wrong for another reason")
+        return "it was only in sets that went wrong for another reason"
     warming_s = max((trial.cut_warming_s for trial in evidence.cut if name in trial.changes), default=0)
     if name in ENGINES and warming_s and result.out_of_time:
-        return Tried(
-            name,
-            "not_tried",
-            None,
-            f"it had not compiled after {clock(warming_s)}, which was all the time it had",
-        )
-    return Tried(name, "not_tried", None, f"{_why_it_ended(result)} first")
+        return f"it had not compiled after {clock(warming_s)}, which was all the time it had"
+    return f"{_why_it_ended(result)} first"
 
 
 def _why_it_ended(result: TuneResult) -> str:

@@ -7,6 +7,7 @@ This process is under Landlock too, so a mistake here cannot reach the user's fi
 from __future__ import annotations
 
 import errno
+import json
 import os
 import re
 import stat
@@ -159,7 +160,7 @@ class Supervisor:
         with suppress(OSError), open(self._folder.outside_writes, "a") as file:
             program = os.path.basename(os.readlink(f"/proc/{call.thread}/exe"))
             name = self._overlay.name_of(path, follow=False)
-            file.write(OutsideWrite(program, name, was_refused).encoded() + "\n")
+            file.write(json.dumps(OutsideWrite(program, name, was_refused)) + "\n")
 
 
 def _flags_of(call: HeldCall) -> int:
