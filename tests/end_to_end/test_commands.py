@@ -187,6 +187,23 @@ def test_on_a_torch_that_lacks_a_private_attribute_the_probe_is_wholly_off(scrip
 
 
 @pytest.mark.forks("gputui")
+@pytest.mark.parametrize(
+    ("attribute", "features"),
+    [
+        ("torch._C._autograd._get_sequence_nr", ["Counting FLOPs and tokens"]),
+        ("torch.autograd.profiler.profile._prepare_trace", ["Counting FLOPs and tokens", "Profiling"]),
+        ("torch.cuda._lazy_call", ["Measuring what holds the GPU's memory"]),
+        ("torch.nn.parallel.DistributedDataParallel._pre_forward", ["Comparing the ranks"]),
+    ],
+)
+@pytest.mark.forks("gputui")
+def test_a_private_attribute_that_an_observer_lacks_costs_only_that(script, importable, attribute, features):
+    importable("sitecustomize", WITHOUT.format(attribute))
+    verdict = verdict_of("run", *script(LOOP.format("pass")), code=0)
+    assert (verdict["status"], verdict["metrics"]["steps"]) == ("passed", 20)
+    assert [notice.partition(" stopped")[0] for notice in verdict["notices"]] == features
+
+
 def test_without_hooks_a_script_can_still_end_its_own_steps(script, importable):
     importable("sitecustomize", WITHOUT.format("torch._C._WeakTensorRef"))
     verdict = verdict_of("run", *script("import torch, gputui\nfor step in range(3): gputui.step(step)"))
