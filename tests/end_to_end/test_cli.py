@@ -144,10 +144,13 @@ def test_doctor_reports_torch_and_the_store(home):
 
 def test_the_viewer_and_the_recorder_never_import_torch():
     code = """
-import pkgutil, sys, gputui
-for module in pkgutil.walk_packages(gputui.__path__, "gputui."):
-    if not module.name.startswith(("gputui.work", "gputui.probe")) and "__main__" not in module.name:
-        __import__(module.name)
+import pathlib, sys, gputui
+package = pathlib.Path(gputui.__file__).parent
+training_side = ("gputui.work", "gputui.probe", "gputui.speedups", "gputui.torch_")
+for file in package.rglob("*.py"):
+    name = ".".join(file.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__")
+    if not name.startswith(training_side) and "__main__" not in name:
+        __import__(name)
 print(sorted({"textual", "torch", "transformers"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "['textual']"
