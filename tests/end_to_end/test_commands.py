@@ -186,7 +186,6 @@ def test_on_a_torch_that_lacks_a_private_attribute_the_probe_is_wholly_off(scrip
     assert attribute.rpartition(".")[2] in verdict["notices"][0]
 
 
-@pytest.mark.forks("gputui")
 @pytest.mark.parametrize(
     ("attribute", "features"),
     [
@@ -204,6 +203,7 @@ def test_a_private_attribute_that_an_observer_lacks_costs_only_that(script, impo
     assert [notice.partition(" stopped")[0] for notice in verdict["notices"]] == features
 
 
+@pytest.mark.forks("gputui")
 def test_without_hooks_a_script_can_still_end_its_own_steps(script, importable):
     importable("sitecustomize", WITHOUT.format("torch._C._WeakTensorRef"))
     verdict = verdict_of("run", *script("import torch, gputui\nfor step in range(3): gputui.step(step)"))
