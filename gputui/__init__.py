@@ -10,6 +10,8 @@ __version__ = "0.1.0"
 __all__ = ["log", "step"]
 
 _WATCH_VARIABLE = "GPUTUI_WATCH"
+# A watched command brings its own Python. Compared here, as that would break a graph in torch 2.6.
+_PYTHON_IS_TOO_OLD = sys.version_info < (3, 9)
 
 
 def log(**values: object) -> None:
@@ -30,7 +32,7 @@ def step(loss: object = None) -> None:
 
 def _watched() -> bool:
     """Whether gputui is watching. False while torch.compile traces, so that it finds nothing to compile."""
-    if sys.version_info < (3, 9):  # noqa: UP036  A watched command brings its own Python.
+    if _PYTHON_IS_TOO_OLD:
         return False
     compiler = sys.modules.get("torch.compiler")
     return not (compiler and compiler.is_compiling()) and _WATCH_VARIABLE in os.environ

@@ -187,7 +187,10 @@ class Shutdown:
         left = [
             process
             for process in alive(processes.descendants())
-            if _SHARED_MEMORY_DAEMON not in processes.name_of(process)
+            # These end by themselves once their parent has.
+            if not (
+                _SHARED_MEMORY_DAEMON in processes.name_of(process) or processes.is_torchs_worker(process)
+            )
         ]
         if first := [
             f"{processes.name_of(process)} ({process.pid})" for process in processes.outermost(left)
