@@ -1,5 +1,6 @@
 """These tests run the probe inside the test's own process, and read the records that it writes."""
 
+import threading
 import traceback
 
 import pytest
@@ -19,7 +20,9 @@ def seeded():
 def probe(tmp_path, monkeypatch):
     """Whatever the test trains is watched. `probe.finish()` gives what was recorded."""
     monkeypatch.setenv(variables.PIPE, str(tmp_path / "records"))
-    monkeypatch.setattr(traceback, "print_exc", traceback.print_exc)  # The probe replaces it for good.
+    # The probe replaces these two for good.
+    monkeypatch.setattr(traceback, "print_exc", traceback.print_exc)
+    monkeypatch.setattr(threading, "excepthook", threading.excepthook)
     process = WatchedProcess(tmp_path / "records")
     yield process
     process.detach()

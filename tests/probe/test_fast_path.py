@@ -53,6 +53,29 @@ def gan():
         turn(*maker)
 
 
+def gan_that_skips_a_batch():
+    critic, maker = optimized(), optimized(0.02)
+    for step in range(STEPS):
+        if step % 111 == 110:
+            maker[1].zero_grad()
+            loss_of(critic[0]).backward()
+        turn(*critic, passes=2)
+        turn(*maker)
+
+
+def gan_with_one_loss_for_its_critic():
+    (critic, for_critic), (maker, for_maker) = optimized(), optimized(0.02)
+    maker.append(torch.nn.Linear(3, 4))
+    for _ in range(STEPS):
+        fake = maker(torch.randn(8, 4))
+        for_critic.zero_grad()
+        (loss_of(critic) - loss_of(critic, fake.detach())).backward()
+        for_critic.step()
+        for_maker.zero_grad()
+        loss_of(critic, fake).backward()
+        for_maker.step()
+
+
 def gan_with_a_loader():
     critic, maker = optimized(), optimized(0.02)
     for _ in range(3):
@@ -122,6 +145,7 @@ def recorded(loop, folder):
     "loop",
     [
         *(plain, short_groups, gan, gan_with_a_loader, actor_that_makes_up_its_turns, critic_with_five_turns),
+        *(gan_that_skips_a_batch, gan_with_one_loss_for_its_critic),
         *(rare_double_groups, two_optimizers_on_one_loss, update_with_no_pass, nan_in_one_turn),
     ],
 )

@@ -9,7 +9,7 @@ from scripts import work as loops
 from gputui.probe.observers.flops.cost_model import CostModel, InputSize
 from gputui.probe.observers.flops.formulas import Flops, Uncountable
 from support import work
-from support.in_process import small_model
+from support.in_process import small_model, train
 
 STEPS = 12
 UNCOUNTABLE = dict(work.UNCOUNTABLE)
@@ -137,3 +137,15 @@ def test_a_rule_that_is_only_close_needs_more_checks_and_one_that_is_off_gives_n
     assert measured(lambda rows, length: Flops(rows * (length + 2)), 40, 60).needs_check(size(8, 50))
     with pytest.raises(Uncountable):
         measured(lambda rows, length: Flops(rows * (length + 40)), 40, 90).predict(size(8, 50))
+
+
+def test_a_turn_with_no_products_adds_nothing_to_its_steps_flops(probe):
+    model, temperature = torch.nn.Linear(4, 3), torch.zeros(1, requires_grad=True)
+    for_model, for_temperature = torch.optim.SGD(model.parameters(), 0.1), torch.optim.SGD([temperature], 0.1)
+    for _ in range(8):
+        train(model, 1, for_model)
+        for_temperature.zero_grad()
+        temperature.exp().sum().backward()
+        for_temperature.step()
+    forward = 2 * 16 * 4 * 3
+    assert probe.finish().series("flops_in_step")[6] == 2 * forward

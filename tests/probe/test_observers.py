@@ -1,6 +1,7 @@
 """Each observer loads and fails alone, and only the one that the verdict rests on can bar a PASS."""
 
 import sys
+import threading
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from gputui.probe.core.dispatcher import Feature
 from gputui.probe.core.observer import NEVER, Observer
 from gputui.probe.observers.table import OBSERVERS
 from gputui.protocol.notices import why_no_pass
+from gputui.protocol.series import StepSeries
 from gputui.speedups.applier import Applier, WatchedJob
 from support.in_process import small_model, train
 
@@ -156,3 +158,26 @@ def test_the_loader_is_wrapped_once_however_many_listen(probe):
         applier.patches.undo()
     probe.finish()
     assert not hasattr(DataLoader.__iter__, "__wrapped__")
+
+
+def test_a_recorded_tensor_lands_in_its_own_step_on_either_path(probe, load):
+    class Records(Observer):
+        def backward_called(self):
+            if self.step % 50 == 0:
+                self.record(StepSeries.GRAD_NORM, torch.tensor(self.step))
+
+    load(Records)
+    train(steps=160)
+    assert probe.finish().series("grad_norm") == {50: 50, 100: 100, 150: 150}
+
+
+def test_the_inspections_come_back_for_a_training_that_follows_one_with_threads(probe):
+    train()
+    thread = threading.Thread(target=train)
+    thread.start()
+    thread.join()
+    assert probe.loop.script.only_losses
+    probe.recording.settle()
+    model = small_model()
+    train(model, optimizer=torch.optim.SGD(model[0].parameters(), 0.1))
+    assert "not_in_optimizer" in probe.finish().mistakes

@@ -170,6 +170,7 @@ def test_every_source_file_that_a_page_for_developers_names_exists(page):
     named = {name.rstrip("/") for name in re.findall(r"`([a-z_./]+(?:\.py|/))`", prose(page))}
     missing = {name for name in named if not any(file.endswith(f"/{name}") for file in files)}
     assert (
-        missing - {"screenshots", "gputui", "gputui/probe/observers/eps.py", "tests/probe/test_eps.py"}
+        missing
+        - {".venvs", "screenshots", "gputui", "gputui/probe/observers/eps.py", "tests/probe/test_eps.py"}
         == set()
     )

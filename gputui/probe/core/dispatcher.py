@@ -44,6 +44,8 @@ class Dispatcher:
         self._observers: dict[Feature, Observer] = {}
         self._step_watchers: dict[Feature, Observer] = {}
         self._handlers: dict[str, dict[Feature, AnyFunction]] = {event: {} for event in _EVENTS}
+        self._per_training: list[Feature] = []
+        """The observers that are made anew for each training, unless they have failed."""
         self._failures: list[tuple[Topic, str]] = []
 
     def load(self, feature: Feature, *arguments: object) -> None:
@@ -59,6 +61,8 @@ class Dispatcher:
             return
         if feature in self._patches:  # One of its hooks may have failed already.
             self._observers[feature] = observer
+            if observer.is_per_training and feature not in self._per_training:
+                self._per_training.append(feature)
             for event in _events_of(observer):
                 self._handlers[event][feature] = getattr(observer, event)
                 self._connect(event)
@@ -86,15 +90,20 @@ class Dispatcher:
 
     def restart(self) -> None:
         """Replaces the observers that last for one training."""
+        script = self._script
         self.reads.abandon()
-        if not self._script.only_losses:
-            self._script.early_steps = EarlySteps(self._script.optimizers)
-        for feature, observer in list(self._observers.items()):
-            if observer.is_per_training:
+        if script.several_threads:  # The next training may have only one.
+            script.several_threads = script.only_losses = False
+            script.thread = None
+        if not script.only_losses:
+            script.early_steps = EarlySteps(script.optimizers)
+        for feature in list(self._per_training):
+            if feature in self._observers or not script.only_losses:
                 self._drop(feature, None)
                 self.load(feature)
 
     def drop_all(self) -> None:
+        self._per_training = []
         for feature in list(self._observers):
             self._drop(feature, None)
 
@@ -135,6 +144,7 @@ class Dispatcher:
             with suppress(Exception):  # It may be in any state.
                 observer.stop()
         if error is not None:
+            self._per_training = [other for other in self._per_training if other != feature]
             failure = feature.topic, f"{feature.what} stopped, and training went on: {one_line(error)}."
             self._failures.append(failure)
             if self._recording.account:

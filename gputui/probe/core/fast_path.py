@@ -140,6 +140,7 @@ class FastPath:
             or get_ident() != self._thread
             or loss.dim()
             or count_dispatch_modes()
+            or (passes.count and not self._alone and self._may_have_been_cleared())
         ):
             return None
         if self._losses.has_scaled:
@@ -147,6 +148,11 @@ class FastPath:
         if self._accumulates and not passes.count and loss is not None:
             passes.divisor = divisor_of(loss)
         return loss
+
+    def _may_have_been_cleared(self) -> bool:
+        """As when a GAN skips a batch after its first pass. Only the full path can tell."""
+        firsts = map(self._optimizers.first_weight, list(self._optimizers.alive))
+        return all(weight is None or weight.grad is None for weight in firsts)
 
     # Updates
 
@@ -207,6 +213,8 @@ class FastPath:
         """For one of several optimizers. The tracker knows when their round, and so the step, has ended."""
         tracker = self._tracker
         if self._alone or not tracker.has_turn(key) or self._passes.count != self._groups[key].usual_size:
+            return False
+        if self._clock.is_profiled:  # The tracker would start the profile in a step that has no phases.
             return False
         self._groups[key].count_usual_groups(1)
         tracker.begin_update(key)

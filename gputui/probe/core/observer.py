@@ -23,7 +23,9 @@ from gputui.probe.core.recording import Recording
 from gputui.probe.core.script import Script
 from gputui.probe.core.script.batches import Epoch
 from gputui.probe.core.steps.deferred import DeferredReads, Numbers
+from gputui.probe.core.steps.scalars import keep_logged
 from gputui.probe.core.steps.tracker import StepTracker
+from gputui.protocol.series import StepSeries
 from gputui.torch_private.core import LoaderIterator
 from gputui.torch_tools.patching import Patches
 
@@ -63,7 +65,7 @@ class StepEvents:
         """One that comes before the process's first backward pass."""
 
     def turn_ends(self, turn: Turn) -> None:
-        """The moment to add to `turn.tracker.values`."""
+        """The last moment at which to `record` a value for its step."""
 
     def turn_ended(self, turn: Turn) -> None:
         """The step has ended too, unless `turn.tracker.is_mid_round`."""
@@ -150,6 +152,14 @@ class Observer(Events):
 
     def unsubscribe(self) -> None:
         self._context.drop(None)
+
+    def record(self, series: StepSeries, value: float | Tensor) -> None:
+        """Gives the step under way a number, or a scalar on any device. Several in one step are added up."""
+        if tracker := self.recording.tracker:
+            self.recording.loop.leave_fast_path()
+            tracker.add_scalar(
+                series, keep_logged(value, self.recording.gpu) if isinstance(value, Tensor) else float(value)
+            )
 
     def read_later(self, scalars: Mapping[int, Tensor], use: Callable[[Numbers], object]) -> None:
         """Gives `use` the scalars' numbers once they have reached the host, in the order of these calls."""

@@ -28,7 +28,7 @@ _PRODUCTS = ("linear", "matmul", "addmm", "conv1d", "conv2d", "conv3d")
 class PrecisionWatch(Observer):
     def __init__(self, context: ObserverContext) -> None:
         super().__init__(context)
-        self._count = 0
+        self._count = self._recorded = 0
         self._precision: Facts | None = Facts()
         """What the first counted step shows, until that has been sent."""
         self._fp32_lead = 0
@@ -43,7 +43,8 @@ class PrecisionWatch(Observer):
 
     def turn_ends(self, turn: Turn) -> None:
         if turn.is_hooked and self._counted_step == self.step:
-            turn.tracker.values[StepSeries.MODULE_CALLS] = self._count
+            self.record(StepSeries.MODULE_CALLS, self._count - self._recorded)
+            self._recorded = self._count
 
     def turn_ended(self, turn: Turn) -> None:
         if not turn.is_hooked:
@@ -57,7 +58,7 @@ class PrecisionWatch(Observer):
                 self._precision = None
         is_due = self._counted_step is None and turn.tracker.times_phases and self.step - 1 >= self._due_after
         if is_due and self.watch_module_calls():
-            self._count = 0
+            self._count = self._recorded = 0
             self._counted_step = self.step
             self._due_after = self.recording.steps_made * _GROWTH
 

@@ -15,6 +15,7 @@ from torch.nn import Module
 from gputui.torch_private.core import COMPILED_CALL, MODULE_CALL
 
 _FREE_TOOL_IDS = (3, 4)
+_TOOL_NAME = "gputui"
 
 Listener = Callable[[Module, FrameType], None]
 """Is given the module, and the frame of torch's own function that runs the call."""
@@ -68,21 +69,21 @@ class _Monitor:
     def __init__(self, on_call: Listener) -> None:
         self._on_call = on_call
         self._monitoring: Any = vars(sys)["monitoring"]
-        self._tool: int | None = None
 
     def set(self) -> bool:
         monitoring = self._monitoring
-        self._tool = next((tool for tool in _FREE_TOOL_IDS if monitoring.get_tool(tool) is None), None)
-        if self._tool is None:
+        usable = (tool for tool in _FREE_TOOL_IDS if monitoring.get_tool(tool) in (None, _TOOL_NAME))
+        if (tool := next(usable, None)) is None:
             return False
-        monitoring.use_tool_id(self._tool, "gputui")
-        monitoring.register_callback(self._tool, monitoring.events.PY_START, self._entered)
-        monitoring.set_local_events(self._tool, MODULE_CALL, monitoring.events.PY_START)
+        if monitoring.get_tool(tool) is None:  # It is kept, so that two threads may both clear.
+            monitoring.use_tool_id(tool, _TOOL_NAME)
+        monitoring.register_callback(tool, monitoring.events.PY_START, self._entered)
+        monitoring.set_local_events(tool, MODULE_CALL, monitoring.events.PY_START)
+        self._tool = tool
         return True
 
     def clear(self) -> None:
         self._monitoring.set_local_events(self._tool, MODULE_CALL, 0)
-        self._monitoring.free_tool_id(self._tool)
 
     def _entered(self, *_: object) -> None:
         frame = sys._getframe(1)

@@ -46,7 +46,7 @@ class FlopCounter(Observer):
         self._thread: int | None = None
         self._has_missed_calls = False
         self._listen_until = 0
-        self._first_outlines: dict[Model, object] = {}
+        self._first_outlines: dict[tuple[int, Model], object] = {}
         self._flops: list[float | None] = []
         """Those of each pass since the last update. None is one that could not be counted."""
         self._training_passes: list[TrainingPass | None] = []
@@ -131,14 +131,16 @@ class FlopCounter(Observer):
         # With no call to show a step's size, only the cost model can tell that it stays the same.
         is_size_known = has_calls or not self._passes.uncountable
         counts: Counts = {
-            StepSeries.FLOPS: None if None in self._flops else sum(filter(None, self._flops)) or None,
+            StepSeries.FLOPS: sum(filter(None, self._flops))
+            if self._flops and None not in self._flops
+            else None,
             StepSeries.TOKENS: batches.count_tokens(trained) if is_size_known else None,
         }
         if from_inputs := not script.batches.has_counted:
             counts[StepSeries.SAMPLES] = batches.count_samples(trained, optimizer_is_alone=turn.is_alone)
         self._add_to_step(values, counts, has_own_batch=has_calls)
         if trained and trained[0].used:
-            self._notice_varying_sizes(trained[0].used)
+            self._notice_varying_sizes(turn, trained[0].used)
         self._start_turn()
         if self._passes.has_measured:
             self._passes.has_measured = False
@@ -207,7 +209,8 @@ class FlopCounter(Observer):
         for name, count in counts.items():
             total = self._step_counts.get(name, count)
             if name is StepSeries.FLOPS and name in self._step_counts:
-                total = total and count and total + count
+                # A turn may have none, as that of SAC's temperature.
+                total = None if total is None or count is None else total + count
             elif total != count and has_own_batch:
                 total = None  # Optimizers that take turns have to work on the same batch.
             self._step_counts[name] = total
@@ -226,7 +229,7 @@ class FlopCounter(Observer):
         if any(matrix.device == self.recording.device for matrix in others):
             self._passes.give_up("a layer that may run without gradients beside compiled code")
 
-    def _notice_varying_sizes(self, used: list[ModelCall]) -> None:
+    def _notice_varying_sizes(self, turn: Turn, used: list[ModelCall]) -> None:
         if self._listen_until:
             return
         # A loader's last batch is short, and the loader tells of that by itself.
@@ -234,7 +237,8 @@ class FlopCounter(Observer):
         few = used[: batches.MANY_CALLS]
         shapes = [shape[first_axis:] for call in few for shape in call.shapes]
         outline = len(used), shapes, [len(call.nodes) for call in few]
-        if self._first_outlines.setdefault(used[-1].model, outline) != outline:
+        # A GAN's two turns both end in its discriminator, and differ without varying.
+        if self._first_outlines.setdefault((id(turn.optimizer), used[-1].model), outline) != outline:
             self._listen_until = self._passes.step + _VARYING_STEPS
 
     def _say_uncountable(self, reason: str) -> None:
