@@ -22,7 +22,7 @@ from gputui.probe.core.backward.passes import BackwardKind
 from gputui.probe.core.recording import Recording
 from gputui.probe.core.script import Script
 from gputui.probe.core.steps.loss_buffer import SLOTS, LossBuffer
-from gputui.probe.core.steps.tracker import COPY_EVERY_S, LONG_STEP_S, Moment, StepTracker
+from gputui.probe.core.steps.tracker import COPY_EVERY_S, LONG_STEP_S, StepTracker
 from gputui.protocol.series import StepSeries
 from gputui.torch_private.core import count_dispatch_modes, is_in_torch_func, set_grad_enabled
 
@@ -68,7 +68,7 @@ class FastPath:
             self.is_on = False
             self._tracker.is_paced = True
             if self._alone:
-                self._groups[self._alone].count_usual_groups(self._clock.steps - self._steps_at_entry)
+                self._groups[self._alone].unseen_groups += self._clock.steps - self._steps_at_entry
 
     # Backward passes
 
@@ -151,8 +151,12 @@ class FastPath:
 
     def _may_have_been_cleared(self) -> bool:
         """As when a GAN skips a batch after its first pass. Only the full path can tell."""
-        firsts = map(self._optimizers.first_weight, list(self._optimizers.alive))
-        return all(weight is None or weight.grad is None for weight in firsts)
+        for reference in tuple(self._optimizers.alive.values()):
+            optimizer = reference()
+            weights = optimizer.param_groups[0]["params"] if optimizer else ()
+            if weights and weights[0].grad is not None:
+                return False
+        return True
 
     # Updates
 
@@ -211,18 +215,19 @@ class FastPath:
 
     def _end_turn(self, key: int, rate: float, now: float) -> bool:
         """For one of several optimizers. The tracker knows when their round, and so the step, has ended."""
-        tracker = self._tracker
-        if self._alone or not tracker.has_turn(key) or self._passes.count != self._groups[key].usual_size:
+        tracker, group = self._tracker, self._groups.get(key)
+        if self._alone or group is None or self._passes.count != group.usual_size:
             return False
-        if self._clock.is_profiled:  # The tracker would start the profile in a step that has no phases.
-            return False
-        self._groups[key].count_usual_groups(1)
         tracker.begin_update(key)
         values = tracker.values
+        if _LR not in values:  # It is the step's first turn.
+            if self._clock.is_profiled:  # The tracker would start the profile in a step that has no phases.
+                return False
+            values[_LR] = rate
         if self._batches.epochs and (samples := self._batches.take()):
             values[_SAMPLES] = values.get(_SAMPLES, 0) + samples
-        values.setdefault(_LR, rate)
-        tracker.end_update(key, self._passes.take(), False, Moment(self._clock.now(), now))
+        group.unseen_groups += 1
+        tracker.end_update(key, self._passes.take(), False, (self._clock.now(), now))
         self._used_slots = []
         return True
 

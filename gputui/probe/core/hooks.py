@@ -1,6 +1,7 @@
 """Where the probe attaches to torch. No wrapper changes the value of an argument or a result, or an error.
 
-Each hook tries the fast path first, if that is on. Otherwise it calls the loop through `Patches.run`.
+Each hook tries the fast path first, if that is on. Otherwise it calls the loop through `Patches.run`. Those
+that run in every step ask whether they are being traced only in a script that compiles, as a call is dear.
 """
 
 from __future__ import annotations
@@ -82,9 +83,10 @@ class Hooks:
 
     def _make_gradients(self, original: AnyFunction) -> AnyFunction:
         recording, losses, fast_path = self._loop.recording, self._loop.losses, self._loop.fast_path
+        script = self._loop.script
 
         def make_gradients(outputs: Any, given: Any, *arguments: Any, **options: Any) -> Any:
-            if is_traced() or not given:
+            if (script.compiles and is_traced()) or not given:
                 return original(outputs, given, *arguments, **options)
             if given[0] is not None:
                 losses.given_gradient = id(given[0])
@@ -135,15 +137,20 @@ class Hooks:
 
     def _hook_updates(self) -> None:
         updates, fast_path, run = self._loop.updates, self._loop.fast_path, self._patches.run
+        script = self._loop.script
 
         @never_compiled
         def before_update(optimizer: Optimizer, arguments: object, options: object) -> None:
-            if not (is_traced() or (fast_path.is_on and fast_path.before_update(optimizer))):
+            if script.compiles and is_traced():
+                return
+            if not (fast_path.is_on and fast_path.before_update(optimizer)):
                 run(updates.starts, optimizer)
 
         @never_compiled
         def after_update(optimizer: Optimizer, arguments: object, options: object) -> None:
-            if not (is_traced() or (fast_path.is_on and fast_path.after_update(optimizer))):
+            if script.compiles and is_traced():
+                return
+            if not (fast_path.is_on and fast_path.after_update(optimizer)):
                 run(updates.ended, optimizer)
 
         self._patches.on_undo(register_optimizer_step_pre_hook(before_update).remove)

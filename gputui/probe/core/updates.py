@@ -149,7 +149,7 @@ class Updates:
             return
         hook_may_follow = script.optimizers.alive and not (script.compiles or tracker.has_stepped)
         if hook_may_follow and passes.kind is BackwardKind.LOSS:
-            passes.held_ends.append((len(passes.losses), Moment(tracker.clock.now(), time.time())))
+            passes.held_ends.append((len(passes.losses), (tracker.clock.now(), time.time())))
             if self.has_fetched or is_held_too_long(passes):
                 self.end_held(tracker)
         else:

@@ -46,6 +46,8 @@ class Accumulation:
 
     def __init__(self) -> None:
         self.usual_size = 1
+        self.unseen_groups = 0
+        """Usual ones that the fast path has taken. Left uncounted, odd ones would come to look usual."""
         self._divisor: float | None = None
         """That of the groups of the usual size."""
         self._sizes: Counter[int] = Counter()
@@ -60,6 +62,8 @@ class Accumulation:
         is_the_first = not self._sizes
         self._first = _FirstGroup(tracker.clock.steps + 1, losses) if is_the_first else None
         self._sizes[size] += 1
+        self._sizes[self.usual_size] += self.unseen_groups
+        self.unseen_groups = 0
         if (self._sizes[size], size) >= (self._sizes[self.usual_size], self.usual_size):
             self.usual_size, self._divisor = size, divisor
         if not (is_like_the_others and self._accumulates(divisor, have_own_batches)):
@@ -70,10 +74,6 @@ class Accumulation:
                 first.step, [(StepSeries.LOSS, loss) for loss in self._to_size(first.losses)]
             )
         return self._to_size(losses) if size and size != self.usual_size else losses
-
-    def count_usual_groups(self, count: int) -> None:
-        """For those that the fast path has taken, or odd ones would come to look usual."""
-        self._sizes[self.usual_size] += count
 
     def _accumulates(self, divisor: float | None, have_own_batches: bool) -> bool:
         """As opposed to making a pass for each of several terms of one loss."""

@@ -45,8 +45,8 @@ class WeightVersions(NamedTuple):
 
 def is_held_too_long(passes: Passes) -> bool:
     """Whether the changes in doubt are too many, or too far apart, to lie within one step."""
-    (_, first), (_, last) = passes.held_ends[0], passes.held_ends[-1]
-    return len(passes.held_ends) > _MOST_HELD or last.unix_time - first.unix_time > _LONGEST_HELD_S
+    (_, (_, first_at)), (_, (_, last_at)) = passes.held_ends[0], passes.held_ends[-1]
+    return len(passes.held_ends) > _MOST_HELD or last_at - first_at > _LONGEST_HELD_S
 
 
 class UnhookedUpdates:

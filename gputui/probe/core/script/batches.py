@@ -188,7 +188,7 @@ def _shards(batch_sampler: Any) -> int | None:
 
 
 def _rows(batch: object) -> int | None:
-    while isinstance(batch, (list, tuple, Mapping)) and batch:
+    while type(batch) is not torch.Tensor and isinstance(batch, (list, tuple, Mapping)) and batch:
         batch = next(iter(batch.values())) if isinstance(batch, Mapping) else batch[0]
     shape = getattr(batch, "shape", None)
     return shape[0] if shape else None

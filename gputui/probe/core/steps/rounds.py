@@ -7,6 +7,8 @@ ended after the fact. That also shows which one is the last of a round, so that 
 
 from __future__ import annotations
 
+from itertools import chain
+
 from gputui.probe.core.steps.readout import Scalar, times
 
 _MOST_TO_MAKE_UP = 8
@@ -57,11 +59,11 @@ class Rounds:
         """By number, the losses that add up to each optimizer's."""
         turns, self._turns = self._turns, {}
         self._ended += 1
-        self._latest_rounds.update(dict.fromkeys(turns, self._ended))
-        return {
-            number: own[0] if len(own) == 1 else [times(loss, 1 / len(own)) for turn in own for loss in turn]
-            for number, own in turns.items()
-        }
+        losses: dict[int, list[Scalar]] = {}
+        for number, own in turns.items():
+            losses[number] = own[0] if len(own) == 1 else [times(loss, 1 / len(own)) for loss in chain(*own)]
+            self._latest_rounds[number] = self._ended
+        return losses
 
     def _sat_out(self, number: int) -> int:
         """How many rounds, just before this one."""

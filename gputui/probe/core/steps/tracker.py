@@ -19,7 +19,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from itertools import chain
 
 from gputui.probe.core.steps.clock import StepClock
 from gputui.probe.core.steps.loss_buffer import SLOTS
@@ -39,12 +39,12 @@ _PHASES_WITH_A_LOADER_EVERY_S = 0.15
 """The waits for data come in bursts, and their mean takes more samples than a median does."""
 _ALWAYS_DETAILED_STEPS = 30
 _MEAN_OVER_STEPS = 50
+_LOSS = StepSeries.LOSS  # Looking up an enum's member is slow.
 _loss_name = cache(optimizer_loss)
 
 
-class Moment(NamedTuple):
-    stamp: Stamp
-    unix_time: float
+Moment = tuple[Stamp, float]
+"""A point in the device's work, and the Unix time at which the host was there."""
 
 
 def _comes_true(condition: Callable[[], bool], patience_s: float) -> bool:
@@ -89,10 +89,6 @@ class StepTracker:
     def has_several_optimizers(self) -> bool:
         return len(self._rounds.numbers) > 1
 
-    def has_turn(self, optimizer: int) -> bool:
-        """Whether the optimizer with this id has had one before."""
-        return optimizer in self._rounds.numbers
-
     def check_only(self, losses: list[Scalar]) -> None:
         """Checks losses for NaN that are no part of any step's."""
         if losses:
@@ -104,12 +100,12 @@ class StepTracker:
     def begin_update(self, optimizer: int) -> None:
         """Ends the step under way if this optimizer has had its turn in it."""
         number = self._rounds.numbers.get(optimizer)
-        if number and self._rounds.has_had_its_turns(number):
+        if number and self._last_update and self._rounds.has_had_its_turns(number):
             self.end_round()
 
     def end_update(self, optimizer: int, losses: list[Scalar], alone: bool, at: Moment | None = None) -> None:
         """Gives an optimizer its turn, now or `at` a past moment. `alone` says that no other can follow."""
-        at = at or Moment(self.clock.now(), time.time())
+        at = at or (self.clock.now(), time.time())
         rounds = self._rounds
         if alone and optimizer not in rounds.numbers:
             self.end_round()  # The optimizers of a round that is under way are gone.
@@ -132,10 +128,10 @@ class StepTracker:
         turns = self._rounds.end()
         update, self._last_update = self._last_update, None
         self._scalars += self._own_losses(turns)
-        self._end_step([loss for losses in turns.values() for loss in losses], *update)
+        self._end_step(list(chain(*turns.values())), *update)
 
     def _own_losses(self, turns: dict[int, list[Scalar]]) -> list[tuple[SeriesName, Scalar]]:
-        if not self.has_several_optimizers or self.losses_are_shares:
+        if len(self._rounds.numbers) < 2 or self.losses_are_shares:
             return []
         return [(_loss_name(number), loss) for number, losses in turns.items() for loss in losses]
 
@@ -173,7 +169,7 @@ class StepTracker:
     def _end_step(self, losses: list[Scalar], end: Stamp, ended_at: float) -> None:
         values, self.values = self.values, {}
         scalars, self._scalars = self._scalars, []
-        name = StepSeries.LOSS_SHARE if self.losses_are_shares else StepSeries.LOSS
+        name = StepSeries.LOSS_SHARE if self.losses_are_shares else _LOSS
         for loss in losses:
             scalars.append((name, loss))
         self.has_stepped = True
