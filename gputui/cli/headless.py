@@ -19,8 +19,8 @@ from gputui.runs.folder import RunFolder
 from gputui.runs.run import Run
 
 _POLL_S = 0.05
-_SHORT_RUN_S, _POLLS_FOR_A_REFRESH = 5, 5
-"""After that time, only the output is read at each poll. Reading the run costs the job processor time."""
+_POLLS_FOR_A_REFRESH = 5
+"""The other polls only relay the output and look for the end, as the job may need the processor."""
 
 
 def follow(folder: RunFolder, node: int, as_json: bool) -> Run:
@@ -33,9 +33,9 @@ def follow(folder: RunFolder, node: int, as_json: bool) -> Run:
     tail, progress = folder.tail(folder.output_path(node)), ProgressDisplay()
     mid_line = False
     shown: set[str] = set()
-    looked_at = started_at = time.monotonic()
+    looked_at = time.monotonic()
     for poll in itertools.count():
-        is_due = poll % _POLLS_FOR_A_REFRESH == 0 or time.monotonic() - started_at < _SHORT_RUN_S
+        is_due = poll % _POLLS_FOR_A_REFRESH == 0 or not run.folder.is_live()
         if is_due:
             run.refresh()
         for chunk in tail.chunks():
