@@ -41,7 +41,8 @@ def test_the_warm_worker_stays_off_the_card_and_its_forks_train_on_it(terminal, 
     verdicts = [folder.stored_verdict() for folder in store.scan()[0]]
     assert [(one.name, one.passed) for one in verdicts] == [("qwen-smoke", True)] * 2
     assert verdicts[0].metrics.warm_start
-    assert "worker.warm" in str([one.cmdline() for one in psutil.Process(terminal.shell_pid).children(True)])
+    children = psutil.Process(terminal.shell_pid).children(recursive=True)  # The recorder may be a zombie.
+    assert "worker.warm" in str([child.as_dict(["cmdline"]) for child in children])
     wait_for(lambda: card.processes() == [], timeout=10)
 
 

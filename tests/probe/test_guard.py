@@ -3,9 +3,11 @@
 import fcntl
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
+from torch._inductor.runtime.runtime_utils import default_cache_dir
 
 from gputui.probe.trial.guard import caches
 from gputui.probe.trial.guard.operations import Operations
@@ -119,3 +121,12 @@ def test_on_macos_a_folders_path_comes_from_fcntl_as_it_has_no_proc(monkeypatch)
         fcntl, "fcntl", lambda descriptor, command, buffer: b"/Users/out".ljust(len(buffer), b"\0")
     )
     assert path_of(3) == "/Users/out"
+
+
+def test_inductors_headers_are_a_cache_even_if_its_own_has_been_moved(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "caches"))
+    monkeypatch.setenv("HOME", str(tmp_path / "user"))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "moved"))
+    monkeypatch.chdir(make_project(tmp_path / "project"))
+    assert is_within(f"{default_cache_dir()}/precompiled_headers/a.h", caches.prepare().values())

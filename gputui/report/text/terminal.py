@@ -50,7 +50,11 @@ class Terminal:
         self.write("".join(self.styled(line).rstrip() + "\n" for line in lines))
 
     def write(self, value: str) -> None:
-        self._stream.write(value if is_unicode(self._stream) else as_ascii(value))
+        self._send(value if is_unicode(self._stream) else as_ascii(value))
+
+    def _send(self, text: str) -> None:
+        """The headless view overrides it, so that a failed write ends nothing."""
+        self._stream.write(text)
         self._stream.flush()
 
     def styled(self, line: Line) -> str:

@@ -61,6 +61,8 @@ def _usual_folders() -> dict[str, str | None]:
         "TORCH_EXTENSIONS_DIR": f"{cache}/torch_extensions",
         "PYTORCH_KERNEL_CACHE_PATH": f"{cache}/torch/kernels",
         _INDUCTOR: f"{tempfile.gettempdir()}/torchinductor_{_user()}",
+        # Inductor keeps these in its usual folder, whatever the variable says.
+        "precompiled headers": f"{tempfile.gettempdir()}/torchinductor_{_user()}/precompiled_headers",
         "TRITON_CACHE_DIR": f"{environment.get('TRITON_HOME') or '~'}/.triton/cache",
         "CUDA_CACHE_PATH": "~/.nv/ComputeCache",
         "PYTHONPYCACHEPREFIX": None,
