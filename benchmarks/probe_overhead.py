@@ -95,14 +95,22 @@ def child(loop: str, device: str, seconds: float) -> None:
     import torch
 
     torch.set_num_threads(1)
-    hooks, synchronize = sys.modules["gputui.probe.boot"].hooks, torch.get_device_module(device).synchronize
+    boot, synchronize = sys.modules["gputui.probe.boot"], torch.get_device_module(device).synchronize
+    observers = boot.recording.loop.observers._observers.values()
+    (counter,) = [observer for observer in observers if type(observer).__name__ == "FlopCounter"]
+
+    def detach() -> None:
+        boot.hooks.detach()
+        # Or it would take a bare block for one large step, and then listen to the next thousand.
+        counter._stop_listening()
+        boot.recording.loop.script.module_calls.forget_all()
 
     def block_us(step, count: int, watched: bool) -> float:
         # Both sides patch torch's classes, as that makes Python forget what it has cached about them.
-        hooks.detach()
-        hooks.attach()
+        detach()
+        boot.hooks.attach()
         if not watched:
-            hooks.detach()
+            detach()
         step()  # Untimed. It takes the cost of the switch, and any work that fell due with the hooks off.
         synchronize()
         started = time.perf_counter()
