@@ -45,7 +45,8 @@ def assemble(recording: Recording) -> Hooks:
 def _start_speedups(recording: Recording, wanted: list[SpeedUp]) -> Applier | None:
     notice, facts = partial(recording.guard, recording.notice), partial(recording.guard, recording.facts)
     try:
-        from gputui.speedups.applier import Applier, WatchedJob
+        from gputui.speedups.applier import Applier
+        from gputui.speedups.switchboard import WatchedJob
 
         applier = Applier(wanted, WatchedJob(notice, facts, lambda: recording.steps_made))
         applier.install()

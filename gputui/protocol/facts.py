@@ -44,7 +44,15 @@ class Facts(NamedTuple):
     tf32: bool | None = None
     """Whether a script lets its fp32 matrix products use the tensor cores."""
     speedups: list[str] | None = None
-    """Those of --speedups that were applied."""
+    """The speed-ups that are in use. One that has been turned off is no longer among them."""
+    speedup_steps: dict[str, int] | None = None
+    """The step at which each speed-up was first used, even if it has been turned off since."""
+    speedup_checks: int | None = None
+    """How many times outputs and gradients were compared with the plain ones, and matched."""
+    plain_step_ms: float | None = None
+    """The mean step that `auto` has timed with no speed-up."""
+    sped_up_step_ms: float | None = None
+    """The same with those that it has kept. It is 0 once none is in use any more."""
     weights_changed_pct: float | None = None
     """The share of the weights that step 1's update changed."""
     flops_per_step: float | None = None

@@ -9,7 +9,7 @@ from functools import lru_cache
 from types import FrameType
 from typing import NamedTuple
 
-_PROBE = re.compile(r"/gputui/(probe/|speedups/|torch_tools/|torch_private/|after_import\.py$)")
+_PROBE = re.compile(r"/gputui/(probe/|speedups/|capture/|torch_tools/|torch_private/|after_import\.py$)")
 _NOT_THE_USERS = re.compile(
     r"^<"  # <string>, <frozen runpy>
     r"|-packages/"

@@ -12,15 +12,33 @@ class SpeedUp(Name):
         self.summary = summary
 
     WORKERS = "workers", "more DataLoader workers, which stay between epochs, and pinned memory"
+    CACHE_DATA = "cache_data", "the samples of a dataset that draws nothing, kept in RAM"
     TF32 = "tf32", "fp32 matrix products on the tensor cores"
     CUDNN_BENCHMARK = "cudnn_benchmark", "cuDNN tries its convolutions, and takes the fastest"
     FUSED_OPTIMIZER = "fused_optimizer", "the optimizer's update in one kernel"
+    ATTENTION = "attention", "the attention kernel that is fastest for the script's shapes"
+    NO_CHECKPOINTING = "no_checkpointing", "no activation checkpointing for batches that fit without it"
     BF16 = "bf16", "the model's training calls under autocast"
     CHANNELS_LAST = "channels_last", "images laid out as convolutions read them fastest"
     COMPILE = "compile", "the model's training calls through torch.compile"
-    CUDA_GRAPHS = "cuda_graphs", "compiled, and launched as CUDA graphs"
+    REPLAY = "replay", "passes and updates launched as CUDA graphs, with no compiler"
+    CUDA_GRAPHS = "cuda_graphs", "compile and replay together"
 
 
+AUTO = "auto"
+"""In place of names: the run itself tries those of TRIED_BY_AUTO, and keeps what is faster."""
+TRIED_BY_AUTO = frozenset(
+    {
+        SpeedUp.WORKERS,
+        SpeedUp.CACHE_DATA,
+        SpeedUp.FUSED_OPTIMIZER,
+        SpeedUp.ATTENTION,
+        SpeedUp.NO_CHECKPOINTING,
+        SpeedUp.CHANNELS_LAST,
+        SpeedUp.REPLAY,
+    }
+)
+"""They keep the precision, need no compiler, and can be switched on and off in the middle of a run."""
 ENGINES = frozenset({SpeedUp.COMPILE, SpeedUp.CUDA_GRAPHS})
 """Those that compile the model."""
 LOWER_PRECISION = frozenset({SpeedUp.TF32, SpeedUp.BF16})

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from gputui.speedups.forward_wrapper import ForwardWrapper, ModelLines, for_each_output
-from gputui.torch_private.speedups import TREE_MAP_IMPORT
+from gputui.speedups.forward_wrapper import ForwardWrapper
 from gputui.torch_tools.device import has_fp32, is_before_ampere
 
 
@@ -33,20 +32,3 @@ def apply(wrapper: ForwardWrapper) -> None:
 
     wrapper.fast = in_bf16
     wrapper.output_changes.append(lambda t: t.float() if t.dtype in (torch.bfloat16, torch.half) else t)
-
-
-def by_hand(wrapper: ForwardWrapper) -> ModelLines:
-    return ModelLines(
-        once=[TREE_MAP_IMPORT],
-        setup=[
-            "without_autocast = fast",
-            "",
-            "def fast(*args, **kwargs):",
-            f'    with torch.autocast("{wrapper.device_type}", dtype=torch.bfloat16, cache_enabled=False):',
-            "        return without_autocast(*args, **kwargs)",
-        ],
-        after=[
-            "in_fp32 = lambda t: t.float() if t.dtype in (torch.bfloat16, torch.half) else t",
-            for_each_output("in_fp32"),
-        ],
-    )

@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import torch
 
-from gputui.speedups.forward_wrapper import ForwardWrapper, ModelLines, for_each_output
-from gputui.torch_private.speedups import TREE_MAP_IMPORT
+from gputui.speedups.forward_wrapper import ForwardWrapper
 
 
 def why_not(wrapper: ForwardWrapper) -> str | None:
@@ -25,15 +24,3 @@ def why_not(wrapper: ForwardWrapper) -> str | None:
 def apply(wrapper: ForwardWrapper) -> None:
     wrapper.input_changes.append(lambda t: t.to(memory_format=torch.channels_last) if t.dim() == 4 else t)
     wrapper.output_changes.append(lambda t: t.contiguous() if t.dim() == 4 else t)
-
-
-def by_hand(wrapper: ForwardWrapper) -> ModelLines:
-    return ModelLines(
-        once=[TREE_MAP_IMPORT],
-        before=[
-            "is_image = lambda t: torch.is_tensor(t) and t.dim() == 4",
-            "last = lambda t: t.to(memory_format=torch.channels_last) if is_image(t) else t",
-            "args, kwargs = map(last, args), {name: last(t) for name, t in kwargs.items()}",
-        ],
-        after=[for_each_output("lambda t: t.contiguous() if t.dim() == 4 else t")],
-    )

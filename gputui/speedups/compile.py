@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 import torch
 
-from gputui.speedups.forward_wrapper import ForwardWrapper, ModelLines
+from gputui.speedups.forward_wrapper import ForwardWrapper
 
 
 def why_not(wrapper: ForwardWrapper) -> str | None:
@@ -28,9 +28,3 @@ def why_it_cannot_compile(wrapper: ForwardWrapper) -> str | None:
 def apply(wrapper: ForwardWrapper) -> None:
     if not wrapper.is_compiled_here:  # cuda_graphs has done it.
         wrapper.fast = torch.compile(wrapper.uncompiled()[0])
-
-
-def by_hand(wrapper: ForwardWrapper) -> ModelLines:
-    if wrapper.is_compiled_here:
-        return ModelLines()
-    return ModelLines(setup=[f"fast = torch.compile({wrapper.uncompiled()[1]})"])

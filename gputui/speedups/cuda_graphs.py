@@ -13,8 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gputui.speedups import NO_GPU
 from gputui.speedups.compile import why_it_cannot_compile
-from gputui.speedups.forward_wrapper import ForwardWrapper, ModelLines, for_each_output
-from gputui.torch_private.speedups import TREE_MAP_IMPORT
+from gputui.speedups.forward_wrapper import ForwardWrapper
 from gputui.torch_tools.patching import never_compiled
 
 
@@ -32,19 +31,6 @@ def apply(wrapper: ForwardWrapper) -> None:
     wrapper.is_compiled_here = True
     wrapper.output_changes.append(torch.clone)
     _mark_the_steps()
-
-
-def by_hand(wrapper: ForwardWrapper) -> ModelLines:
-    return ModelLines(
-        once=[
-            TREE_MAP_IMPORT,
-            "from torch.optim.optimizer import register_optimizer_step_post_hook",
-            "torch.compiler.cudagraph_mark_step_begin()",
-            "register_optimizer_step_post_hook(lambda *_: torch.compiler.cudagraph_mark_step_begin())",
-        ],
-        setup=[f'fast = torch.compile({wrapper.uncompiled()[1]}, mode="reduce-overhead")'],
-        after=[for_each_output("torch.clone")],
-    )
 
 
 @functools.cache

@@ -21,7 +21,3 @@ def why_not(weights: list[torch.Tensor]) -> str | None:
 
 def apply(weights: list[torch.Tensor]) -> None:
     torch.backends.cudnn.benchmark = True
-
-
-def by_hand(weights: list[torch.Tensor]) -> list[str]:
-    return ["torch.backends.cudnn.benchmark = True"]

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -18,23 +18,6 @@ from gputui.torch_private.core import COMPILED_CALL
 from gputui.torch_tools.patching import never_compiled
 
 Change = Callable[[torch.Tensor], torch.Tensor]
-
-
-class ModelLines(NamedTuple):
-    """The lines by which a speed-up for a model is done by hand."""
-
-    once: Sequence[str] = ()
-    """For the whole script, such as imports."""
-    setup: Sequence[str] = ()
-    """They wrap `fast`, the function that makes a training call."""
-    before: Sequence[str] = ()
-    """They change a call's `args` and `kwargs`."""
-    after: Sequence[str] = ()
-    """They change its `output`."""
-
-
-def for_each_output(function: str) -> str:
-    return f"output = tree_map_only(torch.Tensor, {function}, output)"
 
 
 class ForwardWrapper:
@@ -74,33 +57,6 @@ class ForwardWrapper:
         self.arguments, self.weights = [], []
         setattr(self.model, self._slot, _WrappedCall(self, vars(self.model).get(self._slot)))
 
-    def by_hand(self, setup: list[str], before: list[str], after: list[str]) -> list[str]:
-        """The body of a function that does what `install` does, around the speed-ups' own lines."""
-        trains = "(model.training and torch.is_grad_enabled())"
-        call = [
-            f"    if not {'torch.is_grad_enabled()' if self.trains_in_eval_mode else trains}:",
-            "        return plain(*args, **kwargs)",
-            *(f"    {line}" for line in before),
-            "    output = fast(*args, **kwargs)",
-            *(f"    {line}" for line in after),
-            "    return output",
-        ]
-        start = [f"plain = fast = model.{self._source}", *setup, ""]
-        if self.is_optimized_module or _torch_leaves_it_out_of_copies(self.model):
-            ending = f"model.{self._slot} = call  # Copies and checkpoints leave this out."
-            return [*start, "def call(*args, **kwargs):", *call, "", ending]
-        return [
-            *start,
-            "class Call:",
-            "    def __call__(self, *args, **kwargs):",
-            *(f"    {line}" for line in call),
-            "",
-            "    def __reduce__(self):  # Copies and checkpoints leave it out.",
-            "        return type(None), ()",
-            "",
-            f"model.{self._slot} = Call()",
-        ]
-
 
 class _WrappedCall:
     """What a model's calls go to. In a copy or a pickle it is None, or the copy would run the original."""
@@ -130,14 +86,6 @@ class _WrappedCall:
 
     def __reduce__(self) -> Any:
         return type(None), ()
-
-
-def _torch_leaves_it_out_of_copies(model: torch.nn.Module) -> bool:
-    """A LightningModule or an LSTM decides for itself what a copy gets."""
-    kinds = type(model).__mro__
-    own = kinds[: kinds.index(torch.nn.Module)]
-    ways = ("__getstate__", "__deepcopy__", "__reduce__", "__reduce_ex__")
-    return not any(way in vars(kind) for kind in own for way in ways)
 
 
 def changed(value: Any, change: Change) -> Any:

@@ -12,14 +12,6 @@ from torch.optim import Optimizer
 from gputui.protocol.notices import Topic
 
 _HAVE_ONE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
-IN_WORDS = "set fused=True and foreach=None in each of its param_groups"
-# {name} is the optimizer. Each other word in braces becomes a name that the script does not use.
-_FUSE = ["for {group} in {name}.param_groups:", "    {group}.update(fused=True, foreach=None)"]
-_MOVE_STEPS = [
-    "for {weight}, {state} in {name}.state.items():  # From a checkpoint.",
-    '    if "step" in {state}:',
-    '        {state}["step"] = {state}["step"].to({weight}.device)',
-]
 _OTHER_LAYOUTS = (
     "a weight lies in memory otherwise than its gradient, as a slice does, and the kernel would mix them up"
 )
@@ -90,28 +82,6 @@ def _lies_like(tensor: torch.Tensor, strides: tuple[int, ...]) -> bool:
     return own == strides or all(
         size == 1 or stride == other for size, stride, other in zip(tensor.shape, own, strides)
     )
-
-
-def by_hand(optimizer: Optimizer) -> list[str]:
-    has_resumed = any("step" in state for state in optimizer.state.values())
-    return _FUSE + _MOVE_STEPS if has_resumed else _FUSE
-
-
-def with_no_name(optimizer: Optimizer) -> list[str]:
-    """The lines to paste where the script has no name for its optimizer.
-
-    For one that a library makes. Lightning refuses to clip the gradients of one made with fused=True.
-    """
-    kind = type(optimizer).__name__
-    return [
-        "from torch.optim.optimizer import register_optimizer_step_pre_hook",
-        "",
-        "def {fuse}(optimizer, args, kwargs):",
-        f'    if type(optimizer).__name__ == "{kind}" and not optimizer.param_groups[0].get("fused"):',
-        *(f"        {line}".replace("{name}", "optimizer") for line in _FUSE + _MOVE_STEPS),
-        "",
-        "register_optimizer_step_pre_hook({fuse})",
-    ]
 
 
 def _is_torchs(optimizer: Optimizer) -> bool:

@@ -5,20 +5,10 @@ from __future__ import annotations
 from types import ModuleType
 
 from gputui.protocol.speedups import SpeedUp
-from gputui.speedups import (
-    bf16,
-    channels_last,
-    compile,
-    cuda_graphs,
-    cudnn_benchmark,
-    fused_optimizer,
-    tf32,
-    workers,
-)
+from gputui.speedups import bf16, channels_last, compile, cuda_graphs, cudnn_benchmark, fused_optimizer, tf32
 
 FOR_WEIGHTS: dict[SpeedUp, ModuleType] = {SpeedUp.TF32: tf32, SpeedUp.CUDNN_BENCHMARK: cudnn_benchmark}
 """Switches for the whole process. The weights show whether they would matter."""
-FOR_LOADERS: dict[SpeedUp, ModuleType] = {SpeedUp.WORKERS: workers}
 FOR_OPTIMIZERS: dict[SpeedUp, ModuleType] = {SpeedUp.FUSED_OPTIMIZER: fused_optimizer}
 FOR_MODELS: dict[SpeedUp, ModuleType] = {
     SpeedUp.CUDA_GRAPHS: cuda_graphs,

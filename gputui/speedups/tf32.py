@@ -20,7 +20,3 @@ def why_not(weights: list[torch.Tensor]) -> str | None:
 
 def apply(weights: list[torch.Tensor]) -> None:
     torch.set_float32_matmul_precision("high")
-
-
-def by_hand(weights: list[torch.Tensor]) -> list[str]:
-    return ['torch.set_float32_matmul_precision("high")']

@@ -22,7 +22,6 @@ EAGER_CALL = "_call_impl"
 ORIGINAL_MODULE = "_orig_mod"
 """The attribute under which the result of torch.compile holds the model."""
 is_jit_tracing = torch._C._is_tracing
-TREE_MAP_IMPORT = "from torch.utils._pytree import tree_map_only"
 
 # Workers
 

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from gputui.protocol.trials import LoaderReport
-from gputui.speedups import fingerprints, worker_renewal
+from gputui.speedups.data import fingerprints, worker_renewal
 from gputui.torch_private.core import LoaderIterator
 from gputui.torch_private.progress import has_live_workers, ready_batches
 

@@ -12,7 +12,6 @@ import posix
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -67,7 +66,6 @@ class Pacer(Observer):
         self._tail: _Tail | None = None
         self._steps = -1
         self._compiling_steps: set[int] = set()
-        self._code = ""
         self._logs: list[LoaderLog] = []
         self._log_of: weakref.WeakKeyDictionary[DataLoader[Any], LoaderLog] = weakref.WeakKeyDictionary()
         self._passes: weakref.WeakKeyDictionary[LoaderIterator, tuple[LoaderLog, int]] = (
@@ -75,7 +73,6 @@ class Pacer(Observer):
         )
         self._process: int | None = None
         """The one that trains, as opposed to its forks."""
-        applier.is_in_a_trial = True
         seeds.seed_the_start()
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
@@ -118,9 +115,6 @@ class Pacer(Observer):
             return
         if self._process is None:
             self._begin()
-        if any(log.workers and log.first_steps[1:] == [steps] for log in self._logs):
-            # A second epoch shows whether workers can stay, and the script may end before the trial does.
-            self._write_the_code()
         if self._released_at is None:
             if steps >= WARM_STEPS:
                 self._wait_for_the_turn()
@@ -137,16 +131,11 @@ class Pacer(Observer):
         self._process = os.getpid()
         if not self._has_branched:
             seeds.branch(self._pace.draw)
-        self._write_the_code()
         self.patches.when_imported(DYNAMO_TRACER, self._hook_compiling)
         # For a script that ends by itself.
         atexit.register(self._report)
         exits.before_a_child_ends(self._report)
         exits.before_os_exit(lambda code: self._report())
-
-    def _write_the_code(self) -> None:
-        with suppress(Exception):  # The trial's figures stand without it.
-            self._code = self._applier.recipe.code()
 
     def _hook_compiling(self, module: ModuleType) -> None:
         def compiles(call: object) -> None:
@@ -158,7 +147,6 @@ class Pacer(Observer):
         if self.recording.gpu is not None and self.recording.gpu.type == "cuda":
             torch.cuda.synchronize(self.recording.gpu)
         self._warm_up_s = time.perf_counter() - self._began_at
-        self._write_the_code()
         self._lighten_the_probe()
         deadline = time.monotonic() + _FILLING_PATIENCE_S
         # Workers that are still filling their queue would slow the trial whose turn it is.
@@ -210,7 +198,6 @@ class Pacer(Observer):
         return steps > tail.until_step and time.perf_counter() > tail.until
 
     def _finish(self) -> None:
-        self._write_the_code()
         self.recording.settle()
         self._report()
         self._touch(FINISHED)
@@ -229,7 +216,7 @@ class Pacer(Observer):
             compiles=self.script.compiles,
             compiling_steps=sorted(self._compiling_steps),
             why_not={str(speedup): reason for speedup, reason in why_not.items()},
-            code=self._code,
+            code="",
             loaders=[log.report() for log in self._logs],
             steps_before_the_tail=self._tail.steps_before if self._tail else 0,
         )

@@ -11,7 +11,7 @@ import copy
 import itertools
 import mmap
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,7 +19,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from gputui.protocol.notices import Topic
 from gputui.protocol.speedups import CHANGED_WHILE_READ, COUNTS_ITS_READS
-from gputui.speedups.dataset_watch import Change, DatasetWatch, VolatileMembers, numbers_of
+from gputui.speedups.data.dataset_watch import Change, DatasetWatch, VolatileMembers, numbers_of
+from gputui.speedups.switchboard import Notify
 from gputui.torch_private import speedups as private
 from gputui.torch_private.core import LoaderIterator, dataset_of
 from gputui.torch_private.speedups import WorkersIterator
@@ -30,9 +31,6 @@ _BATCHES_BETWEEN_CHANGES = 50
 _PASS, _INDICES = "_gputui_pass", "_gputui_indices"
 _counts_its_reads: dict[int, mmap.mmap] = {}
 """By a dataset's id, one byte that its workers share with the script's process."""
-
-Notify = Callable[[Topic, str], None]
-"""Gives the user a notice."""
 
 
 class Freshness:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
-from gputui.speedups import fingerprints
+from gputui.speedups.data import fingerprints
 
 _READERS = frozenset(
     {"__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "__call__", "forward"}

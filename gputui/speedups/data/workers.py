@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from gputui.protocol import resources
-from gputui.speedups import worker_renewal
+from gputui.speedups.data import worker_renewal
 from gputui.torch_private import speedups as private
 
 _MOST_WORKERS = 16
@@ -47,21 +47,6 @@ def apply(loader: DataLoader[Any]) -> None:
         worker_renewal.renew_workers_when_needed(loader)
     # DataLoader refuses to have some of these set once it is made.
     vars(loader).update(_settings(loader) | {private.KEPT_ITERATOR: None})
-
-
-def arguments(loader: DataLoader[Any], changed_at: int | None) -> str:
-    """Its settings by hand. `changed_at` is a line of the training loop that may change its dataset."""
-    stay = worker_renewal.kept_its_workers(loader) and not changed_at
-    settings = _settings(loader) | {"persistent_workers": stay}
-    return ", ".join(f"{name}={value}" for name, value in settings.items() if value)
-
-
-def notes(loader: DataLoader[Any], changed_at: int | None) -> list[str]:
-    if not worker_renewal.kept_its_workers(loader):
-        return []
-    if changed_at:
-        return [f"# No persistent_workers, as line {changed_at} may change the dataset. So this gains less."]
-    return ["# Leave persistent_workers out if the dataset ever changes between epochs."]
 
 
 def _settings(loader: DataLoader[Any]) -> dict[str, Any]:

@@ -19,8 +19,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Subset
 
-from gputui.speedups import fingerprints
-from gputui.speedups.fresh_batches import WITH_NO_WORKERS, Freshness, Notify, was_replaced
+from gputui.speedups.data import fingerprints
+from gputui.speedups.data.fresh_batches import WITH_NO_WORKERS, Freshness, was_replaced
+from gputui.speedups.switchboard import Notify
 from gputui.torch_private import speedups as private
 from gputui.torch_private.core import LoaderIterator, batches_given
 
