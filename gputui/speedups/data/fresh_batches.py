@@ -21,9 +21,9 @@ from gputui.protocol.notices import Topic
 from gputui.protocol.speedups import CHANGED_WHILE_READ, COUNTS_ITS_READS
 from gputui.speedups.data.dataset_watch import Change, DatasetWatch, VolatileMembers, numbers_of
 from gputui.speedups.switchboard import Notify
-from gputui.torch_private import speedups as private
+from gputui.torch_private import loaders as private
 from gputui.torch_private.core import LoaderIterator, dataset_of
-from gputui.torch_private.speedups import WorkersIterator
+from gputui.torch_private.loaders import WorkersIterator
 from gputui.torch_tools.patching import AnyFunction, wrap
 
 _BATCHES_BETWEEN_CHANGES = 50

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, Subset
 from gputui.speedups.data import fingerprints
 from gputui.speedups.data.fresh_batches import WITH_NO_WORKERS, Freshness, was_replaced
 from gputui.speedups.switchboard import Notify
-from gputui.torch_private import speedups as private
+from gputui.torch_private import loaders as private
 from gputui.torch_private.core import LoaderIterator, batches_given
 
 _LONG_EPOCH_S = 20

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from gputui.protocol import resources
 from gputui.speedups.data import worker_renewal
-from gputui.torch_private import speedups as private
+from gputui.torch_private import loaders as private
 
 _MOST_WORKERS = 16
 _USUAL_PREFETCH = 2
