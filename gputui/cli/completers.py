@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Iterable
 
 import click
 from click.shell_completion import CompletionItem
@@ -46,8 +47,18 @@ def settings(context: click.Context, parameter: click.Parameter, typed: str) -> 
 def speedups(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
     from gputui.protocol.speedups import SpeedUp
 
+    return _next_in_a_list(SpeedUp, typed)
+
+
+def auto_or_speedups(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    from gputui.protocol.speedups import AUTO, SpeedUp
+
+    return _next_in_a_list([AUTO, *SpeedUp], typed)
+
+
+def _next_in_a_list(names: Iterable[str], typed: str) -> list[CompletionItem]:
     done, comma, last = typed.rpartition(",")
-    return [CompletionItem(f"{done}{comma}{name}") for name in SpeedUp if name.startswith(last)]
+    return [CompletionItem(f"{done}{comma}{name}") for name in names if name.startswith(last)]
 
 
 def _or_a_file(items: list[CompletionItem], typed: str) -> list[CompletionItem]:

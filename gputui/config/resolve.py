@@ -17,7 +17,7 @@ from gputui.config.values import Field, Located, fields_of
 from gputui.errors import UsageError, suggest
 from gputui.hardware import host
 from gputui.protocol.requests import ProfileKind
-from gputui.protocol.speedups import SpeedUp, in_order
+from gputui.protocol.speedups import AUTO, SpeedUp, in_order
 
 DEFAULT_STEPS = 100
 _STEPS = Field.of("steps", inspect.type_info(schema.Steps), DEFAULT_STEPS)
@@ -211,16 +211,29 @@ def _variant(preset: Preset, settings: Settings, where: str) -> tuple[int, dict[
     return steps, values, Checks(**checks)
 
 
-def parse_speedups(text: str, option: str) -> list[SpeedUp]:
-    """Takes names with commas between. `option` is named in an error."""
+def parse_speedups(text: str) -> list[str]:
+    """The value of --speedups, as a Config holds it: `auto` first, if it is there."""
+    names = _names_among([AUTO, *map(str, SpeedUp)], text, "--speedups")
+    return [name for name in (AUTO, *map(str, SpeedUp)) if name in names]
+
+
+def parse_only(text: str) -> list[SpeedUp]:
+    """The value of `tune --only`."""
+    if AUTO in map(str.strip, text.split(",")):
+        raise UsageError(
+            f"--only takes single speed-ups. {AUTO} needs no search: gputui run --speedups {AUTO}"
+        )
+    return in_order(_names_among(list(map(str, SpeedUp)), text, "--only"))
+
+
+def _names_among(known: list[str], text: str, option: str) -> list[str]:
     names = [name.strip() for name in text.split(",") if name.strip()]
-    known = [str(speedup) for speedup in SpeedUp]
     if not names:
         raise UsageError(f"{option} needs at least one of: {', '.join(known)}.")
     for name in names:
         if name not in known:
             raise UsageError(f"{option}: there is no speed-up '{name}'. {suggest(name, known)}")
-    return in_order(names)
+    return names
 
 
 def for_nodes(

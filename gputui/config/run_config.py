@@ -103,7 +103,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     notify: str | None = None
     """A shell's line to run when the run ends or stalls. A stored run has only its program's name."""
     speedups: list[str] = []
-    """Those that a command was asked to run with."""
+    """Those that a command was asked to run with. `auto` may be among them."""
     process: AttachedProcess | None = None
 
     @property

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from gputui.config import presets
-from gputui.config.resolve import editable, resolve, value_of
+from gputui.config.resolve import editable, parse_only, parse_speedups, resolve, value_of
 from gputui.config.values import format_value
 from gputui.errors import UsageError
 from gputui.hardware import host
@@ -146,3 +146,18 @@ def test_too_little_ram_is_said_before_starting(read):
         read("extends: tiny-gpt\non_cpu: {ram_gb: 1e5}").cpu_ram_gb
     )
     assert host.ram_warning(read("extends: tiny-gpt\non_cpu: {ram_gb: 0.01}").cpu_ram_gb) is None
+
+
+@pytest.mark.parametrize(
+    ("typed", "stored"),
+    [("auto", ["auto"]), ("bf16, auto,bf16", ["auto", "bf16"]), ("replay,workers", ["workers", "replay"])],
+)
+def test_speedups_are_stored_once_each_with_auto_first(typed, stored):
+    assert parse_speedups(typed) == stored
+
+
+def test_a_misspelt_auto_is_corrected_and_tune_does_not_take_it():
+    with pytest.raises(UsageError, match=r"no speed-up 'atuo'.*auto"):
+        parse_speedups("atuo")
+    with pytest.raises(UsageError, match="gputui run --speedups auto"):
+        parse_only("workers,auto")

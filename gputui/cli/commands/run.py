@@ -13,7 +13,10 @@ from gputui.cli.help import GroupedCommand
 @options.set_option
 @click.option("--steps", metavar="N", help="How many steps to expect, for the progress bar.")
 @click.option(
-    "--speedups", metavar="A,B", shell_complete=completers.speedups, help="Apply these, as `tune` finds them."
+    "--speedups",
+    metavar="auto|A,B",
+    shell_complete=completers.auto_or_speedups,
+    help="Speed it up. auto keeps whatever proves faster.",
 )
 @options.pattern_option
 @options.profile_option
@@ -43,7 +46,5 @@ def run(
         presets.of_command(command, pattern), options.changes(assignments, steps=steps, profile=profile)
     )
     if speedups is not None:
-        config = replace(
-            config, speedups=[str(speedup) for speedup in resolve.parse_speedups(speedups, "--speedups")]
-        )
+        config = replace(config, speedups=resolve.parse_speedups(speedups))
     return start_and_watch(config, **shared)

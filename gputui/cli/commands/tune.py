@@ -47,7 +47,7 @@ def tune(
     tuner = Tuner(
         resolve.resolve(presets.of_command(command)),
         budget_s=60 * budget,
-        only=None if only is None else resolve.parse_speedups(only, "--only"),
+        only=None if only is None else resolve.parse_only(only),
         lowers_precision=lower_precision,
         may_go_unconfined=unconfined,
     )
