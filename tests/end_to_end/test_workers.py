@@ -1,13 +1,10 @@
 """`workers`, on scripts that use their loaders in unusual ways."""
 
-import subprocess
-import sys
-
 import pytest
 
 from gputui.analysis.tuning import same_data
 from support.commands import SCRIPTS
-from support.tuning import pasted, sped_up, trial_of
+from support.tuning import sped_up, trial_of
 
 pytestmark = pytest.mark.forks("gputui", "torch", "trials")
 
@@ -28,13 +25,6 @@ def test_a_dataset_that_changes_while_it_is_read_is_seen_by_tune_and_in_a_run(ha
     assert all("changes its dataset while it reads it" in words for words in filter(None, [found, *notices]))
 
 
-@pytest.mark.parametrize(
-    ("habit", "words"), [("cycle", "keeps its batches"), ("keeps_labels", "a file open")]
-)
-def test_workers_are_not_tried_on_a_script_that_keeps_its_batches(habit, words):
-    assert words in trial("", habit).why_not["workers"]
-
-
 def test_a_workers_transforms_run_none_of_the_probes_code():
     _, lines = sped_up("workers", "module_as_a_transform", file=FILE)
     assert ["gputui" in line for line in lines if line.startswith("a transform")] == [False] * 20
@@ -46,27 +36,9 @@ def test_the_search_for_models_ends_in_a_script_with_no_optimizer():
     assert ["speedups" in line for line in lines[:20]] == [True] * 10 + [False] * 10
 
 
-def test_tensors_that_the_dataset_holds_are_no_kept_batches():
-    assert "workers" not in trial("", "own_tensors").why_not
-
-
-@pytest.mark.parametrize("habit", ["ordinary", "early_iterator", "folds", "late_change"])
-def test_the_pasted_code_has_every_batch_come_from_a_worker(habit):
-    code = trial("workers", habit).code
-    command = [sys.executable, "-c", pasted(FILE.read_text(), code), habit]
-    assert "from workers: True" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert "persistent_workers=" not in code
-    assert ("may change the dataset" in code) == (habit == "late_change")
-
-
-def test_workers_that_stayed_stay_in_the_code_of_a_script_that_ends_before_its_trial():
-    assert "persistent_workers=True" in trial("workers", "short_epochs").code
-
-
-@pytest.mark.parametrize("habit", ["replay_buffer", "wrapped_iterator"])
-def test_a_loader_that_no_added_line_could_reach_gets_only_a_comment(habit):
-    (line,) = trial("workers", habit).code.splitlines()
-    assert line.startswith("# Where the DataLoader is made, at")
+@pytest.mark.parametrize("habit", ["ordinary", "early_iterator", "folds", "late_change", "cycle"])
+def test_every_batch_comes_from_a_worker(habit):
+    assert "from workers: True" in sped_up("workers", habit, file=FILE)[1]
 
 
 @pytest.mark.parametrize(("spare_bytes", "are_added"), [(200, False), (100_000, True)])

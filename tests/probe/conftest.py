@@ -8,6 +8,7 @@ import torch
 
 from gputui.protocol import variables
 from support.in_process import WatchedProcess
+from support.loading import job as job
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from gputui.protocol.speedups import SpeedUp
 from gputui.speedups.applier import Applier, WatchedJob
@@ -93,32 +93,6 @@ def test_one_that_does_not_apply_says_why(apply, notices):
         "tf32 was not applied: it does not train on an NVIDIA GPU.",
         "workers was not applied: it trains with no DataLoader.",
     ]
-
-
-class Scaled(Dataset):
-    def __init__(self):
-        self.factor = 1
-
-    def __len__(self):
-        return 24
-
-    def __getitem__(self, index):
-        return index * self.factor
-
-
-def test_workers_give_the_bare_batches_of_a_dataset_that_changes_in_mid_pass(apply):
-    def read():
-        loader, seen = DataLoader(Scaled(), batch_size=4), []
-        for batch in loader:
-            seen += batch.tolist()
-            if len(seen) == 8:
-                loader.dataset.factor = 10
-        return seen, loader.num_workers
-
-    bare, _ = read()
-    apply(SpeedUp.WORKERS)
-    seen, workers = read()
-    assert (seen, workers > 0) == (bare, True)
 
 
 def test_workers_leave_a_stream_that_each_would_repeat(apply):

@@ -67,12 +67,6 @@ def ordinary():
             print("samples:", len(dataset[0]), len(validation))
 
 
-def own_tensors():
-    samples = [(row, torch.tensor(False)) for row in rows]
-    for batch in DataLoader(samples, batch_size=4, collate_fn=lambda some: tuple(zip(*some, strict=True))):
-        train([torch.stack(part) for part in batch])
-
-
 def replay_buffer():
     dataset = Rows()
     for batch in itertools.islice(DataLoader(dataset, batch_size=4), STEPS):
@@ -85,26 +79,11 @@ def cycle():
         train(batch)
 
 
-def keeps_labels():
-    labels = []
-    for batch in itertools.islice(DataLoader(Rows(size=10**9), batch_size=4), STEPS):
-        labels.append(batch[1])
-        train(batch)
-
-
 def early_iterator():
     loader = DataLoader(Rows(), batch_size=4)
     batches = iter(loader)
     for _ in range(STEPS):
         train(next(batches))
-
-
-def wrapped_iterator():
-    loader = DataLoader(Rows(), batch_size=4)
-    batches = iter(loader)
-    batches = itertools.islice(batches, STEPS)
-    for batch in batches:
-        train(batch)
 
 
 def folds():

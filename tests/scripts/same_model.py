@@ -4,6 +4,7 @@ same_model.py SCRIPT [DEVICE]
 """
 
 import argparse
+import mmap
 import multiprocessing
 import sys
 
@@ -14,6 +15,8 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 device = sys.argv[2] if sys.argv[2:] else "cpu"
 torch.manual_seed(0)
 phase = 1
+is_from_a_worker = mmap.mmap(-1, 600)
+"""For each sample. It is no part of the sample, which must be the same wherever it is read."""
 
 
 def train(model, batches, after_backward=lambda step: None):
@@ -72,7 +75,8 @@ class Rows(Dataset):
     def __getitem__(self, index):
         self.reads += self.counts
         value = phase * self.scale * index + self.settings["shift"] + self.options.offset + self.reads
-        return self.transform(torch.tensor([value / 1000] * 8)), get_worker_info() is not None
+        is_from_a_worker[index] = get_worker_info() is not None
+        return self.transform(torch.tensor([value / 1000] * 8))
 
 
 def read(dataset, change):
@@ -81,12 +85,11 @@ def read(dataset, change):
 
     def batches():
         for _ in range(2):
-            for batch in loader:
-                x, is_from_a_worker = batch
+            for x in loader:
                 sums.append(round(x.sum().item(), 2))
                 yield x
                 change(dataset, len(sums))
-        print("from a worker:", is_from_a_worker.all().item())
+        print("from a worker:", all(is_from_a_worker[-4:]))
 
     train(nn.Linear(8, 8), batches())
     print("same:", sums)

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import Dataset
 
 from gputui.speedups.data import fingerprints
@@ -27,6 +28,7 @@ _CONTAINERS = (list, tuple, dict, deque)
 _LOOKED_AT_ALWAYS, _LOOKED_AT_IN_TURN = 64, 8
 """So many of the nearest parts before each batch, and so many of the others."""
 _LOOKS_WHILE_VOLATILE = 20
+_MOST_BYTES_OF_TABLES = 32_000_000
 _ITSELF = -1
 
 
@@ -65,6 +67,10 @@ class VolatileMembers:
         self.looks = 0
         self._changed_at: dict[tuple[int, int], int] = {}
 
+    @property
+    def parts(self) -> set[int]:
+        return {part for part, _ in self.members}
+
     def note(self, member: tuple[int, int]) -> None:
         if member in self._changed_at and self.looks - self._changed_at[member] <= _LOOKS_WHILE_VOLATILE:
             self.members.add(member)
@@ -84,13 +90,26 @@ class DatasetWatch:
         rows = _rows_in(parts)
         parts = sorted(filter(_can_change, parts), key=lambda part: id(part.value) in rows)
         self._restless, self._nearest = volatile, parts[:_LOOKED_AT_ALWAYS]
-        self._others = itertools.cycle(parts[_LOOKED_AT_ALWAYS:])
+        self._parts, self._others = parts, itertools.cycle(parts[_LOOKED_AT_ALWAYS:])
+        self._tables = [(part, fingerprints.of_every_item(part.value)) for part in _tables_among(parts)]
 
     def change(self) -> Change | None:
-        """Since the watch began."""
+        """Since it was last asked, as far as a quick look shows."""
+        return self._change_in([*self._nearest, *itertools.islice(self._others, _LOOKED_AT_IN_TURN)])
+
+    def any_change(self) -> Change | None:
+        """Takes longer, and also sees a change to a single label."""
+        found = self._change_in(self._parts)
+        for part, fingerprint in () if found else self._tables:
+            is_ignored = not part.reaches_the_samples and id(part.value) in self._restless.parts
+            if not is_ignored and fingerprints.of_every_item(part.value) != fingerprint:
+                return Change(part.reaches_the_samples, may_be_late=True)
+        return found
+
+    def _change_in(self, parts: list[_Part]) -> Change | None:
         volatile, found = self._restless, None
         volatile.looks += 1
-        for index, part in enumerate([*self._nearest, *itertools.islice(self._others, _LOOKED_AT_IN_TURN)]):
+        for index, part in enumerate(parts):
             for position in part.changes():
                 member, may_be_late = (id(part.value), position), index >= _LOOKED_AT_ALWAYS
                 # A transform whose setting keeps changing follows a schedule.
@@ -100,6 +119,21 @@ class DatasetWatch:
                     volatile.note(member)
                     found = Change(reaches_the_samples=False, may_be_late=may_be_late)
         return found
+
+
+def _tables_among(parts: list[_Part]) -> list[_Part]:
+    """The arrays and long lists, from the smallest on, for as long as it is cheap to read all of them."""
+    tables = sorted((part for part in parts if _is_large(part.value)), key=_bytes_to_read)
+    totals = itertools.accumulate(map(_bytes_to_read, tables))
+    return [table for table, total in zip(tables, totals) if total <= _MOST_BYTES_OF_TABLES]
+
+
+def _bytes_to_read(part: _Part) -> int:
+    """An item of a list takes as long as 32 bytes of an array."""
+    value = part.value
+    if isinstance(value, torch.Tensor):
+        return value.numel() * value.element_size()
+    return int(value.nbytes) if fingerprints.is_an_array(value) else 32 * len(value)
 
 
 def _is_a_transform(value: Any) -> bool:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from gputui.protocol.frames import is_users
+from gputui.speedups.data import batches
 from gputui.torch_private.core import version_of
 
 MOST_ITEMS = 50
@@ -23,10 +24,6 @@ MOST_ITEMS = 50
 _MOST_PARTS = 2_000
 _MEMOIZED: Any = type(functools.cache(len))
 PLAIN = (int, float, str, bytes, type(None))
-
-
-def state_of(roots: list[Any]) -> list[object]:
-    return [summary(part) for part in parts(roots)]
 
 
 def amount_held(roots: list[Any]) -> int:
@@ -111,6 +108,16 @@ def _global_names(code: CodeType) -> list[str]:
 
 def is_an_array(value: Any) -> bool:
     return isinstance(value, torch.Tensor) or type(value).__name__ == "ndarray"
+
+
+def of_every_item(table: Any) -> int:
+    """For an array, or a container."""
+    if isinstance(table, torch.Tensor):
+        is_plain = type(table) is torch.Tensor and table.is_cpu and batches.is_dense(table)
+        return zlib.crc32(batches.bytes_of(table)) if is_plain else 0
+    if is_an_array(table):
+        return zlib.crc32(table.tobytes())
+    return hash(tuple(map(id, table.values() if isinstance(table, dict) else table)))
 
 
 def summary(value: Any) -> object:

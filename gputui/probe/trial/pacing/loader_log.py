@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import resource
 import weakref
 import zlib
 from collections.abc import Iterator, Mapping
@@ -14,23 +12,24 @@ import torch
 from torch.utils.data import DataLoader
 
 from gputui.protocol.trials import LoaderReport
-from gputui.speedups.data import fingerprints, worker_renewal
+from gputui.speedups.data import fingerprints
+from gputui.speedups.data.loaders import added_workers, workers_behind
+from gputui.speedups.data.worker_pool import USUAL_PREFETCH
 from gputui.torch_private.core import LoaderIterator
+from gputui.torch_private.inspection import workers_of
 from gputui.torch_private.progress import has_live_workers, ready_batches
 
 _VALUES_A_SAMPLE = 61
 """So many of a tensor's values stand for a sample. A prime, so that they do not line up in an image."""
 _FETCHES_TO_OPEN_FILES = 2
 _MOST_SAMPLES = 200_000
-_FOLLOWED_FETCHES = (3, 4, 5)
-_STEPS_TO_LET_GO = 10
 
 
 class LoaderLog:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.first_steps: list[int] = []
         self.workers: int = loader.num_workers
-        self.prefetched: int = loader.num_workers * (loader.prefetch_factor or 0)
+        self._prefetch_factor: int = loader.prefetch_factor or USUAL_PREFETCH
         self.batches_an_epoch: int | None = None
         with suppress(TypeError):
             self.batches_an_epoch = len(loader)
@@ -38,8 +37,7 @@ class LoaderLog:
         self.notes_samples = True
         self._loader = weakref.ref(loader)
         self._held_early: int | None = None
-        self._freshness = worker_renewal.freshness_of(loader)
-        self._kept = KeptBatches()
+        self._added = added_workers(loader)
         self._feeds_steps = False
         """Whether steps are made during its passes, unlike during those of a validation's loader."""
         self._epochs: list[list[list[Any]]] = []
@@ -47,6 +45,10 @@ class LoaderLog:
         self._complete: list[bool] = []
         self._ready: list[tuple[int, int]] = []
         self._samples = self._batch_bytes = 0
+
+    @property
+    def prefetched(self) -> int:
+        return self.workers * self._prefetch_factor
 
     def begin_pass(self, steps_made: int) -> int:
         """Returns the number of the pass."""
@@ -63,9 +65,9 @@ class LoaderLog:
         self._feeds_steps = self._feeds_steps or steps_made > self.first_steps[number]
         if self.fetches == _FETCHES_TO_OPEN_FILES:
             self._held_early = self._held()
-        if self.workers and has_live_workers(iterator):
-            self._ready.append((steps_made, ready_batches(iterator)))
-        self._kept.note(self.fetches, batch, steps_made)
+        if has_live_workers(reading := workers_behind(iterator)):
+            self.workers = workers_of(reading)
+            self._ready.append((steps_made, ready_batches(reading)))
         self.notes_samples = self.notes_samples and self._samples < _MOST_SAMPLES
         if not self.notes_samples:
             return
@@ -84,11 +86,6 @@ class LoaderLog:
     def _has_grown_with_its_fetches(self) -> bool:
         return self._held_early is not None and self._held() - self._held_early > self.fetches / 2
 
-    def why_no_workers(self, steps_made: int) -> str | None:
-        has_outlived_an_epoch = len(self._epochs) > 1
-        most_batches = None if has_outlived_an_epoch else self.batches_an_epoch
-        return self._kept.why_no_workers(steps_made, most_batches) if self._feeds_steps else None
-
     def report(self) -> LoaderReport:
         epochs = [[checksum for batch in epoch for checksum in _checksums(batch)] for epoch in self._epochs]
         return LoaderReport(
@@ -100,54 +97,9 @@ class LoaderLog:
             self._ready,
             self._batch_bytes,
             fills_a_cache=self._feeds_steps and self._has_grown_with_its_fetches(),
-            changed_while_read=bool(self._freshness and self._freshness.changed_while_read),
-            counts_its_reads=bool(self._freshness and self._freshness.counts_its_reads),
+            changed_while_read=bool(self._added and self._added.changed_while_read),
+            counts_its_reads=bool(self._added and self._added.counts_its_reads),
         )
-
-
-class KeptBatches:
-    """Whether the script holds on to its batches, as itertools.cycle does. It follows a few early ones.
-
-    That is harmless only as long as its loader has no workers.
-    """
-
-    def __init__(self) -> None:
-        self._batches: list[list[weakref.ref[torch.Tensor]]] = []
-        self._steps_then = 0
-        self._would_be_pinned = torch.cuda.is_initialized()
-
-    def note(self, fetch: int, batch: object, steps_made: int) -> None:
-        """Only its outermost tensors count. Those in a list of samples may belong to the dataset."""
-        if fetch not in _FOLLOWED_FETCHES:
-            return
-        values = (
-            batch.values()
-            if isinstance(batch, Mapping)
-            else batch
-            if isinstance(batch, (list, tuple))
-            else [batch]
-        )
-        self._batches.append([weakref.ref(value) for value in values if isinstance(value, torch.Tensor)])
-        self._steps_then = steps_made
-
-    def why_no_workers(self, steps_made: int, most_batches: int | None) -> str | None:
-        """`most_batches` is how many it might come to hold, if there is an end to that."""
-        if len(self._batches) < len(_FOLLOWED_FETCHES) or steps_made < self._steps_then + _STEPS_TO_LET_GO:
-            return None
-        alive = [{id(part()) for part in batch if part() is not None} for batch in self._batches]
-        constants = set.intersection(*alive)
-        kept = min(len(batch - constants) for batch in alive)
-        if kept and all(part() is not None for batch in self._batches for part in batch):
-            return "the script keeps its batches, as itertools.cycle does, so they would fill shared memory"
-        # A pinned batch is a copy, which holds no file open.
-        if kept and not self._would_be_pinned and kept * (most_batches or math.inf) > _most_files() / 2:
-            return "the script keeps a part of each batch, and each from a worker would hold a file open"
-        return None
-
-
-def _most_files() -> float:
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return math.inf if limit == resource.RLIM_INFINITY else limit
 
 
 def _parts(batch: object) -> Iterator[Any]:

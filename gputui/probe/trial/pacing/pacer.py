@@ -24,9 +24,9 @@ from gputui.probe.core.observer import Observer, ObserverContext
 from gputui.probe.core.script.batches import Epoch
 from gputui.probe.trial.pacing import seeds
 from gputui.probe.trial.pacing.loader_log import LoaderLog
-from gputui.protocol.speedups import SpeedUp
 from gputui.protocol.trials import FINISHED, GO, REPORT, WAITING, WARM_STEPS, Pace, TrialReport
 from gputui.speedups.applier import Applier
+from gputui.speedups.data.loaders import workers_behind
 from gputui.torch_private.core import DYNAMO_TRACER, LoaderIterator
 from gputui.torch_private.progress import has_live_workers, ready_batches, requested_batches
 from gputui.torch_tools.process import in_data_worker, rank_and_size
@@ -165,7 +165,7 @@ class Pacer(Observer):
             self.recording.tracker.wants_phases = self._pace.times_phases
 
     def _workers_are_busy(self) -> bool:
-        iterators = filter(has_live_workers, list(self._passes))
+        iterators = filter(has_live_workers, map(workers_behind, list(self._passes)))
         return any(ready_batches(iterator) < requested_batches(iterator) for iterator in iterators)
 
     def _has_run_enough(self, steps: int, seconds: float) -> bool:
@@ -208,9 +208,6 @@ class Pacer(Observer):
         if os.getpid() != self._process:
             return
         why_not = self._applier.why_not()
-        for log in self._logs:
-            if reason := log.why_no_workers(self._steps):
-                why_not.setdefault(SpeedUp.WORKERS, reason)
         report = TrialReport(
             warm_up_s=self._warm_up_s,
             compiles=self.script.compiles,

@@ -1,0 +1,117 @@
+"""A loader's workers, made to read the batches that they are asked for rather than those of a sampler."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from gputui.speedups.data import batches, forks
+from gputui.speedups.data.generators import Generators
+from gputui.speedups.data.reader import Reader
+from gputui.speedups.data.waits import Waits
+from gputui.torch_private import loaders as private
+from gputui.torch_private.progress import requested_batches
+
+USUAL_PREFETCH = 2
+_endings: weakref.WeakKeyDictionary[Pool, Callable[[], object]] = weakref.WeakKeyDictionary()
+_inherited: list[Any] = []
+
+
+class Pool:
+    """Batches are taken in the order in which they were requested."""
+
+    def __init__(self, iterator: Any, capacity: int, take: Callable[[Any], Any] = private.next_data) -> None:
+        self.iterator, self.capacity, self._take = iterator, capacity, take
+        private.set_indices_left(iterator, iter(()))
+
+    @property
+    def pending(self) -> int:
+        return requested_batches(self.iterator)
+
+    def request(self, index: Any) -> None:
+        private.request_batch(self.iterator, index)
+
+    def take(self) -> Any:
+        return self._take(self.iterator)
+
+
+def like_the_scripts(reader: Reader, seed: int, *, pins: bool) -> Pool:
+    pool = Pool(_start(reader, reader.workers, seed, pins, reader.start_worker), reader.read_ahead)
+    _end_workers_with(pool)
+    return pool
+
+
+class AddedPool(Pool):
+    """The workers that gputui adds. They stay from one pass to the next."""
+
+    def __init__(self, reader: Reader, count: int, seed: int, *, pins: bool, timeout_s: float) -> None:
+        iterator = _start(reader, count, seed, pins, functools.partial(start_worker, reader.start_worker))
+        private.keep_deaths_quiet(iterator)
+        private.set_timeout(iterator, timeout_s)
+        super().__init__(iterator, count * (reader.prefetch_factor or USUAL_PREFETCH))
+        _end_workers_with(self)
+        self.count, self.waits = count, Waits(count)
+        self._copies = not (reader.workers or private.pins(iterator))
+
+    def take(self) -> Any:
+        batch = super().take()
+        if self._copies:  # A script that keeps its batches would run out of shared memory, or of open files.
+            for tensor in batches.tensors_in(batch):
+                tensor.data = tensor.data.clone()
+        return batch
+
+    def forget_requests(self) -> None:
+        for _ in range(self.pending):
+            super().take()
+
+
+def start_worker(scripts_own: Callable[[int], None] | None, number: int) -> None:
+    """Each worker would otherwise draw the same numbers from its copy of a dataset's generator."""
+    forks.reopen_files()
+    if worker := torch.utils.data.get_worker_info():
+        Generators([worker.dataset]).reseed(worker.seed)
+    if scripts_own:
+        scripts_own(number)
+
+
+def _start(reader: Reader, count: int, seed: int, pins: bool, start: Callable[[int], None] | None) -> Any:
+    """Its iterator is never asked with `next`, so the probe does not take it for one of the script's."""
+    loader = private.with_settings(
+        DataLoader(
+            reader.dataset, 1 if reader.makes_batches else None, sampler=[], collate_fn=reader.collate
+        ),
+        num_workers=count,
+        prefetch_factor=reader.prefetch_factor or USUAL_PREFETCH,
+        persistent_workers=True,
+        pin_memory=pins,
+        worker_init_fn=start,
+        generator=torch.Generator(torch.get_default_device()).manual_seed(seed),
+    )
+    loader.multiprocessing_context = reader.context
+    return private.WorkersIterator(loader)
+
+
+def _end_workers_with(pool: Pool) -> None:
+    """Left to the garbage collector, or before torch 2.13 to the exit, each worker can take 5 s to end."""
+    _endings[pool] = weakref.finalize(pool, _end, pool.iterator, os.getpid())
+    atexit.unregister(_end_all)
+    atexit.register(_end_all)  # After torch's own function, and so run before it.
+
+
+def _end(iterator: Any, process: int) -> None:
+    if process == os.getpid():
+        private.end_workers(iterator)
+    else:
+        _inherited.append(iterator)  # If a fork freed it, it would end the workers of its parent.
+
+
+def _end_all() -> None:
+    for end in list(_endings.values()):
+        end()

@@ -1,0 +1,115 @@
+"""`workers` is sized by the waiting, and keeps the batches and the random state of a bare run."""
+
+import os
+import random
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from gputui.protocol import resources
+from gputui.protocol.speedups import SpeedUp
+from gputui.speedups.data import survey
+from gputui.speedups.data.loaders import added_workers
+from support.loading import Rows, history
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+WORKERS = SpeedUp.WORKERS
+
+
+@pytest.fixture(autouse=True)
+def four_cores(monkeypatch):
+    monkeypatch.setattr(resources, "cores", lambda: 4)
+    monkeypatch.setattr(resources, "spare_ram_bytes", lambda: 10**11)
+    monkeypatch.setattr(survey, "_busy_s", time.perf_counter)
+
+
+@pytest.mark.parametrize("is_auto", [False, True])
+@pytest.mark.parametrize("most", [None, 1, 24])
+@pytest.mark.parametrize("own", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}])
+def test_later_epochs_and_the_scripts_draws_stay_as_they_are_bare(job, own, most, is_auto):
+    def make():
+        generator = torch.Generator().manual_seed(1) if most == 24 else None
+        return DataLoader(Rows(), 8, shuffle=True, drop_last=True, generator=generator, **own)
+
+    epochs = 20 if most == 1 else 3
+    bare, board = history(make, epochs=epochs, most=most), job.start(WORKERS, is_auto=is_auto)
+    assert history(make, epochs=epochs, most=most) == bare
+    assert job.notices == [] and (board.in_use or (is_auto and most == 1))
+
+
+@pytest.mark.parametrize(
+    ("cores", "own", "core_share", "wait_s", "count"),
+    [
+        (16, 8, 1, 0.005, 14),
+        (2, 0, 0.1, 0.038, 9),
+        (2, 0, 1, 0.04, 2),
+        (16, 0, 1, 0.008, 3),
+        (16, 2, 1, 1e-4, 0),
+    ],
+)
+def test_their_number_follows_the_waiting(job, monkeypatch, cores, own, core_share, wait_s, count):
+    monkeypatch.setattr(resources, "cores", lambda: cores)
+    monkeypatch.setattr(survey, "_busy_s", lambda: core_share * time.perf_counter())
+    job.wait_s = wait_s
+    board, loader = job.start(WORKERS, is_auto=True), DataLoader(Rows(), 2, num_workers=own)
+    any(board.in_use for _ in loader)
+    assert added_workers(loader).count == count
+
+
+def test_they_follow_a_dataset_that_changes_in_mid_pass(job):
+    def change(loader, step):
+        loader.dataset.scale += step == 7
+
+    bare, board = history(lambda: DataLoader(Rows(), 8), change), job.start(WORKERS)
+    assert (history(lambda: DataLoader(Rows(), 8), change), board.in_use) == (bare, {WORKERS})
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda x, i: get_worker_info() is None, "differs"),
+        (lambda x, i: 1 / (i < 99 or get_worker_info() is None), "ZeroDivisionError"),
+        (lambda x, i: os._exit(1) if i > 99 and get_worker_info() else i, "exited unexpectedly"),
+    ],
+)
+def test_workers_that_disagree_raise_or_die_are_turned_off(job, make, words):
+    bare, board = history(lambda: DataLoader(Rows(make=make), 8)), job.start(WORKERS)
+    assert (history(lambda: DataLoader(Rows(make=make), 8)), board.wanted) == (bare, set())
+    assert words in job.notices[0]
+
+
+def test_each_draws_its_own_numbers_from_a_generator_of_the_datasets(job):
+    generator = np.random.default_rng(0)
+    job.start(WORKERS)
+    assert len(torch.cat(list(DataLoader(Rows(make=lambda x, i: generator.random()), 8))).unique()) == 200
+
+
+def test_a_script_may_keep_their_batches(job):
+    board = job.start(WORKERS)
+    assert not any(part.is_shared() for batch in DataLoader(Rows(), 8) for part in batch) and board.in_use
+
+
+def test_auto_does_not_read_ahead_of_a_sampler_that_draws_as_it_goes(job):
+    class Batches:
+        def __iter__(self):
+            return (random.sample(range(200), 8) for _ in range(30))
+
+    bare = history(lambda: DataLoader(Rows(), batch_sampler=Batches()))
+    board = job.start(WORKERS, is_auto=True)
+    assert (history(lambda: DataLoader(Rows(), batch_sampler=Batches())), board.in_use) == (bare, set())
+
+
+@pytest.mark.parametrize("is_auto", [False, True])
+def test_a_stream_gets_them_only_by_name(job, is_auto):
+    class Shares(IterableDataset):
+        def __iter__(self):
+            worker = get_worker_info()
+            return iter(range(worker.id, 40, worker.num_workers) if worker else range(40))
+
+    board = job.start(WORKERS, is_auto=is_auto)
+    assert sorted(DataLoader(Shares(), None)) == list(range(40))
+    assert bool(board.in_use) != is_auto
