@@ -18,7 +18,7 @@ from gputui.speedups.data import filling, fingerprints, stores
 from gputui.speedups.data.dataset_watch import Change
 from gputui.speedups.data.forks import Fork, ForkError
 from gputui.speedups.data.reader import Reader, asks_for_its_worker, local_ranks, spare_cores
-from gputui.speedups.data.source import Source
+from gputui.speedups.data.source import DataSource
 from gputui.speedups.data.stores import ColumnStore, SampleStore
 from gputui.speedups.data.survey import Survey
 from gputui.speedups.data.waits import Waits
@@ -57,7 +57,7 @@ def why_not(reader: Reader) -> str | None:
 
 
 class Cache:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: DataSource) -> None:
         self._board, self._source = source.board, source
         self.is_asked_for = False
         """If so, it does not wait to see that the loop waits, and says why it does not act."""

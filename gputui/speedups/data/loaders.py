@@ -14,7 +14,7 @@ from gputui.protocol.speedups import SpeedUp
 from gputui.speedups.data import cache, forks, workers
 from gputui.speedups.data.passes import LATEST_INDEX, Pass
 from gputui.speedups.data.reader import Reader
-from gputui.speedups.data.source import Source
+from gputui.speedups.data.source import DataSource
 from gputui.speedups.data.streams import Stream
 from gputui.speedups.data.supply import Supply
 from gputui.speedups.switchboard import Switchboard
@@ -38,7 +38,7 @@ class Loaders:
         self._board, self._is_starting = board, is_starting
         self._supplies: weakref.WeakSet[Supply] = weakref.WeakSet()
         self._trained_on: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
-        self._origins: set[tuple[int, int]] = set()
+        self._origins: set[tuple[type, int]] = set()
         """Those of the loaders that were read as training began. A script may make new ones each epoch."""
         self._with_caches: deque[Supply] = deque(maxlen=_CACHES_WITHOUT_A_LOADER)
         self._acts = not board.wanted.isdisjoint((SpeedUp.WORKERS, SpeedUp.CACHE_DATA))
@@ -61,8 +61,8 @@ class Loaders:
         supply = self._supply_for(loader, reader) if self._acts else None
         # An evaluation's loader gets no workers, as a short trial may never have seen it.
         origin = _origin_of(loader)
-        is_for_training = torch.is_grad_enabled() and (self._is_starting() or origin in self._origins)
-        if is_for_training and loader not in self._trained_on:
+        may_train = self._board.is_auto or self._is_starting() or origin in self._origins
+        if may_train and torch.is_grad_enabled() and loader not in self._trained_on:
             self._trained_on.add(loader)
             self._origins.add(origin)
             self._meet_for_training(loader, reader, supply)
@@ -76,7 +76,7 @@ class Loaders:
         if not (supply and supply in self._supplies and supply.source.reader.is_same(reader)):
             others = () if reader.workers_stay else self._supplies  # Those have a dataset of their own.
             supply = next((other for other in others if other.source.reader.is_same(reader)), None)
-            supply = supply or Supply(Source(self._board, reader), self._with_caches)
+            supply = supply or Supply(DataSource(self._board, reader), self._with_caches)
             vars(loader)[_SUPPLY] = supply
             self._supplies.add(supply)
         return supply
@@ -103,7 +103,7 @@ class Loaders:
             supply = None if is_traced() or _is_in_a_fork() else vars(loader).get(_SUPPLY)
             if isinstance(supply, Stream):
                 iterator = original(supply.with_workers(loader))
-                vars(iterator)[_PASS] = supply
+                setattr(iterator, _PASS, supply)
                 return iterator
             if not (supply and loader.num_workers and not loader.persistent_workers and supply.is_ready()):
                 return original(loader)
@@ -157,12 +157,12 @@ def _has_all_that_workers_gives(loader: DataLoader[Any]) -> bool:
     return loader.persistent_workers and pins and loader.num_workers >= workers.one_for_each_core()
 
 
-def _origin_of(loader: DataLoader[Any]) -> tuple[int, int]:
+def _origin_of(loader: DataLoader[Any]) -> tuple[type, int]:
     """The same for two loaders that make their batches by the same code."""
     dataset = loader.dataset
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
-    return id(dataset), id(loader.collate_fn)
+    return type(dataset), id(loader.collate_fn)
 
 
 def added_workers(loader: DataLoader[Any]) -> workers.Workers | Stream | None:

@@ -17,7 +17,7 @@ from gputui.speedups.switchboard import Switchboard
 _PATIENCE_S = 120
 
 
-class Source:
+class DataSource:
     """A script sees a change to its dataset when whoever reads for it does, and so it must stay.
 
     With no workers that is at once. Its own workers have copies, and see it in the next pass or, if they

@@ -22,7 +22,7 @@ TOO_LARGE = "its samples do not fit in the job's spare RAM"
 _WIDEST_TYPES = ((16, torch.complex128), (8, torch.int64), (4, torch.int32), (1, torch.uint8))
 
 
-class Column(NamedTuple):
+class TensorColumn(NamedTuple):
     """One tensor of a batch, without its first dimension."""
 
     dtype: torch.dtype
@@ -34,11 +34,11 @@ class Column(NamedTuple):
 
 
 def layout_of(batch: Any, rows: int) -> Any:
-    """A batch's lists and dicts, with a Column for each tensor. None if it holds anything else."""
+    """A batch's lists and dicts, with a TensorColumn for each tensor. None if it holds anything else."""
     if type(batch) is torch.Tensor:
         is_plain = batches.is_dense(batch) and batch.is_contiguous() and not batch.requires_grad
         has_rows = is_plain and batch.numel() and batch.shape[:1] == (rows,)
-        return Column(batch.dtype, tuple(batch.shape[1:])) if has_rows else None
+        return TensorColumn(batch.dtype, tuple(batch.shape[1:])) if has_rows else None
     if type(batch) not in (list, dict):
         return None
     members = [layout_of(member, rows) for member in (batch.values() if type(batch) is dict else batch)]
@@ -48,7 +48,7 @@ def layout_of(batch: Any, rows: int) -> Any:
 
 
 def leaves(value: Any) -> list[Any]:
-    if isinstance(value, Column) or not isinstance(value, (list, tuple, Mapping)):
+    if isinstance(value, TensorColumn) or not isinstance(value, (list, tuple, Mapping)):
         return [value]
     members = value.values() if isinstance(value, Mapping) else value
     return [leaf for member in members for leaf in leaves(member)]
@@ -83,7 +83,7 @@ class ColumnStore:
         return _gather(self._layout, iter(self._tables), rows, pins)
 
 
-def _table(column: Column, size: int) -> torch.Tensor:
+def _table(column: TensorColumn, size: int) -> torch.Tensor:
     """Of the widest type that fits a row. torch wakes its threads for many elements, which costs more."""
     dtype = next(dtype for width, dtype in _WIDEST_TYPES if column.row_bytes % width == 0)
     return torch.frombuffer(mmap.mmap(-1, size * column.row_bytes), dtype=dtype).view(size, -1)

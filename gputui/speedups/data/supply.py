@@ -11,7 +11,7 @@ from torch.nn import Parameter
 from gputui.protocol.speedups import SpeedUp
 from gputui.speedups.data import fingerprints
 from gputui.speedups.data.cache import Cache
-from gputui.speedups.data.source import Source
+from gputui.speedups.data.source import DataSource
 from gputui.speedups.data.workers import Workers
 
 
@@ -21,7 +21,7 @@ class Supply:
     passes_begun = 0
     """By all loaders. An evaluation's pass may itself change a dataset that it reads."""
 
-    def __init__(self, source: Source, kept: deque[Supply]) -> None:
+    def __init__(self, source: DataSource, kept: deque[Supply]) -> None:
         """`kept` holds a few with a cache, which so outlive their loaders."""
         self.source, self._board, self._kept = source, source.board, kept
         self.cache = Cache(source) if SpeedUp.CACHE_DATA in self._board.wanted else None

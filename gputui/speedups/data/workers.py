@@ -16,7 +16,7 @@ from gputui.speedups.data import batches, fingerprints
 from gputui.speedups.data.dataset_watch import Change
 from gputui.speedups.data.reader import Reader, asks_for_its_worker, local_ranks, spare_cores
 from gputui.speedups.data.samplers import SamplerWatch
-from gputui.speedups.data.source import Source
+from gputui.speedups.data.source import DataSource
 from gputui.speedups.data.survey import Survey
 from gputui.speedups.data.waits import Waits
 from gputui.speedups.data.worker_pool import USUAL_PREFETCH, AddedPool
@@ -83,7 +83,7 @@ def workers_needed(waits: Waits, workers: int, most: int) -> int:
 class Workers:
     """Lends a pool to each pass through one loader."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: DataSource) -> None:
         self._board, self._source = source.board, source
         self.sampler_watch = SamplerWatch() if source.board.is_auto else None
         self.is_over = self.changed_while_read = self.counts_its_reads = False
