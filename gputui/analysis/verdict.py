@@ -88,7 +88,7 @@ class Environment(Struct, frozen=True, kw_only=True):
     weights: str | None = None
     backend: str | None = None
     speedups: list[str] = []
-    """Those of --speedups that were applied."""
+    """Those that are in use, or were at the end."""
 
 
 class Provenance(Code, frozen=True, kw_only=True):

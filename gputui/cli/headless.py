@@ -13,7 +13,7 @@ from gputui.cli import options, output
 from gputui.cli.output import LOGGED_EVERY_S, ProgressDisplay
 from gputui.report.text.lines import muted, strong, text
 from gputui.report.text.terminal import Terminal
-from gputui.report.views import status
+from gputui.report.views import speedups, status
 from gputui.report.views.verdict import finding_line
 from gputui.runs.folder import RunFolder
 from gputui.runs.run import Run
@@ -46,6 +46,10 @@ def follow(folder: RunFolder, node: int, as_json: bool) -> Run:
             break
         # An unfinished line is most often the workload's own progress bar, and ours would overwrite it.
         if is_due and not mid_line:
+            for sentence in speedups.beginnings(run):
+                if sentence not in shown:
+                    shown.add(sentence)
+                    progress.say(strong("» ", "good") + text(sentence))
             for warning in warnings(run):
                 if warning not in shown:
                     shown.add(warning)

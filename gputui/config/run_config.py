@@ -8,6 +8,7 @@ from gputui.config.kinds import TRAITS, Kind, Traits
 from gputui.config.schema import WORKLOADS, Profiling
 from gputui.config.secrets import masked
 from gputui.protocol.requests import ProfileKind
+from gputui.protocol.speedups import AUTO
 
 _SAME_START_S = 1.5
 """A process's start counts from the time of the boot, which moves a little as the clock is set."""
@@ -137,6 +138,12 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     def with_profile(self, kind: ProfileKind) -> "Config":
         """The settings for a run that looks for a fault. A profile slows it, so it is held to no baseline."""
         return msgspec.structs.replace(self, profile=Profiling(kind=kind), baseline=None)
+
+    def with_auto(self) -> "Config":
+        """The settings with --speedups auto as well. It may take more VRAM, so it is held to no baseline."""
+        return msgspec.structs.replace(
+            self, speedups=[AUTO, *self.speedups], profile=Profiling(), baseline=None
+        )
 
     def for_device(self, kind: str) -> "Config":
         """The variant that runs on a device of this kind."""

@@ -41,7 +41,7 @@ class Rank:
     columns: dict[str, Series] = field(default_factory=dict)
     """Both kinds under their stored names, in the order in which they first came."""
     timed_ms: Series = field(default_factory=Series)
-    """The time of each step that counts for the statistics."""
+    """The time of each step that is neither warm-up nor profiled."""
     stage: events.Stage | None = None
     device: events.Device | None = None
     stacks: list[events.Stack] = field(default_factory=list)
@@ -50,6 +50,8 @@ class Rank:
     checksums: dict[int, events.Checksums] = field(default_factory=dict)
     """By step."""
     facts: Facts = field(default_factory=Facts)
+    speedups_by_time: list[tuple[float, frozenset[str]]] = field(default_factory=list)
+    """The Unix time of each change to `facts.speedups`, and the names from then on."""
 
     @property
     def weights_dtype(self) -> str | None:
@@ -59,6 +61,11 @@ class Rank:
     def column(self, stored_name: str) -> Series:
         """The series of a name that the run itself supplies, such as a channel's. It may be empty."""
         return self.columns.get(stored_name) or Series()
+
+    def add_facts(self, record: events.FactsRecord) -> None:
+        before, self.facts = self.facts, record.added_to(self.facts)
+        if self.facts.speedups != before.speedups:
+            self.speedups_by_time.append((record.t, frozenset(self.facts.speedups or ())))
 
     def add_steps(self, record: events.Steps, source: Source) -> None:
         for name, values in record.series.items():

@@ -159,8 +159,7 @@ class RunData:
                 self.ranks[event.rank].device = event
                 self._drop_notices(Topic.UNKNOWN_CARD)
             case events.FactsRecord():
-                rank = self.ranks[event.rank]
-                rank.facts = event.added_to(rank.facts)
+                self.ranks[event.rank].add_facts(event)
             case events.Notice():
                 self._add_notice(event)
             case events.Profile():
@@ -222,7 +221,12 @@ class RunData:
         elif record.come_from_the_probe:
             if self.from_log:
                 first = self.ranks[0]
-                self.ranks[0] = Rank(stage=first.stage, device=first.device, facts=first.facts)
+                self.ranks[0] = Rank(
+                    stage=first.stage,
+                    device=first.device,
+                    facts=first.facts,
+                    speedups_by_time=first.speedups_by_time,
+                )
             self.from_log = False
         rank = self.ranks[record.rank]
         known_columns = len(rank.columns)

@@ -114,6 +114,17 @@ class Series:
         start, stop = self._count_through(low), self._count_through(high)
         return self._x_at(np.arange(start, stop)), self.y[start:stop]
 
+    def after(self, x: float) -> "Series":
+        """The points beyond x, to be read at once. No value is copied."""
+        start, rest = self._count_through(x), Series()
+        rest._y = self.y[start:]
+        rest._size = len(rest._y)
+        rest._start = self._start + start
+        rest._x = None if self._x is None else self._x[start : self._size]
+        if self._first_bad is not None and not (finite := np.isfinite(rest._y)).all():
+            rest._first_bad = int(finite.argmin())
+        return rest
+
     def latest(self, count: int) -> tuple[Floats, Floats]:
         return self._x_at(np.arange(max(len(self) - count, 0), len(self))), self.y[-count:]
 

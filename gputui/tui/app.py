@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from msgspec.structs import replace
 from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.filter import LineFilter
@@ -95,6 +96,16 @@ class GpuTui(App[None]):
         with self.showing_errors():
             launch.check_repeatable(meta.config)
             self._ask_to_start(question, [meta], start, always_ask=always_ask or profile is not None)
+
+    def run_faster(self, meta: Meta) -> None:
+        """Asks, and then runs a stored command again with --speedups auto."""
+        config = meta.config.without_repeats().with_auto()
+        start = partial(self.start_run, config, launch.LaunchOptions.repeating(meta))
+        with self.showing_errors():
+            launch.check_repeatable(meta.config)
+            self._ask_to_start(
+                f"Run {meta.name} again, with --speedups auto?", [replace(meta, config=config)], start
+            )
 
     def run_trials(self, trials: "SequentialTrials", repeated: Sequence[Meta]) -> None:
         """Starts trials that repeat stored runs."""

@@ -98,7 +98,7 @@ def test_speed_up_a_slow_script(walk):
     done = walk("walks/slow-script.md")
     slow, tuned = done.reader.verdict("slow"), done.reader.verdict("tuned")
     assert (slow["passed"], tuned["passed"]) == (True, True)
-    assert {one["kind"]: one["remedy"] for one in slow["findings"]}["input_bound"] == {"speedups": "workers"}
+    assert {one["kind"]: one["remedy"] for one in slow["findings"]}["input_bound"] == {"speedups": "auto"}
     # The gain, and whether the budget lasts, depend on the machine. But workers must apply, and do no harm.
     assert re.search(r"(?m)^. (kept|no gain|not proved|not tried) +workers ", done.output("gputui tune"))
     assert tuned["environment"]["speedups"] == ["workers"]

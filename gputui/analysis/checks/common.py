@@ -104,7 +104,7 @@ def memory(run: RunData, metrics: Metrics) -> Check | None:
 
 
 def stable(run: RunData, metrics: Metrics) -> Check | None:
-    limit, timed = run.config.checks.max_step_drift_pct, timing.undisturbed_ms(run.lead)
+    limit, timed = run.config.checks.max_step_drift_pct, timing.undisturbed_ms(run)
     if limit is None:
         return None
     if run.on_cpu:

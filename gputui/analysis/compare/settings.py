@@ -9,6 +9,7 @@ from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Environment, Verdict
 from gputui.config.run_config import Config, SpeedSample
 from gputui.config.values import format_value
+from gputui.protocol.speedups import AUTO
 
 if TYPE_CHECKING:
     from gputui.data.run import RunData
@@ -19,6 +20,7 @@ VERSIONS = ("device", "driver", "cuda", "torch", "transformers", "python")
 def environment_of(run: "RunData") -> Environment:
     """The device and the software that a run had."""
     facts, device, host = run.lead.facts, run.lead.device, run.nodes[0].host
+    asked = [name for name in run.config.speedups if name != AUTO]
     return Environment(
         device=device.name if device and device.name else None,
         device_kind=device.kind if device and device.name else None,
@@ -36,7 +38,7 @@ def environment_of(run: "RunData") -> Environment:
         weights=facts.weights,
         backend=facts.backend,
         # Until a script says which it has taken, those that were asked for stand in.
-        speedups=run.config.speedups if facts.speedups is None and run.is_running else facts.speedups or [],
+        speedups=asked if facts.speedups is None and run.is_running else facts.speedups or [],
     )
 
 

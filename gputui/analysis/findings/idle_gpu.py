@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from gputui.analysis.findings.common import has_rewards, speedup_remedy
-from gputui.analysis.metrics import progress, time_split, timing
+from gputui.analysis.findings.common import auto_remedy, has_rewards, speedup_remedy
+from gputui.analysis.metrics import progress, speedups, time_split, timing
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Finding
 from gputui.data.run import RunData
@@ -27,12 +27,15 @@ _LOW_SM_PCT = 15
 
 
 def input_bound(run: RunData, metrics: Metrics) -> Finding | None:
-    waits = run.lead.series[StepSeries.DATA_MS]
-    if min(len(waits), len(run.lead.timed_ms)) < _MIN_STEPS:
+    waits, timed = (
+        run.lead.series[StepSeries.DATA_MS].after(speedups.settled_after(run)),
+        speedups.settled_ms(run),
+    )
+    if min(len(waits), len(timed)) < _MIN_STEPS:
         return None
     split = time_split.recent(run)
     wait_ms, share_pct = split.mean_ms(Phase.DATA), split.share_pct(Phase.DATA)
-    if metrics.time_pct and len(run.lead.timed_ms) <= timing.SAMPLE_SIZE:
+    if metrics.time_pct and len(timed) <= timing.SAMPLE_SIZE:
         share_pct = metrics.time_pct[Phase.DATA]  # It has what follows the last step too.
     # A cache that is cold at first, or one long wait, is not what the job will be like.
     half = len(split.steps) // 2
@@ -44,7 +47,7 @@ def input_bound(run: RunData, metrics: Metrics) -> Finding | None:
         "Give the DataLoader more num_workers, with pin_memory and persistent_workers, or prepare the data "
         "ahead of time. Data that is already in memory is quickest with no workers."
     )
-    if SpeedUp.WORKERS in (run.lead.facts.speedups or ()):
+    if SpeedUp.WORKERS in speedups.in_use(run):
         advice = (
             "The loader has its workers already. Prepare the data ahead of time, or do that work on the GPU."
         )
@@ -54,7 +57,7 @@ def input_bound(run: RunData, metrics: Metrics) -> Finding | None:
         f"{_when(run, split)}.",
         "Nothing trains while it waits, so a faster card would not help.",
         advice,
-        speedup_remedy(run, SpeedUp.WORKERS),
+        auto_remedy(run),
     )
 
 
@@ -73,7 +76,7 @@ def _when(run: RunData, split: time_split.Split) -> str:
 
 
 def host_sync(run: RunData, metrics: Metrics) -> Finding | None:
-    profile = run.lead.profiles.get("torch")
+    profile = speedups.settled_profile(run)
     if not (profile and profile.syncs and metrics.median_step_ms):
         return None
     count, idle_pct = sum(profile.syncs.values()), 100 - (_working_pct(run, metrics) or 100)
@@ -101,8 +104,14 @@ def launch_bound(run: RunData, metrics: Metrics) -> Finding | None:
     seen = _idleness(run, metrics)
     if seen is None:
         return None
-    remedy = speedup_remedy(run, SpeedUp.CUDA_GRAPHS)
+    remedy = auto_remedy(run) or speedup_remedy(run, SpeedUp.CUDA_GRAPHS)
     advice = "Raise the batch size, or use torch.compile with mode='reduce-overhead', or a CUDA graph."
+    why = "Its kernels are too small and too many, so launching them takes longer than running them."
+    if speedups.in_use(run) & speedups.REPLAYING:
+        why = (
+            "Its passes are replayed as CUDA graphs already. What is left is small kernels, or other Python."
+        )
+        advice = "Raise the batch size, or see with --profile python what runs between the passes."
     can_capture = run.traits.has_engines and not (config.nproc or run.has_notice(Topic.ENGINE_FALLBACK))
     if can_capture and facts.engine != "compile":
         remedy = {"engine": "graph" if facts.engine == "eager" else "compile"}
@@ -111,7 +120,6 @@ def launch_bound(run: RunData, metrics: Metrics) -> Finding | None:
             if facts.engine == "eager"
             else "Set engine=compile, which fuses small kernels, or raise the batch size."
         )
-    why = "Its kernels are too small and too many, so launching them takes longer than running them."
     return Finding("launch_bound", seen, why, advice, remedy)
 
 
@@ -143,5 +151,5 @@ def _launching_share(metrics: Metrics) -> float:
 
 
 def _working_pct(run: RunData, metrics: Metrics) -> float | None:
-    profile = run.lead.profiles.get("torch")
+    profile = speedups.settled_profile(run)
     return profile.working_pct(metrics.median_step_ms) if profile else None

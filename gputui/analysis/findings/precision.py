@@ -6,7 +6,7 @@ import numpy as np
 
 from gputui.analysis.findings.common import speedup_remedy
 from gputui.analysis.findings.idle_gpu import MIN_READINGS
-from gputui.analysis.metrics import timing
+from gputui.analysis.metrics import speedups, timing
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Finding
 from gputui.data.run import RunData
@@ -42,7 +42,7 @@ def fp32_matmul(run: RunData, metrics: Metrics) -> Finding | None:
 
 
 def _fp32_products(run: RunData, metrics: Metrics) -> Finding | None:
-    facts, profile = run.lead.facts, run.lead.profiles.get("torch")
+    facts, profile = run.lead.facts, speedups.settled_profile(run)
     step_ms = metrics.median_step_ms or 0
     what = _fp32_in_profile(profile, step_ms) if profile else _idle_tensor_cores(run, metrics)
     is_mostly_convolutions = facts.fp32_convolutions and not facts.fp32_matrices

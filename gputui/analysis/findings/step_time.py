@@ -4,9 +4,9 @@ from collections import Counter
 
 import numpy as np
 
-from gputui.analysis.findings.common import has_rewards, work_varies
+from gputui.analysis.findings.common import auto_remedy, has_rewards, work_varies
 from gputui.analysis.findings.idle_gpu import input_bound
-from gputui.analysis.metrics import logged, time_split, timing
+from gputui.analysis.metrics import logged, speedups, time_split, timing
 from gputui.analysis.metrics.summaries import VAL_LOSS
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.verdict import Finding
@@ -41,7 +41,7 @@ _ADVICE = {
 
 
 def slowing_down(run: RunData, metrics: Metrics) -> Finding | None:
-    step_ms = timing.undisturbed_ms(run.lead)
+    step_ms = timing.undisturbed_ms(run)
     if len(step_ms) < _MIN_STEPS or step_ms.sum() < 1000:
         return None
     step_ms = step_ms[:: (len(step_ms) // timing.SAMPLE_SIZE) | 1]
@@ -60,9 +60,9 @@ def slowing_down(run: RunData, metrics: Metrics) -> Finding | None:
 
 
 def step_spikes(run: RunData, metrics: Metrics) -> Finding | None:
-    if len(run.lead.timed_ms) < _MIN_STEPS:
+    if len(timed := speedups.settled_ms(run)) < _MIN_STEPS:
         return None
-    steps, step_ms = run.lead.timed_ms.latest(timing.SAMPLE_SIZE)
+    steps, step_ms = timed.latest(timing.SAMPLE_SIZE)
     usual_ms = float(np.median(step_ms))
     is_slow = step_ms > max(_PERIODIC_SPIKE_FACTOR * usual_ms, usual_ms + _MIN_SPIKE_MS)
     period, spiked = _recurring(steps, step_ms - usual_ms, is_slow)
@@ -96,7 +96,9 @@ def step_spikes(run: RunData, metrics: Metrics) -> Finding | None:
         shares = f"{_SUBJECTS[first]} takes {percent(causes[first])} of the time"
         shares += "".join(f", {_SUBJECTS[phase]} {percent(causes[phase])}" for phase in others)
         why = "Nothing trains meanwhile, and the median step hides that."
-        return Finding("step_spikes", f"{what}: {shares}.", why, " ".join(_ADVICE[phase] for phase in causes))
+        advice = " ".join(_ADVICE[phase] for phase in causes)
+        remedy = auto_remedy(run) if Phase.DATA in causes else None
+        return Finding("step_spikes", f"{what}: {shares}.", why, advice, remedy)
     cost = f"about {percent(lost_pct)}" if unprinted else percent(lost_pct)
     why = f"Those steps cost {cost} of the time, and the median step hides them."
     return Finding("step_spikes", f"{what}.", why, _advice_without_a_cause(run, steps[spiked], period))

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from gputui.analysis.metrics import cards, logged, loss, memory, power, progress, time_split, timing
+from gputui.analysis.metrics import cards, logged, loss, memory, power, progress, speedups, time_split, timing
 from gputui.analysis.metrics.reference import against_reference
 from gputui.analysis.metrics.table import Metrics
 from gputui.analysis.metrics.work import Work
@@ -17,9 +17,10 @@ from gputui.units import GB
 def measure(run: RunData) -> Metrics:
     lead, facts = run.lead, run.lead.facts
     total, epoch = progress.total(run), progress.epoch(run)
-    timed_steps, timed_ms = _sample(run, lead.timed_ms)
+    timed, gain = speedups.settled_ms(run), speedups.gain(run)
+    timed_steps, timed_ms = _sample(run, timed)
     median_step_ms = _percentile(timed_ms, 50)
-    mean_step_ms = float(lead.timed_ms.y.mean()) if len(timed_ms) else None
+    mean_step_ms = float(timed.y.mean()) if len(timed_ms) else None
     work = Work(run, timed_steps, mean_step_ms)
     card_figures = cards.figures(run) if run.traits.reads_card_health else []
     sustained_tflops = _lowest(card.sustained_tflops for card in card_figures)
@@ -34,10 +35,14 @@ def measure(run: RunData) -> Metrics:
         steps_before=run.steps_before,
         epoch=epoch.number if epoch else None,
         total_epochs=epoch.total if epoch else None,
-        timed_steps=len(lead.timed_ms),
+        timed_steps=len(timed),
         median_step_ms=median_step_ms,
         mean_step_ms=mean_step_ms,
         p95_step_ms=_percentile(timed_ms, 95),
+        speedup=gain.ratio if gain else None,
+        plain_step_ms=gain.plain_step_ms if gain else None,
+        sped_up_step_ms=gain.sped_up_step_ms if gain else None,
+        speedup_checks=facts.speedup_checks,
         phase_ms=_phase_ms(run),
         time_pct=time_split.shares_pct(run),
         throughput=work.throughput,
@@ -101,7 +106,7 @@ def _sample(run: RunData, series: Series) -> tuple[Floats, Floats]:
 
 def _timed_median(run: RunData, name: StepSeries) -> float | None:
     """The median over the steps that count for the statistics."""
-    steps, values = _sample(run, run.lead.series[name])
+    steps, values = _sample(run, run.lead.series[name].after(speedups.settled_after(run)))
     return _median(values[run.lead.timed_ms.lookup(steps)[0]])
 
 
@@ -140,7 +145,7 @@ def _process_vram_gb(run: RunData) -> float | None:
 
 
 def _energy_per_step_j(run: RunData) -> float | None:
-    steps = timing.undisturbed_steps(run.lead)
+    steps = timing.undisturbed_steps(run)
     used = power.energy_used(run, timing.window(run.lead, *steps)) if steps else None
     return used.joules / (1 + steps[1] - steps[0]) if used and steps else None
 

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from gputui import events
+from gputui.analysis.metrics import speedups
 from gputui.data.run import RunData
 from gputui.protocol.reporters import EXACT_PROGRESS_SOURCES, ProgressSource
 
@@ -68,7 +69,7 @@ def epoch(run: RunData) -> CurrentEpoch | None:
 
 def seconds_to(run: RunData, step: int) -> float | None:
     """At the mean pace of enough recent steps to take in the evaluations and checkpoints between them."""
-    timed_ms = run.lead.timed_ms.y
+    timed_ms = speedups.settled_ms(run).y
     count = max(_MIN_RECENT_STEPS, 2 * (_steps_per_epoch(run) or 0), len(timed_ms) // 2)
     recent_ms = timed_ms[-min(count, _MAX_RECENT_STEPS) :]
     return (step - run.lead.steps) * float(recent_ms.mean()) / 1000 if len(recent_ms) else None

@@ -126,6 +126,10 @@ class Metrics:
     median_step_ms: float | None = metric("ms", "step", column=Column("step", place=20))
     mean_step_ms: float | None = metric("ms")
     p95_step_ms: float | None = metric("ms", "p95")
+    speedup: float | None = metric("×")
+    plain_step_ms: float | None = metric("ms")
+    sped_up_step_ms: float | None = metric("ms")
+    speedup_checks: int | None = None
     phase_ms: dict[str, float] = field(default_factory=dict)
     time_pct: dict[str, float] | None = None
     throughput: float | None = metric(

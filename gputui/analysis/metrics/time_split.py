@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gputui.analysis.metrics import logged
+from gputui.analysis.metrics import logged, speedups
 from gputui.analysis.metrics.timing import SAMPLE_SIZE
 from gputui.data.parts import Rank
 from gputui.data.run import RunData
@@ -39,7 +39,7 @@ class Split(NamedTuple):
 
 def shares_pct(run: RunData) -> dict[str, float] | None:
     """The share of each part. While a run is live, it is that of its latest steps."""
-    timed = run.lead.timed_ms
+    timed = speedups.settled_ms(run)
     if not (len(timed) and len(run.lead.series[StepSeries.FORWARD_MS])):
         return None
     if run.is_running:
@@ -59,7 +59,7 @@ def shares_pct(run: RunData) -> dict[str, float] | None:
 def recent(run: RunData) -> Split:
     """The parts of the last timed steps. A verdict asks for them several times."""
     return run.cached(
-        "recent split", run.records, lambda: _split(run, *run.lead.timed_ms.latest(SAMPLE_SIZE))
+        "recent split", run.records, lambda: _split(run, *speedups.settled_ms(run).latest(SAMPLE_SIZE))
     )
 
 

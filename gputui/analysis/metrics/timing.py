@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gputui.analysis.metrics import speedups
 from gputui.data.parts import Rank
 from gputui.data.run import RunData
 from gputui.data.series import Floats
@@ -15,8 +16,9 @@ _RECENT_SAMPLES = 100
 
 
 def timed_window(run: RunData) -> tuple[float, float] | None:
-    """The Unix times from the start of the first timed step to the end of the last."""
-    return window(run.lead, *run.lead.timed_ms.span) if len(run.lead.timed_ms) else None
+    """The Unix times from the start of the first settled step to the end of the last."""
+    timed = speedups.settled_ms(run)
+    return window(run.lead, *timed.span) if len(timed) else None
 
 
 def busy_window(run: RunData) -> tuple[float, float] | None:
@@ -33,29 +35,33 @@ def window(rank: Rank, first: float, last: float) -> tuple[float, float] | None:
     return first_end - (rank.timed_ms.at(first) or 0) / 1000, last_end
 
 
-def undisturbed_steps(rank: Rank) -> tuple[float, float] | None:
-    """The first and the last step of the longest stretch with no profiler.
+def undisturbed_steps(run: RunData) -> tuple[float, float] | None:
+    """The first and the last step of the longest stretch with no profiler, once the speed-ups have settled.
 
     A profiler leaves the card idle for seconds, and torch's slows every later kernel launch a little.
     """
-    if not len(rank.timed_ms):
+    if not len(timed := speedups.settled_ms(run)):
         return None
-    first, last = rank.timed_ms.span
-    profiled_steps, _ = rank.series[StepSeries.PROFILED].between(first, last)
+    first, last = timed.span
+    profiled_steps, _ = run.lead.series[StepSeries.PROFILED].between(first, last)
     edges = np.concatenate([[first - 1], profiled_steps, [last + 1]])
     longest = int(np.diff(edges).argmax())
     return float(edges[longest] + 1), float(edges[longest + 1] - 1)
 
 
-def undisturbed_ms(rank: Rank) -> Floats:
+def undisturbed_ms(run: RunData) -> Floats:
     """The step times of the longest stretch with no profiler."""
-    steps = undisturbed_steps(rank)
-    return rank.timed_ms.values_between(steps[0] - 1, steps[1]) if steps else np.empty(0)
+    if run.lead.facts.speedup_steps and not run.lead.profiles:
+        return speedups.settled_ms(
+            run
+        ).y  # A speed-up's checks recur, and leave the later steps as they were.
+    steps = undisturbed_steps(run)
+    return run.lead.timed_ms.values_between(steps[0] - 1, steps[1]) if steps else np.empty(0)
 
 
 def gpu_readings(run: RunData, name: GpuSeries) -> Floats:
     """The readings of the cards in use, during the longest stretch with no profiler."""
-    steps = undisturbed_steps(run.lead)
+    steps = undisturbed_steps(run)
     during = window(run.lead, *steps) if steps else None
     if run.traits.is_attached:
         during = busy_window(run)

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from gputui.analysis.metrics import speedups
+from gputui.analysis.metrics.timing import SAMPLE_SIZE
 from gputui.data.parts import Rank
 from gputui.data.run import RunData
 from gputui.data.series import Floats
@@ -59,13 +61,13 @@ def items_per_step(run: RunData, steps: Floats) -> float | None:
         return None
     if run.lead.facts.items_per_step:
         return run.lead.facts.items_per_step * replicas
-    counted = [samples for rank in ranks if (samples := _samples_per_step(rank, steps))]
+    counted = [samples for rank in ranks if (samples := _samples_per_step(run, rank, steps))]
     return _of_all_replicas(run, ranks, counted, replicas)
 
 
 def _tokens_per_step(run: RunData, steps: Floats) -> float | None:
     ranks = _training_ranks(run)
-    counted = [tokens for rank in ranks if (tokens := _sampled_mean(rank, StepSeries.TOKENS, steps))]
+    counted = [tokens for rank in ranks if (tokens := _counted_mean(run, rank, StepSeries.TOKENS, steps))]
     replicas = _replicas(run, ranks) if counted else None
     return _of_all_replicas(run, ranks, counted, replicas) if replicas else None
 
@@ -76,7 +78,7 @@ def _flops_per_step(run: RunData, steps: Floats) -> float | None:
     ranks = _training_ranks(run)
     if not len(steps):  # A step's FLOPs are known even if it was not timed.
         steps = run.lead.series[StepSeries.FLOPS].x
-    counted = [flops for rank in ranks if (flops := _sampled_mean(rank, StepSeries.FLOPS, steps))]
+    counted = [flops for rank in ranks if (flops := _counted_mean(run, rank, StepSeries.FLOPS, steps))]
     if not counted or len(counted) < len(ranks) or any(rank.facts.flops_unknown for rank in ranks):
         return None
     return sum(counted) / len(counted) * run.world_size
@@ -96,12 +98,24 @@ def _of_all_replicas(run: RunData, ranks: list[Rank], counted: list[float], repl
     return counted[0] * replicas
 
 
-def _samples_per_step(rank: Rank, steps: Floats) -> float | None:
+def _samples_per_step(run: RunData, rank: Rank, steps: Floats) -> float | None:
     if rank.facts.samples_from_inputs:
-        return _sampled_mean(rank, StepSeries.SAMPLES, steps)
+        return _counted_mean(run, rank, StepSeries.SAMPLES, steps)
     steps = steps[steps <= rank.steps]
     samples = rank.series[StepSeries.SAMPLES].lookup(steps)[1]
     return float(samples.sum()) / len(steps) if len(samples) > len(steps) / 2 else None
+
+
+def _counted_mean(run: RunData, rank: Rank, name: StepSeries, steps: Floats) -> float | None:
+    """Speed-ups leave a step's work as it is. Where they hide it, as replay does, earlier steps stand in."""
+    mean, began = _sampled_mean(rank, name, steps), speedups.first_steps(run)
+    if mean is not None or not began:
+        return mean
+    hidden_from = min(
+        (began[used] for used in speedups.REPLAYING & began.keys()), default=max(began.values())
+    )
+    plain_steps = rank.series[StepSeries.STEP_MS].between(hidden_from - SAMPLE_SIZE, hidden_from - 1)[0]
+    return _sampled_mean(rank, name, np.union1d(plain_steps, rank.series[name].thinned(SAMPLE_SIZE)[0]))
 
 
 def _sampled_mean(rank: Rank, name: StepSeries, steps: Floats) -> float | None:

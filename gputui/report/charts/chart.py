@@ -1,7 +1,8 @@
-"""A chart of any series at any size: curves, ticks, a limit line and a cursor."""
+"""A chart of any series at any size: curves, ticks, a limit line, marks and a cursor."""
 
 from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,15 @@ from gputui.report.text.lines import Line, Span, gap
 
 MARKERS = ("braille", "·", "+", "o", "*", "#", "~", "=")
 """What tells curves apart where there is no colour."""
+_MIN_CELLS_BETWEEN_MARKS = 3
+
+
+class Mark(NamedTuple):
+    """Something that happened at an x. It gets an upright line, and its label where there is room."""
+
+    x: float
+    label: str
+    style: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +37,7 @@ class Chart:
     cursor: float | None = None
     point: tuple[float, float, str] | None = None
     """The x, the y and the style of a point to mark, such as the best."""
+    marks: tuple[Mark, ...] = ()
 
 
 def points(series: Series, *, smooth: bool) -> tuple[Floats, Floats]:
@@ -61,6 +72,7 @@ def draw(chart: Chart, columns: int, rows: int) -> list[Line]:
     if chart.limit:
         value, label = chart.limit
         _draw_limit(grid, y_axis.cell(value, 4 * height), (label, label.split(" ", 2)[-1]))
+    _draw_marks(grid[::-1], chart.marks, x_axis)
     if chart.cursor is not None and (column := x_axis.cell(chart.cursor, width)) is not None:
         for row in grid:
             row[column] = Span(row[column].text.strip() or "┊", bold=True)
@@ -112,6 +124,38 @@ def _draw_limit(grid: list[list[Span]], dot: int | None, labels: tuple[str, ...]
             row[column] = Span(label[column - start], "warn")
         elif cell.text == " ":
             row[column] = Span("⡀⠄⠂⠁"[dot % 4], "warn")
+
+
+def _draw_marks(rows: list[list[Span]], marks: tuple[Mark, ...], x_axis: axes.Axis) -> None:
+    """Marks of one style that lie close together share the first one's line. Nothing covers a curve."""
+    lines: dict[tuple[int, str], list[str]] = {}
+    for x, label, style in sorted(marks):
+        if (column := x_axis.cell(x, len(rows[0]))) is not None:
+            near = (
+                line for line in lines if line[1] == style and column - line[0] < _MIN_CELLS_BETWEEN_MARKS
+            )
+            lines.setdefault(next(near, (column, style)), []).append(label)
+    for column, style in lines:
+        for row in rows:
+            if row[column].text == " ":
+                row[column] = Span("╎", "faint" if style == "muted" else style)
+    for (column, style), labels in lines.items():
+        shorter = [f"{labels[-1]} +{len(labels) - 1}"] if len(labels) > 1 else []
+        for label in (", ".join(labels), *shorter):
+            if _write_beside(rows, column, label, style):
+                break
+
+
+def _write_beside(rows: list[list[Span]], column: int, label: str, style: str) -> bool:
+    """In the highest row that has room to the right of the column, or else to its left."""
+    for start in (column + 1, column - len(label)):
+        end = start + len(label)
+        for row in rows if start >= 0 and end <= len(rows[0]) else ():
+            beside = row[end : end + 1] if start > column else row[max(start - 1, 0) : start]
+            if row[column].text == "╎" and all(cell.text == " " for cell in row[start:end] + beside):
+                row[start:end] = [Span(letter, style) for letter in label]
+                return True
+    return False
 
 
 def _merged(cells: list[Span]) -> Line:

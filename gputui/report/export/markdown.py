@@ -11,7 +11,7 @@ from gputui.report.panels.panel import View
 from gputui.report.text.lines import unstyled
 from gputui.report.text.marks import STATUSES
 from gputui.report.text.terminal import DEFAULT_WIDTH, as_text
-from gputui.report.views import memory, source, whole_run
+from gputui.report.views import memory, source, speedups, whole_run
 from gputui.report.views import verdict as parts
 from gputui.report.views.comparison import columns, method, row_order
 from gputui.runs.run import Run
@@ -27,6 +27,7 @@ def write_run(run: Run, verdict: Verdict, file: TextIO) -> None:
     blocks = [
         f"# {escape(verdict.name)}: {STATUSES[verdict.status].word}",
         escape(verdict.headline),
+        escape(unstyled(speedups.gain(verdict))),
         escape(parts.coverage(verdict) or ""),
         escape(verdict.cause.advice or "" if verdict.cause else ""),
         _fenced(facts.pop("command", "")),

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gputui.analysis.checks.presets import loss_target
 from gputui.analysis.compare.goals import high_seems_good
-from gputui.analysis.metrics import logged, progress, time_split
+from gputui.analysis.metrics import logged, progress, speedups, time_split
 from gputui.analysis.metrics import loss as training_loss
 from gputui.analysis.metrics.summaries import VAL_LOSS
 from gputui.analysis.metrics.table import Metrics, throughput_text
@@ -14,7 +14,7 @@ from gputui.data.run import RunData
 from gputui.data.series import Series
 from gputui.protocol.series import Phase, StepSeries
 from gputui.report.charts.canvas import Curve
-from gputui.report.charts.chart import Chart
+from gputui.report.charts.chart import Chart, Mark
 from gputui.report.panels.panel import Panel, View, series_style
 from gputui.report.text.lines import Line, muted, strong, text
 from gputui.report.views import status, time_bar
@@ -103,7 +103,9 @@ def step_time(run: RunData, metrics: Metrics, view: View, name: str = "Step time
     step = view.cursor or lead.series[StepSeries.STEP_MS].span[1]
     step_ms = lead.series[StepSeries.STEP_MS].at(step)
     readings = [strong(milliseconds(step_ms))]
-    readings += [text(mark, "warn") for mark in UNTIMED if lead.series[mark].exactly_at(step)]
+    readings += [
+        text(_why_untimed(run, mark), "warn") for mark in UNTIMED if lead.series[mark].exactly_at(step)
+    ]
     if not len(lead.timed_ms):
         return Panel(name=name, readings=readings, why_empty="Warm-up steps are not charted.")
     readings += _usual_times(metrics, step_ms)
@@ -112,13 +114,29 @@ def step_time(run: RunData, metrics: Metrics, view: View, name: str = "Step time
     if metrics.mfu_pct:
         readings.append(muted("MFU ") + text(percent(metrics.mfu_pct) if metrics.mfu_pct >= 1 else "<1%"))
     bar = _time_bar(run, metrics, view)
+    chart = step_chart(run, view, [view.curve(lead.timed_ms, 0, "s5")], include=(0,))
     return Panel(
         name=name,
         readings=readings,
-        chart=step_chart(run, view, [view.curve(lead.timed_ms, 0, "s5")], include=(0,)),
+        chart=replace(chart, marks=_speedup_marks(run)),
         split=bar.parts,
         caption=bar.legend,
         short_caption=bar.short_legend,
+    )
+
+
+def _why_untimed(run: RunData, mark: StepSeries) -> str:
+    """A speed-up marks its checks and captures as a profiler marks its steps."""
+    return "not timed" if mark is StepSeries.PROFILED and run.lead.facts.speedups is not None else mark
+
+
+def _speedup_marks(run: RunData) -> tuple[Mark, ...]:
+    """Where each that is in use began, and where each of the others ended."""
+    began, in_use = speedups.first_steps(run), speedups.in_use(run)
+    ended = {change.name: change.step for change in speedups.changes(run) if not change.is_on}
+    return (
+        *(Mark(step, name, "good") for name, step in began.items() if name in in_use),
+        *(Mark(step, f"{name} off", "muted") for name, step in ended.items() if name not in in_use),
     )
 
 

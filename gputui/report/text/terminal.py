@@ -10,7 +10,7 @@ DEFAULT_WIDTH = 100
 _CODES = {"muted": 2, "faint": 2, "accent": 36, "good": 32, "warn": 33, "bad": 31}
 _CODES |= {"s1": 36, "s2": 35, "s3": 33, "s4": 32, "s5": 34, "s6": 31, "s7": 96, "s8": 95}
 _ASCII = str.maketrans(
-    dict(zip("✓✗–…●○■▲▼━─│┤┬└┊×·•█▓▒░▚▞▖°▸▾◂", "+x-.*o#^v=-||++:x.*#%+./~, >v<", strict=True))
+    dict(zip("✓✗–…●○■▲▼━─│┤┬└┊×·•█▓▒░▚▞▖°▸▾◂╎»", "+x-.*o#^v=-||++:x.*#%+./~, >v<|>", strict=True))
     | dict(zip("╭╮╰╯▀▄▌▐▁▂▃▅▆▇▊▎▔←→↑↓⏎", "++++####___###||-<>^v>", strict=True))
     | {chr(0x2800 + dots): "*" if dots & (dots - 1) else "." for dots in range(1, 256)}
 )

@@ -5,7 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from gputui.analysis.metrics import speedups
 from gputui.analysis.metrics.measure import measure
+from gputui.data.run import RunData
 from gputui.events import Call, ModuleTime, Operator, Profile
 from gputui.protocol.kernels import KernelKind, is_an_operator, kind_of
 from gputui.report.panels.panel import View, series_style, stacked_bar
@@ -37,6 +39,11 @@ def orders(profile: Profile, *, kernels: bool) -> list[str]:
 def steps_of(profile: Profile) -> str:
     first, last = profile.first_step, profile.first_step + profile.steps - 1
     return f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
+
+
+def usual_step_ms(run: RunData) -> float | None:
+    """What a profiled step would have taken unprofiled. It is not known once the speed-ups have changed."""
+    return measure(run).median_step_ms if speedups.settled_profile(run) else None
 
 
 def split(profile: Profile, usual_ms: float | None, cells: int, view: View) -> list[Line]:
@@ -169,7 +176,7 @@ def summary(run: Run, cells: int, view: View) -> list[Line]:
         kernels = profile.has_kernels
         top = operators(profile, cells, orders(profile, kernels=kernels)[0], kernels=kernels)
         lines += [strong("Profile", "accent") + muted(f"  {steps_of(profile)}, in ms a step")]
-        lines += [*split(profile, measure(run).median_step_ms, cells, view), []]
+        lines += [*split(profile, usual_step_ms(run), cells, view), []]
         lines += [*kinds_table(profile, cells), []]
         if profile.modules:
             lines += [*modules_table(profile, cells)[: _LISTED_IN_TEXT + 1], []]

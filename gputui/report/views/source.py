@@ -7,6 +7,7 @@ from gputui.analysis.verdict import Verdict
 from gputui.config import environment
 from gputui.data.meta import Meta
 from gputui.plaintext import plain
+from gputui.protocol.speedups import AUTO
 from gputui.report.text.lines import Line, fit, hanging, muted, shortened, strong, table, text, wrap
 
 _COMMIT_DIGITS = 10
@@ -43,8 +44,8 @@ def summary(verdict: Verdict, cells: int, *, whole_command: bool = True) -> list
     if len(lines) > _MAX_COMMAND_LINES and not whole_command:
         lines = lines[:_MAX_COMMAND_LINES]
         lines[-1] = fit(lines[-1], cells - 2) + muted(" …")
-    if speedups := known.get("speed-ups"):
-        lines += hanging(muted("  with "), text(f"--speedups {speedups}"), cells)
+    if speedups := _how_sped_up(verdict):
+        lines += hanging(muted("  with "), text(speedups), cells)
     if process := known.get("process"):
         lines += hanging(muted("  as "), muted(f"process {process}"), cells)
     if folder := known.get("folder"):
@@ -53,6 +54,13 @@ def summary(verdict: Verdict, cells: int, *, whole_command: bool = True) -> list
         shown = folder if len(folder) <= spare else f"…{folder[1 - spare :]}"
         lines += table([[muted("  in " + shown + commit)]], cells)
     return lines
+
+
+def _how_sped_up(verdict: Verdict) -> str:
+    asked, used = verdict.config.speedups, ",".join(verdict.environment.speedups)
+    if AUTO in asked:
+        return f"--speedups {','.join(asked)}"
+    return used and (f"--speedups {used}" if asked else f"{used}, from gputui.speed_up()")
 
 
 def rerun_details(metas: Sequence[Meta], cells: int) -> list[Line]:

@@ -20,6 +20,7 @@ from gputui.report.text.lines import (
     text,
     wrap,
 )
+from gputui.report.views.speedups import ratio_text, times
 from gputui.trials.tune.result import TriedOutcome, TuneResult
 from gputui.trials.tune.timed_trial import TrialState
 from gputui.trials.tune.tuner import Tuner
@@ -47,14 +48,6 @@ _WORTH_SAYING_S = 0.5
 
 def label(changes: SpeedUpSet) -> str:
     return listed(changes) or "baseline"
-
-
-def times(ratio: float) -> str:
-    return f"{_ratio(ratio, like=ratio)}×"
-
-
-def _ratio(ratio: float, like: float) -> str:
-    return f"{ratio:.2f}" if like < 2 else f"{ratio:.1f}"
 
 
 def progress(tuner: Tuner) -> Line:
@@ -145,7 +138,7 @@ def _outcome(result: TuneResult, cells: int) -> list[Line]:
             f"Not confirmed: it was stopped before the proof, with {result.steps_compared:,} steps compared."
         )
         return wrap(found + text(doubt), cells)
-    low, high = (_ratio(end, like=result.speedup) for end in result.interval)
+    low, high = (ratio_text(end, like=result.speedup) for end in result.interval)
     found = strong(f"{times(result.speedup)} faster", "good") + text(f" ({low} to {high}): {steps}. ")
     return wrap(found + text(f"The losses agree over {result.steps_compared:,} steps."), cells)
 
@@ -212,7 +205,7 @@ def _start_up(result: TuneResult) -> str:
 
 def code(result: TuneResult) -> list[Line]:
     """The lines are never wrapped or indented, so that they can be copied."""
-    return [muted(line) if line.startswith("#") else text(line) for line in result.code.splitlines()]
+    return [text(line) for line in result.code.splitlines()]
 
 
 def report(result: TuneResult, cells: int) -> list[Line]:
@@ -222,5 +215,5 @@ def report(result: TuneResult, cells: int) -> list[Line]:
     if result.command:
         lines += [[], *costs(result, cells), [], muted("Run it:  ") + strong(result.command, "accent")]
     if result.code:
-        lines += [[], muted("Or add these lines to the script:"), [], *code(result)]
+        lines += [[], muted("Or put these lines at the top of the script:"), [], *code(result)]
     return lines

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from gputui.analysis.checks.learning import WEIGHTS_CHANGE
 from gputui.analysis.verdict import Check, Finding, Verdict
-from gputui.protocol.speedups import LOWER_PRECISION
+from gputui.protocol.speedups import AUTO, LOWER_PRECISION
 from gputui.report.text import marks
 from gputui.report.text.lines import Line, flow, hanging, join, muted, strong, table, text, wrap
 from gputui.units import in_words, number, quantity
@@ -126,10 +126,15 @@ def findings(verdict: Verdict, cells: int) -> list[Line]:
         lines += hanging(muted("  why   "), text(finding.why), cells)
         lines += hanging(muted("  next  "), text(finding.next), cells)
         if names := (finding.remedy or {}).get("speedups"):
-            option = " --lower-precision" if LOWER_PRECISION.intersection(names.split(",")) else ""
-            advice = f"--speedups {names}, or let `gputui tune{option}` choose."
-            lines += hanging(muted("  try   "), text(advice), cells)
+            lines += hanging(muted("  try   "), text(_speedups_to_try(names)), cells)
     return lines
+
+
+def _speedups_to_try(names: str) -> str:
+    if names == AUTO:
+        return f"--speedups {AUTO}, which keeps whatever proves faster in the run."
+    option = " --lower-precision" if LOWER_PRECISION.intersection(names.split(",")) else ""
+    return f"--speedups {names}, or let `gputui tune{option}` choose."
 
 
 def stack_rows(verdict: Verdict) -> list[str]:

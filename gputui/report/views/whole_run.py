@@ -7,7 +7,7 @@ from gputui.report.panels.pages import main_panels
 from gputui.report.panels.panel import View
 from gputui.report.text import marks
 from gputui.report.text.lines import Line, gap, hanging, muted, pad, strong, wrap
-from gputui.report.views import memory, profile, ranks, source, status
+from gputui.report.views import memory, profile, ranks, source, speedups, status
 from gputui.report.views import verdict as parts
 from gputui.runs.run import Run
 
@@ -18,7 +18,7 @@ _TWO_ACROSS_FROM = 90
 def report(run: Run, verdict: Verdict, cells: int, *, color: bool) -> list[Line]:
     """The whole report. The verdict comes last, where a terminal leaves it in view."""
     held = memory.details(verdict, cells, View(color=color))
-    covered = parts.coverage(verdict)
+    covered, gain = parts.coverage(verdict), speedups.gain(verdict)
     sections = [
         [
             status.short_identity(run, verdict, cells, muted(verdict.id)),
@@ -33,7 +33,7 @@ def report(run: Run, verdict: Verdict, cells: int, *, color: bool) -> list[Line]
         parts.check_rows(verdict.checks, cells) + (wrap(muted(covered), cells) if covered else []),
         parts.findings(verdict, cells),
         parts.notices(verdict, cells),
-        headline(verdict, cells) + parts.advice(verdict, cells),
+        headline(verdict, cells) + parts.advice(verdict, cells) + (wrap(gain, cells) if gain else []),
     ]
     if verdict.cause and not verdict.cause.stack and not verdict.metrics.steps:
         sections = [sections[0], *sections[-2:]]  # Nothing ran, so the cause is all there is to say.

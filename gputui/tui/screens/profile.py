@@ -5,7 +5,6 @@ from typing import ClassVar, Literal
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from gputui.analysis.metrics.measure import measure
 from gputui.events import Profile
 from gputui.protocol.requests import ProfileKind
 from gputui.report.panels.panel import View
@@ -47,7 +46,7 @@ class ProfileScreen(FilteredScreen):
     def __init__(self, run: Run, kind: ProfileKind = "torch") -> None:
         super().__init__()
         self.run = run
-        self._usual_ms = measure(run).median_step_ms
+        self._usual_ms = report.usual_step_ms(run)
         self._rank = 0
         self._sorts = 0
         self._folded: set[int] = set()

@@ -11,9 +11,11 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container, VerticalScroll
 
+from gputui.analysis.metrics import speedups
 from gputui.analysis.profiling import explaining_profile
 from gputui.analysis.verdict import Verdict
 from gputui.interpreter import python_module
+from gputui.protocol.speedups import AUTO
 from gputui.report.export.formats import FORMATS, Tracker
 from gputui.report.panels.panel import View
 from gputui.report.text import marks
@@ -32,6 +34,7 @@ from gputui.report.text.lines import (
 from gputui.report.text.marks import banner
 from gputui.report.views import memory, ranks, source, status, time_bar
 from gputui.report.views import verdict as parts
+from gputui.report.views.speedups import gain
 from gputui.runs import store
 from gputui.runs.run import Run
 from gputui.trials.sweep import Sweep, with_and_without
@@ -57,6 +60,7 @@ class VerdictScreen(BaseScreen):
         *grouped(
             RUN,
             Binding("a", "try_remedy", "try it", tooltip="Try a finding's remedy, as an A/B sweep"),
+            Binding("f", "faster", "faster", tooltip="Run it again with --speedups auto"),
             Binding("a", "tune", "tune", tooltip="Find what makes this command faster, and prove it"),
             Binding("w", "explain", "why", tooltip="Run it again with the profile that finds the cause"),
             Binding("r", "again", "again", tooltip="Run it again with the same settings"),
@@ -121,7 +125,8 @@ class VerdictScreen(BaseScreen):
         applies = {
             "try_remedy": self._remedy is not None,
             "again": not self.run.traits.is_attached,
-            "tune": self._can_be_tuned,
+            "faster": speedups.can_take_auto(self.run),
+            "tune": speedups.can_be_sped_up(self.run),
             "explain": self._explaining_profile is not None,
             "profile": bool({"torch", "python"} & self.run.lead.profiles.keys()),
         }
@@ -134,6 +139,9 @@ class VerdictScreen(BaseScreen):
 
     def action_details(self) -> None:
         self.app.push_screen(TextDialog("Checks", partial(parts.details, self.verdict)).add_class("-broad"))
+
+    def action_faster(self) -> None:
+        self.gputui.run_faster(self.run.meta)
 
     def action_tune(self) -> None:
         self.gputui.tune(self.run.meta)
@@ -189,10 +197,6 @@ class VerdictScreen(BaseScreen):
         remedies = (finding.remedy for finding in self.verdict.findings if finding.remedy)
         return None if self.run.config.command else next(remedies, None)
 
-    @property
-    def _can_be_tuned(self) -> bool:
-        return bool(self.run.config.command) and self.run.from_log is False
-
     def _advice(self, cells: int) -> list[Line]:
         lines = parts.advice(self.verdict, cells)
         if kind := self._explaining_profile:
@@ -210,7 +214,18 @@ class VerdictScreen(BaseScreen):
             settings = " ".join(f"{key}={value}" for key, value in remedy.items())
             offer = muted(f"runs it {_REPEATS} times with and without {settings}, and shows the gain.")
             lines += hanging(strong("  a     ", "accent"), offer, cells)
-        elif self._can_be_tuned and any(finding.remedy for finding in self.verdict.findings):
+        elif speedups.can_be_sped_up(self.run):
+            lines += self._speedup_offers(cells)
+        return lines
+
+    def _speedup_offers(self, cells: int) -> list[Line]:
+        remedies = {finding.remedy.get("speedups") for finding in self.verdict.findings if finding.remedy}
+        lines: list[Line] = []
+        if AUTO in remedies:
+            lines += hanging(
+                strong("  f     ", "accent"), muted(f"runs it again with --speedups {AUTO}."), cells
+            )
+        if remedies - {AUTO}:
             offer = muted("tunes it: tries this and the other speed-ups, and proves what they gain.")
             lines += hanging(strong("  a     ", "accent"), offer, cells)
         return lines
@@ -226,6 +241,8 @@ class VerdictScreen(BaseScreen):
         letters = banner(self.verdict.status)
         indent = width(letters[0]) + 3
         lines = wrap(strong(self.verdict.headline), cells - indent)
+        if gained := gain(self.verdict):
+            lines += wrap(gained, cells - indent)
         for sentence in parts.scope(self.verdict):
             lines += wrap(muted(sentence), cells - indent)
         if len(lines) == 1:

@@ -68,7 +68,8 @@ def machine_charts(run: RunData, verdict: Verdict) -> Element | None:
     if len(lead.timed_ms):
         traces, note = _traces("ms", lead.timed_ms, "s1"), f"median {milliseconds(metrics.median_step_ms)}"
         # One long pause would flatten all the rest.
-        ceiling, longest = 4 * (metrics.p95_step_ms or np.inf), float(lead.timed_ms.y.max())
+        ceiling = max(4 * (metrics.p95_step_ms or np.inf), 2 * (metrics.plain_step_ms or 0))
+        longest = float(lead.timed_ms.y.max())
         note += f" · up to {milliseconds(longest)}" if longest > ceiling else ""
         plot = Plot(
             name="Step time, ms", traces=traces, x_range=_steps(run, traces), include=(0,), ceiling=ceiling

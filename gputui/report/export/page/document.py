@@ -13,8 +13,9 @@ from gputui.config.values import format_value
 from gputui.data.run import RunData
 from gputui.report.export.page import charts
 from gputui.report.export.page.tags import definitions, group, prose, section, tag
+from gputui.report.text.lines import unstyled
 from gputui.report.text.marks import STATUSES
-from gputui.report.views import source
+from gputui.report.views import source, speedups
 from gputui.report.views import verdict as parts
 from gputui.units import card_name, clock, milliseconds, number, quantity
 
@@ -75,6 +76,7 @@ def _header(verdict: Verdict) -> Element:
         "header",
         tag("div.title", tag(f"span.status.{style}", f"{sign} {word}"), tag("h1", verdict.name)),
         prose("p.headline", verdict.headline),
+        tag("p.gain", gain) if (gain := unstyled(speedups.gain(verdict))) else None,
         prose("p.advice", advice) if advice else None,
         *(tag("p.about", sentence) for sentence in parts.scope(verdict)),
         tag("p.about", " · ".join(filter(None, about))),
