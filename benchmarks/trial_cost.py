@@ -1,9 +1,9 @@
-"""Whether tune's trials show the gain that a script has with no gputui, where nothing watches or guards it.
+"""Whether tune's trials show the gain that a script has where nothing watches or guards it.
 
     python benchmarks/trial_cost.py FOLDER NAME...
 
 FOLDER holds the results of benchmarks/tune.py. The script and its winner each run as trials of a proof and
-with no gputui. All of the runs start side by side, and are then timed in turn.
+unwatched. All of the runs start side by side, and are then timed in turn.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from statistics import geometric_mean
 
-from by_hand import BareRun, copy_script, paste, steps_for
+from bare_run import BareRun, copy_script, sped_up_copy, steps_for
 from common import scratch_home
 
 from gputui.analysis.compare.statistics import ratio
@@ -56,15 +56,15 @@ class TrialRun:
 def step_times(name: str, result: dict, folder: Path) -> dict[tuple[str, str], list[float]]:
     """By the way and the side."""
     script = copy_script(name, folder)
-    by_hand = paste(script, result["code"])
+    sped_up = sped_up_copy(script, result["code"])
     before, after = (steps_for(result[key], FEWEST_STEPS) for key in ("baseline_step_ms", "tuned_step_ms"))
     runs = []
     for _ in range(PAIRS):
         runs += [
             (("in trials", "before"), TrialRun(script, [], before)),
-            (("with no gputui", "before"), BareRun(name, script, before)),
+            (("unwatched", "before"), BareRun(name, script, before)),
             (("in trials", "after"), TrialRun(script, result["speedups"], after)),
-            (("with no gputui", "after"), BareRun(name, by_hand, after)),
+            (("unwatched", "after"), BareRun(name, sped_up, after)),
         ]
     for _, run in runs:
         run.wait_until_warm()
@@ -92,7 +92,7 @@ def main() -> None:
             result = json.loads((options.results / f"{name}.json").read_text())
             with tempfile.TemporaryDirectory() as folder:
                 times = step_times(name, result, Path(folder))
-            for way in ("in trials", "with no gputui"):
+            for way in ("in trials", "unwatched"):
                 print(f"{name} {way}: {summary(times[way, 'before'], times[way, 'after'])}", flush=True)
 
 

@@ -1,9 +1,9 @@
-"""What `gputui tune` gains on ordinary scripts, and whether the code that it prints gains the same.
+"""What `gputui tune` gains on ordinary scripts, and whether `gputui.speed_up` gains the same.
 
     python benchmarks/tune.py [--budget MINUTES] [--results FOLDER] [NAME...]
 
 The scripts are in benchmarks/scripts, and need torchvision. Each is tuned in a folder of its own, which must
-stay as it was. The printed code is then pasted in, and both forms are timed with no gputui.
+stay as it was. It is then timed unwatched, with and without the two lines that tune prints.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from by_hand import BareRun, copy_script, paste, steps_for
+from bare_run import BareRun, copy_script, sped_up_copy, steps_for
 from common import gputui, scratch_home
 
 TARGETS = {"resnet": 2.5, "bert": 2.5, "cnn": 2.5, "gpt": 1.5, "gan": None, "lstm": None}
@@ -36,10 +36,10 @@ def benchmark(name: str, budget: str, folder: Path) -> dict:
     result["left_behind"] = [path.name for path in folder.iterdir() if path != script]
     if result["speedups"]:
         steps = steps_for(result["tuned_step_ms"], at_least=result["steps_compared"])
-        runs = [BareRun(name, one, steps) for one in (script, paste(script, result["code"]))]
+        runs = [BareRun(name, one, steps) for one in (script, sped_up_copy(script, result["code"]))]
         for run in runs:
             run.wait_until_warm()
-        result["bare"], result["by_hand"] = (run.figures() for run in runs)
+        result["bare"], result["sped_up"] = (run.figures() for run in runs)
     return result
 
 
@@ -48,7 +48,7 @@ def summary(name: str, result: dict) -> str:
     if result["speedups"]:
         low, high = result["interval"]
         words += f" ({low:.2f} to {high:.2f}) with {','.join(result['speedups'])}"
-        words += f", and {result['bare']['step_ms'] / result['by_hand']['step_ms']:.2f} by hand"
+        words += f", and {result['bare']['step_ms'] / result['sped_up']['step_ms']:.2f} unwatched"
     if TARGETS[name]:
         words += f"; the target is {TARGETS[name]}"
     words += f"; {len(result['trials'])} trials in {result['duration_s']:.0f} s"

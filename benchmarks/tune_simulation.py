@@ -1,6 +1,6 @@
 """How often the search of `tune` errs, on simulated trials whose true gains are known.
 
-`workers` doubles the speed, the other seven do nothing, and none harms the loss. Each case runs with an
+`workers` doubles the speed, the others do nothing, and none harms the loss. Each case runs with an
 ample budget, and then within the default one, with the step, start and compile times of a BERT.
 """
 

@@ -97,7 +97,7 @@ async def shoot(scene: tuple, size: tuple[int, int], theme: str, target: Path) -
 async def main() -> None:
     if len(sys.argv) == 1:
         for name, scene in SCENES.items():
-            await shoot(scene, (164, 48) if scene is TUNING else (150, 46), "dark", HERE / f"{name}.svg")
+            await shoot(scene, (164, 38) if scene is TUNING else (150, 46), "dark", HERE / f"{name}.svg")
         return
     folder, *names = sys.argv[1:]
     Path(folder).mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 WAITING, GO, FINISHED, REPORT = "trial.waiting", "trial.go", "trial.finished", "trial.json"
 WARM_STEPS = 5
-"""Enough to compile, and to capture CUDA graphs."""
+"""Enough to compile. A later step that captures a CUDA graph is marked, and not timed."""
 
 
 class Pace(NamedTuple):
@@ -109,8 +109,6 @@ class TrialReport(NamedTuple):
     """The steps in which torch compiled something."""
     why_not: dict[str, str]
     """For each speed-up that does not apply to the script, the reason."""
-    code: str
-    """The lines that do what this trial's speed-ups did."""
     loaders: list[LoaderReport]
     steps_before_the_tail: int = 0
     """0 if it had none."""

@@ -36,7 +36,7 @@ def test_a_slow_loader_is_tuned_and_proved_and_no_trace_is_left(tmp_path):
     assert result["speedup"] == pytest.approx(result["baseline_step_ms"] / result["tuned_step_ms"])
     assert result["steps_compared"] == 24
     assert result["command"].startswith("gputui run --speedups workers -- ")
-    assert "vars(loader).update(num_workers=" in result["code"]
+    assert result["code"] == 'import gputui\ngputui.speed_up("workers")'
     assert (outcomes(result)["tf32"], outcomes(result)["bf16"]) == ("not_applicable", "not_tried")
 
 
@@ -49,7 +49,7 @@ def test_under_the_kernels_guard_workers_load_the_same_data_and_no_trace_is_left
     before = contents(folder)
     baseline, with_workers = (trial_of(speedups, "plain", "short", steps=30) for speedups in ("", "workers"))
     assert list(with_workers.losses) == list(baseline.losses) != []
-    assert "num_workers=" in with_workers.code and contents(folder) == before
+    assert not with_workers.turned_off and contents(folder) == before
 
 
 def test_workers_that_would_repeat_samples_change_results():
@@ -142,14 +142,14 @@ def test_bad_arguments_are_refused(arguments, words):
 async def test_a_on_a_verdict_asks_tunes_and_then_starts_the_real_run(monkeypatch):
     monkeypatch.setenv("CXX", "no-compiler")  # Compiling would only take time here.
     verdict = verdict_of("run", *script("tunable", "plain", "slow", "short"), code=0)
-    assert [finding["remedy"] for finding in verdict["findings"]] == [{"speedups": "workers"}]
+    assert [finding["remedy"] for finding in verdict["findings"]] == [{"speedups": "auto"}]
     async with GpuTui(store.find("last")).run_test(size=(80, 24)) as pilot:
-        await sees(pilot, "tunes it")
+        await sees(pilot, "a tune")
         await pilot.press("a")
         await sees(pilot, "10 minutes at most")
         await pilot.press("y")
         assert "baseline" in await sees(pilot, "workers")
-        screen = await sees(pilot, "faster", timeout=620)
+        screen = await sees(pilot, "× faster", timeout=620)
         assert "The losses agree" in screen
         assert "\n  start-up  " in screen and "\n  r         starts gputui run" in screen
         assert len(store.scan()[0]) == 1

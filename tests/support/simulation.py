@@ -47,6 +47,8 @@ class Script:
     noise: float = 0.05
     losses: object = smooth_losses
     fails: object = lambda changes: False
+    turns_off: object = lambda steps: ()
+    """The names that turn themselves off in a trial of so many steps."""
     step_ms: float = 40
     start_s: float = 3
     compile_s: float = 0
@@ -79,6 +81,7 @@ class Machine:
             losses=script.losses(self.random, min(steps, round(1000 * pace.most_s / step_ms)), changes),
             start_s=start_s,
             data_share=script.data_share,
+            turned_off={name: "it was turned off" for name in changes if name in script.turns_off(steps)},
             why_not={one: "it does not apply" for one in SpeedUp if one not in script.usable.split()},
         )
 
@@ -91,7 +94,7 @@ class Trial:
     def __init__(self, machine, request, is_concurrent):
         self.machine, self.request, self.is_concurrent = machine, request, is_concurrent
         self.measurement, self.launched_s = None, machine.now_s
-        self.kernels = request.changes - {"workers", "fused_optimizer", "cudnn_benchmark"}
+        self.kernels = request.changes - {"workers", "cache_data", "fused_optimizer", "cudnn_benchmark"}
         start_s = machine.script.start_s
         if request.changes & ENGINES:
             start_s += machine.script.compile_s / (4 if self.kernels in machine.cached else 1)

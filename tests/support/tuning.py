@@ -1,7 +1,6 @@
 """Helpers for the tests of `tune` and --speedups."""
 
 import os
-import re
 import sys
 from pathlib import Path
 
@@ -33,14 +32,6 @@ def said(lines, label):
     return next(line for line in lines if line.startswith(label)).removeprefix(label).strip()
 
 
-def pasted(source, code):
-    """A script with the code put where its first line says."""
-    lines, number = source.splitlines(), int(re.match(r"# In \S+, above line (\d+):", code)[1])
-    indent = re.match(r"\s*", lines[number - 1])[0]
-    lines[number - 1 : number - 1] = [indent + line for line in code.splitlines()]
-    return "\n".join(lines) + "\n"
-
-
 def trial_of(speedups, *arguments, file=SCRIPTS / "tunable.py", steps=12):
     """The measurement of one real trial."""
     from gputui.config import presets, resolve
@@ -64,17 +55,6 @@ def trial_of(speedups, *arguments, file=SCRIPTS / "tunable.py", steps=12):
     wait_for(is_over, timeout=600)
     assert trial.measurement.failure is None, trial.measurement.failure
     return trial.measurement
-
-
-def assert_the_pasted_code_trains_to_the_same_weights(speedups, *arguments):
-    code = trial_of(speedups, *arguments).code
-    Path("pasted.py").write_text(pasted((SCRIPTS / "tunable.py").read_text(), code))
-    verdict, applied = sped_up(speedups, *arguments)
-    _, by_hand = sped_up(None, *arguments, file="pasted.py")
-    assert (verdict["environment"]["speedups"], verdict["notices"]) == (speedups.split(","), [])
-    weights = [float(said(lines, "weights:")) for lines in (applied, by_hand)]
-    assert abs(weights[0] - weights[1]) < (1e-2 if "cuda" in arguments else 1e-9), (code, weights)
-    return code, applied, by_hand
 
 
 def outcomes(result):

@@ -104,6 +104,36 @@ def test_the_change_that_crashes_a_bundle_is_found():
     ]
 
 
+@pytest.mark.parametrize("name", ["replay", "no_checkpointing", "attention", "cache_data"])
+def test_a_change_that_needs_no_compiler_is_found_or_blamed_as_the_others_are(name):
+    result, _ = tune(Script(ALL, product(**{name: 2}), 0.01), seed=0)
+    assert (result.speedups, result.code) == ([name], f'import gputui\ngputui.speed_up("{name}")')
+    harmful = Script(name, product(**{name: 2}), 0.01, diverging(name, 250))
+    assert outcomes(tune(harmful, seed=0)[0])[name] == "changes_results"
+
+
+def test_replay_is_not_tried_beside_a_compiler_as_that_is_cuda_graphs():
+    script = Script(ALL, product(replay=2, cuda_graphs=3), 0.01)
+    result, _ = tune(script, seed=0)
+    assert (result.speedups, reasons(result)["replay"]) == (
+        ["cuda_graphs"],
+        "cuda_graphs includes it, and is faster",
+    )
+    tried = [request.changes for one in script.log for request in one.requests]
+    assert not any("replay" in changes and changes & {"compile", "cuda_graphs"} for changes in tried)
+
+
+@pytest.mark.parametrize("from_steps", [0, 250])
+def test_a_change_that_turns_itself_off_in_the_search_or_the_proof_is_not_kept(from_steps):
+    script = Script(
+        "workers attention replay", product(workers=1.5, attention=1.5, replay=1.5), 0.01, step_ms=90
+    )
+    script.turns_off = lambda steps: ["attention"] if steps > from_steps else []
+    result, _ = tune(script, seed=0)
+    assert (result.speedups, result.confirmed) == (["workers", "replay"], True)
+    assert (outcomes(result)["attention"], reasons(result)["attention"]) == ("failed", "it was turned off")
+
+
 def test_a_change_that_crashes_only_beside_another_says_what_it_was_tried_with():
     script = Script("bf16 compile", product(bf16=2), 0.01, fails=lambda changes: len(changes) == 2)
     result, _ = tune(script, seed=0)

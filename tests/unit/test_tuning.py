@@ -106,7 +106,7 @@ def times(step_ms, loaders=(), compiling=(), steps=60):
     step_ms = np.array(step_ms, float)
     step_ms[:6] = 5000  # The warm-up, and the wait for the turn.
     return steady_state.times(
-        step_ms, TrialReport(2.0, True, list(compiling), {}, "", list(loaders)), Pace(steps, 0, 9)
+        step_ms, TrialReport(2.0, True, list(compiling), {}, list(loaders)), Pace(steps, 0, 9)
     )
 
 
@@ -123,7 +123,7 @@ def test_an_epochs_end_that_only_a_faster_trial_reaches_is_left_out():
 
 def test_a_short_step_is_timed_after_its_samples_have_been_noted():
     step_ms = np.array([3.0] * 300 + [2.0] * 500)
-    report = TrialReport(0, False, [], {}, "", [loader([0])], steps_before_the_tail=300)
+    report = TrialReport(0, False, [], {}, [loader([0])], steps_before_the_tail=300)
     assert steady_state.times(step_ms, report, Pace(300, 0, 9)).step_ms == 2
 
 

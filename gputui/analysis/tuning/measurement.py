@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from gputui.analysis.metrics import speedups
 from gputui.analysis.tuning import steady_state
 from gputui.analysis.verdict import Verdict
 from gputui.data.run import RunData
-from gputui.data.series import Floats
+from gputui.data.series import Floats, Mask
 from gputui.protocol.notices import Topic
 from gputui.protocol.series import StepSeries
-from gputui.protocol.speedups import SpeedUp
+from gputui.protocol.speedups import SpeedUp, in_order
 from gputui.protocol.trials import WARM_STEPS, LoaderReport, Pace, TrialReport
 from gputui.units import plural
 
@@ -42,7 +43,8 @@ class Measurement:
     peak_gb: float | None = None
     data_share: float = 0
     why_not: dict[str, str] = field(default_factory=dict)
-    code: str = ""
+    turned_off: dict[SpeedUp, str] = field(default_factory=dict)
+    """Those of its changes that turned themselves off, each with the reason."""
 
     @property
     def is_timed(self) -> bool:
@@ -67,7 +69,7 @@ def _data_share(run: RunData) -> float:
     """The share of a trial's own steps that waits for data. Only some steps have their phases timed."""
     series = run.lead.series
     steps, waits_ms = series[StepSeries.DATA_MS].between(run.steps_before + WARM_STEPS + 1, run.lead.steps)
-    found, step_ms = series[StepSeries.STEP_MS].lookup(steps)
+    found, step_ms = run.lead.timed_ms.lookup(steps)
     return float(waits_ms[found].sum() / step_ms.sum()) if step_ms.sum() > 0 else 0
 
 
@@ -75,6 +77,20 @@ def _hidden_by_long_epochs(report: TrialReport, times: steady_state.SteadyTimes)
     if times.has_whole_epochs or not any(loader.fills_a_cache for loader in report.loaders):
         return {}
     return {SpeedUp.WORKERS: "its dataset fills a cache in the first epoch, which workers would not share"}
+
+
+def _is_one_off(run: RunData) -> Mask:
+    steps = run.lead.series[StepSeries.STEP_MS].x
+    return run.lead.series[StepSeries.PROFILED].lookup(steps)[0] | (steps <= speedups.settled_after(run))
+
+
+def _turned_off(changes: SpeedUpSet, run: RunData, report: TrialReport) -> dict[SpeedUp, str]:
+    """One that fails its first check has never been in use, and only its notice tells of it."""
+    notices = (notice.text for notice in run.notices if notice.topic == Topic.SPEEDUP_NOT_APPLIED)
+    said = {name: words.removesuffix(".") for name, _, words in (text.partition(" ") for text in notices)}
+    has_acted = speedups.first_steps(run).keys() | (said.keys() - report.why_not.keys())
+    gone = in_order(has_acted - speedups.in_use(run))
+    return {name: f"it {said.get(name, 'was turned off')}" for name in gone if name in changes}
 
 
 def measure_trial(
@@ -93,7 +109,7 @@ def measure_trial(
     if report is None or run.from_log is not False or not len(losses):
         hint = "" if len(losses) else " If it resumes from a finished checkpoint, move that away first."
         return Measurement(changes=changes, failure=with_guard_notice(NEEDS_TORCH + hint, run))
-    times = steady_state.times(run.lead.series[StepSeries.STEP_MS].y, report, pace)
+    times = steady_state.times(run.lead.series[StepSeries.STEP_MS].y, report, pace, _is_one_off(run))
     if times is None:
         message = f"It ended after {plural(run.steps_made, 'step')}, which is too few to time."
         return Measurement(changes=changes, failure=message, losses=losses)
@@ -109,5 +125,5 @@ def measure_trial(
         data_share=_data_share(run),
         why_not=report.why_not | _hidden_by_long_epochs(report, times),
         has_whole_epochs=times.has_whole_epochs,
-        code=report.code,
+        turned_off=_turned_off(changes, run, report),
     )

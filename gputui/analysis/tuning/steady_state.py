@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gputui.data.series import Floats
+from gputui.data.series import Floats, Mask
 from gputui.protocol.trials import WARM_STEPS, LoaderReport, Pace, TrialReport
 
 _FIRST_TIMED = WARM_STEPS + 1
@@ -21,14 +21,24 @@ class SteadyTimes(NamedTuple):
     has_whole_epochs: bool
 
 
-def times(step_ms: Floats, report: TrialReport, pace: Pace) -> SteadyTimes | None:
-    """A trial's step times after its warm-up. None if it has too few steps."""
+def times(
+    step_ms: Floats, report: TrialReport, pace: Pace, is_one_off: Mask | None = None
+) -> SteadyTimes | None:
+    """A trial's step times after its warm-up. None if it has too few steps.
+
+    `is_one_off` marks the steps with work that a speed-up does once, and those from before it began.
+    """
     if len(step_ms) < _FIRST_TIMED + _MIN_STEPS:
         return None
-    step_ms, usual_ms = step_ms.copy(), float(np.median(step_ms[_FIRST_TIMED:]))
+    step_ms, measured_ms = step_ms.copy(), step_ms
+    # Where nearly all are marked, as while a cache fills in a long epoch, they are all that is known.
+    if is_one_off is None or (~is_one_off[_FIRST_TIMED:]).sum() < _MIN_STEPS:
+        is_one_off = np.zeros(len(step_ms), bool)
+    later_ms, is_marked = step_ms[_FIRST_TIMED:], is_one_off[_FIRST_TIMED:]
     compiling = [step - 1 for step in report.compiling_steps if _FIRST_TIMED < step <= len(step_ms)]
-    compiling_s = float((step_ms[compiling] - usual_ms).sum()) / 1000
-    step_ms[compiling] = usual_ms
+    step_ms[compiling] = np.median(later_ms[~is_marked])
+    later_ms[is_marked] = later_ms[~is_marked].mean()
+    left_out_s = float((measured_ms - step_ms).sum()) / 1000
     loader = max(report.loaders, key=lambda candidate: sum(map(len, candidate.epochs)), default=None)
     # Every trial makes `pace.steps`, so all of them cross the same ends of epochs within those.
     planned = len(step_ms) if pace.is_first else min(pace.steps, len(step_ms))
@@ -37,7 +47,7 @@ def times(step_ms: Floats, report: TrialReport, pace: Pace) -> SteadyTimes | Non
     )
     over_epochs_ms = _over_epochs(step_ms, loader, planned, tail) if loader else None
     mean_ms = over_epochs_ms or _within_epochs(step_ms, loader, tail)
-    one_off_s = report.warm_up_s - WARM_STEPS * mean_ms / 1000 + compiling_s
+    one_off_s = report.warm_up_s - WARM_STEPS * mean_ms / 1000 + left_out_s
     return SteadyTimes(mean_ms, one_off_s, over_epochs_ms is not None)
 
 

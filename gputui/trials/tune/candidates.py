@@ -47,7 +47,8 @@ def only_waits_for_data(evidence: Evidence) -> bool:
 
 
 def _compiled(evidence: Evidence, usable: SpeedUpSet, bf16_is_slower: bool) -> list[SpeedUpSet]:
-    simple, sets = usable - ENGINES, []
+    simple = usable - ENGINES - {SpeedUp.REPLAY}  # Compiling and replay together are cuda_graphs.
+    sets = []
     if SpeedUp.CUDA_GRAPHS in usable:
         graphs = simple | {SpeedUp.CUDA_GRAPHS}
         sets.append(graphs)
@@ -75,10 +76,10 @@ def find_culprits(evidence: Evidence) -> list[SpeedUpSet]:
         if changes & evidence.culprits:
             continue
         base = max((tried for tried in evidence.healthy if tried < changes), key=len)
-        suspects = [SpeedUp.WORKERS] if fault.is_in_the_data else in_order(changes - base)
+        suspects = [fault.culprit] if fault.culprit else in_order(changes - base)
         if len(suspects) > 1:
             return _untried(evidence, [base | {suspect} for suspect in suspects])
-        if fault.outcome == "failed" and base:  # It may work alone.
+        if fault.outcome == "failed" and base and not fault.culprit:  # It may work alone.
             fault = fault._replace(reason=f"on top of {listed(base)}: {fault.reason}")
         evidence.blamed[suspects[0]] = fault
     return []

@@ -18,7 +18,8 @@ class Fault(NamedTuple):
     outcome: Literal["failed", "changes_results", "not_tried"]
     """The last is for a loss that has strayed, with no time left to see whether the baseline's does too."""
     reason: str
-    is_in_the_data: bool = False
+    culprit: SpeedUp | None = None
+    """The change that is to blame, where the trial itself shows that."""
     may_be_chance: bool = False
 
 
@@ -30,7 +31,9 @@ def fault_of(baselines: list[Measurement], trials: list[Measurement], *, screeni
         if SpeedUp.WORKERS in trial.changes and (
             reason := same_data.difference([baseline.loaders for baseline in baselines], trial.loaders)
         ):
-            return Fault("changes_results", reason, is_in_the_data=True)
+            return Fault("changes_results", reason, SpeedUp.WORKERS)
+        for name, why in trial.turned_off.items():
+            return Fault("failed", why, name)
     ours, theirs = [baseline.losses for baseline in baselines], [trial.losses for trial in trials]
     found = loss_agreement.disagreement(ours, theirs, screening=screening)
     return Fault("changes_results", found.message, may_be_chance=found.may_be_chance) if found else None

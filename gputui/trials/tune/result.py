@@ -52,6 +52,7 @@ class TuneResult(Struct, kw_only=True):
     """The speed-ups that apply and could gain more, but were not tried as they change the maths."""
     command: str | None = None
     code: str = ""
+    """The lines that apply the speed-ups from the top of the script."""
     confirmed: bool = False
     """Whether the proof has held. If the search was stopped before that, its best set is not confirmed."""
     pairs: int = 0
@@ -97,11 +98,17 @@ def result_of(search: SpeedSearch, command: list[str], *, stopped: bool) -> Tune
     if kept:
         result.speedups = [str(name) for name in in_order(kept)]
         result.command = shlex.join(["gputui", "run", "--speedups", listed(kept), "--", *masked(command)])
+        result.code = code_for(result.speedups)
     result.tried = [_row(search, name, kept, result) for name in SpeedUp]
     if evidence.baselines and not (search.failure or candidates.only_waits_for_data(evidence)):
         left_out = in_order(LOWER_PRECISION - search.allowed)
         result.lower_precision = [str(name) for name in left_out if name not in search.why_not]
     return result
+
+
+def code_for(names: list[str]) -> str:
+    arguments = ", ".join(f'"{name}"' for name in names)
+    return f"import gputui\ngputui.speed_up({arguments})"
 
 
 def _looks_faster(evidence: Evidence, changes: SpeedUpSet) -> bool:
@@ -137,7 +144,6 @@ def _add_figures(
     result.pays_after_steps = math.ceil(1000 * result.startup_s / (before_ms - after_ms))
     result.steps_compared = steps_compared(baselines, trials)
     result.epoch_ends_timed = trials[-1].has_whole_epochs if trials[-1].loaders else None
-    result.code = trials[-1].code
 
 
 def _peak_gb(trials: list[Measurement]) -> float | None:
@@ -177,7 +183,7 @@ def _row(search: SpeedSearch, name: SpeedUp, kept: SpeedUpSet, result: TuneResul
         if proof.was_cut:
             return not_tried(f"{message}, and the budget ended before more were made", gain)
         return Tried(name, "no_gain", gain, message)
-    if name is SpeedUp.COMPILE and SpeedUp.CUDA_GRAPHS in kept:
+    if name in (SpeedUp.COMPILE, SpeedUp.REPLAY) and SpeedUp.CUDA_GRAPHS in kept:
         return Tried(name, "no_gain", gain, "cuda_graphs includes it, and is faster")
     is_slower = gain is not None and gain < 1 / SMALLEST_GAIN
     reason = "it was slower" if is_slower else "no clear gain"

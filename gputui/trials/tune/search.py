@@ -19,8 +19,14 @@ _MAX_FOR_THE_PROOF = 0.45
 """The share of the budget that the search leaves for it at most."""
 _MAX_FOR_PRUNING = 0.4
 """The same, of the search's time."""
-_SUSPECTS_OF_A_LOSS = "bf16 tf32 cuda_graphs compile workers fused_optimizer channels_last cudnn_benchmark"
-_SUSPECTS_OF_A_CRASH = "cuda_graphs compile bf16 channels_last workers cudnn_benchmark fused_optimizer tf32"
+_SUSPECTS_OF_A_LOSS = (
+    "bf16 tf32 cuda_graphs compile replay workers cache_data attention fused_optimizer channels_last "
+    "cudnn_benchmark no_checkpointing"
+)
+_SUSPECTS_OF_A_CRASH = (
+    "cuda_graphs compile replay no_checkpointing bf16 channels_last workers cache_data attention "
+    "cudnn_benchmark fused_optimizer tf32"
+)
 """If the proof's longer runs go wrong, the first of these that is in the set is dropped."""
 
 
@@ -152,12 +158,11 @@ class SpeedSearch:
 
     def _blame(self, changes: SpeedUpSet, fault: Fault) -> None:
         usual = _SUSPECTS_OF_A_CRASH if fault.outcome == "failed" else _SUSPECTS_OF_A_LOSS
-        suspects = ["workers"] if fault.is_in_the_data else usual.split()
-        culprit = next(name for name in map(SpeedUp.named, suspects) if name in changes)
+        culprit = fault.culprit or next(name for name in map(SpeedUp.named, usual.split()) if name in changes)
         if self._suspect:  # Dropping that one has not helped.
             self.cleared.add(self._suspect)
-        self._suspect = None if fault.is_in_the_data else culprit
-        if len(changes) > 1 and not fault.is_in_the_data:
+        self._suspect = None if fault.culprit else culprit
+        if len(changes) > 1 and not fault.culprit:
             fault = fault._replace(reason=f"the likeliest cause in {listed(changes)}: {fault.reason}")
         self.evidence.blamed[culprit] = fault
         self.pruning = self.proof = None

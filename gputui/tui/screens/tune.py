@@ -25,7 +25,9 @@ class TuneScreen(BaseScreen):
         *grouped(
             RUN,
             Binding("r", "start", "run it", tooltip="Start the real run, with the speed-ups that were kept"),
-            Binding("c", "copy", "copy code", tooltip="Copy the lines that do the same without gputui"),
+            Binding(
+                "c", "copy", "copy code", tooltip="Copy the lines that do the same from inside the script"
+            ),
             Binding("s,escape", "stop", "stop", tooltip="Stop, and show the best so far"),
         ),
         Binding("l", "flip_log", "log", tooltip="Draw the losses on a log scale, or back", group=CHARTS),
@@ -62,7 +64,7 @@ class TuneScreen(BaseScreen):
                 yield Lines(lambda cells: report.tried_table(result, cells), "Speed-ups", classes="framed")
                 yield curves
             if result.code:
-                yield Lines(self._code, "Or add these lines to the script", classes="framed")
+                yield Lines(self._code, "Or put these lines at the top of the script", classes="framed")
             yield Lines(self._sets, "Trials", classes="framed")
 
     def on_mount(self) -> None:
@@ -75,7 +77,7 @@ class TuneScreen(BaseScreen):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         done = self.tuner.done
         if action in ("start", "copy"):
-            return done and bool(self.tuner.result.speedups if action == "start" else self.tuner.result.code)
+            return done and bool(self.tuner.result.speedups)
         return {"stop": not done, "leave": done}.get(action, True)
 
     def action_stop(self) -> None:

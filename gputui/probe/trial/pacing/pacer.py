@@ -213,7 +213,6 @@ class Pacer(Observer):
             compiles=self.script.compiles,
             compiling_steps=sorted(self._compiling_steps),
             why_not={str(speedup): reason for speedup, reason in why_not.items()},
-            code="",
             loaders=[log.report() for log in self._logs],
             steps_before_the_tail=self._tail.steps_before if self._tail else 0,
         )

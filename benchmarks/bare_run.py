@@ -1,8 +1,7 @@
-"""Pasting tune's code into one of the scripts in benchmarks/scripts, and timing a script with no gputui."""
+"""Timing one of the scripts in benchmarks/scripts while nothing watches it, with or without speed-ups."""
 
 import json
 import math
-import re
 import shutil
 import subprocess
 import sys
@@ -20,14 +19,11 @@ def copy_script(name: str, folder: Path) -> Path:
     return Path(shutil.copy(HERE / "scripts" / f"{name}.py", folder))
 
 
-def paste(script: Path, code: str) -> Path:
-    """Writes a copy of the script with the code put where its first line says."""
-    lines, number = script.read_text().splitlines(), int(re.match(r"# In \S+, above line (\d+):", code)[1])
-    indent = re.match(r"\s*", lines[number - 1])[0]
-    lines[number - 1 : number - 1] = [indent + line for line in code.splitlines()]
-    by_hand = script.with_name("by_hand.py")
-    by_hand.write_text("\n".join(lines) + "\n")
-    return by_hand
+def sped_up_copy(script: Path, code: str) -> Path:
+    """Writes a copy of the script that starts with the lines that tune has printed."""
+    copy = script.with_name("sped_up.py")
+    copy.write_text(f"{code}\n{script.read_text()}")
+    return copy
 
 
 def steps_for(step_ms: float, at_least: int) -> int:
