@@ -87,6 +87,13 @@ def test_it_and_workers_can_be_switched_between_any_two_batches(job, workers, se
     assert CACHE in used and len(job.notices) == 1
 
 
+@pytest.mark.parametrize("workers", WORKERS, ids=["none", "two", "persistent"])
+def test_auto_adds_no_workers_where_a_cache_does(job, workers):
+    board = job.start(CACHE, SpeedUp.WORKERS, is_auto=True)
+    history(lambda: LOADERS["shuffled"](**workers))
+    assert board.in_use == {CACHE}
+
+
 def test_a_collate_function_may_draw_and_change_its_samples(job):
     def make():
         return DataLoader(Rows(make=lambda x, i: {"ids": [i] * (i % 5)}), 8, collate_fn=padded)

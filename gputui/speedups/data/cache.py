@@ -29,6 +29,7 @@ _WAITING_WORTH_A_CACHE = 0.03
 """As a share of the loop's time."""
 _QUICK_FILL_S = 10
 """A longer one begins only when the job has itself read half as many samples, and so is likely to go on."""
+_PATIENCE_AT_THE_END_S = 0.3
 _MOST_WRITERS = 32
 _MOST_WASTED_FILLS = 5
 _ROOM_FOR_LARGER_SAMPLES = 8
@@ -117,8 +118,7 @@ class Cache:
                 self._begin(index)
         elif self._filling:
             self._see_to_the_filling(self._filling)
-        elif not self.is_serving:
-            self.is_serving = self._is_quicker()
+        self._serve_if_it_pays()
         if self.is_serving:
             self._recheck(index)
         return self.is_serving
@@ -166,7 +166,8 @@ class Cache:
             self._refuse(reason)
             return
         self._has_begun = True
-        survey = source.survey(index, waits=self.is_asked_for and not source.batches_given)
+        is_the_start = self.is_asked_for and not source.batches_given
+        survey = source.survey(index, patience_s=math.inf if is_the_start else 0)
         if reason := source.failure or (survey and survey.why_no_cache):
             self._refuse(reason)
         elif survey and source.may_be_copied() and self._version == source.version:
@@ -232,16 +233,24 @@ class Cache:
         self.drop_if_stale()
         if self._filling:
             self._see_to_the_filling(self._filling)
-        self.is_serving = self.is_serving or (self.is_in_play and not self._filling and self._is_quicker())
+        self._serve_if_it_pays()
+
+    def pass_ends(self, index: Any) -> None:
+        """An evaluation may be over before its survey is. The cache should be full by the next one."""
+        if self._has_begun and not (self.is_over or self.is_in_play):
+            self._source.survey(index, patience_s=_PATIENCE_AT_THE_END_S)
+            self.prepare(index)
 
     # Serving
 
-    def _is_quicker(self) -> bool:
+    def _serve_if_it_pays(self) -> None:
         """Work would move from the script's workers into its loop, which may not pay."""
+        if self.is_serving or self._filling or not self.is_in_play:
+            return
         waits, workers = self._source.waits, self._source.reader.workers
         if waits.wait_s:
             self._plain_cost_s = waits.cost_s(workers) / max(workers, 1)
-        return not workers or self._cost_s < max(waits.wait_s, _COST_OF_NO_ACCOUNT_S)
+        self.is_serving = not workers or self._cost_s < max(waits.wait_s, _COST_OF_NO_ACCOUNT_S)
 
     def _recheck(self, index: Any) -> None:
         if self.waits.wait_s > _SLOWER_BY * self._plain_cost_s:

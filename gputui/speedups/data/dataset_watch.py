@@ -12,7 +12,7 @@ import functools
 import itertools
 import operator
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ import torch
 from torch.utils.data import Dataset
 
 from gputui.speedups.data import fingerprints
+from gputui.speedups.data.glance import Glance
 
 _READERS = frozenset(
     {"__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "__call__", "forward"}
@@ -90,28 +91,31 @@ class DatasetWatch:
         rows = _rows_in(parts)
         parts = sorted(filter(_can_change, parts), key=lambda part: id(part.value) in rows)
         self._restless, self._nearest = volatile, parts[:_LOOKED_AT_ALWAYS]
+        self._glance = Glance([part.value for part in self._nearest])
+        self._beyond_a_glance = [part for part in self._nearest if id(part.value) not in self._glance.covered]
         self._parts, self._others = parts, itertools.cycle(parts[_LOOKED_AT_ALWAYS:])
         self._tables = [(part, fingerprints.of_every_item(part.value)) for part in _tables_among(parts)]
 
     def change(self) -> Change | None:
         """Since it was last asked, as far as a quick look shows."""
-        return self._change_in([*self._nearest, *itertools.islice(self._others, _LOOKED_AT_IN_TURN)])
+        nearest = self._nearest if self._glance.shows_a_change() else self._beyond_a_glance
+        return self._change_in(nearest, itertools.islice(self._others, _LOOKED_AT_IN_TURN))
 
     def any_change(self) -> Change | None:
         """Takes longer, and also sees a change to a single label."""
-        found = self._change_in(self._parts)
+        found = self._change_in(self._nearest, self._parts[_LOOKED_AT_ALWAYS:])
         for part, fingerprint in () if found else self._tables:
             is_ignored = not part.reaches_the_samples and id(part.value) in self._restless.parts
             if not is_ignored and fingerprints.of_every_item(part.value) != fingerprint:
                 return Change(part.reaches_the_samples, may_be_late=True)
         return found
 
-    def _change_in(self, parts: list[_Part]) -> Change | None:
+    def _change_in(self, nearest: list[_Part], others: Iterable[_Part]) -> Change | None:
         volatile, found = self._restless, None
         volatile.looks += 1
-        for index, part in enumerate(parts):
+        for index, part in enumerate(itertools.chain(nearest, others)):
             for position in part.changes():
-                member, may_be_late = (id(part.value), position), index >= _LOOKED_AT_ALWAYS
+                member, may_be_late = (id(part.value), position), index >= len(nearest)
                 # A transform whose setting keeps changing follows a schedule.
                 if part.reaches_the_samples or (member in volatile.members and _is_a_transform(part.value)):
                     return Change(reaches_the_samples=True, may_be_late=may_be_late)

@@ -88,7 +88,7 @@ def is_the_users(function: FunctionType) -> bool:
 
 def _named_by(function: FunctionType) -> list[Any]:
     """The global and the enclosing variables that it reads."""
-    values = [function.__globals__.get(name) for name in _global_names(function.__code__)]
+    values = [function.__globals__.get(name) for name in global_names(function.__code__)]
     for cell in function.__closure__ or ():
         try:
             values.append(cell.cell_contents)
@@ -98,7 +98,7 @@ def _named_by(function: FunctionType) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _global_names(code: CodeType) -> list[str]:
+def global_names(code: CodeType) -> list[str]:
     return [
         instruction.argval
         for instruction in dis.get_instructions(code)

@@ -118,6 +118,11 @@ class Pass:
         if self._late_error:
             error, self._late_error = self._late_error, None
             raise error
+        if not self._has_ended and self._latest_index is not None and (cache := self.supply.those_on()[0]):
+            try:
+                cache.pass_ends(self._latest_index)
+            except Exception as error:
+                _turn_off(cache, error)
         self._has_ended, self._own = True, None
         self._give_back_the_workers()
         private.set_indices_left(iterator, iter(()))
@@ -168,9 +173,7 @@ class Pass:
             is_cache_coming = cache and cache.is_coming and self._source.board.is_auto
             self._see_to_the_workers(workers if self.added or not is_cache_coming else None, index)
         except Exception as error:
-            reraise_if_the_scripts(error)
-            if speedup := failing or workers:
-                speedup.turn_off(f"it raised {one_line(error)}")
+            _turn_off(failing or workers, error)
             self._give_back_the_workers()
         return None
 
@@ -208,8 +211,7 @@ class Pass:
         try:
             fetched = cache.fetch(self._queue[0], pins=self._pins)
         except Exception as error:
-            reraise_if_the_scripts(error)
-            cache.turn_off(f"it raised {one_line(error)}")
+            _turn_off(cache, error)
             return _NOTHING
         self._queue.popleft()
         self._waits = cache.waits
@@ -226,9 +228,7 @@ class Pass:
                 return _NOTHING
             batch = pool.take()
         except Exception as error:  # If it is the script's own, the script meets it as it reads the batch.
-            reraise_if_the_scripts(error)
-            if self.supply.workers:
-                self.supply.workers.turn_off(f"a worker raised {one_line(error)}")
+            _turn_off(self.supply.workers, error)
             self._give_back_the_workers()
             return _NOTHING
         self._queue.popleft()
@@ -260,3 +260,9 @@ class Pass:
         for index in indices:
             pool.request(index)
         return len(indices)
+
+
+def _turn_off(speedup: Cache | Workers | None, error: Exception) -> None:
+    reraise_if_the_scripts(error)
+    if speedup:
+        speedup.turn_off(f"it raised {one_line(error)}")

@@ -72,7 +72,7 @@ class DataSource:
                 self._changed(change)
         return not self.is_ahead_of_its_workers
 
-    def survey(self, index: Any, *, waits: bool) -> Survey | None:
+    def survey(self, index: Any, *, patience_s: float) -> Survey | None:
         """That of this version. None until it has been made, or if there is a `failure`."""
         if self._survey or self.failure:
             return self._survey
@@ -82,7 +82,7 @@ class DataSource:
         if self._surveying is None:
             return None
         self.leave_untimed()
-        if self._surveying.has_ended(_PATIENCE_S if waits else 0):
+        if self._surveying.has_ended(min(patience_s, _PATIENCE_S)):
             try:
                 self._survey = self._surveying.result()
             except ForkError as error:

@@ -12,6 +12,7 @@ class Waits:
     def __init__(self, workers: int) -> None:
         self.wait_s = self.busy_s = 0.0
         """For a batch: the time in the loader, and outside it. Both are 0 until they are known."""
+        self.total_s = 0.0
         self._fewest_batches = max(_FEWEST_BATCHES, workers)  # Workers deliver in bursts, of a batch each.
         self._before = (0.0, 0.0)
         self._batches, self._waited_s, self._busy_s = 0, 0.0, 0.0
@@ -21,6 +22,7 @@ class Waits:
         return self.wait_s and self.wait_s / (self.wait_s + self.busy_s)
 
     def add(self, wait_s: float, busy_s: float) -> None:
+        self.total_s += wait_s
         self._batches += 1
         self._waited_s += wait_s
         self._busy_s += busy_s

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import functools
 import os
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -52,12 +53,13 @@ class AddedPool(Pool):
     """The workers that gputui adds. They stay from one pass to the next."""
 
     def __init__(self, reader: Reader, count: int, seed: int, *, pins: bool, timeout_s: float) -> None:
+        began = time.monotonic()
         iterator = _start(reader, count, seed, pins, functools.partial(start_worker, reader.start_worker))
         private.keep_deaths_quiet(iterator)
         private.set_timeout(iterator, timeout_s)
         super().__init__(iterator, count * (reader.prefetch_factor or USUAL_PREFETCH))
         _end_workers_with(self)
-        self.count, self.waits = count, Waits(count)
+        self.count, self.waits, self.start_s = count, Waits(count), time.monotonic() - began
         self._copies = not (reader.workers or private.pins(iterator))
 
     def take(self) -> Any:

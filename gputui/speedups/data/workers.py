@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import multiprocessing
+import sys
+from collections.abc import Sized
 from typing import Any
 
 import torch
@@ -29,6 +31,8 @@ _WAITING_WORTH_WORKERS = 0.05
 _COST_OF_A_HANDOVER_S = 0.001
 """A batch that is read in less than this takes as long to come from a worker."""
 _GROWTH_WORTH_A_RESTART = 1.25
+_WAITS_FOR_A_RESTART, _LEAST_WAIT_FOR_A_RESTART_S = 2, 1
+"""The loop must first have waited so many times as long as the workers took to start, and so long."""
 _BATCHES_BETWEEN_CHANGES = 50
 """Starting workers takes a while. It does not pay if the dataset changes more often than this."""
 _LEAST_TIMEOUT_S = 120
@@ -69,6 +73,10 @@ def room_for_workers(reader: Reader, batch_bytes: int) -> int:
     # The script holds a batch, and the one before.
     by_shared_memory = (share * resources.spare_shared_memory_bytes() / max(batch_bytes, 1) - 2) / prefetch
     return max(int(min(_MOST_WORKERS, by_ram, by_shared_memory)), 0)
+
+
+def _size_of(dataset: object) -> int:
+    return len(dataset) if isinstance(dataset, Sized) else sys.maxsize
 
 
 def workers_needed(waits: Waits, workers: int, most: int) -> int:
@@ -145,7 +153,10 @@ class Workers:
             self.turn_off("a batch from its workers takes longer than it did without them")
             return False
         needed = workers_needed(pool.waits, pool.count, self._most)
-        if needed >= _GROWTH_WORTH_A_RESTART * pool.count and self._source.may_be_copied():
+        would_pay = pool.waits.total_s >= max(
+            _WAITS_FOR_A_RESTART * pool.start_s, _LEAST_WAIT_FOR_A_RESTART_S
+        )
+        if would_pay and needed >= _GROWTH_WORTH_A_RESTART * pool.count and self._source.may_be_copied():
             self.count = needed
         return pool.count == self.count
 
@@ -184,18 +195,21 @@ class Workers:
         source, own, is_auto = self._source, self._source.reader.workers, self._board.is_auto
         if not self.are_wanted:
             return False
-        survey = source.survey(index, waits=not is_auto)
+        survey = source.survey(index, patience_s=0 if is_auto else math.inf)
         if source.failure:
             self._refuse(source.failure)
         if survey is None or (self.sampler_watch and not self.sampler_watch.has_seen_enough()):
             return False
         self._survey, self._surveyed = survey, source.version
         by_cores = int(one_for_each_core() / max(survey.core_share, 1 / _MOST_WORKERS))
-        self._most = min(by_cores, room_for_workers(source.reader, survey.batch_bytes))
+        by_batches = max(
+            _size_of(source.reader.dataset) // survey.samples // USUAL_PREFETCH, one_for_each_core()
+        )
+        self._most = min(by_cores, by_batches, room_for_workers(source.reader, survey.batch_bytes))
         if reason := self._why_not(survey):
             self._refuse(reason)
             return False
-        at_least = 0 if is_auto else max(min(one_for_each_core(), self._most), own)
+        at_least = 0 if is_auto else max(min(_MOST_BUSY_WORKERS, self._most), own)
         self.count = max(workers_needed(source.waits, own, self._most), at_least)
         if source.waits.wait_s:
             self._plain_cost_s = source.waits.cost_s(own) / max(own, 1)
