@@ -60,11 +60,7 @@ class Loaders:
         reader = Reader.of(loader)
         supply = self._supply_for(loader, reader) if self._acts else None
         # An evaluation's loader gets no workers, as a short trial may never have seen it.
-        origin = _origin_of(loader)
-        may_train = self._board.is_auto or self._is_starting() or origin in self._origins
-        if may_train and torch.is_grad_enabled() and loader not in self._trained_on:
-            self._trained_on.add(loader)
-            self._origins.add(origin)
+        if torch.is_grad_enabled() and loader not in self._trained_on:
             self._meet_for_training(loader, reader, supply)
         if supply and supply.may_act:
             supply.pass_begins()
@@ -82,13 +78,21 @@ class Loaders:
         return supply
 
     def _meet_for_training(self, loader: DataLoader[Any], reader: Reader, supply: Supply | None) -> None:
-        board, neither = self._board, _why_neither(loader)
-        if reason := neither or cache.why_not(reader):
-            board.fits(SpeedUp.CACHE_DATA, reason)
-        elif supply and supply.cache and not board.is_auto:
-            supply.cache.is_asked_for = True  # It says whether it fits once it has read a batch.
-        else:
-            board.fits(SpeedUp.CACHE_DATA, None)
+        board, neither, origin = self._board, _why_neither(loader), _origin_of(loader)
+        if self._is_starting():
+            self._origins.add(origin)
+            reason = neither or cache.why_not(reader)
+            if not (reason or board.is_auto) and supply and supply.cache:
+                supply.cache.is_asked_for = True  # It says whether it fits once it has read a batch.
+            else:
+                board.fits(SpeedUp.CACHE_DATA, reason)
+        elif SpeedUp.WORKERS not in board.wanted or not (board.is_auto or origin in self._origins):
+            return
+        elif board.is_auto:  # A script may make a loader in every step, so none is looked at until it waits.
+            if supply and supply.workers is None:
+                supply.workers = workers.Workers(supply.source)
+            return
+        self._trained_on.add(loader)
         reason = neither or workers.why_not(reader, is_auto=board.is_auto)
         if not (reason or board.is_auto) and _has_all_that_workers_gives(loader):
             reason = "the script already uses it"

@@ -99,7 +99,7 @@ class Workers:
         """0 until they are needed."""
         self._survey: Survey | None = None
         self._most = self._surveyed = 0
-        self._is_checked = False
+        self._has_begun = self._is_checked = False
         self._idle: tuple[AddedPool, int] | None = None
         """A pool that no pass uses, and the version of the dataset that it has."""
         self._changed_at = -_BATCHES_BETWEEN_CHANGES
@@ -195,6 +195,10 @@ class Workers:
         source, own, is_auto = self._source, self._source.reader.workers, self._board.is_auto
         if not self.are_wanted:
             return False
+        if not self._has_begun and (reason := why_not(source.reader, is_auto=is_auto)):
+            self._refuse(reason)
+            return False
+        self._has_begun = True
         survey = source.survey(index, patience_s=0 if is_auto else math.inf)
         if source.failure:
             self._refuse(source.failure)
