@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
 from gputui.probe.core.hooks import Hooks
 from gputui.probe.core.loop import Loop
 from gputui.probe.core.recording import Recording
+from gputui.probe.core.steps.tracker import WARMUP_STEPS
 from gputui.probe.integrations import table as integrations
 from gputui.probe.observers.table import OBSERVERS, PACER
 from gputui.protocol import variables
 from gputui.protocol.failures import one_line
 from gputui.protocol.notices import Topic
-from gputui.protocol.speedups import SpeedUp, in_order
+from gputui.protocol.series import StepSeries
 from gputui.protocol.trials import TrialOptions
 
 if TYPE_CHECKING:
@@ -32,25 +34,31 @@ def assemble(recording: Recording) -> Hooks:
     integrations.install(loop)
     for feature in OBSERVERS:
         loop.observers.load(feature)
-    wanted = in_order(os.environ.get(variables.SPEEDUPS, "").split(","))
+    wanted = list(filter(None, os.environ.get(variables.SPEEDUPS, "").split(",")))
     is_a_trial = variables.TRIAL in os.environ
     options = TrialOptions.decoded(os.environ[variables.TRIAL]) if is_a_trial else TrialOptions()
-    applier = _start_speedups(recording, wanted) if wanted or options.pace else None
+    applier = start_speedups(recording, wanted) if wanted or options.pace else None
     if applier and options.pace:
         loop.observers.load(PACER, options.pace, options.folder, applier, loop.observers.want_only_losses)
     recording.ready_at = time.perf_counter()
     return hooks
 
 
-def _start_speedups(recording: Recording, wanted: list[SpeedUp]) -> Applier | None:
+def start_speedups(recording: Recording, names: Sequence[str]) -> Applier | None:
     notice, facts = partial(recording.guard, recording.notice), partial(recording.guard, recording.facts)
     try:
-        from gputui.speedups.applier import Applier
+        from gputui.speedups.start import start
         from gputui.speedups.switchboard import WatchedJob
 
-        applier = Applier(wanted, WatchedJob(notice, facts, lambda: recording.steps_made))
-        applier.install()
+        untimed = partial(recording.guard, _leave_step_untimed, recording)
+        return start(names, WatchedJob(notice, facts, lambda: recording.steps_made, untimed))
     except Exception as error:
         notice(Topic.SPEEDUP_NOT_APPLIED, f"No speed-up can be applied with this torch: {one_line(error)}.")
         return None
-    return applier
+
+
+def _leave_step_untimed(recording: Recording) -> None:
+    if tracker := recording.tracker:
+        recording.loop.leave_fast_path()
+        # A later warm-up step would pass for the start of another model.
+        tracker.values[StepSeries.WARMUP if recording.steps_made < WARMUP_STEPS else StepSeries.PROFILED] = 1

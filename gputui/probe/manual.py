@@ -1,9 +1,10 @@
-"""What `gputui.log` and `gputui.step` do under gputui."""
+"""What `gputui.log`, `gputui.step` and `gputui.speed_up` do under gputui."""
 
 from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from gputui.probe.boot import recording
@@ -25,6 +26,12 @@ def log(values: dict[str, object]) -> None:
 
 def step(loss: object) -> None:
     recording.guard(_step, loss)
+
+
+def speed_up(names: Sequence[str]) -> None:
+    from gputui.probe.assembly import start_speedups
+
+    start_speedups(recording, names)
 
 
 def _log(values: dict[str, object]) -> None:

@@ -1,4 +1,4 @@
-"""Meets a script's loaders, optimizers and models as it first uses them, and applies speed-ups to each.
+"""Meets a script's loaders, optimizers and models as it first uses them, and gives each its speed-ups.
 
 Its hooks are its own, and stay if the probe turns itself off, since the user has asked for what they do.
 """
@@ -6,62 +6,74 @@ Its hooks are its own, and stay if the probe turns itself off, since the user ha
 from __future__ import annotations
 
 import functools
+import gc
 import weakref
-from types import ModuleType
+from collections.abc import Iterable
 
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gputui.protocol.failures import one_line, reraise_if_the_scripts
-from gputui.protocol.notices import Topic
 from gputui.protocol.speedups import SpeedUp
-from gputui.speedups import fused_optimizer, table
+from gputui.speedups import switches
+from gputui.speedups.choice.chooser import Chooser
 from gputui.speedups.data.loaders import Loaders
-from gputui.speedups.forward_wrapper import ForwardWrapper
-from gputui.speedups.model_finder import ModelFinder
-from gputui.speedups.switchboard import Switchboard, WatchedJob
-from gputui.torch_tools.patching import AnyFunction, HookedCall, Patches, never_compiled
+from gputui.speedups.fused_optimizer import Fusing
+from gputui.speedups.models.checked_changes import CHANGES
+from gputui.speedups.models.forward_wrapper import ForwardWrapper, ModelWrapper
+from gputui.speedups.models.model_finder import ModelFinder
+from gputui.speedups.replay import update
+from gputui.speedups.replay.backward_use import BackwardWatch
+from gputui.speedups.replay.replayer import ReplayTools
+from gputui.speedups.switchboard import RecheckTimer, Switchboard, WatchedJob
+from gputui.speedups.vram import Vram
+from gputui.torch_private import speedups as private
+from gputui.torch_private.core import NO_PASS, RUN_BACKWARD, running_pass_id
+from gputui.torch_tools.patching import AnyFunction, HookedCall, Patches, is_compiling, never_compiled
 
 _UPDATES_TO_MEET_ALL = 4
 """After so many updates of a new optimizer, the script has called all the models that it trains."""
-_NEVER_MET = {
-    **dict.fromkeys(table.FOR_WEIGHTS, "it calls no module, and has no optimizer"),
-    **dict.fromkeys((SpeedUp.WORKERS, SpeedUp.CACHE_DATA), "it trains with no DataLoader"),
-    **dict.fromkeys(table.FOR_OPTIMIZERS, "it has no optimizer of torch's"),
-    **dict.fromkeys(table.FOR_MODELS, "it calls no module, other than inside its own compiled code"),
-}
+_UPDATES_TO_TAKE_THE_LEAD = 20
+_FOR_MODELS = (*(change.speedup for change in CHANGES), SpeedUp.REPLAY, SpeedUp.CUDA_GRAPHS)
 
 
 class Applier:
-    def __init__(self, wanted: list[SpeedUp], job: WatchedJob, *, is_auto: bool = False) -> None:
+    def __init__(
+        self, wanted: Iterable[SpeedUp], job: WatchedJob, *, is_auto: bool = False, times_the_job: bool = True
+    ) -> None:
         self.patches = Patches(self._guard)
         self.board = Switchboard(wanted, job, is_auto=is_auto)
-        self._job = job
-        self._met: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self.chooser = Chooser(self.board, times_the_job=times_the_job)
+        self._fusings: dict[int, Fusing] = {}
+        """By the id of each optimizer that has made an update."""
         self._unused: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
-        """The optimizers that have yet to make an update."""
+        """The optimizers that have yet to make one."""
+        self._leader: int | None = None
+        """The id of the optimizer whose updates end the steps."""
+        self._updates_since_the_leaders = 0
+        self._updates_left = _UPDATES_TO_MEET_ALL
         self._finder = ModelFinder(
             functools.partial(self._guard, self._meet_model), self._refuse_model, job.steps_made
         )
-        self._updates_left = _UPDATES_TO_MEET_ALL
-        self._has_said_what_is_left_out = False
-
-    def why_not(self) -> dict[SpeedUp, str]:
-        """The reason, for each speed-up that applies to nothing that the script has used so far."""
-        left_out = [speedup for speedup in SpeedUp if speedup not in self.board.applicable]
-        return {
-            speedup: self.board.reasons.get(speedup, _NEVER_MET.get(speedup, "it calls no module"))
-            for speedup in left_out
-        }
+        self._wrappers: weakref.WeakSet[ForwardWrapper] = weakref.WeakSet()
+        self._tools: dict[torch.device, ReplayTools] = {}
+        self._backward_watch = BackwardWatch()
+        self._collecting = RecheckTimer()
 
     def install(self) -> None:
+        patches = self.patches
         self._finder.look()
-        self.patches.on_undo(self._finder.rest)
-        Loaders(self.board, self.patches, lambda: self._updates_left > 0)
-        self.patches.listen(Optimizer, "__init__", after=self._optimizer_made)
-        self.patches.on_undo(register_optimizer_step_pre_hook(self._before_update).remove)
+        patches.on_undo(self._finder.rest)
+        patches.on_undo(self._remove_the_wrappers)
+        Loaders(self.board, patches, lambda: self._updates_left > 0)
+        patches.listen(Optimizer, "__init__", after=self._optimizer_made)
+        patches.listen(torch.cuda, "empty_cache", before=self._cache_is_emptied)
+        for module in (torch.autograd, torch.autograd.graph):
+            patches.listen(module, RUN_BACKWARD, before=self._pass_starts)
+        patches.on_undo(register_optimizer_step_pre_hook(self._before_update).remove)
+        patches.on_undo(register_optimizer_step_post_hook(self._after_update).remove)
 
     def _guard(self, function: AnyFunction, *arguments: object) -> None:
         """An error of ours gives a notice, and the script goes on."""
@@ -69,77 +81,113 @@ class Applier:
             function(*arguments)
         except Exception as error:
             reraise_if_the_scripts(error)
-            self._job.notice(
-                Topic.SPEEDUP_NOT_APPLIED, f"A speed-up may not have been applied: {one_line(error)}."
-            )
+            self.board.notify("A speed-up", f"may not have been applied: {one_line(error)}")
+
+    # Optimizers and steps
 
     def _optimizer_made(self, call: HookedCall) -> None:
         self._unused[id(call.instance)] = call.instance
         self._updates_left = _UPDATES_TO_MEET_ALL
         self._finder.look()
+        if self.chooser.steps:
+            self._free_dropped_models()
 
     @never_compiled
     def _before_update(self, optimizer: Optimizer, arguments: object, options: object) -> None:
-        if torch.compiler.is_compiling():
+        if (
+            not is_compiling()
+            and SpeedUp.FUSED_OPTIMIZER in self.board.in_use
+            and id(optimizer) in self._fusings
+        ):
+            self.patches.run(self._fusings[id(optimizer)].before_update, optimizer)
+
+    @never_compiled
+    def _after_update(self, optimizer: Optimizer, arguments: object, options: object) -> None:
+        if not is_compiling():
+            self.patches.run(self._update_ended, optimizer)
+
+    def _update_ended(self, optimizer: Optimizer) -> None:
+        if private.is_capturing():
             return
-        if self._updates_left or id(optimizer) not in self._met:
-            self.patches.run(self._meet_optimizer, optimizer)
-        if SpeedUp.FUSED_OPTIMIZER in self.board.in_use:
-            self.patches.run(fused_optimizer.check_the_layouts, optimizer, self._job.notice)
+        key = id(optimizer)
+        if key not in self._fusings:
+            self._meet_optimizer(optimizer)
+        self._updates_since_the_leaders += 1
+        if self._leader not in self._fusings or self._updates_since_the_leaders > _UPDATES_TO_TAKE_THE_LEAD:
+            self._leader = key
+        if key == self._leader:
+            self._updates_since_the_leaders = 0
+            weights = optimizer.param_groups[0]["params"]
+            self.chooser.step_ended(weights[0].device if weights else torch.device("cpu"))
+        self._fusings[key].after_update(optimizer)
+        if self._updates_left:
+            self._count_down()
+
+    def _pass_starts(self, call: HookedCall) -> None:
+        """In a script that updates its weights by hand, each backward pass stands for a step."""
+        self._backward_watch.pass_starts(call)
+        if (
+            not (self._fusings or self._unused)
+            and running_pass_id() == NO_PASS
+            and not private.is_capturing()
+        ):
+            if isinstance(loss := call.arguments[0][0], torch.Tensor) and call.argument(6, "accumulate_grad"):
+                self.chooser.step_ended(loss.device)
+                if self._updates_left:
+                    self._count_down()
 
     def _meet_optimizer(self, optimizer: Optimizer) -> None:
-        if id(optimizer) not in self._met:
-            self._met[id(optimizer)] = optimizer
-            self._updates_left = _UPDATES_TO_MEET_ALL
-            self._unused.pop(id(optimizer), None)
-            self._meet_weights([weight for group in optimizer.param_groups for weight in group["params"]])
-            self._apply(table.FOR_OPTIMIZERS, optimizer)
+        self._fusings[id(optimizer)] = Fusing(self.board)
+        weakref.finalize(optimizer, self._fusings.pop, id(optimizer))
+        self._updates_left = _UPDATES_TO_MEET_ALL
+        self._unused.pop(id(optimizer), None)
+        switches.apply([weight for group in optimizer.param_groups for weight in group["params"]], self.board)
+        if not self.board.wanted.isdisjoint({SpeedUp.REPLAY, SpeedUp.CUDA_GRAPHS}):
+            update.take_over(optimizer, self.board)
+
+    def _count_down(self) -> None:
         if self._updates_left == 1 and self._unused and not self._finder.is_out_of_time():
             return  # Its model may yet come, as a WGAN's generator does in every fifth step.
         self._updates_left -= 1
         if not self._updates_left:
             self._finder.rest()
-            self._say_what_is_left_out()
+            self.board.say_what_does_not_apply()
 
-    def _meet_weights(self, weights: list[torch.Tensor]) -> None:
-        self._apply(table.FOR_WEIGHTS, weights)
+    # Models
 
-    def _meet_model(self, model: Module, arguments: list[object]) -> None:
-        wrapper = ForwardWrapper(model, arguments)
-        self._meet_weights(wrapper.weights)
-        if self._apply(table.FOR_MODELS, wrapper):
-            wrapper.install()
+    def _meet_model(self, model: Module) -> None:
+        weights: list[torch.Tensor] = list(model.parameters())
+        switches.apply(weights, self.board)
+        if earlier := ForwardWrapper.of(model):  # It has been found before, on another device.
+            earlier.remove()
+        self._wrappers.add(ModelWrapper(model, weights[0].device, self._tools_for(weights[0].device)))
+
+    def _meet_part(self, device: torch.device, part: Module) -> None:
+        if not ForwardWrapper.of(part):
+            self._wrappers.add(ForwardWrapper(part, device, self._tools_for(device)))
+
+    def _tools_for(self, device: torch.device) -> ReplayTools:
+        if device not in self._tools:
+            take_part = functools.partial(self._meet_part, device)
+            self._tools[device] = ReplayTools(
+                self.board, self.patches, Vram(device), self._backward_watch, take_part
+            )
+        return self._tools[device]
 
     def _refuse_model(self, reason: str) -> None:
-        for speedup in table.FOR_MODELS:
-            self.board.reasons.setdefault(speedup, reason)
+        for speedup in _FOR_MODELS:
+            self.board.fits(speedup, reason)
 
-    def _apply(self, speedups: dict[SpeedUp, ModuleType], target: object) -> list[ModuleType]:
-        """Applies those that are wanted and fit the target, and returns their modules."""
-        modules = []
-        for speedup, module in speedups.items():
-            try:
-                reason = module.why_not(target)
-                if reason is None and speedup in self.board.wanted:
-                    module.apply(target)
-                    modules.append(module)
-                    self.board.use(speedup)
-            except Exception as error:
-                reraise_if_the_scripts(error)
-                reason = f"it raised {one_line(error)}"
-            if reason is None:
-                self.board.applicable.add(speedup)
-            else:
-                self.board.reasons.setdefault(speedup, reason)
-        return modules
+    def _remove_the_wrappers(self) -> None:
+        for wrapper in list(self._wrappers):
+            wrapper.remove()
 
-    # Telling
+    def _cache_is_emptied(self, call: HookedCall) -> None:
+        if self._collecting.is_due:
+            with self._collecting.checking():
+                self._free_dropped_models()
 
-    def _say_what_is_left_out(self) -> None:
-        if self._has_said_what_is_left_out or not self.board.wanted:
-            return
-        self._has_said_what_is_left_out = True
-        self.board.say_what_is_in_use()
-        for speedup, reason in self.why_not().items():
-            if speedup in self.board.wanted:
-                self._job.notice(Topic.SPEEDUP_NOT_APPLIED, f"{speedup} was not applied: {reason}.")
+    def _free_dropped_models(self) -> None:
+        """A wrapper and its model hold each other, so the script's `del` alone frees neither."""
+        if self._wrappers:
+            gc.collect()

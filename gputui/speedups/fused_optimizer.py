@@ -3,22 +3,108 @@
 from __future__ import annotations
 
 import inspect
-import weakref
-from collections.abc import Callable
+import itertools
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from gputui.protocol.notices import Topic
+from gputui.protocol.failures import one_line, reraise_if_the_scripts
+from gputui.protocol.speedups import SpeedUp
+from gputui.speedups.check.updates import DetachedUpdate, updates_agree
+from gputui.speedups.switchboard import RecheckTimer, Switchboard
 
 _HAVE_ONE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+_FUSED: dict[str, Any] = {"fused": True, "foreach": None}
 _OTHER_LAYOUTS = (
     "a weight lies in memory otherwise than its gradient, as a slice does, and the kernel would mix them up"
 )
-_layouts: weakref.WeakKeyDictionary[Optimizer, list[tuple[torch.Tensor, tuple[int, ...]]]] = (
-    weakref.WeakKeyDictionary()
-)
-"""By optimizer that was fused here, each weight that has a layout, and its strides at that time."""
+_MOST_VALUES_COMPARED = 20_000_000
+
+
+class Fusing:
+    """For one optimizer, which it does not keep alive."""
+
+    def __init__(self, board: Switchboard) -> None:
+        self._board = board
+        self._fits: bool | None = None
+        self._own_settings: list[dict[str, Any]] = []
+        """While it is fused here, what each of its groups had."""
+        self._layouts: list[tuple[torch.Tensor, tuple[int, ...]]] = []
+        """Each weight that has a layout, and its strides when it was fused."""
+        self._recheck = RecheckTimer()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """A script may set gradients of its own, or lay its weights out anew."""
+        for weight, strides in self._layouts:
+            gradient = weight.grad
+            if gradient is not None and not (_lies_like(gradient, strides) and _lies_like(weight, strides)):
+                self._board.turn_off(SpeedUp.FUSED_OPTIMIZER, _OTHER_LAYOUTS)
+                self._take_back(optimizer)
+                return
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        """The gradients are still there, even those of a closure."""
+        board = self._board
+        if self._fits is None:
+            self._fits = board.fits(SpeedUp.FUSED_OPTIMIZER, why_not(optimizer))
+        is_on = self._fits and board.is_on(SpeedUp.FUSED_OPTIMIZER)
+        if is_on and self._recheck.is_due:
+            board.leave_step_untimed()
+            with self._recheck.checking():
+                if reason := _disagreement(optimizer):
+                    board.turn_off(SpeedUp.FUSED_OPTIMIZER, reason)
+                    is_on = False
+        if is_on and not self._own_settings:
+            self._fuse(optimizer)
+            board.use(SpeedUp.FUSED_OPTIMIZER)
+        elif self._own_settings and not is_on:
+            self._take_back(optimizer)
+
+    def _fuse(self, optimizer: Optimizer) -> None:
+        groups = optimizer.param_groups
+        self._own_settings = [{name: group.get(name) for name in _FUSED} for group in groups]
+        self._layouts = [
+            (weight, weight.stride()) for group in groups for weight in group["params"] if weight.dim()
+        ]
+        _set(optimizer, [_FUSED] * len(groups))
+
+    def _take_back(self, optimizer: Optimizer) -> None:
+        _set(optimizer, self._own_settings)
+        self._own_settings, self._layouts = [], []
+
+
+def _set(optimizer: Optimizer, settings: list[dict[str, Any]]) -> None:
+    """A fused update counts its steps on the weights' device."""
+    for group, own in zip(optimizer.param_groups, settings):
+        group.update(own)
+        for weight in group["params"]:
+            if "step" in (state := optimizer.state.get(weight, {})):
+                is_on_the_device = group["fused"] or group.get("capturable")
+                state["step"] = state["step"].to(weight.device if is_on_the_device else "cpu")
+
+
+def _disagreement(optimizer: Optimizer) -> str | None:
+    """Makes the next update both ways, on copies of some weights."""
+    for group in optimizer.param_groups:
+        weights = [weight for weight in group["params"] if weight.grad is not None]
+        totals = itertools.accumulate(sorted(weight.numel() for weight in weights))
+        weights = [
+            weight
+            for weight, total in zip(sorted(weights, key=torch.numel), totals)
+            if total <= _MOST_VALUES_COMPARED
+        ]
+        updates = [DetachedUpdate.on_copies(optimizer, group, weights) for _ in range(2)]
+        try:
+            for update, settings in zip(updates, (_FUSED, {"fused": None})):
+                _set(update.optimizer, [settings])
+                update.run()
+        except Exception as error:
+            reraise_if_the_scripts(error)
+            return f"it raised {one_line(error)}"
+        if not updates_agree(weights, updates[0].weights, updates[1].weights):
+            return "its update differs from the plain one"
+    return None
 
 
 def why_not(optimizer: Optimizer) -> str | None:
@@ -48,32 +134,6 @@ def why_not(optimizer: Optimizer) -> str | None:
     return None
 
 
-def apply(optimizer: Optimizer) -> None:
-    for group in optimizer.param_groups:
-        group.update(fused=True, foreach=None)
-    for weight, state in optimizer.state.items():  # From a checkpoint.
-        if "step" in state:
-            state["step"] = state["step"].to(weight.device)
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    _layouts[optimizer] = [(weight, weight.stride()) for weight in weights if weight.dim()]
-
-
-def check_the_layouts(optimizer: Optimizer, notify: Callable[[Topic, str], None]) -> None:
-    """Call it before each update. A script may set gradients of its own, or lay its weights out anew."""
-    for weight, strides in _layouts.get(optimizer, ()):
-        gradient = weight.grad
-        if gradient is None or (_lies_like(gradient, strides) and _lies_like(weight, strides)):
-            continue
-        del _layouts[optimizer]
-        for group in optimizer.param_groups:
-            group["fused"] = None
-        for state in optimizer.state.values():
-            if "step" in state and not any(group.get("capturable") for group in optimizer.param_groups):
-                state["step"] = state["step"].cpu()
-        notify(Topic.SPEEDUP_NOT_APPLIED, f"fused_optimizer was taken back: {_OTHER_LAYOUTS}.")
-        return
-
-
 def _lies_like(tensor: torch.Tensor, strides: tuple[int, ...]) -> bool:
     """The stride of an axis of length 1 means nothing."""
     if tensor.is_sparse:
@@ -91,7 +151,6 @@ def _is_torchs(optimizer: Optimizer) -> bool:
 
 
 def _some_start_later(weights: list[torch.Tensor]) -> bool:
-    """Under Lightning, no weight has a gradient yet when the update begins."""
     return len({(weight.requires_grad, weight.grad is None) for weight in weights}) > 1
 
 

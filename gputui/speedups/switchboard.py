@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from gputui.protocol.facts import Facts
 from gputui.protocol.notices import Topic
-from gputui.protocol.speedups import SpeedUp, in_order
+from gputui.protocol.speedups import TRIED_BY_AUTO, SpeedUp, in_order
 
-_SHARE_FOR_RECHECKS = 0.002
-"""Of the run's time, for each kind of check that is repeated. There are fewer than five kinds."""
+_SHARE_FOR_RECHECKS = 0.007
+"""Of the run's time, for all checks that are repeated."""
+_NEVER_MET = {
+    **dict.fromkeys(SpeedUp, "it calls no module, other than inside its own compiled code"),
+    **dict.fromkeys((SpeedUp.TF32, SpeedUp.CUDNN_BENCHMARK), "it calls no module, and has no optimizer"),
+    **dict.fromkeys((SpeedUp.WORKERS, SpeedUp.CACHE_DATA), "it trains with no DataLoader"),
+    SpeedUp.FUSED_OPTIMIZER: "it has no optimizer of torch's",
+}
 
 Notify = Callable[[Topic, str], None]
 """Gives the user a notice."""
@@ -32,7 +39,8 @@ class Switchboard:
 
     def __init__(self, wanted: Iterable[SpeedUp], job: WatchedJob, *, is_auto: bool = False) -> None:
         self.job, self.is_auto = job, is_auto
-        self.wanted = set(wanted)
+        self.named = set(wanted)
+        self.wanted = self.named | (TRIED_BY_AUTO if is_auto else set())
         """Those that were asked for, and have not been turned off."""
         self.paused: set[SpeedUp] = set()
         """Those that stand aside for now, so that the job can be timed without them."""
@@ -40,6 +48,9 @@ class Switchboard:
         self.applicable: set[SpeedUp] = set()
         self.reasons: dict[SpeedUp, str] = {}
         """The first reason why each could not be applied to something."""
+        self.turned_off: dict[SpeedUp, str] = {}
+        self._declined: dict[SpeedUp, str] = {}
+        self._said: set[str] = set()
         self.is_step_untimed = False
         """Whether the step under way has had work that is no measure of the others."""
         self._first_steps: dict[str, int] = {}
@@ -56,9 +67,18 @@ class Switchboard:
             self.reasons.setdefault(speedup, why_not)
         return why_not is None
 
+    def why_not(self) -> dict[SpeedUp, str]:
+        """The reason, for each speed-up that applies to nothing that the script has used so far."""
+        left_out = [speedup for speedup in SpeedUp if speedup not in self.applicable]
+        return {speedup: self.reasons.get(speedup, _NEVER_MET[speedup]) for speedup in left_out}
+
+    def decline(self, speedup: SpeedUp, reason: str) -> None:
+        """Notes why one that applies was not used for something. That is said if it is used for nothing."""
+        self._declined.setdefault(speedup, reason)
+
     def use(self, speedup: SpeedUp) -> None:
         """Call it when a speed-up acts. Only the first time costs anything."""
-        if speedup not in self.in_use:
+        if speedup not in self.in_use and speedup in self.wanted:
             self.in_use.add(speedup)
             self._first_steps.setdefault(str(speedup), self.job.steps_made() + 1)
             self.say_what_is_in_use()
@@ -68,11 +88,14 @@ class Switchboard:
         if speedup in self.wanted:
             self.wanted.remove(speedup)
             self.in_use.discard(speedup)
+            self.turned_off[speedup] = reason
             self.say_what_is_in_use()
             self.notify(speedup, f"was turned off at step {self.job.steps_made() + 1:,}: {reason}")
 
-    def notify(self, speedup: SpeedUp, words: str) -> None:
-        self.job.notice(Topic.SPEEDUP_NOT_APPLIED, f"{speedup} {words}.")
+    def notify(self, subject: str, words: str) -> None:
+        if (text := f"{subject} {words}.") not in self._said:
+            self._said.add(text)
+            self.job.notice(Topic.SPEEDUP_NOT_APPLIED, text)
 
     def matched(self) -> None:
         """Counts a comparison of outputs and gradients that has come out well."""
@@ -85,19 +108,43 @@ class Switchboard:
         self.job.leave_step_untimed()
 
     def say_what_is_in_use(self) -> None:
-        names = [str(speedup) for speedup in in_order(self.in_use)]
-        self.job.facts(Facts(speedups=names, speedup_steps=dict(self._first_steps)))
+        in_use, steps = set(self.in_use), dict(self._first_steps)
+        if SpeedUp.CUDA_GRAPHS in self.named and SpeedUp.REPLAY in in_use:
+            in_use = in_use - ({SpeedUp.COMPILE, SpeedUp.REPLAY} - self.named) | {SpeedUp.CUDA_GRAPHS}
+        self.job.facts(Facts(speedups=[str(speedup) for speedup in in_order(in_use)], speedup_steps=steps))
+
+    def say_what_does_not_apply(self) -> None:
+        """Of those that were asked for by name."""
+        if self.named:
+            self.say_what_is_in_use()
+        for speedup, reason in self.why_not().items():
+            if speedup in self.named:
+                self.notify(speedup, f"was not applied: {reason}")
+
+    def say_what_is_left_out(self) -> None:
+        """Of those that apply, and have found nothing to do."""
+        self.say_what_is_in_use()
+        for speedup, reason in self._declined.items():
+            is_of_interest = speedup is not SpeedUp.ATTENTION or speedup in self.named
+            if speedup in self.wanted - self.in_use and is_of_interest:
+                self.notify(speedup, f"was not applied: {reason}")
+        if self.is_auto and not self.in_use:
+            self.notify("auto", "kept no speed-up: none made its steps faster")
 
 
 class RecheckTimer:
     """Spaces out the repeats of a check, so that they take a small share of the run's time."""
 
+    _running: ClassVar[weakref.WeakSet[RecheckTimer]] = weakref.WeakSet()
+
     def __init__(self) -> None:
-        self._due_at = 0.0
+        self._checked_at = self._cost_s = 0.0
 
     @property
     def is_due(self) -> bool:
-        return time.monotonic() >= self._due_at
+        wait_s = self._cost_s / _SHARE_FOR_RECHECKS
+        waited_s = time.monotonic() - self._checked_at
+        return waited_s >= wait_s and waited_s >= wait_s * len(self._running)
 
     @contextmanager
     def checking(self) -> Iterator[None]:
@@ -105,5 +152,6 @@ class RecheckTimer:
         try:
             yield
         finally:
-            now = time.monotonic()
-            self._due_at = now + (now - began) / _SHARE_FOR_RECHECKS
+            self._checked_at = time.monotonic()
+            self._cost_s = self._checked_at - began
+            self._running.add(self)

@@ -13,7 +13,3 @@ def import_dynamo() -> None:
 def fp32_norms(tensors: list[Tensor]) -> list[Tensor]:
     """That of each tensor, with one kernel for all."""
     return list(torch._foreach_norm(tensors, 2, dtype=torch.float32))
-
-
-def stop_allocating_to_pool(pool: tuple[int, int]) -> None:
-    torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)

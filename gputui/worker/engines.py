@@ -1,10 +1,8 @@
 """The ways to run a step: eager, captured as a CUDA graph, or compiled and then captured."""
 
-from contextlib import suppress
-from typing import Any
-
 import torch
 
+from gputui.capture.graphs import GraphPool
 from gputui.config.run_config import Config
 from gputui.probe.core.steps.clock import StepClock
 from gputui.probe.transport.failure import is_out_of_memory
@@ -15,7 +13,6 @@ from gputui.protocol.notices import Topic
 from gputui.protocol.requests import WHOLE_RUN_KINDS
 from gputui.protocol.series import Phase
 from gputui.protocol.stages import StageName
-from gputui.torch_private.presets import stop_allocating_to_pool
 from gputui.torch_tools.syncs import Syncs
 from gputui.worker.step import Outputs, TrainingStep
 from gputui.workloads.base import Batch, CannotRun
@@ -107,10 +104,9 @@ class CapturedStep:
     def __init__(self, step: TrainingStep, batch: Batch) -> None:
         self._inputs = tuple(tensor.clone() for tensor in batch)
         self._replays = 0
-        # The copies never run at once, so they share their memory.
-        pool = torch.cuda.graph_pool_handle()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
+        pool = GraphPool(torch.device("cuda"))  # The copies never run at once, so they share their memory.
         self._graphs = [_Graph(step, self._inputs, pool) for _ in range(GRAPH_COPIES)]
 
     def replay(self, batch: Batch, clock: StepClock) -> Outputs:
@@ -131,21 +127,12 @@ class CapturedStep:
 
 
 class _Graph:
-    def __init__(self, step: TrainingStep, inputs: Batch, pool: Any) -> None:
-        self.graph = torch.cuda.CUDAGraph()
+    def __init__(self, step: TrainingStep, inputs: Batch, pool: GraphPool) -> None:
         self.marks: list[tuple[Phase, torch.cuda.Event]] = []
-        self.graph.capture_begin(pool)
         try:
-            try:
-                self.outputs = step(inputs, self._mark)
-            except BaseException:
-                with suppress(RuntimeError):
-                    self.graph.capture_end()
-                raise
-            self.graph.capture_end()
+            self.graph, self.outputs = pool.capture(lambda: step(inputs, self._mark))
         except Exception:
             step.optimizer.zero_grad(set_to_none=True)
-            _recover(pool)
             raise
 
     def _mark(self, phase: Phase) -> None:
@@ -155,13 +142,3 @@ class _Graph:
         except (TypeError, RuntimeError):
             return  # An older torch, or ROCm, cannot time the inside of a graph, so the step has no split.
         self.marks.append((phase, event))
-
-
-def _recover(pool: Any) -> None:
-    """Cleans up after a failed capture, which leaves the allocator and the generator as if it went on."""
-    with suppress(RuntimeError, AttributeError):
-        stop_allocating_to_pool(pool)
-    with suppress(RuntimeError):
-        torch.zeros(1, device="cuda")  # Takes the error that CUDA has kept.
-    with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph()):
-        torch.zeros(1, device="cuda")

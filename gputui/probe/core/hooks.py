@@ -23,6 +23,7 @@ from gputui.probe.core.fast_path import FastPath
 from gputui.probe.core.loop import Loop
 from gputui.torch_private import core as private
 from gputui.torch_private.core import NO_PASS, LoaderIterator, running_pass_id
+from gputui.torch_tools.own_work import own_work
 from gputui.torch_tools.patching import (
     AnyFunction,
     HookedCall,
@@ -104,6 +105,8 @@ class Hooks:
         recording, passes, observers, fast_path = loop.recording, loop.passes, loop.observers, loop.fast_path
 
         def run_backward(*arguments: Any, **options: Any) -> Any:
+            if own_work.thread is not None and own_work.is_under_way():  # A speed-up is checking itself.
+                return original(*arguments, **options)
             if running_pass_id() != NO_PASS:  # Activation checkpointing runs passes inside the real one.
                 if not fast_path.is_on:
                     run(passes.nested_starts, arguments, options)
@@ -232,7 +235,8 @@ class Hooks:
     # CUDA graphs
 
     def _capture_began(self, call: HookedCall) -> None:
-        setattr(call.instance, _CAPTURE, self._loop.capture_starts())
+        if not own_work.is_under_way():
+            setattr(call.instance, _CAPTURE, self._loop.capture_starts())
 
     def _capture_ends(self, call: HookedCall) -> None:
         self._loop.recording.capture = None

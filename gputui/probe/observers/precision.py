@@ -16,6 +16,7 @@ from gputui.probe.core.steps.tracker import WARMUP_STEPS
 from gputui.protocol.facts import Facts
 from gputui.protocol.series import StepSeries
 from gputui.torch_private.core import DYNAMO_TRACER, weight_slots
+from gputui.torch_tools.own_work import own_work
 from gputui.torch_tools.patching import HookedCall
 from gputui.torch_tools.process import in_data_worker
 
@@ -34,6 +35,7 @@ class PrecisionWatch(Observer):
         self._fp32_lead = 0
         """In that step, how many more of the layers' weights are in fp32 than in another type."""
         self._counted_step: int | None = None
+        self._own_work = 0
         self._due_after: float = WARMUP_STEPS
         self._compiled_types: set[torch.dtype | None] = set()
         self.patches.when_imported(DYNAMO_TRACER, self._hook_dynamo)
@@ -52,13 +54,16 @@ class PrecisionWatch(Observer):
         if self._counted_step not in (None, self.step):
             self.ignore_module_calls()
             self._counted_step = None
-            if self._precision is not None and self._count:
+            if self._precision is not None and own_work.count != self._own_work:  # A replay hides the layers.
+                self._precision, self._fp32_lead = Facts(), 0
+            elif self._precision is not None and self._count:
                 in_fp32 = self._fp32_lead > 0 and not self._precision.autocasts
                 self.recording.facts(self._precision._replace(computes_in_fp32=in_fp32))
                 self._precision = None
         is_due = self._counted_step is None and turn.tracker.times_phases and self.step - 1 >= self._due_after
         if is_due and self.watch_module_calls():
             self._count = self._recorded = 0
+            self._own_work = own_work.count
             self._counted_step = self.step
             self._due_after = self.recording.steps_made * _GROWTH
 

@@ -13,6 +13,7 @@ from typing import Any
 from torch.nn import Module
 
 from gputui.torch_private.core import COMPILED_CALL, MODULE_CALL
+from gputui.torch_tools.own_work import own_work
 
 _FREE_TOOL_IDS = (3, 4)
 _TOOL_NAME = "gputui"
@@ -30,6 +31,7 @@ class ModuleCalls:
         self._listeners: dict[Listener, OnError] = {}
         """It is replaced and never changed, as another thread may be going through it."""
         self._retired = False
+        own_work.wrapped_call = self._wrapped_call
 
     def listen(self, listener: Listener, on_error: OnError) -> bool:
         """Says whether the calls can be seen."""
@@ -55,7 +57,14 @@ class ModuleCalls:
         self._retired = True
         self.forget_all()
 
+    def _wrapped_call(self, module: Module, frame: FrameType, is_a_replay: bool) -> None:
+        """A speed-up's wrapper hides the attribute, and a replay never enters the monitored function."""
+        if self._listeners and (is_a_replay or isinstance(self._trap, _Attribute)):
+            self._called(module, frame)
+
     def _called(self, module: Module, frame: FrameType) -> None:
+        if own_work.is_under_way():
+            return
         for listener, on_error in self._listeners.items():
             try:
                 listener(module, frame)

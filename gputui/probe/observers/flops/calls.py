@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from types import FrameType
 
@@ -17,6 +17,7 @@ from gputui.probe.observers.flops.formulas import Lookup, Shape
 from gputui.probe.observers.flops.forward_profile import ForwardProfile
 from gputui.torch_private import flops as private
 from gputui.torch_tools import modules
+from gputui.torch_tools.own_work import own_work
 
 _OVER_SEQUENCES = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
 _NOTED_LAYERS = (nn.Embedding, private.Convolution, *_OVER_SEQUENCES)
@@ -39,6 +40,10 @@ class Model:
         self.matrices = set(map(id, matrices_of(layers)))
         self.module = None if module is None else weakref.ref(module)
         self.is_trained = False
+        self.latest_calls: dict[bool, ModelCall] = {}
+        """With gradients and without, the latest one that no speed-up has hidden."""
+        self.is_hidden = False
+        """Whether one has hidden its latest call."""
         self.mixes_positions = any(
             isinstance(layer, (nn.Conv1d, *_OVER_SEQUENCES)) or "Attention" in type(layer).__name__
             for layer in layers
@@ -80,9 +85,28 @@ class ModelCall:
     """The size of the batch, as the first layer over sequences has seen it."""
     compiled: CompiledWork | None = None
     profile: ForwardProfile | None = None
+    own_work_before: int = field(default_factory=lambda: own_work.count)
+    is_hidden: bool = False
+    """Whether a speed-up has replayed a part of it, or run extra passes during it. It cannot be measured."""
 
     def end(self) -> None:
         self.nodes = range(self.nodes.start, private.next_node_number())
+        self.is_hidden = self.model.is_hidden = self.is_hidden or own_work.count != self.own_work_before
+        earlier = self.model.latest_calls.get(self.has_grad)
+        if not self.is_hidden:
+            self.model.latest_calls[self.has_grad] = replace(self, repeats=[], profile=None)
+        elif earlier and not self.compiled:
+            # Its layers have had what they had then, at this call's sizes.
+            sizes = dict(zip(earlier.shape, self.shape))
+            self.batch = earlier.batch and sizes.get(earlier.batch, earlier.batch)
+            self.lookups = [
+                lookup._replace(
+                    shape=self.shape
+                    if lookup.shape == earlier.shape
+                    else tuple(sizes.get(size, size) for size in lookup.shape)
+                )
+                for lookup in earlier.lookups
+            ]
 
     @property
     def mixes_positions(self) -> bool:
@@ -112,6 +136,8 @@ class CallLog:
         """The latest main inputs. It keeps none alive, and an address would not do, as it is reused."""
         self._calls_without_grad = 0
         self._models: dict[int, Model] = {}
+        self._compiled_models: dict[int, Model] = {}
+        """By the address of a weight, which its stand-in in a capture shares."""
 
     def take(self) -> list[ModelCall] | None:
         """The calls since the last time, or None if there were too many to keep."""
@@ -157,10 +183,26 @@ class CallLog:
         key = id(arguments[graph.weights[0]] if graph.weights else graph)
         model = self._models.get(key) or self._remember(key, Model([arguments[at] for at in graph.weights]))
         main_input = None if graph.main_input is None else arguments[graph.main_input]
+        self._compiled_models[arguments[graph.weights[0]].data_ptr() if graph.weights else id(graph)] = model
+        return self._add_compiled(model, main_input, graph.work_for(arguments))
+
+    def echo_of(self, graph: CompiledGraph, arguments: Sequence[Tensor]) -> Callable[[], None]:
+        """For a call that is being captured: a function that notes it again. It keeps none of its tensors."""
+        key = arguments[graph.weights[0]].data_ptr() if graph.weights else id(graph)
+        work = graph.work_for(arguments)
+        main_input = None if graph.main_input is None else arguments[graph.main_input].detach().to("meta")
+        if private.is_in_backward() or not (torch.is_grad_enabled() or graph.does_work):
+            return lambda: None
+
+        def note() -> None:
+            call = self._add_compiled(self._compiled_models.get(key) or Model([]), main_input, work)
+            call.is_hidden = True
+
+        return note
+
+    def _add_compiled(self, model: Model, main_input: Tensor | None, work: CompiledWork) -> ModelCall:
         call = self._add(model, main_input, main_input, is_training=True)
-        call.compiled = graph.work_for(arguments)
-        call.lookups = call.compiled.lookups
-        call.batch = call.compiled.batch
+        call.compiled, call.lookups, call.batch = work, work.lookups, work.batch
         return call
 
     def _is_acting(self, module: nn.Module) -> bool:
@@ -182,6 +224,7 @@ class CallLog:
     def _remember(self, key: int, model: Model) -> Model:
         if len(self._models) > _MOST_MODELS:
             self._models.clear()
+            self._compiled_models.clear()
         self._models[key] = model
         return model
 

@@ -97,6 +97,14 @@ class CostModel:
             is_short |= length < low
         return self._are_short_batches_common(is_short)
 
+    def covers(self, size: InputSize) -> bool:
+        """Whether a prediction at this size can be trusted, where no check is to be had."""
+        for axis, length in size.axes().items():
+            low, high = self._trusted.get(axis, (0, -1))
+            if length > high or (length < low and axis[1] > 0):
+                return self._is_negligible
+        return bool(self.measurements)
+
     def _are_short_batches_common(self, is_short: bool) -> bool:
         """The one at the end of an epoch weighs too little to be worth a step."""
         was_short, self._was_short = self._was_short, is_short

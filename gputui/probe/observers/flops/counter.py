@@ -27,6 +27,7 @@ from gputui.protocol.facts import Facts
 from gputui.protocol.series import StepSeries
 from gputui.torch_private import flops as private
 from gputui.torch_tools import modules
+from gputui.torch_tools.own_work import own_work
 from gputui.torch_tools.profiler_lock import share_with_the_script
 
 _MOST_PASSES = 4_096
@@ -98,6 +99,11 @@ class FlopCounter(Observer):
         if self._compiled_weights is not None:
             self._compiled_weights.update(id(arguments[place]) for place in graph.weights)
         return self._log.graph_called(graph, arguments)
+
+    def graph_captured(self, graph: CompiledGraph, arguments: Sequence[Tensor]) -> None:
+        if own_work.echoes is not None:
+            note = self._log.echo_of(graph, arguments)
+            own_work.echoes.append(lambda: self.is_listening and self.patches.run(note))
 
     def pass_starts(self, backward: BackwardPass) -> None:
         # An older torch's compiler runs a pass on tensors that look real.

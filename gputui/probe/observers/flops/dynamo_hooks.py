@@ -13,6 +13,7 @@ from gputui.probe.observers.flops.calls import ModelCall
 from gputui.probe.observers.flops.compiled import CompiledGraph
 from gputui.torch_private import flops as private
 from gputui.torch_private.core import DYNAMO_TRACER
+from gputui.torch_tools.own_work import own_work
 from gputui.torch_tools.patching import AnyFunction, HookedCall, Patches, never_compiled
 
 _GRAPH = "gputui_graph"
@@ -24,6 +25,8 @@ class GraphListener(Protocol):
 
     def graph_called(self, graph: CompiledGraph, arguments: Sequence[Tensor]) -> ModelCall | None: ...
 
+    def graph_captured(self, graph: CompiledGraph, arguments: Sequence[Tensor]) -> None: ...
+
 
 def hook_dynamo(patches: Patches, listener: GraphListener) -> None:
     def read(call: HookedCall) -> None:
@@ -34,6 +37,9 @@ def hook_dynamo(patches: Patches, listener: GraphListener) -> None:
         """No guard looks at the function that Dynamo's bytecode calls, so nothing is compiled again."""
 
         def run_graph(*arguments: Any, **options: Any) -> Any:
+            if own_work.is_under_way():
+                patches.run(listener.graph_captured, graph, arguments)
+                return compiled(*arguments, **options)
             call = patches.run(listener.graph_called, graph, arguments) if listener.is_listening else None
             result = compiled(*arguments, **options)
             if call:

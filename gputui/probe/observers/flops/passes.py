@@ -52,6 +52,8 @@ class _RunningPass:
     kind: _Kind
     family: _Kind
     is_measured: bool = False
+    is_hidden: bool = False
+    """Whether a speed-up has hidden one of its calls. It is then taken to be like the last one seen."""
     in_graph: Flops = field(default_factory=Flops)
     forward_in_graph: defaultdict[ModelCall | None, Flops] = field(default_factory=lambda: defaultdict(Flops))
 
@@ -78,6 +80,7 @@ class PassCounter:
         self._measured_steps: set[int] = set()
         self._kinds: dict[Hashable, _Kind] = {}
         self._families: dict[Hashable, _Kind] = {}
+        self._latest_kinds: dict[Hashable, _Kind] = {}
         self._size = InputSize()
         """That of the latest pass with calls. One that has none works on the same inputs."""
         self._earlier_nodes: list[range] = []
@@ -100,7 +103,7 @@ class PassCounter:
 
     def start_profile(self, call: ModelCall) -> ForwardProfile | None:
         """Profiles a call that is about to run, if its work outside the graph has to be measured."""
-        if self.uncountable or self._profiles >= _MOST_PROFILES_IN_A_PASS:
+        if self.uncountable or call.model.is_hidden or self._profiles >= _MOST_PROFILES_IN_A_PASS:
             return None
         if unchecked := self._unchecked.get((call.model, call.has_grad)):
             cost, step = unchecked
@@ -121,6 +124,10 @@ class PassCounter:
         models, nodes = self._kind_of(with_grad, backward)
         self._node_at_last_pass = private.next_node_number()
         family = self._families.get(models)
+        if any(call.is_hidden for call in calls):
+            kind = self._latest_kinds.get(models)
+            self.running = _RunningPass(calls, kind, family, is_hidden=True) if kind and family else None
+            return kind.structure if kind else None
         kind = self._kinds.get((models, nodes))
         if family and family.members >= (_MOST_KINDS_IF_EXACT if family.cost.is_exact else _MOST_KINDS):
             kind = kind or family
@@ -140,7 +147,10 @@ class PassCounter:
             self.read_graph(backward, is_nested=False)
         elif family:
             self.running = _RunningPass(calls, kind or family, family)
-        return self.running.kind.structure if self.running else None
+        if self.running is None:
+            return None
+        self._latest_kinds[models] = self.running.kind
+        return self.running.kind.structure
 
     def read_graph(self, backward: BackwardPass, *, is_nested: bool) -> None:
         """Adds its nodes to the pass that is being measured, if one is."""
@@ -223,7 +233,11 @@ class PassCounter:
             for kind in {running.kind, running.family}:
                 kind.cost.add(self._size, running.in_graph, outside)
         predicted = running.kind.cost.predict(self._size)
-        if beside is None or None in others:
+        if (
+            beside is None
+            or None in others
+            or (running.is_hidden and not running.kind.cost.covers(self._size))
+        ):
             return None
         return outside + (running.in_graph.total if running.is_measured else predicted)
 
@@ -238,6 +252,8 @@ class PassCounter:
             return 0
         cost = self._ungraphed[call.model, call.has_grad, structure.frozen.get(call.model)]
         size = input_size([call])
+        if call.is_hidden:
+            return max(cost.predict(size), 0) if cost.covers(size) else None
         if call.profile and running.is_measured:
             cost.add(size, call.profile.flops().minus(running.forward_in_graph[call]), running.in_graph.total)
         if not self.step or cost.needs_check(size):

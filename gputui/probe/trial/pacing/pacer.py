@@ -207,7 +207,7 @@ class Pacer(Observer):
     def _report(self) -> None:
         if os.getpid() != self._process:
             return
-        why_not = self._applier.why_not()
+        why_not = self._applier.board.why_not()
         report = TrialReport(
             warm_up_s=self._warm_up_s,
             compiles=self.script.compiles,

@@ -1,4 +1,4 @@
-"""Finding a script's models: the outermost modules that it calls while it trains."""
+"""Finding a script's models: the outermost modules that it calls as it starts to train."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ class ModelFinder:
 
     def __init__(
         self,
-        found: Callable[[Module, list[object]], None],
+        found: Callable[[Module], None],
         refused: Callable[[str], None],
         steps_made: Callable[[], int],
     ) -> None:
-        """`found` gets each model and the arguments of its first call. `refused` gets a reason."""
+        """`found` gets each model before its first call. `refused` gets a reason."""
         self._found, self._refused, self._steps_made = found, refused, steps_made
         self._original: Any = Module.__call__
         self._seen: weakref.WeakValueDictionary[tuple[int, str], Module] = weakref.WeakValueDictionary()
@@ -42,11 +42,9 @@ class ModelFinder:
             self._running.model = True
             self._update()
             try:
-                if _key(module) not in self._seen and torch.is_grad_enabled():
+                if _key(module) not in self._seen:
                     is_in_compiled_code = _is_in_compiled_code()
-                    call_uncompiled(
-                        lambda: self._add(module, [*arguments, *options.values()], is_in_compiled_code)
-                    )
+                    call_uncompiled(lambda: self._add(module, is_in_compiled_code))
                 return self._original(module, *arguments, **options)
             finally:
                 self._running.model = False
@@ -91,12 +89,12 @@ class ModelFinder:
         weight = next(Module.parameters(module), None)
         return weight is not None and not weight.is_meta
 
-    def _add(self, model: Module, arguments: list[object], is_in_compiled_code: bool) -> None:
+    def _add(self, model: Module, is_in_compiled_code: bool) -> None:
         self._seen[_key(model)] = model
         if reason := _why_out_of_reach(model, is_in_compiled_code):
             self._refused(reason)
         else:
-            self._found(model, arguments)
+            self._found(model)
 
 
 def _key(model: Module) -> tuple[int, str]:

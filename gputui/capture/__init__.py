@@ -1,0 +1,1 @@
+"""CUDA graphs, for the presets' engines and for the speed-up `replay`."""

@@ -1,0 +1,154 @@
+"""Follows a call of a module, to learn which Python it runs and whether it reaches outside the process."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from gputui.protocol import frames
+from gputui.torch_private import speedups as private
+from gputui.torch_private.core import MODULE_CALL
+from gputui.torch_tools.graph import Graph
+from gputui.torch_tools.patching import never_compiled
+
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_OUTSIDE = {
+    **dict.fromkeys(("print", "write", "send", "sendall", "put", "open"), "it prints or writes"),
+    **dict.fromkeys(("time", "time_ns", "perf_counter", "monotonic", "now", "sleep"), "it reads the clock"),
+    "urandom": "it draws from the system's randomness",
+    "retain_grad": "it keeps a gradient of its own",
+}
+"""By the name of a built-in function. No rehearsal could undo these, and no graph would repeat them."""
+_TORCHS_OUTSIDE = {
+    "register_hook": "it hooks its own gradients",
+    **dict.fromkeys(
+        (
+            "all_reduce",
+            "all_gather",
+            "all_gather_into_tensor",
+            "all_gather_single",
+            "all_to_all",
+            "all_to_all_single",
+        ),
+        "it talks to other ranks",
+    ),
+    **dict.fromkeys(
+        (
+            "broadcast",
+            "barrier",
+            "reduce_scatter",
+            "reduce_scatter_tensor",
+            "reduce_scatter_single",
+            "isend",
+            "irecv",
+        ),
+        "it talks to other ranks",
+    ),
+}
+_CHECKPOINTS_FILE = os.path.join("utils", "checkpoint.py")
+_GRAPHS_FILES = (os.path.join("cuda", "graphs.py"), "cudagraph_trees.py")
+ATTENTION = "scaled_dot_product_attention"
+
+
+class Footprint:
+    """It grows with each call that is followed."""
+
+    is_being_taken = False
+    """While any is, the parts of a model run as they are written."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.codes: dict[int, tuple[CodeType, dict[str, Any]]] = {}
+        """The functions that have run, and the globals of each."""
+        self.parts: dict[int, Module] = {}
+        """The modules that it has called itself."""
+        self.autocast_types: set[torch.dtype] = set()
+        self.hidden_state: dict[int, Tensor] = {}
+        """Tensors that it changes, and that no Python object holds."""
+        self._builtins: set[tuple[str, str]] = set()
+        """The name of each that was called, and its caller's file."""
+        self._depth = 0
+
+    @staticmethod
+    def can_be_taken() -> bool:
+        """Not under another profiler of Python's calls."""
+        return sys.getprofile() is None
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        self._depth = 0
+        Footprint.is_being_taken = True
+        sys.setprofile(self._on_event)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+            Footprint.is_being_taken = False
+
+    def add_backward(self, outputs: list[Tensor]) -> None:
+        """Adds what the backward pass from these will run."""
+        for node in Graph(outputs).inputs:
+            backward = getattr(private.function_of(node), "backward", None)
+            if isinstance(backward, FunctionType):
+                self.add_function(backward)
+            elif (state := private.rnn_dropout_state(node)) is not None:
+                self.hidden_state[state.data_ptr()] = state
+
+    def add_function(self, function: FunctionType) -> None:
+        self.codes[id(function.__code__)] = function.__code__, function.__globals__
+
+    @property
+    def outside_effect(self) -> str | None:
+        for name, file in self._builtins:
+            if name in _OUTSIDE and not (file.startswith(TORCH_FOLDER) or frames.is_probes(file)):
+                return _OUTSIDE[name]
+        names = (code.co_name for code in self._torchs_codes())
+        return next((_TORCHS_OUTSIDE[name] for name in names if name in _TORCHS_OUTSIDE), None)
+
+    @property
+    def runs_compiled_code(self) -> bool:
+        """What that reads is checked by guards, which run no Python."""
+        # Dynamo's bytecode calls each graph through a global of that name.
+        names = (name for code, _ in self.codes.values() for name in code.co_names)
+        return any(name.startswith(private.COMPILED_FUNCTION_PREFIX) for name in names)
+
+    @property
+    def launches_graphs(self) -> bool:
+        return any(code.co_filename.endswith(_GRAPHS_FILES) for code in self._torchs_codes())
+
+    @property
+    def checkpoints(self) -> bool:
+        return any(code.co_filename.endswith(_CHECKPOINTS_FILE) for code in self._torchs_codes())
+
+    @property
+    def attends(self) -> bool:
+        return any(name == ATTENTION for name, _ in self._builtins)
+
+    def _torchs_codes(self) -> list[CodeType]:
+        return [code for code, _ in self.codes.values() if code.co_filename.startswith(TORCH_FOLDER)]
+
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        code = frame.f_code
+        if event == "call":
+            self.codes[id(code)] = code, frame.f_globals
+            if code is MODULE_CALL:
+                self._depth += 1
+                if self._depth == 2:
+                    part = frame.f_locals["self"]
+                    self.parts[id(part)] = part
+                if torch.is_autocast_enabled(self.device.type):
+                    self.autocast_types.add(torch.get_autocast_dtype(self.device.type))
+        elif event == "c_call":
+            self._builtins.add((argument.__name__, code.co_filename))
+        elif event == "return" and code is MODULE_CALL:
+            self._depth -= 1
+
+    never_compiled(_on_event, with_callees=True)

@@ -1,0 +1,130 @@
+"""Remembers what some places in dicts and lists hold, and tells quickly whether they still do."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from operator import getitem, is_
+from typing import Any
+
+from torch import Tensor
+
+PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
+_ABSENT = object()
+
+
+class Attributes:
+    """Lets an object's attributes be read and set as items. It is for cells, classes and `__slots__`."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return getattr(self._owner, name)
+        except (AttributeError, ValueError):
+            raise KeyError(name) from None
+
+    def __setitem__(self, name: str, value: object) -> None:
+        setattr(self._owner, name, value)
+
+
+class Slots:
+    """A large model has tens of thousands, which are looked at before each call. So no loop is Python's."""
+
+    def __init__(self) -> None:
+        self._containers: list[Any] = []
+        self._keys: list[Any] = []
+        self._values: list[Any] = []
+        self._empty: list[Any] = []
+        self._filled: list[Any] = []
+        self._sizes: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def add(self, container: Any, key: Any, value: Any) -> None:
+        self._containers.append(container)
+        self._keys.append(key)
+        self._values.append(value)
+
+    def add_size(self, container: Any) -> None:
+        if size := len(container):
+            self._filled.append(container)
+            self._sizes.append(size)
+        else:
+            self._empty.append(container)
+
+    def are_unchanged(self) -> bool:
+        if any(self._empty) or list(map(len, self._filled)) != self._sizes:
+            return False
+        with suppress(LookupError):
+            if all(map(is_, map(getitem, self._containers, self._keys), self._values)):
+                return True
+        # A schedule may set a number anew to what it was.
+        for place, value in self._changes():
+            if not _is_the_same(value, self._values[place]):
+                return False
+            self._values[place] = value
+        return True
+
+    def held_ids(self) -> set[int]:
+        return set(map(id, self._values))
+
+    def name_of_a_change(self) -> str | None:
+        """That of an attribute or a variable which has changed, if there is one."""
+        places = (place for place, value in self._changes() if not _is_the_same(value, self._values[place]))
+        return next((key for place in places if isinstance(key := self._keys[place], str)), None)
+
+    def restore(self) -> None:
+        """Takes out what has been added, and puts back what has been replaced."""
+        for container in filter(None, self._empty):
+            container.clear()
+        for container, size in zip(self._filled, self._sizes):
+            while len(container) > size and not isinstance(container, set):
+                container.popitem() if isinstance(container, dict) else container.pop()
+        for place, _ in self._changes():
+            container, key = self._containers[place], self._keys[place]
+            if isinstance(container, list) and key == len(container):
+                container.append(self._values[place])
+            else:
+                container[key] = self._values[place]
+
+    @contextmanager
+    def replaced(self, stand_ins: Mapping[int, Tensor], *, as_remembered: bool = False) -> Iterator[None]:
+        """Puts a stand-in wherever the tensor with that id is. All else may be as it was remembered, too."""
+        new = {place: self._values[place] for place, _ in self._changes()} if as_remembered else {}
+        for place, value in enumerate(self._values):
+            if id(value) in stand_ins:
+                new[place] = stand_ins[id(value)]
+            elif type(value) is weakref.ref and id(value()) in stand_ins:  # As an LSTM has to its weights.
+                new[place] = weakref.ref(stand_ins[id(value())])
+        undo = []
+        try:
+            for place, value in new.items():
+                container, key = self._containers[place], self._keys[place]
+                undo.append((place, container[key], self._values[place]))
+                container[key] = self._values[place] = value
+            yield
+        finally:
+            for place, held, remembered in reversed(undo):
+                self._containers[place][self._keys[place]] = held
+                self._values[place] = remembered
+
+    def _changes(self) -> Iterator[tuple[int, Any]]:
+        for place, (container, key, remembered) in enumerate(zip(self._containers, self._keys, self._values)):
+            try:
+                value = container[key]
+            except LookupError:
+                value = _ABSENT
+            if value is not remembered:
+                yield place, value
+
+
+def _is_the_same(value: Any, other: Any) -> bool:
+    if type(value) is not type(other):
+        return False
+    if isinstance(value, tuple):
+        return len(value) == len(other) and all(a is b or _is_the_same(a, b) for a, b in zip(value, other))
+    return (type(value) in PLAIN or isinstance(value, float)) and bool(value == other)

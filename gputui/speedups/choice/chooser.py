@@ -1,0 +1,60 @@
+"""Runs a plan as the job's steps go by."""
+
+from __future__ import annotations
+
+import math
+import time
+from contextlib import suppress
+
+import torch
+
+from gputui.protocol.speedups import SpeedUp
+from gputui.speedups.choice import plan
+from gputui.speedups.choice.ranks import RankAgreement
+from gputui.speedups.choice.timing import TimingWindow
+from gputui.speedups.switchboard import Switchboard
+
+_PLAIN_STEPS = 4
+"""No graph hides these, in which the probe looks for silent bugs and counts the FLOPs."""
+_STEPS_TO_START = 25
+"""By then a speed-up that was asked for by name has begun, if it is going to."""
+
+
+class Chooser:
+    def __init__(self, board: Switchboard, *, times_the_job: bool) -> None:
+        self.steps = 0
+        self._board, self._times_the_job = board, times_the_job
+        self._plan: plan.Plan | None = None
+        self._window: TimingWindow | None = None
+        self._due_at = math.inf
+        self._ranks: RankAgreement | None = None
+        board.paused = set(SpeedUp) - plan.NEVER_PAUSED if board.is_auto else {SpeedUp.REPLAY}
+
+    def step_ended(self, device: torch.device) -> None:
+        board = self._board
+        is_untimed, board.is_step_untimed = board.is_step_untimed, False
+        self.steps += 1
+        if self.steps == _PLAIN_STEPS:
+            self._start()
+        elif self.steps == _STEPS_TO_START and not board.is_auto:
+            board.say_what_is_left_out()
+        if self._plan and time.monotonic() >= self._due_at:
+            self._window = self._window or TimingWindow(device)
+            if result := self._window.step_ended(is_untimed):
+                self._window, self._due_at = None, math.inf
+                with suppress(StopIteration):
+                    self._due_at = time.monotonic() + self._plan.send(result)
+        if self._ranks:
+            try:
+                self._ranks.exchange()
+            except RuntimeError:  # Rank 0 has ended, and its store with it.
+                self._ranks = None
+
+    def _start(self) -> None:
+        board = self._board
+        self._ranks = RankAgreement(board) if RankAgreement.is_needed() and board.wanted else None
+        if not board.is_auto:
+            board.paused = set()
+        if self._times_the_job and (self._ranks is None or self._ranks.leads):
+            self._plan = plan.for_auto(board) if board.is_auto else plan.for_named(board)
+            self._due_at = time.monotonic() + next(self._plan)

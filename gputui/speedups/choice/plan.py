@@ -1,0 +1,102 @@
+"""Which speed-ups to time, in what order, and which to keep.
+
+It reads no clock. It is a generator that sets the switchboard and is sent the step time that results, so it
+can be run on made-up times. What it yields is how many seconds to let pass before the timing starts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable
+
+from gputui.protocol.facts import Facts
+from gputui.protocol.speedups import SpeedUp, in_order
+from gputui.speedups.choice.timing import StepTime
+from gputui.speedups.switchboard import Switchboard
+
+Plan = Generator[float, StepTime, None]
+
+NEVER_PAUSED = frozenset({SpeedUp.TF32, SpeedUp.CUDNN_BENCHMARK, SpeedUp.ATTENTION})
+"""The first two cannot be. `attention` times its own kernels, and without it the plain steps would be timed
+while cuDNN makes its plans, which would flatter every gain."""
+_FOR_DATA = frozenset({SpeedUp.WORKERS, SpeedUp.CACHE_DATA})
+_SUSPECTS = (
+    SpeedUp.REPLAY,
+    SpeedUp.CACHE_DATA,
+    SpeedUp.WORKERS,
+    SpeedUp.NO_CHECKPOINTING,
+    SpeedUp.FUSED_OPTIMIZER,
+)
+_SURE_GAIN = 0.5
+_WORTH_A_NEW_LAYOUT = 0.03
+_CLEAR_LOSS = 0.05
+_FIRST_WAIT_S, _LONGEST_WAIT_S = 2.0, 600.0
+_WAIT_IF_NAMED_S = 60.0
+
+
+def for_auto(board: Switchboard) -> Plan:
+    """All are tried together, as most pay only together: a faster step then waits for its data."""
+    board.paused = set(SpeedUp) - NEVER_PAUSED
+    plain = yield 0
+    board.paused = {SpeedUp.CHANNELS_LAST} - board.named
+    best = yield 0
+    for suspect in _SUSPECTS:
+        # Graphs take memory, so they have to show their own gain.
+        is_in_doubt = not best.beats(plain, _SURE_GAIN if suspect is SpeedUp.REPLAY else 0.01)
+        if is_in_doubt and suspect in board.in_use:
+            board.paused.add(suspect)
+            without = yield 0
+            board.paused.remove(suspect)
+            if not best.beats(without):
+                board.turn_off(suspect, _no_faster(best, without))
+                best = without
+    board.paused = set()
+    if SpeedUp.CHANNELS_LAST in (board.applicable & board.wanted) - board.named:
+        with_it = yield 0
+        if with_it.beats(best, _WORTH_A_NEW_LAYOUT):
+            best = with_it
+        else:
+            board.turn_off(SpeedUp.CHANNELS_LAST, _no_faster(with_it, best))
+    if not best.beats(plain):
+        _turn_off(board, board.in_use, _no_faster(best, plain))
+    board.say_what_is_left_out()
+    yield from _keep_timing(board, plain, best)
+
+
+def for_named(board: Switchboard) -> Plan:
+    """They start at once. A long job is later timed without them, for a few steps."""
+    with_them = yield _WAIT_IF_NAMED_S
+    if timed := board.in_use - NEVER_PAUSED - _FOR_DATA:
+        board.paused = set(timed)
+        without = yield 0
+        board.paused = set()
+        if without.beats(with_them, _CLEAR_LOSS):
+            _turn_off(board, timed, _no_faster(with_them, without))
+
+
+def _keep_timing(board: Switchboard, plain: StepTime, best: StepTime) -> Plan:
+    """The gain becomes more exact. And the job may change, so that they lose time after all."""
+    wait_s = _FIRST_WAIT_S
+    while True:
+        is_sped_up = bool(board.in_use - NEVER_PAUSED)
+        board.job.facts(Facts(plain_step_ms=plain.mean_ms, sped_up_step_ms=best.mean_ms if is_sped_up else 0))
+        in_use = set(board.in_use)
+        latest = yield wait_s
+        wait_s = min(2 * wait_s, _LONGEST_WAIT_S)
+        if is_sped_up and plain.beats(latest, _CLEAR_LOSS):
+            board.paused = set(SpeedUp) - NEVER_PAUSED
+            plain = yield 0
+            board.paused = set()
+            best = latest
+            if not latest.beats(plain):
+                _turn_off(board, board.in_use, _no_faster(latest, plain))
+        else:
+            best = best.pooled(latest) if in_use == board.in_use else latest
+
+
+def _turn_off(board: Switchboard, speedups: Iterable[SpeedUp], reason: str) -> None:
+    for speedup in in_order(set(speedups) - NEVER_PAUSED):
+        board.turn_off(speedup, reason)
+
+
+def _no_faster(with_it: StepTime, without: StepTime) -> str:
+    return f"a step took {with_it.mean_ms:,.4g} ms with it, and {without.mean_ms:,.4g} without"

@@ -1,0 +1,159 @@
+"""Chooses the changes for each training call of a model, and compares them with the plain call before use.
+
+They are compared for each new size of batch, to within a factor of two on every axis, and again now and then.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterable
+
+from gputui.protocol.failures import one_line, reraise_if_the_scripts
+from gputui.protocol.speedups import SpeedUp
+from gputui.speedups.check import comparison
+from gputui.speedups.check.comparison import Difference, Results
+from gputui.speedups.check.rehearsal import Inconclusive, Pass, Rehearsal, as_pass
+from gputui.speedups.check.values import Flat, Unsupported
+from gputui.speedups.models.attention import Attention
+from gputui.speedups.models.bf16 import Bf16
+from gputui.speedups.models.change import Change, Subject, TrainingCall
+from gputui.speedups.models.channels_last import ChannelsLast
+from gputui.speedups.models.compile import Compile, why_no_cuda_graphs
+from gputui.speedups.models.no_checkpointing import NoCheckpointing
+from gputui.speedups.switchboard import RecheckTimer
+from gputui.torch_private import speedups as private
+from gputui.torch_tools.patching import AnyFunction
+
+CHANGES = (Compile, Bf16, ChannelsLast, NoCheckpointing, Attention)
+"""Each wraps the call that those before it have made."""
+Variant = tuple[Change, ...]
+"""Those that are on for a call."""
+
+
+class CheckedChanges:
+    def __init__(self, subject: Subject, plain: AnyFunction, inputs: Flat) -> None:
+        self._subject, self._board, self._plain = subject, subject.board, plain
+        self._functions: dict[Variant, AnyFunction] = {(): plain}
+        self._checked: set[tuple[Variant, Hashable]] = set()
+        self._recheck = RecheckTimer()
+        self._outside_effect = subject.footprint.outside_effect
+        """A model that has one is compared only once, at the same call on every rank."""
+        board = self._board
+        if (
+            board.fits(SpeedUp.CUDA_GRAPHS, why_no_cuda_graphs(subject))
+            and SpeedUp.CUDA_GRAPHS in board.wanted
+        ):
+            board.wanted |= {SpeedUp.COMPILE, SpeedUp.REPLAY}
+        self.changes: list[Change] = []
+        for change in (kind(subject) for kind in CHANGES):
+            reason = change.why_not(inputs)
+            if self._outside_effect and not (change.may_draw_otherwise and change.speedup in board.named):
+                reason = reason or f"the model cannot be run twice to check it, as {self._outside_effect}"
+            if board.fits(change.speedup, reason):
+                self.changes.append(change)
+
+    def choose(self, inputs: Flat, has_a_graph: Callable[[Variant, Flat], bool]) -> Variant:
+        """The changes for a call, switched on. It may run extra passes first."""
+        wanted = tuple([change for change in self.changes if self._board.is_on(change.speedup)])
+        rehearse = functools.cache(lambda: self._rehearse(inputs))
+        call = TrainingCall(inputs, rehearse, lambda: has_a_graph(wanted, inputs))
+        variant = tuple([change for change in wanted if self._takes(change, call)])
+        size = tuple([length.bit_length() for tensor in inputs.tensors for length in tensor.shape])
+        if variant and self._outside_effect and self._checked:
+            variant = tuple(change for change in variant if change.speedup in self._board.in_use)
+        elif variant and (variant, size) not in self._checked:
+            variant = self._those_that_match(variant, call)
+            if variant:
+                self._checked.add((variant, size))
+        elif variant and self._recheck.is_due and not private.is_profiler_on():
+            variant = self._those_that_match(variant, call)
+        self.switch(variant)
+        for change in variant:
+            self._board.use(change.speedup)
+        return variant
+
+    def function(self, variant: Variant) -> AnyFunction:
+        if variant not in self._functions:
+            self._functions[variant] = variant[-1].wrapped(self.function(variant[:-1]))
+        return self._functions[variant]
+
+    def switch(self, variant: Variant) -> None:
+        for change in self.changes:
+            change.switch(change in variant)
+
+    def _rehearse(self, inputs: Flat) -> tuple[Rehearsal, Pass]:
+        self._board.leave_step_untimed()
+        self.switch(())
+        rehearsal = Rehearsal(self._subject.model, self._subject.footprint, inputs)
+        if rehearsal.watch.outside_effect and not self._outside_effect:
+            raise Unsupported(
+                f"the model cannot be run twice to check it, as {rehearsal.watch.outside_effect}"
+            )
+        return rehearsal, as_pass(self._plain, inputs)
+
+    def _takes(self, change: Change, call: TrainingCall) -> bool:
+        try:
+            return change.takes(call)
+        except Exception as error:
+            self._turn_off([change], error)
+            return False
+
+    # Comparing
+
+    def _those_that_match(self, variant: Variant, call: TrainingCall) -> Variant:
+        with self._recheck.checking():
+            try:
+                rehearsal, plain = call.rehearse()
+                reference = rehearsal.reference(plain)
+            except Inconclusive:
+                return ()
+            except Exception as error:
+                self._turn_off(variant, error)
+                return ()
+            reason = self._disagreement(variant, rehearsal, reference)
+            if reason is None:
+                self._board.matched()
+                return variant
+            if len(variant) == 1 or self._outside_effect:
+                self._turn_off(variant, Unsupported(reason))
+                return ()
+            kept: Variant = ()
+            for change in reversed(variant):
+                if reason := self._disagreement((change, *kept), rehearsal, reference):
+                    self._board.turn_off(change.speedup, reason)
+                else:
+                    kept = (change, *kept)
+            return kept
+
+    def _disagreement(self, variant: Variant, rehearsal: Rehearsal, reference: Results) -> str | None:
+        plain = as_pass(self._plain, rehearsal.inputs)
+        try:
+            self.switch(variant)
+            results = rehearsal.run(as_pass(self.function(variant), rehearsal.inputs))
+        except Exception as error:
+            reraise_if_the_scripts(error)
+            return f"it raised {one_line(error)}"
+        finally:
+            self.switch(())
+        epsilon = rehearsal.epsilon(*(dtype for change in variant for dtype in change.lower_types))
+        may_draw_otherwise = any(
+            change.may_draw_otherwise and change.speedup in self._board.named for change in variant
+        )
+        # Every rank must run the same passes, so those that measure the spread do not wait for a difference.
+        if may_draw_otherwise and rehearsal.has_drawn:
+            spreads = (
+                rehearsal.spread_of_draws(reference, plain),
+                rehearsal.rounding(reference, plain, None, epsilon),
+            )
+            return comparison.difference(results, reference).beyond(
+                2 * epsilon, Difference(*map(max, *spreads))
+            )
+        return rehearsal.disagreement(
+            results, reference, plain, epsilon=epsilon, always_measures=bool(self._outside_effect)
+        )
+
+    def _turn_off(self, changes: Iterable[Change], error: Exception) -> None:
+        reraise_if_the_scripts(error)
+        reason = str(error) if isinstance(error, Unsupported) else f"checking it raised {one_line(error)}"
+        for change in changes:
+            self._board.turn_off(change.speedup, reason)

@@ -1,0 +1,189 @@
+"""Sends a module's calls through the speed-ups. Its copies and its checkpoints stay as they are."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from threading import get_ident
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+
+from gputui.capture.graphs import GraphPool
+from gputui.protocol.failures import one_line, reraise_if_the_scripts
+from gputui.protocol.speedups import SpeedUp
+from gputui.speedups import NO_GPU
+from gputui.speedups.check.footprint import Footprint
+from gputui.speedups.check.values import Flat, flatten
+from gputui.speedups.models.change import Subject
+from gputui.speedups.models.checked_changes import CheckedChanges, Variant
+from gputui.speedups.models.stand_in import StandIn, is_optimized_module
+from gputui.speedups.replay.graphed_pass import GraphedPass
+from gputui.speedups.replay.replayer import Replayer, ReplayTools
+from gputui.torch_private import core
+from gputui.torch_private import speedups as private
+from gputui.torch_tools.own_work import own_work
+from gputui.torch_tools.patching import AnyFunction, is_compiling, never_compiled
+
+
+class _Plan(NamedTuple):
+    run: AnyFunction
+    speedups: tuple[SpeedUp, ...] = ()
+    """Those that are to blame if it raises and the plain call does not."""
+    is_a_replay: bool = False
+
+
+class ForwardWrapper(StandIn):
+    """For a part of a model, which is only replayed."""
+
+    changes_under_way: Variant = ()
+    """Those of the model that is being called. A part's graphs are only for the ones they were made with."""
+
+    def __init__(self, module: Module, device: torch.device, tools: ReplayTools) -> None:
+        super().__init__(module)
+        self.device = device
+        self._tools, self._board, self._thread = tools, tools.board, get_ident()
+        self._replayer = Replayer(module, device, tools, has_parts=not is_optimized_module(module))
+        self._is_running = False
+
+    @never_compiled
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or self._is_running or get_ident() != self._thread or _is_unusual():
+            return self.plain(*args, **kwargs)
+        self._is_running, outer_changes = True, ForwardWrapper.changes_under_way
+        try:
+            plan = self._guarded_plan(args, kwargs)
+            if own_work.wrapped_call:
+                own_work.wrapped_call(self.module, sys._getframe(1), plan.is_a_replay)
+            if not plan.speedups:
+                return plan.run(*args, **kwargs)
+            try:
+                return plan.run(*args, **kwargs)
+            except Exception as error:
+                reraise_if_the_scripts(error)
+                reason, has_run_out = (
+                    f"it raised {one_line(error)}",
+                    isinstance(error, torch.OutOfMemoryError),
+                )
+            return self._call_again(args, kwargs, plan.speedups, reason, has_run_out)
+        finally:
+            self._is_running, ForwardWrapper.changes_under_way = False, outer_changes
+
+    def _guarded_plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Plan:
+        try:
+            return self._plan(flatten((args, kwargs)))
+        except Exception as error:
+            reraise_if_the_scripts(error)
+            self.remove()
+            self._without_changes()
+            self._board.notify(
+                "Each speed-up", f"has left {type(self.module).__name__} alone after {one_line(error)}"
+            )
+            return _Plan(self.plain)
+
+    def _plan(self, inputs: Flat) -> _Plan:
+        return self._replayed(self.plain, (), inputs)
+
+    def _replayed(self, function: AnyFunction, speedups: tuple[SpeedUp, ...], inputs: Flat) -> _Plan:
+        if self.device.type != GraphPool.device_type or SpeedUp.REPLAY in self._board.paused:
+            return _Plan(function, speedups)
+        if SpeedUp.REPLAY not in self._board.wanted:
+            self._replayer.release()
+            return _Plan(function, speedups)
+        run = self._replayer.plan(function, ForwardWrapper.changes_under_way, inputs)
+        if isinstance(run, GraphedPass):
+            return _Plan(lambda *args, **kwargs: run(inputs.tensors), (SpeedUp.REPLAY,), is_a_replay=True)
+        return _Plan(run, speedups)
+
+    def _call_again(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        speedups: tuple[SpeedUp, ...],
+        reason: str,
+        has_run_out: bool,
+    ) -> Any:
+        """Plainly. If that raises too, the error is the script's own."""
+        self._without_changes()
+        if has_run_out:
+            self._tools.vram.release_graphs()
+        result = self.plain(*args, **kwargs)
+        for speedup in (
+            [SpeedUp.NO_CHECKPOINTING] if has_run_out and SpeedUp.NO_CHECKPOINTING in speedups else speedups
+        ):
+            self._board.turn_off(speedup, reason)
+        return result
+
+    def _without_changes(self) -> None: ...
+
+
+class ModelWrapper(ForwardWrapper):
+    """For a module that the script calls itself. Its training calls may be changed, too."""
+
+    def __init__(self, module: Module, device: torch.device, tools: ReplayTools) -> None:
+        super().__init__(module, device, tools)
+        self._changes: CheckedChanges | None = None
+        self._footprint = Footprint(device)
+        self._training_calls = 0
+        self._trains_in_eval_mode = True
+        self._board.fits(SpeedUp.REPLAY, None if device.type == GraphPool.device_type else NO_GPU)
+
+    def _plan(self, inputs: Flat) -> _Plan:
+        self._tools.vram.note_a_plain_call(inputs.size)
+        self._trains_in_eval_mode &= not self.module.training
+        if not (torch.is_grad_enabled() and (self.module.training or self._trains_in_eval_mode)):
+            return self._replayed(self.plain, (), inputs)
+        self._training_calls += 1
+        if self._changes is None:
+            # The first call may be setting things up, or compiling.
+            is_ready = self._training_calls > 1 and Footprint.can_be_taken()
+            return _Plan(functools.partial(self._follow, inputs) if is_ready else self.plain)
+        variant = self._changes.choose(inputs, self._replayer.has_a_graph) if self._changes.changes else ()
+        ForwardWrapper.changes_under_way = variant
+        return self._replayed(
+            self._changes.function(variant), tuple([change.speedup for change in variant]), inputs
+        )
+
+    def _follow(self, inputs: Flat, /, *args: Any, **kwargs: Any) -> Any:
+        self._board.leave_step_untimed()
+        with self._footprint.following():
+            result = self.plain(*args, **kwargs)
+        self._tools.patches.run(self._choose_the_changes, inputs, result)
+        return result
+
+    def _choose_the_changes(self, inputs: Flat, result: object) -> None:
+        self._footprint.add_backward(flatten(result).tensors)
+        subject = Subject(self.module, self._footprint, self._board, self._tools.vram)
+        self._changes = CheckedChanges(subject, self.plain, inputs)
+        useful = {change.speedup for change in self._changes.changes}
+        if self.device.type == GraphPool.device_type:
+            useful.add(SpeedUp.REPLAY)
+        if useful.isdisjoint(self._board.wanted):
+            self.remove()
+
+    def _without_changes(self) -> None:
+        ForwardWrapper.changes_under_way = ()
+        if self._changes:
+            self._changes.switch(())
+
+
+@never_compiled
+def _is_unusual() -> bool:
+    """Whether the call is a part of something that a speed-up would disturb, or that must repeat exactly."""
+    compiler = core.set_frame_compiler(None)
+    if compiler is not None:
+        core.set_frame_compiler(compiler)
+        return True
+    return (
+        own_work.thread is not None
+        or Footprint.is_being_taken
+        or core.running_pass_id() != core.NO_PASS
+        or private.is_in_autograd_function()
+        or private.are_saved_tensors_hooked()
+        or core.count_dispatch_modes() > 0
+        or core.is_in_torch_func()
+        or private.is_jit_tracing()
+        or torch.is_anomaly_enabled()
+        or private.is_capturing()
+    )

@@ -1,0 +1,305 @@
+"""The graphs of one call's forward and backward pass, and the autograd function that replays them.
+
+To autograd a replayed call is one operation, of the call's inputs and the weights. So accumulation, hooks,
+DDP and `autograd.grad` work as ever. The script only gets copies, as each replay overwrites the graphs'
+memory.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gputui.capture.graphs import GraphPool
+from gputui.speedups.check.comparison import Results
+from gputui.speedups.check.random_state import device_generator
+from gputui.speedups.check.rehearsal import Pass, Rehearsal, Used, backward, stand_in_for
+from gputui.speedups.check.values import Flat, Unsupported, rebuild
+from gputui.speedups.replay.feeding import Feeder, empty
+from gputui.torch_private import speedups as private
+from gputui.torch_tools import modules
+from gputui.torch_tools.graph import Graph
+from gputui.torch_tools.own_work import Echo, own_work
+
+Gradients = Sequence["Tensor | None"]
+
+
+class Lane:
+    """A pool, which holds the activations of one call from its forward pass until its backward pass."""
+
+    def __init__(self, pool: GraphPool) -> None:
+        self.pool = pool
+        self.holder: Callable[[], _PendingPass | None] = lambda: None
+
+    @property
+    def is_free(self) -> bool:
+        return self.holder() is None
+
+
+class _BackwardGraph(NamedTuple):
+    graph: Any
+    output_gradients: dict[int, Tensor]
+    """By the output's place."""
+    gradients: list[tuple[list[int], list[Tensor]]]
+    """For each type: the places of some sources, and their gradients."""
+
+
+class GraphedPass:
+    def __init__(
+        self,
+        rehearsal: Rehearsal,
+        plain: Pass,
+        feeder: Feeder,
+        lane: Lane,
+        uses: list[Used],
+        reference: Results,
+        on_surprise: Callable[[Used | None], None],
+    ) -> None:
+        """`on_surprise` is told of a backward pass with no graph: its use, or None if none could do it."""
+        self.watch, self.lane, self.uses = rehearsal.watch, lane, uses
+        self.plain, self.device, self.on_surprise = plain, rehearsal.device, on_surprise
+        self.replays = 0
+        self.cost_s = 0.0
+        self.draws = rehearsal.has_drawn
+        norms = [module for module in self.watch.modules if isinstance(module, private.RunningStatistics)]
+        only_written = {id(buffer) for norm in norms for buffer in modules.own_buffers(norm)}
+        self.changed = [tensor for tensor in self.watch.tensors if id(tensor) in reference.changed]
+        self.changed_and_read = [tensor for tensor in self.changed if id(tensor) not in only_written]
+        self._feeder = feeder
+        self._echoes: list[Echo] = []
+        with rehearsal.leaving_no_trace(), rehearsal.stand_ins() as stand_ins:
+            self._capture(rehearsal, stand_ins)
+
+    def __call__(self, tensors: list[Tensor]) -> Any:
+        """Gives what the module's call would."""
+        self.replays += 1
+        own_work.count += 1
+        for echo in self._echoes:
+            echo()
+        if self._is_differentiable:
+            pending = _PendingPass(self, tensors)
+            outputs = _replay(pending, *self.sources(tensors))
+            self.lane.holder = weakref.ref(pending)
+        else:
+            outputs = self.forward(tensors)
+        return rebuild(self._layout, self._with_those_passed_on(outputs, tensors))
+
+    def rehearse(self, rehearsal: Rehearsal, used: Used) -> Results:
+        tensors = rehearsal.inputs.tensors
+        with rehearsal.leaving_no_trace(), torch.no_grad():
+            outputs = self._with_those_passed_on(self.forward(tensors), tensors)
+            found: dict[int, Tensor | None] = {}
+            if any(used):
+                given = rehearsal.output_gradients(outputs, used)
+                gradients = self.backward(used, [given[place] for place in self.made], self.excess(tensors))
+                found = dict(zip(map(id, self.sources(tensors)), gradients))
+            sources = (*rehearsal.weights, *tensors)
+            return rehearsal.results(
+                Flat(self._layout, outputs), [found.get(id(source)) for source in sources]
+            )
+
+    def sources(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """All that can get a gradient from it."""
+        return [*self.weights, *[tensors[place] for place in self._input_places]]
+
+    def excess(self, tensors: Sequence[Tensor]) -> int:
+        return self._feeder.excess(tensors)
+
+    def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        feeder, excess = self._feeder, self._feeder.excess(tensors)
+        feeder.fill(self._inputs, tensors)
+        self._forward.replay()
+        return [feeder.trimmed(place, output, excess).clone() for place, output in self.made.items()]
+
+    def backward(self, used: Used, given: Gradients, excess: int) -> list[Tensor | None]:
+        captured = self._backwards[used]
+        for place, gradient in zip(self.made, given):
+            if gradient is not None:
+                own = captured.output_gradients[place]
+                self._feeder.trimmed(place, own.zero_() if excess and own.dim() else own, excess).copy_(
+                    gradient
+                )
+        captured.graph.replay()
+        gradients: list[Tensor | None] = [None] * (len(self.weights) + len(self._input_places))
+        for places, values in captured.gradients:
+            for place, copy in zip(places, private.multiply_all(values, 1)):  # One kernel copies them all.
+                gradients[place] = copy
+        return gradients
+
+    def used_by(self, given: Gradients) -> Used:
+        places = {place for place, gradient in zip(self.made, given) if gradient is not None}
+        return tuple([place in places for place in range(len(self.made) + len(self._passed_on))])
+
+    def _with_those_passed_on(self, made: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
+        outputs = list(made)
+        for place, source in self._passed_on.items():
+            outputs.insert(place, tensors[source] if isinstance(source, int) else source)
+        return outputs
+
+    # Capturing
+
+    def _capture(self, rehearsal: Rehearsal, stand_ins: list[Tensor]) -> None:
+        pool, tensors = self.lane.pool, rehearsal.inputs.tensors
+
+        def forward() -> tuple[list[Tensor], Flat]:
+            inputs = self._feeder.allocate(tensors)
+            for own, given in zip(inputs, tensors):
+                own.requires_grad_(given.requires_grad and torch.is_grad_enabled())
+            return inputs, self._feeder.run(self.plain, inputs)
+
+        own_work.echoes = self._echoes
+        try:
+            self._forward, (inputs, outputs) = pool.capture(forward)
+        finally:
+            own_work.echoes = None
+        known: dict[int, Tensor | int] = {id(tensor): tensor for tensor in self.watch.tensors}
+        known.update(zip(map(id, stand_ins), rehearsal.weights))
+        known.update({id(own): place for place, own in enumerate(inputs)})
+        self._layout = outputs.layout
+        self._passed_on = {
+            place: known[id(output)] for place, output in enumerate(outputs.tensors) if id(output) in known
+        }
+        """The outputs that are one of the module's own tensors, or the input at some place."""
+        made = {place: output for place, output in enumerate(outputs.tensors) if place not in self._passed_on}
+        if any(output.device != self.device for output in made.values()):
+            raise Unsupported("it returns a tensor on the host")
+        if strange := [value for value in outputs.opaque if not isinstance(value, (type, torch.nn.Module))]:
+            raise Unsupported(f"it returns a {type(strange[0]).__name__}, which cannot be copied")
+        reached = Graph(made.values()).leaves
+        self.weights = [weight for weight, own in zip(rehearsal.weights, stand_ins) if id(own) in reached]
+        self._input_places = [place for place, own in enumerate(inputs) if id(own) in reached]
+        self.constant_outputs = [
+            index for index, output in enumerate(made.values()) if not output.requires_grad
+        ]
+        self._is_differentiable = len(self.constant_outputs) < len(made)
+        leaves = [own for own in (*stand_ins, *inputs) if id(own) in reached]
+        self._backwards = {
+            used: self._capture_backward(made, leaves, used, is_last=used == self.uses[-1])
+            for used in self.uses
+        }
+        self._inputs = [pool.lend(own) if own.device == self.device else own for own in inputs]
+        self.made = {place: pool.lend(output) for place, output in made.items()}
+        """The outputs that the graph computes, by place."""
+
+    def _capture_backward(
+        self, made: dict[int, Tensor], leaves: list[Tensor], used: Used, *, is_last: bool
+    ) -> _BackwardGraph:
+        pool = self.lane.pool
+
+        def run() -> dict[int, Tensor]:
+            given = {place: empty(output.shape, output) for place, output in made.items() if used[place]}
+            backward([made[place] for place in given], list(given.values()), keep_graph=not is_last)
+            return given
+
+        graph, given = pool.capture(run)
+        by_type: defaultdict[torch.dtype, tuple[list[int], list[Tensor]]] = defaultdict(lambda: ([], []))
+        for place, leaf in enumerate(leaves):
+            gradient, leaf.grad = leaf.grad, None
+            if gradient is not None:
+                if gradient.is_sparse:
+                    raise Unsupported("it has sparse gradients")
+                by_type[gradient.dtype][0].append(place)
+                by_type[gradient.dtype][1].append(pool.lend(gradient))
+            elif place < len(self.weights) and private.has_hooks(self.weights[place]):
+                raise Unsupported("a weight that it leaves without a gradient has a hook")
+        return _BackwardGraph(
+            graph, {place: pool.lend(own) for place, own in given.items()}, list(by_type.values())
+        )
+
+
+class _PendingPass:
+    """A replayed call whose backward pass is still to come. It lives as long as its autograd node."""
+
+    def __init__(self, graphed: GraphedPass, tensors: list[Tensor]) -> None:
+        self.graphed = graphed
+        self.tensors: list[Tensor] | None = tensors
+        kind = graphed.device.type
+        self._autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        self._random_state = device_generator(graphed.device).get_state() if graphed.draws else None
+        self._earlier_values = [tensor.detach().clone() for tensor in graphed.changed_and_read]
+
+    def backward(self, given: Gradients) -> Gradients:
+        graphed, tensors = self.graphed, self.tensors
+        if tensors is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time. Specify retain_graph=True."
+            )
+        if not private.keeps_the_graph():
+            self.tensors = None
+        used = graphed.used_by(given)
+        is_usual = graphed.lane.holder() is self and not torch.is_grad_enabled()
+        if is_usual:
+            graphed.lane.holder = lambda: None
+        if not any(used):
+            return [None] * len(graphed.sources(tensors))
+        if is_usual and used in graphed.uses:
+            return graphed.backward(used, given, graphed.excess(tensors))
+        graphed.on_surprise(used if is_usual else None)
+        return self._without_the_graph(tensors, given)
+
+    def _without_the_graph(self, tensors: list[Tensor], given: Gradients) -> Gradients:
+        """Runs the forward pass again as it was, for a second backward pass or a gradient of a gradient."""
+        graphed, is_differentiated = self.graphed, torch.is_grad_enabled()
+        sources = graphed.sources(tensors)
+        with own_work.extra_pass(), torch.enable_grad(), self._as_at_the_call():
+            stand_ins = {
+                id(tensor): stand_in_for(tensor)
+                for tensor in (*graphed.watch.tensors, *tensors)
+                if tensor.requires_grad
+            }
+            for source in sources:
+                is_joined = is_differentiated and source.requires_grad
+                stand_ins[id(source)] = (
+                    source.view_as(source) if is_joined else stand_in_for(source).requires_grad_()
+                )
+            own = [stand_ins[id(source)] for source in sources]
+            with graphed.watch.slots.replaced(stand_ins, as_remembered=True):
+                with torch.autocast(graphed.device.type, *self._autocast, cache_enabled=False):
+                    outputs = graphed.plain([stand_ins.get(id(tensor), tensor) for tensor in tensors]).tensors
+                made = [outputs[place] for place in graphed.made]
+                if not is_differentiated:
+                    backward(made, given)
+                    return [leaf.grad for leaf in own]
+            pairs = [(output, gradient) for output, gradient in zip(made, given) if gradient is not None]
+            return private.differentiable_gradients(
+                [pair[0] for pair in pairs], [pair[1] for pair in pairs], own
+            )
+
+    @contextmanager
+    def _as_at_the_call(self) -> Iterator[None]:
+        graphed, generator = self.graphed, device_generator(self.graphed.device)
+        random_state, values = generator.get_state(), [tensor.detach().clone() for tensor in graphed.changed]
+        if self._random_state is not None:
+            generator.set_state(self._random_state)
+        for tensor, earlier in zip(graphed.changed_and_read, self._earlier_values):
+            tensor.data.copy_(earlier)
+        try:
+            yield
+        finally:
+            generator.set_state(random_state)
+            for tensor, latest in zip(graphed.changed, values):
+                tensor.data.copy_(latest)
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, pending: _PendingPass, *sources: Tensor) -> tuple[Tensor, ...]:
+        graphed = pending.graphed
+        outputs = graphed.forward(pending.tensors or [])
+        context.pending = pending
+        context.set_materialize_grads(False)
+        context.mark_non_differentiable(*[outputs[index] for index in graphed.constant_outputs])
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(context: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *context.pending.backward(given)
+
+
+_replay: Callable[..., Sequence[Tensor]] = _Replay.apply
