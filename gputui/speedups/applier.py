@@ -126,15 +126,12 @@ class Applier:
     def _pass_starts(self, call: HookedCall) -> None:
         """In a script that updates its weights by hand, each backward pass stands for a step."""
         self._backward_watch.pass_starts(call)
-        if (
-            not (self._fusings or self._unused)
-            and running_pass_id() == NO_PASS
-            and not private.is_capturing()
-        ):
-            if isinstance(loss := call.arguments[0][0], torch.Tensor) and call.argument(6, "accumulate_grad"):
-                self.chooser.step_ended(loss.device)
-                if self._updates_left:
-                    self._count_down()
+        if self._fusings or self._unused or running_pass_id() != NO_PASS or private.is_capturing():
+            return
+        if isinstance(loss := call.arguments[0][0], torch.Tensor) and call.argument(6, "accumulate_grad"):
+            self.chooser.step_ended(loss.device)
+            if self._updates_left:
+                self._count_down()
 
     def _meet_optimizer(self, optimizer: Optimizer) -> None:
         self._fusings[id(optimizer)] = Fusing(self.board)

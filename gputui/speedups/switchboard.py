@@ -50,6 +50,7 @@ class Switchboard:
         """The first reason why each could not be applied to something."""
         self.turned_off: dict[SpeedUp, str] = {}
         self._declined: dict[SpeedUp, str] = {}
+        self._matched: set[SpeedUp] = set()
         self._said: set[str] = set()
         self.is_step_untimed = False
         """Whether the step under way has had work that is no measure of the others."""
@@ -73,7 +74,7 @@ class Switchboard:
         return {speedup: self.reasons.get(speedup, _NEVER_MET[speedup]) for speedup in left_out}
 
     def decline(self, speedup: SpeedUp, reason: str) -> None:
-        """Notes why one that applies was not used for something. That is said if it is used for nothing."""
+        """Notes why one that applies was not used for a model. That is said unless it is used for another."""
         self._declined.setdefault(speedup, reason)
 
     def use(self, speedup: SpeedUp) -> None:
@@ -97,8 +98,9 @@ class Switchboard:
             self._said.add(text)
             self.job.notice(Topic.SPEEDUP_NOT_APPLIED, text)
 
-    def matched(self) -> None:
-        """Counts a comparison of outputs and gradients that has come out well."""
+    def matched(self, *speedups: SpeedUp) -> None:
+        """Counts a comparison of a model's outputs and gradients that has come out well."""
+        self._matched.update(speedups)
         self._checks += 1
         self.job.facts(Facts(speedup_checks=self._checks))
 
@@ -126,8 +128,11 @@ class Switchboard:
         self.say_what_is_in_use()
         for speedup, reason in self._declined.items():
             is_of_interest = speedup is not SpeedUp.ATTENTION or speedup in self.named
-            if speedup in self.wanted - self.in_use and is_of_interest:
-                self.notify(speedup, f"was not applied: {reason}")
+            if speedup in self.wanted - self._matched and is_of_interest:
+                self.notify(
+                    speedup,
+                    f"{'takes only the update' if speedup in self.in_use else 'was not applied'}: {reason}",
+                )
         if self.is_auto and not self.in_use:
             self.notify("auto", "kept no speed-up: none made its steps faster")
 

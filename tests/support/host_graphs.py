@@ -4,6 +4,8 @@ Like the real ones, a graph repeats the operations that it has seen, on the same
 the model's. Reading a tensor's value breaks the capture.
 """
 
+from unittest import mock
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -62,7 +64,7 @@ class HostGraph(TorchDispatchMode):
 def capture(pool, function):
     graph, random_state = HostGraph(), torch.get_rng_state()
     try:
-        with graph:
+        with graph, mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True):
             return graph, function()
     finally:
         torch.set_rng_state(random_state)

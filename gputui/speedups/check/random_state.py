@@ -41,7 +41,7 @@ class RandomState:
     def restore(self) -> None:
         for place in filter(self._has_drawn, range(len(self._generators))):
             generator, state = self._generators[place], self._states[place]
-            if hasattr(generator, "bit_generator"):
+            if _is_numpys_new_kind(generator):
                 generator.bit_generator.state = state
             else:
                 (getattr(generator, "setstate", None) or generator.set_state)(state)
@@ -54,7 +54,11 @@ class RandomState:
 
 
 def _state_of(generator: Any) -> Any:
-    if hasattr(generator, "bit_generator"):
+    if _is_numpys_new_kind(generator):
         return generator.bit_generator.state
     read = getattr(generator, "getstate", None) or getattr(generator, "get_state", None)
     return read() if read else None
+
+
+def _is_numpys_new_kind(generator: Any) -> bool:
+    return hasattr(type(generator), "bit_generator")

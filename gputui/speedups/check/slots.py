@@ -11,6 +11,8 @@ from typing import Any
 from torch import Tensor
 
 PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
+CELL = "cell_contents"
+"""The attribute of a closure's variable."""
 _ABSENT = object()
 
 
@@ -75,7 +77,9 @@ class Slots:
     def name_of_a_change(self) -> str | None:
         """That of an attribute or a variable which has changed, if there is one."""
         places = (place for place, value in self._changes() if not _is_the_same(value, self._values[place]))
-        return next((key for place in places if isinstance(key := self._keys[place], str)), None)
+        return next(
+            (key for place in places if isinstance(key := self._keys[place], str) and key != CELL), None
+        )
 
     def restore(self) -> None:
         """Takes out what has been added, and puts back what has been replaced."""

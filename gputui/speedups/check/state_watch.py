@@ -9,6 +9,7 @@ from __future__ import annotations
 import dis
 import functools
 import logging
+import os
 import random
 import sys
 import sysconfig
@@ -25,7 +26,7 @@ from torch.nn import Module
 
 from gputui.protocol import frames
 from gputui.speedups.check.footprint import TORCH_FOLDER, Footprint
-from gputui.speedups.check.slots import PLAIN, Attributes, Slots
+from gputui.speedups.check.slots import CELL, PLAIN, Attributes, Slots
 from gputui.speedups.check.values import Unsupported
 from gputui.torch_private import speedups as private
 from gputui.torch_tools.device import uses_tf32
@@ -98,7 +99,7 @@ class _Search:
         self.has_found_more_code = False
         self._footprint, self._is_compiled = footprint, footprint.runs_compiled_code
         self._unseen: list[Any] = [*roots, *footprint.hidden_state.values(), *private.GLOBAL_FORWARD_HOOKS]
-        self._unseen += private.GLOBAL_BACKWARD_HOOKS
+        self._unseen += *private.GLOBAL_BACKWARD_HOOKS, os.environ
         self._names = {"forward", "training", "__call__"}
         self._takes_any_name = False
         for code, variables in list(footprint.codes.values()):
@@ -183,11 +184,11 @@ class _Search:
         self._unseen += function.__defaults__, function.__kwdefaults__
         for cell in map(Attributes, function.__closure__ or ()):
             try:
-                content = cell["cell_contents"]
+                content = cell[CELL]
             except KeyError:
                 continue
             if not (_is_fixed(code.co_filename) or frames.is_probes(code.co_filename)):
-                self._watch(cell, [("cell_contents", content)])
+                self._watch(cell, [(CELL, content)])
             elif isinstance(content, (FunctionType, MethodType, Module)):  # It is a decorator's.
                 self._unseen.append(content)
 

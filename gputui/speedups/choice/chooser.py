@@ -28,7 +28,7 @@ class Chooser:
         self._window: TimingWindow | None = None
         self._due_at = math.inf
         self._ranks: RankAgreement | None = None
-        board.paused = set(SpeedUp) - plan.NEVER_PAUSED if board.is_auto else {SpeedUp.REPLAY}
+        board.paused = set(plan.TIMED_BY_AUTO) if board.is_auto else {SpeedUp.REPLAY}
 
     def step_ended(self, device: torch.device) -> None:
         board = self._board
@@ -44,6 +44,8 @@ class Chooser:
                 self._window, self._due_at = None, math.inf
                 with suppress(StopIteration):
                     self._due_at = time.monotonic() + self._plan.send(result)
+        if not board.paused.isdisjoint(board.in_use):
+            board.job.leave_step_untimed()  # It is no measure of the run, though it is timed here.
         if self._ranks:
             try:
                 self._ranks.exchange()

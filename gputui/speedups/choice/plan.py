@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Generator, Iterable
 
 from gputui.protocol.facts import Facts
-from gputui.protocol.speedups import SpeedUp, in_order
+from gputui.protocol.speedups import TRIED_BY_AUTO, SpeedUp, in_order
 from gputui.speedups.choice.timing import StepTime
 from gputui.speedups.switchboard import Switchboard
 
@@ -18,6 +18,7 @@ Plan = Generator[float, StepTime, None]
 NEVER_PAUSED = frozenset({SpeedUp.TF32, SpeedUp.CUDNN_BENCHMARK, SpeedUp.ATTENTION})
 """The first two cannot be. `attention` times its own kernels, and without it the plain steps would be timed
 while cuDNN makes its plans, which would flatter every gain."""
+TIMED_BY_AUTO = TRIED_BY_AUTO - NEVER_PAUSED
 _FOR_DATA = frozenset({SpeedUp.WORKERS, SpeedUp.CACHE_DATA})
 _SUSPECTS = (
     SpeedUp.REPLAY,
@@ -35,7 +36,7 @@ _WAIT_IF_NAMED_S = 60.0
 
 def for_auto(board: Switchboard) -> Plan:
     """All are tried together, as most pay only together: a faster step then waits for its data."""
-    board.paused = set(SpeedUp) - NEVER_PAUSED
+    board.paused = set(TIMED_BY_AUTO)
     plain = yield 0
     board.paused = {SpeedUp.CHANNELS_LAST} - board.named
     best = yield 0
@@ -57,7 +58,7 @@ def for_auto(board: Switchboard) -> Plan:
         else:
             board.turn_off(SpeedUp.CHANNELS_LAST, _no_faster(with_it, best))
     if not best.beats(plain):
-        _turn_off(board, board.in_use, _no_faster(best, plain))
+        _turn_off(board, board.in_use & TIMED_BY_AUTO, _no_faster(best, plain))
     board.say_what_is_left_out()
     yield from _keep_timing(board, plain, best)
 
@@ -77,24 +78,24 @@ def _keep_timing(board: Switchboard, plain: StepTime, best: StepTime) -> Plan:
     """The gain becomes more exact. And the job may change, so that they lose time after all."""
     wait_s = _FIRST_WAIT_S
     while True:
-        is_sped_up = bool(board.in_use - NEVER_PAUSED)
+        is_sped_up = bool(board.in_use & TIMED_BY_AUTO)
         board.job.facts(Facts(plain_step_ms=plain.mean_ms, sped_up_step_ms=best.mean_ms if is_sped_up else 0))
         in_use = set(board.in_use)
         latest = yield wait_s
         wait_s = min(2 * wait_s, _LONGEST_WAIT_S)
         if is_sped_up and plain.beats(latest, _CLEAR_LOSS):
-            board.paused = set(SpeedUp) - NEVER_PAUSED
+            board.paused = set(TIMED_BY_AUTO)
             plain = yield 0
             board.paused = set()
             best = latest
             if not latest.beats(plain):
-                _turn_off(board, board.in_use, _no_faster(latest, plain))
+                _turn_off(board, board.in_use & TIMED_BY_AUTO, _no_faster(latest, plain))
         else:
             best = best.pooled(latest) if in_use == board.in_use else latest
 
 
 def _turn_off(board: Switchboard, speedups: Iterable[SpeedUp], reason: str) -> None:
-    for speedup in in_order(set(speedups) - NEVER_PAUSED):
+    for speedup in in_order(speedups):
         board.turn_off(speedup, reason)
 
 

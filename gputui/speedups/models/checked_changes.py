@@ -112,7 +112,7 @@ class CheckedChanges:
                 return ()
             reason = self._disagreement(variant, rehearsal, reference)
             if reason is None:
-                self._board.matched()
+                self._board.matched(*(change.speedup for change in variant))
                 return variant
             if len(variant) == 1 or self._outside_effect:
                 self._turn_off(variant, Unsupported(reason))

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -171,6 +171,8 @@ class GraphedPass:
             raise Unsupported("it returns a tensor on the host")
         if strange := [value for value in outputs.opaque if not isinstance(value, (type, torch.nn.Module))]:
             raise Unsupported(f"it returns a {type(strange[0]).__name__}, which cannot be copied")
+        if _share_memory(made.values(), [*inputs, *self.watch.tensors]):
+            raise Unsupported("one of its outputs is a view of another tensor that the script has")
         reached = Graph(made.values()).leaves
         self.weights = [weight for weight, own in zip(rehearsal.weights, stand_ins) if id(own) in reached]
         self._input_places = [place for place, own in enumerate(inputs) if id(own) in reached]
@@ -211,6 +213,16 @@ class GraphedPass:
         return _BackwardGraph(
             graph, {place: pool.lend(own) for place, own in given.items()}, list(by_type.values())
         )
+
+
+def _share_memory(outputs: Iterable[Tensor], others: Iterable[Tensor]) -> bool:
+    """Copies would not, and a script may count on it. The chunks of one tensor do not overlap."""
+    room_bytes = {tensor.untyped_storage().data_ptr(): 0 for tensor in others}
+    for output in filter(torch.numel, outputs):
+        storage = output.untyped_storage()
+        left_bytes = room_bytes.get(storage.data_ptr(), max(storage.nbytes(), output.nbytes))
+        room_bytes[storage.data_ptr()] = left_bytes - output.nbytes
+    return min(room_bytes.values(), default=0) < 0
 
 
 class _PendingPass:

@@ -186,7 +186,7 @@ class Replayer:
         stale = [other for other in others if not other.watch.is_unchanged()]
         del stale[-len(self._lanes) :]  # The latest state stays, as a GAN may freeze and thaw its weights.
         kind.graphs[signature] = [*(other for other in others if other not in stale), graphed]
-        self._tools.board.matched()
+        self._tools.board.matched(SpeedUp.REPLAY)
         self._tools.board.use(SpeedUp.REPLAY)
         return graphed
 
@@ -268,7 +268,7 @@ class Replayer:
         if reason:
             board.turn_off(SpeedUp.REPLAY, reason)
         else:
-            board.matched()
+            board.matched(SpeedUp.REPLAY)
         return not reason
 
     def _surprised(self, kind: CallKind, used: Used | None) -> None:
