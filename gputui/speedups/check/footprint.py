@@ -122,7 +122,8 @@ class Footprint:
 
     @property
     def launches_graphs(self) -> bool:
-        return any(code.co_filename.endswith(_GRAPHS_FILES) for code in self._torchs_codes())
+        files = (code.co_filename for code in self._torchs_codes() if code.co_name in ("replay", "run"))
+        return any(file.endswith(_GRAPHS_FILES) for file in files)
 
     @property
     def checkpoints(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from gputui.torch_private.core import set_frame_compiler
+from gputui.torch_private.core import NO_PASS, running_pass_id, set_frame_compiler
 from gputui.torch_tools.patching import call_uncompiled, never_compiled
 from gputui.torch_tools.process import in_data_worker
 
@@ -81,7 +81,8 @@ class ModelFinder:
         if self.is_out_of_time() or in_data_worker():
             self.rest()
             return False
-        if id(module) in self._passed_through:
+        # In a backward pass, a checkpoint calls the parts of a model by themselves.
+        if id(module) in self._passed_through or running_pass_id() != NO_PASS:
             return False
         if _only_passes_calls_on(module):
             self._passed_through[id(module)] = module

@@ -67,6 +67,11 @@ class Padding:
 
     def _prove(self, rehearsal: Rehearsal, plain: Pass, used: Used | None) -> None:
         ids = rehearsal.inputs.tensors[self.ids]
+        others = [
+            tensor for place, tensor in enumerate(rehearsal.inputs.tensors) if place not in self.fillers
+        ]
+        if any(tensor.dim() > 1 and ids.shape[1] in tensor.shape[1:] for tensor in others):
+            raise Unsupported("not all of its inputs are tokens")
         length = min(ids.shape[1] * 3 // 2 + 1, self.longest)
         excess = length - ids.shape[1]
         if excess < ids.shape[1] // 8 + 1:
@@ -93,10 +98,10 @@ class Padding:
         padded = rehearsal.run(feeder.as_pass(plain), used)
         if reason := rehearsal.disagreement(padded, reference, plain, used, epsilon=rehearsal.epsilon()):
             raise Unsupported(reason)
-        others = [token for token in (int(ids.max()), int(ids.min())) if token != self.fillers[self.ids]]
-        if not others:
+        tokens = [token for token in (int(ids.max()), int(ids.min())) if token != self.fillers[self.ids]]
+        if not tokens:
             raise Inconclusive
-        feeder.fillers = {**self.fillers, self.ids: others[0]}
+        feeder.fillers = {**self.fillers, self.ids: tokens[0]}
         if not all(map(torch.equal, rehearsal.run(feeder.as_pass(plain), ()).outputs, padded.outputs)):
             raise Unsupported("its outputs depend on the tokens that it is padded with")
 

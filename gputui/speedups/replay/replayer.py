@@ -201,7 +201,7 @@ class Replayer:
             reraise_if_the_scripts(error)
             kind.may_be_padded = False
             self._tools.board.decline(
-                SpeedUp.REPLAY, f"its batches vary in length, and when they are padded {error}"
+                SpeedUp.REPLAY, f"its batches vary in length, and cannot be padded: {error}"
             )
 
     def _capture(
