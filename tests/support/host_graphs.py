@@ -78,7 +78,7 @@ def use_host_graphs(setattr=setattr):
     setattr(GraphPool, "__init__", lambda pool, device: vars(pool).update(device=device, size_bytes=0))
     setattr(GraphPool, "capture", capture)
     setattr(GraphPool, "lend", lambda pool, tensor: tensor.data)
-    setattr(call_kind.CallKind, "why_no_gain", lambda kind: None)  # That depends on the machine's speed.
+    setattr(call_kind.CallKind, "why_no_gain", lambda kind, **_: None)  # That depends on the machine's speed.
     setattr(torch.cuda, "CUDAGraph", HostGraph)
     setattr(HostGraph, "replays", 0)
 

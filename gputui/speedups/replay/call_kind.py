@@ -110,8 +110,8 @@ class CallKind:
 
         return timed if self.host_s is None else followed
 
-    def why_no_gain(self) -> str | None:
-        if self.is_gpu_busy:
+    def why_no_gain(self, *, is_asked_for: bool) -> str | None:
+        if self.is_gpu_busy and not is_asked_for:
             return "the model already keeps the GPU busy"
         return "its calls are too short to gain" if (self.host_s or 1) < _SHORTEST_CALL_S else None
 

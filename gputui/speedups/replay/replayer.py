@@ -98,7 +98,7 @@ class Replayer:
                     return function
                 return graphed
         kind.note(inputs.layout, inputs.tensors)
-        if reason := kind.why_no_gain() or kind.use.obstacle:
+        if reason := kind.why_no_gain(is_asked_for=not self._tools.board.is_auto) or kind.use.obstacle:
             self._refuse(kind, reason, takes_parts=False)
             return function
         if inputs.opaque and kind.is_studied:
