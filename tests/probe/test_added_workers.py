@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from gputui.protocol import resources
 from gputui.protocol.speedups import SpeedUp
-from gputui.speedups.data import survey
+from gputui.speedups.data import survey, worker_pool
 from gputui.speedups.data.loaders import added_workers
 from support.loading import Rows, history
 
@@ -25,6 +25,7 @@ def four_cores(monkeypatch):
     monkeypatch.setattr(resources, "cores", lambda: 4)
     monkeypatch.setattr(resources, "spare_ram_bytes", lambda: 10**11)
     monkeypatch.setattr(survey, "_busy_s", time.perf_counter)
+    monkeypatch.setattr(survey, "_tick_s", lambda: 1e-9)
 
 
 @pytest.mark.parametrize("is_auto", [False, True])
@@ -88,7 +89,9 @@ def test_each_draws_its_own_numbers_from_a_generator_of_the_datasets(job):
     assert len(torch.cat(list(DataLoader(Rows(make=lambda x, i: generator.random()), 8))).unique()) == 200
 
 
-def test_a_script_may_keep_their_batches(job):
+@pytest.mark.parametrize("most_pickled_bytes", [0, 10**6])
+def test_a_script_may_keep_their_batches(job, monkeypatch, most_pickled_bytes):
+    monkeypatch.setattr(worker_pool, "_MOST_PICKLED_BYTES", most_pickled_bytes)
     board = job.start(WORKERS)
     assert not any(part.is_shared() for batch in DataLoader(Rows(), 8) for part in batch) and board.in_use
 

@@ -51,10 +51,10 @@ def survey(reader: Reader, index: Any) -> Survey:
     reader.prepare_fork()
     keys, generators = reader.keys(index), Generators(reader.roots)
     numbers, held = numbers_of(reader.dataset), fingerprints.amount_held([reader.dataset])
-    states = generators.states()
+    states, tick_s = generators.states(), _tick_s()
     began, busy_before = time.perf_counter(), _busy_s()
     samples = reader.samples(keys)
-    read_s, busy_s = time.perf_counter() - began, _busy_s() - busy_before
+    read_s, busy_s = time.perf_counter() - began, _busy_s() - busy_before + tick_s
     why_no_cache = DRAWS if generators.states() != states else None
     numbers_after, held_after = numbers_of(reader.dataset), fingerprints.amount_held([reader.dataset])
     moves = map(operator.sub, numbers_after, numbers) if len(numbers) == len(numbers_after) else ()
@@ -71,14 +71,15 @@ def survey(reader: Reader, index: Any) -> Survey:
         raise ForkError("its batches lie on the GPU")
     stores.pickled(batch)  # A worker that cannot send its batch hangs.
 
-    if not why_no_cache:
-        generators.reseed(1)
-        began = time.perf_counter()
-        again = reader.samples(keys)
-        second_read_s = time.perf_counter() - began
-        if busy_s > _MOST_OF_A_CORE_WHILE_ASLEEP * read_s:  # A fork's first steps are slow.
-            read_s = busy_s = min(read_s, second_read_s)
-        why_no_cache = VARIES if batches.digest(again) != first else None
+    # A fork's first steps are slow, and a second read may not need the disk.
+    generators.reseed(1)
+    asleep_s = max(read_s - busy_s, 0)
+    began, busy_before = time.perf_counter(), _busy_s()
+    again = reader.samples(keys)
+    busy_s = min(busy_s, time.perf_counter() - began, _busy_s() - busy_before + tick_s)
+    read_s = busy_s + asleep_s
+    if not why_no_cache and batches.digest(again) != first:
+        why_no_cache = VARIES
     is_steady = not (why_no_cache or collate_draws) and batches.digest(reader.collated(again)) == digest
     if not why_no_cache:
         why_no_cache = _why_not_kept(reader, keys, kept, first, is_steady)
@@ -118,6 +119,14 @@ def _why_not_kept(
     if reader.workers and not is_steady:
         return "its collate_fn draws from the generators of its workers"
     return None
+
+
+def _tick_s() -> float:
+    """The step of the clock for a process's time, which is 10 ms in some sandboxes."""
+    first = time.process_time()
+    while (now := time.process_time()) == first:
+        pass
+    return now - first
 
 
 def _busy_s() -> float:

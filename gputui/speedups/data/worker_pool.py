@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import functools
 import os
+import pickle
 import time
 import weakref
 from collections.abc import Callable
@@ -13,14 +14,18 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from gputui.speedups.data import batches, forks
+from gputui.speedups.data import batches, forks, stores
 from gputui.speedups.data.generators import Generators
 from gputui.speedups.data.reader import Reader
+from gputui.speedups.data.survey import Survey
 from gputui.speedups.data.waits import Waits
 from gputui.torch_private import loaders as private
 from gputui.torch_private.progress import requested_batches
 
 USUAL_PREFETCH = 2
+_LEAST_TIMEOUT_S = 120
+_MOST_PICKLED_BYTES = 256_000
+"""A smaller batch comes through the pipe. Shared memory costs the loop about 0.3 ms for each tensor."""
 _endings: weakref.WeakKeyDictionary[Pool, Callable[[], object]] = weakref.WeakKeyDictionary()
 _inherited: list[Any] = []
 
@@ -52,11 +57,14 @@ def like_the_scripts(reader: Reader, seed: int, *, pins: bool) -> Pool:
 class AddedPool(Pool):
     """The workers that gputui adds. They stay from one pass to the next."""
 
-    def __init__(self, reader: Reader, count: int, seed: int, *, pins: bool, timeout_s: float) -> None:
+    def __init__(self, reader: Reader, count: int, seed: int, *, pins: bool, survey: Survey) -> None:
         began = time.monotonic()
-        iterator = _start(reader, count, seed, pins, functools.partial(start_worker, reader.start_worker))
+        self._is_pickled, self._pins = survey.batch_bytes <= _MOST_PICKLED_BYTES, pins
+        if self._is_pickled:
+            reader, pins = reader._replace(collate=functools.partial(_pickled_batch, reader.collate)), False
+        iterator = _start(reader, count, seed, pins, functools.partial(_start_worker, reader.start_worker))
         private.keep_deaths_quiet(iterator)
-        private.set_timeout(iterator, timeout_s)
+        private.set_timeout(iterator, max(_LEAST_TIMEOUT_S, 100 * survey.read_s))
         super().__init__(iterator, count * (reader.prefetch_factor or USUAL_PREFETCH))
         _end_workers_with(self)
         self.count, self.waits, self.start_s = count, Waits(count), time.monotonic() - began
@@ -64,6 +72,9 @@ class AddedPool(Pool):
 
     def take(self) -> Any:
         batch = super().take()
+        if self._is_pickled:
+            batch = pickle.loads(batch)
+            return private.pinned(batch) if self._pins else batch
         if self._copies:  # A script that keeps its batches would run out of shared memory, or of open files.
             for tensor in batches.tensors_in(batch):
                 tensor.data = tensor.data.clone()
@@ -74,7 +85,11 @@ class AddedPool(Pool):
             super().take()
 
 
-def start_worker(scripts_own: Callable[[int], None] | None, number: int) -> None:
+def _pickled_batch(collate: Callable[[Any], Any], samples: Any) -> bytes:
+    return stores.pickled(collate(samples))
+
+
+def _start_worker(scripts_own: Callable[[int], None] | None, number: int) -> None:
     """Each worker would otherwise draw the same numbers from its copy of a dataset's generator."""
     forks.reopen_files()
     if worker := torch.utils.data.get_worker_info():

@@ -35,7 +35,6 @@ _WAITS_FOR_A_RESTART, _LEAST_WAIT_FOR_A_RESTART_S = 2, 1
 """The loop must first have waited so many times as long as the workers took to start, and so long."""
 _BATCHES_BETWEEN_CHANGES = 50
 """Starting workers takes a while. It does not pay if the dataset changes more often than this."""
-_LEAST_TIMEOUT_S = 120
 _SLOWER_BY = 1.5
 NO_ROOM = "/dev/shm or the job's RAM has no room for a worker's batches"
 TRAINED_ON_OLD_BATCHES = (
@@ -131,8 +130,7 @@ class Workers:
         survey = self._survey
         assert survey
         pins = pins or (survey.can_be_pinned and torch.cuda.is_initialized())
-        timeout_s = max(_LEAST_TIMEOUT_S, 100 * survey.read_s)
-        pool = AddedPool(source.reader, self.count, seed, pins=pins, timeout_s=timeout_s)
+        pool = AddedPool(source.reader, self.count, seed, pins=pins, survey=survey)
         if not self._is_checked and survey.digest and version == source.version == self._surveyed:
             pool.request(survey.batch_index)
             if batches.digest(pool.take()) != survey.digest:
