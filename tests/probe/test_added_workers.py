@@ -83,6 +83,12 @@ def test_workers_that_disagree_raise_or_die_are_turned_off(job, make, words):
     assert words in job.notices[0]
 
 
+def test_a_batch_may_take_longer_than_one_wait(job, monkeypatch):
+    monkeypatch.setattr(worker_pool, "_LOOK_FOR_DEATHS_S", 1e-4)
+    bare, board = history(lambda: DataLoader(Rows(), 8)), job.start(WORKERS)
+    assert (history(lambda: DataLoader(Rows(), 8)), board.in_use) == (bare, {WORKERS})
+
+
 def test_each_draws_its_own_numbers_from_a_generator_of_the_datasets(job):
     generator = np.random.default_rng(0)
     job.start(WORKERS)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from gputui.protocol.failures import reraise_if_the_scripts
 from gputui.speedups.data import batches, forks, stores
 from gputui.speedups.data.generators import Generators
 from gputui.speedups.data.reader import Reader
@@ -23,7 +24,7 @@ from gputui.torch_private import loaders as private
 from gputui.torch_private.progress import requested_batches
 
 USUAL_PREFETCH = 2
-_LEAST_TIMEOUT_S = 120
+_LOOK_FOR_DEATHS_S, _LEAST_TIMEOUT_S = 1, 120
 _MOST_PICKLED_BYTES = 256_000
 """A smaller batch comes through the pipe. Shared memory costs the loop about 0.3 ms for each tensor."""
 _endings: weakref.WeakKeyDictionary[Pool, Callable[[], object]] = weakref.WeakKeyDictionary()
@@ -64,14 +65,15 @@ class AddedPool(Pool):
             reader, pins = reader._replace(collate=functools.partial(_pickled_batch, reader.collate)), False
         iterator = _start(reader, count, seed, pins, functools.partial(_start_worker, reader.start_worker))
         private.keep_deaths_quiet(iterator)
-        private.set_timeout(iterator, max(_LEAST_TIMEOUT_S, 100 * survey.read_s))
+        private.set_timeout(iterator, _LOOK_FOR_DEATHS_S)
+        self._timeout_s = max(_LEAST_TIMEOUT_S, 100 * survey.read_s)
         super().__init__(iterator, count * (reader.prefetch_factor or USUAL_PREFETCH))
         _end_workers_with(self)
         self.count, self.waits, self.start_s = count, Waits(count), time.monotonic() - began
         self._copies = not (reader.workers or private.pins(iterator))
 
     def take(self) -> Any:
-        batch = super().take()
+        batch = self._receive()
         if self._is_pickled:
             batch = pickle.loads(batch)
             return private.pinned(batch) if self._pins else batch
@@ -80,9 +82,21 @@ class AddedPool(Pool):
                 tensor.data = tensor.data.clone()
         return batch
 
+    def _receive(self) -> Any:
+        """torch looks whether its workers live only when a wait has timed out."""
+        pending, deadline = self.pending, time.monotonic() + self._timeout_s
+        while True:
+            try:
+                return super().take()
+            except RuntimeError as error:
+                reraise_if_the_scripts(error)
+                has_only_timed_out = self.pending == pending and error.__cause__ is None
+                if not has_only_timed_out or time.monotonic() > deadline:
+                    raise
+
     def forget_requests(self) -> None:
         for _ in range(self.pending):
-            super().take()
+            self._receive()
 
 
 def _pickled_batch(collate: Callable[[Any], Any], samples: Any) -> bytes:
