@@ -67,6 +67,7 @@ def job(monkeypatch):
         appliers.append(Applier(list(wanted), watched, is_auto=is_auto))
         appliers[-1].install()
         job.board = appliers[-1].board
+        job.board.wanted &= set(wanted)
         job.board.paused.clear()
         return job.board
 
