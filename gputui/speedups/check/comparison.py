@@ -17,7 +17,6 @@ _NEGLIGIBLE = 0.1
 
 The gradient of a bias before a batch norm is nothing but rounding.
 """
-_TIMES_THE_ROUNDING = 2
 
 
 class Results(NamedTuple):
@@ -31,28 +30,35 @@ class Results(NamedTuple):
 
 
 class Difference(NamedTuple):
-    """For each, the largest relative difference of any one tensor, by the Euclidean norm."""
+    """Relative differences, by the Euclidean norm."""
 
-    outputs: float
+    outputs: tuple[float, ...]
     gradients: float
+    """The largest of any one tensor, as for the buffers."""
     buffers: float
 
-    def beyond(self, floor: float, rounding: Difference | None = None) -> str | None:
-        """What differs by more than `floor`, and by clearly more than `rounding` does, in words."""
-        for name, found, expected in zip(self._fields, self, rounding or (0, 0, 0)):
-            if not found <= max(floor, _TIMES_THE_ROUNDING * expected):
+    def beyond(self, floor: float, spreads: Sequence[Difference] = (), times: float = 1) -> str | None:
+        """In words, what differs by more than `floor`, and by over so many `times` each of the spreads."""
+        names = ["outputs"] * len(self.outputs) + ["gradients", "buffers"]
+        for name, found, *others in zip(names, self._values(), *(spread._values() for spread in spreads)):
+            if not found <= max([floor, *(times * other for other in others if math.isfinite(other))]):
                 amount = f" by {found:.1%}" if 0.001 <= found < 10 else ""
                 return f"its {name} differ from the plain ones{amount}"
         return None
 
+    def _values(self) -> list[float]:
+        return [*self.outputs, self.gradients, self.buffers]
+
 
 def difference(results: Results, reference: Results) -> Difference:
     changed = list({**reference.changed, **results.changed})
-    outputs = zip(results.outputs, reference.outputs)
+    outputs = [
+        largest_error([found], [expected]) for found, expected in zip(results.outputs, reference.outputs)
+    ]
     return Difference(
-        max((largest_error([found], [expected]) for found, expected in outputs), default=0)
+        tuple(outputs)
         if results.layout == reference.layout
-        else math.inf,
+        else (math.inf,) * max(len(reference.outputs), 1),
         largest_error(results.gradients, reference.gradients),
         largest_error(list(map(results.changed.get, changed)), list(map(reference.changed.get, changed))),
     )

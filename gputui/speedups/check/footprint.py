@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType, FunctionType
@@ -68,14 +69,14 @@ class Footprint:
         self.device = device
         self.codes: dict[int, tuple[CodeType, dict[str, Any]]] = {}
         """The functions that have run, and the globals of each."""
-        self.parts: dict[int, Module] = {}
-        """The modules that it has called itself."""
+        self._callees: dict[int, dict[int, Module]] = {}
+        """By the id of each module that has run, those that it has called itself."""
         self.autocast_types: set[torch.dtype] = set()
         self.hidden_state: dict[int, Tensor] = {}
         """Tensors that it changes, and that no Python object holds."""
         self._builtins: set[tuple[str, str]] = set()
         """The name of each that was called, and its caller's file."""
-        self._depth = 0
+        self._running: list[int] = []
 
     @staticmethod
     def can_be_taken() -> bool:
@@ -84,7 +85,7 @@ class Footprint:
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        self._depth = 0
+        self._running = []
         Footprint.is_being_taken = True
         sys.setprofile(self._on_event)
         try:
@@ -104,6 +105,20 @@ class Footprint:
 
     def add_function(self, function: FunctionType) -> None:
         self.codes[id(function.__code__)] = function.__code__, function.__globals__
+
+    def parts_of(self, module: Module, error: BaseException | None) -> list[Module]:
+        """The largest that it calls, leaving out those that were running when an error was raised."""
+        failed = set()
+        while error:
+            frames_passed = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+            failed |= {id(frame.f_locals["self"]) for frame in frames_passed if frame.f_code is MODULE_CALL}
+            error = error.__cause__
+        parts = dict(self._callees.get(id(module), {}))
+        opened = {id(module)}
+        while key := next((key for key in parts if key in failed - opened), None):
+            opened.add(key)
+            parts.update(self._callees.get(key, {}))
+        return [part for key, part in parts.items() if key not in opened]
 
     @property
     def outside_effect(self) -> str | None:
@@ -141,15 +156,15 @@ class Footprint:
         if event == "call":
             self.codes[id(code)] = code, frame.f_globals
             if code is MODULE_CALL:
-                self._depth += 1
-                if self._depth == 2:
-                    part = frame.f_locals["self"]
-                    self.parts[id(part)] = part
+                module = frame.f_locals["self"]
+                if self._running:
+                    self._callees.setdefault(self._running[-1], {})[id(module)] = module
+                self._running.append(id(module))
                 if torch.is_autocast_enabled(self.device.type):
                     self.autocast_types.add(torch.get_autocast_dtype(self.device.type))
         elif event == "c_call":
             self._builtins.add((argument.__name__, code.co_filename))
         elif event == "return" and code is MODULE_CALL:
-            self._depth -= 1
+            del self._running[-1:]
 
     never_compiled(_on_event, with_callees=True)

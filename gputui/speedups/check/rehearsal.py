@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from operator import is_
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,13 +39,34 @@ _MOST_SAVED_BYTES = 256_000_000
 """The largest weights are not copied. A pass that changes one is refused."""
 _MOST_NUDGED_VALUES = 1_000_000
 """For a frozen weight."""
-_LEAST_TOLERANCE = 1e-5
+_LEAST_TOLERANCE, _LEAST_NUDGE = 1e-5, 1e-6
+_MOST_NUDGES = 3
 _TF32_EPSILON = 2**-10
 _FP16_LOSS_SCALE = 256.0
 
 
 class Inconclusive(Exception):
     """The plain results of this batch are not finite, so another has to be waited for."""
+
+
+class Nudge(NamedTuple):
+    """Moves each value at random by up to this share of it."""
+
+    share: float = 0
+    seed: int = 0
+
+    def of(self, tensor: Tensor) -> Tensor:
+        values = tensor.detach()
+        if not (self.share and values.is_floating_point()):
+            return values
+        generator = torch.Generator(values.device).manual_seed(self.seed)
+        shares = torch.empty_like(values, dtype=torch.float32).uniform_(
+            -self.share, self.share, generator=generator
+        )
+        return (values + values * shares).to(values.dtype)
+
+
+_NO_NUDGE = Nudge()
 
 
 def as_pass(function: AnyFunction, inputs: Flat, *, must_keep_its_inputs: bool = False) -> Pass:
@@ -145,10 +167,10 @@ class Rehearsal:
         return results
 
     def run(
-        self, run: Pass, used: Used | None = None, *, nudge: float = 0, is_followed: bool = False
+        self, run: Pass, used: Used | None = None, *, nudge: Nudge = _NO_NUDGE, is_followed: bool = False
     ) -> Results:
         """With `used` None, the backward pass starts from the scalar outputs, or else from all."""
-        inputs = [stand_in_for(tensor, self._nudged(tensor, nudge).clone()) for tensor in self.inputs.tensors]
+        inputs = [stand_in_for(tensor, nudge.of(tensor).clone()) for tensor in self.inputs.tensors]
         versions = [0 if tensor.is_inference() else version_of(tensor) for tensor in inputs]
         with self.leaving_no_trace(), self.stand_ins(nudge) as weights:
             with self.footprint.following() if is_followed else nullcontext():
@@ -194,11 +216,11 @@ class Rehearsal:
         return gradients
 
     @contextmanager
-    def stand_ins(self, nudge: float = 0) -> Iterator[list[Tensor]]:
+    def stand_ins(self, nudge: Nudge = _NO_NUDGE) -> Iterator[list[Tensor]]:
         """Gives those of the weights that need a gradient."""
-        originals = [*self.watch.tensors, *self.watch.others] if nudge else self.weights
+        originals = [*self.watch.tensors, *self.watch.others] if nudge.share else self.weights
         new = {
-            id(tensor): stand_in_for(tensor, self._nudged(tensor, nudge))
+            id(tensor): stand_in_for(tensor, nudge.of(tensor))
             for tensor in originals
             if tensor.requires_grad
             or (isinstance(tensor, Parameter) and tensor.numel() <= _MOST_NUDGED_VALUES)
@@ -208,7 +230,7 @@ class Rehearsal:
                 yield [new[id(weight)] for weight in self.weights]
             finally:
                 torch.clear_autocast_cache()
-                if not (nudge or self.watch.is_unchanged()):
+                if not (nudge.share or self.watch.is_unchanged()):
                     self.side_effect = f"each call changes {self.watch.name_of_the_change()}"
 
     @contextmanager
@@ -238,49 +260,36 @@ class Rehearsal:
         return max([torch.finfo(torch.float32).eps, *spacings])
 
     def disagreement(
-        self,
-        results: Results,
-        reference: Results,
-        plain: Pass,
-        used: Used | None = None,
-        *,
-        epsilon: float,
-        always_measures: bool = False,
+        self, results: Results, reference: Results, plain: Pass, used: Used | None = None, *, epsilon: float
     ) -> str | None:
-        """What differs by more than rounding explains, in words, or None."""
+        """What differs by more than rounding explains, in words, or None.
+
+        How much that is depends on the model. So it is measured, by moving the weights and the inputs in
+        their last digit. That is done a few times if need be, as a count or a ReLU moves in jumps.
+        """
+        if not torch.equal(results.random_state, reference.random_state):
+            return "it draws other random numbers"
         found, floor = comparison.difference(results, reference), max(2 * epsilon, _LEAST_TOLERANCE)
-        reason = found.beyond(floor)
-        if reason or always_measures:
-            reason = found.beyond(floor, self.rounding(reference, plain, used, epsilon))
-        return (
-            reason
-            if torch.equal(results.random_state, reference.random_state)
-            else "it draws other random numbers"
-        )
+        spreads: list[Difference] = []
+        while (reason := found.beyond(floor, spreads)) and len(spreads) < _MOST_NUDGES:
+            nudged = self.run(plain, used, nudge=Nudge(max(epsilon, _LEAST_NUDGE), seed=len(spreads)))
+            spreads.append(comparison.difference(nudged, reference))
+        return reason
 
-    def rounding(self, reference: Results, plain: Pass, used: Used | None, epsilon: float) -> Difference:
-        """What it does to this model's results, as seen by moving weights and inputs in their last digit."""
-        found = comparison.difference(self.run(plain, used, nudge=epsilon), reference)
-        return Difference(*(value if math.isfinite(value) else 0 for value in found))
-
-    def spread_of_draws(self, reference: Results, plain: Pass) -> Difference:
-        """How far two plain passes lie apart that draw different numbers."""
+    def rough_disagreement(
+        self, results: Results, reference: Results, plain: Pass, epsilon: float
+    ) -> str | None:
+        """The same where the draws may differ too. It always runs the same passes, as every rank must."""
 
         def with_other_draws(tensors: list[Tensor]) -> Flat:
             torch.rand(1, device=self.device)
             return plain(tensors)
 
-        return comparison.difference(self.run(with_other_draws), reference)
-
-    def _nudged(self, tensor: Tensor, epsilon: float) -> Tensor:
-        values = tensor.detach()
-        if not (epsilon and values.is_floating_point()):
-            return values
-        generator = torch.Generator(values.device).manual_seed(0)
-        factors = torch.empty_like(values, dtype=torch.float32).uniform_(
-            1 - epsilon, 1 + epsilon, generator=generator
-        )
-        return (values * factors).to(values.dtype)
+        other = self.run(with_other_draws, nudge=Nudge(max(epsilon, _LEAST_NUDGE)))
+        found, spread = comparison.difference(results, reference), comparison.difference(other, reference)
+        # One number may by chance not move at all, so all outputs get the spread of the one that moves most.
+        spread = spread._replace(outputs=(max((*spread.outputs, spread.gradients)),) * len(spread.outputs))
+        return found.beyond(max(2 * epsilon, _LEAST_TOLERANCE), [spread], times=2)
 
     # Leaving no trace
 

@@ -10,8 +10,7 @@ from collections.abc import Callable, Hashable, Iterable
 
 from gputui.protocol.failures import one_line, reraise_if_the_scripts
 from gputui.protocol.speedups import SpeedUp
-from gputui.speedups.check import comparison
-from gputui.speedups.check.comparison import Difference, Results
+from gputui.speedups.check.comparison import Results
 from gputui.speedups.check.rehearsal import Inconclusive, Pass, Rehearsal, as_pass
 from gputui.speedups.check.values import Flat, Unsupported
 from gputui.speedups.models.attention import Attention
@@ -139,18 +138,9 @@ class CheckedChanges:
         may_draw_otherwise = any(
             change.may_draw_otherwise and change.speedup in self._board.named for change in variant
         )
-        # Every rank must run the same passes, so those that measure the spread do not wait for a difference.
-        if may_draw_otherwise and rehearsal.has_drawn:
-            spreads = (
-                rehearsal.spread_of_draws(reference, plain),
-                rehearsal.rounding(reference, plain, None, epsilon),
-            )
-            return comparison.difference(results, reference).beyond(
-                2 * epsilon, Difference(*map(max, *spreads))
-            )
-        return rehearsal.disagreement(
-            results, reference, plain, epsilon=epsilon, always_measures=bool(self._outside_effect)
-        )
+        if self._outside_effect or (may_draw_otherwise and rehearsal.has_drawn):
+            return rehearsal.rough_disagreement(results, reference, plain, epsilon)
+        return rehearsal.disagreement(results, reference, plain, epsilon=epsilon)
 
     def _turn_off(self, changes: Iterable[Change], error: Exception) -> None:
         reraise_if_the_scripts(error)

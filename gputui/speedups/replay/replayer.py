@@ -62,9 +62,11 @@ class Replayer:
             reraise_if_the_scripts(error)
             reason = str(error) if isinstance(error, Unsupported) else _why_not_captured(error)
             # A call that fills a cache of keys and values is decoding, and so are its parts.
-            self._refuse(
-                kind, reason, takes_parts=torch.is_grad_enabled() or not isinstance(error, ChangesItsInputs)
-            )
+            is_decoding = isinstance(error, ChangesItsInputs) and not torch.is_grad_enabled()
+            self._refuse(kind, reason)
+            if self._has_parts and not is_decoding:
+                for part in kind.footprint.parts_of(self._module, error):
+                    self._tools.take_part(part)
             return function
 
     def release(self) -> None:
@@ -99,7 +101,7 @@ class Replayer:
                 return graphed
         kind.note(inputs.layout, inputs.tensors)
         if reason := kind.why_no_gain(is_asked_for=not self._tools.board.is_auto) or kind.use.obstacle:
-            self._refuse(kind, reason, takes_parts=False)
+            self._refuse(kind, reason)
             return function
         if inputs.opaque and kind.is_studied:
             raise Unsupported(f"it is given a {type(inputs.opaque[0]).__name__}, which cannot be copied")
@@ -278,7 +280,7 @@ class Replayer:
         else:
             kind.use.add(used)
 
-    def _refuse(self, kind: CallKind, reason: str, *, takes_parts: bool) -> None:
+    def _refuse(self, kind: CallKind, reason: str) -> None:
         name = type(self._module).__name__
         self._tools.board.decline(SpeedUp.REPLAY, f"for {name}, {reason}")
         if kind.graphs:
@@ -287,9 +289,6 @@ class Replayer:
         kind.graphs.clear()
         if not any(other.graphs for other in self._kinds.values()):
             self._lanes = []
-        if takes_parts and self._has_parts:
-            for part in kind.footprint.parts.values():
-                self._tools.take_part(part)
 
 
 def _disagreement(graphed: GraphedPass, rehearsal: Rehearsal, used: Used, reference: Results) -> str | None:
