@@ -120,6 +120,8 @@ class _Search:
         self._names |= names
         if frames.is_users(code.co_filename) and not names.isdisjoint(_READS_ANY_NAME):
             self._takes_any_name = True
+        if "globals" in global_names:
+            global_names = names
         if not _is_fixed(code.co_filename):
             self._watch(variables, [(name, variables[name]) for name in global_names if name in variables])
 
@@ -132,6 +134,8 @@ class _Search:
         kind = type(value)
         if issubclass(kind, Tensor):
             self._visit_tensor(value)
+        elif kind is dict and "__builtins__" in value:
+            return  # A file's globals, of which its code uses only those that it names.
         elif issubclass(kind, (dict, list, deque, set)):
             self.slots.add_size(value)
             if len(value) <= _MOST_ITEMS and not issubclass(kind, set):

@@ -21,6 +21,7 @@ from gputui.probe.observers.flops.cost_model import CostModel, InputSize
 from gputui.probe.observers.flops.formulas import Flops, Uncountable
 from gputui.probe.observers.flops.forward_profile import ForwardProfile
 from gputui.torch_private import flops as private
+from gputui.torch_tools.own_work import own_work
 
 _MOST_MEASURED_STEPS = 24
 """A step with a measurement is slow, and stays out of the timing."""
@@ -53,7 +54,7 @@ class _RunningPass:
     family: _Kind
     is_measured: bool = False
     is_hidden: bool = False
-    """Whether a speed-up has hidden one of its calls. It is then taken to be like the last one seen."""
+    """Whether a speed-up has been at work in its step. It is then taken to be like the last one seen."""
     in_graph: Flops = field(default_factory=Flops)
     forward_in_graph: defaultdict[ModelCall | None, Flops] = field(default_factory=lambda: defaultdict(Flops))
 
@@ -90,6 +91,7 @@ class PassCounter:
         self._unchecked: dict[tuple[Model, bool], tuple[CostModel, int]] = {}
         """For a model with or without gradients, which of those last wanted a profile, and in which step."""
         self._node_at_last_pass = 0
+        self._own_work_before_the_step = own_work.count
         self._profiles = 0
 
     @property
@@ -124,7 +126,7 @@ class PassCounter:
         models, nodes = self._kind_of(with_grad, backward)
         self._node_at_last_pass = private.next_node_number()
         family = self._families.get(models)
-        if any(call.is_hidden for call in calls):
+        if own_work.count != self._own_work_before_the_step:
             kind = self._latest_kinds.get(models)
             self.running = _RunningPass(calls, kind, family, is_hidden=True) if kind and family else None
             return kind.structure if kind else None
@@ -195,6 +197,7 @@ class PassCounter:
         self.running = None
         self._size = InputSize()
         self._earlier_nodes = []
+        self._own_work_before_the_step = own_work.count
         self._node_at_last_pass = private.next_node_number()
 
     def _spend_step(self) -> bool:
@@ -252,7 +255,7 @@ class PassCounter:
             return 0
         cost = self._ungraphed[call.model, call.has_grad, structure.frozen.get(call.model)]
         size = input_size([call])
-        if call.is_hidden:
+        if running.is_hidden:
             return max(cost.predict(size), 0) if cost.covers(size) else None
         if call.profile and running.is_measured:
             cost.add(size, call.profile.flops().minus(running.forward_in_graph[call]), running.in_graph.total)
