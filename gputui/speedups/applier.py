@@ -26,11 +26,13 @@ from gputui.speedups.models.forward_wrapper import ForwardWrapper, ModelWrapper
 from gputui.speedups.models.model_finder import ModelFinder
 from gputui.speedups.replay import update
 from gputui.speedups.replay.backward_use import BackwardWatch
-from gputui.speedups.replay.replayer import ReplayTools
+from gputui.speedups.replay.graph_maker import ReplayTools
+from gputui.speedups.replay.module_walks import ModuleWalks
 from gputui.speedups.switchboard import RecheckTimer, Switchboard, WatchedJob
 from gputui.speedups.vram import Vram
 from gputui.torch_private import speedups as private
 from gputui.torch_private.core import NO_PASS, RUN_BACKWARD, running_pass_id
+from gputui.torch_tools.own_work import own_work
 from gputui.torch_tools.patching import AnyFunction, HookedCall, Patches, is_compiling, never_compiled
 
 _UPDATES_TO_MEET_ALL = 4
@@ -60,6 +62,7 @@ class Applier:
         self._wrappers: weakref.WeakSet[ForwardWrapper] = weakref.WeakSet()
         self._tools: dict[torch.device, ReplayTools] = {}
         self._backward_watch = BackwardWatch()
+        self._walks = ModuleWalks(self.board, self.patches)
         self._collecting = RecheckTimer()
 
     def install(self) -> None:
@@ -67,6 +70,7 @@ class Applier:
         self._finder.look()
         patches.on_undo(self._finder.rest)
         patches.on_undo(self._remove_the_wrappers)
+        patches.on_undo(lambda: setattr(own_work, "times_plain_steps", False))
         Loaders(self.board, patches, lambda: self._updates_left > 0)
         patches.listen(Optimizer, "__init__", after=self._optimizer_made)
         patches.listen(torch.cuda, "empty_cache", before=self._cache_is_emptied)
@@ -167,7 +171,7 @@ class Applier:
         if device not in self._tools:
             take_part = functools.partial(self._meet_part, device)
             self._tools[device] = ReplayTools(
-                self.board, self.patches, Vram(device), self._backward_watch, take_part
+                self.board, self.patches, Vram(device), self._backward_watch, self._walks, take_part
             )
         return self._tools[device]
 
@@ -180,11 +184,12 @@ class Applier:
             wrapper.remove()
 
     def _cache_is_emptied(self, call: HookedCall) -> None:
-        if self._collecting.is_due:
+        if self._collecting.is_due and not own_work.is_under_way():
             with self._collecting.checking():
                 self._free_dropped_models()
 
     def _free_dropped_models(self) -> None:
         """A wrapper and its model hold each other, so the script's `del` alone frees neither."""
         if self._wrappers:
+            self._walks.forget()
             gc.collect()

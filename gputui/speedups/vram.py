@@ -14,6 +14,10 @@ from gputui.torch_tools.own_work import own_work
 _SHARE_FOR_GRAPHS = 0.7
 """Of what the script itself has never needed."""
 _FRAGMENTATION = 1.25
+_LOOKS_AT_A_NEW_SIZE = 12
+"""Asking the allocator takes as long as a small model's call."""
+_REPLAYS_UNTIL_SETTLED = 50
+_WORTH_RETURNING_BYTES = 2_000_000_000
 
 
 def allocated_bytes(device: torch.device) -> int:
@@ -32,9 +36,15 @@ class Vram:
         self._input_size = 1
         """The size of the largest input that it had until then."""
         self._expected_peak_bytes = 0.0
+        self._largest_input = self._looks_left = self._replays_to_wait = 0
 
     def note_a_plain_call(self, input_size: int) -> None:
         """Call it before one. The graphs are given up if this is so large that it may need their memory."""
+        if input_size > self._largest_input:
+            self._largest_input, self._looks_left = input_size, _LOOKS_AT_A_NEW_SIZE
+        if not self._looks_left:
+            return
+        self._looks_left -= 1
         if not own_work.count:
             self._resting_bytes, self._peak_bytes = allocated_bytes(self._device), self._highest_bytes()
             self._input_size = max(self._input_size, input_size)
@@ -63,6 +73,27 @@ class Vram:
         self._releases = [known for known in self._releases if known() not in (None, release)]
         self._releases.append(weakref.WeakMethod(release))
         return pool
+
+    def prepare_a_capture(self) -> None:
+        """A capture cannot take the blocks that the allocator keeps for plain calls, nor free them."""
+        if self._device.type == "cuda":
+            self._replays_to_wait = _REPLAYS_UNTIL_SETTLED
+            if torch.cuda.mem_get_info(self._device)[0] < 2 * self._cached_bytes():
+                self._return_the_cache()
+
+    def note_a_replay(self) -> None:
+        """Once the captures seem over, what their checks have left in the allocator goes back to the card."""
+        if self._replays_to_wait:
+            self._replays_to_wait -= 1
+            if not self._replays_to_wait and self._cached_bytes() > _WORTH_RETURNING_BYTES:
+                self._return_the_cache()
+
+    def _cached_bytes(self) -> int:
+        return torch.cuda.memory_reserved(self._device) - allocated_bytes(self._device) - self._graph_bytes()
+
+    def _return_the_cache(self) -> None:
+        with own_work.extra_pass():
+            torch.cuda.empty_cache()
 
     def release_graphs(self) -> None:
         for reference in self._releases:

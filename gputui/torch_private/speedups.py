@@ -19,7 +19,8 @@ EAGER_CALL = "_call_impl"
 """The method that runs a module's hooks and its `forward`."""
 ORIGINAL_MODULE = "_orig_mod"
 """The attribute under which the result of torch.compile holds the model."""
-MEMBER_TABLES = ("_modules", "_parameters", "_buffers")
+TABLES_OF_A_WALK = ("_modules", "_parameters")
+MEMBER_TABLES = (*TABLES_OF_A_WALK, "_buffers")
 FORWARD_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 BACKWARD_HOOK_TABLES = ("_backward_hooks", "_backward_pre_hooks")
 HOOK_OPTION_TABLES = (
@@ -29,9 +30,16 @@ HOOK_OPTION_TABLES = (
 )
 GLOBAL_FORWARD_HOOKS = (modules._global_forward_hooks, modules._global_forward_pre_hooks)
 GLOBAL_BACKWARD_HOOKS = (modules._global_backward_hooks, modules._global_backward_pre_hooks)
+TEST_THE_MASK = "_detect_is_causal_mask"
+"""A function of torch.nn.modules.transformer."""
 RunningStatistics: type[Module] = _NormBase
 COMPILED_FUNCTION_PREFIX = "__compiled_fn"
 COMPILER_PACKAGES = ("torch._dynamo", "torch._inductor", "torch._functorch")
+
+
+def has_forward_hooks(module: Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
 
 # What is going on around a call
 

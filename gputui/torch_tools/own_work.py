@@ -18,6 +18,8 @@ class OwnWork:
         """It grows with each extra pass and each replay. A call during which it grows cannot be measured."""
         self.thread: int | None = None
         """The one that is running an extra pass, which is no part of the script's training."""
+        self.times_plain_steps = False
+        """Following each module's call would slow these steps only, and so flatter the gain."""
         self.echoes: list[Echo] | None = None
         """During a capture, a hook adds to these what is to be done in its place at each replay."""
         self.wrapped_call: Callable[[Module, FrameType, bool], None] | None = None

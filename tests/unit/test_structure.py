@@ -50,7 +50,7 @@ def test_the_export_command_offers_every_format():
 NOT_TORCHS = {
     *("_asdict", "_replace", "_value_", "_exit", "_getframe", "_current_frames"),  # Python's
     *("_writer", "_NormalAccessor", "_TemporaryFileCloser"),
-    *("_original_forward", "_attn_implementation"),  # accelerate's and transformers'
+    "_attn_implementation",  # transformers'
     *("_out", "_workload"),  # parts of gputui's own names
 }
 OTHER_LIBRARIES = ("integrations/deepspeed.py", "integrations/lightning.py", "integrations/trainer.py")

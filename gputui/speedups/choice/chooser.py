@@ -13,6 +13,7 @@ from gputui.speedups.choice import plan
 from gputui.speedups.choice.ranks import RankAgreement
 from gputui.speedups.choice.timing import TimingWindow
 from gputui.speedups.switchboard import Switchboard
+from gputui.torch_tools.own_work import own_work
 
 _PLAIN_STEPS = 4
 """No graph hides these, in which the probe looks for silent bugs and counts the FLOPs."""
@@ -44,6 +45,7 @@ class Chooser:
                 self._window, self._due_at = None, math.inf
                 with suppress(StopIteration):
                     self._due_at = time.monotonic() + self._plan.send(result)
+        own_work.times_plain_steps = self._window is not None and SpeedUp.REPLAY in board.paused
         if not board.paused.isdisjoint(board.in_use):
             board.job.leave_step_untimed()  # It is no measure of the run, though it is timed here.
         if self._ranks:

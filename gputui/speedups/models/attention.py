@@ -8,7 +8,8 @@ from __future__ import annotations
 import time
 import warnings
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -74,6 +75,10 @@ class Attention(Change):
             private.set_attention_order(order)
         self._is_on = is_on
 
+    def in_a_graph(self) -> AbstractContextManager[object] | None:
+        """A graph has one length, so cuDNN plans only once for it."""
+        return _in_order(Attention._torchs_order or []) if self._was_chosen_for_varying else None
+
     def _choose(self, call: TrainingCall, varies: bool) -> list[int] | None:
         """None if torch's own choice is as good."""
         calls, counts = _attention_calls(call)
@@ -101,6 +106,16 @@ class Attention(Change):
                 key=lambda backend: backend == cudnn or backend not in [each.value for each in _BACKENDS]
             )
         return [best, *others]
+
+
+@contextmanager
+def _in_order(order: list[int]) -> Iterator[None]:
+    before = private.attention_order()
+    private.set_attention_order(order)
+    try:
+        yield
+    finally:
+        private.set_attention_order(before)
 
 
 def _attention_calls(call: TrainingCall) -> tuple[dict[Hashable, _AttentionCall], Counter[Hashable]]:

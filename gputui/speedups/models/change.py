@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
@@ -61,3 +62,7 @@ class Change:
 
     def switch(self, is_on: bool) -> None:
         """For what must also hold in the backward pass, in which a checkpoint runs its block again."""
+
+    def in_a_graph(self) -> AbstractContextManager[object] | None:
+        """What it does otherwise in a forward pass that is captured, if anything."""
+        return None

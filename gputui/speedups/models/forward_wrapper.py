@@ -19,8 +19,9 @@ from gputui.speedups.check.values import Flat, flatten
 from gputui.speedups.models.change import Subject
 from gputui.speedups.models.checked_changes import CheckedChanges, Variant
 from gputui.speedups.models.stand_in import StandIn, is_optimized_module
+from gputui.speedups.replay.graph_maker import ReplayTools
 from gputui.speedups.replay.graphed_pass import GraphedPass
-from gputui.speedups.replay.replayer import Replayer, ReplayTools
+from gputui.speedups.replay.replayer import Replayer
 from gputui.torch_private import core
 from gputui.torch_private import speedups as private
 from gputui.torch_tools.own_work import own_work
@@ -90,6 +91,8 @@ class ForwardWrapper(StandIn):
             return _Plan(function, speedups)
         if SpeedUp.REPLAY not in self._board.wanted:
             self._replayer.release()
+            if self._has_no_use():
+                self.remove()
             return _Plan(function, speedups)
         run = self._replayer.plan(function, ForwardWrapper.changes_under_way, inputs)
         if isinstance(run, GraphedPass):
@@ -114,6 +117,10 @@ class ForwardWrapper(StandIn):
         ):
             self._board.turn_off(speedup, reason)
         return result
+
+    def _has_no_use(self) -> bool:
+        """Apart from replaying."""
+        return True
 
     def _without_changes(self) -> None: ...
 
@@ -156,11 +163,16 @@ class ModelWrapper(ForwardWrapper):
         self._footprint.add_backward(flatten(result).tensors)
         subject = Subject(self.module, self._footprint, self._board, self._tools.vram)
         self._changes = CheckedChanges(subject, self.plain, inputs)
-        useful = {change.speedup for change in self._changes.changes}
-        if self.device.type == GraphPool.device_type:
-            useful.add(SpeedUp.REPLAY)
-        if useful.isdisjoint(self._board.wanted):
+        if self._has_no_use() and not (
+            self.device.type == GraphPool.device_type and SpeedUp.REPLAY in self._board.wanted
+        ):
             self.remove()
+
+    def _has_no_use(self) -> bool:
+        changes = self._changes
+        return changes is not None and self._board.wanted.isdisjoint(
+            change.speedup for change in changes.changes
+        )
 
     def _without_changes(self) -> None:
         ForwardWrapper.changes_under_way = ()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gputui.speedups.check.footprint import Footprint
+from gputui.speedups.check.rehearsal import Used
 from gputui.speedups.check.values import flatten
 from gputui.speedups.replay.backward_use import BackwardUse, BackwardWatch
 from gputui.speedups.replay.graphed_pass import GraphedPass
@@ -24,7 +25,7 @@ _SHORTEST_CALL_S = 80e-6
 _LAG_OF_A_BUSY_GPU = 2
 """The GPU needs so many times as long for a forward pass as the host needs to launch it."""
 _CALLS_TO_WAIT_FOR_BACKWARD = 4
-_MOST_GRAPHS = 64
+_MOST_GRAPHS, _MOST_USES = 64, 3
 _MOST_SHAPES_COUNTED = 2_000
 _FEWEST_SIGHTINGS, _MOST_SIGHTINGS = 2, 20
 _PADDED_SHAPES_AT_ONCE = 24
@@ -45,7 +46,7 @@ class CallKind:
         """How long the host takes to launch a plain forward pass."""
         self.is_gpu_busy = False
         self.padding: Padding | None = None
-        self.may_be_padded = True
+        self.may_be_padded = self.may_be_lean = True
         self.lengths: set[int] = set()
         self.layouts: set[Hashable] = set()
         self.wasted_captures = self.failed_captures = 0
@@ -74,6 +75,17 @@ class CallKind:
             1 if is_padded and len(self.graphs) < _PADDED_SHAPES_AT_ONCE else needed
         )
         return is_due and (len(self.graphs) < _MOST_GRAPHS or signature in self.graphs)
+
+    @property
+    def uses(self) -> list[Used]:
+        return self.use.uses
+
+    def surprised(self, used: Used | None) -> None:
+        self.graphs.clear()
+        if used is None or len(self.uses) >= _MOST_USES:
+            self.use.obstacle = "the script runs its backward passes in more ways than graphs can"
+        else:
+            self.use.add(used)
 
     def put_off(self, signature: Hashable) -> None:
         """For a shape that could not be captured now."""

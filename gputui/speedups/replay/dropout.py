@@ -6,7 +6,6 @@ order, and the graph only applies it.
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -47,8 +46,25 @@ def listing_dropouts() -> Iterator[list[Dropout]]:
         yield found
 
 
+def as_if_in(dtype: torch.dtype, values: Tensor, probability: float) -> Tensor:
+    """Dropout with the mask that the values would get in another type, without casting them."""
+    if DropoutMasks.are_applied or values.dtype is dtype:
+        return functional.dropout(values, probability)
+    return _masked(
+        values, torch.native_dropout(torch.empty_like(values, dtype=dtype), probability, True)[1], probability
+    )
+
+
+def _masked(values: Tensor, mask: Tensor, probability: float) -> Tensor:
+    """In one kernel, which rounds as dropout's own does."""
+    result: Tensor = torch.ops.aten.native_dropout_backward(values, mask, 1 / (1 - probability))
+    return result
+
+
 class DropoutMasks:
     """Masks of one shape are stacked, so that one kernel copies them all into the graph."""
+
+    are_applied = False
 
     def __init__(self, dropouts: list[Dropout], axes: list[Axes], device: torch.device) -> None:
         """The shapes are those at the padded length."""
@@ -75,11 +91,14 @@ class DropoutMasks:
             torch.native_dropout(blanks[place], dropout.probability, True)[1]
             for place, dropout in enumerate(self._dropouts)
         ]
-        for stack, places in zip(stacks, self._stacks.values()):
-            drawn = torch.stack([masks[place] for place in places])
-            if math.prod(drawn.shape) < stack.numel():
-                stack.zero_()
-            stack[tuple(map(slice, drawn.shape))].copy_(drawn)
+        for stack, ((_, axes), places) in zip(stacks, self._stacks.items()):
+            drawn = [masks[place] for place in places]
+            if not (excess and axes):
+                torch.stack(drawn, out=stack)
+                continue
+            for axis in axes:
+                stack.narrow(axis + 1, stack.shape[axis + 1] - excess, excess).zero_()
+            stack[(slice(None), *map(slice, drawn[0].shape))].copy_(torch.stack(drawn))
 
     @contextmanager
     def applied(self, stacks: Sequence[Tensor]) -> Iterator[None]:
@@ -90,11 +109,12 @@ class DropoutMasks:
         }
         masks = (by_place[place] for place in range(len(by_place)))
 
-        def apply(values: Tensor, probability: float) -> Any:
-            return torch.ops.aten.native_dropout_backward(values, next(masks), 1 / (1 - probability))
-
-        with _intercepted(apply):
-            yield
+        DropoutMasks.are_applied = True
+        try:
+            with _intercepted(lambda values, probability: _masked(values, next(masks), probability)):
+                yield
+        finally:
+            DropoutMasks.are_applied = False
 
 
 @contextmanager

@@ -40,6 +40,18 @@ class Feeder:
         """The part of an output, or of its gradient, that is the call's."""
         return output
 
+    def as_pass(self, forward: Pass) -> Pass:
+        """What its graph does, with no graph."""
+
+        def padded(tensors: list[Tensor]) -> Flat:
+            inputs, excess = self.allocate(tensors), self.excess(tensors)
+            self.fill(inputs, tensors)
+            outputs = self.run(forward, inputs)
+            trimmed = [self.trimmed(place, output, excess) for place, output in enumerate(outputs.tensors)]
+            return Flat(outputs.layout, trimmed)
+
+        return padded
+
 
 def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """With no kernel. In deterministic mode torch would fill it, and so each replay would."""

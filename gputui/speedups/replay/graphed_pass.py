@@ -11,7 +11,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -42,6 +42,15 @@ class Lane:
         return self.holder() is None
 
 
+class GraphOwner(Protocol):
+    @property
+    def uses(self) -> list[Used]:
+        """The backward passes to capture."""
+
+    def surprised(self, used: Used | None) -> None:
+        """Is told of a backward pass with no graph: its use, or None if no graph could do it."""
+
+
 class _BackwardGraph(NamedTuple):
     graph: Any
     output_gradients: dict[int, Tensor]
@@ -55,15 +64,15 @@ class GraphedPass:
         self,
         rehearsal: Rehearsal,
         plain: Pass,
+        captured: Pass,
         feeder: Feeder,
         lane: Lane,
-        uses: list[Used],
+        owner: GraphOwner,
         reference: Results,
-        on_surprise: Callable[[Used | None], None],
     ) -> None:
-        """`on_surprise` is told of a backward pass with no graph: its use, or None if none could do it."""
-        self.watch, self.lane, self.uses = rehearsal.watch, lane, uses
-        self.plain, self.device, self.on_surprise = plain, rehearsal.device, on_surprise
+        """`captured` is `plain`, or a leaner form of it."""
+        self.watch, self.lane, self.uses = rehearsal.watch, lane, list(owner.uses)
+        self.plain, self.device, self.owner = plain, rehearsal.device, owner
         self.replays = 0
         self.cost_s = 0.0
         self.draws = rehearsal.has_drawn
@@ -74,7 +83,7 @@ class GraphedPass:
         self._feeder = feeder
         self._echoes: list[Echo] = []
         with rehearsal.leaving_no_trace(), rehearsal.stand_ins() as stand_ins:
-            self._capture(rehearsal, stand_ins)
+            self._capture(rehearsal, captured, stand_ins)
 
     def __call__(self, tensors: list[Tensor]) -> Any:
         """Gives what the module's call would."""
@@ -144,14 +153,14 @@ class GraphedPass:
 
     # Capturing
 
-    def _capture(self, rehearsal: Rehearsal, stand_ins: list[Tensor]) -> None:
+    def _capture(self, rehearsal: Rehearsal, captured: Pass, stand_ins: list[Tensor]) -> None:
         pool, tensors = self.lane.pool, rehearsal.inputs.tensors
 
         def forward() -> tuple[list[Tensor], Flat]:
             inputs = self._feeder.allocate(tensors)
             for own, given in zip(inputs, tensors):
                 own.requires_grad_(given.requires_grad and torch.is_grad_enabled())
-            return inputs, self._feeder.run(self.plain, inputs)
+            return inputs, self._feeder.run(captured, inputs)
 
         own_work.echoes = self._echoes
         try:
@@ -252,7 +261,7 @@ class _PendingPass:
             return [None] * len(graphed.sources(tensors))
         if is_usual and used in graphed.uses:
             return graphed.backward(used, given, graphed.excess(tensors))
-        graphed.on_surprise(used if is_usual else None)
+        graphed.owner.surprised(used if is_usual else None)
         return self._without_the_graph(tensors, given)
 
     def _without_the_graph(self, tensors: list[Tensor], given: Gradients) -> Gradients:

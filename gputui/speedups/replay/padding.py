@@ -159,18 +159,6 @@ class PaddingFeeder(Feeder):
             output = output.narrow(axis, 0, output.shape[axis] - excess)
         return output
 
-    def as_pass(self, forward: Pass) -> Pass:
-        """What its graph does, with no graph."""
-
-        def padded(tensors: list[Tensor]) -> Flat:
-            inputs, excess = self.allocate(tensors), self.excess(tensors)
-            self.fill(inputs, tensors)
-            outputs = self.run(forward, inputs)
-            trimmed = [self.trimmed(place, output, excess) for place, output in enumerate(outputs.tensors)]
-            return Flat(outputs.layout, trimmed)
-
-        return padded
-
 
 def _growing_axes(
     shapes: Sequence[Sequence[int]], padded: Sequence[Sequence[int]], excess: int

@@ -2,59 +2,38 @@
 
 from __future__ import annotations
 
-import functools
 import time
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from collections.abc import Hashable
 
 import torch
 from torch.nn import Module
 
 from gputui.protocol.failures import one_line, reraise_if_the_scripts
 from gputui.protocol.speedups import SpeedUp
-from gputui.speedups.check.comparison import Results, is_finite
-from gputui.speedups.check.rehearsal import ChangesItsInputs, Inconclusive, Pass, Rehearsal, Used, as_pass
+from gputui.speedups.check.comparison import is_finite
+from gputui.speedups.check.rehearsal import ChangesItsInputs, Inconclusive, Pass, Rehearsal, as_pass
 from gputui.speedups.check.values import Flat, Unsupported
-from gputui.speedups.replay.backward_use import BackwardWatch
 from gputui.speedups.replay.call_kind import CallKind
-from gputui.speedups.replay.feeding import Feeder
-from gputui.speedups.replay.graphed_pass import GraphedPass, Lane
-from gputui.speedups.replay.padding import Padding, PaddingFeeder, reference_and_dropouts
-from gputui.speedups.switchboard import Switchboard
-from gputui.speedups.vram import Vram
+from gputui.speedups.replay.graph_maker import GraphMaker, ReplayTools, Variant, disagreement, is_a_wait
+from gputui.speedups.replay.graphed_pass import GraphedPass
 from gputui.torch_private import speedups as private
-from gputui.torch_tools.own_work import own_work
-from gputui.torch_tools.patching import AnyFunction, Patches
+from gputui.torch_tools.patching import AnyFunction
 
-_MOST_LANES = 4
-_MOST_WASTED_CAPTURES = _MOST_FAILED_CAPTURES = 2
-_MOST_USES = 3
+_MOST_WASTED_CAPTURES = 2
 _MOST_LAYOUTS = 8
 _MOST_VALUES_ON_THE_HOST = 4_096
-_POOL_TO_ACTIVATIONS = 2
-
-
-class ReplayTools(NamedTuple):
-    """What the replayers of a device share."""
-
-    board: Switchboard
-    patches: Patches
-    vram: Vram
-    backward_watch: BackwardWatch
-    take_part: Callable[[Module], None]
-    """Gives a part of a module a replayer of its own."""
 
 
 class Replayer:
     def __init__(self, module: Module, device: torch.device, tools: ReplayTools, *, has_parts: bool) -> None:
         self._module, self._device, self._tools, self._has_parts = module, device, tools, has_parts
         self._kinds: dict[Hashable, CallKind] = {}
-        self._lanes: list[Lane] = []
+        self._maker = GraphMaker(module, tools, self.release)
 
-    def plan(self, function: AnyFunction, variant: Hashable, inputs: Flat) -> GraphedPass | AnyFunction:
+    def plan(self, function: AnyFunction, variant: Variant, inputs: Flat) -> GraphedPass | AnyFunction:
         """What to call for these inputs. `variant` stands for the other speed-ups that `function` has."""
         kind = self._kind_of(inputs)
-        if kind.is_refused or (len(self._lanes) == _MOST_LANES and not self._free_lane()):
+        if kind.is_refused or self._maker.is_full:
             return function
         try:
             return self._plan(kind, function, variant, inputs)
@@ -73,9 +52,9 @@ class Replayer:
         """Gives up all the graphs and their memory. They are captured again if there is room."""
         for kind in self._kinds.values():
             kind.graphs.clear()
-        self._lanes = []
+        self._maker.lanes.clear()
 
-    def has_a_graph(self, variant: Hashable, inputs: Flat) -> bool:
+    def has_a_graph(self, variant: Variant, inputs: Flat) -> bool:
         kind = self._kind_of(inputs)
         graphs = kind.graphs.get(self._signature(kind, variant, inputs)[0], []) if kind.graphs else []
         return any(graphed.lane.is_free and graphed.watch.is_unchanged() for graphed in graphs)
@@ -86,7 +65,7 @@ class Replayer:
         return self._kinds.get(key) or self._kinds.setdefault(key, CallKind(self._device))
 
     def _plan(
-        self, kind: CallKind, function: AnyFunction, variant: Hashable, inputs: Flat
+        self, kind: CallKind, function: AnyFunction, variant: Variant, inputs: Flat
     ) -> GraphedPass | AnyFunction:
         signature, length = self._signature(kind, variant, inputs)
         graphs = kind.graphs.get(signature, [])
@@ -98,6 +77,7 @@ class Replayer:
                     and not self._recheck(kind, graphed, inputs)
                 ):
                     return function
+                self._tools.vram.note_a_replay()
                 return graphed
         kind.note(inputs.layout, inputs.tensors)
         if reason := kind.why_no_gain(is_asked_for=not self._tools.board.is_auto) or kind.use.obstacle:
@@ -132,7 +112,7 @@ class Replayer:
                 kind.may_be_padded = False
             return function
 
-    def _signature(self, kind: CallKind, variant: Hashable, inputs: Flat) -> tuple[Hashable, int | None]:
+    def _signature(self, kind: CallKind, variant: Variant, inputs: Flat) -> tuple[Hashable, int | None]:
         """What calls must share to share a graph, and the length that this one is padded to."""
         padding, device = kind.padding, self._device
         length = (
@@ -149,7 +129,7 @@ class Replayer:
             else:
                 raise Unsupported("its inputs lie on another device")
         autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-        return (variant, autocast, inputs.layout, *forms), length
+        return (variant, autocast, inputs.layout, tuple(forms)), length
 
     def _note_a_change(self, kind: CallKind, graphs: list[GraphedPass]) -> None:
         """The module is no longer as it was for any of these graphs, so it may run other code now."""
@@ -163,94 +143,27 @@ class Replayer:
             if kind.wasted_captures > _MOST_WASTED_CAPTURES:
                 raise Unsupported(f"the script keeps changing {newest.watch.name_of_the_change()}")
 
-    # Capturing
-
-    def _set_up(self, kind: CallKind, plain: Pass, variant: Hashable, inputs: Flat) -> GraphedPass | None:
-        rehearsal = Rehearsal(self._module, kind.footprint, inputs)
-        if kind.footprint.launches_graphs:
-            raise Unsupported("the script already uses CUDA graphs")
-        if rehearsal.watch.others:
-            raise Unsupported("it has sparse or quantized tensors, or lies on several devices")
-        if rehearsal.watch.outside_effect:
-            raise Unsupported(rehearsal.watch.outside_effect)
-        if kind.wants_padding:
-            self._try_padding(kind, rehearsal, plain)
-            if kind.padding is None:
-                return None
+    def _set_up(self, kind: CallKind, plain: Pass, variant: Variant, inputs: Flat) -> GraphedPass | None:
+        rehearsal = self._maker.rehearse(kind, inputs)
+        if kind.wants_padding and not self._maker.try_padding(kind, rehearsal, plain):
+            return None
         began = time.perf_counter()
         signature, length = self._signature(kind, variant, inputs)
         with kind.recheck.checking():
-            graphed = self._capture(kind, rehearsal, plain, length)
+            graphed = self._maker.make(kind, rehearsal, plain, variant, length)
         if graphed is None:
             return None
         graphed.cost_s = time.perf_counter() - began
         others = kind.graphs.get(signature, [])
         stale = [other for other in others if not other.watch.is_unchanged()]
-        del stale[-len(self._lanes) :]  # The latest state stays, as a GAN may freeze and thaw its weights.
+        del stale[
+            -len(self._maker.lanes) :
+        ]  # The latest state stays, as a GAN may freeze and thaw its weights.
         kind.graphs[signature] = [*(other for other in others if other not in stale), graphed]
         self._tools.board.matched(SpeedUp.REPLAY)
         self._tools.board.use(SpeedUp.REPLAY)
+        self._tools.walks.install()
         return graphed
-
-    def _try_padding(self, kind: CallKind, rehearsal: Rehearsal, plain: Pass) -> None:
-        try:
-            kind.padding = Padding(
-                self._module, rehearsal, plain, next(iter(kind.use.uses), ()), max(kind.lengths)
-            )
-        except Inconclusive:
-            kind.lengths = {max(kind.lengths)}
-        except Exception as error:
-            reraise_if_the_scripts(error)
-            kind.may_be_padded = False
-            self._tools.board.decline(
-                SpeedUp.REPLAY, f"its batches vary in length, and cannot be padded: {error}"
-            )
-
-    def _capture(
-        self, kind: CallKind, rehearsal: Rehearsal, plain: Pass, length: int | None
-    ) -> GraphedPass | None:
-        vram, uses = self._tools.vram, list(kind.use.uses)
-        references: dict[Used, Results] = {}
-        feeder = Feeder(self._device)
-        for used in uses or [()]:
-            if kind.padding and length:
-                references[used], dropouts = reference_and_dropouts(rehearsal, plain, used)
-                feeder = PaddingFeeder(kind.padding, rehearsal, length, dropouts)
-                rehearsal.run(feeder.as_pass(plain), used)  # Libraries set up for a shape at its first use.
-            else:
-                references[used] = rehearsal.reference(plain, used)
-        if self._has_side_effects(kind, rehearsal):
-            return None
-        lane = self._free_lane()
-        more_bytes = _POOL_TO_ACTIVATIONS * rehearsal.activation_bytes - (lane.pool.size_bytes if lane else 0)
-        if not vram.has_room_for_graphs(max(more_bytes, 0)):
-            raise torch.OutOfMemoryError
-        if lane is None:
-            with own_work.extra_pass():
-                self._lanes.append(lane := Lane(vram.new_pool(self.release)))
-        _return_cached_memory(self._device)
-        on_surprise = functools.partial(self._surprised, kind)
-        graphed = GraphedPass(
-            rehearsal, plain, feeder, lane, uses, next(iter(references.values())), on_surprise
-        )
-        if not vram.has_room_for_graphs(0):
-            self.release()
-            raise torch.OutOfMemoryError
-        for used, reference in references.items():
-            if reason := _disagreement(graphed, rehearsal, used, reference):
-                raise Unsupported(f"when it is replayed, {reason}")
-        return None if self._has_side_effects(kind, rehearsal) else graphed
-
-    def _has_side_effects(self, kind: CallKind, rehearsal: Rehearsal) -> bool:
-        """The first time, it may only be filling a cache for a new shape."""
-        if effect := rehearsal.watch.outside_effect or rehearsal.side_effect:
-            kind.failed_captures += 1
-            if kind.failed_captures >= _MOST_FAILED_CAPTURES:
-                raise Unsupported(effect)
-        return bool(effect)
-
-    def _free_lane(self) -> Lane | None:
-        return next((lane for lane in self._lanes if lane.is_free), None)
 
     # What ends it
 
@@ -264,7 +177,7 @@ class Replayer:
                 reference = rehearsal.run(graphed.plain, used)
                 if not is_finite(reference):
                     return True
-                reason = rehearsal.side_effect or _disagreement(graphed, rehearsal, used, reference)
+                reason = rehearsal.side_effect or disagreement(graphed, rehearsal, used, reference)
             except torch.OutOfMemoryError:
                 return True
         if reason:
@@ -272,13 +185,6 @@ class Replayer:
         else:
             board.matched(SpeedUp.REPLAY)
         return not reason
-
-    def _surprised(self, kind: CallKind, used: Used | None) -> None:
-        kind.graphs.clear()
-        if used is None or len(kind.use.uses) >= _MOST_USES:
-            kind.use.obstacle = "the script runs its backward passes in more ways than graphs can"
-        else:
-            kind.use.add(used)
 
     def _refuse(self, kind: CallKind, reason: str) -> None:
         name = type(self._module).__name__
@@ -288,21 +194,10 @@ class Replayer:
         kind.is_refused = True
         kind.graphs.clear()
         if not any(other.graphs for other in self._kinds.values()):
-            self._lanes = []
-
-
-def _disagreement(graphed: GraphedPass, rehearsal: Rehearsal, used: Used, reference: Results) -> str | None:
-    results = graphed.rehearse(rehearsal, used)
-    return rehearsal.disagreement(results, reference, graphed.plain, used, epsilon=rehearsal.epsilon())
+            self._maker.lanes.clear()
 
 
 def _why_not_captured(error: BaseException) -> str:
-    if "captur" in str(error).lower():
+    if is_a_wait(error):
         return "a call waits for the GPU, or copies from the host"
     return f"capturing it raised {one_line(error)}"
-
-
-def _return_cached_memory(device: torch.device) -> None:
-    """A capture cannot take the blocks that the allocator keeps for plain calls, nor free them."""
-    if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < 2 * torch.cuda.memory_reserved(device):
-        torch.cuda.empty_cache()

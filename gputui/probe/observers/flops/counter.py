@@ -166,7 +166,9 @@ class FlopCounter(Observer):
             return
         self._passes.forget_passes()
         is_due = turn.tracker.times_phases or self._passes.step < self._listen_until
-        if is_due or self._passes.wants_next_step or self._has_missed_calls:
+        if (
+            is_due or self._passes.wants_next_step or self._has_missed_calls
+        ) and not own_work.times_plain_steps:
             # Where no hook has told of the update, the next forward pass may already have run.
             self._has_missed_calls = not (turn.is_hooked or self.is_listening)
             if turn.is_hooked or not self.is_listening:
