@@ -29,6 +29,12 @@ class ChannelsLast(Change):
             return "the script already uses it"
         if all(image.is_contiguous(memory_format=torch.channels_last) for image in images):
             return "its images have one channel, or one pixel"
+        if (
+            len(convolutions) == 1
+            and self.subject.board.is_auto
+            and self.speedup not in self.subject.board.named
+        ):
+            return "it has only one convolution"
         return None
 
     def wrapped(self, call: AnyFunction) -> AnyFunction:

@@ -55,10 +55,25 @@ def as_if_in(dtype: torch.dtype, values: Tensor, probability: float) -> Tensor:
     )
 
 
-def _masked(values: Tensor, mask: Tensor, probability: float) -> Tensor:
-    """In one kernel, which rounds as dropout's own does."""
-    result: Tensor = torch.ops.aten.native_dropout_backward(values, mask, 1 / (1 - probability))
-    return result
+class _Masked(torch.autograd.Function):
+    """One kernel each way, which rounds as dropout's own does."""
+
+    @staticmethod
+    def forward(context: Any, values: Tensor, mask: Tensor, probability: float) -> Any:
+        context.save_for_backward(mask)
+        context.scale = 1 / (1 - probability)
+        return torch.ops.aten.native_dropout_backward(values, mask, context.scale)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return (
+            torch.ops.aten.native_dropout_backward(gradient, *context.saved_tensors, context.scale),
+            None,
+            None,
+        )
+
+
+_masked: Callable[[Tensor, Tensor, float], Tensor] = _Masked.apply
 
 
 class DropoutMasks:

@@ -45,6 +45,8 @@ class ReplayTools(NamedTuple):
 
 
 class OtherSpeedUp(Protocol):
+    def __hash__(self) -> int: ...
+
     def in_a_graph(self) -> AbstractContextManager[object] | None:
         """What it does otherwise in a forward pass that is captured, if anything."""
 

@@ -45,7 +45,7 @@ class LeanLayers:
         with ExitStack() as stack:
             replace = functools.partial(_replace, stack)
             if self._loras:
-                replace(self._lora_class, "forward", functools.partial(_lora, _CastAdapters(self._loras)))
+                replace(self._lora_class, "forward", functools.partial(_lora, _Adapters(self._loras)))
             for kind in self._norm_classes:
                 replace(kind, "forward", _rms_norm)
             if self._has_a_stack:
@@ -108,61 +108,72 @@ def _adapter_of(layer: Any) -> str | None:
     return names[0] if is_plain and has_plain_dropout and parts[2].bias is None else None
 
 
-class _CastAdapters:
-    """All the adapters' weights in the type that they are used in. One kernel casts them."""
+class _Adapters:
+    """All the adapters' weights, scaled and in the type that they are used in. A few kernels do that for all."""
 
     def __init__(self, layers: Sequence[Any]) -> None:
         self.names = {id(layer): _adapter_of(layer) for layer in layers}
         self._layers = layers
-        self._cast: dict[torch.dtype, dict[int, Tensor]] = {}
+        self._prepared: dict[torch.dtype, dict[int, tuple[Tensor, Tensor]]] = {}
 
-    def get(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        if dtype not in self._cast:
-            pairs = [(layer.lora_A, layer.lora_B) for layer in self._layers]
-            weights = [part[name].weight for pair, name in zip(pairs, self.names.values()) for part in pair]
-            weights = [each for each in weights if each.dtype is weight.dtype and each.requires_grad]
-            is_needed = weights and weight.dtype is not dtype
-            self._cast[dtype] = dict(zip(map(id, weights), _cast_all(dtype, *weights))) if is_needed else {}
-        return self._cast[dtype][id(weight)] if id(weight) in self._cast[dtype] else weight.to(dtype)
+    def of(self, layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The weights that project down and up."""
+        if dtype not in self._prepared:
+            weights, scales = [], []
+            for each, name in zip(self._layers, self.names.values()):
+                weights += each.lora_A[name].weight, each.lora_B[name].weight
+                scales += 1.0, float(each.scaling[name])
+            copies = _scale_and_cast(dtype, scales, *weights)
+            self._prepared[dtype] = dict(zip(self.names, zip(copies[::2], copies[1::2])))
+        return self._prepared[dtype][id(layer)]
 
 
-class _CastAll(torch.autograd.Function):
+class _ScaleAndCast(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, dtype: torch.dtype, *weights: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        context: Any, dtype: torch.dtype, scales: list[float], *weights: Tensor
+    ) -> tuple[Tensor, ...]:
+        copies = _copies(private.multiply_all(list(weights), scales), [dtype] * len(weights))
         context.set_materialize_grads(False)
-        context.dtype = weights[0].dtype
-        return tuple(_copies(weights, dtype))
+        context.mark_non_differentiable(
+            *(copy for copy, weight in zip(copies, weights) if not weight.requires_grad)
+        )
+        context.scales, context.dtypes = scales, [weight.dtype for weight in weights]
+        return tuple(copies)
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        copies = iter(_copies([gradient for gradient in gradients if gradient is not None], context.dtype))
-        return None, *(None if gradient is None else next(copies) for gradient in gradients)
+    def backward(context: Any, *given: Any) -> tuple[Tensor | None, ...]:
+        places = [place for place, gradient in enumerate(given) if gradient is not None]
+        copies = _copies([given[place] for place in places], [context.dtypes[place] for place in places])
+        gradients = dict(
+            zip(places, private.multiply_all(copies, [context.scales[place] for place in places]))
+        )
+        return None, None, *map(gradients.get, range(len(given)))
 
 
-_cast_all: AnyFunction = _CastAll.apply
+_scale_and_cast: AnyFunction = _ScaleAndCast.apply
 
 
-def _copies(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    copies = [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]
-    if copies:
-        private.copy_all(copies, list(tensors))
+def _copies(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
+    copies = [torch.empty_like(tensor, dtype=dtype) for tensor, dtype in zip(tensors, dtypes)]
+    private.copy_all(copies, list(tensors))
     return copies
 
 
-def _lora(adapters: _CastAdapters, layer: Any, x: Tensor, *args: object, **kwargs: object) -> Tensor | None:
+def _lora(adapters: _Adapters, layer: Any, x: Tensor, *args: object, **kwargs: object) -> Tensor | None:
     """peft widens the input to the adapter's type, only for autocast to narrow it again."""
     name, kind = adapters.names.get(id(layer)), x.device.type
     if name is None or args or kwargs:
         return None
-    down, up, drop = layer.lora_A[name].weight, layer.lora_B[name].weight, layer.lora_dropout[name]
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else down.dtype
+    own_type, drop = layer.lora_A[name].weight.dtype, layer.lora_dropout[name]
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else own_type
     if not (torch.is_autocast_enabled(kind) or layer.base_layer.weight.dtype is x.dtype is dtype):
         return None
+    down, up = adapters.of(layer, dtype)
     rows = x.reshape(-1, x.shape[-1])
     result = layer.base_layer(rows)
     if isinstance(drop, Dropout) and drop.training and drop.p > 0:
-        rows = dropout.as_if_in(down.dtype, x, drop.p).reshape(rows.shape)
-    narrow = functional.linear(rows, adapters.get(down, dtype))
-    result.addmm_(narrow * layer.scaling[name], adapters.get(up, dtype).t())
+        rows = dropout.as_if_in(own_type, x, drop.p).reshape(rows.shape)
+    result.addmm_(functional.linear(rows, down), up.t())
     output: Tensor = result.view(*x.shape[:-1], result.shape[-1])
     return output
