@@ -128,14 +128,14 @@ class Applier:
             self._count_down()
 
     def _pass_starts(self, call: HookedCall) -> None:
-        """In a script that updates its weights by hand, each backward pass stands for a step."""
+        """In a script that updates its weights by hand, a step is the probe's, or else a backward pass."""
         self._backward_watch.pass_starts(call)
         if self._fusings or self._unused or running_pass_id() != NO_PASS or private.is_capturing():
             return
         if isinstance(loss := call.arguments[0][0], torch.Tensor) and call.argument(6, "accumulate_grad"):
-            self.chooser.step_ended(loss.device)
-            if self._updates_left:
-                self._count_down()
+            job = self.board.job
+            if not job.counts_steps or job.steps_made() > self.chooser.steps:
+                self.chooser.step_ended(loss.device)
 
     def _meet_optimizer(self, optimizer: Optimizer) -> None:
         self._fusings[id(optimizer)] = Fusing(self.board)

@@ -28,7 +28,12 @@ def start(names: Sequence[str], job: WatchedJob | None = None) -> Applier:
             return _applier
         _applier.patches.undo()
     if job is None:
-        job = WatchedJob(_print_notice, _PrintedFacts(), lambda: _applier.chooser.steps if _applier else 0)
+        job = WatchedJob(
+            _print_notice,
+            _PrintedFacts(),
+            lambda: _applier.chooser.steps if _applier else 0,
+            counts_steps=False,
+        )
     _applier = Applier(
         wanted, job, is_auto=is_auto, times_the_job=variables.TRIAL not in os.environ or is_auto
     )

@@ -32,6 +32,8 @@ class WatchedJob(NamedTuple):
     facts: Callable[[Facts], None]
     steps_made: Callable[[], int]
     leave_step_untimed: Callable[[], None] = lambda: None
+    counts_steps: bool = True
+    """False if `steps_made` only gives the speed-ups' own count."""
 
 
 class Switchboard:

@@ -1,4 +1,4 @@
-"""`gputui run --speedups`, and the code that does the same by hand."""
+"""`gputui run --speedups`, and `gputui.speed_up()`."""
 
 import shutil
 import subprocess
@@ -9,7 +9,7 @@ import pytest
 
 from support import same_model
 from support.commands import SCRIPTS, gputui, script, strict_json, torchrun
-from support.tuning import assert_the_pasted_code_trains_to_the_same_weights, pasted, said, sped_up, trial_of
+from support.tuning import said, sped_up
 
 pytestmark = pytest.mark.forks("gputui", "torch", "trials")
 
@@ -22,7 +22,8 @@ def test_training_is_sped_up_while_evaluation_copies_and_keys_stay_and_the_run_s
     verdict, lines = sped_up(f"tf32,{SIMPLE}", "plain", "telling")
     assert (verdict["status"], verdict["environment"]["speedups"]) == ("passed", SIMPLE.split(","))
     assert verdict["notices"] == ["tf32 was not applied: it does not train on an NVIDIA GPU."]
-    assert lines[:25] == [IN_BF16_AND_CHANNELS_LAST] * 24 + [AS_IT_WAS]
+    passes = [line for line in lines if line.startswith("pass ")]
+    assert passes[-23:-1] == [IN_BF16_AND_CHANNELS_LAST] * 21 + [AS_IT_WAS]
     assert (said(lines, "copy is its own:"), said(lines, "logits:")) == ("True", "torch.float32 6")
     assert said(lines, "keys:") == said(bare, "keys:").replace("fused: None", "fused: True")
     assert float(said(lines, "weights:")) == pytest.approx(float(said(bare, "weights:")), abs=0.05)
@@ -32,61 +33,64 @@ def test_training_is_sped_up_while_evaluation_copies_and_keys_stay_and_the_run_s
     assert comparison["differences"]["speedups"] == [None, SIMPLE]
 
 
-def test_the_pasted_code_does_the_same_in_a_plain_loop():
-    _, applied, by_hand = assert_the_pasted_code_trains_to_the_same_weights(SIMPLE, "plain", "telling")
-    assert applied == by_hand
+def starting_with(line):
+    Path("mine.py").write_text(f"import gputui; {line}\n" + (SCRIPTS / "tunable.py").read_text())
+    return "mine.py"
 
 
-@pytest.mark.forks("gputui", "libraries")
-def test_the_pasted_code_does_the_same_under_trainer():
-    _, applied, by_hand = assert_the_pasted_code_trains_to_the_same_weights("workers,bf16", "trainer")
-    assert said(applied, "workers:") == said(by_hand, "workers:") != "0"
-
-
-@pytest.mark.forks("gputui", "libraries")
-def test_the_pasted_code_does_the_same_under_lightning():
-    code, applied, by_hand = assert_the_pasted_code_trains_to_the_same_weights(SIMPLE, "lightning", "telling")
-    assert IN_BF16_AND_CHANNELS_LAST in applied and "speed_up(model.net)" in code
-    assert said(applied, "fused:") == said(by_hand, "fused:") == "True"
-
-
-@pytest.mark.forks("gputui", "libraries")
-def test_and_where_lightning_clips_the_gradients_of_a_fused_optimizer():
-    _, _, by_hand = assert_the_pasted_code_trains_to_the_same_weights(
-        "fused_optimizer", "lightning", "clipped"
+def test_a_script_that_asks_for_them_itself_trains_to_the_same_weights_with_and_without_a_recorder():
+    _, applied = sped_up("fused_optimizer,bf16", "plain")
+    file = starting_with('gputui.speed_up("fused_optimizer", "bf16")')
+    verdict, watched = sped_up(None, "plain", file=file)
+    alone = subprocess.run([sys.executable, file, "plain", "short"], capture_output=True, text=True)
+    assert (
+        said(applied, "weights:") == said(watched, "weights:") == said(alone.stdout.splitlines(), "weights:")
     )
-    assert said(by_hand, "fused:") == "True"
+    assert verdict["environment"]["speedups"] == ["fused_optimizer", "bf16"]
+    assert sorted(alone.stderr.splitlines()) == [
+        "gputui: bf16 is in use.",
+        "gputui: fused_optimizer is in use.",
+    ]
 
 
-@pytest.mark.parametrize("holder", ["[optimizer]", "{optimizer}"], ids=["named", "unnamed"])
-def test_the_pasted_code_leaves_the_scripts_variables_alone(holder):
-    source = f"""if True:
-        import torch
-        model = torch.nn.Linear(4, 1)
-        optimizer = torch.optim.Adam(model.parameters())
-        optimizer.state[model.bias].update(
-            step=torch.tensor(9.0), exp_avg=torch.zeros(1), exp_avg_sq=torch.ones(1)
-        )
-        optimizers = {holder}
-        del optimizer
-        group = group_ = weight = state = fuse = speed_up = "mine"
-        for step in range(30):
-            output = model(torch.ones(4))
-            output.sum().backward()
-            next(iter(optimizers)).step()
-        print(output.dtype, next(iter(optimizers)).param_groups[0]["fused"])
-        print({{group, group_, weight, state, fuse, speed_up}})
-    """
-    Path("mine.py").write_text(source)
-    code = trial_of("fused_optimizer,bf16", file="mine.py").code
-    printed = subprocess.check_output([sys.executable, "-c", pasted(source, code)], text=True)
-    assert printed == "torch.float32 True\n{'mine'}\n" and "speed_up_(model)" in code
+def test_names_in_the_script_are_added_to_those_on_the_command_line():
+    verdict, _ = sped_up("bf16", "plain", file=starting_with('gputui.speed_up("fused_optimizer")'))
+    assert verdict["environment"]["speedups"] == ["fused_optimizer", "bf16"]
+
+
+def test_a_wrong_name_in_a_script_is_refused():
+    done = subprocess.run(
+        [sys.executable, starting_with('gputui.speed_up("bf61")')], capture_output=True, text=True
+    )
+    assert "ValueError: There is no speed-up 'bf61'. There are auto, workers," in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("speedups", "arguments"),
+    [("workers,bf16", "trainer"), (SIMPLE, "lightning"), ("fused_optimizer", "lightning clipped")],
+)
+@pytest.mark.forks("gputui", "libraries")
+def test_they_work_under_a_framework(speedups, arguments):
+    (_, bare), (verdict, lines) = (sped_up(names, *arguments.split()) for names in (None, speedups))
+    assert (verdict["environment"]["speedups"], verdict["notices"]) == (speedups.split(","), [])
+    assert float(said(lines, "weights:")) == pytest.approx(float(said(bare, "weights:")), abs=0.05)
+
+
+@pytest.mark.parametrize("launcher", [("--", sys.executable), torchrun(2)], ids=["alone", "two_ranks"])
+def test_auto_keeps_what_is_faster_and_says_what_it_gained(launcher):
+    verdict, lines = sped_up("auto", launcher=launcher, file=SCRIPTS / "recomputing.py")
+    assert (verdict["status"], verdict["environment"]["speedups"]) == ("passed", ["no_checkpointing"])
+    assert verdict["metrics"]["speedup"] == pytest.approx(2)
+    assert {line for line in lines if line.startswith("runs of the block:")} == {
+        "runs of the block: 2, then 1"
+    }
+    assert "2.00× faster: 200 → 100 ms a step, with no_checkpointing." in gputui("show", verdict["id"]).stdout
 
 
 @pytest.mark.parametrize("loop", ["wgan", "accumulating_by_hand"])
 def test_a_model_that_is_trained_every_few_steps_is_sped_up(loop):
     _, lines = sped_up("bf16", loop, file=SCRIPTS / "late_models.py")
-    assert {line for line in lines if line.startswith("second:")} == {"second: torch.bfloat16"}
+    assert [line for line in lines if line.startswith("second:")][-2:] == ["second: torch.bfloat16"] * 2
 
 
 @pytest.mark.parametrize("loop", ["idle_optimizer", "bare_weights"])
@@ -100,17 +104,13 @@ def test_a_verdict_lists_no_speed_up_that_found_nothing_to_apply_to():
     assert verdict["environment"]["speedups"] == []
 
 
-def test_no_code_fuses_an_optimizer_that_cannot_be_fused_along_with_one_that_can():
-    (line,) = trial_of("fused_optimizer", "two_kinds").code.splitlines()
-    assert line.startswith("# Where the SGD is made")
-
-
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 @pytest.mark.forks("gputui")
 def test_a_compiled_model_keeps_its_keys_and_is_not_compiled_twice():
-    _, lines, _ = assert_the_pasted_code_trains_to_the_same_weights("compile", "plain", "telling")
-    # The training passes print nothing, as they are compiled.
-    assert f"pass {said(lines, 'pass')}" == AS_IT_WAS
+    verdict, lines = sped_up("compile", "plain", "telling")
+    # Compiled passes print nothing. The first two are plain, and so are some of the check's.
+    assert verdict["environment"]["speedups"] == ["compile"]
+    assert sum(line.startswith("pass True") for line in lines) < 8
     assert "_orig_mod" not in said(lines, "keys:") and said(lines, "copy is its own:") == "True"
     verdict, _ = sped_up("fused_optimizer,compile", "plain", "compiled")
     assert verdict["notices"] == ["compile was not applied: the script already uses it."]
@@ -127,7 +127,9 @@ def test_each_rank_is_sped_up(way):
         2,
         SIMPLE.split(","),
     )
-    assert "".join(lines).count("torch.bfloat16") == 48
+    assert (
+        "".join(lines).count("torch.bfloat16") == 2 * 23
+    )  # All but the first two passes, and one of the check's.
 
 
 def test_workers_give_the_same_data_when_a_dataset_changes_or_is_read_twice_at_once():
@@ -138,8 +140,6 @@ def test_late_unfreezing_validation_and_copies_of_a_bare_rnn_work_as_they_do_bar
     verdict, lines = sped_up(SIMPLE, "odd")
     assert (said(lines, "late:"), said(lines, "types:")) == ("0 False", "torch.float32 False")
     assert any("first gradient late" in notice for notice in verdict["notices"])
-    _, _, by_hand = assert_the_pasted_code_trains_to_the_same_weights("bf16", "odd")
-    assert said(by_hand, "late:") == "0 False"
 
 
 def test_a_stream_that_does_not_share_itself_out_gets_no_workers():
@@ -147,7 +147,7 @@ def test_a_stream_that_does_not_share_itself_out_gets_no_workers():
     assert verdict["environment"]["speedups"] == [] and "would repeat all of it" in verdict["notices"][0]
 
 
-@pytest.mark.parametrize(("names", "words"), [("bf61", "bf16"), (",", "at least one of: workers")])
+@pytest.mark.parametrize(("names", "words"), [("bf61", "bf16"), (",", "at least one of: auto")])
 def test_a_wrong_name_is_refused(names, words):
     done = gputui("run", "--speedups", names, *script("tunable", "plain"))
     assert done.returncode == 2 and words in done.stderr

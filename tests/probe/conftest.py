@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from gputui.protocol import variables
+from gputui.speedups.applier import Applier
+from gputui.speedups.switchboard import WatchedJob
 from support.in_process import WatchedProcess
 from support.loading import job as job
 
@@ -27,3 +29,24 @@ def probe(tmp_path, monkeypatch):
     process = WatchedProcess(tmp_path / "records")
     yield process
     process.detach()
+
+
+@pytest.fixture
+def notices():
+    return []
+
+
+@pytest.fixture
+def apply(notices):
+    """Applies speed-ups to whatever the test trains from then on, and gives their applier."""
+    appliers = []
+
+    def apply(*wanted, job=None):
+        job = job or WatchedJob(lambda topic, text: notices.append(text), lambda facts: None, lambda: 0)
+        appliers.append(Applier(list(wanted), job, times_the_job=False))
+        appliers[-1].install()
+        return appliers[-1]
+
+    yield apply
+    for applier in appliers:
+        applier.patches.undo()

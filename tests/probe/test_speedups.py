@@ -9,28 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from gputui.protocol.speedups import SpeedUp
-from gputui.speedups.applier import Applier, WatchedJob
 from support.in_process import small_model, train
-
-
-@pytest.fixture
-def notices():
-    return []
-
-
-@pytest.fixture
-def apply(notices):
-    appliers = []
-
-    def apply(*wanted):
-        job = WatchedJob(lambda topic, text: notices.append(text), lambda facts: None, lambda: 0)
-        appliers.append(Applier(list(wanted), job))
-        appliers[-1].install()
-        return appliers[-1]
-
-    yield apply
-    for applier in appliers:
-        applier.patches.undo()
 
 
 def train_with_adam():
@@ -55,7 +34,7 @@ def test_fusing_is_taken_back_for_a_gradient_with_another_layout(apply, notices)
     weight.grad = weight.grad.t().contiguous().t()
     optimizer.step()
     assert not optimizer.param_groups[0]["fused"]
-    assert notices[0].startswith("fused_optimizer was taken back")
+    assert notices[0].startswith("fused_optimizer was turned off at step 1: a weight lies")
 
 
 def test_bf16_is_only_for_training_calls_and_stays_out_of_copies(apply):
@@ -74,8 +53,8 @@ def test_channels_last_changes_the_layout_inside_and_not_the_result(apply):
     bare = model(images)
     model[0].register_forward_pre_hook(lambda module, inputs: layouts.append(inputs[0].is_contiguous()))
     apply(SpeedUp.CHANNELS_LAST)
-    output = model(images)
-    assert (layouts, output.is_contiguous()) == ([False], True)
+    output = [model(images) for _ in range(3)][-1]
+    assert (layouts, output.is_contiguous()) == ([True, True, False], True)
     assert torch.allclose(output, bare, atol=1e-5)
 
 
@@ -102,4 +81,4 @@ def test_workers_leave_a_stream_that_each_would_repeat(apply):
 
     applier = apply(SpeedUp.WORKERS)
     assert list(DataLoader(Stream(), batch_size=None)) == [0, 1, 2, 3]
-    assert "each worker would repeat all of it" in applier.why_not()[SpeedUp.WORKERS]
+    assert "each worker would repeat all of it" in applier.board.why_not()[SpeedUp.WORKERS]

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import operator
 import os
 import sys
 import time
@@ -139,7 +138,6 @@ def trainer():
     )
     job = Trainer(Net(), arguments, train_dataset=Rows())
     job.train()
-    print("workers:", job.callback_handler.train_dataloader.base_dataloader.num_workers)
     print("weights:", sum(weight.sum().item() for weight in job.model.parameters()))
 
 
@@ -197,15 +195,6 @@ def odd():
     print("types:", prediction.logits.dtype, "bfloat16" in str(exported))
     print("late:", validation.num_workers, twin(images[0])[0].any().item())
     print("weights:", sum(weight.sum().item() for weight in recurrent.parameters()))
-
-
-def two_kinds():
-    """Its optimizers have no name, and one of them cannot be fused."""
-    words, head = nn.Embedding(9, 4, sparse=True), nn.Linear(4, 1)
-    optimizers = {torch.optim.SGD(part.parameters(), 1e-3) for part in (words, head)}
-    for _ in range(steps):
-        head(words(labels)).sum().backward()
-        list(map(operator.methodcaller("step"), optimizers))
 
 
 def faulty():

@@ -21,6 +21,7 @@ WRITES_NOTHING = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empt
 
 class HostGraph(TorchDispatchMode):
     replays = 0
+    is_capturing = False
 
     def __init__(self):
         super().__init__()
@@ -63,10 +64,12 @@ class HostGraph(TorchDispatchMode):
 
 def capture(pool, function):
     graph, random_state = HostGraph(), torch.get_rng_state()
+    HostGraph.is_capturing = True
     try:
         with graph, mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True):
             return graph, function()
     finally:
+        HostGraph.is_capturing = False
         torch.set_rng_state(random_state)
         for tensor, values in reversed(graph.overwritten):
             tensor.copy_(values)

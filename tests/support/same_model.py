@@ -5,7 +5,7 @@ from support.tuning import sped_up
 
 CASES = {
     "with_a_slice_as_a_weight": ("fused_optimizer", "not applied: a weight lies in memory otherwise"),
-    "with_gradients_of_its_own": ("fused_optimizer", "taken back: a weight lies in memory otherwise"),
+    "with_gradients_of_its_own": ("fused_optimizer", "turned off at step 22: a weight lies in memory"),
     "calling_itself": ("bf16", None),
     "changing_its_dataset": ("workers", None),
     "counting_steps_in_its_settings": ("workers", None),

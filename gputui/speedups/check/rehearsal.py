@@ -17,15 +17,14 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from gputui.speedups.check import comparison
-from gputui.speedups.check.comparison import Difference, Results
+from gputui.speedups.check.comparison import Results
 from gputui.speedups.check.footprint import Footprint
 from gputui.speedups.check.random_state import RandomState, device_generator
 from gputui.speedups.check.state_watch import StateWatch
-from gputui.speedups.check.values import Flat, Unsupported, flatten
+from gputui.speedups.check.values import Flat, Unsupported, flatten, flatten_arguments
 from gputui.speedups.vram import allocated_bytes
 from gputui.torch_private import speedups as private
 from gputui.torch_private.core import version_of
-from gputui.torch_tools.device import uses_tf32
 from gputui.torch_tools.graph import Graph
 from gputui.torch_tools.own_work import own_work
 from gputui.torch_tools.patching import AnyFunction
@@ -39,9 +38,6 @@ _MOST_SAVED_BYTES = 256_000_000
 """The largest weights are not copied. A pass that changes one is refused."""
 _MOST_NUDGED_VALUES = 1_000_000
 """For a frozen weight."""
-_LEAST_TOLERANCE, _LEAST_NUDGE = 1e-5, 1e-6
-_MOST_NUDGES = 3
-_TF32_EPSILON = 2**-10
 _FP16_LOSS_SCALE = 256.0
 
 
@@ -74,9 +70,9 @@ def as_pass(function: AnyFunction, inputs: Flat, *, must_keep_its_inputs: bool =
     layout = Flat(inputs.layout, [])
 
     def run(tensors: list[Tensor]) -> Flat:
-        arguments, options = given = layout.rebuilt(tensors)
+        arguments, options = layout.rebuilt(tensors)
         result = flatten(function(*arguments, **options))
-        after = flatten(given)
+        after = flatten_arguments(arguments, options)
         if must_keep_its_inputs and (
             after.layout != layout.layout or not all(map(is_, after.tensors, tensors))
         ):
@@ -150,7 +146,6 @@ class Rehearsal:
         self._arrays = [
             (array, array.clone() if isinstance(array, Tensor) else array.copy())
             for array in self.watch.arrays
-            if array.nbytes < _MOST_NUDGED_VALUES
         ]
 
     def reference(self, run: Pass, used: Used | None = None) -> Results:
@@ -179,7 +174,8 @@ class Rehearsal:
                 self.activation_bytes = allocated_bytes(self.device) - before_bytes
             self._refuse_other_weights(outputs.tensors)
             with self.footprint.following() if is_followed else nullcontext():
-                backward(outputs.tensors, self.output_gradients(outputs.tensors, used))
+                given = self.output_gradients(outputs.tensors, used)
+                backward(outputs.tensors, [None if each is None else nudge.of(each) for each in given])
             if versions != [0 if tensor.is_inference() else version_of(tensor) for tensor in inputs]:
                 self.side_effect = str(ChangesItsInputs())
             gradients = [leaf.grad for leaf in (*weights, *inputs)]
@@ -242,54 +238,6 @@ class Rehearsal:
                 self._put_back()
         if list(map(version_of, self._unsaved)) != self._versions:
             raise Unsupported("each call changes one of its large weights")
-
-    # Judging
-
-    def epsilon(self, *more_types: torch.dtype) -> float:
-        """The spacing near 1 of the coarsest numbers that a pass computes with."""
-        types = (
-            {tensor.dtype for tensor in self.watch.tensors} | self.footprint.autocast_types | {*more_types}
-        )
-        spacings = [
-            torch.finfo(dtype).eps for dtype in types if dtype.is_floating_point and dtype.itemsize > 1
-        ]
-        runs_cudnn = any(tensor.dim() > 2 for tensor in self.watch.tensors)
-        runs_cudnn = runs_cudnn or any(isinstance(module, torch.nn.RNNBase) for module in self.watch.modules)
-        if self.device.type == "cuda" and (uses_tf32() or runs_cudnn):
-            spacings.append(_TF32_EPSILON)
-        return max([torch.finfo(torch.float32).eps, *spacings])
-
-    def disagreement(
-        self, results: Results, reference: Results, plain: Pass, used: Used | None = None, *, epsilon: float
-    ) -> str | None:
-        """What differs by more than rounding explains, in words, or None.
-
-        How much that is depends on the model. So it is measured, by moving the weights and the inputs in
-        their last digit. That is done a few times if need be, as a count or a ReLU moves in jumps.
-        """
-        if not torch.equal(results.random_state, reference.random_state):
-            return "it draws other random numbers"
-        found, floor = comparison.difference(results, reference), max(2 * epsilon, _LEAST_TOLERANCE)
-        spreads: list[Difference] = []
-        while (reason := found.beyond(floor, spreads)) and len(spreads) < _MOST_NUDGES:
-            nudged = self.run(plain, used, nudge=Nudge(max(epsilon, _LEAST_NUDGE), seed=len(spreads)))
-            spreads.append(comparison.difference(nudged, reference))
-        return reason
-
-    def rough_disagreement(
-        self, results: Results, reference: Results, plain: Pass, epsilon: float
-    ) -> str | None:
-        """The same where the draws may differ too. It always runs the same passes, as every rank must."""
-
-        def with_other_draws(tensors: list[Tensor]) -> Flat:
-            torch.rand(1, device=self.device)
-            return plain(tensors)
-
-        other = self.run(with_other_draws, nudge=Nudge(max(epsilon, _LEAST_NUDGE)))
-        found, spread = comparison.difference(results, reference), comparison.difference(other, reference)
-        # One number may by chance not move at all, so all outputs get the spread of the one that moves most.
-        spread = spread._replace(outputs=(max((*spread.outputs, spread.gradients)),) * len(spread.outputs))
-        return found.beyond(max(2 * epsilon, _LEAST_TOLERANCE), [spread], times=2)
 
     # Leaving no trace
 

@@ -13,7 +13,6 @@ import os
 import random
 import sys
 import sysconfig
-import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
@@ -27,13 +26,11 @@ from torch.nn import Module
 from gputui.protocol import frames
 from gputui.speedups.check.footprint import TORCH_FOLDER, Footprint
 from gputui.speedups.check.slots import CELL, PLAIN, Attributes, Slots
-from gputui.speedups.check.values import Unsupported
 from gputui.torch_private import speedups as private
 from gputui.torch_tools.device import uses_tf32
 
-_MOST_SLOTS = 300_000
-_MOST_ITEMS = 4_096
-"""Of a longer list, only the length is watched. Of a larger array on the host, only so many values."""
+_MOST_SLOTS, _MOST_ITEMS = 300_000, 50_000
+_MOST_ARRAY_BYTES, _MOST_HOST_VALUES = 256_000, 4_096
 _READS_ANY_NAME = frozenset({"getattr", "vars", "__dict__"})
 _TABLES = (*private.MEMBER_TABLES, *private.FORWARD_HOOK_TABLES, *private.BACKWARD_HOOK_TABLES)
 _NOT_BY_NAME = frozenset({*_TABLES, *private.HOOK_OPTION_TABLES})
@@ -58,6 +55,9 @@ class StateWatch:
         """Tensors and arrays on the host, whose values become constants of a graph."""
         self.others = found.others
         """Tensors that are sparse, have code of their own, or lie on another device."""
+        self.is_complete = found.is_complete
+        """False if there was too much to watch."""
+        self._sets = found.sets
         self._summary = self._summarize()
 
     def is_unchanged(self) -> bool:
@@ -71,7 +71,7 @@ class StateWatch:
         return (
             list(map(Tensor.data_ptr, self.tensors)),
             list(map(_requires_grad, self.tensors)),
-            list(map(_checksum, self.arrays)),
+            list(map(_values_of, self.arrays + self._sets)),
             uses_tf32(),
             torch.are_deterministic_algorithms_enabled(),
             cudnn.enabled,
@@ -81,10 +81,10 @@ class StateWatch:
         )
 
 
-def _checksum(array: Any) -> object:
-    if isinstance(array, Tensor):
-        return array.detach().reshape(-1)[:: array.numel() // _MOST_ITEMS + 1].tolist()
-    return zlib.crc32(array.flat[:: array.size // _MOST_ITEMS + 1].tobytes())
+def _values_of(array: Any) -> object:
+    if isinstance(array, set):
+        return frozenset(array)
+    return array.tolist() if isinstance(array, Tensor) else array.tobytes()
 
 
 class _Search:
@@ -93,17 +93,20 @@ class _Search:
         self.tensors: list[Tensor] = []
         self.arrays: list[Any] = []
         self.others: list[Tensor] = []
+        self.sets: list[set[Any]] = []
+        self.is_complete = True
         self.generators: list[Any] = []
         self.modules: list[Module] = []
         self.outside_effect: str | None = None
         self.has_found_more_code = False
         self._footprint, self._is_compiled = footprint, footprint.runs_compiled_code
-        self._unseen: list[Any] = [*roots, *footprint.hidden_state.values(), *private.GLOBAL_FORWARD_HOOKS]
+        self._unseen: list[Any] = [*footprint.hidden_state.values(), *private.GLOBAL_FORWARD_HOOKS]
         self._unseen += *private.GLOBAL_BACKWARD_HOOKS, os.environ
         self._names = {"forward", "training", "__call__"}
         self._takes_any_name = False
         for code, variables in list(footprint.codes.values()):
             self._add_code(code, variables)
+        self._unseen += reversed(roots)
         seen = set()
         while self._unseen:
             value = self._unseen.pop()
@@ -111,7 +114,8 @@ class _Search:
                 seen.add(id(value))
                 self._visit(value)
             if len(self.slots) > _MOST_SLOTS:
-                raise Unsupported("its code can read too many objects to watch")
+                self.is_complete = False
+                return
 
     def _add_code(self, code: CodeType, variables: dict[str, Any]) -> None:
         if frames.is_probes(code.co_filename) or variables.get("__name__", "").startswith(_NOT_FOLLOWED):
@@ -138,7 +142,11 @@ class _Search:
             return  # A file's globals, of which its code uses only those that it names.
         elif issubclass(kind, (dict, list, deque, set)):
             self.slots.add_size(value)
-            if len(value) <= _MOST_ITEMS and not issubclass(kind, set):
+            if len(value) > _MOST_ITEMS:
+                self.is_complete = False
+            elif issubclass(kind, set):
+                self.sets.append(value)
+            else:
                 self._watch(value, list(dict.items(value) if issubclass(kind, dict) else enumerate(value)))
         elif issubclass(kind, (tuple, frozenset)):
             self._unseen += value
@@ -156,7 +164,7 @@ class _Search:
             if frames.is_users(vars(value).get("__file__") or "<built in>"):
                 self._watch(vars(value), [item for item in vars(value).items() if item[0] in self._names])
         elif kind.__module__ == "numpy" and kind.__name__ == "ndarray":
-            self.arrays.append(value)
+            self._visit_array(value, is_small=value.nbytes <= _MOST_ARRAY_BYTES)
         elif issubclass(kind, (random.Random, torch.Generator)) or kind.__module__.startswith("numpy.random"):
             self.generators.append(value)
         elif issubclass(kind, Iterator) and not hasattr(value, "write"):
@@ -174,9 +182,14 @@ class _Search:
         if is_plain and tensor.device == self._footprint.device:
             self.tensors.append(tensor)
         elif is_plain and tensor.is_cpu and not tensor.requires_grad:
-            self.arrays.append(tensor)
+            self._visit_array(tensor, is_small=tensor.numel() <= _MOST_HOST_VALUES)
         else:
             self.others.append(tensor)
+
+    def _visit_array(self, array: Any, *, is_small: bool) -> None:
+        self.is_complete &= is_small
+        if is_small:
+            self.arrays.append(array)
 
     def _visit_function(self, function: FunctionType) -> None:
         code = function.__code__

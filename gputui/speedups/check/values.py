@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from operator import is_
@@ -19,6 +20,7 @@ _TENSOR, _CONSTANT, _SEQUENCE, _OBJECT, _OPAQUE = range(5)
 _CONSTANTS = frozenset(
     {type(None), bool, int, float, str, bytes, range, torch.dtype, torch.device, torch.Size}
 )
+_INDEX_TYPES = (torch.long, torch.int)
 _MOST_ITEMS, _DEEPEST = 1_000, 8
 
 
@@ -29,7 +31,7 @@ class Unsupported(Exception):
 class Flat(NamedTuple):
     layout: Layout
     tensors: list[Tensor]
-    """Each comes once, however often the value holds it."""
+    """Each comes once, however often the value holds it, unless it is of integers and among arguments."""
     opaque: Sequence[Any] = ()
     """The objects that could not be taken apart. A rebuilt value holds those very ones."""
 
@@ -57,35 +59,56 @@ class _Opaque:
 
 
 def flatten(value: Any) -> Flat:
-    tensors: dict[int, tuple[int, Tensor]] = {}
-    opaque: list[Any] = []
-    layout = _layout_of(value, tensors, opaque, _DEEPEST)
-    return Flat(layout, [tensor for _, tensor in tensors.values()], opaque)
+    return _Flattener(repeats_integers=False).flat(value)
 
 
-def _layout_of(value: Any, tensors: dict[int, tuple[int, Tensor]], opaque: list[Any], depth: int) -> Layout:
-    kind = type(value)
-    if kind is Tensor or kind is torch.nn.Parameter:
-        if value.layout is torch.strided and not value.is_nested:
-            return _TENSOR, tensors.setdefault(id(value), (len(tensors), value))[0]
-    elif kind in _CONSTANTS or isinstance(value, enum.Enum):
-        return _CONSTANT, kind, value
-    elif depth and (kind is list or (isinstance(value, tuple) and not getattr(value, "__dict__", None))):
-        if len(value) <= _MOST_ITEMS:
-            return _SEQUENCE, kind, tuple([_layout_of(item, tensors, opaque, depth - 1) for item in value])
-    elif depth and _can_be_rebuilt(kind):
-        members = [
-            tuple([(key, _layout_of(item, tensors, opaque, depth - 1)) for key, item in table.items()])
-            for table in (value if isinstance(value, dict) else {}, getattr(value, "__dict__", {}))
-        ]
-        return _OBJECT, kind, *members
-    opaque.append(value)
-    return _OPAQUE, kind, _Opaque(value)
+def flatten_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flat:
+    """Scripts pass the same ids as `input_ids` and as `labels`, and these are padded differently."""
+    return _Flattener(repeats_integers=True).flat((args, kwargs))
 
 
+class _Flattener:
+    def __init__(self, *, repeats_integers: bool) -> None:
+        self._repeats_integers = repeats_integers
+        self._tensors: list[Tensor] = []
+        self._places: dict[int, int] = {}
+        self._opaque: list[Any] = []
+
+    def flat(self, value: Any) -> Flat:
+        return Flat(self._layout(value, _DEEPEST), self._tensors, self._opaque)
+
+    def _layout(self, value: Any, depth: int) -> Layout:
+        kind: Any = type(value)
+        if kind is Tensor or kind is torch.nn.Parameter:
+            if value.layout is torch.strided and not value.is_nested:
+                return _TENSOR, self._place_of(value)
+        elif kind in _CONSTANTS or isinstance(value, enum.Enum):
+            return _CONSTANT, kind, value
+        elif depth and kind is dict:
+            return _OBJECT, kind, self._members(value, depth), ()
+        elif depth and (kind is list or (isinstance(value, tuple) and not getattr(value, "__dict__", None))):
+            if len(value) <= _MOST_ITEMS:
+                return _SEQUENCE, kind, tuple([self._layout(item, depth - 1) for item in value])
+        elif depth and _can_be_rebuilt(kind):
+            items = self._members(value, depth) if isinstance(value, dict) else ()
+            return _OBJECT, kind, items, self._members(getattr(value, "__dict__", {}), depth)
+        self._opaque.append(value)
+        return _OPAQUE, kind, _Opaque(value)
+
+    def _members(self, table: dict[Any, Any], depth: int) -> Layout:
+        return tuple([(key, self._layout(item, depth - 1)) for key, item in table.items()])
+
+    def _place_of(self, tensor: Tensor) -> int:
+        if id(tensor) not in self._places or (self._repeats_integers and tensor.dtype in _INDEX_TYPES):
+            self._places[id(tensor)] = len(self._tensors)
+            self._tensors.append(tensor)
+        return self._places[id(tensor)]
+
+
+@functools.lru_cache(maxsize=256)
 def _can_be_rebuilt(kind: type) -> bool:
     """Whether its items and its attributes are all that there is to it."""
-    return kind is dict or all(
+    return all(
         base in (object, dict, OrderedDict)
         or (
             "__call__" not in vars(base)

@@ -38,13 +38,14 @@ class Chooser:
         if self.steps == _PLAIN_STEPS:
             self._start()
         elif self.steps == _STEPS_TO_START and not board.is_auto:
+            board.say_what_does_not_apply()
             board.say_what_is_left_out()
-        if self._plan and time.monotonic() >= self._due_at:
+        if self._plan and time.perf_counter() >= self._due_at:
             self._window = self._window or TimingWindow(device)
             if result := self._window.step_ended(is_untimed):
                 self._window, self._due_at = None, math.inf
                 with suppress(StopIteration):
-                    self._due_at = time.monotonic() + self._plan.send(result)
+                    self._due_at = time.perf_counter() + self._plan.send(result)
         own_work.times_plain_steps = self._window is not None and SpeedUp.REPLAY in board.paused
         if not board.paused.isdisjoint(board.in_use):
             board.job.leave_step_untimed()  # It is no measure of the run, though it is timed here.
@@ -61,4 +62,4 @@ class Chooser:
             board.paused = set()
         if self._times_the_job and (self._ranks is None or self._ranks.leads):
             self._plan = plan.for_auto(board) if board.is_auto else plan.for_named(board)
-            self._due_at = time.monotonic() + next(self._plan)
+            self._due_at = time.perf_counter() + next(self._plan)

@@ -48,11 +48,11 @@ class RankAgreement:
             self._told_paused = paused
             self._told_off.update(off)
             self._store.set(f"{self._key}/{self._store.add(self._key, 1)}", json.dumps([paused, off]))
-        if (began := time.monotonic()) >= self._due_at:
+        if (began := time.perf_counter()) >= self._due_at:
             while self._store.check([key := f"{self._key}/{self._read + 1}"]):
                 self._read += 1
                 self._obey(*json.loads(self._store.get(key)))
-            self._due_at = began + max((time.monotonic() - began) / _SHARE_OF_THE_TIME, _SHORTEST_WAIT_S)
+            self._due_at = began + max((time.perf_counter() - began) / _SHARE_OF_THE_TIME, _SHORTEST_WAIT_S)
 
     def _obey(self, paused: list[str] | None, off: dict[str, str]) -> None:
         if paused is not None and not self.leads:

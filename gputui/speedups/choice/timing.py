@@ -43,8 +43,9 @@ def step_time(times_ms: list[float]) -> StepTime:
     """
     ordered = sorted(times_ms)
     usual = len(ordered) - max(1, int(_RARE * len(ordered)))
-    limit_ms = _FAR_LONGER * statistics.fmean(ordered[:usual])
-    kept = ordered[:usual] + [time_ms for time_ms in ordered[usual:] if time_ms <= limit_ms]
+    kept = ordered[:usual] + [
+        time_ms for time_ms in ordered[usual:] if time_ms <= _FAR_LONGER * ordered[usual - 1]
+    ]
     return StepTime(statistics.fmean(kept), statistics.stdev(kept) / math.sqrt(len(kept)), len(kept))
 
 

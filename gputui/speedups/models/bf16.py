@@ -15,8 +15,7 @@ from gputui.torch_tools.patching import AnyFunction
 
 class Bf16(Change):
     speedup = SpeedUp.BF16
-    may_draw_otherwise = True
-    lower_types = (torch.bfloat16,)
+    may_draw_otherwise = lowers_the_precision = True
 
     def why_not(self, inputs: Flat) -> str | None:
         weights: list[torch.Tensor] = list(self.subject.model.parameters())

@@ -45,7 +45,7 @@ class Change:
     speedup: SpeedUp
     may_draw_otherwise = False
     """Whether dropout may get other masks, if the user has asked for it by name."""
-    lower_types: tuple[torch.dtype, ...] = ()
+    lowers_the_precision = False
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable
 
 from gputui.protocol.failures import one_line, reraise_if_the_scripts
 from gputui.protocol.speedups import SpeedUp
+from gputui.speedups.check import tolerance
 from gputui.speedups.check.comparison import Results
 from gputui.speedups.check.rehearsal import Inconclusive, Pass, Rehearsal, as_pass
 from gputui.speedups.check.values import Flat, Unsupported
@@ -46,7 +47,9 @@ class CheckedChanges:
         self.changes: list[Change] = []
         for change in (kind(subject) for kind in CHANGES):
             reason = change.why_not(inputs)
-            if self._outside_effect and not (change.may_draw_otherwise and change.speedup in board.named):
+            if self._outside_effect and not (
+                change.may_draw_otherwise and (change.speedup in board.named or not board.is_auto)
+            ):
                 reason = reason or f"the model cannot be run twice to check it, as {self._outside_effect}"
             if board.fits(change.speedup, reason):
                 self.changes.append(change)
@@ -134,13 +137,14 @@ class CheckedChanges:
             return f"it raised {one_line(error)}"
         finally:
             self.switch(())
-        epsilon = rehearsal.epsilon(*(dtype for change in variant for dtype in change.lower_types))
-        may_draw_otherwise = any(
-            change.may_draw_otherwise and change.speedup in self._board.named for change in variant
-        )
-        if self._outside_effect or (may_draw_otherwise and rehearsal.has_drawn):
-            return rehearsal.rough_disagreement(results, reference, plain, epsilon)
-        return rehearsal.disagreement(results, reference, plain, epsilon=epsilon)
+        # Every rank must run the same passes of a model that talks to the others.
+        if self._outside_effect or any(change.lowers_the_precision for change in variant):
+            return tolerance.gross_disagreement(rehearsal, results, reference, plain)
+        reason = tolerance.disagreement(rehearsal, results, reference, plain)
+        named = [change for change in variant if change.speedup in self._board.named]
+        if reason and rehearsal.has_drawn and any(change.may_draw_otherwise for change in named):
+            return tolerance.gross_disagreement(rehearsal, results, reference, plain)
+        return reason
 
     def _turn_off(self, changes: Iterable[Change], error: Exception) -> None:
         reraise_if_the_scripts(error)

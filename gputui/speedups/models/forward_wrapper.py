@@ -15,12 +15,13 @@ from gputui.protocol.failures import one_line, reraise_if_the_scripts
 from gputui.protocol.speedups import SpeedUp
 from gputui.speedups import NO_GPU
 from gputui.speedups.check.footprint import Footprint
-from gputui.speedups.check.values import Flat, flatten
+from gputui.speedups.check.values import Flat, flatten, flatten_arguments
 from gputui.speedups.models.change import Subject
 from gputui.speedups.models.checked_changes import CheckedChanges, Variant
 from gputui.speedups.models.stand_in import StandIn, is_optimized_module
 from gputui.speedups.replay.graph_maker import ReplayTools
 from gputui.speedups.replay.graphed_pass import GraphedPass
+from gputui.speedups.replay.pending_pass import replay
 from gputui.speedups.replay.replayer import Replayer
 from gputui.torch_private import core
 from gputui.torch_private import speedups as private
@@ -73,7 +74,7 @@ class ForwardWrapper(StandIn):
 
     def _guarded_plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Plan:
         try:
-            return self._plan(flatten((args, kwargs)))
+            return self._plan(flatten_arguments(args, kwargs))
         except Exception as error:
             reraise_if_the_scripts(error)
             self.remove()
@@ -96,7 +97,9 @@ class ForwardWrapper(StandIn):
             return _Plan(function, speedups)
         run = self._replayer.plan(function, ForwardWrapper.changes_under_way, inputs)
         if isinstance(run, GraphedPass):
-            return _Plan(lambda *args, **kwargs: run(inputs.tensors), (SpeedUp.REPLAY,), is_a_replay=True)
+            return _Plan(
+                lambda *args, **kwargs: replay(run, inputs.tensors), (SpeedUp.REPLAY,), is_a_replay=True
+            )
         return _Plan(run, speedups)
 
     def _call_again(

@@ -112,7 +112,7 @@ class DropoutMasks:
                 torch.stack(drawn, out=stack)
                 continue
             for axis in axes:
-                stack.narrow(axis + 1, stack.shape[axis + 1] - excess, excess).zero_()
+                stack.narrow(axis + 1, stack.shape[axis + 1] - excess, excess).fill_(True)
             stack[(slice(None), *map(slice, drawn[0].shape))].copy_(torch.stack(drawn))
 
     @contextmanager

@@ -12,8 +12,10 @@ from torch.nn import Module
 
 from gputui.protocol.failures import reraise_if_the_scripts
 from gputui.protocol.speedups import SpeedUp
+from gputui.speedups.check import tolerance
 from gputui.speedups.check.comparison import Results
 from gputui.speedups.check.rehearsal import Inconclusive, Pass, Rehearsal, Used
+from gputui.speedups.check.state_watch import StateWatch
 from gputui.speedups.check.values import Flat, Unsupported
 from gputui.speedups.replay.backward_use import BackwardWatch
 from gputui.speedups.replay.call_kind import CallKind
@@ -70,10 +72,7 @@ class GraphMaker:
         if kind.footprint.launches_graphs:
             raise Unsupported("the script already uses CUDA graphs")
         rehearsal = Rehearsal(self._module, kind.footprint, inputs)
-        if rehearsal.watch.others:
-            raise Unsupported("it has sparse or quantized tensors, or lies on several devices")
-        if rehearsal.watch.outside_effect:
-            raise Unsupported(rehearsal.watch.outside_effect)
+        _refuse_what_cannot_be_watched(rehearsal.watch)
         return rehearsal
 
     def try_padding(self, kind: CallKind, rehearsal: Rehearsal, plain: Pass) -> bool:
@@ -156,7 +155,7 @@ class GraphMaker:
 
 def disagreement(graphed: GraphedPass, rehearsal: Rehearsal, used: Used, reference: Results) -> str | None:
     results = graphed.rehearse(rehearsal, used)
-    return rehearsal.disagreement(results, reference, graphed.plain, used, epsilon=rehearsal.epsilon())
+    return tolerance.disagreement(rehearsal, results, reference, graphed.plain, used)
 
 
 def is_a_wait(error: BaseException) -> bool:
@@ -164,9 +163,19 @@ def is_a_wait(error: BaseException) -> bool:
     return "captur" in str(error).lower()
 
 
+def _refuse_what_cannot_be_watched(watch: StateWatch) -> None:
+    if watch.others:
+        raise Unsupported("it has sparse or quantized tensors, or lies on several devices")
+    if not watch.is_complete:
+        raise Unsupported("its code can read more on the host than can be watched")
+    if watch.outside_effect:
+        raise Unsupported(watch.outside_effect)
+
+
 def _has_side_effects(kind: CallKind, rehearsal: Rehearsal) -> bool:
     """The first time, it may only be filling a cache for a new shape."""
-    if effect := rehearsal.watch.outside_effect or rehearsal.side_effect:
+    _refuse_what_cannot_be_watched(rehearsal.watch)
+    if effect := rehearsal.side_effect:
         kind.failed_captures += 1
         if kind.failed_captures >= _MOST_FAILED_CAPTURES:
             raise Unsupported(effect)

@@ -1,16 +1,12 @@
-"""The graphs of one call's forward and backward pass, and the autograd function that replays them.
+"""The graphs of one call's forward and backward pass.
 
-To autograd a replayed call is one operation, of the call's inputs and the weights. So accumulation, hooks,
-DDP and `autograd.grad` work as ever. The script only gets copies, as each replay overwrites the graphs'
-memory.
+The script only gets copies of their outputs and gradients, as each replay overwrites the graphs' memory.
 """
 
 from __future__ import annotations
 
-import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -18,8 +14,7 @@ from torch import Tensor
 
 from gputui.capture.graphs import GraphPool
 from gputui.speedups.check.comparison import Results
-from gputui.speedups.check.random_state import device_generator
-from gputui.speedups.check.rehearsal import Pass, Rehearsal, Used, backward, stand_in_for
+from gputui.speedups.check.rehearsal import Pass, Rehearsal, Used, backward
 from gputui.speedups.check.values import Flat, Unsupported, rebuild
 from gputui.speedups.replay.feeding import Feeder, empty
 from gputui.torch_private import speedups as private
@@ -35,7 +30,8 @@ class Lane:
 
     def __init__(self, pool: GraphPool) -> None:
         self.pool = pool
-        self.holder: Callable[[], _PendingPass | None] = lambda: None
+        self.holder: Callable[[], object] = lambda: None
+        """A weak reference to the call that it holds."""
 
     @property
     def is_free(self) -> bool:
@@ -81,23 +77,12 @@ class GraphedPass:
         self.changed = [tensor for tensor in self.watch.tensors if id(tensor) in reference.changed]
         self.changed_and_read = [tensor for tensor in self.changed if id(tensor) not in only_written]
         self._feeder = feeder
-        self._echoes: list[Echo] = []
+        self.echoes: list[Echo] = []
         with rehearsal.leaving_no_trace(), rehearsal.stand_ins() as stand_ins:
             self._capture(rehearsal, captured, stand_ins)
 
-    def __call__(self, tensors: list[Tensor]) -> Any:
-        """Gives what the module's call would."""
-        self.replays += 1
-        own_work.count += 1
-        for echo in self._echoes:
-            echo()
-        if self._is_differentiable:
-            pending = _PendingPass(self, tensors)
-            outputs = _replay(pending, *self.sources(tensors))
-            self.lane.holder = weakref.ref(pending)
-        else:
-            outputs = self.forward(tensors)
-        return rebuild(self._layout, self._with_those_passed_on(outputs, tensors))
+    def result(self, made: Sequence[Tensor], tensors: Sequence[Tensor]) -> Any:
+        return rebuild(self._layout, self._with_those_passed_on(made, tensors))
 
     def rehearse(self, rehearsal: Rehearsal, used: Used) -> Results:
         tensors = rehearsal.inputs.tensors
@@ -162,7 +147,7 @@ class GraphedPass:
                 own.requires_grad_(given.requires_grad and torch.is_grad_enabled())
             return inputs, self._feeder.run(captured, inputs)
 
-        own_work.echoes = self._echoes
+        own_work.echoes = self.echoes
         try:
             self._forward, (inputs, outputs) = pool.capture(forward)
         finally:
@@ -188,7 +173,7 @@ class GraphedPass:
         self.constant_outputs = [
             index for index, output in enumerate(made.values()) if not output.requires_grad
         ]
-        self._is_differentiable = len(self.constant_outputs) < len(made)
+        self.is_differentiable = len(self.constant_outputs) < len(made)
         leaves = [own for own in (*stand_ins, *inputs) if id(own) in reached]
         self._backwards = {
             used: self._capture_backward(made, leaves, used, is_last=used == self.uses[-1])
@@ -232,95 +217,3 @@ def _share_memory(outputs: Iterable[Tensor], others: Iterable[Tensor]) -> bool:
         left_bytes = room_bytes.get(storage.data_ptr(), max(storage.nbytes(), output.nbytes))
         room_bytes[storage.data_ptr()] = left_bytes - output.nbytes
     return min(room_bytes.values(), default=0) < 0
-
-
-class _PendingPass:
-    """A replayed call whose backward pass is still to come. It lives as long as its autograd node."""
-
-    def __init__(self, graphed: GraphedPass, tensors: list[Tensor]) -> None:
-        self.graphed = graphed
-        self.tensors: list[Tensor] | None = tensors
-        kind = graphed.device.type
-        self._autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        self._random_state = device_generator(graphed.device).get_state() if graphed.draws else None
-        self._earlier_values = [tensor.detach().clone() for tensor in graphed.changed_and_read]
-
-    def backward(self, given: Gradients) -> Gradients:
-        graphed, tensors = self.graphed, self.tensors
-        if tensors is None:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time. Specify retain_graph=True."
-            )
-        if not private.keeps_the_graph():
-            self.tensors = None
-        used = graphed.used_by(given)
-        is_usual = graphed.lane.holder() is self and not torch.is_grad_enabled()
-        if is_usual:
-            graphed.lane.holder = lambda: None
-        if not any(used):
-            return [None] * len(graphed.sources(tensors))
-        if is_usual and used in graphed.uses:
-            return graphed.backward(used, given, graphed.excess(tensors))
-        graphed.owner.surprised(used if is_usual else None)
-        return self._without_the_graph(tensors, given)
-
-    def _without_the_graph(self, tensors: list[Tensor], given: Gradients) -> Gradients:
-        """Runs the forward pass again as it was, for a second backward pass or a gradient of a gradient."""
-        graphed, is_differentiated = self.graphed, torch.is_grad_enabled()
-        sources = graphed.sources(tensors)
-        with own_work.extra_pass(), torch.enable_grad(), self._as_at_the_call():
-            stand_ins = {
-                id(tensor): stand_in_for(tensor)
-                for tensor in (*graphed.watch.tensors, *tensors)
-                if tensor.requires_grad
-            }
-            for source in sources:
-                is_joined = is_differentiated and source.requires_grad
-                stand_ins[id(source)] = (
-                    source.view_as(source) if is_joined else stand_in_for(source).requires_grad_()
-                )
-            own = [stand_ins[id(source)] for source in sources]
-            with graphed.watch.slots.replaced(stand_ins, as_remembered=True):
-                with torch.autocast(graphed.device.type, *self._autocast, cache_enabled=False):
-                    outputs = graphed.plain([stand_ins.get(id(tensor), tensor) for tensor in tensors]).tensors
-                made = [outputs[place] for place in graphed.made]
-                if not is_differentiated:
-                    backward(made, given)
-                    return [leaf.grad for leaf in own]
-            pairs = [(output, gradient) for output, gradient in zip(made, given) if gradient is not None]
-            return private.differentiable_gradients(
-                [pair[0] for pair in pairs], [pair[1] for pair in pairs], own
-            )
-
-    @contextmanager
-    def _as_at_the_call(self) -> Iterator[None]:
-        graphed, generator = self.graphed, device_generator(self.graphed.device)
-        random_state, values = generator.get_state(), [tensor.detach().clone() for tensor in graphed.changed]
-        if self._random_state is not None:
-            generator.set_state(self._random_state)
-        for tensor, earlier in zip(graphed.changed_and_read, self._earlier_values):
-            tensor.data.copy_(earlier)
-        try:
-            yield
-        finally:
-            generator.set_state(random_state)
-            for tensor, latest in zip(graphed.changed, values):
-                tensor.data.copy_(latest)
-
-
-class _Replay(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, pending: _PendingPass, *sources: Tensor) -> tuple[Tensor, ...]:
-        graphed = pending.graphed
-        outputs = graphed.forward(pending.tensors or [])
-        context.pending = pending
-        context.set_materialize_grads(False)
-        context.mark_non_differentiable(*[outputs[index] for index in graphed.constant_outputs])
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(context: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *context.pending.backward(given)
-
-
-_replay: Callable[..., Sequence[Tensor]] = _Replay.apply

@@ -109,7 +109,7 @@ def _adapter_of(layer: Any) -> str | None:
 
 
 class _Adapters:
-    """All the adapters' weights, scaled and in the type that they are used in. A few kernels do that for all."""
+    """The adapters' weights, scaled and in the type that they are used in. A few kernels do that for all."""
 
     def __init__(self, layers: Sequence[Any]) -> None:
         self.names = {id(layer): _adapter_of(layer) for layer in layers}
@@ -119,7 +119,8 @@ class _Adapters:
     def of(self, layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The weights that project down and up."""
         if dtype not in self._prepared:
-            weights, scales = [], []
+            weights: list[Tensor] = []
+            scales: list[float] = []
             for each, name in zip(self._layers, self.names.values()):
                 weights += each.lora_A[name].weight, each.lora_B[name].weight
                 scales += 1.0, float(each.scaling[name])

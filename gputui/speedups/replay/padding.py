@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from gputui.speedups.check import tolerance
 from gputui.speedups.check.comparison import Results
 from gputui.speedups.check.rehearsal import Inconclusive, Pass, Rehearsal, Used
 from gputui.speedups.check.values import Flat, Unsupported
@@ -24,8 +25,6 @@ from gputui.speedups.replay.feeding import Feeder, empty
 _LENGTHS_IN_AN_OCTAVE = 4
 _SHORTEST_STEP = 32
 _IGNORED_LABEL = -100
-_RESERVED_POSITIONS = 2
-"""RoBERTa counts its positions from 2."""
 
 
 def first_tokens(tensors: Sequence[Tensor]) -> int | None:
@@ -46,10 +45,14 @@ class Padding:
     ) -> None:
         inputs = rehearsal.inputs
         self.layout = inputs.layout
-        self.ids = first_tokens(inputs.tensors) or 0
-        self.longest = max(longest, _setting(module, "max_position_embeddings") - _RESERVED_POSITIONS)
-        """A position past the model's table would end the process, so it never pads beyond this."""
-        self.fillers = _fillers(module, inputs, self.ids)
+        names = _names_of(module, inputs)
+        self.ids = next(
+            (place for place in names if names[place] == "input_ids"), first_tokens(inputs.tensors) or 0
+        )
+        self.longest = max(longest, _setting(module, "max_position_embeddings") // 2)
+        """A position past the model's table would end the process, so it never pads beyond this. A model may
+        put tokens of its own in front, and so only half of its table counts."""
+        self.fillers = _fillers(module, inputs, names, self.ids)
         """By place, for each tensor that is padded."""
         self.output_axes: list[Axes] = []
         self.dropout_axes: list[Axes] = []
@@ -96,7 +99,7 @@ class Padding:
         )
         feeder = PaddingFeeder(self, rehearsal, length, dropouts)
         padded = rehearsal.run(feeder.as_pass(plain), used)
-        if reason := rehearsal.disagreement(padded, reference, plain, used, epsilon=rehearsal.epsilon()):
+        if reason := tolerance.disagreement(rehearsal, padded, reference, plain, used):
             raise Unsupported(reason)
         tokens = [token for token in (int(ids.max()), int(ids.min())) if token != self.fillers[self.ids]]
         if not tokens:
@@ -172,17 +175,20 @@ def _growing_axes(
     return axes
 
 
-def _fillers(module: Module, inputs: Flat, ids: int) -> dict[int, int]:
+def _fillers(module: Module, inputs: Flat, names: dict[int, str], ids: int) -> dict[int, int]:
     """Only values that are safe to look up, as a bad index would end the process."""
-    names = _names_of(module, inputs)
     fillers = {}
     for place, tensor in enumerate(inputs.tensors):
-        name = names.get(id(tensor), "")
+        name = names.get(place, "")
         if tensor.shape != inputs.tensors[ids].shape or (tensor.is_floating_point() and "mask" not in name):
             continue
         if "mask" in name:
             fillers[place] = int("pad" in name)  # torch's own masks mark the padding, and others the tokens.
-        elif name == "labels" and _setting(module, "vocab_size"):
+        elif (
+            name == "labels"
+            and place != ids
+            and type(module).__module__.startswith(("transformers.", "peft."))
+        ):
             fillers[place] = _IGNORED_LABEL
         elif place == ids and 0 < _setting(module, "pad_token_id") < _setting(module, "vocab_size"):
             fillers[place] = _setting(module, "pad_token_id")
@@ -191,8 +197,14 @@ def _fillers(module: Module, inputs: Flat, ids: int) -> dict[int, int]:
     return fillers
 
 
+class _Place(int):
+    """Stands in for a tensor among the arguments."""
+
+
 def _names_of(module: Module, inputs: Flat) -> dict[int, str]:
-    arguments, options = inputs.rebuilt(inputs.tensors)
+    """By each tensor's place."""
+    places: list[Any] = [_Place(place) for place in range(len(inputs.tensors))]
+    arguments, options = inputs.rebuilt(places)
     named = list(options.items())
     with suppress(TypeError, ValueError):
         named += zip(inspect.signature(module.forward).parameters, arguments)
@@ -202,7 +214,7 @@ def _names_of(module: Module, inputs: Flat) -> dict[int, str]:
         if isinstance(value, Mapping)
         for item in value.items()
     ]
-    return {id(value): str(name) for name, value in named}
+    return {value: str(name) for name, value in named if isinstance(value, _Place)}
 
 
 def _setting(module: Module, name: str) -> int:

@@ -1,0 +1,175 @@
+"""The check that each speed-up for a model passes before it is used, and `no_checkpointing`."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from gputui.protocol.speedups import SpeedUp
+from gputui.speedups import fused_optimizer, switchboard, vram
+from gputui.speedups.models.compile import repeated_blocks
+from support.in_process import small_model, train
+
+
+class Pictures(nn.Module):
+    def __init__(self, flatten):
+        super().__init__()
+        self.conv, self.norm, self.flatten = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), flatten
+        self.calls, self.log = 0, []
+
+    def forward(self, x):
+        self.calls += 1
+        self.log.append(random.random())
+        return self.flatten(self.norm(self.conv(x))) + 1e-3 * torch.rand(1)
+
+
+def train_on_pictures(flatten, sizes=(6,) * 6):
+    """Returns all that the training leaves."""
+    torch.manual_seed(0), random.seed(0)
+    model, hooked = Pictures(flatten), []
+    model.conv.weight.register_hook(lambda gradient: hooked.append(None))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for size in sizes:
+        optimizer.zero_grad()
+        model(torch.randn(4, 3, size, size))[:, :8].exp().mean().backward()
+        optimizer.step()
+    values = torch.cat([value.flatten() for value in model.state_dict().values()]).tolist()
+    return pytest.approx(values, abs=1e-5), model.calls, model.log, len(hooked), torch.rand(1).item()
+
+
+def assert_it_ends_as_bare(apply, *arguments):
+    values, *rest = train_on_pictures(*arguments)
+    applier = apply(SpeedUp.CHANNELS_LAST)
+    other_values, *other_rest = train_on_pictures(*arguments)
+    assert (values, rest) == (other_values.expected, other_rest)
+    return applier.board
+
+
+def test_a_check_leaves_no_trace_in_weights_buffers_attributes_hooks_or_generators(apply, notices):
+    board = assert_it_ends_as_bare(apply, lambda x: x.flatten(1))
+    assert (board.in_use, notices) == ({SpeedUp.CHANNELS_LAST}, [])
+
+
+def as_it_lies(x):
+    return x.as_strided((len(x), x[0].numel()), (x[0].numel(), 1))
+
+
+@pytest.mark.parametrize(
+    ("flatten", "sizes", "words"),
+    [
+        (lambda x: x.view(len(x), -1), (6,) * 6, "it raised RuntimeError: view size"),
+        (as_it_lies, (6,) * 6, "its outputs differ from the plain ones"),
+        (
+            lambda x: as_it_lies(x) if x.shape[2] > 9 else x.flatten(1),
+            (6, 6, 6, 6, 20, 6),
+            "its outputs differ",
+        ),
+    ],
+    ids=["raises", "differs", "differs_at_a_new_size"],
+)
+def test_one_that_goes_wrong_is_turned_off_in_time(apply, notices, flatten, sizes, words):
+    board = assert_it_ends_as_bare(apply, flatten, sizes)
+    assert board.in_use == set() and notices[0].startswith(f"channels_last was turned off at step 1: {words}")
+
+
+def test_only_the_one_that_goes_wrong_is_turned_off(apply):
+    applier = apply(SpeedUp.CHANNELS_LAST, SpeedUp.BF16)
+    train_on_pictures(lambda x: x.view(len(x), -1))
+    assert (applier.board.in_use, list(applier.board.turned_off)) == ({SpeedUp.BF16}, [SpeedUp.CHANNELS_LAST])
+
+
+def test_one_that_raises_later_gives_way_and_the_scripts_own_error_does_not_count(apply, notices):
+    class Touchy(nn.Linear):
+        fault = None
+
+        def forward(self, x):
+            if self.fault == "always" or (self.fault and torch.is_autocast_enabled("cpu")):
+                raise RuntimeError("no kernel")
+            return super().forward(x)
+
+    apply(SpeedUp.BF16)
+    train(model := Touchy(4, 3))
+    model.fault = "always"
+    with pytest.raises(RuntimeError, match="no kernel"):
+        model(torch.randn(16, 4))
+    assert notices == []
+    model.fault = "under autocast"
+    train(model)
+    assert notices == ["bf16 was turned off at step 1: it raised RuntimeError: no kernel."]
+
+
+def test_a_fused_update_that_differs_is_not_used(apply, notices, monkeypatch):
+    monkeypatch.setitem(fused_optimizer._FUSED, "lr", 0.5)
+    apply(SpeedUp.FUSED_OPTIMIZER)
+    train(model := small_model(), optimizer=(optimizer := torch.optim.Adam(model.parameters())))
+    assert not optimizer.param_groups[0]["fused"]
+    assert notices == ["fused_optimizer was turned off at step 1: its update differs from the plain one."]
+
+
+def test_repeated_checks_take_under_a_hundredth_of_the_time(monkeypatch):
+    now_s = 1_000.0
+    monkeypatch.setattr(switchboard.time, "monotonic", lambda: now_s)
+    monkeypatch.setattr(switchboard.RecheckTimer, "_running", set())
+    timers, checking_s = [switchboard.RecheckTimer() for _ in range(5)], 0
+    for _ in range(100_000):
+        now_s += 1
+        for timer in (timer for timer in timers if timer.is_due):
+            with timer.checking():
+                now_s, checking_s = now_s + 1, checking_s + 1
+    assert 500 < checking_s < 1_000
+
+
+def test_compiling_takes_the_repeated_blocks_of_a_stack():
+    stack = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16), 3, enable_nested_tensor=False)
+    assert repeated_blocks(nn.Sequential(nn.Linear(4, 8), stack)) == list(stack.layers)
+    assert repeated_blocks(small_model()) == []
+
+
+# no_checkpointing
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, is_reentrant):
+        super().__init__()
+        self.first, self.is_reentrant, self.runs = nn.Linear(4, 4), is_reentrant, 0
+        self.block = nn.Sequential(nn.Linear(4, 1_000), nn.Tanh(), nn.Dropout(), nn.Linear(1_000, 3))
+
+    def run_block(self, x):
+        self.runs += 1
+        return self.block(x)
+
+    def forward(self, x):
+        return checkpoint(self.run_block, self.first(x), use_reentrant=self.is_reentrant)
+
+
+def runs_of_the_block(model, rows):
+    """In each step, and the weights at the end."""
+    optimizer, runs = torch.optim.SGD(model.parameters(), 0.01), []
+    for count in rows:
+        model.runs = 0
+        optimizer.zero_grad()
+        model(torch.randn(count, 4)).square().mean().backward()
+        optimizer.step()
+        runs.append(model.runs)
+    return runs, torch.cat([weight.flatten() for weight in model.parameters()])
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_only_batches_that_fit_go_without_checkpointing(apply, monkeypatch, is_reentrant):
+    rows = [10, 10, 10, 10, 1_000, 10, 50, 900, 5]
+    _, bare = runs_of_the_block(Checkpointed(is_reentrant), rows)
+    monkeypatch.setattr(vram.resources, "spare_ram_bytes", lambda: 2_000_000)  # A row needs 12,000.
+    apply(SpeedUp.NO_CHECKPOINTING)
+    torch.manual_seed(0)
+    runs, weights = runs_of_the_block(Checkpointed(is_reentrant), rows)
+    assert (runs, weights.equal(bare)) == ([2, 2, 1, 1, 2, 1, 1, 2, 1], True)
+
+
+def test_a_batch_is_checkpointed_again_when_the_memory_has_gone(apply, monkeypatch):
+    apply(SpeedUp.NO_CHECKPOINTING)
+    model = Checkpointed(is_reentrant=False)
+    assert runs_of_the_block(model, [10] * 4)[0][-1] == 1
+    monkeypatch.setattr(vram.resources, "spare_ram_bytes", lambda: 100_000)
+    assert runs_of_the_block(model, [10])[0] == [2]

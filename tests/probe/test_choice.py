@@ -1,0 +1,85 @@
+"""What `auto` keeps, on made-up step times."""
+
+import math
+
+import pytest
+
+from gputui.protocol.speedups import SpeedUp
+from gputui.speedups.choice import plan
+from gputui.speedups.choice.timing import StepTime, step_time
+from gputui.speedups.switchboard import Switchboard, WatchedJob
+
+
+class Job:
+    """Each speed-up that applies multiplies its step of 100 ms by a factor."""
+
+    def __init__(self, named=(), error_ms=0.2, **factors):
+        self.factors = {SpeedUp.named(name): factor for name, factor in factors.items()}
+        self.facts, self.notices, self.error_ms = {}, [], error_ms
+        watched = WatchedJob(lambda topic, text: self.notices.append(text), self.take, lambda: 0)
+        self.board = Switchboard(map(SpeedUp.named, named), watched, is_auto=not named)
+        self.board.applicable |= self.factors.keys()
+        self.plan = plan.for_named(self.board) if named else plan.for_auto(self.board)
+        next(self.plan)
+
+    def take(self, facts):
+        self.facts |= {name: value for name, value in facts._asdict().items() if value is not None}
+
+    def run(self, windows=10):
+        for _ in range(windows):
+            on = [speedup for speedup in self.factors if self.board.is_on(speedup)]
+            for speedup in on:
+                self.board.use(speedup)
+            try:
+                self.plan.send(StepTime(100 * math.prod(map(self.factors.get, on)), self.error_ms, 50))
+            except StopIteration:
+                break
+        return sorted(map(str, self.board.in_use))
+
+
+@pytest.mark.parametrize(
+    ("factors", "kept"),
+    [
+        ({"replay": 0.3, "no_checkpointing": 0.5}, ["no_checkpointing", "replay"]),
+        ({"replay": 1.0, "cache_data": 0.8}, ["cache_data"]),
+        ({"replay": 0.9, "workers": 1.3}, ["replay"]),
+        ({"replay": 0.5, "channels_last": 0.9}, ["channels_last", "replay"]),
+        ({"replay": 0.5, "channels_last": 1.0}, ["replay"]),
+        ({"replay": 1.02, "fused_optimizer": 0.999}, []),
+    ],
+)
+def test_it_keeps_what_is_faster_and_reports_the_times(factors, kept):
+    job = Job(**factors)
+    assert job.run() == kept
+    expected_ms = 100 * math.prod(factors[name] for name in kept) if kept else 0
+    assert (job.facts["plain_step_ms"], job.facts["sped_up_step_ms"]) == pytest.approx((100, expected_ms))
+    assert ("auto kept no speed-up: none made its steps faster." in job.notices) == (not kept)
+
+
+def test_a_gain_within_the_noise_is_not_kept():
+    assert Job(error_ms=8, replay=0.95).run() == []
+
+
+def test_what_comes_to_lose_time_is_turned_off_later():
+    job = Job(replay=0.5)
+    assert job.run() == ["replay"]
+    job.factors[SpeedUp.REPLAY] = 1.2
+    assert (job.run(), job.facts["sped_up_step_ms"]) == ([], 0)
+    assert job.notices == ["replay was turned off at step 1: a step took 120 ms with it, and 100 without."]
+
+
+def test_attention_is_on_in_the_plain_steps_so_that_cudnns_planning_is_no_part_of_the_gain():
+    job = Job(attention=0.5, replay=0.5)
+    job.run()
+    assert (job.facts["plain_step_ms"], job.facts["sped_up_step_ms"]) == (50, 25)
+
+
+@pytest.mark.parametrize(("factor", "kept"), [(1.3, []), (1.02, ["bf16"])])
+def test_one_that_was_asked_for_by_name_is_turned_off_only_if_it_clearly_loses(factor, kept):
+    job = Job(named=["bf16"], bf16=factor)
+    assert (job.run(), job.board.paused, "plain_step_ms" in job.facts) == (kept, set(), False)
+
+
+def test_a_checkpoint_is_left_out_of_a_step_time_and_a_loaders_bursts_are_not():
+    assert step_time([10] * 99 + [5_000]).mean_ms == 10
+    assert step_time(([1] * 7 + [73]) * 4).mean_ms == 10

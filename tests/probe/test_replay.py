@@ -1,0 +1,306 @@
+"""`replay` on the CPU, with a stand-in for CUDA graphs. tests/gpu/test_speedup_traps.py has the real ones."""
+
+import copy
+import gc
+import io
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+from gputui.protocol.speedups import SpeedUp, in_order
+from gputui.speedups import switchboard, vram
+from gputui.speedups.models import forward_wrapper
+from gputui.speedups.replay import feeding, lean_layers
+from support.host_graphs import HostGraph, use_host_graphs
+from support.in_process import small_model, train
+from support.traps import seeds
+
+STEPS = 16
+
+
+@pytest.fixture(autouse=True)
+def host_graphs(monkeypatch):
+    use_host_graphs(monkeypatch.setattr)
+
+
+@pytest.fixture
+def replayed(monkeypatch):
+    """The class of the module, and the shape of the graph's first input, for each replayed call."""
+    calls, call = [], forward_wrapper.replay
+
+    def noting(graphed, tensors):
+        calls.append((type(graphed.watch.modules[0]).__name__, tuple(graphed._inputs[0].shape)))
+        return call(graphed, tensors)
+
+    monkeypatch.setattr(forward_wrapper, "replay", noting)
+    return calls
+
+
+def bare_and_replayed(apply, run):
+    torch.manual_seed(0)
+    bare = run()
+    apply(SpeedUp.REPLAY)
+    torch.manual_seed(0)
+    return bare, run()
+
+
+@pytest.mark.parametrize("seed", [seed for seed in range(32) if seeds.names_for(seed)])
+def test_a_training_full_of_traps_ends_as_it_does_bare(apply, seed):
+    report = seeds.try_seed(seed, "cpu", lambda seed: apply(*in_order(seeds.NAMED)))
+    assert not report.problems, str(report)
+
+
+def test_the_whole_model_is_replayed_after_a_few_plain_steps_and_so_is_its_update(apply, notices, replayed):
+    bare, losses = bare_and_replayed(apply, lambda: train(small_model(nn.Dropout()), STEPS))
+    assert (losses, notices) == (bare, [])
+    assert replayed == [("Sequential", (16, 4))] * (STEPS - 7)
+    assert HostGraph.replays > 2.9 * len(replayed)
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.calls = small_model(), 0
+
+    def forward(self, x):
+        self.calls += 1
+        return self.body(x)
+
+
+class Waiting(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.body = body
+
+    def forward(self, x):
+        return self.body(x if x.abs().max() < 100 else x / 100)
+
+
+def test_a_model_that_counts_its_calls_has_its_parts_replayed_and_counts_no_check(apply, replayed):
+    apply(SpeedUp.REPLAY)
+    train(model := Counting(), STEPS)
+    assert (model.calls, set(replayed)) == (STEPS, {("Sequential", (16, 4))})
+
+
+def test_every_module_that_a_capture_failed_in_is_passed_over_at_once(apply, replayed):
+    apply(SpeedUp.REPLAY)
+    train(nn.Sequential(nn.Sequential(Waiting(small_model()))), STEPS)
+    assert replayed == [("Sequential", (16, 4))] * (STEPS - 10)
+
+
+def test_a_graph_that_differs_from_the_plain_call_is_never_used(apply, notices, monkeypatch, replayed):
+    monkeypatch.setattr(feeding.Feeder, "fill", lambda feeder, inputs, tensors: None)
+    bare, losses = bare_and_replayed(apply, lambda: train(nn.Linear(4, 3), 30))
+    assert (losses, replayed) == (bare, [])
+    assert "for Linear, when it is replayed, its outputs differ from the plain ones" in notices[0]
+
+
+def test_a_change_that_no_watch_can_see_is_found_by_the_next_check(apply, notices, monkeypatch):
+    hidden = bytearray([1])
+
+    class Hiding(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * hidden[0]
+
+    apply(SpeedUp.REPLAY)
+    train(model := Hiding(4, 3), STEPS)
+    hidden[0] = 0
+    monkeypatch.setattr(switchboard.RecheckTimer, "is_due", True)
+    assert not model(torch.randn(16, 4)).any()
+    assert notices[-1].startswith("replay was turned off at step 1: its outputs differ")
+
+
+def test_nothing_is_captured_where_there_is_no_room(apply, notices, monkeypatch, replayed):
+    monkeypatch.setattr(vram.Vram, "has_room_for_graphs", lambda vram, more_bytes: False)
+    apply(SpeedUp.REPLAY)
+    train(steps=30)
+    assert (replayed, notices) == (
+        [],
+        ["replay takes only the update: there is no room for its graphs in the VRAM."],
+    )
+
+
+def test_copies_and_checkpoints_hold_nothing_of_gputuis(apply):
+    apply(SpeedUp.REPLAY)
+    optimizer = torch.optim.Adadelta((model := small_model()).parameters())
+    train(model, STEPS, optimizer)
+    twin = copy.deepcopy(model)
+    nn.init.zeros_(twin[-1].weight), nn.init.zeros_(twin[-1].bias)
+    torch.save([model, optimizer], stored := io.BytesIO(), _use_new_zipfile_serialization=False)
+    assert not twin(torch.randn(16, 4)).any() and b"gputui" not in stored.getvalue()
+    assert not optimizer.param_groups[0]["capturable"]
+    assert {state["step"].item() for state in optimizer.state.values()} == {STEPS}
+
+
+def test_a_dropped_model_is_freed_by_the_time_that_the_next_is_trained(apply):
+    apply(SpeedUp.REPLAY)
+    gc.disable()
+    try:
+        train(model := small_model(), STEPS)
+        weight, model = weakref.ref(model[0].weight), None
+        train(steps=1)
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_a_kept_walk_of_the_tree_follows_every_change_to_it(apply):
+    apply(SpeedUp.REPLAY)
+    train(model := small_model(nn.Linear(8, 8), nn.Dropout()), STEPS)
+    changes = [
+        lambda: model.append(nn.Linear(3, 3)),
+        lambda: setattr(model[4], "bias", None),
+        lambda: setattr(model[4], "weight", nn.Parameter(torch.ones(3, 8))),
+        model[3].eval,
+    ]
+    for change in changes:
+        for _ in range(40):
+            list(model.parameters())
+        change()
+        walked = [weight for part in model for weight in part.parameters(recurse=False)]
+        assert list(map(id, model.parameters())) == list(map(id, walked))
+        assert all(part.training for part in model.train())
+
+
+# Padding
+
+
+class Words(nn.Module):
+    def __init__(self, pooling):
+        super().__init__()
+        self.table, self.head, self.pooling = nn.Embedding(9, 8), nn.Linear(8, 9), pooling
+
+    def forward(self, ids):
+        return self.head(self.pooling(nn.functional.dropout(self.table(ids), 0.3)))
+
+
+def train_on_words(model, lengths=(100, *range(40, 64))):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for length in (60, 61, 62, 63, *lengths):
+        optimizer.zero_grad()
+        model(torch.randint(1, 9, (2, length))).square().mean().backward()
+        optimizer.step()
+    return torch.cat([*(weight.detach().flatten() for weight in model.parameters()), torch.rand(1)])
+
+
+def test_padded_tokens_get_the_dropout_masks_of_their_own_length(apply, replayed):
+    bare, weights = bare_and_replayed(apply, lambda: train_on_words(Words(lambda x: x.cumsum(1) / 9)))
+    assert (set(replayed), len(replayed) > 18) == ({("Words", (2, 64))}, True)
+    assert torch.allclose(weights, bare, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "pooling",
+    [lambda x: x / x.shape[1], lambda x: x + 1e-6 * x.flip(1)],
+    ids=["counts_the_positions", "barely_sees_the_padding"],
+)
+def test_a_model_that_padding_would_change_is_not_padded(apply, replayed, pooling):
+    bare, weights = bare_and_replayed(apply, lambda: train_on_words(Words(pooling)))
+    assert (replayed, weights.equal(bare)) == ([], True)
+
+
+def test_no_batch_is_padded_beyond_the_longest_that_the_script_has_run(apply, replayed):
+    apply(SpeedUp.REPLAY)
+    train_on_words(Words(lambda x: x), lengths=(70, 30, 31, 32, 33, 66, 67))
+    assert max(shape[1] for _, shape in replayed) == 70
+
+
+# Lean layers
+
+
+def lora_on_llama(dtype=torch.float32):
+    from peft import LoraConfig, get_peft_model
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=32, use_cache=False, **sizes)).to(dtype)
+    settings = LoraConfig(
+        r=2, lora_alpha=6, lora_dropout=0.1, target_modules="all-linear", init_lora_weights=False
+    )
+    model = get_peft_model(model, settings).train()
+    optimizer, losses = torch.optim.SGD([one for one in model.parameters() if one.requires_grad], 0.1), []
+    for length in range(20, 20 + STEPS - 4):
+        ids = torch.randint(1, 32, (2, length))
+        with torch.autocast("cpu", enabled=dtype is torch.bfloat16):
+            loss = model(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids).loss
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 2e-3)])
+def test_lora_is_captured_in_its_lean_form_with_the_same_losses(
+    apply, monkeypatch, replayed, dtype, tolerance
+):
+    used = set()
+    for name in ("_lora", "_rms_norm"):
+        lean = getattr(lean_layers, name)
+        monkeypatch.setattr(
+            lean_layers,
+            name,
+            lambda *args, lean=lean: (HostGraph.is_capturing and used.add(lean)) or lean(*args),
+        )
+    bare, losses = bare_and_replayed(apply, lambda: lora_on_llama(dtype))
+    assert (set(replayed), len(used)) == ({("PeftModel", (2, 32))}, 2)
+    assert losses == pytest.approx(bare, rel=tolerance)
+
+
+def test_a_lean_form_that_is_wrong_gives_way_to_the_models_own(apply, monkeypatch, replayed):
+    monkeypatch.setattr(lean_layers, "_rms_norm", lambda norm, hidden_states: hidden_states)
+    bare, losses = bare_and_replayed(apply, lora_on_llama)
+    assert set(replayed) == {("PeftModel", (2, 32))}
+    assert losses == pytest.approx(bare, rel=1e-6)
+
+
+def test_torchs_transformer_is_captured_whole(apply, replayed):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stack = nn.TransformerEncoder(
+                nn.TransformerEncoderLayer(4, 1, 8), 2, enable_nested_tensor=False
+            )
+            self.mask = nn.Transformer.generate_square_subsequent_mask(16)
+
+        def forward(self, x):
+            return self.stack(x, mask=self.mask)[:, 0]
+
+    bare, losses = bare_and_replayed(apply, lambda: train(Model(), STEPS))
+    assert (set(replayed), losses) == ({("Model", (16, 4))}, pytest.approx(bare, rel=1e-5))
+
+
+# What the probe sees
+
+
+def test_flops_tokens_and_losses_are_those_of_the_plain_steps(probe, apply, replayed):
+    apply(SpeedUp.REPLAY)
+    model = Words(lambda x: x)
+    lengths = [20, 40, 30, 50, 100, *range(40, 60)]
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.1), {}
+    for step, length in enumerate(lengths, 1):
+        optimizer.zero_grad()
+        (loss := model(torch.randint(1, 9, (2, length))).square().mean()).backward()
+        optimizer.step()
+        losses[step] = loss.item()
+    records = probe.finish()
+    late = range(12, len(lengths) + 1)
+    assert len(replayed) >= len(late) and records.series("loss") == pytest.approx(losses)
+    assert [records.series("tokens_in_step")[step] for step in late] == [
+        2 * lengths[step - 1] for step in late
+    ]
+    assert [records.series("flops_in_step")[step] for step in late] == [
+        3 * 2 * 8 * 9 * 2 * lengths[step - 1] for step in late
+    ]
+
+
+def test_training_on_in_eval_mode_is_still_found(probe, apply, replayed):
+    apply(SpeedUp.REPLAY)
+    optimizer = torch.optim.SGD((model := small_model(nn.Dropout())).parameters(), 0.05)
+    train(model, STEPS, optimizer)
+    with torch.no_grad():
+        model.eval()(torch.randn(16, 4))
+    train(model, STEPS, optimizer)
+    assert (probe.finish().mistakes, len(replayed) > STEPS) == (["eval_mode"], True)
