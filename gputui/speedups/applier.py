@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import time
 import weakref
 from collections.abc import Iterable
 
@@ -28,7 +29,7 @@ from gputui.speedups.replay import update
 from gputui.speedups.replay.backward_use import BackwardWatch
 from gputui.speedups.replay.graph_maker import ReplayTools
 from gputui.speedups.replay.module_walks import ModuleWalks
-from gputui.speedups.switchboard import RecheckTimer, Switchboard, WatchedJob
+from gputui.speedups.switchboard import Switchboard, WatchedJob
 from gputui.speedups.vram import Vram
 from gputui.torch_private import speedups as private
 from gputui.torch_private.core import NO_PASS, RUN_BACKWARD, running_pass_id
@@ -38,6 +39,7 @@ from gputui.torch_tools.patching import AnyFunction, HookedCall, Patches, is_com
 _UPDATES_TO_MEET_ALL = 4
 """After so many updates of a new optimizer, the script has called all the models that it trains."""
 _UPDATES_TO_TAKE_THE_LEAD = 20
+_SHARE_FOR_COLLECTING = 0.01
 _FOR_MODELS = (*(change.speedup for change in CHANGES), SpeedUp.REPLAY, SpeedUp.CUDA_GRAPHS)
 
 
@@ -63,7 +65,7 @@ class Applier:
         self._tools: dict[torch.device, ReplayTools] = {}
         self._backward_watch = BackwardWatch()
         self._walks = ModuleWalks(self.board, self.patches)
-        self._collecting = RecheckTimer()
+        self._may_collect_at = 0.0
 
     def install(self) -> None:
         patches = self.patches
@@ -73,7 +75,7 @@ class Applier:
         patches.on_undo(lambda: setattr(own_work, "times_plain_steps", False))
         Loaders(self.board, patches, lambda: self._updates_left > 0)
         patches.listen(Optimizer, "__init__", after=self._optimizer_made)
-        patches.listen(torch.cuda, "empty_cache", before=self._cache_is_emptied)
+        patches.listen(torch.cuda, "empty_cache", before=lambda call: self._free_dropped_models())
         for module in (torch.autograd, torch.autograd.graph):
             patches.listen(module, RUN_BACKWARD, before=self._pass_starts)
         patches.on_undo(register_optimizer_step_pre_hook(self._before_update).remove)
@@ -159,6 +161,7 @@ class Applier:
     def _meet_model(self, model: Module) -> None:
         weights: list[torch.Tensor] = list(model.parameters())
         switches.apply(weights, self.board)
+        self.board.has_a_static_graph = self._finder.has_met_a_static_graph
         if earlier := ForwardWrapper.of(model):  # It has been found before, on another device.
             earlier.remove()
         self._wrappers.add(ModelWrapper(model, weights[0].device, self._tools_for(weights[0].device)))
@@ -183,13 +186,9 @@ class Applier:
         for wrapper in list(self._wrappers):
             wrapper.remove()
 
-    def _cache_is_emptied(self, call: HookedCall) -> None:
-        if self._collecting.is_due and not own_work.is_under_way():
-            with self._collecting.checking():
-                self._free_dropped_models()
-
     def _free_dropped_models(self) -> None:
         """A wrapper and its model hold each other, so the script's `del` alone frees neither."""
-        if self._wrappers:
-            self._walks.forget()
+        began = time.monotonic()
+        if self._wrappers and began >= self._may_collect_at and not own_work.is_under_way():
             gc.collect()
+            self._may_collect_at = began + (time.monotonic() - began) / _SHARE_FOR_COLLECTING

@@ -32,10 +32,19 @@ class Fusing:
         """While it is fused here, what each of its groups had."""
         self._layouts: list[tuple[torch.Tensor, tuple[int, ...]]] = []
         """Each weight that has a layout, and its strides when it was fused."""
+        self._weight_count = 0
+        self._is_checked = False
         self._recheck = RecheckTimer()
 
     def before_update(self, optimizer: Optimizer) -> None:
-        """A script may set gradients of its own, or lay its weights out anew."""
+        """A script may set gradients of its own, lay its weights out anew, or add some."""
+        if not self._own_settings:
+            return
+        if sum(
+            len(group["params"]) for group in optimizer.param_groups
+        ) != self._weight_count or _lacks_momentum(optimizer):
+            self._take_back(optimizer)
+            self._fits = None  # It is looked at again after this update.
         for weight, strides in self._layouts:
             gradient = weight.grad
             if gradient is not None and not (_lies_like(gradient, strides) and _lies_like(weight, strides)):
@@ -47,15 +56,17 @@ class Fusing:
         """The gradients are still there, even those of a closure."""
         board = self._board
         if self._fits is None:
-            self._fits = board.fits(SpeedUp.FUSED_OPTIMIZER, why_not(optimizer))
+            self._fits = board.fits(SpeedUp.FUSED_OPTIMIZER, reason := why_not(optimizer))
+            if reason and self._is_checked:
+                board.turn_off(SpeedUp.FUSED_OPTIMIZER, reason)
         is_on = self._fits and board.is_on(SpeedUp.FUSED_OPTIMIZER)
-        if is_on and self._recheck.is_due:
-            board.leave_step_untimed()
+        if is_on and self._recheck.is_due and board.may_set_up():
+            self._is_checked = True
             with self._recheck.checking():
                 if reason := _disagreement(optimizer):
                     board.turn_off(SpeedUp.FUSED_OPTIMIZER, reason)
                     is_on = False
-        if is_on and not self._own_settings:
+        if is_on and self._is_checked and not self._own_settings:
             self._fuse(optimizer)
             board.use(SpeedUp.FUSED_OPTIMIZER)
         elif self._own_settings and not is_on:
@@ -67,11 +78,19 @@ class Fusing:
         self._layouts = [
             (weight, weight.stride()) for group in groups for weight in group["params"] if weight.dim()
         ]
+        self._weight_count = sum(len(group["params"]) for group in groups)
         _set(optimizer, [_FUSED] * len(groups))
 
     def _take_back(self, optimizer: Optimizer) -> None:
         _set(optimizer, self._own_settings)
         self._own_settings, self._layouts = [], []
+
+
+def _lacks_momentum(optimizer: Optimizer) -> bool:
+    """Fused SGD raises unless all the weights of a group have their momentum, or none."""
+    groups = (group for group in optimizer.param_groups if group.get("momentum"))
+    weights = (weight for group in groups for weight in group["params"] if weight.requires_grad)
+    return any(optimizer.state.get(weight, {}).get("momentum_buffer") is None for weight in weights)
 
 
 def _set(optimizer: Optimizer, settings: list[dict[str, Any]]) -> None:
@@ -116,7 +135,7 @@ def why_not(optimizer: Optimizer) -> str | None:
     if any(group.get("differentiable") or torch.is_tensor(group["lr"]) for group in groups):
         return "the optimizer is differentiable, or its learning rate is a tensor"
     weights = [weight for group in groups for weight in group["params"]]
-    if any(group.get("momentum") for group in groups) and _some_start_later(weights):
+    if _lacks_momentum(optimizer):
         return "fused SGD with momentum raises if a weight gets its first gradient late"
     if not all(map(_can_be_fused, weights)):
         return "some weights are sparse, complex or sharded, or on neither a CPU nor an NVIDIA GPU"
@@ -148,10 +167,6 @@ def _is_torchs(optimizer: Optimizer) -> bool:
     """A subclass with a `step` of its own may not know of the fused form."""
     step = inspect.unwrap(type(optimizer).step)
     return any(step is inspect.unwrap(kind.step) for kind in _HAVE_ONE)
-
-
-def _some_start_later(weights: list[torch.Tensor]) -> bool:
-    return len({(weight.requires_grad, weight.grad is None) for weight in weights}) > 1
 
 
 def _can_be_fused(weight: torch.Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +15,7 @@ from gputui.protocol.speedups import TRIED_BY_AUTO, SpeedUp, in_order
 
 _SHARE_FOR_RECHECKS = 0.007
 """Of the run's time, for all checks that are repeated."""
+_FIRST_SET_UPS, _SET_UPS_EARNED = 300, 0.01
 _NEVER_MET = {
     **dict.fromkeys(SpeedUp, "it calls no module, other than inside its own compiled code"),
     **dict.fromkeys((SpeedUp.TF32, SpeedUp.CUDNN_BENCHMARK), "it calls no module, and has no optimizer"),
@@ -58,9 +60,44 @@ class Switchboard:
         """Whether the step under way has had work that is no measure of the others."""
         self._first_steps: dict[str, int] = {}
         self._checks = 0
+        self.has_a_static_graph = False
+        """Whether the script has told DDP that every backward pass is alike."""
+        self._set_ups_left: float = _FIRST_SET_UPS
+        self._thread, self._has_set_up = threading.current_thread(), False
 
     def is_on(self, speedup: SpeedUp) -> bool:
         return speedup in self.wanted and speedup not in self.paused
+
+    def is_its_thread(self) -> bool:
+        """Only one thread's models are sped up, since a check changes things that all threads share."""
+        thread = threading.current_thread()
+        if thread is not self._thread and not (self._has_set_up and self._thread.is_alive()):
+            self._thread = thread
+        return thread is self._thread
+
+    def may_set_up(self) -> bool:
+        """Takes one turn at studying, checking or capturing, unless too many have not paid.
+
+        A script may make a model or an optimizer for every few steps, as in federated learning.
+        """
+        if self._set_ups_left < 1:
+            return False
+        self._set_ups_left -= 1
+        self._has_set_up = True
+        self.leave_step_untimed()
+        return True
+
+    def earn(self) -> None:
+        """Counts a replay or a step."""
+        self._set_ups_left = min(self._set_ups_left + _SET_UPS_EARNED, _FIRST_SET_UPS)
+
+    @contextmanager
+    def pausing(self, speedup: SpeedUp) -> Iterator[None]:
+        before, self.paused = self.paused, self.paused | {speedup}
+        try:
+            yield
+        finally:
+            self.paused = before
 
     def fits(self, speedup: SpeedUp, why_not: str | None) -> bool:
         """Notes whether it applies to something that the script uses, even if it is not wanted."""

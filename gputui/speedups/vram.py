@@ -14,8 +14,6 @@ from gputui.torch_tools.own_work import own_work
 _SHARE_FOR_GRAPHS = 0.7
 """Of what the script itself has never needed."""
 _FRAGMENTATION = 1.25
-_LOOKS_AT_A_NEW_SIZE = 12
-"""Asking the allocator takes as long as a small model's call."""
 _REPLAYS_UNTIL_SETTLED = 50
 _WORTH_RETURNING_BYTES = 2_000_000_000
 
@@ -31,40 +29,43 @@ class Vram:
         self._device = device
         self._pools: weakref.WeakSet[GraphPool] = weakref.WeakSet()
         self._releases: list[weakref.WeakMethod[Callable[[], None]]] = []
-        self._resting_bytes = self._peak_bytes = 0
-        """What the script holds between its calls, and the most that it has held with no speed-up."""
-        self._input_size = 1
-        """The size of the largest input that it had until then."""
-        self._expected_peak_bytes = 0.0
-        self._largest_input = self._looks_left = self._replays_to_wait = 0
+        self._largest_input = 1
+        self._measured: tuple[int, int] | None = None
+        """The most that a plain step has added to what the script holds, and its largest input until then."""
+        self._replays_to_wait = 0
 
-    def note_a_plain_call(self, input_size: int) -> None:
+    @property
+    def has_graphs(self) -> bool:
+        return bool(self._pools)
+
+    def model_met(self) -> None:
+        self._measured = None
+
+    def note_a_call(self, input_size: int) -> None:
         """Call it before one. The graphs are given up if this is so large that it may need their memory."""
         if input_size > self._largest_input:
-            self._largest_input, self._looks_left = input_size, _LOOKS_AT_A_NEW_SIZE
-        if not self._looks_left:
-            return
-        self._looks_left -= 1
-        if not own_work.count:
-            self._resting_bytes, self._peak_bytes = allocated_bytes(self._device), self._highest_bytes()
-            self._input_size = max(self._input_size, input_size)
-        expected_bytes = self._resting_bytes + self.plain_call_bytes(input_size)
-        if expected_bytes > self._expected_peak_bytes:
-            self._expected_peak_bytes = expected_bytes
-            if self._graph_bytes() and expected_bytes + self._graph_bytes() > self._capacity_bytes():
+            if self.has_graphs and self.plain_call_bytes(input_size) > self.spare_bytes():
                 self.release_graphs()
+            self._largest_input = input_size
 
     def plain_call_bytes(self, input_size: int) -> float:
-        """The most that a plain call and its backward pass may add. Attention grows with the square."""
-        growth = max(input_size / self._input_size, 1) ** 2
-        return _FRAGMENTATION * max(self._peak_bytes - self._resting_bytes, 0) * growth
+        """The most that a plain call and its backward pass may add. Attention grows with the square.
+
+        Ask first before any pass without checkpointing, and before any capture, as they raise the peak.
+        """
+        if self._measured is None:
+            self._measured = self._highest_bytes() - allocated_bytes(self._device), self._largest_input
+        added_bytes, known_size = self._measured
+        return _FRAGMENTATION * added_bytes * max(input_size / known_size, 1) ** 2
 
     def spare_bytes(self) -> float:
         return self._capacity_bytes() - allocated_bytes(self._device) - self._graph_bytes()
 
-    def has_room_for_graphs(self, more_bytes: float) -> bool:
-        needed_bytes = min(self._expected_peak_bytes, _FRAGMENTATION * self._highest_bytes())
-        return self._graph_bytes() + more_bytes <= _SHARE_FOR_GRAPHS * (self._capacity_bytes() - needed_bytes)
+    def room_for_graphs_bytes(self) -> float:
+        """How much more they may take."""
+        plain_bytes = allocated_bytes(self._device) + self.plain_call_bytes(self._largest_input)
+        needed_bytes = min(plain_bytes, _FRAGMENTATION * self._highest_bytes())
+        return _SHARE_FOR_GRAPHS * (self._capacity_bytes() - needed_bytes) - self._graph_bytes()
 
     def new_pool(self, release: Callable[[], None]) -> GraphPool:
         """`release` is a method that drops its graphs."""

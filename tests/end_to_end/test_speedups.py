@@ -139,7 +139,7 @@ def test_workers_give_the_same_data_when_a_dataset_changes_or_is_read_twice_at_o
 def test_late_unfreezing_validation_and_copies_of_a_bare_rnn_work_as_they_do_bare():
     verdict, lines = sped_up(SIMPLE, "odd")
     assert (said(lines, "late:"), said(lines, "types:")) == ("0 False", "torch.float32 False")
-    assert any("first gradient late" in notice for notice in verdict["notices"])
+    assert verdict["status"] == "passed"
 
 
 def test_a_stream_that_does_not_share_itself_out_gets_no_workers():

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gputui.protocol.speedups import SpeedUp
 from gputui.speedups import fused_optimizer, switchboard, vram
+from gputui.speedups.check import footprint
 from gputui.speedups.models.compile import repeated_blocks
 from support.in_process import small_model, train
 
@@ -173,3 +174,25 @@ def test_a_batch_is_checkpointed_again_when_the_memory_has_gone(apply, monkeypat
     assert runs_of_the_block(model, [10] * 4)[0][-1] == 1
     monkeypatch.setattr(vram.resources, "spare_ram_bytes", lambda: 100_000)
     assert runs_of_the_block(model, [10])[0] == [2]
+
+
+def test_the_scripts_own_error_in_a_call_is_not_met_twice(apply):
+    apply(SpeedUp.NO_CHECKPOINTING)
+    runs_of_the_block(model := Checkpointed(is_reentrant=False), [10] * 4)
+    model.block.append(nn.Unflatten(1, (2, 2)))
+    model.runs = 0
+    with pytest.raises(RuntimeError):
+        model(torch.randn(10, 4))
+    assert model.runs == 1
+
+
+def test_a_large_model_that_moves_its_own_weights_is_not_run_twice(apply, notices, monkeypatch):
+    class Averaging(Checkpointed):
+        def forward(self, x):
+            self.first.bias.data.add_(1)
+            return super().forward(x)
+
+    monkeypatch.setattr(footprint, "MOST_SAVED_BYTES", 0)
+    apply(SpeedUp.NO_CHECKPOINTING)
+    assert runs_of_the_block(Averaging(is_reentrant=False), [10] * 5)[0] == [2] * 5
+    assert "cannot be run twice to check it, as each call changes its weights" in notices[0]

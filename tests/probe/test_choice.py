@@ -16,6 +16,7 @@ class Job:
     def __init__(self, named=(), error_ms=0.2, **factors):
         self.factors = {SpeedUp.named(name): factor for name, factor in factors.items()}
         self.facts, self.notices, self.error_ms = {}, [], error_ms
+        self.plain_ms = 100
         watched = WatchedJob(lambda topic, text: self.notices.append(text), self.take, lambda: 0)
         self.board = Switchboard(map(SpeedUp.named, named), watched, is_auto=not named)
         self.board.applicable |= self.factors.keys()
@@ -31,7 +32,9 @@ class Job:
             for speedup in on:
                 self.board.use(speedup)
             try:
-                self.plan.send(StepTime(100 * math.prod(map(self.factors.get, on)), self.error_ms, 50))
+                self.plan.send(
+                    StepTime(self.plain_ms * math.prod(map(self.factors.get, on)), self.error_ms, 50)
+                )
             except StopIteration:
                 break
         return sorted(map(str, self.board.in_use))
@@ -83,3 +86,12 @@ def test_one_that_was_asked_for_by_name_is_turned_off_only_if_it_clearly_loses(f
 def test_a_checkpoint_is_left_out_of_a_step_time_and_a_loaders_bursts_are_not():
     assert step_time([10] * 99 + [5_000]).mean_ms == 10
     assert step_time(([1] * 7 + [73]) * 4).mean_ms == 10
+
+
+@pytest.mark.parametrize("windows", [1, 6], ids=["after_the_plain_steps", "later"])
+def test_a_job_that_gets_faster_by_itself_is_no_gain(windows):
+    job = Job(replay=0.5)
+    job.run(windows)
+    job.plain_ms = 20
+    job.run()
+    assert (job.facts["plain_step_ms"], job.facts["sped_up_step_ms"]) == (20, 10)

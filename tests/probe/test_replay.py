@@ -1,8 +1,11 @@
 """`replay` on the CPU, with a stand-in for CUDA graphs. tests/gpu/test_speedup_traps.py has the real ones."""
 
+import contextvars
 import copy
 import gc
 import io
+import random
+import threading
 import weakref
 
 import pytest
@@ -11,6 +14,7 @@ from torch import nn
 
 from gputui.protocol.speedups import SpeedUp, in_order
 from gputui.speedups import switchboard, vram
+from gputui.speedups.check import rehearsal
 from gputui.speedups.models import forward_wrapper
 from gputui.speedups.replay import feeding, lean_layers
 from support.host_graphs import HostGraph, use_host_graphs
@@ -113,7 +117,7 @@ def test_a_change_that_no_watch_can_see_is_found_by_the_next_check(apply, notice
 
 
 def test_nothing_is_captured_where_there_is_no_room(apply, notices, monkeypatch, replayed):
-    monkeypatch.setattr(vram.Vram, "has_room_for_graphs", lambda vram, more_bytes: False)
+    monkeypatch.setattr(vram.Vram, "room_for_graphs_bytes", lambda vram: 0)
     apply(SpeedUp.REPLAY)
     train(steps=30)
     assert (replayed, notices) == (
@@ -144,6 +148,85 @@ def test_a_dropped_model_is_freed_by_the_time_that_the_next_is_trained(apply):
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_a_model_whose_tree_is_kept_is_freed_by_the_scripts_own_collection(apply):
+    apply(SpeedUp.REPLAY)
+    train(model := small_model(nn.Linear(8, 8)), STEPS)
+    for _ in range(9):
+        list(model.parameters())
+    weight, model = weakref.ref(model[0].weight), None
+    gc.collect()
+    assert weight() is None
+
+
+def test_a_call_that_runs_out_of_memory_is_made_again_with_that_of_the_graphs(apply, notices, monkeypatch):
+    pools, make = weakref.WeakSet(), vram.Vram.new_pool
+    monkeypatch.setattr(vram.Vram, "new_pool", lambda *args: (pool := make(*args), pools.add(pool))[0])
+
+    def fail_beside_graphs(module, inputs):
+        if pools:
+            raise torch.OutOfMemoryError("no room")
+
+    apply(SpeedUp.REPLAY)
+    train(model := small_model(), STEPS)
+    (loss := model(torch.randn(16, 4)).sum()).backward()
+    model.register_forward_pre_hook(fail_beside_graphs)
+    assert len(pools) == 1 and model.eval()(torch.randn(99, 4)).shape == (99, 3) and loss.grad_fn
+    assert notices == ["replay was turned off at step 1: it raised OutOfMemoryError: no room."]
+
+
+def test_a_check_does_not_take_back_the_draws_of_another_thread(apply, monkeypatch, replayed):
+    drawn, run = [], rehearsal.backward
+    monkeypatch.setattr(rehearsal, "backward", lambda *args: (drawn.append(random.random()), run(*args)))
+    apply(SpeedUp.REPLAY)
+    train(steps=STEPS)
+    assert replayed and len({*drawn, random.random()}) == len(drawn) + 1 > 1
+
+
+def test_an_update_follows_state_that_the_script_has_moved(apply):
+    def run():
+        optimizer = torch.optim.SGD((model := small_model()).parameters(), 0.05, momentum=0.9)
+        train(model, STEPS, optimizer)
+        for state in optimizer.state.values():
+            state["momentum_buffer"].data = torch.ones_like(state["momentum_buffer"])
+        return train(model, STEPS, optimizer)
+
+    bare, losses = bare_and_replayed(apply, run)
+    assert losses == bare
+
+
+@pytest.mark.parametrize("place", ["tensor", "set", "thread", "context"])
+def test_state_in_odd_places_is_watched(apply, replayed, place):
+    def run():
+        chosen, local, context = {1}, threading.local(), contextvars.ContextVar("gain", default=1)
+
+        class Odd(nn.Linear):
+            def forward(self, x):
+                return super().forward(x) * self.weight.gain * max(chosen) * local.gain * context.get()
+
+        model = Odd(4, 3)
+        model.weight.gain = local.gain = 1
+        train(model, STEPS)
+        {
+            "tensor": lambda: setattr(model.weight, "gain", 2),
+            "set": lambda: chosen.symmetric_difference_update({1, 2}),
+            "thread": lambda: setattr(local, "gain", 2),
+            "context": lambda: context.set(2),
+        }[place]()
+        return train(model)
+
+    bare, losses = bare_and_replayed(apply, run)
+    assert losses == bare and replayed
+
+
+def test_a_script_that_makes_a_model_for_every_few_steps_stops_being_studied(apply, monkeypatch):
+    monkeypatch.setattr(switchboard, "_FIRST_SET_UPS", 12)
+    apply(SpeedUp.REPLAY)
+    for _ in range(5):
+        before = HostGraph.replays
+        train(steps=8)
+    assert HostGraph.replays == before > 0
 
 
 def test_a_kept_walk_of_the_tree_follows_every_change_to_it(apply):

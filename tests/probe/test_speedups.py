@@ -82,3 +82,21 @@ def test_workers_leave_a_stream_that_each_would_repeat(apply):
     applier = apply(SpeedUp.WORKERS)
     assert list(DataLoader(Stream(), batch_size=None)) == [0, 1, 2, 3]
     assert "each worker would repeat all of it" in applier.board.why_not()[SpeedUp.WORKERS]
+
+
+@pytest.mark.parametrize("change", ["new_weight", "state_dropped"])
+def test_fused_sgd_gives_way_for_a_weight_with_no_momentum_yet(apply, change):
+    def run():
+        torch.manual_seed(0)
+        model = small_model()
+        optimizer = torch.optim.SGD(model[0].parameters(), 0.05, momentum=0.9)
+        train(model, optimizer=optimizer)
+        if change == "new_weight":
+            optimizer.param_groups[0]["params"].append(model[2].weight)
+        else:
+            del optimizer.state[model[0].bias]
+        return train(model, optimizer=optimizer), optimizer.param_groups[0]["fused"]
+
+    bare, _ = run()
+    apply(SpeedUp.FUSED_OPTIMIZER)
+    assert run() == (pytest.approx(bare), True)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from gputui.protocol import frames
 from gputui.torch_private import speedups as private
@@ -56,6 +57,8 @@ _TORCHS_OUTSIDE = {
 }
 _CHECKPOINTS_FILE = os.path.join("utils", "checkpoint.py")
 _GRAPHS_FILES = (os.path.join("cuda", "graphs.py"), "cudagraph_trees.py")
+MOST_SAVED_BYTES = 256_000_000
+"""Of a model's tensors, a rehearsal keeps copies of so many."""
 ATTENTION = "scaled_dot_product_attention"
 
 
@@ -77,6 +80,7 @@ class Footprint:
         self._builtins: set[tuple[str, str]] = set()
         """The name of each that was called, and its caller's file."""
         self._running: list[int] = []
+        self._moves_large_weights = False
 
     @staticmethod
     def can_be_taken() -> bool:
@@ -93,6 +97,20 @@ class Footprint:
         finally:
             sys.setprofile(None)
             Footprint.is_being_taken = False
+
+    @contextmanager
+    def following_the_script(self, module: Module) -> Iterator[None]:
+        """For a real call. A rehearsal could not put back a large model's weights, so they must not move."""
+        weights = [
+            weight.detach()
+            for weight in module.parameters()
+            if is_plain(weight) and weight.is_floating_point()
+        ]
+        weights = weights if sum(weight.nbytes for weight in weights) > MOST_SAVED_BYTES // 2 else []
+        before = _norms(weights)
+        with self.following():
+            yield
+        self._moves_large_weights |= _norms(weights) != before
 
     def add_backward(self, outputs: list[Tensor]) -> None:
         """Adds what the backward pass from these will run."""
@@ -122,6 +140,8 @@ class Footprint:
 
     @property
     def outside_effect(self) -> str | None:
+        if self._moves_large_weights:
+            return "each call changes its weights"
         for name, file in self._builtins:
             if name in _OUTSIDE and not (file.startswith(TORCH_FOLDER) or frames.is_probes(file)):
                 return _OUTSIDE[name]
@@ -168,3 +188,18 @@ class Footprint:
             del self._running[-1:]
 
     never_compiled(_on_event, with_callees=True)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it is dense and real, with no code of its own."""
+    has_own_code = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or is_lazy(tensor)
+    return tensor.layout is torch.strided and not (has_own_code or tensor.is_meta)
+
+
+def _norms(tensors: list[Tensor]) -> list[float]:
+    norms = [
+        torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
+        for tensor in tensors
+        if tensor.itemsize > 1
+    ]
+    return torch.stack([norm.to(norms[0].device) for norm in norms]).nan_to_num().tolist() if norms else []

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import pickle
 import random
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import Any
 
 import torch
+
+_TORCHS_DRAWS = re.compile(r"rand|bernoulli|normal_?$|uniform_$|multinomial|poisson|exponential_|manual_seed")
 
 
 def device_generator(device: torch.device) -> torch.Generator:
@@ -21,15 +24,22 @@ def device_generator(device: torch.device) -> torch.Generator:
     return torch.default_generator
 
 
-class RandomState:
-    """That of a device, of Python, of numpy and of torch on the host, and of any `others`."""
+def host_generators(names: Set[str], device: torch.device) -> list[Any]:
+    """The global ones that code with these names may draw from.
 
-    def __init__(self, device: torch.device, others: Iterable[Any] = ()) -> None:
-        self._generators: list[Any] = [device_generator(device), random, *others]
-        if numpy := sys.modules.get("numpy.random"):
-            self._generators.append(numpy)
-        if device.type != "cpu":
-            self._generators.append(torch.default_generator)
+    No other is put back after a pass, since a thread that prepares batches may have drawn from it meanwhile.
+    """
+    found: list[Any] = [random, sys.modules.get("numpy.random")] if "random" in names else []
+    if device.type != "cpu" and any(map(_TORCHS_DRAWS.match, names)):
+        found.append(torch.default_generator)
+    return list(filter(None, found))
+
+
+class RandomState:
+    """That of a device's generator, and of some others."""
+
+    def __init__(self, device: torch.device, others: Iterable[Any]) -> None:
+        self._generators: list[Any] = [device_generator(device), *others]
         self._states = list(map(_state_of, self._generators))
 
     def device_has_drawn(self) -> bool:

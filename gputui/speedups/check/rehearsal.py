@@ -18,7 +18,7 @@ from torch.nn import Module, Parameter
 
 from gputui.speedups.check import comparison
 from gputui.speedups.check.comparison import Results
-from gputui.speedups.check.footprint import Footprint
+from gputui.speedups.check.footprint import MOST_SAVED_BYTES, Footprint
 from gputui.speedups.check.random_state import RandomState, device_generator
 from gputui.speedups.check.state_watch import StateWatch
 from gputui.speedups.check.values import Flat, Unsupported, flatten, flatten_arguments
@@ -34,8 +34,6 @@ Pass = Callable[[list[Tensor]], Flat]
 Used = tuple[bool, ...]
 """For each output, whether a backward pass gives it a gradient."""
 
-_MOST_SAVED_BYTES = 256_000_000
-"""The largest weights are not copied. A pass that changes one is refused."""
 _MOST_NUDGED_VALUES = 1_000_000
 """For a frozen weight."""
 _FP16_LOSS_SCALE = 256.0
@@ -138,10 +136,11 @@ class Rehearsal:
         tensors = [tensor for tensor in self.watch.tensors if not tensor.is_inference()]
         for tensor in sorted(tensors, key=lambda tensor: (isinstance(tensor, Parameter), tensor.nbytes)):
             size_bytes += tensor.nbytes
-            if size_bytes <= _MOST_SAVED_BYTES:
+            if size_bytes <= MOST_SAVED_BYTES:
                 self._saved.append((tensor, tensor.detach().clone()))
             else:
                 self._unsaved.append(tensor)
+        self._storages = [(tensor, tensor.data) for tensor in tensors]
         self._versions = list(map(version_of, self._unsaved))
         self._arrays = [
             (array, array.clone() if isinstance(array, Tensor) else array.copy())
@@ -260,6 +259,9 @@ class Rehearsal:
             self.side_effect = "it draws random numbers on the host"
         self.has_drawn = self.has_drawn or self._random.device_has_drawn()
         self._random.restore()
+        for tensor, data in self._storages:
+            if tensor.data_ptr() != data.data_ptr():
+                tensor.data = data
         for tensor, saved in self._changed():
             tensor.data.copy_(saved)
         if not self.watch.is_unchanged():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from operator import getitem, is_
 from typing import Any
 
@@ -30,6 +31,19 @@ class Attributes:
 
     def __setitem__(self, name: str, value: object) -> None:
         setattr(self._owner, name, value)
+
+
+class ContextValue:
+    """Lets a ContextVar be read as an item."""
+
+    def __init__(self, variable: ContextVar[Any]) -> None:
+        self._variable = variable
+
+    def __getitem__(self, key: None) -> Any:
+        return self._variable.get(None)
+
+    def __setitem__(self, key: None, value: object) -> None:
+        self._variable.set(value)
 
 
 class Slots:

@@ -1,54 +1,31 @@
-"""Watches all that a call of a module can read besides its arguments, which is what a replay would freeze.
-
-It starts from the module, and from the globals of the functions that the call has run. From an object it goes
-on to the attributes whose names that code has. So a step counter that the model never reads is not watched.
-"""
+"""Watches all that a call of a module can read besides its arguments, which is what a replay would freeze."""
 
 from __future__ import annotations
 
-import dis
-import functools
-import logging
-import os
-import random
-import sys
-import sysconfig
-from collections import deque
-from collections.abc import Iterable, Iterator
 from operator import attrgetter
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 
-from gputui.protocol import frames
-from gputui.speedups.check.footprint import TORCH_FOLDER, Footprint
-from gputui.speedups.check.slots import CELL, PLAIN, Attributes, Slots
-from gputui.torch_private import speedups as private
+from gputui.speedups.check.footprint import Footprint
+from gputui.speedups.check.random_state import device_generator, host_generators
+from gputui.speedups.check.reach import Reach
 from gputui.torch_tools.device import uses_tf32
 
-_MOST_SLOTS, _MOST_ITEMS = 300_000, 50_000
-_MOST_ARRAY_BYTES, _MOST_HOST_VALUES = 256_000, 4_096
-_READS_ANY_NAME = frozenset({"getattr", "vars", "__dict__"})
-_TABLES = (*private.MEMBER_TABLES, *private.FORWARD_HOOK_TABLES, *private.BACKWARD_HOOK_TABLES)
-_NOT_BY_NAME = frozenset({*_TABLES, *private.HOOK_OPTION_TABLES})
-_NOT_FOLLOWED = ("gputui.speedups", "gputui.probe", "gputui.torch_tools", *private.COMPILER_PACKAGES)
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _requires_grad = attrgetter("requires_grad")
 
 
 class StateWatch:
     def __init__(self, roots: list[Any], footprint: Footprint) -> None:
-        found = _Search(roots, footprint)
+        found = Reach(roots, footprint)
         # Compiled code has not been seen to run, so all that it names may be a part of it.
         while found.has_found_more_code:
-            found = _Search(roots, footprint)
+            found = Reach(roots, footprint)
         self.slots = found.slots
         self.tensors = found.tensors
         """Those on the model's device. A graph reads their values afresh, but not their addresses."""
-        self.generators = found.generators
+        self.generators = found.generators + host_generators(found.names, footprint.device)
         self.outside_effect = footprint.outside_effect or found.outside_effect
         self.modules = found.modules
         self.arrays = found.arrays
@@ -58,10 +35,15 @@ class StateWatch:
         self.is_complete = found.is_complete
         """False if there was too much to watch."""
         self._sets = found.sets
+        # A new seed reaches the dropout of cuDNN's recurrent layers only in a plain call.
+        self._seeded = device_generator(footprint.device) if footprint.hidden_state else None
         self._summary = self._summarize()
 
     def is_unchanged(self) -> bool:
         return self.slots.are_unchanged() and self._summarize() == self._summary
+
+    def has_the_same_addresses(self) -> bool:
+        return list(map(Tensor.data_ptr, self.tensors)) == self._summary[0]
 
     def name_of_the_change(self) -> str:
         return f"`{name}`" if (name := self.slots.name_of_a_change()) else "something that it reads"
@@ -72,6 +54,7 @@ class StateWatch:
             list(map(Tensor.data_ptr, self.tensors)),
             list(map(_requires_grad, self.tensors)),
             list(map(_values_of, self.arrays + self._sets)),
+            self._seeded and self._seeded.initial_seed(),
             uses_tf32(),
             torch.are_deterministic_algorithms_enabled(),
             cudnn.enabled,
@@ -85,180 +68,3 @@ def _values_of(array: Any) -> object:
     if isinstance(array, set):
         return frozenset(array)
     return array.tolist() if isinstance(array, Tensor) else array.tobytes()
-
-
-class _Search:
-    def __init__(self, roots: list[Any], footprint: Footprint) -> None:
-        self.slots = Slots()
-        self.tensors: list[Tensor] = []
-        self.arrays: list[Any] = []
-        self.others: list[Tensor] = []
-        self.sets: list[set[Any]] = []
-        self.is_complete = True
-        self.generators: list[Any] = []
-        self.modules: list[Module] = []
-        self.outside_effect: str | None = None
-        self.has_found_more_code = False
-        self._footprint, self._is_compiled = footprint, footprint.runs_compiled_code
-        self._unseen: list[Any] = [*footprint.hidden_state.values(), *private.GLOBAL_FORWARD_HOOKS]
-        self._unseen += *private.GLOBAL_BACKWARD_HOOKS, os.environ
-        self._names = {"forward", "training", "__call__"}
-        self._takes_any_name = False
-        for code, variables in list(footprint.codes.values()):
-            self._add_code(code, variables)
-        self._unseen += reversed(roots)
-        seen = set()
-        while self._unseen:
-            value = self._unseen.pop()
-            if type(value) not in PLAIN and id(value) not in seen:
-                seen.add(id(value))
-                self._visit(value)
-            if len(self.slots) > _MOST_SLOTS:
-                self.is_complete = False
-                return
-
-    def _add_code(self, code: CodeType, variables: dict[str, Any]) -> None:
-        if frames.is_probes(code.co_filename) or variables.get("__name__", "").startswith(_NOT_FOLLOWED):
-            return
-        names, global_names = _names_in(code)
-        self._names |= names
-        if frames.is_users(code.co_filename) and not names.isdisjoint(_READS_ANY_NAME):
-            self._takes_any_name = True
-        if "globals" in global_names:
-            global_names = names
-        if not _is_fixed(code.co_filename):
-            self._watch(variables, [(name, variables[name]) for name in global_names if name in variables])
-
-    def _watch(self, container: Any, items: Iterable[tuple[Any, Any]]) -> None:
-        for key, value in items:
-            self.slots.add(container, key, value)
-            self._unseen.append(value)
-
-    def _visit(self, value: Any) -> None:
-        kind = type(value)
-        if issubclass(kind, Tensor):
-            self._visit_tensor(value)
-        elif kind is dict and "__builtins__" in value:
-            return  # A file's globals, of which its code uses only those that it names.
-        elif issubclass(kind, (dict, list, deque, set)):
-            self.slots.add_size(value)
-            if len(value) > _MOST_ITEMS:
-                self.is_complete = False
-            elif issubclass(kind, set):
-                self.sets.append(value)
-            else:
-                self._watch(value, list(dict.items(value) if issubclass(kind, dict) else enumerate(value)))
-        elif issubclass(kind, (tuple, frozenset)):
-            self._unseen += value
-        elif kind is FunctionType:
-            self._visit_function(value)
-        elif kind is MethodType:
-            self._unseen += value.__func__, value.__self__
-        elif kind is functools.partial:
-            self._unseen += value.func, value.args, value.keywords
-        elif kind in (staticmethod, classmethod, property):
-            self._unseen.append(value.fget if kind is property else value.__func__)
-        elif issubclass(kind, type):
-            self._visit_class(value)
-        elif issubclass(kind, ModuleType):
-            if frames.is_users(vars(value).get("__file__") or "<built in>"):
-                self._watch(vars(value), [item for item in vars(value).items() if item[0] in self._names])
-        elif kind.__module__ == "numpy" and kind.__name__ == "ndarray":
-            self._visit_array(value, is_small=value.nbytes <= _MOST_ARRAY_BYTES)
-        elif issubclass(kind, (random.Random, torch.Generator)) or kind.__module__.startswith("numpy.random"):
-            self.generators.append(value)
-        elif issubclass(kind, Iterator) and not hasattr(value, "write"):
-            self.outside_effect = "it takes values from an iterator"
-        elif not (
-            issubclass(kind, logging.Logger)
-            or (kind.__module__.startswith(_NOT_FOLLOWED) and not issubclass(kind, Module))
-        ):
-            self._visit_object(value)
-
-    def _visit_tensor(self, tensor: Tensor) -> None:
-        is_plain = (
-            type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.layout is torch.strided
-        )
-        if is_plain and tensor.device == self._footprint.device:
-            self.tensors.append(tensor)
-        elif is_plain and tensor.is_cpu and not tensor.requires_grad:
-            self._visit_array(tensor, is_small=tensor.numel() <= _MOST_HOST_VALUES)
-        else:
-            self.others.append(tensor)
-
-    def _visit_array(self, array: Any, *, is_small: bool) -> None:
-        self.is_complete &= is_small
-        if is_small:
-            self.arrays.append(array)
-
-    def _visit_function(self, function: FunctionType) -> None:
-        code = function.__code__
-        if id(code) not in self._footprint.codes:
-            if not self._is_compiled or (_is_fixed(code.co_filename) and code.co_name != "forward"):
-                return
-            self._footprint.add_function(function)
-            self.has_found_more_code = True
-        self._unseen += function.__defaults__, function.__kwdefaults__
-        for cell in map(Attributes, function.__closure__ or ()):
-            try:
-                content = cell[CELL]
-            except KeyError:
-                continue
-            if not (_is_fixed(code.co_filename) or frames.is_probes(code.co_filename)):
-                self._watch(cell, [(CELL, content)])
-            elif isinstance(content, (FunctionType, MethodType, Module)):  # It is a decorator's.
-                self._unseen.append(content)
-
-    def _visit_class(self, kind: type) -> None:
-        self._unseen += kind.__bases__
-        file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-        members = [(name, member) for name, member in vars(kind).items() if name in self._names]
-        if kind.__module__ != "__main__" and (file is None or _is_fixed(file)):
-            self._unseen += [member for name, member in members if name == "forward"]
-            return
-        for name, member in members:
-            is_a_method = hasattr(type(member), "__get__")
-            self._watch(vars(kind) if is_a_method else Attributes(kind), [(name, member)])
-
-    def _visit_object(self, value: Any) -> None:
-        kind = type(value)
-        self._unseen.append(kind)
-        members = vars(value) if kind.__dictoffset__ else {}
-        takes_all = self._takes_any_name and not kind.__module__.startswith("torch.")
-        named = [item for item in members.items() if takes_all or item[0] in self._names]
-        if issubclass(kind, Module):
-            self.modules.append(value)
-            # An empty table is watched by its size alone, which is quicker.
-            self._unseen += [members[name] for name in _TABLES]
-            named = [item for item in named if item[0] not in _NOT_BY_NAME]
-            named += [(name, members[name]) for name in private.FORWARD_HOOK_TABLES if members[name]]
-            if any(map(members.get, private.BACKWARD_HOOK_TABLES)) or any(private.GLOBAL_BACKWARD_HOOKS):
-                self.outside_effect = "it has backward hooks"
-        if kind.__dictoffset__:
-            self.slots.add_size(members)
-            self._watch(members, named)
-        if hasattr(kind, "__slots__"):
-            fixed = [name for name in self._names if type(getattr(kind, name, None)) is MemberDescriptorType]
-            held = [(name, getattr(value, name)) for name in fixed if hasattr(value, name)]
-            self._watch(Attributes(value), [item for item in held if not item[0].startswith("__")])
-
-
-def _is_fixed(file: str) -> bool:
-    """Whether it is torch's or Python's, whose own variables no script changes as it trains."""
-    return file.startswith((TORCH_FOLDER, "<frozen")) or (
-        file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
-    )
-
-
-@functools.lru_cache(maxsize=4_096)
-def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """All that may be the name of an attribute in it, and those of the globals that it uses."""
-    names = {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))}
-    global_names = {step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")}
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            names |= _names_in(constant)[0]
-            global_names |= _names_in(constant)[1]
-        elif isinstance(constant, (tuple, frozenset)):
-            names |= {item for item in constant if isinstance(item, str)}
-    return frozenset(names), frozenset(global_names)

@@ -29,17 +29,20 @@ _SUSPECTS = (
 )
 _SURE_GAIN = 0.5
 _WORTH_A_NEW_LAYOUT = 0.03
-_CLEAR_LOSS = 0.05
+_CLEAR_LOSS, _CHANGE = 0.05, 0.2
+_STEPS_TO_WAIT = 100
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 2.0, 600.0
 _WAIT_IF_NAMED_S = 60.0
 
 
 def for_auto(board: Switchboard) -> Plan:
     """All are tried together, as most pay only together: a faster step then waits for its data."""
-    board.paused = set(TIMED_BY_AUTO)
-    plain = yield 0
+    plain = yield from _time_the_plain_steps(board)
     board.paused = {SpeedUp.CHANNELS_LAST} - board.named
     best = yield 0
+    if board.in_use & TIMED_BY_AUTO:
+        # A job may get faster by itself, as once a disk's cache is warm.
+        plain = min(plain, (yield from _time_the_plain_steps(board)))
     for suspect in _SUSPECTS:
         # Graphs take memory, so they have to show their own gain.
         is_in_doubt = not best.beats(plain, _SURE_GAIN if suspect is SpeedUp.REPLAY else 0.01)
@@ -50,6 +53,7 @@ def for_auto(board: Switchboard) -> Plan:
             if not best.beats(without):
                 board.turn_off(suspect, _no_faster(best, without))
                 best = without
+    _report(board, plain, best)
     board.paused = set()
     if SpeedUp.CHANNELS_LAST in (board.applicable & board.wanted) - board.named:
         with_it = yield 0
@@ -75,23 +79,32 @@ def for_named(board: Switchboard) -> Plan:
 
 
 def _keep_timing(board: Switchboard, plain: StepTime, best: StepTime) -> Plan:
-    """The gain becomes more exact. And the job may change, so that they lose time after all."""
-    wait_s = _FIRST_WAIT_S
+    """The gain becomes more exact. If the job changes, both of its times are taken anew."""
+    wait_s = max(_FIRST_WAIT_S, _STEPS_TO_WAIT * plain.mean_ms / 1000)
     while True:
-        is_sped_up = bool(board.in_use & TIMED_BY_AUTO)
-        board.job.facts(Facts(plain_step_ms=plain.mean_ms, sped_up_step_ms=best.mean_ms if is_sped_up else 0))
+        _report(board, plain, best)
         in_use = set(board.in_use)
         latest = yield wait_s
         wait_s = min(2 * wait_s, _LONGEST_WAIT_S)
-        if is_sped_up and plain.beats(latest, _CLEAR_LOSS):
-            board.paused = set(TIMED_BY_AUTO)
-            plain = yield 0
-            board.paused = set()
-            best = latest
-            if not latest.beats(plain):
-                _turn_off(board, board.in_use & TIMED_BY_AUTO, _no_faster(latest, plain))
+        has_changed = latest.beats(best, _CHANGE) or best.beats(latest, _CHANGE) or plain.beats(latest)
+        if has_changed and board.in_use & TIMED_BY_AUTO:
+            plain, best = (yield from _time_the_plain_steps(board)), latest
+            if not best.beats(plain):
+                _turn_off(board, board.in_use & TIMED_BY_AUTO, _no_faster(best, plain))
         else:
             best = best.pooled(latest) if in_use == board.in_use else latest
+
+
+def _time_the_plain_steps(board: Switchboard) -> Generator[float, StepTime, StepTime]:
+    before, board.paused = board.paused, set(TIMED_BY_AUTO)
+    plain = yield 0
+    board.paused = before
+    return plain
+
+
+def _report(board: Switchboard, plain: StepTime, best: StepTime) -> None:
+    sped_up_ms = best.mean_ms if board.in_use & TIMED_BY_AUTO else 0
+    board.job.facts(Facts(plain_step_ms=plain.mean_ms, sped_up_step_ms=sped_up_ms))
 
 
 def _turn_off(board: Switchboard, speedups: Iterable[SpeedUp], reason: str) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-from threading import get_ident
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from torch.nn import Module
 
 from gputui.capture.graphs import GraphPool
 from gputui.protocol.failures import one_line, reraise_if_the_scripts
-from gputui.protocol.speedups import SpeedUp
+from gputui.protocol.speedups import SpeedUp, in_order
 from gputui.speedups import NO_GPU
 from gputui.speedups.check.footprint import Footprint
 from gputui.speedups.check.values import Flat, flatten, flatten_arguments
@@ -28,11 +27,14 @@ from gputui.torch_private import speedups as private
 from gputui.torch_tools.own_work import own_work
 from gputui.torch_tools.patching import AnyFunction, is_compiling, never_compiled
 
+_NEVER_RAISE = frozenset({SpeedUp.NO_CHECKPOINTING, SpeedUp.ATTENTION})
+"""They run the model's code as it is. Calling it again would repeat what it has done so far."""
+
 
 class _Plan(NamedTuple):
     run: AnyFunction
     speedups: tuple[SpeedUp, ...] = ()
-    """Those that are to blame if it raises and the plain call does not."""
+    """Those that it runs with."""
     is_a_replay: bool = False
 
 
@@ -45,30 +47,33 @@ class ForwardWrapper(StandIn):
     def __init__(self, module: Module, device: torch.device, tools: ReplayTools) -> None:
         super().__init__(module)
         self.device = device
-        self._tools, self._board, self._thread = tools, tools.board, get_ident()
+        self._tools, self._board = tools, tools.board
         self._replayer = Replayer(module, device, tools, has_parts=not is_optimized_module(module))
         self._is_running = False
 
     @never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or self._is_running or get_ident() != self._thread or _is_unusual():
+        if is_compiling() or self._is_running or not self._board.is_its_thread() or _is_unusual():
             return self.plain(*args, **kwargs)
         self._is_running, outer_changes = True, ForwardWrapper.changes_under_way
         try:
             plan = self._guarded_plan(args, kwargs)
             if own_work.wrapped_call:
                 own_work.wrapped_call(self.module, sys._getframe(1), plan.is_a_replay)
-            if not plan.speedups:
-                return plan.run(*args, **kwargs)
             try:
                 return plan.run(*args, **kwargs)
+            except torch.OutOfMemoryError as error:
+                if not (plan.speedups or self._tools.vram.has_graphs):
+                    raise
+                reason = f"it raised {one_line(error)}"
+                suspects = {*plan.speedups} & {SpeedUp.NO_CHECKPOINTING} or {*plan.speedups, SpeedUp.REPLAY}
             except Exception as error:
                 reraise_if_the_scripts(error)
-                reason, has_run_out = (
-                    f"it raised {one_line(error)}",
-                    isinstance(error, torch.OutOfMemoryError),
-                )
-            return self._call_again(args, kwargs, plan.speedups, reason, has_run_out)
+                reason, suspects = f"it raised {one_line(error)}", {*plan.speedups} - _NEVER_RAISE
+                if not suspects:
+                    raise
+            del plan
+            return self._call_again(args, kwargs, suspects, reason)
         finally:
             self._is_running, ForwardWrapper.changes_under_way = False, outer_changes
 
@@ -103,21 +108,14 @@ class ForwardWrapper(StandIn):
         return _Plan(run, speedups)
 
     def _call_again(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        speedups: tuple[SpeedUp, ...],
-        reason: str,
-        has_run_out: bool,
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], suspects: set[SpeedUp], reason: str
     ) -> Any:
-        """Plainly. If that raises too, the error is the script's own."""
+        """Plainly, and with all the memory. If that raises too, the error is the script's own."""
         self._without_changes()
-        if has_run_out:
-            self._tools.vram.release_graphs()
-        result = self.plain(*args, **kwargs)
-        for speedup in (
-            [SpeedUp.NO_CHECKPOINTING] if has_run_out and SpeedUp.NO_CHECKPOINTING in speedups else speedups
-        ):
+        self._tools.vram.release_graphs()
+        with self._board.pausing(SpeedUp.REPLAY):  # Or its parts would be captured again at once.
+            result = self.plain(*args, **kwargs)
+        for speedup in in_order(suspects):
             self._board.turn_off(speedup, reason)
         return result
 
@@ -136,18 +134,19 @@ class ModelWrapper(ForwardWrapper):
         self._changes: CheckedChanges | None = None
         self._footprint = Footprint(device)
         self._training_calls = 0
+        tools.vram.model_met()
         self._trains_in_eval_mode = True
         self._board.fits(SpeedUp.REPLAY, None if device.type == GraphPool.device_type else NO_GPU)
 
     def _plan(self, inputs: Flat) -> _Plan:
-        self._tools.vram.note_a_plain_call(inputs.size)
+        self._tools.vram.note_a_call(inputs.size)
         self._trains_in_eval_mode &= not self.module.training
         if not (torch.is_grad_enabled() and (self.module.training or self._trains_in_eval_mode)):
             return self._replayed(self.plain, (), inputs)
         self._training_calls += 1
         if self._changes is None:
             # The first call may be setting things up, or compiling.
-            is_ready = self._training_calls > 1 and Footprint.can_be_taken()
+            is_ready = self._training_calls > 1 and Footprint.can_be_taken() and self._board.may_set_up()
             return _Plan(functools.partial(self._follow, inputs) if is_ready else self.plain)
         variant = self._changes.choose(inputs, self._replayer.has_a_graph) if self._changes.changes else ()
         ForwardWrapper.changes_under_way = variant
@@ -156,8 +155,7 @@ class ModelWrapper(ForwardWrapper):
         )
 
     def _follow(self, inputs: Flat, /, *args: Any, **kwargs: Any) -> Any:
-        self._board.leave_step_untimed()
-        with self._footprint.following():
+        with self._footprint.following_the_script(self.module):
             result = self.plain(*args, **kwargs)
         self._tools.patches.run(self._choose_the_changes, inputs, result)
         return result

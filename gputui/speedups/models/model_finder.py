@@ -33,6 +33,7 @@ class ModelFinder:
         self._original: Any = Module.__call__
         self._seen: weakref.WeakValueDictionary[tuple[int, str], Module] = weakref.WeakValueDictionary()
         self._passed_through: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+        self.has_met_a_static_graph = False
         self._calls_left = self._last_step = 0
         self._running = threading.local()
 
@@ -86,6 +87,7 @@ class ModelFinder:
             return False
         if _only_passes_calls_on(module):
             self._passed_through[id(module)] = module
+            self.has_met_a_static_graph |= bool(vars(module).get("static_graph"))
             return False
         weight = next(Module.parameters(module), None)
         return weight is not None and not weight.is_meta

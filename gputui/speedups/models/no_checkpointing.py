@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils import checkpoint
 
 from gputui.protocol.speedups import SpeedUp
+from gputui.speedups import STATIC_GRAPH
 from gputui.speedups.check.values import Flat
 from gputui.speedups.models.change import Change, Subject, TrainingCall
 from gputui.torch_private import speedups as private
@@ -41,7 +42,9 @@ class NoCheckpointing(Change):
     def why_not(self, inputs: Flat) -> str | None:
         if self.subject.footprint.runs_compiled_code:
             return "the script compiles its model"
-        return None if self.subject.footprint.checkpoints else "it does no activation checkpointing"
+        if not self.subject.footprint.checkpoints:
+            return "it does no activation checkpointing"
+        return STATIC_GRAPH if self.subject.board.has_a_static_graph else None
 
     def takes(self, call: TrainingCall) -> bool:
         if call.inputs.opaque:
@@ -49,16 +52,17 @@ class NoCheckpointing(Change):
             return False
         axes = tuple(size for tensor in call.inputs.tensors for size in tensor.shape)
         size = call.inputs.size
+        plain_bytes = self.subject.vram.plain_call_bytes(size)
         covering = [
             (size_bytes, other_size)
             for other, other_size, size_bytes in self._measured
             if len(other) == len(axes) and all(map(int.__le__, axes, other))
         ]
-        if covering and (self._fits(min(covering)[0], size) or call.is_replayed()):
+        if covering and (self._fits(min(covering)[0], plain_bytes) or call.is_replayed()):
             return True
         if (not covering or size <= _SMALLER * min(covering)[1]) and len(self._measured) < _MOST_MEASUREMENTS:
             self._measured.append((axes, size, self._measure(call)))
-            if self._fits(self._measured[-1][2], size):
+            if self._fits(self._measured[-1][2], plain_bytes):
                 return True
         self.subject.board.decline(self.speedup, "its batches do not fit without checkpointing")
         return False
@@ -70,9 +74,8 @@ class NoCheckpointing(Change):
 
         return without_checkpoints
 
-    def _fits(self, activation_bytes: int, size: int) -> bool:
-        vram = self.subject.vram
-        return _HEADROOM * activation_bytes + vram.plain_call_bytes(size) <= vram.spare_bytes()
+    def _fits(self, activation_bytes: int, plain_bytes: float) -> bool:
+        return _HEADROOM * activation_bytes + plain_bytes <= self.subject.vram.spare_bytes()
 
     def _measure(self, call: TrainingCall) -> int:
         rehearsal, plain = call.rehearse()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from gputui.speedups.check.footprint import Footprint
 from gputui.speedups.check.rehearsal import Used
@@ -98,9 +99,11 @@ class CallKind:
         awaits_backward = not self.use.uses and self._calls_followed < _CALLS_TO_WAIT_FOR_BACKWARD
         return self.is_followed and not awaits_backward
 
-    def studying(self, function: AnyFunction, backward_watch: BackwardWatch, patches: Patches) -> AnyFunction:
+    def studying(
+        self, function: AnyFunction, module: Module, backward_watch: BackwardWatch, patches: Patches
+    ) -> AnyFunction:
         """What to call in the function's place. The very first call may be setting things up."""
-        if self._calls < 2 or not Footprint.can_be_taken():
+        if self._calls < 2:
             return function
 
         def timed(*arguments: Any, **options: Any) -> Any:
@@ -115,7 +118,7 @@ class CallKind:
 
         def followed(*arguments: Any, **options: Any) -> Any:
             first_node = private.next_node_number()
-            with self.footprint.following():
+            with self.footprint.following_the_script(module):
                 result = function(*arguments, **options)
             patches.run(self._take_the_result, result, first_node, backward_watch)
             return result

@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from gputui.protocol.failures import reraise_if_the_scripts
 from gputui.protocol.speedups import SpeedUp
+from gputui.speedups import STATIC_GRAPH
 from gputui.speedups.check import tolerance
 from gputui.speedups.check.comparison import Results
 from gputui.speedups.check.rehearsal import Inconclusive, Pass, Rehearsal, Used
@@ -32,6 +33,10 @@ from gputui.torch_tools.patching import Patches
 _MOST_LANES = 4
 _MOST_FAILED_CAPTURES = 2
 _POOL_TO_ACTIVATIONS = 1.5
+
+
+class NoRoom(Exception):
+    """The graphs of a call would take more VRAM than is theirs to take."""
 
 
 class ReplayTools(NamedTuple):
@@ -61,6 +66,7 @@ class GraphMaker:
     def __init__(self, module: Module, tools: ReplayTools, release: Callable[[], None]) -> None:
         """`release` is the method that gives up all the module's graphs."""
         self.lanes: list[Lane] = []
+        self._room_bytes = 0.0
         self._module, self._tools, self._release = module, tools, release
 
     @property
@@ -71,6 +77,9 @@ class GraphMaker:
     def rehearse(self, kind: CallKind, inputs: Flat) -> Rehearsal:
         if kind.footprint.launches_graphs:
             raise Unsupported("the script already uses CUDA graphs")
+        if kind.footprint.checkpoints and self._tools.board.has_a_static_graph:
+            raise Unsupported(STATIC_GRAPH)
+        self._room_bytes = self._tools.vram.room_for_graphs_bytes()  # Before the checks hold any.
         rehearsal = Rehearsal(self._module, kind.footprint, inputs)
         _refuse_what_cannot_be_watched(rehearsal.watch)
         return rehearsal
@@ -109,7 +118,7 @@ class GraphMaker:
             graphed = self._capture(kind, rehearsal, plain, lean or plain, feeder, references)
         except Exception as error:
             reraise_if_the_scripts(error)
-            if lean is None or isinstance(error, torch.OutOfMemoryError) or is_a_wait(error):
+            if lean is None or isinstance(error, (NoRoom, torch.OutOfMemoryError)) or is_a_wait(error):
                 raise
             kind.may_be_lean = False
             return None
@@ -128,9 +137,12 @@ class GraphMaker:
         references: dict[Used, Results],
     ) -> GraphedPass:
         vram, lane = self._tools.vram, self._free_lane()
-        more_bytes = _POOL_TO_ACTIVATIONS * rehearsal.activation_bytes - (lane.pool.size_bytes if lane else 0)
-        if not vram.has_room_for_graphs(max(more_bytes, 0)):
-            raise torch.OutOfMemoryError
+        held_bytes = lane.pool.size_bytes if lane else 0
+        # The script gets a copy of the gradients, beside the graph's own.
+        gradient_bytes = sum(weight.nbytes for weight in rehearsal.weights) if kind.uses else 0
+        room_bytes = held_bytes + self._room_bytes - gradient_bytes
+        if _POOL_TO_ACTIVATIONS * rehearsal.activation_bytes + gradient_bytes > room_bytes:
+            raise NoRoom
         if captured is not plain or isinstance(feeder, PaddingFeeder):
             for (
                 used
@@ -141,8 +153,7 @@ class GraphMaker:
                 self.lanes.append(lane := Lane(vram.new_pool(self._release)))
         vram.prepare_a_capture()
         graphed = GraphedPass(rehearsal, plain, captured, feeder, lane, kind, next(iter(references.values())))
-        if not vram.has_room_for_graphs(0):
-            self._release()
+        if lane.pool.size_bytes > room_bytes:
             raise torch.OutOfMemoryError
         for used, reference in references.items():
             if reason := disagreement(graphed, rehearsal, used, reference):

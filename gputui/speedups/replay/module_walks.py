@@ -6,6 +6,7 @@ thousands of modules, and a fifth of what a replayed step has left.
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections.abc import Iterator
 from itertools import islice
@@ -21,11 +22,12 @@ from gputui.speedups.switchboard import Switchboard
 from gputui.torch_private import speedups as private
 from gputui.torch_tools import modules
 from gputui.torch_tools.own_work import own_work
-from gputui.torch_tools.patching import AnyFunction, Patches, is_compiling
+from gputui.torch_tools.patching import AnyFunction, Patches, is_compiling, never_compiled
 
 _FIRST_WEIGHTS = 4
 """These come from a real walk, as many callers want only one, for its device."""
 _WALKS_TO_WAIT = 3
+_OLDEST_GENERATION = 2
 _training = itemgetter("training")
 
 
@@ -68,9 +70,17 @@ class ModuleWalks:
             self._is_installed = True
             self._patches.wrap(Module, "train", self._train)
             self._patches.wrap(Module, "named_parameters", self._named_parameters)
+            gc.callbacks.append(self._on_collection)
+            self._patches.on_undo(lambda: gc.callbacks.remove(self._on_collection))
 
-    def forget(self) -> None:
-        self._trees.clear()
+    def _on_collection(self, phase: str, details: dict[str, int]) -> None:
+        """A tree holds its model's attributes, which may hold the model."""
+        if phase == "start" and details["generation"] == _OLDEST_GENERATION:
+            for key in self._trees:
+                self._walks[key] = -_WALKS_TO_WAIT
+            self._trees = {}
+
+    never_compiled(_on_collection)
 
     def _is_on(self) -> bool:
         return self._board.is_on(SpeedUp.REPLAY) and own_work.thread is None and not Footprint.is_being_taken

@@ -39,37 +39,37 @@ class _PendingPass:
     """A replayed call whose backward pass is still to come. It lives as long as its autograd node."""
 
     def __init__(self, graphed: GraphedPass, tensors: list[Tensor]) -> None:
-        self.graphed = graphed
-        self.tensors: list[Tensor] | None = tensors
+        self.call: tuple[GraphedPass, list[Tensor]] | None = graphed, tensors
+        """Dropped with the backward pass, or the script's last loss would keep the graphs' memory."""
         kind = graphed.device.type
         self._autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self._random_state = device_generator(graphed.device).get_state() if graphed.draws else None
         self._earlier_values = [tensor.detach().clone() for tensor in graphed.changed_and_read]
 
     def backward(self, given: Gradients) -> Gradients:
-        graphed, tensors = self.graphed, self.tensors
-        if tensors is None:
+        if self.call is None:
             raise RuntimeError(
                 "Trying to backward through the graph a second time. Specify retain_graph=True."
             )
+        graphed, tensors = self.call
         if not private.keeps_the_graph():
-            self.tensors = None
+            self.call = None
         used = graphed.used_by(given)
         is_usual = graphed.lane.holder() is self and not torch.is_grad_enabled()
         if is_usual:
             graphed.lane.holder = lambda: None
         if not any(used):
             return [None] * len(graphed.sources(tensors))
-        if is_usual and used in graphed.uses:
+        if is_usual and used in graphed.uses and graphed.watch.has_the_same_addresses():
             return graphed.backward(used, given, graphed.excess(tensors))
         graphed.owner.surprised(used if is_usual else None)
-        return self._without_the_graph(tensors, given)
+        return self._without_the_graph(graphed, tensors, given)
 
-    def _without_the_graph(self, tensors: list[Tensor], given: Gradients) -> Gradients:
+    def _without_the_graph(self, graphed: GraphedPass, tensors: list[Tensor], given: Gradients) -> Gradients:
         """Runs the forward pass again as it was, for a second backward pass or a gradient of a gradient."""
-        graphed, is_differentiated = self.graphed, torch.is_grad_enabled()
+        is_differentiated = torch.is_grad_enabled()
         sources = graphed.sources(tensors)
-        with own_work.extra_pass(), torch.enable_grad(), self._as_at_the_call():
+        with own_work.extra_pass(), torch.enable_grad(), self._as_at_the_call(graphed):
             stand_ins = {
                 id(tensor): stand_in_for(tensor)
                 for tensor in (*graphed.watch.tensors, *tensors)
@@ -94,8 +94,8 @@ class _PendingPass:
             )
 
     @contextmanager
-    def _as_at_the_call(self) -> Iterator[None]:
-        graphed, generator = self.graphed, device_generator(self.graphed.device)
+    def _as_at_the_call(self, graphed: GraphedPass) -> Iterator[None]:
+        generator = device_generator(graphed.device)
         random_state, values = generator.get_state(), [tensor.detach().clone() for tensor in graphed.changed]
         if self._random_state is not None:
             generator.set_state(self._random_state)
@@ -112,8 +112,9 @@ class _PendingPass:
 class _Replay(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, pending: _PendingPass, *sources: Tensor) -> tuple[Tensor, ...]:
-        graphed = pending.graphed
-        outputs = graphed.forward(pending.tensors or [])
+        assert pending.call
+        graphed, tensors = pending.call
+        outputs = graphed.forward(tensors)
         context.pending = pending
         context.set_materialize_grads(False)
         context.mark_non_differentiable(*[outputs[index] for index in graphed.constant_outputs])

@@ -11,10 +11,18 @@ from torch.nn import Module
 from gputui.protocol.failures import one_line, reraise_if_the_scripts
 from gputui.protocol.speedups import SpeedUp
 from gputui.speedups.check.comparison import is_finite
+from gputui.speedups.check.footprint import Footprint
 from gputui.speedups.check.rehearsal import ChangesItsInputs, Inconclusive, Pass, Rehearsal, as_pass
 from gputui.speedups.check.values import Flat, Unsupported
 from gputui.speedups.replay.call_kind import CallKind
-from gputui.speedups.replay.graph_maker import GraphMaker, ReplayTools, Variant, disagreement, is_a_wait
+from gputui.speedups.replay.graph_maker import (
+    GraphMaker,
+    NoRoom,
+    ReplayTools,
+    Variant,
+    disagreement,
+    is_a_wait,
+)
 from gputui.speedups.replay.graphed_pass import GraphedPass
 from gputui.torch_private import speedups as private
 from gputui.torch_tools.patching import AnyFunction
@@ -78,6 +86,7 @@ class Replayer:
                 ):
                     return function
                 self._tools.vram.note_a_replay()
+                self._tools.board.earn()
                 return graphed
         kind.note(inputs.layout, inputs.tensors)
         if reason := kind.why_no_gain(is_asked_for=not self._tools.board.is_auto) or kind.use.obstacle:
@@ -90,26 +99,27 @@ class Replayer:
         if graphs and not any(graphed.watch.is_unchanged() for graphed in graphs):
             self._note_a_change(kind, graphs)
         is_worth_it = kind.is_worth_a_graph(signature, is_padded=length is not None)
-        if not kind.is_studied:
-            self._tools.board.leave_step_untimed()
-            return kind.studying(function, self._tools.backward_watch, self._tools.patches)
+        is_due = is_worth_it or kind.wants_padding or not kind.is_studied
         if (
-            not (is_worth_it or kind.wants_padding)
+            not (is_due and Footprint.can_be_taken())
             or private.is_profiler_on()
-            or not kind.footprint.can_be_taken()
+            or not self._tools.board.may_set_up()
         ):
             return function
-        self._tools.board.leave_step_untimed()
+        if not kind.is_studied:
+            return kind.studying(function, self._module, self._tools.backward_watch, self._tools.patches)
         try:
             return (
                 self._set_up(kind, as_pass(function, inputs, must_keep_its_inputs=True), variant, inputs)
                 or function
             )
-        except (Inconclusive, torch.OutOfMemoryError) as error:
+        except (Inconclusive, NoRoom, torch.OutOfMemoryError) as error:
             kind.put_off(signature)
-            if isinstance(error, torch.OutOfMemoryError):
+            if not isinstance(error, Inconclusive):
                 self._tools.board.decline(SpeedUp.REPLAY, "there is no room for its graphs in the VRAM")
                 kind.may_be_padded = False
+            if isinstance(error, torch.OutOfMemoryError):  # A pool cannot shrink.
+                self.release()
             return function
 
     def _signature(self, kind: CallKind, variant: Variant, inputs: Flat) -> tuple[Hashable, int | None]:

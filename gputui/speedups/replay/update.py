@@ -59,9 +59,11 @@ class _Gatherer:
     @never_compiled
     def __call__(self, group: dict[str, Any], *lists: Any, **options: Any) -> Any:
         optimizer: Any = self._optimizer()
-        if not self._board.is_on(SpeedUp.REPLAY):
+        if SpeedUp.REPLAY not in self._board.wanted:
             self._graphs.clear()
-        elif not (is_compiling() or hasattr(optimizer, "found_inf") or private.is_capturing()):
+        elif self._board.is_on(SpeedUp.REPLAY) and not (
+            is_compiling() or hasattr(optimizer, "found_inf") or private.is_capturing()
+        ):
             try:
                 if self._has_replayed(optimizer, group):
                     return False
@@ -106,6 +108,8 @@ class _Gatherer:
         if self._wasted_captures >= _MOST_WASTED_CAPTURES:
             del vars(optimizer)[private.GATHER_GROUP]
             return None
+        if not self._board.may_set_up():
+            return None
         groups = set(map(id, optimizer.param_groups))
         self._graphs = {key: graph for key, graph in self._graphs.items() if key in groups}
         self._graphs[id(group)] = graph = _UpdateGraph(optimizer, group, weights)
@@ -117,7 +121,9 @@ class _UpdateGraph:
         self.replays = self.misses = 0
         self._weights, self._state = weights, optimizer.state
         self._idle = [weight for weight in group["params"] if weight.grad is None]
-        self._addresses = list(map(Tensor.data_ptr, weights))
+        kept = [value for weight in weights for value in optimizer.state.get(weight, {}).values()]
+        self._tensors = [*weights, *filter(torch.is_tensor, kept)]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
         device = weights[0].device
         # A schedule changes the rate at each step, so the graph reads it from the device where it can.
         has_free_rate = ("capturable" in group or group.get("fused")) and not torch.is_tensor(group["lr"])
@@ -149,7 +155,7 @@ class _UpdateGraph:
         return (
             optimizer.state is self._state
             and self._slots.are_unchanged()
-            and list(map(Tensor.data_ptr, self._weights)) == self._addresses
+            and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
             and all(weight.grad is None for weight in self._idle)
             and not any(map(is_, map(_gradient_of, self._weights), [None] * len(self._weights)))
         )
