@@ -1,5 +1,6 @@
 """`workers` is sized by the waiting, and keeps the batches and the random state of a bare run."""
 
+import itertools
 import os
 import random
 import time
@@ -7,7 +8,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 from gputui.protocol import resources
 from gputui.protocol.speedups import SpeedUp
@@ -81,6 +82,69 @@ def test_workers_that_disagree_raise_or_die_are_turned_off(job, make, words):
     bare, board = history(lambda: DataLoader(Rows(make=make), 8)), job.start(WORKERS)
     assert (history(lambda: DataLoader(Rows(make=make), 8)), board.wanted) == (bare, set())
     assert words in job.notices[0]
+
+
+class Schedule:
+    """Its batches show its state only after a while."""
+
+    def __init__(self, state, advance):
+        self.state, self.advance = state, advance
+
+    def __call__(self, samples):
+        return default_collate(samples), self.advance(self) > 9
+
+
+def count_in(name):
+    def advance(schedule):
+        schedule.state[name] += 1
+        return float(schedule.state[name])
+
+    return advance
+
+
+STATES = {
+    "number": lambda: Schedule({"calls": 0.0}, count_in("calls")),
+    "array": lambda: Schedule(np.zeros(999), count_in(1)),
+    "list": lambda: Schedule([], lambda self: self.state.append(None) or len(self.state)),
+    "count": lambda: Schedule(itertools.count(), lambda self: next(self.state)),
+    "generator": lambda: Schedule((n for n in range(999)), lambda self: next(self.state)),
+}
+
+
+@pytest.mark.parametrize("own", [0, 1])
+@pytest.mark.parametrize("name", STATES)
+def test_a_collate_function_with_state_is_left_where_it_is(job, name, own):
+    def make():
+        return DataLoader(Rows(), 8, collate_fn=STATES[name](), num_workers=own)
+
+    bare, board = history(make), job.start(WORKERS, SpeedUp.CACHE_DATA, is_auto=True)
+    assert (history(make), board.in_use) == (bare, set())
+    assert "keeps state" in board.reasons[WORKERS]
+
+
+def test_they_are_taken_back_from_a_dataset_that_begins_to_keep_state(job):
+    def change(loader, step):
+        if step == 25:
+            calls = itertools.count()
+            loader.dataset.make = lambda x, i: next(calls)
+
+    bare = history(lambda: DataLoader(Rows(), 8), change)
+    job.start(WORKERS)
+    assert history(lambda: DataLoader(Rows(), 8), change) == bare and "taken back" in job.notices[0]
+
+
+def test_a_file_that_is_opened_late_and_the_latest_draw_are_no_state(job):
+    class Lazy(Rows):
+        file = None
+
+        def __getitem__(self, index):
+            self.file = self.file or open(__file__)  # noqa: SIM115
+            self.angle = random.random()
+            return self.angle
+
+    board = job.start(WORKERS)
+    next(iter(DataLoader(Lazy(), 8)))
+    assert board.in_use == {WORKERS}
 
 
 def test_a_batch_may_take_longer_than_one_wait(job, monkeypatch):

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from gputui.protocol import resources
 from gputui.protocol.speedups import SpeedUp
-from gputui.speedups.data import cache
+from gputui.speedups.data import cache, freshness
 from gputui.speedups.switchboard import RecheckTimer
 from support.in_process import small_model
 from support.loading import Rows, history
@@ -186,6 +186,61 @@ def test_a_recheck_sees_files_that_change(job, tmp_path, monkeypatch):
     assert "trained on old samples" in job.notices[0]
 
 
+@pytest.mark.parametrize("workers", WORKERS, ids=["none", "two", "persistent"])
+@pytest.mark.parametrize("is_opened", [True, False], ids=["opened", "unseen"])
+def test_labels_that_are_written_anew_between_epochs_are_read_anew(
+    job, tmp_path, monkeypatch, workers, is_opened
+):
+    monkeypatch.setattr(RecheckTimer, "is_due", False)
+    monkeypatch.setattr(freshness._Allowance, "is_due", bool(workers) and not is_opened)
+    path = str(tmp_path / "label")
+
+    def read(x, index):
+        if not is_opened:
+            return os.path.getsize(path) * (index >= 100)
+        with open(path) as file:
+            return len(file.read()) * (index == 101)
+
+    def epochs():
+        loader, seen = DataLoader(Rows(make=read), 4, **workers), []
+        for label in ("a", None, "bb", None):
+            if label:
+                (tmp_path / "label").write_text(label)
+            seen.append(torch.cat(list(loader)).tolist())
+        return seen
+
+    bare, board = epochs(), job.start(CACHE, is_auto=True)
+    assert (epochs(), board.in_use, job.notices) == (bare, {CACHE}, [])
+
+
+def test_a_file_that_changes_in_mid_pass_is_reported(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(RecheckTimer, "is_due", False)
+    path = tmp_path / "label"
+    path.write_text("a")
+    job.start(CACHE)
+    loader = DataLoader(Rows(make=lambda x, i: path.read_text()), 4)
+    history(lambda: loader, lambda _, step: step == 70 and path.write_text("bb"))
+    assert "trained on old samples" in job.notices[0]
+
+
+@pytest.mark.parametrize("from_step", [0, 30])
+def test_a_dataset_that_calls_a_model_is_never_copied(job, from_step):
+    def make():
+        dataset = Rows(make=lambda x, i: dataset.teacher(x))
+        dataset.teacher = abs if from_step else torch.nn.Linear(3, 1).requires_grad_(False)
+        return DataLoader(dataset, 8)
+
+    def average(loader, step):
+        if step == from_step:
+            loader.dataset.teacher = torch.nn.Linear(3, 1).requires_grad_(False)
+        if step >= from_step:
+            loader.dataset.teacher.weight.data.mul_(0.9)
+
+    bare, board = history(make, average), job.start(CACHE, SpeedUp.WORKERS, is_auto=True)
+    assert history(make, average) == bare
+    assert "weights" in board.reasons[CACHE] and "weights" in board.reasons[SpeedUp.WORKERS]
+
+
 def test_forks_leave_the_scripts_place_in_a_file(job, tmp_path):
     (tmp_path / "rows").write_bytes(bytes(range(200)))
     with open(tmp_path / "rows", "rb", buffering=0) as file:
@@ -234,6 +289,7 @@ def test_an_evaluation_keeps_its_cache_though_each_has_a_new_loader(job, monkeyp
         bare = history(lambda: DataLoader(dataset, 8, num_workers=1))
         monkeypatch.delattr(os, "fork")
         monkeypatch.setattr(RecheckTimer, "is_due", False)
+        monkeypatch.setattr(freshness._Allowance, "is_due", False)
         assert history(lambda: DataLoader(dataset, 8, num_workers=1)) == bare
     assert board.in_use == {CACHE}
 
@@ -241,6 +297,7 @@ def test_an_evaluation_keeps_its_cache_though_each_has_a_new_loader(job, monkeyp
 def test_a_loader_can_be_copied_and_its_model_freed(job):
     job.start(CACHE)
     loader = DataLoader(Rows(), 8, collate_fn=default_collate)
+    list(loader)
     loader.dataset.model = small_model()
     list(loader)
     assert len(list(copy.deepcopy(loader))) == 25

@@ -11,7 +11,7 @@ CASES = {
     "counting_steps_in_its_settings": ("workers", None),
     "scheduling_its_transform": ("workers", "taken back: the script changes its dataset"),
     "changing_it_all_the_time": ("workers", "taken back: the script changes its dataset"),
-    "counting_its_reads": ("workers", "not applied: its dataset counts the samples"),
+    "counting_its_reads": ("workers", "not applied: its dataset or collate_fn keeps state"),
     "spawning": ("workers", "not applied: its workers would start by forkserver"),
 }
 """For each script, the speed-up, and the words of its notice if it gets one."""

@@ -14,9 +14,10 @@ from torch.utils.data import IterableDataset
 from gputui.protocol import resources
 from gputui.protocol.notices import Topic
 from gputui.protocol.speedups import SpeedUp
-from gputui.speedups.data import filling, fingerprints, stores
+from gputui.speedups.data import filling, fingerprints, state, stores
 from gputui.speedups.data.dataset_watch import Change
 from gputui.speedups.data.forks import Fork, ForkError
+from gputui.speedups.data.freshness import Freshness
 from gputui.speedups.data.reader import Reader, asks_for_its_worker, local_ranks, spare_cores
 from gputui.speedups.data.source import DataSource
 from gputui.speedups.data.stores import ColumnStore, SampleStore
@@ -54,7 +55,7 @@ def why_not(reader: Reader) -> str | None:
         is_shared = isinstance(part, torch.Tensor) and part.numel() <= _LARGEST_SETTING and part.is_shared()
         if is_shared or type(part).__module__.startswith(("multiprocessing.", "ctypes")):
             return "its dataset shares values with other processes, which may change them"
-    return None
+    return state.why_not_copied(reader.roots)
 
 
 class Cache:
@@ -63,7 +64,10 @@ class Cache:
         self.is_asked_for = False
         """If so, it does not wait to see that the loop waits, and says why it does not act."""
         self.is_over = self.is_serving = False
+        self.is_unchecked = False
+        """Whether a pass has begun since its samples were read, or compared with the dataset."""
         self.waits = Waits(0)
+        self._freshness: Freshness | None = None
         self._store: filling.Store | None = None
         self._filling: Fork[bool] | None = None
         self._checking: Fork[bool] | None = None
@@ -99,10 +103,15 @@ class Cache:
         if self._version != self._source.version:
             self._version = self._source.version
             if self._has_begun and not self.is_over:
-                self._wasted_fills += self._served < max(self._batches_an_epoch / 2, 1)
-                self._drop()
-                if self._wasted_fills >= _MOST_WASTED_FILLS:
-                    self._refuse("the script keeps changing its dataset")
+                self._start_again()
+
+    def _start_again(self, *, may_be_late: bool = False) -> None:
+        if may_be_late and self._served:
+            self._board.job.notice(Topic.SPEEDUP_CHANGES_DATA, _TRAINED_ON_OLD_SAMPLES)
+        self._wasted_fills += self._served < max(self._batches_an_epoch / 2, 1)
+        self._drop()
+        if self._wasted_fills >= _MOST_WASTED_FILLS:
+            self._refuse("the script keeps changing its dataset")
 
     def dataset_changed(self, change: Change | None) -> None:
         """In the middle of a pass."""
@@ -144,7 +153,7 @@ class Cache:
         self._drop()
 
     def _drop(self) -> None:
-        self._store = self._filling = self._checking = None
+        self._store = self._filling = self._checking = self._freshness = None
         self.is_serving, self._served, self.waits = False, 0, Waits(0)
 
     def _refuse(self, reason: str) -> None:
@@ -203,6 +212,7 @@ class Cache:
         else:
             room_bytes = min(room_bytes, _ROOM_FOR_LARGER_SAMPLES * size * row_bytes + (writers << 24))
             self._store = SampleStore(reader, size, room_bytes, writers)
+        self._freshness, self.is_unchecked = Freshness(self._source, self._store, size, survey.files), False
         self._quick_until = time.monotonic() + 2 * _QUICK_FILL_S
         fill = functools.partial(filling.fill, reader, self._store, size, writers, index)
         self._filling = Fork(functools.partial(fill, is_long=not self._is_quick))
@@ -237,7 +247,9 @@ class Cache:
 
     def pass_ends(self, index: Any) -> None:
         """An evaluation may be over before its survey is. The cache should be full by the next one."""
-        if self._has_begun and not (self.is_over or self.is_in_play):
+        if self._freshness and self._freshness.files_changed_in_the_pass(self._served):
+            self._start_again(may_be_late=True)
+        elif self._has_begun and not (self.is_over or self.is_in_play):
             self._source.survey(index, patience_s=_PATIENCE_AT_THE_END_S)
             self.prepare(index)
 
@@ -245,6 +257,11 @@ class Cache:
 
     def _serve_if_it_pays(self) -> None:
         """Work would move from the script's workers into its loop, which may not pay."""
+        if self.is_unchecked and self._freshness and not self._filling:
+            self.is_unchecked = False
+            if self._freshness.is_stale(self._served):
+                self._start_again(may_be_late=self._freshness.may_be_late)
+            self.drop_if_stale()
         if self.is_serving or self._filling or not self.is_in_play:
             return
         waits, workers = self._source.waits, self._source.reader.workers
@@ -263,7 +280,7 @@ class Cache:
             self._source.leave_untimed()
             with self._timer.checking():
                 if self._source.may_be_copied():
-                    compare = functools.partial(filling.matches, self._source.reader, self._store)
+                    compare = functools.partial(filling.matches_in_a_fork, self._source.reader, self._store)
                     self._checking = Fork(functools.partial(compare, copy.copy(index)))
             if self._version != self._source.version:
                 self.dataset_changed(self._source.latest_change)

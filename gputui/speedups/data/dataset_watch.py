@@ -144,12 +144,6 @@ def _is_a_transform(value: Any) -> bool:
     return callable(value) and not isinstance(value, (type, FunctionType))
 
 
-def numbers_of(dataset: Any) -> list[int]:
-    """The whole numbers among the variables that its samples are made from."""
-    narrow = _what_samples_are_made_from([dataset])
-    return [part for part in fingerprints.parts([dataset], narrow) if type(part) is int]
-
-
 def _what_samples_are_made_from(roots: list[Any]) -> Callable[[Any], list[Any]]:
     """A narrower `fingerprints.inside`."""
     names = _READERS

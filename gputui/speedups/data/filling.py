@@ -1,4 +1,4 @@
-"""Filling a store with every sample of a dataset, and comparing it with the dataset. Both run in forks."""
+"""Filling a store with every sample of a dataset, and comparing it with the dataset."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def fill(reader: Reader, store: Store, size: int, writers: int, index: Any, *, i
         while not writer.has_ended(patience_s=1):
             _stop_if_abandoned()
         writer.result()
-    return matches(reader, store, index)
+    return matches_in_a_fork(reader, store, index)
 
 
 def _write(reader: Reader, store: Store, size: int, writers: int, writer: int) -> None:
@@ -60,8 +60,12 @@ def _stop_if_abandoned() -> None:
         raise ForkError("it was stopped")
 
 
-def matches(reader: Reader, store: Store, index: Any) -> bool:
+def matches_in_a_fork(reader: Reader, store: Store, index: Any) -> bool:
     reader.prepare_fork()
+    return matches(reader, store, index)
+
+
+def matches(reader: Reader, store: Store, index: Any) -> bool:
     if isinstance(store, ColumnStore):
         return batches.digest(store.batch(index, pins=False)) == batches.digest(reader.batch(index))
     return batches.digest(store.samples(index)) == batches.digest(reader.samples(reader.keys(index)))

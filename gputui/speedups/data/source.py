@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from gputui.speedups.data.dataset_watch import Change, DatasetWatch, VolatileMembers
@@ -60,6 +62,14 @@ class DataSource:
         if change:
             self._changed(change)
         return change
+
+    @contextmanager
+    def reading_aside(self) -> Iterator[None]:
+        """What gputui's own reading leaves in the dataset, as in a cache of that, is no change."""
+        self.change()
+        yield
+        if self._watch and self._watch.change():
+            self._watch_anew()
 
     def may_be_copied(self) -> bool:
         """Whether a fork that is made now would read what the script reads. It may find a new version."""

@@ -6,10 +6,7 @@ import math
 from collections import deque
 from typing import Any
 
-from torch.nn import Parameter
-
 from gputui.protocol.speedups import SpeedUp
-from gputui.speedups.data import fingerprints
 from gputui.speedups.data.cache import Cache
 from gputui.speedups.data.source import DataSource
 from gputui.speedups.data.workers import Workers
@@ -63,6 +60,8 @@ class Supply:
         # A script may begin a pass in every step, as with next(iter(loader)). A quick look must do then.
         if self.source.reader.workers or self.usual_batches > 1:
             self.source.pass_begins()
+        if self.cache:  # Even one that is paused.
+            self.cache.is_unchecked = True
         if cache := self.those_on()[0]:
             cache.pass_begins()
 
@@ -70,6 +69,6 @@ class Supply:
         """`batches` is infinite if it was read to its end."""
         self.usual_batches = batches
         if self.cache and self.cache.is_in_play and self not in self._kept:
-            reached = fingerprints.parts(self.source.reader.roots)
-            if not any(isinstance(part, Parameter) for part in reached):  # A model must not be kept alive.
-                self._kept.append(self)
+            self._kept.append(self)
+        elif self.cache and self.cache.is_over and self in self._kept:  # It may now hold a model.
+            self._kept.remove(self)

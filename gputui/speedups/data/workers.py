@@ -13,8 +13,8 @@ from torch.utils.data import IterableDataset
 
 from gputui.protocol import resources
 from gputui.protocol.notices import Topic
-from gputui.protocol.speedups import CHANGED_WHILE_READ, COUNTS_ITS_READS, SpeedUp
-from gputui.speedups.data import batches, fingerprints
+from gputui.protocol.speedups import CHANGED_WHILE_READ, SpeedUp
+from gputui.speedups.data import batches, fingerprints, state
 from gputui.speedups.data.dataset_watch import Change
 from gputui.speedups.data.reader import Reader, asks_for_its_worker, local_ranks, spare_cores
 from gputui.speedups.data.samplers import SamplerWatch
@@ -50,6 +50,8 @@ def why_not(reader: Reader, *, is_auto: bool) -> str | None:
         return "the order of an IterableDataset depends on the number of its workers"
     if any(isinstance(part, torch.Tensor) and not part.is_cpu for part in fingerprints.parts([dataset])):
         return "its dataset lies on the GPU"
+    if reason := state.why_not_copied(reader.roots):
+        return reason
     if not reader.workers and (method := _start_method()) != "fork":
         return f"its workers would start by {method}, and so run the script's top level again"
     if multiprocessing.current_process().daemon:
@@ -96,7 +98,6 @@ class Workers:
         self.is_over = self.changed_while_read = self.counts_its_reads = False
         self.count = 0
         """0 until they are needed."""
-        self._survey: Survey | None = None
         self._most = self._surveyed = 0
         self._has_begun = self._is_checked = False
         self._idle: tuple[AddedPool, int] | None = None
@@ -127,8 +128,11 @@ class Workers:
         if not source.may_be_copied():
             return None
         source.leave_untimed()
-        survey = self._survey
-        assert survey
+        survey = source.survey(index, patience_s=math.inf)  # The script may have changed how it reads.
+        if reason := source.failure or (survey and self._why_not_shared_out(survey)):
+            self._refuse(reason)
+        if self.is_over or not survey:
+            return None
         pins = pins or (survey.can_be_pinned and torch.cuda.is_initialized())
         pool = AddedPool(source.reader, self.count, seed, pins=pins, survey=survey)
         if not self._is_checked and survey.digest and version == source.version == self._surveyed:
@@ -202,7 +206,7 @@ class Workers:
             self._refuse(source.failure)
         if survey is None or (self.sampler_watch and not self.sampler_watch.has_seen_enough()):
             return False
-        self._survey, self._surveyed = survey, source.version
+        self._surveyed = source.version
         by_cores = int(one_for_each_core() / max(survey.core_share, 1 / _MOST_WORKERS))
         by_batches = max(
             _size_of(source.reader.dataset) // survey.samples // USUAL_PREFETCH, one_for_each_core()
@@ -217,11 +221,15 @@ class Workers:
             self._plain_cost_s = source.waits.cost_s(own) / max(own, 1)
         return True
 
+    def _why_not_shared_out(self, survey: Survey) -> str | None:
+        """The script's own workers have their own state too, but it follows their number and their life."""
+        self.counts_its_reads = survey.keeps_state and not self._source.reader.workers
+        return f"{state.KEEPS_STATE}, and each worker would count for itself" if survey.keeps_state else None
+
     def _why_not(self, survey: Survey) -> str | None:
         own = self._source.reader.workers
-        self.counts_its_reads = survey.counts_its_reads and not own
-        if self.counts_its_reads:
-            return COUNTS_ITS_READS
+        if reason := self._why_not_shared_out(survey):
+            return reason
         if room_for_workers(self._source.reader, survey.batch_bytes) < max(own, 1):
             return NO_ROOM
         if not self.sampler_watch:
