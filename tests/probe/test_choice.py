@@ -88,7 +88,7 @@ def test_a_checkpoint_is_left_out_of_a_step_time_and_a_loaders_bursts_are_not():
     assert step_time(([1] * 7 + [73]) * 4).mean_ms == 10
 
 
-@pytest.mark.parametrize("windows", [1, 6], ids=["after_the_plain_steps", "later"])
+@pytest.mark.parametrize("windows", [1, 6], ids=["at_the_start", "later"])
 def test_a_job_that_gets_faster_by_itself_is_no_gain(windows):
     job = Job(replay=0.5)
     job.run(windows)

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import torch
 
-from gputui.protocol.speedups import SpeedUp
+from gputui.protocol.speedups import TRIED_BY_AUTO, SpeedUp
 from gputui.speedups.choice import plan
 from gputui.speedups.choice.ranks import RankAgreement
 from gputui.speedups.choice.timing import TimingWindow
@@ -29,7 +29,7 @@ class Chooser:
         self._window: TimingWindow | None = None
         self._due_at = math.inf
         self._ranks: RankAgreement | None = None
-        board.paused = set(plan.TIMED_BY_AUTO) if board.is_auto else {SpeedUp.REPLAY}
+        board.paused = set(TRIED_BY_AUTO) if board.is_auto else {SpeedUp.REPLAY}
 
     def step_ended(self, device: torch.device) -> None:
         board = self._board

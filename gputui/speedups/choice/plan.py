@@ -36,20 +36,25 @@ _WAIT_IF_NAMED_S = 60.0
 
 
 def for_auto(board: Switchboard) -> Plan:
-    """All are tried together, as most pay only together: a faster step then waits for its data."""
-    plain = yield from _time_the_plain_steps(board)
+    """All are tried together, as most pay only together: a faster step then waits for its data.
+
+    The plain steps are timed after those, since many a job is slow at first, as while a disk's cache is cold.
+    """
     board.paused = {SpeedUp.CHANNELS_LAST} - board.named
-    best = yield 0
+    best = plain = yield 0
     if board.in_use & TIMED_BY_AUTO:
-        # A job may get faster by itself, as once a disk's cache is warm.
-        plain = min(plain, (yield from _time_the_plain_steps(board)))
+        plain = yield from _time_the_plain_steps(board)
+        if not best.beats(plain, _SURE_GAIN):
+            best = yield 0
     for suspect in _SUSPECTS:
         # Graphs take memory, so they have to show their own gain.
         is_in_doubt = not best.beats(plain, _SURE_GAIN if suspect is SpeedUp.REPLAY else 0.01)
         if is_in_doubt and suspect in board.in_use:
-            board.paused.add(suspect)
-            without = yield 0
-            board.paused.remove(suspect)
+            without = plain
+            if board.in_use & TIMED_BY_AUTO != {suspect}:
+                board.paused.add(suspect)
+                without = yield 0
+                board.paused.remove(suspect)
             if not best.beats(without):
                 board.turn_off(suspect, _no_faster(best, without))
                 best = without
@@ -87,6 +92,7 @@ def _keep_timing(board: Switchboard, plain: StepTime, best: StepTime) -> Plan:
         latest = yield wait_s
         wait_s = min(2 * wait_s, _LONGEST_WAIT_S)
         has_changed = latest.beats(best, _CHANGE) or best.beats(latest, _CHANGE) or plain.beats(latest)
+        has_changed = has_changed or not in_use & TIMED_BY_AUTO  # One may have begun since.
         if has_changed and board.in_use & TIMED_BY_AUTO:
             plain, best = (yield from _time_the_plain_steps(board)), latest
             if not best.beats(plain):

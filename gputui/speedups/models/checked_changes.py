@@ -34,7 +34,8 @@ class CheckedChanges:
     def __init__(self, subject: Subject, plain: AnyFunction, inputs: Flat) -> None:
         self._subject, self._board, self._plain = subject, subject.board, plain
         self._functions: dict[Variant, AnyFunction] = {(): plain}
-        self._checked: set[tuple[Variant, Hashable]] = set()
+        self._checked: dict[Hashable, list[set[Change]]] = {}
+        """By the size of a batch, the changes that have matched together."""
         self._recheck = RecheckTimer()
         self._outside_effect = subject.footprint.outside_effect
         """A model that has one is compared only once, at the same call on every rank."""
@@ -63,10 +64,10 @@ class CheckedChanges:
         size = tuple([length.bit_length() for tensor in inputs.tensors for length in tensor.shape])
         if variant and self._outside_effect and self._checked:
             variant = tuple(change for change in variant if change.speedup in self._board.in_use)
-        elif variant and (variant, size) not in self._checked:
+        elif variant and not any(checked.issuperset(variant) for checked in self._checked.get(size, ())):
             variant = self._those_that_match(variant, call)
             if variant:
-                self._checked.add((variant, size))
+                self._checked.setdefault(size, []).append(set(variant))
         elif variant and self._recheck.is_due and not private.is_profiler_on():
             variant = self._those_that_match(variant, call)
         self.switch(variant)
