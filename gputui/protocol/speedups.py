@@ -48,7 +48,7 @@ DEFAULT_BUDGET_MINUTES = 10
 CHANGED_WHILE_READ = (
     "the script changes its dataset while it reads it, and workers go on with their old copies"
 )
-COUNTS_ITS_READS = "its dataset counts the samples that it reads, and each worker would count for itself"
+COUNTS_ITS_READS = "reading a batch changes its dataset, and each worker would change only its own copy"
 
 
 def in_order(names: Iterable[str]) -> list[SpeedUp]:

@@ -19,6 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from gputui.protocol.failures import one_line, reraise_if_the_scripts
 from gputui.protocol.speedups import SpeedUp
 from gputui.speedups import switches
+from gputui.speedups.check.random_state import Reseeding
 from gputui.speedups.choice.chooser import Chooser
 from gputui.speedups.data.loaders import Loaders
 from gputui.speedups.fused_optimizer import Fusing
@@ -73,6 +74,7 @@ class Applier:
         patches.on_undo(self._finder.rest)
         patches.on_undo(self._remove_the_wrappers)
         patches.on_undo(lambda: setattr(own_work, "times_plain_steps", False))
+        Reseeding.listen(patches)
         Loaders(self.board, patches, lambda: self._updates_left > 0)
         patches.listen(Optimizer, "__init__", after=self._optimizer_made)
         patches.listen(torch.cuda, "empty_cache", before=lambda call: self._free_dropped_models())

@@ -15,7 +15,7 @@ from gputui.protocol.speedups import TRIED_BY_AUTO, SpeedUp, in_order
 
 _SHARE_FOR_RECHECKS = 0.007
 """Of the run's time, for all checks that are repeated."""
-_FIRST_SET_UPS, _SET_UPS_EARNED = 300, 0.01
+_FIRST_SET_UPS, _SET_UPS_EARNED = 600, 0.02
 _NEVER_MET = {
     **dict.fromkeys(SpeedUp, "it calls no module, other than inside its own compiled code"),
     **dict.fromkeys((SpeedUp.TF32, SpeedUp.CUDNN_BENCHMARK), "it calls no module, and has no optimizer"),

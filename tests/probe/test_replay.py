@@ -284,6 +284,12 @@ def test_a_model_that_padding_would_change_is_not_padded(apply, replayed, poolin
     assert (replayed, weights.equal(bare)) == ([], True)
 
 
+def test_a_length_that_comes_late_and_seldom_takes_a_longer_graph(apply, replayed):
+    lengths = (100, *range(40, 64), *range(40, 64), 20, 21)
+    bare, weights = bare_and_replayed(apply, lambda: train_on_words(Words(lambda x: x), lengths))
+    assert replayed[-2:] == [("Words", (2, 64))] * 2 and torch.allclose(weights, bare, atol=1e-6)
+
+
 def test_no_batch_is_padded_beyond_the_longest_that_the_script_has_run(apply, replayed):
     apply(SpeedUp.REPLAY)
     train_on_words(Words(lambda x: x), lengths=(70, 30, 31, 32, 33, 66, 67))

@@ -16,6 +16,7 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from gputui.protocol import frames
+from gputui.speedups.check.random_state import Reseeding
 from gputui.torch_private import speedups as private
 from gputui.torch_private.core import MODULE_CALL
 from gputui.torch_tools.graph import Graph
@@ -80,6 +81,8 @@ class Footprint:
         self._builtins: set[tuple[str, str]] = set()
         """The name of each that was called, and its caller's file."""
         self._running: list[int] = []
+        self.reseedings = 0
+        """Their count as the latest real call began."""
         self._moves_large_weights = False
 
     @staticmethod
@@ -107,7 +110,8 @@ class Footprint:
             if is_plain(weight) and weight.is_floating_point()
         ]
         weights = weights if sum(weight.nbytes for weight in weights) > MOST_SAVED_BYTES // 2 else []
-        before = _norms(weights)
+        before, self.reseedings = _norms(weights), Reseeding.count
+        self.hidden_state.clear()
         with self.following():
             yield
         self._moves_large_weights |= _norms(weights) != before

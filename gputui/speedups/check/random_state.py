@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from gputui.torch_tools.patching import Patches
+
 _TORCHS_DRAWS = re.compile(r"rand|bernoulli|normal_?$|uniform_$|multinomial|poisson|exponential_|manual_seed")
 
 
@@ -22,6 +24,24 @@ def device_generator(device: torch.device) -> torch.Generator:
     if device.type == "cuda":
         return torch.cuda.default_generators[device.index].graphsafe_get_state()
     return torch.default_generator
+
+
+class Reseeding:
+    """Counts the times that a GPU's generator is set.
+
+    cuDNN has one of its own for the dropout of recurrent layers, and seeds that anew in the next plain call.
+    No graph would, and an extra pass would take that turn away from the script.
+    """
+
+    count = 0
+
+    @classmethod
+    def listen(cls, patches: Patches) -> None:
+        def note(call: object) -> None:
+            cls.count += 1
+
+        for name in ("set_rng_state", "manual_seed", "manual_seed_all"):
+            patches.listen(torch.cuda, name, after=note, in_compiler=True)
 
 
 def host_generators(names: Set[str], device: torch.device) -> list[Any]:

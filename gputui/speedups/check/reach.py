@@ -26,6 +26,7 @@ from torch.nn import Module
 
 from gputui.protocol import frames
 from gputui.speedups.check.footprint import TORCH_FOLDER, Footprint, is_plain
+from gputui.speedups.check.random_state import Reseeding
 from gputui.speedups.check.slots import CELL, PLAIN, Attributes, ContextValue, Slots
 from gputui.torch_private import speedups as private
 
@@ -188,8 +189,9 @@ class Reach:
             named += [(name, members[name]) for name in private.FORWARD_HOOK_TABLES if members[name]]
             if any(map(members.get, private.BACKWARD_HOOK_TABLES)) or any(private.GLOBAL_BACKWARD_HOOKS):
                 self.outside_effect = "it has backward hooks"
-            if _has_cudnns_dropout(value, self._footprint.device) and self._footprint.checkpoints:
-                self.outside_effect = "each checkpoint makes cuDNN seed its dropout anew"
+            can_be_put_back = self._footprint.hidden_state and self._footprint.reseedings == Reseeding.count
+            if _has_cudnns_dropout(value, self._footprint.device) and not can_be_put_back:
+                self.outside_effect = "the state of cuDNN's dropout cannot be followed"
         if has_members:
             self.slots.add_size(members)
             self._watch(members, named)

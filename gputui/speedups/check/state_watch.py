@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gputui.speedups.check.footprint import Footprint
-from gputui.speedups.check.random_state import device_generator, host_generators
+from gputui.speedups.check.random_state import Reseeding, host_generators
 from gputui.speedups.check.reach import Reach
 from gputui.torch_tools.device import uses_tf32
 
@@ -35,8 +35,7 @@ class StateWatch:
         self.is_complete = found.is_complete
         """False if there was too much to watch."""
         self._sets = found.sets
-        # A new seed reaches the dropout of cuDNN's recurrent layers only in a plain call.
-        self._seeded = device_generator(footprint.device) if footprint.hidden_state else None
+        self._has_hidden_state = bool(footprint.hidden_state)
         self._summary = self._summarize()
 
     def is_unchanged(self) -> bool:
@@ -54,7 +53,7 @@ class StateWatch:
             list(map(Tensor.data_ptr, self.tensors)),
             list(map(_requires_grad, self.tensors)),
             list(map(_values_of, self.arrays + self._sets)),
-            self._seeded and self._seeded.initial_seed(),
+            self._has_hidden_state and Reseeding.count,
             uses_tf32(),
             torch.are_deterministic_algorithms_enabled(),
             cudnn.enabled,

@@ -85,20 +85,27 @@ def for_named(board: Switchboard) -> Plan:
 
 def _keep_timing(board: Switchboard, plain: StepTime, best: StepTime) -> Plan:
     """The gain becomes more exact. If the job changes, both of its times are taken anew."""
-    wait_s = max(_FIRST_WAIT_S, _STEPS_TO_WAIT * plain.mean_ms / 1000)
+    wait_s, since_plain_s, has_changed = _FIRST_WAIT_S, 0.0, False
     while True:
         _report(board, plain, best)
-        in_use = set(board.in_use)
+        was_sped_up = bool(board.in_use & TIMED_BY_AUTO)
         latest = yield wait_s
+        since_plain_s += wait_s
         wait_s = min(2 * wait_s, _LONGEST_WAIT_S)
-        has_changed = latest.beats(best, _CHANGE) or best.beats(latest, _CHANGE) or plain.beats(latest)
-        has_changed = has_changed or not in_use & TIMED_BY_AUTO  # One may have begun since.
-        if has_changed and board.in_use & TIMED_BY_AUTO:
+        has_changed |= (
+            not was_sped_up
+            or latest.beats(best, _CHANGE)
+            or best.beats(latest, _CHANGE)
+            or plain.beats(latest)
+        )
+        is_affordable = not was_sped_up or 1000 * since_plain_s >= _STEPS_TO_WAIT * plain.mean_ms
+        if has_changed and is_affordable and board.in_use & TIMED_BY_AUTO:
             plain, best = (yield from _time_the_plain_steps(board)), latest
+            since_plain_s, has_changed = 0, False
             if not best.beats(plain):
                 _turn_off(board, board.in_use & TIMED_BY_AUTO, _no_faster(best, plain))
-        else:
-            best = best.pooled(latest) if in_use == board.in_use else latest
+        elif not latest.beats(best, _CHANGE):  # Until then, a change can only lower the gain.
+            best = latest if best.beats(latest, _CHANGE) else best.pooled(latest)
 
 
 def _time_the_plain_steps(board: Switchboard) -> Generator[float, StepTime, StepTime]:

@@ -65,8 +65,10 @@ class CheckedChanges:
         if variant and self._outside_effect and self._checked:
             variant = tuple(change for change in variant if change.speedup in self._board.in_use)
         elif variant and not any(checked.issuperset(variant) for checked in self._checked.get(size, ())):
-            variant = self._those_that_match(variant, call)
-            if variant:
+            # A batch that is padded for a graph has that graph's shape, which has been checked.
+            is_replayed = variant == wanted and call.is_replayed()
+            variant = variant if is_replayed else self._those_that_match(variant, call)
+            if variant and not is_replayed:
                 self._checked.setdefault(size, []).append(set(variant))
         elif variant and self._recheck.is_due and not private.is_profiler_on():
             variant = self._those_that_match(variant, call)

@@ -58,7 +58,7 @@ class NoCheckpointing(Change):
             for other, other_size, size_bytes in self._measured
             if len(other) == len(axes) and all(map(int.__le__, axes, other))
         ]
-        if covering and (self._fits(min(covering)[0], plain_bytes) or call.is_replayed()):
+        if (covering and self._fits(min(covering)[0], plain_bytes)) or call.is_replayed():
             return True
         if (not covering or size <= _SMALLER * min(covering)[1]) and len(self._measured) < _MOST_MEASUREMENTS:
             self._measured.append((axes, size, self._measure(call)))

@@ -30,6 +30,7 @@ _MOST_GRAPHS, _MOST_USES = 64, 3
 _MOST_SHAPES_COUNTED = 2_000
 _FEWEST_SIGHTINGS, _MOST_SIGHTINGS = 2, 20
 _PADDED_SHAPES_AT_ONCE = 24
+_EARLY_CALLS, _CALLS_THAT_REPAY = 32, 100
 _LENGTHS_THAT_VARY = 3
 
 
@@ -49,6 +50,8 @@ class CallKind:
         self.padding: Padding | None = None
         self.may_be_padded = self.may_be_lean = True
         self.lengths: set[int] = set()
+        self.padded_calls: Counter[int] = Counter()
+        """By the length that they are first padded to."""
         self.layouts: set[Hashable] = set()
         self.wasted_captures = self.failed_captures = 0
         self._calls = self._calls_followed = 0
@@ -87,6 +90,12 @@ class CallKind:
             self.use.obstacle = "the script runs its backward passes in more ways than graphs can"
         else:
             self.use.add(used)
+
+    def is_rare(self, length: int) -> bool:
+        """Whether a padded length has not come early, nor often enough since to repay a capture."""
+        return (
+            sum(self.padded_calls.values()) > _EARLY_CALLS and self.padded_calls[length] < _CALLS_THAT_REPAY
+        )
 
     def put_off(self, signature: Hashable) -> None:
         """For a shape that could not be captured now."""

@@ -64,7 +64,7 @@ class Replayer:
 
     def has_a_graph(self, variant: Variant, inputs: Flat) -> bool:
         kind = self._kind_of(inputs)
-        graphs = kind.graphs.get(self._signature(kind, variant, inputs)[0], []) if kind.graphs else []
+        graphs = kind.graphs.get(self._signature_to_use(kind, variant, inputs)[0], []) if kind.graphs else []
         return any(graphed.lane.is_free and graphed.watch.is_unchanged() for graphed in graphs)
 
     def _kind_of(self, inputs: Flat) -> CallKind:
@@ -75,7 +75,9 @@ class Replayer:
     def _plan(
         self, kind: CallKind, function: AnyFunction, variant: Variant, inputs: Flat
     ) -> GraphedPass | AnyFunction:
-        signature, length = self._signature(kind, variant, inputs)
+        signature, length = self._signature_to_use(kind, variant, inputs)
+        if kind.padding and length:
+            kind.padded_calls[kind.padding.padded_length(inputs.tensors) or length] += 1
         graphs = kind.graphs.get(signature, [])
         for graphed in graphs:
             if graphed.lane.is_free and graphed.watch.is_unchanged():
@@ -122,12 +124,24 @@ class Replayer:
                 self.release()
             return function
 
-    def _signature(self, kind: CallKind, variant: Variant, inputs: Flat) -> tuple[Hashable, int | None]:
-        """What calls must share to share a graph, and the length that this one is padded to."""
-        padding, device = kind.padding, self._device
+    def _signature_to_use(
+        self, kind: CallKind, variant: Variant, inputs: Flat
+    ) -> tuple[Hashable, int | None]:
+        """The call's signature, and its padded length. A rare length takes a longer one's graph."""
+        padding = kind.padding
         length = (
             padding.padded_length(inputs.tensors) if padding and padding.layout == inputs.layout else None
         )
+        signature = self._signature(kind, variant, inputs, length)
+        if length and signature not in kind.graphs and kind.is_rare(length):
+            for longer in sorted(other for other in kind.padded_calls if other > length):
+                if (other := self._signature(kind, variant, inputs, longer)) in kind.graphs:
+                    return other, longer
+        return signature, length
+
+    def _signature(self, kind: CallKind, variant: Variant, inputs: Flat, length: int | None) -> Hashable:
+        """What calls must share to share a graph."""
+        padding, device = kind.padding, self._device
         forms: list[Hashable] = []
         for place, tensor in enumerate(inputs.tensors):
             if padding and length and place in padding.fillers:
@@ -139,7 +153,7 @@ class Replayer:
             else:
                 raise Unsupported("its inputs lie on another device")
         autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-        return (variant, autocast, inputs.layout, tuple(forms)), length
+        return variant, autocast, inputs.layout, tuple(forms)
 
     def _note_a_change(self, kind: CallKind, graphs: list[GraphedPass]) -> None:
         """The module is no longer as it was for any of these graphs, so it may run other code now."""
@@ -158,7 +172,7 @@ class Replayer:
         if kind.wants_padding and not self._maker.try_padding(kind, rehearsal, plain):
             return None
         began = time.perf_counter()
-        signature, length = self._signature(kind, variant, inputs)
+        signature, length = self._signature_to_use(kind, variant, inputs)
         with kind.recheck.checking():
             graphed = self._maker.make(kind, rehearsal, plain, variant, length)
         if graphed is None:
