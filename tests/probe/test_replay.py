@@ -150,6 +150,18 @@ def test_a_dropped_model_is_freed_by_the_time_that_the_next_is_trained(apply):
         gc.enable()
 
 
+def test_a_module_that_gives_no_gradient_keeps_no_input_alive(apply, replayed):
+    apply(SpeedUp.REPLAY)
+    train(steps=5)
+    frozen = nn.Linear(4, 4).requires_grad_(False)
+    frozen.register_forward_pre_hook(lambda module, inputs: inputs[0].detach())
+    torch.optim.SGD(small_model().parameters())  # It looks for models again.
+    for _ in range(STEPS):
+        frozen(leaf := torch.randn(2, 4, requires_grad=True))
+    reference, leaf = weakref.ref(leaf), None
+    assert replayed[-1] == ("Linear", (2, 4)) and reference() is None
+
+
 def test_a_model_whose_tree_is_kept_is_freed_by_the_scripts_own_collection(apply):
     apply(SpeedUp.REPLAY)
     train(model := small_model(nn.Linear(8, 8)), STEPS)

@@ -16,7 +16,7 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from gputui.protocol import frames
-from gputui.speedups.check.random_state import Reseeding
+from gputui.speedups.check.random_state import Reseeding, has_cudnns_dropout
 from gputui.torch_private import speedups as private
 from gputui.torch_private.core import MODULE_CALL
 from gputui.torch_tools.graph import Graph
@@ -144,6 +144,8 @@ class Footprint:
 
     @property
     def outside_effect(self) -> str | None:
+        if Reseeding.matters and self.checkpoints:
+            return "its checkpoints make cuDNN seed its dropout anew"
         if self._moves_large_weights:
             return "each call changes its weights"
         for name, file in self._builtins:
@@ -184,6 +186,7 @@ class Footprint:
                 if self._running:
                     self._callees.setdefault(self._running[-1], {})[id(module)] = module
                 self._running.append(id(module))
+                Reseeding.matters |= has_cudnns_dropout(module, self.device)
                 if torch.is_autocast_enabled(self.device.type):
                     self.autocast_types.add(torch.get_autocast_dtype(self.device.type))
         elif event == "c_call":

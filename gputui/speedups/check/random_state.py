@@ -10,6 +10,7 @@ from collections.abc import Iterable, Set
 from typing import Any
 
 import torch
+from torch.nn import Module
 
 from gputui.torch_tools.patching import Patches
 
@@ -34,6 +35,8 @@ class Reseeding:
     """
 
     count = 0
+    matters = False
+    """Whether such a layer has been seen."""
 
     @classmethod
     def listen(cls, patches: Patches) -> None:
@@ -42,6 +45,15 @@ class Reseeding:
 
         for name in ("set_rng_state", "manual_seed", "manual_seed_all"):
             patches.listen(torch.cuda, name, after=note, in_compiler=True)
+
+
+def has_cudnns_dropout(module: Module, device: torch.device) -> bool:
+    return (
+        device.type == "cuda"
+        and isinstance(module, torch.nn.RNNBase)
+        and module.dropout > 0
+        and module.training
+    )
 
 
 def host_generators(names: Set[str], device: torch.device) -> list[Any]:

@@ -26,7 +26,7 @@ from torch.nn import Module
 
 from gputui.protocol import frames
 from gputui.speedups.check.footprint import TORCH_FOLDER, Footprint, is_plain
-from gputui.speedups.check.random_state import Reseeding
+from gputui.speedups.check.random_state import Reseeding, has_cudnns_dropout
 from gputui.speedups.check.slots import CELL, PLAIN, Attributes, ContextValue, Slots
 from gputui.torch_private import speedups as private
 
@@ -190,7 +190,7 @@ class Reach:
             if any(map(members.get, private.BACKWARD_HOOK_TABLES)) or any(private.GLOBAL_BACKWARD_HOOKS):
                 self.outside_effect = "it has backward hooks"
             can_be_put_back = self._footprint.hidden_state and self._footprint.reseedings == Reseeding.count
-            if _has_cudnns_dropout(value, self._footprint.device) and not can_be_put_back:
+            if has_cudnns_dropout(value, self._footprint.device) and not can_be_put_back:
                 self.outside_effect = "the state of cuDNN's dropout cannot be followed"
         if has_members:
             self.slots.add_size(members)
@@ -199,15 +199,6 @@ class Reach:
             fixed = [name for name in self.names if type(getattr(kind, name, None)) is MemberDescriptorType]
             held = [(name, getattr(value, name)) for name in fixed if hasattr(value, name)]
             self._watch(Attributes(value), [item for item in held if not item[0].startswith("__")])
-
-
-def _has_cudnns_dropout(module: Module, device: torch.device) -> bool:
-    return (
-        device.type == "cuda"
-        and isinstance(module, torch.nn.RNNBase)
-        and module.dropout > 0
-        and module.training
-    )
 
 
 def _is_a_generator(kind: type) -> bool:

@@ -28,7 +28,9 @@ def replay(graphed: GraphedPass, tensors: list[Tensor]) -> Any:
     for echo in graphed.echoes:
         echo()
     if not graphed.is_differentiable:
-        return graphed.result(graphed.forward(tensors), tensors)
+        # Copying an input with its history would chain that to the graph's own tensor for good.
+        plain = [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
+        return graphed.result(graphed.forward(plain), tensors)
     pending = _PendingPass(graphed, tensors)
     outputs = _replay(pending, *graphed.sources(tensors))
     graphed.lane.holder = weakref.ref(pending)
