@@ -50,7 +50,7 @@ def bare_and_replayed(apply, run):
     return bare, run()
 
 
-@pytest.mark.parametrize("seed", [seed for seed in range(32) if seeds.names_for(seed)])
+@pytest.mark.parametrize("seed", [seed for seed in (*range(32), 106) if seeds.names_for(seed)])
 def test_a_training_full_of_traps_ends_as_it_does_bare(apply, seed):
     report = seeds.try_seed(seed, "cpu", lambda seed: apply(*in_order(seeds.NAMED)))
     assert not report.problems, str(report)

@@ -117,8 +117,7 @@ class Reach:
         elif issubclass(kind, type):
             self._visit_class(value)
         elif issubclass(kind, ModuleType):
-            if frames.is_users(vars(value).get("__file__") or "<built in>"):
-                self._watch(vars(value), [item for item in vars(value).items() if item[0] in self.names])
+            self._visit_python_module(vars(value))
         elif kind.__module__ == "numpy" and kind.__name__ == "ndarray":
             self._visit_array(value, is_small=value.nbytes <= _MOST_ARRAY_BYTES)
         elif _is_a_generator(kind):
@@ -130,6 +129,17 @@ class Reach:
             or (kind.__module__.startswith(_NOT_FOLLOWED) and not issubclass(kind, Module))
         ):
             self._visit_object(value)
+
+    def _visit_python_module(self, members: dict[str, Any]) -> None:
+        """It may be the script's settings. Of an installed one, only plain values are watched."""
+        file = members.get("__file__")
+        named = [item for item in members.items() if item[0] in self.names and not item[0].startswith("__")]
+        if frames.is_users(file) if file else members.get("__spec__") is None:
+            self._watch(members, named)
+        elif file and not _is_fixed(file):
+            self._watch(
+                members, [item for item in named if type(item[1]) in PLAIN or isinstance(item[1], ModuleType)]
+            )
 
     def _visit_tensor(self, tensor: Tensor) -> None:
         self._watch(vars(tensor), [item for item in vars(tensor).items() if item[0] in self.names])
