@@ -41,7 +41,11 @@ _UPDATES_TO_MEET_ALL = 4
 """After so many updates of a new optimizer, the script has called all the models that it trains."""
 _UPDATES_TO_TAKE_THE_LEAD = 20
 _SHARE_FOR_COLLECTING = 0.01
-_FOR_MODELS = (*(change.speedup for change in CHANGES), SpeedUp.REPLAY, SpeedUp.CUDA_GRAPHS)
+_FOR_MODELS = (
+    *(change.speedup for change in CHANGES if change.speedup is not SpeedUp.TF32),
+    SpeedUp.REPLAY,
+    SpeedUp.CUDA_GRAPHS,
+)
 
 
 class Applier:

@@ -156,3 +156,9 @@ def test_a_wrong_name_is_refused(names, words):
 @pytest.mark.parametrize("name", same_model.CASES)
 def test_no_speed_up_trains_another_model(name):
     same_model.assert_it_trains_the_same_model(name, "cpu")
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.forks("gputui")
+def test_checkpointed_blocks_are_compiled_one_by_one_and_draw_the_same():
+    same_model.assert_a_stack_trains_as_it_does_bare("compile", "cpu")

@@ -52,3 +52,7 @@ def test_fp32_is_found_however_small_the_model_and_names_its_remedy(traits):
 @pytest.mark.parametrize("name", same_model.CASES)
 def test_no_speed_up_trains_another_model(name):
     same_model.assert_it_trains_the_same_model(name, "cuda")
+
+
+def test_compiled_blocks_are_replayed_and_draw_the_same():
+    same_model.assert_a_stack_trains_as_it_does_bare("no_checkpointing,cuda_graphs", "cuda")

@@ -9,6 +9,7 @@ import types
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 style, *traits = sys.argv[1:]
@@ -195,6 +196,29 @@ def odd():
     print("types:", prediction.logits.dtype, "bfloat16" in str(exported))
     print("late:", validation.num_workers, twin(images[0])[0].any().item())
     print("weights:", sum(weight.sum().item() for weight in recurrent.parameters()))
+
+
+def stacked():
+    """A stack of like blocks, which are checkpointed."""
+
+    class Stack(nn.Module):
+        def __init__(self):
+            super().__init__()
+            layers = ((nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU(), nn.Dropout(0.1)) for _ in range(3))
+            self.blocks = nn.ModuleList(nn.Sequential(*block) for block in layers)
+
+        def forward(self, x):
+            for block in self.blocks:
+                x = x + checkpoint(block, x, use_reentrant=False)
+            return x
+
+    model = Stack().to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-2)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(torch.randn(16, 8).to(device)).square().mean().backward()
+        optimizer.step()
+    print("weights:", sum(weight.sum().item() for weight in model.parameters()))
 
 
 def faulty():

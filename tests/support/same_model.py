@@ -1,7 +1,9 @@
 """What the scripts of scripts/same_model.py must give under a speed-up, on any device."""
 
+import pytest
+
 from support.commands import SCRIPTS
-from support.tuning import sped_up
+from support.tuning import said, sped_up
 
 CASES = {
     "with_a_slice_as_a_weight": ("fused_optimizer", "not applied: a weight lies in memory otherwise"),
@@ -30,3 +32,9 @@ def assert_it_trains_the_same_model(name, device):
         [True] * bool(notice),
     )
     assert speedup != "workers" or f"from a worker: {notice is None}" in lines
+
+
+def assert_a_stack_trains_as_it_does_bare(speedups, device):
+    (_, bare), (verdict, lines) = (sped_up(names, "stacked", device) for names in (None, speedups))
+    assert (verdict["environment"]["speedups"], verdict["notices"]) == (speedups.split(","), [])
+    assert float(said(lines, "weights:")) == pytest.approx(float(said(bare, "weights:")), abs=1e-3)

@@ -20,11 +20,12 @@ from gputui.speedups.models.change import Change, Subject, TrainingCall
 from gputui.speedups.models.channels_last import ChannelsLast
 from gputui.speedups.models.compile import Compile, why_no_cuda_graphs
 from gputui.speedups.models.no_checkpointing import NoCheckpointing
+from gputui.speedups.models.tf32 import Tf32
 from gputui.speedups.switchboard import RecheckTimer
 from gputui.torch_private import speedups as private
 from gputui.torch_tools.patching import AnyFunction
 
-CHANGES = (Compile, Bf16, ChannelsLast, NoCheckpointing, Attention)
+CHANGES = (Compile, Bf16, ChannelsLast, NoCheckpointing, Attention, Tf32)
 """Each wraps the call that those before it have made."""
 Variant = tuple[Change, ...]
 """Those that are on for a call."""

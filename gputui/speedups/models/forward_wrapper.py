@@ -27,7 +27,7 @@ from gputui.torch_private import speedups as private
 from gputui.torch_tools.own_work import own_work
 from gputui.torch_tools.patching import AnyFunction, is_compiling, never_compiled
 
-_NEVER_RAISE = frozenset({SpeedUp.NO_CHECKPOINTING, SpeedUp.ATTENTION})
+_NEVER_RAISE = frozenset({SpeedUp.NO_CHECKPOINTING, SpeedUp.ATTENTION, SpeedUp.TF32})
 """They run the model's code as it is. Calling it again would repeat what it has done so far."""
 
 
