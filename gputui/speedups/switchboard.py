@@ -128,6 +128,8 @@ class Switchboard:
         if speedup in self.wanted:
             self.wanted.remove(speedup)
             self.in_use.discard(speedup)
+            if speedup in self._declined and speedup not in self._matched:
+                reason += f"; {self._declined[speedup]}"
             self.turned_off[speedup] = reason
             self.say_what_is_in_use()
             self.notify(speedup, f"was turned off at step {self.job.steps_made() + 1:,}: {reason}")

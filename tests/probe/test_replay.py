@@ -259,6 +259,15 @@ def test_a_kept_walk_of_the_tree_follows_every_change_to_it(apply):
         assert all(part.training for part in model.train())
 
 
+def test_a_compiled_model_can_be_walked_and_switched(apply):
+    apply(SpeedUp.REPLAY)
+    train(steps=STEPS)
+    model = torch.compile(small_model(nn.Linear(8, 8)), backend="eager")
+    for _ in range(9):
+        list(model.parameters())
+    assert [model.train().training, model.eval().training, model.train().training] == [True, False, True]
+
+
 # Padding
 
 

@@ -20,7 +20,7 @@ from gputui.speedups.check.random_state import Reseeding, has_cudnns_dropout
 from gputui.torch_private import speedups as private
 from gputui.torch_private.core import MODULE_CALL
 from gputui.torch_tools.graph import Graph
-from gputui.torch_tools.patching import never_compiled
+from gputui.torch_tools.patching import Patches, never_compiled
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _OUTSIDE = {
@@ -60,6 +60,8 @@ _CHECKPOINTS_FILE = os.path.join("utils", "checkpoint.py")
 _GRAPHS_FILES = (os.path.join("cuda", "graphs.py"), "cudagraph_trees.py")
 MOST_SAVED_BYTES = 256_000_000
 """Of a model's tensors, a rehearsal keeps copies of so many."""
+_RUN_A_HOOK = Patches.run.__code__
+_TRITON_FOLDER = f"{os.sep}triton{os.sep}"
 ATTENTION = "scaled_dot_product_attention"
 
 
@@ -81,6 +83,7 @@ class Footprint:
         self._builtins: set[tuple[str, str]] = set()
         """The name of each that was called, and its caller's file."""
         self._running: list[int] = []
+        self._hook: FrameType | None = None
         self.reseedings = 0
         """Their count as the latest real call began."""
         self._moves_large_weights = False
@@ -92,7 +95,7 @@ class Footprint:
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        self._running = []
+        self._running, self._hook = [], None
         Footprint.is_being_taken = True
         sys.setprofile(self._on_event)
         try:
@@ -149,7 +152,9 @@ class Footprint:
         if self._moves_large_weights:
             return "each call changes its weights"
         for name, file in self._builtins:
-            if name in _OUTSIDE and not (file.startswith(TORCH_FOLDER) or frames.is_probes(file)):
+            if name in _OUTSIDE and not (
+                file.startswith(TORCH_FOLDER) or _TRITON_FOLDER in file or frames.is_probes(file)
+            ):
                 return _OUTSIDE[name]
         names = (code.co_name for code in self._torchs_codes())
         return next((_TORCHS_OUTSIDE[name] for name in names if name in _TORCHS_OUTSIDE), None)
@@ -179,7 +184,12 @@ class Footprint:
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         code = frame.f_code
-        if event == "call":
+        if self._hook is not None:  # What the probe does in the meantime is no part of the call.
+            if event == "return" and frame is self._hook:
+                self._hook = None
+        elif event == "call" and code is _RUN_A_HOOK:
+            self._hook = frame
+        elif event == "call":
             self.codes[id(code)] = code, frame.f_globals
             if code is MODULE_CALL:
                 module = frame.f_locals["self"]

@@ -35,7 +35,13 @@ _MOST_ARRAY_BYTES, _MOST_HOST_VALUES = 256_000, 4_096
 _READS_ANY_NAME = frozenset({"getattr", "vars", "__dict__"})
 _TABLES = (*private.MEMBER_TABLES, *private.FORWARD_HOOK_TABLES, *private.BACKWARD_HOOK_TABLES)
 _NOT_BY_NAME = frozenset({*_TABLES, *private.HOOK_OPTION_TABLES})
-_NOT_FOLLOWED = ("gputui.speedups", "gputui.probe", "gputui.torch_tools", *private.COMPILER_PACKAGES)
+_NOT_FOLLOWED = (
+    "gputui.speedups",
+    "gputui.probe",
+    "gputui.torch_tools",
+    "triton",
+    *private.COMPILER_PACKAGES,
+)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 

@@ -25,6 +25,7 @@ _SHORTEST_CALL_S = 80e-6
 """A replay takes nearly as long."""
 _LAG_OF_A_BUSY_GPU = 2
 """The GPU needs so many times as long for a forward pass as the host needs to launch it."""
+_BUSY_CALLS = 3
 _CALLS_TO_WAIT_FOR_BACKWARD = 4
 _MOST_GRAPHS, _MOST_USES = 64, 3
 _MOST_SHAPES_COUNTED = 2_000
@@ -46,7 +47,8 @@ class CallKind:
         """Whether the footprint is of the module as it is now."""
         self.host_s: float | None = None
         """How long the host takes to launch a plain forward pass."""
-        self.is_gpu_busy = False
+        self._busy_calls = 0
+        """So many in a row have kept the GPU busy. One may only have met another process's work."""
         self.padding: Padding | None = None
         self.may_be_padded = self.may_be_lean = True
         self.lengths: set[int] = set()
@@ -122,7 +124,8 @@ class CallKind:
             result = function(*arguments, **options)
             self.host_s = time.perf_counter() - began
             device.synchronize(self.footprint.device)
-            self.is_gpu_busy = time.perf_counter() - began > _LAG_OF_A_BUSY_GPU * self.host_s
+            is_busy = time.perf_counter() - began > _LAG_OF_A_BUSY_GPU * self.host_s
+            self._busy_calls = self._busy_calls + 1 if is_busy else 0
             return result
 
         def followed(*arguments: Any, **options: Any) -> Any:
@@ -132,10 +135,10 @@ class CallKind:
             patches.run(self._take_the_result, result, first_node, backward_watch)
             return result
 
-        return timed if self.host_s is None else followed
+        return timed if self.host_s is None or 0 < self._busy_calls < _BUSY_CALLS else followed
 
     def why_no_gain(self, *, is_asked_for: bool) -> str | None:
-        if self.is_gpu_busy and not is_asked_for:
+        if self._busy_calls >= _BUSY_CALLS and not is_asked_for:
             return "the model already keeps the GPU busy"
         return "its calls are too short to gain" if (self.host_s or 1) < _SHORTEST_CALL_S else None
 

@@ -36,6 +36,8 @@ class _Tree:
         parts = modules.parts_of(root)
         self.weights = weights
         self._members = list(map(vars, parts))
+        # What torch.compile returns has no flag of its own.
+        self._flagged = [members for members in self._members if "training" in members]
         self._slots = Slots()
         for members in self._members:
             for name in private.TABLES_OF_A_WALK:
@@ -54,7 +56,7 @@ class _Tree:
         return self._slots.are_unchanged()
 
     def is_all_in_training(self) -> bool:
-        return self._only_sets_flags and all(map(_training, self._members)) and self.is_unchanged()
+        return self._only_sets_flags and all(map(_training, self._flagged)) and self.is_unchanged()
 
 
 class ModuleWalks:
