@@ -35,7 +35,7 @@ class GraphPool:
     def capture(self, function: Callable[[], Result]) -> tuple[CUDAGraph, Result]:
         """Runs the function's Python, and none of its kernels. Each replay fills the tensors it returns."""
         graph, reserved_bytes = CUDAGraph(), torch.cuda.memory_reserved(self.device)
-        with _on_a_stream_that_can_be_captured(self.device), _without_garbage_collection():
+        with _on_a_stream_that_can_be_captured(self.device), without_garbage_collection():
             # In the default mode, a call from any other thread, as to pin a batch, would break the capture.
             graph.capture_begin(self._handle, capture_error_mode="thread_local")
             try:
@@ -96,8 +96,8 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 @contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Destroying an old graph would break the capture."""
+def without_garbage_collection() -> Iterator[None]:
+    """For a capture, which destroying an old graph would break."""
     was_on = gc.isenabled()
     gc.disable()
     try:

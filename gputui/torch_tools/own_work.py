@@ -9,6 +9,8 @@ from types import FrameType
 
 from torch.nn import Module
 
+from gputui.torch_tools.patching import never_compiled
+
 Echo = Callable[[], object]
 
 
@@ -25,6 +27,7 @@ class OwnWork:
         self.wrapped_call: Callable[[Module, FrameType, bool], None] | None = None
         """Is told of each call of a module that a speed-up has wrapped, and whether it is replayed."""
 
+    @never_compiled
     def is_under_way(self) -> bool:
         return self.thread is not None and self.thread == get_ident()
 

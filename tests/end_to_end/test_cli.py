@@ -146,7 +146,7 @@ def test_the_viewer_and_the_recorder_never_import_torch():
     code = """
 import pathlib, sys, gputui
 package = pathlib.Path(gputui.__file__).parent
-training_side = ("gputui.work", "gputui.probe", "gputui.speedups", "gputui.torch_")
+training_side = ("gputui.work", "gputui.probe", "gputui.speedups", "gputui.capture", "gputui.torch_")
 for file in package.rglob("*.py"):
     name = ".".join(file.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__")
     if not name.startswith(training_side) and "__main__" not in name:

@@ -55,7 +55,7 @@ def test_under_the_kernels_guard_workers_load_the_same_data_and_no_trace_is_left
 def test_workers_that_would_repeat_samples_change_results():
     result = tune("workers", *script("tunable", "plain", "slow", "counting"))
     assert (result["speedups"], result["speedup"], result["command"]) == ([], 1, None)
-    assert outcomes(result)["workers"] == "changes_results" and "samples" in reasons(result)["workers"]
+    assert outcomes(result)["workers"] == "changes_results" and "own copy" in reasons(result)["workers"]
 
 
 def test_no_gain_is_claimed_from_a_first_epoch_that_fills_a_cache():

@@ -6,6 +6,7 @@ import gc
 import io
 import random
 import threading
+import time
 import weakref
 
 import pytest
@@ -16,7 +17,7 @@ from gputui.protocol.speedups import SpeedUp, in_order
 from gputui.speedups import switchboard, vram
 from gputui.speedups.check import rehearsal
 from gputui.speedups.models import forward_wrapper
-from gputui.speedups.replay import feeding, lean_layers
+from gputui.speedups.replay import call_kind, feeding, lean_layers
 from support.host_graphs import HostGraph, use_host_graphs
 from support.in_process import small_model, train
 from support.traps import seeds
@@ -80,6 +81,19 @@ class Waiting(nn.Module):
 
     def forward(self, x):
         return self.body(x if x.abs().max() < 100 else x / 100)
+
+
+def test_what_runs_in_a_garbage_collection_is_not_taken_for_the_models_code(apply, replayed):
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(reads_the_clock := lambda *_: time.perf_counter())
+    gc.set_threshold(1, 10, 1_000_000)
+    try:
+        apply(SpeedUp.REPLAY)
+        train(steps=STEPS)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(reads_the_clock)
+    assert replayed == [("Sequential", (16, 4))] * (STEPS - 7)
 
 
 def test_a_model_that_counts_its_calls_has_its_parts_replayed_and_counts_no_check(apply, replayed):
@@ -414,3 +428,16 @@ def test_training_on_in_eval_mode_is_still_found(probe, apply, replayed):
         model.eval()(torch.randn(16, 4))
     train(model, STEPS, optimizer)
     assert (probe.finish().mistakes, len(replayed) > STEPS) == (["eval_mode"], True)
+
+
+@pytest.mark.parametrize(("stalls", "verdict"), [(2, None), (9, "the model already keeps the GPU busy")])
+def test_a_gpu_counts_as_busy_only_if_it_stays_so(monkeypatch, stalls, verdict):
+    monkeypatch.undo()
+    clock, waits = [0.0], iter([0, 1] * stalls + [0] * 9)
+    monkeypatch.setattr(call_kind.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(torch.cpu, "synchronize", lambda device: clock.__setitem__(0, clock[0] + next(waits)))
+    kind = call_kind.CallKind(torch.device("cpu"))
+    for _ in range(4):
+        kind.note((), [])
+        kind.studying(lambda: clock.__setitem__(0, clock[0] + 0.01), None, None, None)()
+    assert kind.why_no_gain(is_asked_for=False) == verdict

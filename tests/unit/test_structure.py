@@ -48,7 +48,16 @@ def test_the_export_command_offers_every_format():
 
 
 NOT_TORCHS = {
-    *("_asdict", "_replace", "_value_", "_exit", "_getframe", "_current_frames"),  # Python's
+    *(
+        "_asdict",
+        "_replace",
+        "_fields",
+        "_GLOBAL",
+        "_value_",
+        "_exit",
+        "_getframe",
+        "_current_frames",
+    ),  # Python's
     *("_writer", "_NormalAccessor", "_TemporaryFileCloser"),
     "_attn_implementation",  # transformers'
     *("_out", "_workload"),  # parts of gputui's own names

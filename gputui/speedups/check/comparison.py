@@ -29,7 +29,7 @@ class Results(NamedTuple):
     random_state: Tensor
 
 
-class Difference(NamedTuple):
+class Deviation(NamedTuple):
     """Relative differences, by the Euclidean norm."""
 
     outputs: tuple[float, ...]
@@ -37,7 +37,7 @@ class Difference(NamedTuple):
     """The largest of any one tensor, as for the buffers."""
     buffers: float
 
-    def beyond(self, floor: float, spreads: Sequence[Difference] = (), times: float = 1) -> str | None:
+    def beyond(self, floor: float, spreads: Sequence[Deviation] = (), times: float = 1) -> str | None:
         """In words, what differs by more than `floor`, and by over so many `times` each of the spreads."""
         names = ["outputs"] * len(self.outputs) + ["gradients", "buffers"]
         for name, found, *others in zip(names, self._values(), *(spread._values() for spread in spreads)):
@@ -50,12 +50,12 @@ class Difference(NamedTuple):
         return [*self.outputs, self.gradients, self.buffers]
 
 
-def difference(results: Results, reference: Results) -> Difference:
+def difference(results: Results, reference: Results) -> Deviation:
     changed = list({**reference.changed, **results.changed})
     outputs = [
         largest_error([found], [expected]) for found, expected in zip(results.outputs, reference.outputs)
     ]
-    return Difference(
+    return Deviation(
         tuple(outputs)
         if results.layout == reference.layout
         else (math.inf,) * max(len(reference.outputs), 1),

@@ -15,7 +15,9 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
+from gputui.capture.graphs import without_garbage_collection
 from gputui.protocol import frames
+from gputui.protocol.failures import one_line, reraise_if_the_scripts
 from gputui.speedups.check.random_state import Reseeding, has_cudnns_dropout
 from gputui.torch_private import speedups as private
 from gputui.torch_private.core import MODULE_CALL
@@ -86,7 +88,7 @@ class Footprint:
         self._hook: FrameType | None = None
         self.reseedings = 0
         """Their count as the latest real call began."""
-        self._moves_large_weights = False
+        self._obstacle: str | None = None
 
     @staticmethod
     def can_be_taken() -> bool:
@@ -97,27 +99,40 @@ class Footprint:
     def following(self) -> Iterator[None]:
         self._running, self._hook = [], None
         Footprint.is_being_taken = True
-        sys.setprofile(self._on_event)
-        try:
-            yield
-        finally:
-            sys.setprofile(None)
-            Footprint.is_being_taken = False
+        with without_garbage_collection():  # Its callbacks and finalizers would pass for the model's code.
+            sys.setprofile(self._on_event)
+            try:
+                yield
+            finally:
+                sys.setprofile(None)
+                Footprint.is_being_taken = False
 
     @contextmanager
     def following_the_script(self, module: Module) -> Iterator[None]:
         """For a real call. A rehearsal could not put back a large model's weights, so they must not move."""
-        weights = [
-            weight.detach()
-            for weight in module.parameters()
-            if is_plain(weight) and weight.is_floating_point()
-        ]
-        weights = weights if sum(weight.nbytes for weight in weights) > MOST_SAVED_BYTES // 2 else []
-        before, self.reseedings = _norms(weights), Reseeding.count
+        before, self.reseedings = self._norms_if_large(module), Reseeding.count
         self.hidden_state.clear()
         with self.following():
             yield
-        self._moves_large_weights |= _norms(weights) != before
+        if self._norms_if_large(module) != before:
+            self._obstacle = "each call changes its weights"
+
+    def _norms_if_large(self, module: Module) -> list[float]:
+        try:
+            weights = [
+                weight.detach()
+                for weight in module.parameters()
+                if is_plain(weight) and weight.is_floating_point()
+            ]
+            return _norms(weights) if sum(weight.nbytes for weight in weights) > MOST_SAVED_BYTES // 2 else []
+        except Exception as error:
+            self._give_up(error)
+            return []
+
+    def _give_up(self, error: Exception) -> None:
+        """It has come up in the script's own call, which must go on."""
+        reraise_if_the_scripts(error)
+        self._obstacle = f"following its call raised {one_line(error)}"
 
     def add_backward(self, outputs: list[Tensor]) -> None:
         """Adds what the backward pass from these will run."""
@@ -149,8 +164,8 @@ class Footprint:
     def outside_effect(self) -> str | None:
         if Reseeding.matters and self.checkpoints:
             return "its checkpoints make cuDNN seed its dropout anew"
-        if self._moves_large_weights:
-            return "each call changes its weights"
+        if self._obstacle:
+            return self._obstacle
         for name, file in self._builtins:
             if name in _OUTSIDE and not (
                 file.startswith(TORCH_FOLDER) or _TRITON_FOLDER in file or frames.is_probes(file)
@@ -183,6 +198,12 @@ class Footprint:
         return [code for code, _ in self.codes.values() if code.co_filename.startswith(TORCH_FOLDER)]
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        try:
+            self._note(frame, event, argument)
+        except Exception as error:
+            self._give_up(error)
+
+    def _note(self, frame: FrameType, event: str, argument: Any) -> None:
         code = frame.f_code
         if self._hook is not None:  # What the probe does in the meantime is no part of the call.
             if event == "return" and frame is self._hook:
@@ -205,6 +226,7 @@ class Footprint:
             del self._running[-1:]
 
     never_compiled(_on_event, with_callees=True)
+    never_compiled(_note, with_callees=True)
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from gputui.speedups.check.comparison import Difference, Results, difference
+from gputui.speedups.check.comparison import Deviation, Results, difference
 from gputui.speedups.check.rehearsal import Nudge, Pass, Rehearsal, Used
 from gputui.speedups.check.values import Flat
 from gputui.torch_tools.device import uses_tf32
@@ -29,7 +29,7 @@ def disagreement(
         return "it draws other random numbers"
     epsilon, found = _epsilon(rehearsal), difference(results, reference)
     floor = max(2 * epsilon, _LEAST_TOLERANCE)
-    spreads: list[Difference] = []
+    spreads: list[Deviation] = []
     while (reason := found.beyond(floor, spreads)) and len(spreads) < _MOST_NUDGES:
         nudged = rehearsal.run(plain, used, nudge=Nudge(max(epsilon, _LEAST_NUDGE), seed=len(spreads)))
         spreads.append(difference(nudged, reference))

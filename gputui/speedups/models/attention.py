@@ -22,7 +22,7 @@ from gputui.speedups import NO_GPU
 from gputui.speedups.check.footprint import ATTENTION
 from gputui.speedups.check.rehearsal import backward, stand_in_for
 from gputui.speedups.check.values import Flat, flatten
-from gputui.speedups.models.change import Change, Subject, TrainingCall
+from gputui.speedups.models.change import ModelChange, Subject, TrainingCall
 from gputui.torch_private import speedups as private
 from gputui.torch_tools.own_work import own_work
 from gputui.torch_tools.patching import AnyFunction, wrap
@@ -39,9 +39,9 @@ class _AttentionCall(NamedTuple):
     autocast: tuple[torch.dtype, bool]
 
 
-class Attention(Change):
+class Attention(ModelChange):
     speedup = SpeedUp.ATTENTION
-    _torchs_order: list[int] | None = None
+    torchs_order: list[int] | None = None
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
@@ -70,19 +70,19 @@ class Attention(Change):
         return self._order is not None
 
     def switch(self, is_on: bool) -> None:
-        order = self._order if is_on else Attention._torchs_order
+        order = self._order if is_on else Attention.torchs_order
         if order and (is_on or self._is_on):
             private.set_attention_order(order)
         self._is_on = is_on
 
     def in_a_graph(self) -> AbstractContextManager[object] | None:
         """A graph has one length, so cuDNN plans only once for it."""
-        return _in_order(Attention._torchs_order or []) if self._was_chosen_for_varying else None
+        return _in_order(Attention.torchs_order or []) if self._was_chosen_for_varying else None
 
     def _choose(self, call: TrainingCall, varies: bool) -> list[int] | None:
         """None if torch's own choice is as good."""
         calls, counts = _attention_calls(call)
-        usual = Attention._torchs_order = Attention._torchs_order or private.attention_order()
+        usual = Attention.torchs_order = Attention.torchs_order or private.attention_order()
         if any(map(_has_dropout, calls.values())):
             self.subject.board.decline(self.speedup, "each kernel draws its dropout differently")
             return None

@@ -8,12 +8,12 @@ import torch
 
 from gputui.protocol.speedups import SpeedUp
 from gputui.speedups.check.values import Flat, changed
-from gputui.speedups.models.change import Change
+from gputui.speedups.models.change import ModelChange
 from gputui.torch_tools.device import has_fp32, is_before_ampere
 from gputui.torch_tools.patching import AnyFunction
 
 
-class Bf16(Change):
+class Bf16(ModelChange):
     speedup = SpeedUp.BF16
     may_draw_otherwise = lowers_the_precision = True
 

@@ -41,7 +41,7 @@ class TrainingCall(NamedTuple):
     """Whether there is a graph for it, with all the changes that are on."""
 
 
-class Change:
+class ModelChange:
     speedup: SpeedUp
     may_draw_otherwise = False
     """Whether dropout may get other masks, if the user has asked for it by name."""

@@ -11,11 +11,11 @@ import torch
 
 from gputui.protocol.speedups import SpeedUp
 from gputui.speedups.check.values import Flat, changed
-from gputui.speedups.models.change import Change
+from gputui.speedups.models.change import ModelChange
 from gputui.torch_tools.patching import AnyFunction
 
 
-class ChannelsLast(Change):
+class ChannelsLast(ModelChange):
     speedup = SpeedUp.CHANNELS_LAST
     may_draw_otherwise = True
 

@@ -16,7 +16,7 @@ from gputui.speedups.check.rehearsal import Inconclusive, Pass, Rehearsal, as_pa
 from gputui.speedups.check.values import Flat, Unsupported
 from gputui.speedups.models.attention import Attention
 from gputui.speedups.models.bf16 import Bf16
-from gputui.speedups.models.change import Change, Subject, TrainingCall
+from gputui.speedups.models.change import ModelChange, Subject, TrainingCall
 from gputui.speedups.models.channels_last import ChannelsLast
 from gputui.speedups.models.compile import Compile, why_no_cuda_graphs
 from gputui.speedups.models.no_checkpointing import NoCheckpointing
@@ -27,7 +27,7 @@ from gputui.torch_tools.patching import AnyFunction
 
 CHANGES = (Compile, Bf16, ChannelsLast, NoCheckpointing, Attention, Tf32)
 """Each wraps the call that those before it have made."""
-Variant = tuple[Change, ...]
+Variant = tuple[ModelChange, ...]
 """Those that are on for a call."""
 
 
@@ -35,7 +35,7 @@ class CheckedChanges:
     def __init__(self, subject: Subject, plain: AnyFunction, inputs: Flat) -> None:
         self._subject, self._board, self._plain = subject, subject.board, plain
         self._functions: dict[Variant, AnyFunction] = {(): plain}
-        self._checked: dict[Hashable, list[set[Change]]] = {}
+        self._checked: dict[Hashable, list[set[ModelChange]]] = {}
         """By the size of a batch, the changes that have matched together."""
         self._recheck = RecheckTimer()
         self._outside_effect = subject.footprint.outside_effect
@@ -46,7 +46,7 @@ class CheckedChanges:
             and SpeedUp.CUDA_GRAPHS in board.wanted
         ):
             board.wanted |= {SpeedUp.COMPILE, SpeedUp.REPLAY}
-        self.changes: list[Change] = []
+        self.changes: list[ModelChange] = []
         for change in (kind(subject) for kind in CHANGES):
             reason = change.why_not(inputs)
             if self._outside_effect and not (
@@ -97,7 +97,7 @@ class CheckedChanges:
             )
         return rehearsal, as_pass(self._plain, inputs)
 
-    def _takes(self, change: Change, call: TrainingCall) -> bool:
+    def _takes(self, change: ModelChange, call: TrainingCall) -> bool:
         try:
             return change.takes(call)
         except Exception as error:
@@ -150,7 +150,7 @@ class CheckedChanges:
             return tolerance.gross_disagreement(rehearsal, results, reference, plain)
         return reason
 
-    def _turn_off(self, changes: Iterable[Change], error: Exception) -> None:
+    def _turn_off(self, changes: Iterable[ModelChange], error: Exception) -> None:
         reraise_if_the_scripts(error)
         reason = str(error) if isinstance(error, Unsupported) else f"checking it raised {one_line(error)}"
         for change in changes:

@@ -17,7 +17,7 @@ from torch.nn import Module
 from gputui.protocol.speedups import SpeedUp
 from gputui.speedups import NO_GPU
 from gputui.speedups.check.values import Flat
-from gputui.speedups.models.change import Change, Subject
+from gputui.speedups.models.change import ModelChange, Subject
 from gputui.speedups.models.stand_in import StandIn
 from gputui.torch_private import speedups as private
 from gputui.torch_tools.patching import AnyFunction, is_compiling, never_compiled
@@ -27,7 +27,7 @@ _SHARE_OF_THE_WEIGHTS = 0.25
 """The rest may be tables of embeddings."""
 
 
-class Compile(Change):
+class Compile(ModelChange):
     speedup = SpeedUp.COMPILE
     may_draw_otherwise = True
 

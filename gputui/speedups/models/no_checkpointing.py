@@ -18,7 +18,7 @@ from torch.utils import checkpoint
 from gputui.protocol.speedups import SpeedUp
 from gputui.speedups import STATIC_GRAPH
 from gputui.speedups.check.values import Flat
-from gputui.speedups.models.change import Change, Subject, TrainingCall
+from gputui.speedups.models.change import ModelChange, Subject, TrainingCall
 from gputui.torch_private import speedups as private
 from gputui.torch_tools.patching import AnyFunction
 
@@ -31,7 +31,7 @@ _SMALLER = 0.8
 Sizes = tuple[int, ...]
 
 
-class NoCheckpointing(Change):
+class NoCheckpointing(ModelChange):
     speedup = SpeedUp.NO_CHECKPOINTING
 
     def __init__(self, subject: Subject) -> None:

@@ -6,10 +6,10 @@ import torch
 
 from gputui.protocol.speedups import SpeedUp
 from gputui.speedups.check.values import Flat
-from gputui.speedups.models.change import Change
+from gputui.speedups.models.change import ModelChange
 
 
-class Tf32(Change):
+class Tf32(ModelChange):
     speedup = SpeedUp.TF32
     may_draw_otherwise = lowers_the_precision = True
     _is_on = True

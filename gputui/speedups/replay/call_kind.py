@@ -25,7 +25,7 @@ _SHORTEST_CALL_S = 80e-6
 """A replay takes nearly as long."""
 _LAG_OF_A_BUSY_GPU = 2
 """The GPU needs so many times as long for a forward pass as the host needs to launch it."""
-_BUSY_CALLS = 3
+_BUSY_CALLS, _BETWEEN_BUSY_CALLS_S = 3, 0.5
 _CALLS_TO_WAIT_FOR_BACKWARD = 4
 _MOST_GRAPHS, _MOST_USES = 64, 3
 _MOST_SHAPES_COUNTED = 2_000
@@ -47,6 +47,7 @@ class CallKind:
         """Whether the footprint is of the module as it is now."""
         self.host_s: float | None = None
         """How long the host takes to launch a plain forward pass."""
+        self._next_timing_at = 0.0
         self._busy_calls = 0
         """So many in a row have kept the GPU busy. One may only have met another process's work."""
         self.padding: Padding | None = None
@@ -110,6 +111,11 @@ class CallKind:
         awaits_backward = not self.use.uses and self._calls_followed < _CALLS_TO_WAIT_FOR_BACKWARD
         return self.is_followed and not awaits_backward
 
+    @property
+    def is_waiting(self) -> bool:
+        """For a GPU that has seemed busy to be timed again."""
+        return time.monotonic() < self._next_timing_at
+
     def studying(
         self, function: AnyFunction, module: Module, backward_watch: BackwardWatch, patches: Patches
     ) -> AnyFunction:
@@ -126,6 +132,7 @@ class CallKind:
             device.synchronize(self.footprint.device)
             is_busy = time.perf_counter() - began > _LAG_OF_A_BUSY_GPU * self.host_s
             self._busy_calls = self._busy_calls + 1 if is_busy else 0
+            self._next_timing_at = time.monotonic() + (_BETWEEN_BUSY_CALLS_S if is_busy else 0)
             return result
 
         def followed(*arguments: Any, **options: Any) -> Any:

@@ -15,6 +15,7 @@ from typing import Any
 
 from torch.nn import Module
 
+from gputui.protocol.failures import reraise_if_the_scripts
 from gputui.protocol.speedups import SpeedUp
 from gputui.speedups.check.footprint import Footprint
 from gputui.speedups.check.slots import Slots
@@ -51,6 +52,7 @@ class _Tree:
             name.startswith(("torch.nn.modules.module", "transformers.")) for name in own
         )
         self._only_sets_flags &= not any("train" in members for members in self._members)
+        self.is_unchanged()  # If that raises, then here and not in the script's call.
 
     def is_unchanged(self) -> bool:
         return self._slots.are_unchanged()
@@ -118,7 +120,10 @@ class ModuleWalks:
         self._walks[key] = self._walks.get(key, 0) + 1
         if self._walks[key] >= _WALKS_TO_WAIT:
             self._walks[key] = -_WALKS_TO_WAIT * 10  # A tree that keeps changing is seldom worth building.
-            self._trees[key] = _Tree(module, list(original(module)))
+            try:
+                self._trees[key] = _Tree(module, list(original(module)))
+            except Exception as error:  # It is no ordinary module.
+                reraise_if_the_scripts(error)
         yield from walk
 
     def _drop(self, key: int) -> None:

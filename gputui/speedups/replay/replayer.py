@@ -101,6 +101,9 @@ class Replayer:
         if graphs and not any(graphed.watch.is_unchanged() for graphed in graphs):
             self._note_a_change(kind, graphs)
         is_worth_it = kind.is_worth_a_graph(signature, is_padded=length is not None)
+        if kind.is_waiting and self._tools.board.is_auto:
+            self._tools.board.leave_step_untimed()
+            return function
         is_due = is_worth_it or kind.wants_padding or not kind.is_studied
         if (
             not (is_due and Footprint.can_be_taken())
