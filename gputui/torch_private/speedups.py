@@ -11,14 +11,11 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules import module as modules
 from torch.nn.modules.batchnorm import _NormBase
-from torch.utils._pytree import tree_map as tree_map
 
 # Modules
 
 EAGER_CALL = "_call_impl"
 """The method that runs a module's hooks and its `forward`."""
-ORIGINAL_MODULE = "_orig_mod"
-"""The attribute under which the result of torch.compile holds the model."""
 TABLES_OF_A_WALK = ("_modules", "_parameters")
 MEMBER_TABLES = (*TABLES_OF_A_WALK, "_buffers")
 FORWARD_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")

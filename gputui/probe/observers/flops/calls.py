@@ -183,12 +183,12 @@ class CallLog:
         key = id(arguments[graph.weights[0]] if graph.weights else graph)
         model = self._models.get(key) or self._remember(key, Model([arguments[at] for at in graph.weights]))
         main_input = None if graph.main_input is None else arguments[graph.main_input]
-        self._compiled_models[arguments[graph.weights[0]].data_ptr() if graph.weights else id(graph)] = model
+        self._compiled_models[_address_of(graph, arguments)] = model
         return self._add_compiled(model, main_input, graph.work_for(arguments))
 
     def echo_of(self, graph: CompiledGraph, arguments: Sequence[Tensor]) -> Callable[[], None]:
         """For a call that is being captured: a function that notes it again. It keeps none of its tensors."""
-        key = arguments[graph.weights[0]].data_ptr() if graph.weights else id(graph)
+        key = _address_of(graph, arguments)
         work = graph.work_for(arguments)
         main_input = None if graph.main_input is None else arguments[graph.main_input].detach().to("meta")
         if private.is_in_backward() or not (torch.is_grad_enabled() or graph.does_work):
@@ -257,6 +257,11 @@ class CallLog:
             call.end()
             if call.profile and not call.profile.stop():
                 call.profile = None
+
+
+def _address_of(graph: CompiledGraph, arguments: Sequence[Tensor]) -> int:
+    """That of its first weight, or its own id if it has none."""
+    return arguments[graph.weights[0]].data_ptr() if graph.weights else id(graph)
 
 
 def _without_evaluations(calls: list[ModelCall]) -> list[ModelCall]:

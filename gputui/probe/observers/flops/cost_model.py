@@ -89,21 +89,22 @@ class CostModel:
             return False
         if not self.measurements or not (self.is_exact or len(self.measurements) >= _MEASUREMENTS_IF_INEXACT):
             return True
-        is_short = False
-        for axis, length in size.axes().items():
-            low, high = self._trusted.get(axis, (0, -1))
-            if length > high or (length < low and axis[1] > 0):
-                return True
-            is_short |= length < low
+        if self._is_out_of_range(size):
+            return True
+        is_short = any(length < self._trusted[axis][0] for axis, length in size.axes().items())
         return self._are_short_batches_common(is_short)
 
     def covers(self, size: InputSize) -> bool:
         """Whether a prediction at this size can be trusted, where no check is to be had."""
+        return self._is_negligible if self._is_out_of_range(size) else bool(self.measurements)
+
+    def _is_out_of_range(self, size: InputSize) -> bool:
+        """A batch that only has fewer rows is not."""
         for axis, length in size.axes().items():
             low, high = self._trusted.get(axis, (0, -1))
             if length > high or (length < low and axis[1] > 0):
-                return self._is_negligible
-        return bool(self.measurements)
+                return True
+        return False
 
     def _are_short_batches_common(self, is_short: bool) -> bool:
         """The one at the end of an epoch weighs too little to be worth a step."""
