@@ -27,6 +27,7 @@ from gputui.speedups.models.checked_changes import CHANGES
 from gputui.speedups.models.forward_wrapper import ForwardWrapper, ModelWrapper
 from gputui.speedups.models.model_finder import ModelFinder
 from gputui.speedups.replay import update
+from gputui.speedups.replay.backward_thread import on_the_scripts_thread
 from gputui.speedups.replay.backward_use import BackwardWatch
 from gputui.speedups.replay.graph_maker import ReplayTools
 from gputui.speedups.replay.module_walks import ModuleWalks
@@ -84,6 +85,7 @@ class Applier:
         patches.listen(torch.cuda, "empty_cache", before=lambda call: self._free_dropped_models())
         for module in (torch.autograd, torch.autograd.graph):
             patches.listen(module, RUN_BACKWARD, before=self._pass_starts)
+            patches.wrap(module, RUN_BACKWARD, functools.partial(on_the_scripts_thread, self.board))
         patches.on_undo(register_optimizer_step_pre_hook(self._before_update).remove)
         patches.on_undo(register_optimizer_step_post_hook(self._after_update).remove)
 

@@ -8,6 +8,7 @@ import random
 import threading
 import time
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -62,6 +63,19 @@ def test_the_whole_model_is_replayed_after_a_few_plain_steps_and_so_is_its_updat
     assert (losses, notices) == (bare, [])
     assert replayed == [("Sequential", (16, 4))] * (STEPS - 7)
     assert HostGraph.replays > 2.9 * len(replayed)
+
+
+def test_replayed_backward_passes_stay_on_the_scripts_thread_and_the_setting_is_put_back(apply):
+    model, is_handed_over = small_model(), []
+    next(model.parameters()).register_hook(
+        lambda gradient: is_handed_over.append(torch.autograd.is_multithreading_enabled())
+    )
+    apply(SpeedUp.REPLAY)
+    train(model, STEPS)
+    assert (is_handed_over[0], is_handed_over[-1]) == (True, False)
+    with pytest.raises(RuntimeError, match="does not require grad"):
+        torch.zeros(()).backward()
+    assert torch.autograd.is_multithreading_enabled()
 
 
 class Counting(nn.Module):
@@ -430,14 +444,17 @@ def test_training_on_in_eval_mode_is_still_found(probe, apply, replayed):
     assert (probe.finish().mistakes, len(replayed) > STEPS) == (["eval_mode"], True)
 
 
-@pytest.mark.parametrize(("stalls", "verdict"), [(2, None), (9, "the model already keeps the GPU busy")])
-def test_a_gpu_counts_as_busy_only_if_it_stays_so(monkeypatch, stalls, verdict):
+@pytest.mark.parametrize(
+    ("stalls", "wait_s", "verdict"),
+    [(2, 1, None), (9, 0.003, None), (9, 1, "the model already keeps the GPU busy")],
+)
+def test_a_gpu_counts_as_busy_only_if_it_stays_so_through_long_calls(monkeypatch, stalls, wait_s, verdict):
     monkeypatch.undo()
-    clock, waits = [0.0], iter([0, 1] * stalls + [0] * 9)
+    clock, waits = [0.0], iter([0, wait_s] * stalls + [0] * 9)
     monkeypatch.setattr(call_kind.time, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(torch.cpu, "synchronize", lambda device: clock.__setitem__(0, clock[0] + next(waits)))
     kind = call_kind.CallKind(torch.device("cpu"))
     for _ in range(4):
         kind.note((), [])
-        kind.studying(lambda: clock.__setitem__(0, clock[0] + 0.01), None, None, None)()
+        kind.studying(lambda: clock.__setitem__(0, clock[0] + 0.001), None, None, mock.Mock())()
     assert kind.why_no_gain(is_asked_for=False) == verdict

@@ -25,6 +25,8 @@ _SHORTEST_CALL_S = 80e-6
 """A replay takes nearly as long."""
 _LAG_OF_A_BUSY_GPU = 2
 """The GPU needs so many times as long for a forward pass as the host needs to launch it."""
+_LONGEST_CALL_TO_TRY_S = 0.01
+"""A shorter one is cheap to capture, and the rest of its step may leave the GPU idle."""
 _BUSY_CALLS, _BETWEEN_BUSY_CALLS_S = 3, 0.5
 _CALLS_TO_WAIT_FOR_BACKWARD = 4
 _MOST_GRAPHS, _MOST_USES = 64, 3
@@ -130,7 +132,8 @@ class CallKind:
             result = function(*arguments, **options)
             self.host_s = time.perf_counter() - began
             device.synchronize(self.footprint.device)
-            is_busy = time.perf_counter() - began > _LAG_OF_A_BUSY_GPU * self.host_s
+            taken_s = time.perf_counter() - began
+            is_busy = taken_s > max(_LAG_OF_A_BUSY_GPU * self.host_s, _LONGEST_CALL_TO_TRY_S)
             self._busy_calls = self._busy_calls + 1 if is_busy else 0
             self._next_timing_at = time.monotonic() + (_BETWEEN_BUSY_CALLS_S if is_busy else 0)
             return result
