@@ -3,9 +3,10 @@
 import math
 
 import pytest
+import torch
 
 from gputui.protocol.speedups import SpeedUp
-from gputui.speedups.choice import plan
+from gputui.speedups.choice import plan, timing
 from gputui.speedups.choice.timing import StepTime, step_time
 from gputui.speedups.switchboard import Switchboard, WatchedJob
 
@@ -16,7 +17,7 @@ class Job:
     def __init__(self, named=(), error_ms=0.2, **factors):
         self.factors = {SpeedUp.named(name): factor for name, factor in factors.items()}
         self.facts, self.notices, self.error_ms = {}, [], error_ms
-        self.plain_ms = 100
+        self.plain_ms, self.plain_windows = 100, 0
         watched = WatchedJob(lambda topic, text: self.notices.append(text), self.take, lambda: 0)
         self.board = Switchboard(map(SpeedUp.named, named), watched, is_auto=not named)
         self.board.applicable |= self.factors.keys()
@@ -29,6 +30,7 @@ class Job:
     def run(self, windows=10):
         for _ in range(windows):
             on = [speedup for speedup in self.factors if self.board.is_on(speedup)]
+            self.plain_windows += not on
             for speedup in on:
                 self.board.use(speedup)
             try:
@@ -95,3 +97,26 @@ def test_a_job_that_gets_faster_by_itself_is_no_gain(windows):
     job.plain_ms = 20
     job.run()
     assert (job.facts["plain_step_ms"], job.facts["sped_up_step_ms"]) == (20, 10)
+
+
+def test_a_slow_moment_costs_no_plain_steps_and_lowers_the_gain_only_while_it_lasts():
+    job = Job(replay=0.1)
+    job.run(3)
+    job.plain_ms = 150
+    job.run(1)
+    assert job.facts["sped_up_step_ms"] == pytest.approx(15)
+    job.plain_ms = 100
+    job.run(20)
+    assert (job.facts["sped_up_step_ms"], job.plain_windows) == (pytest.approx(10), 1)
+
+
+@pytest.mark.parametrize(("earlier_ms", "seconds"), [(1, 1), (9, 3.4)])
+def test_uneven_steps_are_timed_briefly_if_they_are_far_slower(monkeypatch, earlier_ms, seconds):
+    clock = [0.0]
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
+    window = timing.TimingWindow(torch.device("cpu"), StepTime(earlier_ms, 0, 50))
+    for step_ms in [7, 13] * 500:
+        clock[0] += step_ms / 1000
+        if result := window.step_ended(is_untimed=False):
+            break
+    assert (result.mean_ms, clock[0]) == (pytest.approx(10, abs=0.1), pytest.approx(seconds, abs=0.1))

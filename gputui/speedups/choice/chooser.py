@@ -11,7 +11,7 @@ import torch
 from gputui.protocol.speedups import TRIED_BY_AUTO, SpeedUp
 from gputui.speedups.choice import plan
 from gputui.speedups.choice.ranks import RankAgreement
-from gputui.speedups.choice.timing import TimingWindow
+from gputui.speedups.choice.timing import StepTime, TimingWindow
 from gputui.speedups.switchboard import Switchboard
 from gputui.torch_tools.own_work import own_work
 
@@ -27,6 +27,7 @@ class Chooser:
         self._board, self._times_the_job = board, times_the_job
         self._plan: plan.Plan | None = None
         self._window: TimingWindow | None = None
+        self._latest: StepTime | None = None
         self._due_at = math.inf
         self._ranks: RankAgreement | None = None
         board.paused = set(TRIED_BY_AUTO) if board.is_auto else {SpeedUp.REPLAY}
@@ -42,9 +43,9 @@ class Chooser:
             board.say_what_does_not_apply()
             board.say_what_is_left_out()
         if self._plan and time.perf_counter() >= self._due_at:
-            self._window = self._window or TimingWindow(device)
+            self._window = self._window or TimingWindow(device, self._latest)
             if result := self._window.step_ended(is_untimed):
-                self._window, self._due_at = None, math.inf
+                self._window, self._latest, self._due_at = None, result, math.inf
                 with suppress(StopIteration):
                     self._due_at = time.perf_counter() + self._plan.send(result)
         own_work.times_plain_steps = self._window is not None and SpeedUp.REPLAY in board.paused

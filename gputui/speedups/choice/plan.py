@@ -30,7 +30,8 @@ _SUSPECTS = (
 _SURE_GAIN = 0.5
 _WORTH_A_NEW_LAYOUT = 0.03
 _CLEAR_LOSS, _CHANGE = 0.05, 0.2
-_STEPS_TO_WAIT = 100
+_SHARE_FOR_PLAIN_STEPS = 0.02
+"""Of the run's time, for timing them again."""
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 2.0, 600.0
 _WAIT_IF_NAMED_S = 60.0
 
@@ -84,28 +85,27 @@ def for_named(board: Switchboard) -> Plan:
 
 
 def _keep_timing(board: Switchboard, plain: StepTime, best: StepTime) -> Plan:
-    """The gain becomes more exact. If the job changes, both of its times are taken anew."""
-    wait_s, since_plain_s, has_changed = _FIRST_WAIT_S, 0.0, False
+    """The gain becomes more exact. If the job changes for long, both of its times are taken anew."""
+    wait_s, since_plain_s, reported = _FIRST_WAIT_S, 0.0, best
     while True:
-        _report(board, plain, best)
+        _report(board, plain, reported)
         was_sped_up = bool(board.in_use & TIMED_BY_AUTO)
         latest = yield wait_s
         since_plain_s += wait_s
         wait_s = min(2 * wait_s, _LONGEST_WAIT_S)
-        has_changed |= (
-            not was_sped_up
-            or latest.beats(best, _CHANGE)
-            or best.beats(latest, _CHANGE)
-            or plain.beats(latest)
-        )
-        is_affordable = not was_sped_up or 1000 * since_plain_s >= _STEPS_TO_WAIT * plain.mean_ms
-        if has_changed and is_affordable and board.in_use & TIMED_BY_AUTO:
-            plain, best = (yield from _time_the_plain_steps(board)), latest
-            since_plain_s, has_changed = 0, False
+        if not board.in_use & TIMED_BY_AUTO:
+            continue
+        has_changed = latest.beats(best, _CHANGE) or best.beats(latest, _CHANGE) or plain.beats(latest)
+        lost_by_plain_steps_s = plain.steps * (plain.mean_ms - latest.mean_ms) / 1000
+        if was_sped_up and not has_changed:
+            reported = best = best.pooled(latest)
+        elif was_sped_up and lost_by_plain_steps_s > _SHARE_FOR_PLAIN_STEPS * since_plain_s:
+            reported = latest if best.beats(latest) else best  # Until then, a change can only lower the gain.
+        else:
+            plain = yield from _time_the_plain_steps(board)
+            since_plain_s, reported, best = 0, latest, latest
             if not best.beats(plain):
                 _turn_off(board, board.in_use & TIMED_BY_AUTO, _no_faster(best, plain))
-        elif not latest.beats(best, _CHANGE):  # Until then, a change can only lower the gain.
-            best = latest if best.beats(latest, _CHANGE) else best.pooled(latest)
 
 
 def _time_the_plain_steps(board: Switchboard) -> Generator[float, StepTime, StepTime]:

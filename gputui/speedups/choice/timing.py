@@ -13,6 +13,8 @@ _FEWEST_STEPS = 4
 _SHORTEST_S, _LONGEST_S = 0.4, 3.0
 _PRECISE = 0.015
 """It ends before _LONGEST_S once the mean's standard error is this share of it."""
+_ROUGH, _FAR_SLOWER = 0.04, 2
+"""That will do for steps that take so many times as long as those timed before, since each loses time."""
 _SETTLING_S = 0.15
 """During one-off work a loader's workers get ahead, so the steps after it are too quick."""
 _RARE = 0.03
@@ -50,8 +52,8 @@ def step_time(times_ms: list[float]) -> StepTime:
 
 
 class TimingWindow:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, earlier: StepTime | None) -> None:
+        self._device, self._earlier = device, earlier
         self._stamp: Any = None
         self._pairs: list[tuple[Any, Any]] = []
         self._ended_at = self._settled_at = time.perf_counter() + _SETTLING_S
@@ -71,7 +73,9 @@ class TimingWindow:
             return None
         self._next_look_s = 2 * self._timed_s
         result = step_time(self._times_ms())
-        is_enough = result.error_ms <= _PRECISE * result.mean_ms or self._timed_s >= _LONGEST_S
+        is_far_slower = self._earlier and result.mean_ms > _FAR_SLOWER * self._earlier.mean_ms
+        share = _ROUGH if is_far_slower else _PRECISE
+        is_enough = result.error_ms <= share * result.mean_ms or self._timed_s >= _LONGEST_S
         return result if is_enough else None
 
     def _now(self) -> Any:
