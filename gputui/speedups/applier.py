@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import gc
-import time
 import weakref
 from collections.abc import Iterable
 
@@ -19,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from gputui.protocol.failures import one_line, reraise_if_the_scripts
 from gputui.protocol.speedups import SpeedUp
 from gputui.speedups import switches
+from gputui.speedups.budgets import TimeBudget
 from gputui.speedups.check.random_state import Reseeding
 from gputui.speedups.choice.chooser import Chooser
 from gputui.speedups.data.loaders import Loaders
@@ -43,7 +43,7 @@ _UPDATES_TO_MEET_ALL = 4
 _UPDATES_TO_TAKE_THE_LEAD = 20
 _SHARE_FOR_COLLECTING = 0.01
 _FOR_MODELS = (
-    *(change.speedup for change in CHANGES if change.speedup is not SpeedUp.TF32),
+    *(change.speedup for change in CHANGES if change.speedup not in switches.SPEEDUPS),
     SpeedUp.REPLAY,
     SpeedUp.CUDA_GRAPHS,
 )
@@ -71,7 +71,7 @@ class Applier:
         self._tools: dict[torch.device, ReplayTools] = {}
         self._backward_watch = BackwardWatch()
         self._walks = ModuleWalks(self.board, self.patches)
-        self._may_collect_at = 0.0
+        self._for_collecting = TimeBudget(_SHARE_FOR_COLLECTING)
 
     def install(self) -> None:
         patches = self.patches
@@ -196,7 +196,6 @@ class Applier:
 
     def _free_dropped_models(self) -> None:
         """A wrapper and its model hold each other, so the script's `del` alone frees neither."""
-        began = time.monotonic()
-        if self._wrappers and began >= self._may_collect_at and not own_work.is_under_way():
-            gc.collect()
-            self._may_collect_at = began + (time.monotonic() - began) / _SHARE_FOR_COLLECTING
+        if self._wrappers and self._for_collecting.is_due and not own_work.is_under_way():
+            with self._for_collecting.spending():
+                gc.collect()

@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 
 from gputui.protocol.failures import one_line, reraise_if_the_scripts
 from gputui.protocol.speedups import SpeedUp
+from gputui.speedups.budgets import RecheckTimer
 from gputui.speedups.check.updates import DetachedUpdate, updates_agree
-from gputui.speedups.switchboard import RecheckTimer, Switchboard
+from gputui.speedups.switchboard import Switchboard
 
 _HAVE_ONE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 _FUSED: dict[str, Any] = {"fused": True, "foreach": None}
@@ -60,9 +61,9 @@ class Fusing:
             if reason and self._is_checked:
                 board.turn_off(SpeedUp.FUSED_OPTIMIZER, reason)
         is_on = self._fits and board.is_on(SpeedUp.FUSED_OPTIMIZER)
-        if is_on and self._recheck.is_due and board.may_set_up():
+        if is_on and self._recheck.is_due and board.set_ups.take_a_turn():
             self._is_checked = True
-            with self._recheck.checking():
+            with self._recheck.spending():
                 if reason := _disagreement(optimizer):
                     board.turn_off(SpeedUp.FUSED_OPTIMIZER, reason)
                     is_on = False

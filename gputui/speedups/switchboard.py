@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import threading
-import time
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from gputui.protocol.facts import Facts
 from gputui.protocol.notices import Topic
 from gputui.protocol.speedups import TRIED_BY_AUTO, SpeedUp, in_order
+from gputui.speedups.budgets import SetUps
 
-_SHARE_FOR_RECHECKS = 0.007
-"""Of the run's time, for all checks that are repeated."""
-_FIRST_SET_UPS, _SET_UPS_EARNED = 600, 0.02
 _NEVER_MET = {
     **dict.fromkeys(SpeedUp, "it calls no module, other than inside its own compiled code"),
     **dict.fromkeys((SpeedUp.TF32, SpeedUp.CUDNN_BENCHMARK), "it calls no module, and has no optimizer"),
@@ -62,34 +57,10 @@ class Switchboard:
         self._checks = 0
         self.has_a_static_graph = False
         """Whether the script has told DDP that every backward pass is alike."""
-        self._set_ups_left: float = _FIRST_SET_UPS
-        self._thread, self._has_set_up = threading.current_thread(), False
+        self.set_ups = SetUps(self.leave_step_untimed)
 
     def is_on(self, speedup: SpeedUp) -> bool:
         return speedup in self.wanted and speedup not in self.paused
-
-    def is_its_thread(self) -> bool:
-        """Only one thread's models are sped up, since a check changes things that all threads share."""
-        thread = threading.current_thread()
-        if thread is not self._thread and not (self._has_set_up and self._thread.is_alive()):
-            self._thread = thread
-        return thread is self._thread
-
-    def may_set_up(self) -> bool:
-        """Takes one turn at studying, checking or capturing, unless too many have not paid.
-
-        A script may make a model or an optimizer for every few steps, as in federated learning.
-        """
-        if self._set_ups_left < 1:
-            return False
-        self._set_ups_left -= 1
-        self._has_set_up = True
-        self.leave_step_untimed()
-        return True
-
-    def earn(self) -> None:
-        """Counts a replay or a step."""
-        self._set_ups_left = min(self._set_ups_left + _SET_UPS_EARNED, _FIRST_SET_UPS)
 
     @contextmanager
     def pausing(self, speedup: SpeedUp) -> Iterator[None]:
@@ -176,28 +147,3 @@ class Switchboard:
                 )
         if self.is_auto and not self.in_use:
             self.notify("auto", "kept no speed-up: none made its steps faster")
-
-
-class RecheckTimer:
-    """Spaces out the repeats of a check, so that they take a small share of the run's time."""
-
-    _running: ClassVar[weakref.WeakSet[RecheckTimer]] = weakref.WeakSet()
-
-    def __init__(self) -> None:
-        self._checked_at = self._cost_s = 0.0
-
-    @property
-    def is_due(self) -> bool:
-        wait_s = self._cost_s / _SHARE_FOR_RECHECKS
-        waited_s = time.monotonic() - self._checked_at
-        return waited_s >= wait_s and waited_s >= wait_s * len(self._running)
-
-    @contextmanager
-    def checking(self) -> Iterator[None]:
-        began = time.monotonic()
-        try:
-            yield
-        finally:
-            self._checked_at = time.monotonic()
-            self._cost_s = self._checked_at - began
-            self._running.add(self)

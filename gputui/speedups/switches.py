@@ -13,6 +13,8 @@ from gputui.speedups import NO_GPU
 from gputui.speedups.switchboard import Switchboard
 from gputui.torch_tools.device import has_fp32, is_before_ampere, on_cuda, uses_tf32
 
+SPEEDUPS = frozenset({SpeedUp.TF32, SpeedUp.CUDNN_BENCHMARK})
+
 
 def apply(weights: list[torch.Tensor], board: Switchboard) -> None:
     if board.fits(SpeedUp.TF32, _why_no_tf32(weights)) and board.is_on(SpeedUp.TF32):

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, default_collate
 
 from gputui.protocol import resources
 from gputui.protocol.speedups import SpeedUp
-from gputui.speedups.data import cache, freshness
-from gputui.speedups.switchboard import RecheckTimer
+from gputui.speedups.budgets import RecheckTimer, TimeBudget
+from gputui.speedups.data import cache
 from support.in_process import small_model
 from support.loading import Rows, history
 
@@ -192,7 +192,7 @@ def test_labels_that_are_written_anew_between_epochs_are_read_anew(
     job, tmp_path, monkeypatch, workers, is_opened
 ):
     monkeypatch.setattr(RecheckTimer, "is_due", False)
-    monkeypatch.setattr(freshness._Allowance, "is_due", bool(workers) and not is_opened)
+    monkeypatch.setattr(TimeBudget, "is_due", bool(workers) and not is_opened)
     path = str(tmp_path / "label")
 
     def read(x, index):
@@ -289,7 +289,7 @@ def test_an_evaluation_keeps_its_cache_though_each_has_a_new_loader(job, monkeyp
         bare = history(lambda: DataLoader(dataset, 8, num_workers=1))
         monkeypatch.delattr(os, "fork")
         monkeypatch.setattr(RecheckTimer, "is_due", False)
-        monkeypatch.setattr(freshness._Allowance, "is_due", False)
+        monkeypatch.setattr(TimeBudget, "is_due", False)
         assert history(lambda: DataLoader(dataset, 8, num_workers=1)) == bare
     assert board.in_use == {CACHE}
 

@@ -8,9 +8,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gputui.protocol.speedups import SpeedUp
-from gputui.speedups import fused_optimizer, switchboard, vram
+from gputui.speedups import budgets, fused_optimizer, switches, vram
 from gputui.speedups.check import footprint
 from gputui.speedups.models.compile import repeated_blocks
+from gputui.speedups.models.process_switches import CudnnBenchmark
 from support.in_process import small_model, train
 
 
@@ -75,6 +76,24 @@ def test_one_that_goes_wrong_is_turned_off_in_time(apply, notices, flatten, size
     assert board.in_use == set() and notices[0].startswith(f"channels_last was turned off at step 1: {words}")
 
 
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_cudnns_timed_algorithms_are_compared_and_not_used_again_if_they_differ(
+    apply, notices, monkeypatch, is_faulty
+):
+    cudnn = torch.backends.cudnn
+    monkeypatch.setattr(switches, "on_cuda", lambda weights: True)
+    monkeypatch.setattr(switches, "is_before_ampere", lambda weights: False)
+    monkeypatch.setattr(CudnnBenchmark, "set_aside", None)
+    for flag in ("benchmark", "deterministic"):
+        monkeypatch.setattr(cudnn, flag, False)
+    apply(SpeedUp.CUDNN_BENCHMARK)
+    train_on_pictures(lambda x: x.flatten(1) * (1.01 if is_faulty and not cudnn.deterministic else 1))
+    assert (cudnn.benchmark, cudnn.deterministic) == (not is_faulty, is_faulty)
+    assert [notice.split(" at step")[0] for notice in notices] == [
+        "cudnn_benchmark was turned off"
+    ] * is_faulty
+
+
 def test_only_the_one_that_goes_wrong_is_turned_off(apply):
     applier = apply(SpeedUp.CHANNELS_LAST, SpeedUp.BF16)
     train_on_pictures(lambda x: x.view(len(x), -1))
@@ -111,13 +130,13 @@ def test_a_fused_update_that_differs_is_not_used(apply, notices, monkeypatch):
 
 def test_repeated_checks_take_under_a_hundredth_of_the_time(monkeypatch):
     now_s = 1_000.0
-    monkeypatch.setattr(switchboard.time, "monotonic", lambda: now_s)
-    monkeypatch.setattr(switchboard.RecheckTimer, "_running", set())
-    timers, checking_s = [switchboard.RecheckTimer() for _ in range(5)], 0
+    monkeypatch.setattr(budgets.time, "monotonic", lambda: now_s)
+    monkeypatch.setattr(budgets.RecheckTimer, "_running", set())
+    timers, checking_s = [budgets.RecheckTimer() for _ in range(5)], 0
     for _ in range(100_000):
         now_s += 1
         for timer in (timer for timer in timers if timer.is_due):
-            with timer.checking():
+            with timer.spending():
                 now_s, checking_s = now_s + 1, checking_s + 1
     assert 500 < checking_s < 1_000
 

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from gputui.protocol.speedups import SpeedUp, in_order
-from gputui.speedups import switchboard, vram
+from gputui.speedups import budgets, vram
 from gputui.speedups.check import rehearsal
 from gputui.speedups.models import forward_wrapper
 from gputui.speedups.replay import call_kind, feeding, lean_layers
@@ -139,7 +139,7 @@ def test_a_change_that_no_watch_can_see_is_found_by_the_next_check(apply, notice
     apply(SpeedUp.REPLAY)
     train(model := Hiding(4, 3), STEPS)
     hidden[0] = 0
-    monkeypatch.setattr(switchboard.RecheckTimer, "is_due", True)
+    monkeypatch.setattr(budgets.RecheckTimer, "is_due", True)
     assert not model(torch.randn(16, 4)).any()
     assert notices[-1].startswith("replay was turned off at step 1: its outputs differ")
 
@@ -261,7 +261,7 @@ def test_state_in_odd_places_is_watched(apply, replayed, place):
 
 
 def test_a_script_that_makes_a_model_for_every_few_steps_stops_being_studied(apply, monkeypatch):
-    monkeypatch.setattr(switchboard, "_FIRST_SET_UPS", 12)
+    monkeypatch.setattr(budgets, "_FIRST_SET_UPS", 12)
     apply(SpeedUp.REPLAY)
     for _ in range(5):
         before = HostGraph.replays

@@ -36,7 +36,7 @@ class Chooser:
         board = self._board
         is_untimed, board.is_step_untimed = board.is_step_untimed, False
         self.steps += 1
-        board.earn()
+        board.set_ups.earn()
         if self.steps == _PLAIN_STEPS:
             self._start()
         elif self.steps == _STEPS_TO_START and not board.is_auto:

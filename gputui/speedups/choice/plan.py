@@ -10,13 +10,14 @@ from collections.abc import Generator, Iterable
 
 from gputui.protocol.facts import Facts
 from gputui.protocol.speedups import TRIED_BY_AUTO, SpeedUp, in_order
+from gputui.speedups import switches
 from gputui.speedups.choice.timing import StepTime
 from gputui.speedups.switchboard import Switchboard
 
 Plan = Generator[float, StepTime, None]
 
-NEVER_PAUSED = frozenset({SpeedUp.TF32, SpeedUp.CUDNN_BENCHMARK, SpeedUp.ATTENTION})
-"""The first two cannot be. `attention` times its own kernels, and without it the plain steps would be timed
+NEVER_PAUSED = switches.SPEEDUPS | {SpeedUp.ATTENTION}
+"""The switches cannot be. `attention` times its own kernels, and without it the plain steps would be timed
 while cuDNN makes its plans, which would flatter every gain."""
 TIMED_BY_AUTO = TRIED_BY_AUTO - NEVER_PAUSED
 _FOR_DATA = frozenset({SpeedUp.WORKERS, SpeedUp.CACHE_DATA})

@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset
 from gputui.protocol import resources
 from gputui.protocol.notices import Topic
 from gputui.protocol.speedups import SpeedUp
+from gputui.speedups.budgets import RecheckTimer
 from gputui.speedups.data import filling, fingerprints, state, stores
 from gputui.speedups.data.dataset_watch import Change
 from gputui.speedups.data.forks import Fork, ForkError
@@ -23,7 +24,6 @@ from gputui.speedups.data.source import DataSource
 from gputui.speedups.data.stores import ColumnStore, SampleStore
 from gputui.speedups.data.survey import Survey
 from gputui.speedups.data.waits import Waits
-from gputui.speedups.switchboard import RecheckTimer
 
 _SHARE_OF_THE_RAM = 0.5
 _WAITING_WORTH_A_CACHE = 0.03
@@ -278,7 +278,7 @@ class Cache:
                 self._judge(checking)
         elif self._timer.is_due and self._store:
             self._source.leave_untimed()
-            with self._timer.checking():
+            with self._timer.spending():
                 if self._source.may_be_copied():
                     compare = functools.partial(filling.matches_in_a_fork, self._source.reader, self._store)
                     self._checking = Fork(functools.partial(compare, copy.copy(index)))

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import random
-import time
-from collections.abc import Callable
 
 from gputui.protocol.failures import reraise_if_the_scripts
+from gputui.speedups.budgets import TimeBudget
 from gputui.speedups.data import filling
 from gputui.speedups.data.forks import Fork
 from gputui.speedups.data.source import DataSource
@@ -21,27 +19,12 @@ _SAMPLES, _FEW_SAMPLES = 16, 4
 _PATIENCE_S = 120
 
 
-class _Allowance:
-    def __init__(self) -> None:
-        self._due_at = 0.0
-
-    @property
-    def is_due(self) -> bool:
-        return time.monotonic() >= self._due_at
-
-    def spend(self, look: Callable[[], bool]) -> bool:
-        began = time.monotonic()
-        found = look()
-        self._due_at = began + (time.monotonic() - began) / _SHARE_OF_THE_TIME
-        return found
-
-
 class Freshness:
     def __init__(self, source: DataSource, store: filling.Store, size: int, files: list[str]) -> None:
         """Make it before the store is filled."""
         self._source, self._store, self._size = source, store, size
         self._stamps = {path: _stamp(path) for path in files}
-        self._for_files, self._for_samples = _Allowance(), _Allowance()
+        self._for_files, self._for_samples = TimeBudget(_SHARE_OF_THE_TIME), TimeBudget(_SHARE_OF_THE_TIME)
         self._choices = random.Random(0)
         self._served = 0
         self.may_be_late = False
@@ -53,11 +36,14 @@ class Freshness:
         is_worth_it, self._served = served - self._served >= _BATCHES_WORTH_A_LOOK, served
         self.may_be_late = self._has_skipped_files
         self._has_skipped_files = not (is_worth_it or self._for_files.is_due)
-        if not self._has_skipped_files and self._for_files.spend(self._files_differ):
-            return True
+        if not self._has_skipped_files:
+            with self._for_files.spending():
+                if self._files_differ():
+                    return True
         self.may_be_late, self._has_skipped_samples = self._has_skipped_samples, False
         if self._for_samples.is_due:
-            return self._for_samples.spend(functools.partial(self._samples_differ, _SAMPLES))
+            with self._for_samples.spending():
+                return self._samples_differ(_SAMPLES)
         if is_worth_it and not self._source.reader.workers:
             return self._samples_differ(_FEW_SAMPLES)
         self._has_skipped_samples = True

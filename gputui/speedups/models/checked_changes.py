@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable
 
 from gputui.protocol.failures import one_line, reraise_if_the_scripts
 from gputui.protocol.speedups import SpeedUp
+from gputui.speedups.budgets import RecheckTimer
 from gputui.speedups.check import tolerance
 from gputui.speedups.check.comparison import Results
 from gputui.speedups.check.rehearsal import Inconclusive, Pass, Rehearsal, as_pass
@@ -20,12 +21,11 @@ from gputui.speedups.models.change import ModelChange, Subject, TrainingCall
 from gputui.speedups.models.channels_last import ChannelsLast
 from gputui.speedups.models.compile import Compile, why_no_cuda_graphs
 from gputui.speedups.models.no_checkpointing import NoCheckpointing
-from gputui.speedups.models.tf32 import Tf32
-from gputui.speedups.switchboard import RecheckTimer
+from gputui.speedups.models.process_switches import CudnnBenchmark, Tf32
 from gputui.torch_private import speedups as private
 from gputui.torch_tools.patching import AnyFunction
 
-CHANGES = (Compile, Bf16, ChannelsLast, NoCheckpointing, Attention, Tf32)
+CHANGES = (Compile, Bf16, ChannelsLast, NoCheckpointing, Attention, CudnnBenchmark, Tf32)
 """Each wraps the call that those before it have made."""
 Variant = tuple[ModelChange, ...]
 """Those that are on for a call."""
@@ -59,6 +59,9 @@ class CheckedChanges:
     def choose(self, inputs: Flat, has_a_graph: Callable[[Variant, Flat], bool]) -> Variant:
         """The changes for a call, switched on. It may run extra passes first."""
         wanted = tuple([change for change in self.changes if self._board.is_on(change.speedup)])
+        if not wanted:
+            self.switch(())
+            return ()
         rehearse = functools.cache(lambda: self._rehearse(inputs))
         call = TrainingCall(inputs, rehearse, lambda: has_a_graph(wanted, inputs))
         variant = tuple([change for change in wanted if self._takes(change, call)])
@@ -107,7 +110,7 @@ class CheckedChanges:
     # Comparing
 
     def _those_that_match(self, variant: Variant, call: TrainingCall) -> Variant:
-        with self._recheck.checking():
+        with self._recheck.spending():
             try:
                 rehearsal, plain = call.rehearse()
                 reference = rehearsal.reference(plain)

@@ -12,7 +12,7 @@ from torch.nn import Module
 from gputui.capture.graphs import GraphPool
 from gputui.protocol.failures import one_line, reraise_if_the_scripts
 from gputui.protocol.speedups import SpeedUp, in_order
-from gputui.speedups import NO_GPU
+from gputui.speedups import NO_GPU, switches
 from gputui.speedups.check.footprint import Footprint
 from gputui.speedups.check.values import Flat, flatten, flatten_arguments
 from gputui.speedups.models.change import Subject
@@ -27,7 +27,7 @@ from gputui.torch_private import speedups as private
 from gputui.torch_tools.own_work import own_work
 from gputui.torch_tools.patching import AnyFunction, is_compiling, never_compiled
 
-_NEVER_RAISE = frozenset({SpeedUp.NO_CHECKPOINTING, SpeedUp.ATTENTION, SpeedUp.TF32})
+_NEVER_RAISE = switches.SPEEDUPS | {SpeedUp.NO_CHECKPOINTING, SpeedUp.ATTENTION}
 """They run the model's code as it is. Calling it again would repeat what it has done so far."""
 
 
@@ -53,7 +53,7 @@ class ForwardWrapper(StandIn):
 
     @never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or self._is_running or not self._board.is_its_thread() or _is_unusual():
+        if is_compiling() or self._is_running or not self._board.set_ups.is_their_thread() or _is_unusual():
             return self.plain(*args, **kwargs)
         self._is_running, outer_changes = True, ForwardWrapper.changes_under_way
         try:
@@ -146,9 +146,11 @@ class ModelWrapper(ForwardWrapper):
         self._training_calls += 1
         if self._changes is None:
             # The first call may be setting things up, or compiling.
-            is_ready = self._training_calls > 1 and Footprint.can_be_taken() and self._board.may_set_up()
+            is_ready = (
+                self._training_calls > 1 and Footprint.can_be_taken() and self._board.set_ups.take_a_turn()
+            )
             return _Plan(functools.partial(self._follow, inputs) if is_ready else self.plain)
-        variant = self._changes.choose(inputs, self._replayer.has_a_graph) if self._changes.changes else ()
+        variant = self._changes.choose(inputs, self._replayer.has_a_graph)
         ForwardWrapper.changes_under_way = variant
         return self._replayed(
             self._changes.function(variant), tuple([change.speedup for change in variant]), inputs

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from gputui.speedups.budgets import RecheckTimer
 from gputui.speedups.check.footprint import Footprint
 from gputui.speedups.check.rehearsal import Used
 from gputui.speedups.check.values import flatten
 from gputui.speedups.replay.backward_use import BackwardUse, BackwardWatch
 from gputui.speedups.replay.graphed_pass import GraphedPass
 from gputui.speedups.replay.padding import Padding, first_tokens
-from gputui.speedups.switchboard import RecheckTimer
 from gputui.torch_private import speedups as private
 from gputui.torch_tools.patching import AnyFunction, Patches
 

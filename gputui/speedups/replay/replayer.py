@@ -88,7 +88,7 @@ class Replayer:
                 ):
                     return function
                 self._tools.vram.note_a_replay()
-                self._tools.board.earn()
+                self._tools.board.set_ups.earn()
                 return graphed
         kind.note(inputs.layout, inputs.tensors)
         if reason := kind.why_no_gain(is_asked_for=not self._tools.board.is_auto) or kind.use.obstacle:
@@ -108,7 +108,7 @@ class Replayer:
         if (
             not (is_due and Footprint.can_be_taken())
             or private.is_profiler_on()
-            or not self._tools.board.may_set_up()
+            or not self._tools.board.set_ups.take_a_turn()
         ):
             return function
         if not kind.is_studied:
@@ -176,7 +176,7 @@ class Replayer:
             return None
         began = time.perf_counter()
         signature, length = self._signature_to_use(kind, variant, inputs)
-        with kind.recheck.checking():
+        with kind.recheck.spending():
             graphed = self._maker.make(kind, rehearsal, plain, variant, length)
         if graphed is None:
             return None
@@ -198,7 +198,7 @@ class Replayer:
         """Says whether the graph may be used."""
         board, used = self._tools.board, next(iter(graphed.uses), ())
         board.leave_step_untimed()
-        with kind.recheck.checking():
+        with kind.recheck.spending():
             try:
                 rehearsal = Rehearsal(self._module, kind.footprint, inputs)
                 reference = rehearsal.run(graphed.plain, used)

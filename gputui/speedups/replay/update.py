@@ -18,9 +18,10 @@ from torch.optim import Optimizer
 from gputui.capture.graphs import GraphPool
 from gputui.protocol.failures import reraise_if_the_scripts
 from gputui.protocol.speedups import SpeedUp
+from gputui.speedups.budgets import RecheckTimer
 from gputui.speedups.check.slots import Slots
 from gputui.speedups.check.updates import DetachedUpdate, updates_agree
-from gputui.speedups.switchboard import RecheckTimer, Switchboard
+from gputui.speedups.switchboard import Switchboard
 from gputui.torch_private import speedups as private
 from gputui.torch_tools.own_work import own_work
 from gputui.torch_tools.patching import is_compiling, never_compiled
@@ -85,7 +86,7 @@ class _Gatherer:
             graph.replay(group)
             return True
         self._board.leave_step_untimed()
-        with self._recheck.checking():
+        with self._recheck.spending():
             if graph.replay_and_check(optimizer, group):
                 self._board.use(SpeedUp.REPLAY)
             else:
@@ -108,7 +109,7 @@ class _Gatherer:
         if self._wasted_captures >= _MOST_WASTED_CAPTURES:
             del vars(optimizer)[private.GATHER_GROUP]
             return None
-        if not self._board.may_set_up():
+        if not self._board.set_ups.take_a_turn():
             return None
         groups = set(map(id, optimizer.param_groups))
         self._graphs = {key: graph for key, graph in self._graphs.items() if key in groups}
