@@ -38,6 +38,9 @@ TRIED_BY_AUTO = frozenset(
         SpeedUp.REPLAY,
     }
 )
+TIMED_BY_AUTO = TRIED_BY_AUTO - {SpeedUp.ATTENTION}
+"""`attention` times its own kernels. Without it the plain steps would be timed while cuDNN makes its plans,
+which would flatter every gain."""
 """They keep the precision, need no compiler, and can be switched on and off in the middle of a run."""
 ENGINES = frozenset({SpeedUp.COMPILE, SpeedUp.CUDA_GRAPHS})
 """Those that compile the model."""

@@ -96,13 +96,13 @@ def test_check_a_new_machine(walk):
 @pytest.mark.forks("gputui", "torch", "trials")
 def test_speed_up_a_slow_script(walk):
     done = walk("walks/slow-script.md")
-    slow, tuned = done.reader.verdict("slow"), done.reader.verdict("tuned")
-    assert (slow["passed"], tuned["passed"]) == (True, True)
+    slow, fast = done.reader.verdict("slow"), done.reader.verdict("fast")
+    assert (slow["passed"], fast["passed"]) == (True, True)
+    assert fast["metrics"]["final_loss"] == pytest.approx(slow["metrics"]["final_loss"], rel=0.01)
     assert {one["kind"]: one["remedy"] for one in slow["findings"]}["input_bound"] == {"speedups": "auto"}
     # The gain, and whether the budget lasts, depend on the machine. But workers must apply, and do no harm.
     assert re.search(r"(?m)^. (kept|no gain|not proved|not tried) +workers ", done.output("gputui tune"))
-    assert tuned["environment"]["speedups"] == ["workers"]
-    assert re.search(r"speedups +– \| workers", done.output("gputui compare"))
+    assert re.search(r"(?m)^. slow +baseline", done.output("gputui compare"))
 
 
 @pytest.mark.forks("gputui", "torch")

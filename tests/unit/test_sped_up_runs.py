@@ -61,6 +61,13 @@ def test_a_speed_up_that_is_turned_off_is_no_slowing_and_no_spike(ends_at):
     assert (verdict.metrics.mean_step_ms, verdict.metrics.speedup, gain(verdict)) == (PLAIN_MS, None, [])
 
 
+def test_a_run_that_is_too_short_to_time_its_gain_says_so():
+    used = {"type": "facts", "rank": 0, "speedups": ["cache_data"]}
+    words = as_text([gain(verdict_of(9, more=[used]))])
+    assert words.strip() == "Too few steps to time the gain of cache_data."
+    assert gain(verdict_of(9, more=[used], asked=["cache_data"])) == []
+
+
 def test_steps_that_do_get_slower_are_found_across_the_checks_that_recur():
     slowing = {"series": lambda step: {"step_ms": 100 + step}, "marked": range(80, 400, 20)}
     assert "slowing_down" in remedies(400, **slowing)

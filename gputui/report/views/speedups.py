@@ -3,7 +3,7 @@
 from gputui.analysis.metrics import speedups
 from gputui.analysis.verdict import Verdict
 from gputui.data.run import RunData
-from gputui.protocol.speedups import TRIED_BY_AUTO, SpeedUp
+from gputui.protocol.speedups import AUTO, TIMED_BY_AUTO, TRIED_BY_AUTO, SpeedUp
 from gputui.report.text.lines import Line, strong, text
 from gputui.units import in_words, number
 
@@ -24,7 +24,8 @@ def gain(verdict: Verdict) -> Line:
     """What `auto` measured. It is empty if there is nothing to say."""
     metrics, names = verdict.metrics, verdict.environment.speedups
     if metrics.speedup is None:
-        return []
+        is_untimed = AUTO in verdict.config.speedups and TIMED_BY_AUTO.intersection(names)
+        return text(f"Too few steps to time the gain of {in_words(names)}.") if is_untimed else []
     is_faster = round(metrics.speedup, 2) > 1
     found = strong(f"{times(metrics.speedup)} faster", "good") if is_faster else strong("No faster", "warn")
     words = f": {number(metrics.plain_step_ms)} → {number(metrics.sped_up_step_ms)} ms a step"

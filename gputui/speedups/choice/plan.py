@@ -9,17 +9,14 @@ from __future__ import annotations
 from collections.abc import Generator, Iterable
 
 from gputui.protocol.facts import Facts
-from gputui.protocol.speedups import TRIED_BY_AUTO, SpeedUp, in_order
+from gputui.protocol.speedups import TIMED_BY_AUTO, TRIED_BY_AUTO, SpeedUp, in_order
 from gputui.speedups import switches
 from gputui.speedups.choice.timing import StepTime
 from gputui.speedups.switchboard import Switchboard
 
 Plan = Generator[float, StepTime, None]
 
-NEVER_PAUSED = switches.SPEEDUPS | {SpeedUp.ATTENTION}
-"""The switches cannot be. `attention` times its own kernels, and without it the plain steps would be timed
-while cuDNN makes its plans, which would flatter every gain."""
-TIMED_BY_AUTO = TRIED_BY_AUTO - NEVER_PAUSED
+_NEVER_PAUSED = switches.SPEEDUPS | (TRIED_BY_AUTO - TIMED_BY_AUTO)
 _FOR_DATA = frozenset({SpeedUp.WORKERS, SpeedUp.CACHE_DATA})
 _SUSPECTS = (
     SpeedUp.REPLAY,
@@ -77,7 +74,7 @@ def for_auto(board: Switchboard) -> Plan:
 def for_named(board: Switchboard) -> Plan:
     """They start at once. A long job is later timed without them, for a few steps."""
     with_them = yield _WAIT_IF_NAMED_S
-    if timed := board.in_use - NEVER_PAUSED - _FOR_DATA:
+    if timed := board.in_use - _NEVER_PAUSED - _FOR_DATA:
         board.paused = set(timed)
         without = yield 0
         board.paused = set()

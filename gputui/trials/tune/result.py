@@ -17,6 +17,8 @@ from gputui.trials.tune.search import SpeedSearch
 from gputui.units import clock, percent
 
 TriedOutcome = Literal["kept", "no_gain", "changes_results", "failed", "not_applicable", "not_tried"]
+_TOO_WIDE_TO_QUOTE = 100
+"""For an interval's upper end over its lower one."""
 _CONFIDENCE_WITH_NO_PROOF = 0.95
 
 
@@ -180,6 +182,8 @@ def _row(search: SpeedSearch, name: SpeedUp, kept: SpeedUpSet, result: TuneResul
         proved = listed(proof.changes) if len(proof.changes) > 1 else "it"
         gain = proof.ratio.value if len(proof.changes) == 1 else gain
         message = f"{proved} gave {low} to {high} times in fresh runs"
+        if proof.ratio.interval[1] > _TOO_WIDE_TO_QUOTE * proof.ratio.interval[0]:
+            message = f"{proved} gave very different gains in fresh runs"
         if proof.was_cut:
             return not_tried(f"{message}, and the budget ended before more were made", gain)
         return Tried(name, "no_gain", gain, message)
