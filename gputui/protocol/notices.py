@@ -63,7 +63,11 @@ class Topic(Name):
     GUARD = "guard", None
     """Keeping a trial from the user's files is the likely reason why it has failed."""
     SPEEDUP_NOT_APPLIED = "speedup", None
-    SPEEDUP_CHANGES_DATA = "speedup_data", "`workers` made it train on other data than it would have"
+    SPEEDUP_CHANGES_DATA = "speedup_data", "a speed-up made it train on other data than it would have"
+    SPEEDUP_DIFFERED = (
+        "speedup_differed",
+        "a speed-up that it had trained with was found to change its results",
+    )
 
 
 def why_no_pass(topic: str) -> str | None:

@@ -94,8 +94,8 @@ class Switchboard:
             self._first_steps.setdefault(str(speedup), self.job.steps_made() + 1)
             self.say_what_is_in_use()
 
-    def turn_off(self, speedup: SpeedUp, reason: str) -> None:
-        """For the rest of the run."""
+    def turn_off(self, speedup: SpeedUp, reason: str, *, is_too_late: bool = False) -> None:
+        """For the rest of the run. It is too late if it differs on calls like those that it has taken."""
         if speedup in self.wanted:
             self.wanted.remove(speedup)
             self.in_use.discard(speedup)
@@ -103,7 +103,11 @@ class Switchboard:
                 reason += f"; {self._declined[speedup]}"
             self.turned_off[speedup] = reason
             self.say_what_is_in_use()
-            self.notify(speedup, f"was turned off at step {self.job.steps_made() + 1:,}: {reason}")
+            words = f"was turned off at step {self.job.steps_made() + 1:,}: {reason}"
+            if is_too_late:
+                self.job.notice(Topic.SPEEDUP_DIFFERED, f"{speedup} {words}. Earlier steps may be wrong.")
+            else:
+                self.notify(speedup, words)
 
     def notify(self, subject: str, words: str) -> None:
         if (text := f"{subject} {words}.") not in self._said:

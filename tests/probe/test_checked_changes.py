@@ -11,7 +11,7 @@ from gputui.protocol.speedups import SpeedUp
 from gputui.speedups import budgets, fused_optimizer, switches, vram
 from gputui.speedups.check import footprint
 from gputui.speedups.models.compile import repeated_blocks
-from gputui.speedups.models.process_switches import CudnnBenchmark
+from gputui.speedups.models.process_switches import CudnnBenchmark, Tf32
 from support.in_process import small_model, train
 
 
@@ -76,22 +76,46 @@ def test_one_that_goes_wrong_is_turned_off_in_time(apply, notices, flatten, size
     assert board.in_use == set() and notices[0].startswith(f"channels_last was turned off at step 1: {words}")
 
 
-@pytest.mark.parametrize("is_faulty", [False, True])
-def test_cudnns_timed_algorithms_are_compared_and_not_used_again_if_they_differ(
-    apply, notices, monkeypatch, is_faulty
-):
-    cudnn = torch.backends.cudnn
+@pytest.fixture
+def cudnn(monkeypatch):
+    """The CPU passes for a GPU, so that the switches are set."""
     monkeypatch.setattr(switches, "on_cuda", lambda weights: True)
     monkeypatch.setattr(switches, "is_before_ampere", lambda weights: False)
-    monkeypatch.setattr(CudnnBenchmark, "set_aside", None)
+    for switch in (CudnnBenchmark, Tf32):
+        monkeypatch.setattr(switch, "set_aside", None)
     for flag in ("benchmark", "deterministic"):
-        monkeypatch.setattr(cudnn, flag, False)
+        monkeypatch.setattr(torch.backends.cudnn, flag, False)
+    yield torch.backends.cudnn
+    torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_cudnns_timed_algorithms_are_not_used_again_if_they_differ(apply, notices, cudnn, is_faulty):
     apply(SpeedUp.CUDNN_BENCHMARK)
     train_on_pictures(lambda x: x.flatten(1) * (1.01 if is_faulty and not cudnn.deterministic else 1))
     assert (cudnn.benchmark, cudnn.deterministic) == (not is_faulty, is_faulty)
     assert [notice.split(" at step")[0] for notice in notices] == [
         "cudnn_benchmark was turned off"
     ] * is_faulty
+
+
+def test_a_model_that_cannot_be_checked_gets_cudnns_own_settings_back(apply, cudnn):
+    applier = apply(SpeedUp.CUDNN_BENCHMARK)
+    model = nn.Sequential(nn.Unflatten(1, (2, 2)), nn.Conv1d(2, 3, 2), nn.Flatten())
+    model[2].register_full_backward_hook(lambda *_: None)
+    train(model)
+    assert (applier.board.in_use, cudnn.benchmark, cudnn.deterministic) == (set(), False, False)
+
+
+def test_a_check_leaves_the_precision_that_the_script_has_since_set(apply, cudnn, monkeypatch):
+    monkeypatch.setattr(budgets.RecheckTimer, "is_due", True)
+    applier = apply(SpeedUp.TF32)
+    optimizer = torch.optim.SGD((model := small_model()).parameters(), 0.05)
+    train(model, optimizer=optimizer)
+    assert applier.board.in_use == {SpeedUp.TF32}
+    torch.set_float32_matmul_precision("highest")
+    train(model, optimizer=optimizer)
+    assert torch.get_float32_matmul_precision() == "highest"
 
 
 def test_only_the_one_that_goes_wrong_is_turned_off(apply):

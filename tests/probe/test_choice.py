@@ -17,7 +17,7 @@ class Job:
     def __init__(self, named=(), error_ms=0.2, **factors):
         self.factors = {SpeedUp.named(name): factor for name, factor in factors.items()}
         self.facts, self.notices, self.error_ms = {}, [], error_ms
-        self.plain_ms, self.plain_windows = 100, 0
+        self.plain_ms, self.lost_s, self.waited_s = 100, 0, 0
         watched = WatchedJob(lambda topic, text: self.notices.append(text), self.take, lambda: 0)
         self.board = Switchboard(map(SpeedUp.named, named), watched, is_auto=not named)
         self.board.applicable |= self.factors.keys()
@@ -30,11 +30,11 @@ class Job:
     def run(self, windows=10):
         for _ in range(windows):
             on = [speedup for speedup in self.factors if self.board.is_on(speedup)]
-            self.plain_windows += not on
+            self.lost_s += 0 if on else 50 * self.plain_ms * (1 - math.prod(self.factors.values())) / 1000
             for speedup in on:
                 self.board.use(speedup)
             try:
-                self.plan.send(
+                self.waited_s += self.plan.send(
                     StepTime(self.plain_ms * math.prod(map(self.factors.get, on)), self.error_ms, 50)
                 )
             except StopIteration:
@@ -99,15 +99,25 @@ def test_a_job_that_gets_faster_by_itself_is_no_gain(windows):
     assert (job.facts["plain_step_ms"], job.facts["sped_up_step_ms"]) == (20, 10)
 
 
-def test_a_slow_moment_costs_no_plain_steps_and_lowers_the_gain_only_while_it_lasts():
-    job = Job(replay=0.1)
-    job.run(3)
-    job.plain_ms = 150
-    job.run(1)
-    assert job.facts["sped_up_step_ms"] == pytest.approx(15)
+@pytest.mark.parametrize("factor", [0.1, 0.45, 0.8])
+@pytest.mark.parametrize("length", [1, 2, 3, 5])
+@pytest.mark.parametrize("start", range(1, 14))
+def test_a_slow_moment_leaves_the_speed_up_on_and_its_gain_right(start, length, factor):
+    job = Job(replay=factor)
+    job.run(start)
+    job.plain_ms = 300
+    job.run(length)
     job.plain_ms = 100
-    job.run(20)
-    assert (job.facts["sped_up_step_ms"], job.plain_windows) == (pytest.approx(10), 1)
+    assert job.run(30) == ["replay"]
+    assert (job.facts["plain_step_ms"], job.facts["sped_up_step_ms"]) == pytest.approx((100, 100 * factor))
+
+
+def test_plain_steps_take_a_small_share_of_a_job_whose_speed_keeps_changing():
+    job = Job(replay=0.1)
+    for turn in range(200):
+        job.plain_ms = (100, 200)[turn % 2]
+        job.run(5)
+    assert job.lost_s < 0.03 * job.waited_s
 
 
 @pytest.mark.parametrize(("earlier_ms", "seconds"), [(1, 1), (9, 3.4)])

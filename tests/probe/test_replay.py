@@ -7,6 +7,7 @@ import io
 import random
 import threading
 import time
+import types
 import weakref
 from unittest import mock
 
@@ -14,11 +15,13 @@ import pytest
 import torch
 from torch import nn
 
+from gputui.protocol.notices import why_no_pass
 from gputui.protocol.speedups import SpeedUp, in_order
 from gputui.speedups import budgets, vram
 from gputui.speedups.check import rehearsal
 from gputui.speedups.models import forward_wrapper
 from gputui.speedups.replay import call_kind, feeding, lean_layers
+from gputui.speedups.switchboard import WatchedJob
 from support.host_graphs import HostGraph, use_host_graphs
 from support.in_process import small_model, train
 from support.traps import seeds
@@ -129,19 +132,43 @@ def test_a_graph_that_differs_from_the_plain_call_is_never_used(apply, notices, 
     assert "for Linear, when it is replayed, its outputs differ from the plain ones" in notices[0]
 
 
-def test_a_change_that_no_watch_can_see_is_found_by_the_next_check(apply, notices, monkeypatch):
-    hidden = bytearray([1])
+@pytest.mark.parametrize(
+    ("name", "members"),
+    [
+        ("triton_layers", {"__file__": "/project/triton_layers.py"}),
+        ("configs", {"__spec__": "a folder's", "__file__": None, "__path__": ["/project/configs"]}),
+        ("library", {"__file__": "/venv/site-packages/library.py"}),
+    ],
+)
+def test_a_setting_is_watched_in_any_module(apply, replayed, name, members):
+    vars(module := types.ModuleType(name)).update(members)
+    module.settings = type("Settings", (), {"__module__": name})()
+    module.settings.scale = 1
+
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * module.settings.scale
+
+    apply(SpeedUp.REPLAY)
+    train(model := Scaled(4, 3), STEPS)
+    module.settings.scale = 0
+    assert replayed and not model(torch.randn(16, 4)).any()
+
+
+def test_a_change_that_no_watch_can_see_is_found_by_the_next_check_and_bars_a_pass(apply, monkeypatch):
+    hidden, notices = bytearray([1]), []
 
     class Hiding(nn.Linear):
         def forward(self, x):
             return super().forward(x) * hidden[0]
 
-    apply(SpeedUp.REPLAY)
+    apply(SpeedUp.REPLAY, job=WatchedJob(lambda *notice: notices.append(notice), lambda _: None, lambda: 0))
     train(model := Hiding(4, 3), STEPS)
     hidden[0] = 0
     monkeypatch.setattr(budgets.RecheckTimer, "is_due", True)
     assert not model(torch.randn(16, 4)).any()
-    assert notices[-1].startswith("replay was turned off at step 1: its outputs differ")
+    topic, text = notices[-1]
+    assert why_no_pass(topic) and text.startswith("replay was turned off at step 1: its outputs differ")
 
 
 def test_nothing_is_captured_where_there_is_no_room(apply, notices, monkeypatch, replayed):

@@ -169,7 +169,8 @@ def test_a_notices_topic_decides_whether_any_kind_of_run_can_pass(name):
         if judge(run).status != "passed":
             barring.add(topic)
     known = {"probe", "dropped", "unread", "printed", "absent", "error", "short", "doubtful_loss"}
-    assert barring == {*known, "later_log", "speedup_data", "weights_unseen", "from a later version"}
+    known |= {"speedup_data", "speedup_differed"}
+    assert barring == {*known, "later_log", "weights_unseen", "from a later version"}
 
 
 def test_a_worker_that_dies_after_its_last_step_does_not_pass():

@@ -63,7 +63,6 @@ _GRAPHS_FILES = (os.path.join("cuda", "graphs.py"), "cudagraph_trees.py")
 MOST_SAVED_BYTES = 256_000_000
 """Of a model's tensors, a rehearsal keeps copies of so many."""
 _RUN_A_HOOK = Patches.run.__code__
-_TRITON_FOLDER = f"{os.sep}triton{os.sep}"
 ATTENTION = "scaled_dot_product_attention"
 
 
@@ -166,10 +165,10 @@ class Footprint:
             return "its checkpoints make cuDNN seed its dropout anew"
         if self._obstacle:
             return self._obstacle
+        tritons = getattr(sys.modules.get("triton"), "__path__", ())
+        harmless = (TORCH_FOLDER, *(folder + os.sep for folder in tritons))
         for name, file in self._builtins:
-            if name in _OUTSIDE and not (
-                file.startswith(TORCH_FOLDER) or _TRITON_FOLDER in file or frames.is_probes(file)
-            ):
+            if name in _OUTSIDE and not (file.startswith(harmless) or frames.is_probes(file)):
                 return _OUTSIDE[name]
         names = (code.co_name for code in self._torchs_codes())
         return next((_TORCHS_OUTSIDE[name] for name in names if name in _TORCHS_OUTSIDE), None)

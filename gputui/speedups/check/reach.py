@@ -35,13 +35,8 @@ _MOST_ARRAY_BYTES, _MOST_HOST_VALUES = 256_000, 4_096
 _READS_ANY_NAME = frozenset({"getattr", "vars", "__dict__"})
 _TABLES = (*private.MEMBER_TABLES, *private.FORWARD_HOOK_TABLES, *private.BACKWARD_HOOK_TABLES)
 _NOT_BY_NAME = frozenset({*_TABLES, *private.HOOK_OPTION_TABLES})
-_NOT_FOLLOWED = (
-    "gputui.speedups",
-    "gputui.probe",
-    "gputui.torch_tools",
-    "triton",
-    *private.COMPILER_PACKAGES,
-)
+_OUR_PACKAGES = ("gputui.speedups", "gputui.probe", "gputui.torch_tools")
+_NOT_FOLLOWED = tuple(f"{package}." for package in (*_OUR_PACKAGES, *private.COMPILER_PACKAGES, "triton"))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -76,7 +71,7 @@ class Reach:
                 return
 
     def _add_code(self, code: CodeType, variables: dict[str, Any]) -> None:
-        if frames.is_probes(code.co_filename) or variables.get("__name__", "").startswith(_NOT_FOLLOWED):
+        if frames.is_probes(code.co_filename) or not _is_followed(variables.get("__name__")):
             return
         names, global_names = _names_in(code)
         self.names |= names
@@ -130,22 +125,21 @@ class Reach:
             self.generators.append(value)
         elif issubclass(kind, Iterator) and not hasattr(value, "write"):
             self.outside_effect = "it takes values from an iterator"
-        elif not (
-            issubclass(kind, logging.Logger)
-            or (kind.__module__.startswith(_NOT_FOLLOWED) and not issubclass(kind, Module))
+        elif issubclass(kind, Module) or (
+            _is_followed(kind.__module__) and not issubclass(kind, logging.Logger)
         ):
             self._visit_object(value)
 
     def _visit_python_module(self, members: dict[str, Any]) -> None:
-        """It may be the script's settings. Of an installed one, only plain values are watched."""
-        file = members.get("__file__")
+        """Any but torch's and Python's own may hold the script's settings."""
+        file, is_a_package = members.get("__file__"), "__path__" in members
+        is_built_in = not (file or is_a_package) and members.get("__spec__") is not None
+        if is_built_in or (file and _is_fixed(file)) or not _is_followed(members.get("__name__")):
+            return
         named = [item for item in members.items() if item[0] in self.names and not item[0].startswith("__")]
-        if frames.is_users(file) if file else members.get("__spec__") is None:
-            self._watch(members, named)
-        elif file and not _is_fixed(file):
-            self._watch(
-                members, [item for item in named if type(item[1]) in PLAIN or isinstance(item[1], ModuleType)]
-            )
+        if self._is_compiled and file and not frames.is_users(file):  # All of a library would be followed.
+            named = [item for item in named if type(item[1]) is not FunctionType]
+        self._watch(members, named)
 
     def _visit_tensor(self, tensor: Tensor) -> None:
         self._watch(vars(tensor), [item for item in vars(tensor).items() if item[0] in self.names])
@@ -215,6 +209,10 @@ class Reach:
             fixed = [name for name in self.names if type(getattr(kind, name, None)) is MemberDescriptorType]
             held = [(name, getattr(value, name)) for name in fixed if hasattr(value, name)]
             self._watch(Attributes(value), [item for item in held if not item[0].startswith("__")])
+
+
+def _is_followed(module_name: str | None) -> bool:
+    return not f"{module_name}.".startswith(_NOT_FOLLOWED)
 
 
 def _is_a_generator(kind: type) -> bool:

@@ -44,7 +44,7 @@ def for_auto(board: Switchboard) -> Plan:
     if board.in_use & TIMED_BY_AUTO:
         plain = yield from _time_the_plain_steps(board)
         if not best.beats(plain, _SURE_GAIN):
-            best = yield 0
+            best = min(best, (yield 0))
     for suspect in _SUSPECTS:
         # Graphs take memory, so they have to show their own gain.
         is_in_doubt = not best.beats(plain, _SURE_GAIN if suspect is SpeedUp.REPLAY else 0.01)
@@ -78,13 +78,18 @@ def for_named(board: Switchboard) -> Plan:
         board.paused = set(timed)
         without = yield 0
         board.paused = set()
+        with_them = min(with_them, (yield 0))
         if without.beats(with_them, _CLEAR_LOSS):
             _turn_off(board, timed, _no_faster(with_them, without))
 
 
 def _keep_timing(board: Switchboard, plain: StepTime, best: StepTime) -> Plan:
-    """The gain becomes more exact. If the job changes for long, both of its times are taken anew."""
+    """The gain becomes more exact. If the job changes, both of its times are taken anew.
+
+    A shared machine has slow moments. So a change has to show twice, and the plain steps are timed twice.
+    """
     wait_s, since_plain_s, reported = _FIRST_WAIT_S, 0.0, best
+    changed_windows, is_plain_confirmed = 0, False
     while True:
         _report(board, plain, reported)
         was_sped_up = bool(board.in_use & TIMED_BY_AUTO)
@@ -93,17 +98,30 @@ def _keep_timing(board: Switchboard, plain: StepTime, best: StepTime) -> Plan:
         wait_s = min(2 * wait_s, _LONGEST_WAIT_S)
         if not board.in_use & TIMED_BY_AUTO:
             continue
-        has_changed = latest.beats(best, _CHANGE) or best.beats(latest, _CHANGE) or plain.beats(latest)
-        lost_by_plain_steps_s = plain.steps * (plain.mean_ms - latest.mean_ms) / 1000
-        if was_sped_up and not has_changed:
+        if was_sped_up and _is_alike(latest, best) and not plain.beats(latest):
+            changed_windows = 0
             reported = best = best.pooled(latest)
-        elif was_sped_up and lost_by_plain_steps_s > _SHARE_FOR_PLAIN_STEPS * since_plain_s:
-            reported = latest if best.beats(latest) else best  # Until then, a change can only lower the gain.
+        elif was_sped_up and not changed_windows:
+            changed_windows, wait_s = 1, _FIRST_WAIT_S
+            continue
         else:
-            plain = yield from _time_the_plain_steps(board)
-            since_plain_s, reported, best = 0, latest, latest
-            if not best.beats(plain):
-                _turn_off(board, board.in_use & TIMED_BY_AUTO, _no_faster(best, plain))
+            changed_windows += 1
+            reported = max(best, latest)  # Until it is timed plain, a change can only lower the gain.
+        lost_by_plain_steps_s = plain.steps * (plain.mean_ms - latest.mean_ms) / 1000
+        is_affordable = not was_sped_up or lost_by_plain_steps_s <= _SHARE_FOR_PLAIN_STEPS * since_plain_s
+        if is_affordable and (changed_windows or not is_plain_confirmed):
+            new_plain = yield from _time_the_plain_steps(board)
+            latest = min(latest, (yield 0))
+            if not latest.beats(new_plain):
+                _turn_off(board, board.in_use & TIMED_BY_AUTO, _no_faster(latest, new_plain))
+            is_plain_confirmed = not changed_windows
+            if changed_windows:
+                plain, reported, best, wait_s = new_plain, latest, latest, _FIRST_WAIT_S
+            plain, since_plain_s, changed_windows = min(plain, new_plain), 0, 0
+
+
+def _is_alike(one: StepTime, other: StepTime) -> bool:
+    return not (one.beats(other, _CHANGE) or other.beats(one, _CHANGE))
 
 
 def _time_the_plain_steps(board: Switchboard) -> Generator[float, StepTime, StepTime]:

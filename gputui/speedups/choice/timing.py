@@ -22,6 +22,8 @@ _FAR_LONGER = 3
 
 
 class StepTime(NamedTuple):
+    """They are ordered by their means. Other work only adds time, so the lower of two is the truer."""
+
     mean_ms: float
     error_ms: float
     steps: int

@@ -63,6 +63,9 @@ class ModelChange:
     def switch(self, is_on: bool) -> None:
         """For what must also hold in the backward pass, in which a checkpoint runs its block again."""
 
+    def leave_unchecked(self) -> None:
+        """It has been turned off, though not for a difference in the results."""
+
     def in_a_graph(self) -> AbstractContextManager[object] | None:
         """What it does otherwise in a forward pass that is captured, if anything."""
         return None

@@ -75,7 +75,7 @@ class CheckedChanges:
             if variant and not is_replayed:
                 self._checked.setdefault(size, []).append(set(variant))
         elif variant and self._recheck.is_due and not private.is_profiler_on():
-            variant = self._those_that_match(variant, call)
+            variant = self._those_that_match(variant, call, is_a_recheck=True)
         self.switch(variant)
         for change in variant:
             self._board.use(change.speedup)
@@ -109,7 +109,9 @@ class CheckedChanges:
 
     # Comparing
 
-    def _those_that_match(self, variant: Variant, call: TrainingCall) -> Variant:
+    def _those_that_match(
+        self, variant: Variant, call: TrainingCall, *, is_a_recheck: bool = False
+    ) -> Variant:
         with self._recheck.spending():
             try:
                 rehearsal, plain = call.rehearse()
@@ -124,12 +126,13 @@ class CheckedChanges:
                 self._board.matched(*(change.speedup for change in variant))
                 return variant
             if len(variant) == 1 or self._outside_effect:
-                self._turn_off(variant, Unsupported(reason))
+                for change in variant:
+                    self._board.turn_off(change.speedup, reason, is_too_late=is_a_recheck)
                 return ()
             kept: Variant = ()
             for change in reversed(variant):
                 if reason := self._disagreement((change, *kept), rehearsal, reference):
-                    self._board.turn_off(change.speedup, reason)
+                    self._board.turn_off(change.speedup, reason, is_too_late=is_a_recheck)
                 else:
                     kept = (change, *kept)
             return kept
@@ -158,3 +161,4 @@ class CheckedChanges:
         reason = str(error) if isinstance(error, Unsupported) else f"checking it raised {one_line(error)}"
         for change in changes:
             self._board.turn_off(change.speedup, reason)
+            change.leave_unchecked()

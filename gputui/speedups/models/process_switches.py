@@ -10,6 +10,7 @@ from torch.backends import cudnn
 from gputui.protocol.speedups import SpeedUp
 from gputui.speedups.check.values import Flat
 from gputui.speedups.models.change import ModelChange
+from gputui.torch_tools.device import uses_tf32
 
 
 class _ProcessSwitch(ModelChange):
@@ -44,14 +45,19 @@ class Tf32(_ProcessSwitch):
         return super().why_not(inputs)
 
     def _exchange(self, setting: str) -> str:
+        before = "high" if uses_tf32() else "highest"
         torch.set_float32_matmul_precision(setting)
-        return "high"  # Asking torch raises once a script has used both of its ways to set it.
+        return before
 
 
 class CudnnBenchmark(_ProcessSwitch):
     """torch keeps the algorithm that it has timed, even with `benchmark` off. `deterministic` has its own."""
 
     speedup, plain = SpeedUp.CUDNN_BENCHMARK, (False, True)
+
+    def leave_unchecked(self) -> None:
+        self.switch(False)
+        cudnn.deterministic = self.set_aside[1]
 
     def _exchange(self, setting: tuple[bool, bool]) -> tuple[bool, bool]:
         before = cudnn.benchmark, cudnn.deterministic

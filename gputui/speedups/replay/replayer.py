@@ -208,7 +208,7 @@ class Replayer:
             except torch.OutOfMemoryError:
                 return True
         if reason:
-            board.turn_off(SpeedUp.REPLAY, reason)
+            board.turn_off(SpeedUp.REPLAY, reason, is_too_late=True)
         else:
             board.matched(SpeedUp.REPLAY)
         return not reason
