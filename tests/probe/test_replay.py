@@ -287,6 +287,23 @@ def test_state_in_odd_places_is_watched(apply, replayed, place):
     assert losses == bare and replayed
 
 
+def test_a_class_whose_metaclass_answers_for_it_is_no_change(apply, replayed, notices):
+    """NumPy 2.5's types are such: each gives a `__doc__` that is not the one it holds."""
+
+    class Answering(type):
+        gain = property(lambda kind: vars(kind)["gain"] / 2)
+
+    class Settings(metaclass=Answering):
+        gain = 3.0
+
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * Settings.gain
+
+    bare, losses = bare_and_replayed(apply, lambda: train(Scaled(4, 3), STEPS))
+    assert losses == bare and replayed and not notices
+
+
 def test_a_script_that_makes_a_model_for_every_few_steps_stops_being_studied(apply, monkeypatch):
     monkeypatch.setattr(budgets, "_FIRST_SET_UPS", 12)
     apply(SpeedUp.REPLAY)

@@ -27,7 +27,7 @@ from torch.nn import Module
 from gputui.protocol import frames
 from gputui.speedups.check.footprint import TORCH_FOLDER, Footprint, is_plain
 from gputui.speedups.check.random_state import Reseeding, has_cudnns_dropout
-from gputui.speedups.check.slots import CELL, PLAIN, Attributes, ContextValue, Slots
+from gputui.speedups.check.slots import CELL, PLAIN, Attributes, ClassMembers, ContextValue, Slots
 from gputui.torch_private import speedups as private
 
 _MOST_SLOTS, _MOST_ITEMS = 300_000, 50_000
@@ -182,7 +182,7 @@ class Reach:
             return
         for name, member in members:
             is_a_method = hasattr(type(member), "__get__")
-            self._watch(vars(kind) if is_a_method else Attributes(kind), [(name, member)])
+            self._watch(vars(kind) if is_a_method else ClassMembers(kind), [(name, member)])
 
     def _visit_object(self, value: Any) -> None:
         kind = type(value)

@@ -18,7 +18,7 @@ _ABSENT = object()
 
 
 class Attributes:
-    """Lets an object's attributes be read and set as items. It is for cells, classes and `__slots__`."""
+    """Lets an object's attributes be read and set as items. It is for cells and `__slots__`."""
 
     def __init__(self, owner: object) -> None:
         self._owner = owner
@@ -31,6 +31,13 @@ class Attributes:
 
     def __setitem__(self, name: str, value: object) -> None:
         setattr(self._owner, name, value)
+
+
+class ClassMembers(Attributes):
+    """Reads what a class itself holds. Its metaclass may give another value, as `type` does for `__doc__`."""
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self._owner)[name]
 
 
 class ContextValue:
@@ -90,10 +97,8 @@ class Slots:
 
     def name_of_a_change(self) -> str | None:
         """That of an attribute or a variable which has changed, if there is one."""
-        places = (place for place, value in self._changes() if not _is_the_same(value, self._values[place]))
-        return next(
-            (key for place in places if isinstance(key := self._keys[place], str) and key != CELL), None
-        )
+        keys = (self._keys[place] for place in self._places_that_differ())
+        return next((key for key in keys if isinstance(key, str) and key != CELL), None)
 
     def restore(self) -> None:
         """Takes out what has been added, and puts back what has been replaced."""
@@ -102,7 +107,7 @@ class Slots:
         for container, size in zip(self._filled, self._sizes):
             while len(container) > size and not isinstance(container, set):
                 container.popitem() if isinstance(container, dict) else container.pop()
-        for place, _ in self._changes():
+        for place in self._places_that_differ():
             container, key = self._containers[place], self._keys[place]
             if isinstance(container, list) and key == len(container):
                 container.append(self._values[place])
@@ -112,7 +117,7 @@ class Slots:
     @contextmanager
     def replaced(self, stand_ins: Mapping[int, Tensor], *, as_remembered: bool = False) -> Iterator[None]:
         """Puts a stand-in wherever the tensor with that id is. All else may be as it was remembered, too."""
-        new = {place: self._values[place] for place, _ in self._changes()} if as_remembered else {}
+        new = {place: self._values[place] for place in self._places_that_differ()} if as_remembered else {}
         for place, value in enumerate(self._values):
             if id(value) in stand_ins:
                 new[place] = stand_ins[id(value)]
@@ -130,7 +135,11 @@ class Slots:
                 self._containers[place][self._keys[place]] = held
                 self._values[place] = remembered
 
+    def _places_that_differ(self) -> Iterator[int]:
+        return (place for place, value in self._changes() if not _is_the_same(value, self._values[place]))
+
     def _changes(self) -> Iterator[tuple[int, Any]]:
+        """The places that hold another object, which may be an equal one."""
         for place, (container, key, remembered) in enumerate(zip(self._containers, self._keys, self._values)):
             try:
                 value = container[key]
