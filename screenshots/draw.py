@@ -48,6 +48,8 @@ MORE_SCENES = {
         None,
         ["r", "slash", *"faults", "enter", "end", "space", "up", "space", "c", "p"],
     ),
+    "sped-up": ("script-lora", None, []),
+    "speeding-up": ("script-lora", 70, []),
     "syncs": ("script-syncs", None, ["p", "n"]),
     "found": ("qwen-eager", 45, []),
     "tiers": ("hrm-tiered-1", 50, []),

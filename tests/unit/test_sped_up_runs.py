@@ -1,6 +1,7 @@
 """Figures, findings and words for a run whose step time changes as speed-ups come and go."""
 
 import io
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from gputui.analysis.tuning.measurement import measure_trial
 from gputui.data.series import Series
 from gputui.protocol.speedups import in_order
 from gputui.protocol.trials import Pace, TrialReport
+from gputui.report.charts.chart import draw
 from gputui.report.export.formats import FORMATS
 from gputui.report.panels import steps
 from gputui.report.panels.panel import View
@@ -19,6 +21,7 @@ from gputui.report.views import whole_run
 from gputui.report.views.speedups import gain
 from gputui.runs import cache
 from gputui.runs.run import Run
+from support.recordings import recording
 from support.sped_up import BEGAN, FAST_MS, FLOPS, PLAIN_MS, TOKENS, sped_up_run
 
 GAIN = "6.4× faster: 1,060 → 165 ms a step, with no_checkpointing and replay. Outputs and gradients match."
@@ -157,6 +160,20 @@ def test_the_chart_marks_the_changes(count, ended, labels):
     assert [label for label in labels if label not in as_text(panel.body(60, 12))] == []
     for columns, rows in [(6, 1), (12, 3), (38, 7)]:
         assert max(map(len, as_text(panel.body(columns, rows)).splitlines())) <= columns
+
+
+@pytest.mark.parametrize(("columns", "rows"), [(36, 6), (48, 9), (76, 15)])
+def test_a_mark_keeps_its_label_between_the_edge_and_the_next_mark(columns, rows):
+    run = Run(recording("script-lora"))
+    chart = as_text(steps.step_time(run, run.verdict().metrics, View()).body(columns, rows))
+    assert "replay" in chart
+    assert "cache_data" in chart
+
+
+def test_a_mark_whose_line_the_fall_hides_is_still_named():
+    run = Run(recording("script-lora"))
+    chart = steps.step_time(run, run.verdict().metrics, View()).chart
+    assert "replay +3" in as_text(draw(replace(chart, x_range=(0, 280)), 36, 6))
 
 
 @pytest.mark.parametrize("x", [np.arange(1.0, 9), np.array([1.0, 2, 5, 9])])

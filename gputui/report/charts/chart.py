@@ -1,7 +1,7 @@
 """A chart of any series at any size: curves, ticks, a limit line, marks and a cursor."""
 
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, product
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +38,7 @@ class Chart:
     point: tuple[float, float, str] | None = None
     """The x, the y and the style of a point to mark, such as the best."""
     marks: tuple[Mark, ...] = ()
+    """Of those that share a line, the last is named where there is room for only one."""
 
 
 def points(series: Series, *, smooth: bool) -> tuple[Floats, Floats]:
@@ -128,18 +129,21 @@ def _draw_limit(grid: list[list[Span]], dot: int | None, labels: tuple[str, ...]
 
 def _draw_marks(rows: list[list[Span]], marks: tuple[Mark, ...], x_axis: axes.Axis) -> None:
     """Marks of one style that lie close together share the first one's line. Nothing covers a curve."""
-    lines: dict[tuple[int, str], list[str]] = {}
-    for x, label, style in sorted(marks):
-        if (column := x_axis.cell(x, len(rows[0]))) is not None:
+    lines: dict[tuple[int, str], list[Mark]] = {}
+    for mark in sorted(marks):
+        if (column := x_axis.cell(mark.x, len(rows[0]))) is not None:
             near = (
-                line for line in lines if line[1] == style and column - line[0] < _MIN_CELLS_BETWEEN_MARKS
+                (first, style)
+                for first, style in lines
+                if style == mark.style and column - first < _MIN_CELLS_BETWEEN_MARKS
             )
-            lines.setdefault(next(near, (column, style)), []).append(label)
+            lines.setdefault(next(near, (column, mark.style)), []).append(mark)
     for column, style in lines:
         for row in rows:
             if row[column].text == " ":
                 row[column] = Span("╎", "faint" if style == "muted" else style)
-    for (column, style), labels in lines.items():
+    for (column, style), sharing in lines.items():
+        labels = [mark.label for mark in marks if mark in sharing]
         shorter = [f"{labels[-1]} +{len(labels) - 1}"] if len(labels) > 1 else []
         for label in (", ".join(labels), *shorter):
             if _write_beside(rows, column, label, style):
@@ -147,12 +151,14 @@ def _draw_marks(rows: list[list[Span]], marks: tuple[Mark, ...], x_axis: axes.Ax
 
 
 def _write_beside(rows: list[list[Span]], column: int, label: str, style: str) -> bool:
-    """In the highest row that has room to the right of the column, or else to its left."""
-    for start in (column + 1, column - len(label)):
+    """In the highest row with room, to the right or else the left. It crosses other marks only if it must."""
+    # A curve that falls steeply at the mark can hide its whole line.
+    on_the_line = [row for row in rows if row[column].text == "╎"] or rows
+    for may_cover, start in product((" ", " ╎"), (column + 1, column - len(label))):
         end = start + len(label)
-        for row in rows if start >= 0 and end <= len(rows[0]) else ():
+        for row in on_the_line if start >= 0 and end <= len(rows[0]) else ():
             beside = row[end : end + 1] if start > column else row[max(start - 1, 0) : start]
-            if row[column].text == "╎" and all(cell.text == " " for cell in row[start:end] + beside):
+            if all(cell.text in may_cover for cell in row[start:end] + beside):
                 row[start:end] = [Span(letter, style) for letter in label]
                 return True
     return False

@@ -13,6 +13,7 @@ from gputui.data.parts import UNTIMED
 from gputui.data.run import RunData
 from gputui.data.series import Series
 from gputui.protocol.series import Phase, StepSeries
+from gputui.protocol.speedups import in_order
 from gputui.report.charts.canvas import Curve
 from gputui.report.charts.chart import Chart, Mark
 from gputui.report.panels.panel import Panel, View, series_style
@@ -135,7 +136,7 @@ def _speedup_marks(run: RunData) -> tuple[Mark, ...]:
     began, in_use = speedups.first_steps(run), speedups.in_use(run)
     ended = {change.name: change.step for change in speedups.changes(run) if not change.is_on}
     return (
-        *(Mark(step, name, "good") for name, step in began.items() if name in in_use),
+        *(Mark(began[name], name, "good") for name in in_order(began) if name in in_use),
         *(Mark(step, f"{name} off", "muted") for name, step in ended.items() if name not in in_use),
     )
 
