@@ -57,6 +57,7 @@ def test_getting_started(walk):
         "gpu-check": "H100 80GB HBM3 computes correctly",
         "qwen-smoke-warm": "100% of the reference for this card",
         "script-slow-data": "▲ input_bound",
+        "script-lora": "10.2× faster",
         "script-oom": "Out of memory",
         "script-nans": "nans.py:71",
         "profiled": "of a profiled step",
