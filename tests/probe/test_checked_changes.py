@@ -124,7 +124,10 @@ def test_only_the_one_that_goes_wrong_is_turned_off(apply):
     assert (applier.board.in_use, list(applier.board.turned_off)) == ({SpeedUp.BF16}, [SpeedUp.CHANNELS_LAST])
 
 
-def test_one_that_raises_later_gives_way_and_the_scripts_own_error_does_not_count(apply, notices):
+@pytest.mark.parametrize("in_a_recheck", [False, True])
+def test_one_that_raises_later_gives_way_and_the_scripts_own_error_does_not_count(
+    apply, notices, monkeypatch, in_a_recheck
+):
     class Touchy(nn.Linear):
         fault = None
 
@@ -133,6 +136,7 @@ def test_one_that_raises_later_gives_way_and_the_scripts_own_error_does_not_coun
                 raise RuntimeError("no kernel")
             return super().forward(x)
 
+    monkeypatch.setattr(budgets.RecheckTimer, "is_due", False)
     apply(SpeedUp.BF16)
     train(model := Touchy(4, 3))
     model.fault = "always"
@@ -140,8 +144,26 @@ def test_one_that_raises_later_gives_way_and_the_scripts_own_error_does_not_coun
         model(torch.randn(16, 4))
     assert notices == []
     model.fault = "under autocast"
+    monkeypatch.setattr(budgets.RecheckTimer, "is_due", in_a_recheck)
     train(model)
     assert notices == ["bf16 was turned off at step 1: it raised RuntimeError: no kernel."]
+
+
+def test_a_difference_that_only_a_recheck_finds_puts_earlier_steps_in_doubt(apply, notices, monkeypatch):
+    class Drifting(nn.Linear):
+        scale = 1
+
+        def forward(self, x):
+            return super().forward(x) * (self.scale if torch.is_autocast_enabled("cpu") else 1)
+
+    monkeypatch.setattr(budgets.RecheckTimer, "is_due", True)
+    applier = apply(SpeedUp.BF16)
+    train(model := Drifting(4, 3))
+    assert (applier.board.in_use, notices) == ({SpeedUp.BF16}, [])
+    model.scale = 10
+    train(model)
+    assert applier.board.in_use == set()
+    assert [notice.endswith("Earlier steps may be wrong.") for notice in notices] == [True]
 
 
 def test_a_fused_update_that_differs_is_not_used(apply, notices, monkeypatch):

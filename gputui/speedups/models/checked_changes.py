@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple
 
 from gputui.protocol.failures import one_line, reraise_if_the_scripts
 from gputui.protocol.speedups import SpeedUp
@@ -29,6 +30,12 @@ CHANGES = (Compile, Bf16, ChannelsLast, NoCheckpointing, Attention, CudnnBenchma
 """Each wraps the call that those before it have made."""
 Variant = tuple[ModelChange, ...]
 """Those that are on for a call."""
+
+
+class Mismatch(NamedTuple):
+    reason: str
+    is_silent: bool
+    """A difference in the results may have been there in earlier steps. An error would have shown."""
 
 
 class CheckedChanges:
@@ -121,32 +128,41 @@ class CheckedChanges:
             except Exception as error:
                 self._turn_off(variant, error)
                 return ()
-            reason = self._disagreement(variant, rehearsal, reference)
-            if reason is None:
+            mismatch = self._mismatch(variant, rehearsal, reference)
+            if mismatch is None:
                 self._board.matched(*(change.speedup for change in variant))
                 return variant
             if len(variant) == 1 or self._outside_effect:
                 for change in variant:
-                    self._board.turn_off(change.speedup, reason, is_too_late=is_a_recheck)
+                    self._reject(change, mismatch, is_a_recheck)
                 return ()
             kept: Variant = ()
             for change in reversed(variant):
-                if reason := self._disagreement((change, *kept), rehearsal, reference):
-                    self._board.turn_off(change.speedup, reason, is_too_late=is_a_recheck)
+                if mismatch := self._mismatch((change, *kept), rehearsal, reference):
+                    self._reject(change, mismatch, is_a_recheck)
                 else:
                     kept = (change, *kept)
             return kept
 
-    def _disagreement(self, variant: Variant, rehearsal: Rehearsal, reference: Results) -> str | None:
-        plain = as_pass(self._plain, rehearsal.inputs)
+    def _reject(self, change: ModelChange, mismatch: Mismatch, is_a_recheck: bool) -> None:
+        self._board.turn_off(change.speedup, mismatch.reason, is_too_late=is_a_recheck and mismatch.is_silent)
+
+    def _mismatch(self, variant: Variant, rehearsal: Rehearsal, reference: Results) -> Mismatch | None:
         try:
             self.switch(variant)
             results = rehearsal.run(as_pass(self.function(variant), rehearsal.inputs))
         except Exception as error:
             reraise_if_the_scripts(error)
-            return f"it raised {one_line(error)}"
+            return Mismatch(f"it raised {one_line(error)}", is_silent=False)
         finally:
             self.switch(())
+        reason = self._disagreement(variant, rehearsal, results, reference)
+        return Mismatch(reason, is_silent=True) if reason else None
+
+    def _disagreement(
+        self, variant: Variant, rehearsal: Rehearsal, results: Results, reference: Results
+    ) -> str | None:
+        plain = as_pass(self._plain, rehearsal.inputs)
         # Every rank must run the same passes of a model that talks to the others.
         if self._outside_effect or any(change.lowers_the_precision for change in variant):
             return tolerance.gross_disagreement(rehearsal, results, reference, plain)
