@@ -38,6 +38,7 @@ MORE = {
     "mfu_pct": "MFU {:.1f}%",
     "ttft_ms": "first token {:.1f} ms",
     "decode_tokens_per_s": "decode {:,.0f} tokens/s",
+    "decode_bandwidth_pct": "{:.0f}% of the bandwidth",
     "host_tier_gb": "{:.2f} GB in the host tier",
     "burst_tflops": "burst {:.0f} TFLOP/s",
     "sustained_tflops": "sustained {:.0f} TFLOP/s",
@@ -101,9 +102,10 @@ def reference_of(run: Run) -> references.Reference | None:
 
 
 def write(new: list[references.Reference]) -> None:
-    """Replaces the references of the same presets on the same card, and keeps the others."""
-    by_key = {(one.work.card, one.preset): one for one in [*references.all_references(), *new]}
-    lines = [msgspec.json.encode(by_key[key]).decode() for key in sorted(by_key)]
+    """Replaces the references of the same work. Those of a preset's earlier work stay, for stored runs."""
+    kept = [old for old in references.all_references() if all(old.work != one.work for one in new)]
+    ordered = sorted([*kept, *new], key=lambda one: (one.work.card, one.preset))
+    lines = [msgspec.json.encode(one).decode() for one in ordered]
     references.FILE.write_text("[\n" + ",\n".join(lines) + "\n]\n")
 
 

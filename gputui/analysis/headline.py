@@ -91,7 +91,13 @@ def _training_works(run: RunData, metrics: Metrics) -> str:
 
 def _inference_works(run: RunData, metrics: Metrics) -> str:
     passes = f"{metrics.steps:,} passes{_pace(metrics)}"
-    return f"Inference works on the {_device(run)}: the logits repeat over {passes}"
+    sentence = f"Inference works on the {_device(run)}: the logits repeat over {passes}"
+    if metrics.decode_tokens_per_s and metrics.decode_bandwidth_pct:
+        sentence += (
+            f", and it decodes {metrics.decode_tokens_per_s:,.0f} tokens/s, "
+            f"at {percent(metrics.decode_bandwidth_pct)} of the memory's bandwidth"
+        )
+    return sentence
 
 
 def _cards_work(run: RunData, metrics: Metrics) -> str:

@@ -76,6 +76,16 @@ class GraphPool:
             graph.capture_end()
 
 
+def external_event(*, enable_timing: bool = False) -> torch.cuda.Event | None:
+    """Records an event in the graph under capture, for use outside it. An older torch, or ROCm, cannot."""
+    try:
+        event = torch.cuda.Event(enable_timing=enable_timing, external=True)
+        event.record()
+    except (TypeError, RuntimeError):
+        return None
+    return event
+
+
 @contextmanager
 def _on_a_stream_that_can_be_captured(device: torch.device) -> Iterator[None]:
     current = torch.cuda.current_stream(device)

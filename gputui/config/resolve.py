@@ -49,8 +49,6 @@ def resolve(
         (steps, params, checks), device = cpu, "cpu"
     ranks = (preset.settings | user).get("nproc")
     nproc = _ranks(ranks) if ranks else None
-    if ranks and nproc and params.get("engine") == "graph":
-        raise ranks.error("engine=graph cannot capture DDP's communication. Set engine to eager or compile.")
     return Config(
         kind=schema.schema_of(_workload(preset)).kind,
         nproc=nproc,

@@ -90,6 +90,9 @@ class InferenceParams(Params, kw_only=True, frozen=True):
     new_tokens: Annotated[
         int, Meta(ge=0, le=2**20, description="to generate with a KV cache; 0 for none")
     ] = 0
+    engine: Annotated[
+        Literal["auto", "eager", "graph"], Meta(description="of decoding; auto is graph on CUDA, else eager")
+    ] = "auto"
 
 
 class CardParams(Params, kw_only=True, frozen=True):

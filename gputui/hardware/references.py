@@ -18,6 +18,8 @@ class PresetWork(msgspec.Struct, frozen=True, kw_only=True):
     params: dict[str, Any]
     nproc: int | None = None
     backend: str | None = None
+    revision: int = 1
+    """Of the workload's code."""
 
 
 class Reference(msgspec.Struct, frozen=True, kw_only=True):

@@ -88,6 +88,10 @@ class Facts(NamedTuple):
     """Of the first inputs that its DDP model was given."""
     batches_line: str | None = None
     """The line at which those came."""
+    decode_bytes_per_token: float | None = None
+    """The weights and the cache that a decode step must read, over the tokens that it gives."""
+    workload_revision: int | None = None
+    """It goes up when a built-in workload gets faster, so that older runs keep their own references."""
     burst_tflops: float | None = None
     memory_gb_per_s: float | None = None
     to_device_gb_per_s: float | None = None

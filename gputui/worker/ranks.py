@@ -40,6 +40,12 @@ class Ranks:
         dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
         sender.facts(Facts(backend=backend))
 
+    def agree_on(self, value: object) -> bool:
+        """Whether all ranks have the same one."""
+        values: list[object] = [None] * self.world_size
+        dist.all_gather_object(values, value)
+        return all(other == value for other in values)
+
     def leave(self) -> None:
         """Waits for all ranks. One that closed its connections early would break another's last exchange."""
         dist.barrier()

@@ -54,37 +54,38 @@ class TrainingStep:
         self, training: Training, wrap: Callable[[nn.Module], nn.Module] = lambda module: module
     ) -> None:
         self._compile_parts = training.compile_parts
-        self.objective: Callable[..., Mapping[str, Tensor]] = wrap(
-            Objective(training.model, training.loss, training.autocast)
-        )
+        self.local_objective = Objective(training.model, training.loss, training.autocast)
+        self.objective = wrap(self.local_objective)
+        """With ranks, the gradients of this one are averaged over them."""
         self.optimizer = training.optimizer
-        self._parameters = list(training.model.parameters())
+        self.parameters = list(training.model.parameters())
 
     def compile(self, *, autotune: bool) -> None:
-        compiler = partial(torch.compile, dynamic=False, options={"coordinate_descent_tuning": autotune})
+        options = {"coordinate_descent_tuning": autotune}
         if self._compile_parts:
-            self._compile_parts(compiler)
+            self._compile_parts(partial(torch.compile, dynamic=False, options=options))
         else:
-            self.objective = compiler(self.objective)
+            self.local_objective.compile(dynamic=False, options=options)
 
     def __call__(self, batch: Batch, mark: Mark) -> Outputs:
         """Runs the step. Nothing here waits for the device, so it can be captured."""
-        losses = self.objective(*batch)
+        return self.passes(self.objective, batch, mark) + self.update(mark)
+
+    def passes(self, objective: nn.Module, batch: Batch, mark: Mark) -> Outputs:
+        losses = objective(*batch)
         mark(Phase.FORWARD)
         losses["loss"].backward()
+        return [(column_for(name), value.detach().float()) for name, value in losses.items()]
+
+    def update(self, mark: Mark) -> Outputs:
         mark(Phase.BACKWARD)
         # A parameter that the loss does not reach has no gradient, and that is no fault.
-        grads = [weight.grad for weight in self._parameters if weight.grad is not None]
-        grad_norm = _grad_norm(grads)
+        grad_norm = _grad_norm([weight.grad for weight in self.parameters if weight.grad is not None])
         self.optimizer.step()
         self.optimizer.zero_grad(set_to_none=True)
-        outputs = [(column_for(name), value.detach().float()) for name, value in losses.items()]
-        outputs += [
-            (StepSeries.GRAD_NORM, grad_norm),
-            (StepSeries.FINITE_GRADS, grad_norm.isfinite().float()),
-        ]
+        is_finite = grad_norm.isfinite().float()
         mark(Phase.OPTIMIZER)
-        return outputs
+        return [(StepSeries.GRAD_NORM, grad_norm), (StepSeries.FINITE_GRADS, is_finite)]
 
 
 def _grad_norm(grads: list[Tensor]) -> Tensor:

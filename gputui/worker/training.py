@@ -20,7 +20,8 @@ from gputui.protocol.facts import Facts
 from gputui.protocol.series import StepSeries
 from gputui.protocol.stages import StageName
 from gputui.torch_tools import memory
-from gputui.worker.engines import GRAPH_COPIES, Engine
+from gputui.worker.captured_step import GRAPH_COPIES
+from gputui.worker.engines import Engine
 from gputui.worker.ranks import Ranks
 from gputui.worker.step import Objective, TrainingStep, column_for
 from gputui.workloads.base import Batch, Training, dtype_name
@@ -71,7 +72,7 @@ def train(
         _measure_memory_at_the_first_update(training.optimizer, device, sender)
 
     steps = config.steps or 0
-    engine = Engine(config, step, device, sender)
+    engine = Engine(config, step, device, sender, ranks)
     profiler = ProfileSchedule(sender, device, planned=steps)
     clock = StepClock(sender, device, also_finite=config.traits.also_finite, profiler=profiler)
     try:

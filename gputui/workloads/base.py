@@ -11,8 +11,11 @@ from torch import Tensor, nn
 
 from gputui.config.run_config import Config
 from gputui.probe.core.steps.clock import StepClock
+from gputui.probe.transport.failure import is_out_of_memory
 from gputui.probe.transport.sender import Sender, StepValues
+from gputui.protocol.failures import one_line
 from gputui.protocol.notices import Topic
+from gputui.protocol.requests import WHOLE_RUN_KINDS
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -24,6 +27,16 @@ Compiler = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
 def dtype_name(dtype: torch.dtype) -> str:
     """The name that presets use, such as bf16, or else torch's own."""
     return next((name for name, known in DTYPES.items() if known == dtype), str(dtype))
+
+
+def engine_of(config: Config) -> str:
+    """Some profilers follow each module, and cannot see into a graph."""
+    return "eager" if config.profile.kind in WHOLE_RUN_KINDS else str(config.params["engine"])
+
+
+def why_not_captured(error: Exception) -> str:
+    why = "there was no memory for it" if is_out_of_memory(error) else one_line(error)
+    return why.removeprefix("RuntimeError: ").rstrip(".")
 
 
 class CannotRun(Exception):

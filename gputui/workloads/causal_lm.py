@@ -149,8 +149,11 @@ def _read(name: str, needs: Requirements, context: Context, *, local: bool) -> L
     except Exception as error:  # Each file format and each version of transformers raises its own.
         if isinstance(error, CannotRun) or failure.is_out_of_memory(error):
             raise
-        if not local and hasattr(refused := error.__cause__ or error, "response"):
-            raise _HubUnavailable(hub.explain(refused)) from None
+        if not local and (why := hub.why_the_download_failed(error)):
+            raise _HubUnavailable(why) from None
+        # A built-in preset's model has weights. transformers takes a file that gets no answer to be missing.
+        if not local and name in ARCHITECTURES and not hub.has_cached_weights(name):
+            raise _HubUnavailable("its download broke off before the weights came") from None
         raise _Unreadable("model", f"Cannot load {name}: {one_line(error)}") from None
     context.sender.facts(Facts(weights="pretrained", missing_weights=sorted(info["missing_keys"])))
     return LoadedModel(model, _tokenizer(name, options))

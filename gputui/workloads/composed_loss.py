@@ -1,17 +1,22 @@
 """The `composed-loss` workload: fine-tunes on one example with cross-entropy, self-distillation and DPO."""
 
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor
 
 from gputui.config.schema import ComposedLossParams
+from gputui.protocol.facts import Facts
+from gputui.speedups.replay.lean_layers import LeanLayers
 from gputui.workloads import causal_lm
-from gputui.workloads.base import Context, Training, adamw
+from gputui.workloads.base import Context, Training, adamw, engine_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -33,6 +38,9 @@ RESPONSE_TOKENS = 16
 MAX_TOKENS = 128
 
 DPO_BETA = 0.1
+
+_REVISION = 2
+_CAUSAL_SDPA = "gputui_causal"
 
 
 @dataclass(frozen=True)
@@ -82,11 +90,17 @@ def response_log_probs(model: "PreTrainedModel", ids: Tensor, length: int) -> Te
     return F.log_softmax(output.logits[:, -length - 1 : -1].float(), dim=-1)
 
 
-def _causal_mask(model: "PreTrainedModel", ids: Tensor) -> Tensor | None:
-    """An explicit causal mask.
+def _attend_without_a_mask(model: "PreTrainedModel") -> None:
+    """Under a name that transformers does not know, it makes no mask, and the causal kernel is used."""
+    if model.config._attn_implementation == "sdpa" and model.is_backend_compatible():
+        transformers.AttentionInterface.register(_CAUSAL_SDPA, transformers.AttentionInterface()["sdpa"])
+        model.config._attn_implementation = _CAUSAL_SDPA
+    # On rows this short cuDNN's kernel is no faster, and making its plans takes longer than the run.
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
-    Without one, transformers waits for the device and changes kernels in capture.
-    """
+
+def _causal_mask(model: "PreTrainedModel", ids: Tensor) -> Tensor | None:
+    """For a model whose attention cannot be replaced. With no mask, transformers waits for the device."""
     if model.config._attn_implementation != "sdpa":
         return None
     rows, size = ids.shape
@@ -113,14 +127,21 @@ def losses(
     length: int,
     weights: dict[str, float],
     reference: Tensor | None,
+    around_the_passes: Callable[[], AbstractContextManager[object]] = nullcontext,
+    teachers_stream: torch.cuda.Stream | None = None,
 ) -> dict[str, Tensor]:
     """The loss and its channels.
 
     `reference` is the initial model's `sequence_log_probs`, or None for that model itself.
     """
-    with torch.no_grad():
-        teacher = response_log_probs(model, hinted, length)[0]
-    log_probs = response_log_probs(model, pair, length)
+    if teachers_stream:  # Neither pass fills the card, and neither needs the other, so they run side by side.
+        teachers_stream.wait_stream(torch.cuda.current_stream())
+    with around_the_passes():
+        with torch.no_grad(), torch.cuda.stream(teachers_stream) if teachers_stream else nullcontext():
+            teacher = response_log_probs(model, hinted, length)[0]
+        log_probs = response_log_probs(model, pair, length)
+    if teachers_stream:
+        torch.cuda.current_stream().wait_stream(teachers_stream)
     scores = sequence_log_probs(log_probs, pair)
     gain = scores - (scores.detach() if reference is None else reference)
     channels = {
@@ -136,16 +157,28 @@ def build(params: ComposedLossParams, context: Context) -> Training:
     needs = causal_lm.Requirements(context.usable_dtype(params.dtype), MAX_TOKENS)
     loaded = causal_lm.load(params.model, params.weights, needs, context)
     model = loaded.model
+    _attend_without_a_mask(model)
+    context.sender.facts(Facts(workload_revision=_REVISION))
     example = encode_example(loaded.tokenizer, context.device)
     causal_lm.check_ids(model, example.hinted)
     length = example.response_length
-    with torch.no_grad():
+    # The compiler fuses kernels by itself. The check against the CPU has the plain layers.
+    is_lean = context.device.type == "cuda" and engine_of(context.config) != "compile"
+    around_the_passes = LeanLayers(list(model.modules())).applied if is_lean else nullcontext
+    with torch.no_grad(), around_the_passes():
         reference = sequence_log_probs(response_log_probs(model, example.pair, length), example.pair)
     weights = {"lm_ce": 1.0, "sdpo_jsd": params.alpha_sdpo, "trace_replay_dpo": params.beta_replay}
     return Training(
         model=model,
         batch=lambda: (example.pair, example.hinted),
-        loss=partial(losses, length=length, weights=weights, reference=reference),
+        loss=partial(
+            losses,
+            length=length,
+            weights=weights,
+            reference=reference,
+            around_the_passes=around_the_passes,
+            teachers_stream=torch.cuda.Stream(context.device) if is_lean else None,
+        ),
         cpu_loss=partial(losses, length=length, weights=weights, reference=None),
         optimizer=adamw(model.parameters(), params.lr),
         channels=weights,

@@ -1,6 +1,7 @@
 """Whether the Hugging Face hub will give us a model, and how far its download has come."""
 
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import huggingface_hub
 
 from gputui.probe.transport.sender import Sender
+from gputui.protocol.failures import one_line
 from gputui.protocol.stages import StageName
 
 _PROGRESS_INTERVAL_S = 0.3
@@ -21,6 +23,11 @@ def cached_folder(name: str) -> str | None:
     return str(Path(config).parent) if isinstance(config, str) else None
 
 
+def has_cached_weights(name: str) -> bool:
+    folder = cached_folder(name)
+    return folder is not None and any(Path(folder).glob("*.safetensors"))
+
+
 def refusal(name: str, patience_s: float) -> str | None:
     """Why the hub will not serve a model, or None if it will."""
     answers: list[str | None] = []
@@ -30,7 +37,7 @@ def refusal(name: str, patience_s: float) -> str | None:
             _size_bytes(name, "config.json", patience_s)
             answers.append(None)
         except Exception as error:  # The types depend on the hub client's version and its HTTP library.
-            answers.append(explain(error))
+            answers.append(_explain(error) or "the hub cannot be reached")
 
     # The client's own timeout covers neither name lookup nor its retries.
     thread = threading.Thread(target=ask, daemon=True)
@@ -39,7 +46,20 @@ def refusal(name: str, patience_s: float) -> str | None:
     return answers[0] if answers else f"the hub did not answer within {patience_s:g} s"
 
 
-def explain(error: BaseException) -> str:
+def why_the_download_failed(error: BaseException | None) -> str | None:
+    """None if the error is not the download's.
+
+    Its type differs with the client, its HTTP library and the fault, so it is known by where it was raised.
+    """
+    while error:
+        files = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+        if any(file.startswith("huggingface_hub.") and file.endswith("download") for file in files):
+            return _explain(error) or f"its download broke off with {one_line(error).rstrip('.')}"
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def _explain(error: BaseException) -> str | None:
     kind = type(error).__name__
     status = getattr(getattr(error, "response", None), "status_code", None)
     if kind == "OfflineModeIsEnabled":
@@ -50,9 +70,7 @@ def explain(error: BaseException) -> str:
         return "it is gated: accept its terms on the hub, then run `hf auth login`"
     if status in (401, 404):
         return "the hub has no such model, or it is private"
-    if status:
-        return f"the hub refused it (HTTP {status})"
-    return "the hub cannot be reached"
+    return f"the hub refused it (HTTP {status})" if status else None
 
 
 @contextmanager

@@ -1,20 +1,22 @@
 """The `inference` workload: a language model's prefill latency, and its decoding speed with a KV cache."""
 
-import inspect
 import time
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from gputui.capture.graphs import GraphPool
 from gputui.config.schema import InferenceParams
 from gputui.probe.core.steps.clock import StepClock
 from gputui.probe.transport.sender import StepValues
 from gputui.protocol.facts import Facts
+from gputui.protocol.notices import Topic
 from gputui.protocol.series import StepSeries
 from gputui.protocol.stages import StageName
 from gputui.workloads import causal_lm
-from gputui.workloads.base import Context, source_bytes
+from gputui.workloads.base import CannotRun, Context, engine_of, source_bytes, why_not_captured
+from gputui.workloads.decoding import CannotCapture, CapturedDecoder, EagerDecoder, check_against_eager
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -22,7 +24,6 @@ if TYPE_CHECKING:
 
 _WARMUP_STEPS = 3
 _GENERATIONS = 10
-_OTHER_CACHE_NAMES = ("cache", "cache_params")
 _MAX_BYTES_PER_TOKEN = 8
 
 
@@ -36,9 +37,8 @@ class Inference:
         self._sender = context.sender
         self._synchronize = torch.get_device_module(context.device).synchronize
         self._generate_every = max((context.config.steps or 0) // _GENERATIONS, 2)
-        # It differs between families of models, and between versions of transformers.
-        arguments = inspect.signature(model.forward).parameters
-        self._cache_name = next((name for name in _OTHER_CACHE_NAMES if name in arguments), "past_key_values")
+        self._engine = engine_of(context.config)
+        self._decoder: EagerDecoder | None = None
         self._first_fingerprint: Tensor | None = None
 
     def step(self, clock: StepClock) -> None:
@@ -62,26 +62,48 @@ class Inference:
         clock.end_step(values, [(StepSeries.LOGIT_DRIFT, drift)], end)
 
     def _generate(self) -> StepValues:
+        decoder = self._decoder = self._decoder or self._choose_the_decoder()
         self._synchronize()
         started = time.perf_counter()
-        token, cache = self._next_token(self._ids, None)
+        decoder.prefill(self._ids)
         self._synchronize()
         first_at = time.perf_counter()
         for _ in range(self._new_tokens - 1):
-            token, cache = self._next_token(token, cache)
+            decoder.decode()
         self._synchronize()
         values: StepValues = {StepSeries.TTFT_MS: 1000 * (first_at - started)}
-        if decoded := len(token) * (self._new_tokens - 1):
+        if decoded := len(self._ids) * (self._new_tokens - 1):
             values[StepSeries.DECODE_TOKENS_PER_S] = decoded / (time.perf_counter() - first_at)
         return values
 
-    def _next_token(self, ids: Tensor, cache: object) -> tuple[Tensor, object]:
-        """The next token and the cache.
+    def _choose_the_decoder(self) -> EagerDecoder:
+        if self._new_tokens == 1:
+            return EagerDecoder(self._model)
+        self._sender.facts(Facts(engine="eager", decode_bytes_per_token=self._bytes_per_token()))
+        if self._engine == "eager" or self._ids.device.type != GraphPool.device_type:
+            return EagerDecoder(self._model)
+        self._sender.stage(StageName.CAPTURING, "a decode step as a CUDA graph")
+        try:
+            captured = CapturedDecoder(self._model, self._ids, self._new_tokens)
+            check_against_eager(captured, self._ids, self._new_tokens)
+        except Exception as error:  # A model that has no use for this cache may raise anything.
+            why = str(error) if isinstance(error, CannotCapture) else why_not_captured(error)
+        else:
+            self._sender.facts(Facts(engine="graph"))
+            return captured
+        finally:
+            self._sender.stage(StageName.WARMING_UP)
+        if self._engine == "graph":
+            raise CannotRun("model", f"Decoding cannot be captured: {why}. Set engine=auto.")
+        self._sender.notice(Topic.ENGINE_FALLBACK, f"Decoding fell back from graph to eager: {why}.")
+        return EagerDecoder(self._model)
 
-        It is greedy and ignores end tokens, so every run does the same work.
-        """
-        output = self._model(ids, use_cache=True, logits_to_keep=1, **{self._cache_name: cache})
-        return output.logits[:, -1:].argmax(-1), output[self._cache_name]
+    def _bytes_per_token(self) -> float | None:
+        """Halfway through a generation. The rows of a batch share one reading of the weights."""
+        decoder = EagerDecoder(self._model)
+        decoder.prefill(torch.cat([self._ids, self._ids[:, :1].expand(-1, self._new_tokens // 2 - 1)], dim=1))
+        read_bytes = decoder.bytes_for_a_token()
+        return read_bytes and read_bytes / len(self._ids)
 
 
 def _text_ids(tokenizer: "PreTrainedTokenizerBase | None", batch_size: int, seq_len: int) -> Tensor:

@@ -89,8 +89,45 @@ def test_tiering_keeps_the_losses_and_lowers_the_peak(engine):
     assert tiered["metrics"]["peak_mem_gb"] <= 0.85 * plain["metrics"]["peak_mem_gb"]
 
 
-def test_a_rank_with_its_own_card_uses_nccl():
-    assert verdict_of("--preset", "ddp-mlp", "--nproc", "1", code=0)["environment"]["backend"] == "nccl"
+@pytest.mark.parametrize("nproc", [1, 2])
+def test_captured_ranks_train_as_ddp_does_and_one_with_its_own_card_uses_nccl(nproc):
+    graph, eager = (
+        verdict_of("--preset", "ddp-mlp", "--nproc", nproc, *sets(engine=name), code=0)
+        for name in ("graph", "eager")
+    )
+    assert series_of(graph)["loss"] == pytest.approx(series_of(eager)["loss"], rel=1e-4)
+    assert graph["environment"]["engine"] == "graph"
+    assert nproc > 1 or graph["environment"]["backend"] == "nccl"
+
+
+def test_if_one_rank_cannot_be_captured_all_fall_back(plant):
+    waits = """
+        mse = torch.nn.functional.mse_loss
+        torch.nn.functional.mse_loss = lambda x, y, **options: (x.sum().item(), mse(x, y, **options))[1]
+    """
+    plant(waits, rank=1)
+    verdict = verdict_of("--preset", "ddp-mlp", code=0)
+    assert (verdict["environment"]["engine"], statuses(verdict)["replicas"]) == ("eager", "pass")
+
+
+def test_decoding_is_captured_or_falls_back_and_says_why(importable):
+    command = [
+        "--preset",
+        "gpt2-inference",
+        *sets(weights="random", steps=8, checks__max_step_drift_pct="off"),
+    ]
+    captured = verdict_of(*command, code=0)
+    assert captured["environment"]["engine"] == "graph"
+    assert 0 < captured["metrics"]["decode_bandwidth_pct"] < 100
+    importable(
+        "sitecustomize",
+        "import sys\nif 'gputui.worker' in ' '.join(sys.orig_argv[:3]):\n"
+        "    import torch.nn.functional as F\n    norm = F.layer_norm\n"
+        "    F.layer_norm = lambda x, *more: (x.sum().item(), norm(x, *more))[1]",
+    )
+    eager = verdict_of(*command, code=0)
+    assert eager["environment"]["engine"] == "eager" and "Decoding fell back" in eager["notices"][-1]
+    assert "cannot be captured" in verdict_of(*command, *sets(engine="graph"), code=3)["headline"]
 
 
 async def test_launch_bound_leads_to_the_graph_engine_and_a_measured_speedup():

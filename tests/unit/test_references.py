@@ -80,6 +80,11 @@ def test_another_card_other_settings_or_half_a_run_get_no_guess(own_reference, c
     assert (verdict.metrics.reference_pct, "reference" in verdict.headline) == (None, False)
 
 
+def test_a_run_of_a_slower_revision_is_not_held_to_the_faster_ones_figure(own_reference):
+    own_reference("qwen-smoke")
+    assert judge(Run(recording(edit=replacing("facts", workload_revision=2)))).metrics.reference_pct is None
+
+
 def test_every_preset_has_a_reference_on_each_measured_card_that_is_of_its_settings():
     shipped = {(one.work.card, one.preset): one for one in references.all_references()}
     assert shipped

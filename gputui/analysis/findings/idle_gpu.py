@@ -97,7 +97,7 @@ def host_sync(run: RunData, metrics: Metrics) -> Finding | None:
 
 
 def launch_bound(run: RunData, metrics: Metrics) -> Finding | None:
-    config, facts = run.config, run.lead.facts
+    facts = run.lead.facts
     # Tiering waits for its copies, and gloo for the host, by design.
     if run.on_cpu or metrics.moved_gb or facts.backend == "gloo":
         return None
@@ -112,7 +112,7 @@ def launch_bound(run: RunData, metrics: Metrics) -> Finding | None:
             "Its passes are replayed as CUDA graphs already. What is left is small kernels, or other Python."
         )
         advice = "Raise the batch size, or see with --profile python what runs between the passes."
-    can_capture = run.traits.has_engines and not (config.nproc or run.has_notice(Topic.ENGINE_FALLBACK))
+    can_capture = run.traits.has_engines and not run.has_notice(Topic.ENGINE_FALLBACK)
     if can_capture and facts.engine != "compile":
         remedy = {"engine": "graph" if facts.engine == "eager" else "compile"}
         advice = (

@@ -26,6 +26,7 @@ def measure(run: RunData) -> Metrics:
     sustained_tflops = _lowest(card.sustained_tflops for card in card_figures)
     against = against_reference(run, median_step_ms, sustained_tflops)
     profile, memory_profile = lead.profiles.get("torch"), memory.profile(run)
+    decode_tokens_per_s = _timed_median(run, StepSeries.DECODE_TOKENS_PER_S)
     losses = loss.lead_curve(run)
     energy = power.energy_used(run, (run.meta.created, run.latest_t))
     return Metrics(
@@ -59,7 +60,8 @@ def measure(run: RunData) -> Metrics:
         profile_ms=profile.split_ms if profile else {},
         inferences_per_s=work.inferences_per_s(),
         ttft_ms=_timed_median(run, StepSeries.TTFT_MS),
-        decode_tokens_per_s=_timed_median(run, StepSeries.DECODE_TOKENS_PER_S),
+        decode_tokens_per_s=decode_tokens_per_s,
+        decode_bandwidth_pct=work.bandwidth_pct(decode_tokens_per_s),
         burst_tflops=_lowest(card.burst_tflops for card in card_figures),
         sustained_tflops=sustained_tflops,
         memory_gb_per_s=_lowest(card.memory_gb_per_s for card in card_figures),

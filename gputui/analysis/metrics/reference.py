@@ -30,6 +30,7 @@ def work_of(run: RunData) -> PresetWork | None:
         },
         nproc=config.nproc,
         backend=run.lead.facts.backend,
+        revision=run.lead.facts.workload_revision or 1,
     )
 
 

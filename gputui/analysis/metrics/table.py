@@ -158,6 +158,9 @@ class Metrics:
     )
     ttft_ms: float | None = metric("ms", "first token")
     decode_tokens_per_s: float | None = metric("tokens/s", "decode")
+    decode_bandwidth_pct: float | None = metric(
+        "%", "decode reads", lambda metrics: f"{percent(metrics.decode_bandwidth_pct or 0)} of the bandwidth"
+    )
 
     # The card check. Of several cards, each figure is the lowest.
     burst_tflops: float | None = metric("TFLOP/s", "burst")

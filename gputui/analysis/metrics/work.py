@@ -49,6 +49,14 @@ class Work:
         all_cards = len(cards) * max(run.world_size / len(ranks), 1)
         return 100 * flops_per_s / (all_cards * rating.tflops * 1e12)
 
+    def bandwidth_pct(self, decode_tokens_per_s: float | None) -> float | None:
+        """The share of the card's rated memory bandwidth that decoding uses."""
+        device, read_bytes = self._run.lead.device, self._facts.decode_bytes_per_token
+        rating = specs.rating(device.name) if device else None
+        if not (rating and read_bytes and decode_tokens_per_s):
+            return None
+        return 100 * read_bytes * decode_tokens_per_s / (rating.gb_per_s * 1e9)
+
     def _per_s(self, per_step: float | None) -> float | None:
         return per_step * self._steps_per_s if per_step and self._steps_per_s else None
 

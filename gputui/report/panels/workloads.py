@@ -31,6 +31,7 @@ def throughput(run: RunData, metrics: Metrics, view: View) -> Panel:
         caption=[
             _figure("first token", metrics.ttft_ms, milliseconds(metrics.ttft_ms)),
             _figure("decode", metrics.decode_tokens_per_s, f"{count(metrics.decode_tokens_per_s)}/s"),
+            _figure("bandwidth", metrics.decode_bandwidth_pct, percent(metrics.decode_bandwidth_pct or 0)),
         ],
     )
 

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from threading import get_ident
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,12 +19,14 @@ from torch import Tensor
 from torch.nn import Dropout, Identity, Linear, Module, functional
 from torch.nn.modules import transformer
 
-from gputui.speedups.replay import dropout
+from gputui.speedups.replay import dropout, lean_rotary
 from gputui.torch_private import speedups as private
 from gputui.torch_tools.patching import AnyFunction, wrap
 
 _LLAMAS_NORM = {"dtype", "to", "torch", "float32", "pow", "mean", "rsqrt", "variance_epsilon", "weight"}
 """The names in the `forward` of Llama's RMSNorm, which most models of transformers repeat."""
+_TANH_GELUS = ("NewGELUActivation", "FastGELUActivation")
+"""transformers writes these out in eight kernels."""
 
 
 class LeanLayers:
@@ -32,12 +35,17 @@ class LeanLayers:
         self._loras = [
             module for module in modules if type(module) is self._lora_class and _adapter_of(module)
         ]
-        self._norm_classes = {kind for kind in set(map(type, modules)) if _is_llamas_norm(kind)}
+        classes = set(map(type, modules))
+        self._forwards: dict[type, AnyFunction] = {
+            kind: _rms_norm for kind in classes if _is_llamas_norm(kind)
+        }
+        self._forwards.update({kind: _tanh_gelu for kind in classes if _is_a_tanh_gelu(kind)})
+        self._rotary_files = lean_rotary.files_that_have_it(classes)
         stacks = (torch.nn.TransformerEncoder, torch.nn.TransformerDecoder)
         self._has_a_stack = any(isinstance(module, stacks) for module in modules)
 
     def __bool__(self) -> bool:
-        return bool(self._loras or self._norm_classes or self._has_a_stack)
+        return bool(self._loras or self._forwards or self._rotary_files or self._has_a_stack)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -46,8 +54,10 @@ class LeanLayers:
             replace = functools.partial(_replace, stack)
             if self._loras:
                 replace(self._lora_class, "forward", functools.partial(_lora, _Adapters(self._loras)))
-            for kind in self._norm_classes:
-                replace(kind, "forward", _rms_norm)
+            for kind, forward in self._forwards.items():
+                replace(kind, "forward", forward)
+            for file in self._rotary_files:
+                replace(file, lean_rotary.FUNCTION, lean_rotary.Rotary())
             if self._has_a_stack:
                 replace(transformer, private.TEST_THE_MASK, _causal_only_if_told)
             yield
@@ -78,20 +88,41 @@ def _causal_only_if_told(mask: object, is_causal: bool | None = None, size: obje
 # RMSNorm
 
 
+@functools.cache
 def _is_llamas_norm(kind: type) -> bool:
-    code = getattr(vars(kind).get("forward"), "__code__", None)
-    return (
-        kind.__module__.startswith("transformers.")
-        and code is not None
-        and set(code.co_names) == _LLAMAS_NORM
-    )
+    """Cohere's has the same names and takes off the mean, so it is also tried on a few numbers."""
+    forward: Any = vars(kind).get("forward")
+    names = getattr(getattr(forward, "__code__", None), "co_names", ())
+    if not kind.__module__.startswith("transformers.") or set(names) != _LLAMAS_NORM:
+        return False
+    weight, row = torch.linspace(1, 2, 8, device="cpu", dtype=torch.float32).view(2, 4)
+    norm = SimpleNamespace(weight=weight, variance_epsilon=0.5)
+    try:
+        return torch.allclose(forward(norm, row), _rms_norm(norm, row))
+    except (TypeError, RuntimeError, IndexError):
+        return False
 
 
 def _rms_norm(norm: Any, hidden_states: Tensor) -> Any:
+    shape, weight, epsilon = hidden_states.shape[-1:], norm.weight, norm.variance_epsilon
     with torch.autocast(hidden_states.device.type, enabled=False):
-        return norm.weight * functional.rms_norm(
-            hidden_states, hidden_states.shape[-1:], eps=norm.variance_epsilon
-        )
+        if weight.dtype is hidden_states.dtype and weight.shape == shape:
+            return functional.rms_norm(hidden_states, shape, weight, epsilon)
+        return weight * functional.rms_norm(hidden_states, shape, eps=epsilon)
+
+
+# GELU
+
+
+def _is_a_tanh_gelu(kind: type) -> bool:
+    return kind.__module__ == "transformers.activations" and kind.__name__ in _TANH_GELUS
+
+
+def _tanh_gelu(activation: Module, input: Tensor) -> Tensor | None:
+    """Under autocast the long form gives fp32."""
+    return (
+        None if torch.is_autocast_enabled(input.device.type) else functional.gelu(input, approximate="tanh")
+    )
 
 
 # peft's LoRA
