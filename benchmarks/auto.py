@@ -276,7 +276,7 @@ def benchmark(runs: list[Run], options: argparse.Namespace) -> bool:
     return not any("failure" in one for sides in results.values() for one in sides.values())
 
 
-def parse() -> argparse.Namespace:
+def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help=f"all by default: {', '.join(SCRIPTS)}")
@@ -298,11 +298,18 @@ def parse() -> argparse.Namespace:
     add("--patience", type=float, default=90, metavar="SECONDS", help="ends a run that is so much overdue")
     add("--output", type=Path, metavar="FOLDER", help="gets output.log and results.json, with the verdicts")
     add("--tiny", action="store_true", help="small language models and data, to try the scripts on a CPU")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if unknown := set(options.names) - set(SCRIPTS):
         parser.error(f"no such script: {', '.join(sorted(unknown))}")
     options.names = sorted(dict.fromkeys(options.names or SCRIPTS), key=lambda name: SCRIPTS[name].alone)
     return options
+
+
+def set_the_environment(scratch: Path) -> None:
+    # The runs have folders of their own, from which a checkout that is not installed is out of sight.
+    paths = [str(HERE.parent), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths))
+    os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(scratch / "hub"), "PYTHONUNBUFFERED": "1"}
 
 
 def main() -> None:
@@ -311,10 +318,7 @@ def main() -> None:
         options.output.mkdir(parents=True, exist_ok=True)
     with scratch_home(), tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        # The runs have folders of their own, from which a checkout that is not installed is out of sight.
-        paths = [str(HERE.parent), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-        os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths))
-        os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(scratch / "hub"), "PYTHONUNBUFFERED": "1"}
+        set_the_environment(scratch)
         make_up(scratch / "data", options.tiny)
         runs = [
             Run(name, side, scratch, options) for name in options.names for side in sides_of(name, options)

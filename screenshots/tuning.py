@@ -10,7 +10,6 @@ import numpy as np
 from gputui.analysis.tuning.measurement import Measurement
 from gputui.config import presets, resolve
 from gputui.protocol.speedups import in_order
-from gputui.trials.tune.proof import Proof
 from gputui.trials.tune.result import TuneResult
 from gputui.trials.tune.tuner import Tuner
 
@@ -32,9 +31,13 @@ class RecordedTuner(Tuner):
         self._recording = recording = msgspec.json.decode(FILE.read_bytes(), type=Recording)
         super().__init__(resolve.resolve(presets.of_command(recording.command)), budget_s=recording.budget_s)
         self.done = True
-        self.search.proof = Proof(frozenset(in_order(recording.result.speedups)), iter([]))
         for trial, losses in zip(recording.result.trials, recording.losses, strict=True):
-            figures = {"step_ms": trial.step_ms or 0, "failure": trial.failure, "losses": np.array(losses)}
+            figures = {
+                "usual_ms": trial.step_ms or 0,
+                "chose": trial.chose,
+                "failure": trial.failure,
+                "losses": np.array(losses),
+            }
             self.finished.append(Measurement(changes=frozenset(in_order(trial.speedups)), **figures))
 
     @property

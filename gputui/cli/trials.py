@@ -35,6 +35,7 @@ def follow(
     series: TrialSeries[Result],
     describe: Callable[[Result], list[Line]],
     progress: Callable[[], tuple[Line, str]],
+    news: Callable[[], list[Line]] = list,
 ) -> None:
     """Polls a series to its end. `progress` gives the progress line and its stage, while a trial runs."""
     signal.signal(signal.SIGTERM, lambda *_: series.stop())
@@ -48,6 +49,8 @@ def follow(
             for line in describe(result):
                 display.say(line)
             shown += 1
+        for line in news():
+            display.say(line)
         if series.running:
             display.show(*progress())
             time.sleep(_POLL_S)

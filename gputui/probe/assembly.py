@@ -39,7 +39,7 @@ def assemble(recording: Recording) -> Hooks:
     options = TrialOptions.decoded(os.environ[variables.TRIAL]) if is_a_trial else TrialOptions()
     applier = start_speedups(recording, wanted) if wanted or options.pace else None
     if applier and options.pace:
-        loop.observers.load(PACER, options.pace, options.folder, applier, loop.observers.want_only_losses)
+        loop.observers.load(PACER, options.pace, options.folder, loop.observers.want_only_losses)
     recording.ready_at = time.perf_counter()
     return hooks
 

@@ -38,20 +38,14 @@ TRIED_BY_AUTO = frozenset(
         SpeedUp.REPLAY,
     }
 )
+"""They keep the precision, need no compiler, and can be switched on and off in the middle of a run."""
 TIMED_BY_AUTO = TRIED_BY_AUTO - {SpeedUp.ATTENTION}
 """`attention` times its own kernels. Without it the plain steps would be timed while cuDNN makes its plans,
 which would flatter every gain."""
-"""They keep the precision, need no compiler, and can be switched on and off in the middle of a run."""
-ENGINES = frozenset({SpeedUp.COMPILE, SpeedUp.CUDA_GRAPHS})
-"""Those that compile the model."""
 LOWER_PRECISION = frozenset({SpeedUp.TF32, SpeedUp.BF16})
 """Those that change the maths. No short trial can show that a model ends up as good."""
 DEFAULT_BUDGET_MINUTES = 10
 """For the search that `tune` makes among them."""
-CHANGED_WHILE_READ = (
-    "the script changes its dataset while it reads it, and workers go on with their old copies"
-)
-COUNTS_ITS_READS = "reading a batch changes its dataset, and each worker would change only its own copy"
 
 
 def in_order(names: Iterable[str]) -> list[SpeedUp]:

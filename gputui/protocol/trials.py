@@ -1,8 +1,12 @@
 """What passes between a trial of `tune` or `fit` and the process that has started it.
 
-Every trial runs under the guard. One of `tune` also has a pace. It warms up, makes the WAITING file, and
-stands still until the GO file is there. It then makes its timed steps, writes its report, makes the FINISHED
-file, and stands still until it is killed. The files lie in its run folder.
+Every trial runs under the guard. One of `tune` also has a pace, and signals with files in its run folder:
+
+1. It warms up, makes WAITING, and stands still until GO is there.
+2. If it chooses its own speed-ups, it does that, and writes the step that it has reached into CHOSEN.
+3. It makes its timed steps, until ENOUGH is there, and writes its REPORT.
+4. If it has chosen, it profiles some more steps, and adds that to the report.
+5. It makes FINISHED, and stands still until it is killed.
 """
 
 from __future__ import annotations
@@ -11,25 +15,44 @@ import json
 import os
 from typing import NamedTuple
 
-WAITING, GO, FINISHED, REPORT = "trial.waiting", "trial.go", "trial.finished", "trial.json"
+from gputui.protocol.speedups import SpeedUp
+
+WAITING, GO, CHOSEN = "trial.waiting", "trial.go", "trial.chosen"
+ENOUGH, REPORT, FINISHED = "trial.enough", "trial.json", "trial.finished"
 WARM_STEPS = 5
 """Enough to compile. A later step that captures a CUDA graph is marked, and not timed."""
 
 
+class Choosing(NamedTuple):
+    """The orders of a trial that chooses its own speed-ups, beside those that it is given by name."""
+
+    among: list[SpeedUp]
+    """Those of `auto` that it may take."""
+    weighs: list[SpeedUp]
+    has_pauses: bool = False
+    """Whether the job spends time between its steps, as in evaluations."""
+    within_s: float | None = None
+    """It stops weighing so long after its start."""
+
+
 class Pace(NamedTuple):
-    steps: int
-    """It makes at least so many, unless they take longer than `most_s`."""
-    least_s: float
-    """It goes on for at least so long after the warm-up."""
+    steady_s: float
+    """It goes on until its steps have been steady for so long."""
     most_s: float
+    """Of its turn, whatever is still missing."""
+    least_s: float = 0
+    steps: int = 0
+    """It makes at least so many."""
+    slow_steps: int = 0
+    """The job's slow start lasts so many, which are not timed."""
+    pauses: int = 0
+    """It makes at least so many, such as evaluations or starts of an epoch."""
+    period: int = 0
+    """A pause is known to come after each so many steps, even if the probe does not see it."""
     is_first: bool = False
-    """The first trial goes on past the end of its second epoch, if that comes within `most_s`."""
-    tail_s: float = 0
-    """Noting its samples slows a short step. It then goes on for so long without that, to be timed."""
-    times_phases: bool = True
-    """The search needs to know how long a step waits for data. The proof does not."""
     draw: int = 0
     """All trials start from the same weights. Those of one draw also get the same random numbers after."""
+    choosing: Choosing | None = None
 
 
 class TrialOptions(NamedTuple):
@@ -52,7 +75,10 @@ class TrialOptions(NamedTuple):
     @classmethod
     def decoded(cls, text: str) -> TrialOptions:
         pace, *others = json.loads(text)
-        return cls(Pace(*pace) if pace else None, *others)
+        if pace:
+            *numbers, choosing = pace
+            pace = Pace(*numbers)._replace(choosing=Choosing(*choosing) if choosing else None)
+        return cls(pace, *others)
 
 
 class TrialFolder:
@@ -82,33 +108,66 @@ class OutsideWrite(NamedTuple):
 class LoaderReport(NamedTuple):
     """What one DataLoader gave for training."""
 
-    epochs: list[list[int]]
-    """A checksum of each sample, for each pass through it."""
-    complete: list[bool]
-    """Whether each pass was read to its end."""
-    first_steps: list[int]
-    """The steps that had been made when each pass began."""
+    fetches: int
     workers: int
     prefetched: int
     """How many batches its workers may prepare ahead."""
     ready: list[tuple[int, int]]
     """At each fetch, the steps made and the batches that were prepared and waiting."""
     batch_bytes: int
+    epochs: list[list[int]]
+    """Of a stream, a checksum of each sample, for each pass through it."""
+    complete: list[bool]
+    """Whether each pass was read to its end."""
     fills_a_cache: bool = False
     """Whether its dataset, read in the script's own process, held more and more."""
-    changed_while_read: bool = False
-    """Whether the script changed its dataset while workers were reading their copies."""
-    counts_its_reads: bool = False
+
+
+class Choice(NamedTuple):
+    """What became of the speed-ups in a trial. The texts are reasons."""
+
+    in_use: list[SpeedUp]
+    inexact: list[SpeedUp]
+    """Those that could not be compared exactly with the plain job: they change its precision or its draws."""
+    gains: dict[SpeedUp, float]
+    """What each that was weighed adds to the others."""
+    why_not: dict[SpeedUp, str]
+    """Those that do not apply to the script."""
+    no_gain: dict[SpeedUp, str]
+    failed: dict[SpeedUp, str]
+    """Those that raised, or whose results differed."""
+
+
+class StepProfile(NamedTuple):
+    busy_ms: float | None
+    """How long the GPU works in a step. None on a CPU."""
+    kinds_ms: dict[str, float]
+    """A step's kernels, or on a CPU its operators, by KernelKind."""
+    sync_lines: list[str]
+    """Those at which the host waits for the GPU most often."""
+
+
+class LargerBatch(NamedTuple):
+    rows: int
+    passes: int
+    """In a step. Both are as the script has them."""
+    factor: int
+    """So many batches were made one."""
+    gpu_share: float
+    """The GPU's time for that one, over its time for them apart."""
+    peak_gb: float
 
 
 class TrialReport(NamedTuple):
+    steps: int
+    """Later ones are no measure of the job."""
     warm_up_s: float
     """From the script's first optimizer to the end of the warm-up."""
     compiles: bool
     compiling_steps: list[int]
     """The steps in which torch compiled something."""
-    why_not: dict[str, str]
-    """For each speed-up that does not apply to the script, the reason."""
     loaders: list[LoaderReport]
-    steps_before_the_tail: int = 0
-    """0 if it had none."""
+    choice: Choice
+    avoids_cudnns_attention: bool = False
+    profile: StepProfile | None = None
+    larger_batch: LargerBatch | None = None

@@ -56,6 +56,8 @@ class Applier:
         self.patches = Patches(self._guard)
         self.board = Switchboard(wanted, job, is_auto=is_auto)
         self.chooser = Chooser(self.board, times_the_job=times_the_job)
+        self.models: weakref.WeakSet[Module] = weakref.WeakSet()
+        """Those that the script calls itself."""
         self._fusings: dict[int, Fusing] = {}
         """By the id of each optimizer that has made an update."""
         self._unused: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
@@ -167,6 +169,7 @@ class Applier:
     # Models
 
     def _meet_model(self, model: Module) -> None:
+        self.models.add(model)
         weights: list[torch.Tensor] = list(model.parameters())
         switches.apply(weights, self.board)
         self.board.has_a_static_graph = self._finder.has_met_a_static_graph
@@ -185,6 +188,10 @@ class Applier:
                 self.board, self.patches, Vram(device), self._backward_watch, self._walks, take_part
             )
         return self._tools[device]
+
+    def release_graphs(self) -> None:
+        for tools in self._tools.values():
+            tools.vram.release_graphs()
 
     def _refuse_model(self, reason: str) -> None:
         for speedup in _FOR_MODELS:

@@ -41,6 +41,12 @@ def start(names: Sequence[str], job: WatchedJob | None = None) -> Applier:
     return _applier
 
 
+def applier() -> Applier:
+    """The one that has been started. Until a script trains, its call of `speed_up` may replace it."""
+    assert _applier
+    return _applier
+
+
 def _print_notice(topic: Topic, text: str) -> None:
     if sys.stderr and not rank_and_size()[0]:
         print(f"gputui: {text}", file=sys.stderr)

@@ -44,10 +44,17 @@ class Switchboard:
         self.paused: set[SpeedUp] = set()
         """Those that stand aside for now, so that the job can be timed without them."""
         self.in_use: set[SpeedUp] = set()
+        self.coming: set[SpeedUp] = set()
+        """Those that are getting ready, as a cache does that fills during a long first epoch."""
+        self.cannot_pause: set[SpeedUp] = set()
+        self.inexact: set[SpeedUp] = set()
+        """Those that change the job's precision or its random draws, and so could not be compared exactly."""
         self.applicable: set[SpeedUp] = set()
         self.reasons: dict[SpeedUp, str] = {}
         """The first reason why each could not be applied to something."""
         self.turned_off: dict[SpeedUp, str] = {}
+        self.dropped: set[SpeedUp] = set()
+        """Those of them that were only no faster."""
         self._declined: dict[SpeedUp, str] = {}
         self._matched: set[SpeedUp] = set()
         self._said: set[str] = set()
@@ -83,6 +90,10 @@ class Switchboard:
         left_out = [speedup for speedup in SpeedUp if speedup not in self.applicable]
         return {speedup: self.reasons.get(speedup, _NEVER_MET[speedup]) for speedup in left_out}
 
+    def why_no_gain(self) -> dict[SpeedUp, str]:
+        """The reason, as far as one is known, for each that is not in use although nothing went wrong."""
+        return {**self.reasons, **self._declined, **{name: self.turned_off[name] for name in self.dropped}}
+
     def decline(self, speedup: SpeedUp, reason: str) -> None:
         """Notes why one that applies was not used for a model. That is said unless it is used for another."""
         self._declined.setdefault(speedup, reason)
@@ -108,6 +119,12 @@ class Switchboard:
                 self.job.notice(Topic.SPEEDUP_DIFFERED, f"{speedup} {words}. Earlier steps may be wrong.")
             else:
                 self.notify(speedup, words)
+
+    def drop(self, speedup: SpeedUp, reason: str) -> None:
+        """Turns off one that is no faster."""
+        if speedup in self.wanted:
+            self.dropped.add(speedup)
+            self.turn_off(speedup, reason)
 
     def notify(self, subject: str, words: str) -> None:
         if (text := f"{subject} {words}.") not in self._said:

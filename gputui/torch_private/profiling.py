@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from operator import methodcaller
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,24 @@ def named_range(name: str) -> AbstractContextManager[None]:
 
 def stop_recording_operators() -> None:
     torch._C._autograd._enable_record_function(False)
+
+
+class Kernel(NamedTuple):
+    name: str
+    start_ms: float
+    """Since the profile began."""
+    ms: float
+
+
+def kernels_of(profile: Any) -> list[Kernel]:
+    """With the copies. Making torch's own events of them takes a hundred times as long."""
+    results = profile.kineto_results
+    began_ns = results.trace_start_ns()
+    return [
+        Kernel(event.name(), (event.start_ns() - began_ns) / 1e6, event.duration_ns() / 1e6)
+        for event in results.events()
+        if event.device_type() != torch._C._autograd.DeviceType.CPU and not event.is_user_annotation()
+    ]
 
 
 def has_compiled() -> bool:

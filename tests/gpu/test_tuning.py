@@ -4,7 +4,7 @@ import pytest
 
 from support import same_model
 from support.commands import script, torchrun, verdict_of
-from support.tuning import said, sped_up
+from support.tuning import said, scout_of, sped_up
 
 pytestmark = pytest.mark.gpu
 
@@ -56,3 +56,10 @@ def test_no_speed_up_trains_another_model(name):
 
 def test_compiled_blocks_are_replayed_and_draw_the_same():
     same_model.assert_a_stack_trains_as_it_does_bare("no_checkpointing,cuda_graphs", "cuda")
+
+
+def test_a_scout_says_how_long_the_gpu_works_and_what_one_pass_in_place_of_two_would_save():
+    scout = scout_of("replay,fused_optimizer", "plain", "cuda", "accumulating")
+    assert "replay" in scout.changes and 0 < scout.profile.busy_ms < scout.usual_ms
+    assert scout.profile.kinds_ms["convolutions"] > 0 and "tunable.py" in scout.profile.sync_lines[0]
+    assert scout.larger_batch[:3] == (4, 2, 2) and 0.4 < scout.larger_batch.gpu_share < 0.8

@@ -12,8 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, get_w
 
 from gputui.protocol import resources
 from gputui.protocol.speedups import SpeedUp
-from gputui.speedups.data import survey, worker_pool
-from gputui.speedups.data.loaders import added_workers
+from gputui.speedups.data import loaders, survey, worker_pool
 from support.loading import Rows, history
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -59,7 +58,7 @@ def test_their_number_follows_the_waiting(job, monkeypatch, cores, own, core_sha
     job.wait_s = wait_s
     board, loader = job.start(WORKERS, is_auto=True), DataLoader(Rows(), 2, num_workers=own)
     any(board.in_use for _ in loader)
-    assert added_workers(loader).count == count
+    assert vars(loader)[loaders._SUPPLY].workers.count == count
 
 
 def test_they_follow_a_dataset_that_changes_in_mid_pass(job):
@@ -176,13 +175,14 @@ def test_auto_does_not_read_ahead_of_a_sampler_that_draws_as_it_goes(job):
     assert (history(lambda: DataLoader(Rows(), batch_sampler=Batches())), board.in_use) == (bare, set())
 
 
-@pytest.mark.parametrize("is_auto", [False, True])
-def test_a_stream_gets_them_only_by_name(job, is_auto):
+@pytest.mark.parametrize(("is_auto", "is_named"), [(False, True), (True, False), (True, True)])
+def test_a_stream_gets_them_only_by_name(job, is_auto, is_named):
     class Shares(IterableDataset):
         def __iter__(self):
             worker = get_worker_info()
             return iter(range(worker.id, 40, worker.num_workers) if worker else range(40))
 
     board = job.start(WORKERS, is_auto=is_auto)
+    board.named &= {WORKERS} if is_named else set()
     assert sorted(DataLoader(Shares(), None)) == list(range(40))
-    assert bool(board.in_use) != is_auto
+    assert bool(board.in_use) == is_named

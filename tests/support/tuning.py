@@ -32,7 +32,16 @@ def said(lines, label):
     return next(line for line in lines if line.startswith(label)).removeprefix(label).strip()
 
 
-def trial_of(speedups, *arguments, file=SCRIPTS / "tunable.py", steps=12):
+def scout_of(speedups, *arguments, **options):
+    """The measurement of a real trial that chooses among these."""
+    from gputui.protocol.speedups import in_order
+    from gputui.protocol.trials import Choosing
+
+    names = in_order(speedups.split(","))
+    return trial_of("", *arguments, choosing=Choosing(names, names), **options)
+
+
+def trial_of(speedups, *arguments, file=SCRIPTS / "tunable.py", steps=12, choosing=None):
     """The measurement of one real trial."""
     from gputui.config import presets, resolve
     from gputui.protocol.speedups import in_order
@@ -43,7 +52,8 @@ def trial_of(speedups, *arguments, file=SCRIPTS / "tunable.py", steps=12):
     from support.processes import wait_for
 
     config = resolve.resolve(presets.of_command([sys.executable, str(file), *arguments]))
-    request = TrialRequest(frozenset(in_order(speedups.split(","))), Pace(steps=steps, least_s=0, most_s=600))
+    pace = Pace(steady_s=0, most_s=600, steps=steps, choosing=choosing)
+    request = TrialRequest(frozenset(in_order(speedups.split(","))), pace)
     trial = TimedTrial(request, config, DEFAULT_OPTIONS, is_concurrent=False)
 
     def is_over():

@@ -42,12 +42,8 @@ def disagreement(
 ) -> Disagreement | None:
     """Says where the other runs leave the baseline's noise, or gives None if they never do.
 
-    `screening` is for the search, which asks about many single trials and so only looks for plain harm.
+    All are finite. With `screening` it only looks for plain harm, as suits a single run.
     """
-    for losses in others:
-        if not (finite := np.isfinite(losses)).all():
-            message = f"the loss is {losses[finite.argmin()]:g} at step {finite.argmin() + 1:,}"
-            return Disagreement(message, may_be_chance=False)
     steps = steps_in_common(baselines, others)
     if not steps:
         return None

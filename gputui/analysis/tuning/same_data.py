@@ -1,10 +1,9 @@
-"""Whether a trial's loaders gave the samples that the baseline's did. Their order may differ."""
+"""Whether a trial's streams gave the samples that the baseline's did. Their order may differ."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 
-from gputui.protocol.speedups import CHANGED_WHILE_READ, COUNTS_ITS_READS
 from gputui.protocol.trials import LoaderReport
 
 _Loaders = Sequence[LoaderReport]
@@ -14,17 +13,10 @@ def difference(baselines: Sequence[_Loaders], trial: _Loaders) -> str | None:
     """Says what is lost or repeated, or gives None if nothing is."""
     for index, loader in enumerate(trial):
         ours = [loaders[index] for loaders in baselines if index < len(loaders)]
-        for check in (_stale_copies, _other_length, _more_repeats, _other_samples) if ours else ():
+        for check in (_other_length, _more_repeats, _other_samples) if ours else ():
             if message := check(ours, loader):
                 return message
     return None
-
-
-def _stale_copies(ours: _Loaders, loader: LoaderReport) -> str | None:
-    """If the script has workers of its own, it has chosen that."""
-    if loader.counts_its_reads:
-        return COUNTS_ITS_READS
-    return CHANGED_WHILE_READ if loader.changed_while_read and not ours[0].workers else None
 
 
 def _whole_epochs(loaders: _Loaders, number: int) -> list[list[int]]:

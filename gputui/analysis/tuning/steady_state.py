@@ -1,96 +1,157 @@
-"""A trial's mean step time, as it would be in a long run."""
+"""A trial's mean step as in a long run: the usual step, and its share of the pauses between steps.
+
+A pause is an evaluation, a checkpoint or the start of an epoch. Work that is done once counts for neither.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from gputui.data.series import Floats, Mask
-from gputui.protocol.trials import WARM_STEPS, LoaderReport, Pace, TrialReport
+from gputui.data.series import Floats, Indices, Mask
+from gputui.protocol.trials import WARM_STEPS, LoaderReport, Pace
 
-_FIRST_TIMED = WARM_STEPS + 1
+FIRST_TIMED = WARM_STEPS + 1
 """As an index. The step before it holds the wait for the trial's turn."""
-_MIN_STEPS = 4
-_SHORTEST_TAIL = 30
-_SETTLING_SHARE = 0.2
+_FEWEST_STEPS, _ENOUGH_STEPS = 4, 8
+_BLOCKS, _LAST_BLOCKS = 10, 3
+_STILL_SLOW = 1.1
+_SETTLING_SHARE = 0.15
+_SET_UP_SHARE = 0.1
+"""Setting up is over once it takes less of the remaining time. A capture may come at any time later."""
+_STEADY_FOR_SET_UP = 0.2
+"""After a long set-up, there may well be more of it to come. So the steady stretch is so long beside it."""
+_PRECISE, _LONGER_IF_ROUGH = 0.02, 2
+_LONGEST_PAUSE_STEPS = 3
+_FAR_LONGER, SHORTEST_PERIOD = 5, 20
+_OVERDUE = 1.5
 _USUAL_CHANGE_IN_A_QUEUE = 2
 
 
+class Steps(NamedTuple):
+    """An entry for each step of a trial."""
+
+    ms: Floats
+    is_one_off: Mask
+    """Whether a speed-up has been set up, checked or paused in it, or the model compiled."""
+    has_pause: Mask
+
+
 class SteadyTimes(NamedTuple):
-    step_ms: float
+    usual_ms: float
+    error_ms: float
+    timed: Indices
+    """The steps that both are taken from."""
+    pause_ms: float | None
+    """For each step. None if no pause has been timed."""
+    pause_steps: list[int]
+    """Where each pause began, timed or not."""
     one_off_s: float
-    has_whole_epochs: bool
+    """What its steps after the warm-up took beyond those times."""
+    slow_steps: int
+    """How long the job was clearly slower at first, or 0."""
 
 
-def times(
-    step_ms: Floats, report: TrialReport, pace: Pace, is_one_off: Mask | None = None
-) -> SteadyTimes | None:
-    """A trial's step times after its warm-up. None if it has too few steps.
-
-    `is_one_off` marks the steps with work that a speed-up does once, and those from before it began.
-    """
-    if len(step_ms) < _FIRST_TIMED + _MIN_STEPS:
+def times(steps: Steps, first: int) -> SteadyTimes | None:
+    """Of the steps from the index `first` on. None if they are too few."""
+    pauses = _pauses(steps)
+    is_usual = np.arange(len(steps.ms)) >= first
+    for pause in pauses:
+        is_usual[pause] = False
+    usual = np.flatnonzero(is_usual & ~steps.is_one_off)
+    if len(settled := usual[usual >= _end_of_the_set_up(steps, first)]) >= _FEWEST_STEPS:
+        usual = settled
+    elif len(usual) < _FEWEST_STEPS:  # As while a cache fills in a long epoch. They are all that is known.
+        usual = np.flatnonzero(is_usual)
+    if len(usual) < _FEWEST_STEPS:
         return None
-    step_ms, measured_ms = step_ms.copy(), step_ms
-    # Where nearly all are marked, as while a cache fills in a long epoch, they are all that is known.
-    if is_one_off is None or (~is_one_off[_FIRST_TIMED:]).sum() < _MIN_STEPS:
-        is_one_off = np.zeros(len(step_ms), bool)
-    later_ms, is_marked = step_ms[_FIRST_TIMED:], is_one_off[_FIRST_TIMED:]
-    compiling = [step - 1 for step in report.compiling_steps if _FIRST_TIMED < step <= len(step_ms)]
-    step_ms[compiling] = np.median(later_ms[~is_marked])
-    later_ms[is_marked] = later_ms[~is_marked].mean()
-    left_out_s = float((measured_ms - step_ms).sum()) / 1000
-    loader = max(report.loaders, key=lambda candidate: sum(map(len, candidate.epochs)), default=None)
-    # Every trial makes `pace.steps`, so all of them cross the same ends of epochs within those.
-    planned = len(step_ms) if pace.is_first else min(pace.steps, len(step_ms))
-    tail = (
-        report.steps_before_the_tail if len(step_ms) - report.steps_before_the_tail >= _SHORTEST_TAIL else 0
+    slow = _slow_start(steps.ms[usual])
+    # Workers had time to get ahead while the trial waited, so the first steps may also be too quick.
+    timed = usual[max(slow, int(_SETTLING_SHARE * len(usual))) :]
+    usual_ms = float(steps.ms[timed].mean())
+    pause_ms = _pause_ms(steps, pauses, usual_ms, first=int(usual[slow]) if usual[slow] > usual[0] else first)
+    early = np.arange(FIRST_TIMED, len(steps.ms))
+    early = early[steps.is_one_off[early] | ((early < timed[0]) & ~steps.has_pause[early])]
+    return SteadyTimes(
+        usual_ms,
+        float(steps.ms[timed].std(ddof=1) / np.sqrt(len(timed))),
+        timed,
+        pause_ms,
+        [int(pause[0]) for pause in pauses],
+        one_off_s=max(float((steps.ms[early] - usual_ms).sum()) / 1000, 0),
+        slow_steps=int(usual[slow]) if slow else 0,
     )
-    over_epochs_ms = _over_epochs(step_ms, loader, planned, tail) if loader else None
-    mean_ms = over_epochs_ms or _within_epochs(step_ms, loader, tail)
-    one_off_s = report.warm_up_s - WARM_STEPS * mean_ms / 1000 + left_out_s
-    return SteadyTimes(mean_ms, one_off_s, over_epochs_ms is not None)
 
 
-def _epoch_starts(loader: LoaderReport) -> list[int]:
-    """The indices of the steps that hold the end of one epoch and the start of the next."""
-    return sorted({first for first in loader.first_steps if first})
+def is_enough(steps: Steps, first: int, pace: Pace) -> bool:
+    """Whether a trial that has made these steps may end."""
+    steady = times(steps, first) if len(steps.ms) >= pace.steps else None
+    if steady is None or steps.is_one_off[steady.timed].any():
+        return False
+    lacks_pauses = pace.pauses and (len(steady.pause_steps) < pace.pauses or steady.pause_ms is None)
+    # They may have stopped coming, as those of a script that evaluates only early on.
+    if lacks_pauses and len(steps.ms) < 2 * _OVERDUE * max(steady.pause_steps, default=pace.steps):
+        return False
+    steady_s = len(steady.timed) * steady.usual_ms / 1000
+    is_rough = steady.error_ms > _PRECISE * steady.usual_ms or len(steady.timed) < _ENOUGH_STEPS
+    needed_s = pace.steady_s * (_LONGER_IF_ROUGH if is_rough else 1)
+    return steady_s >= max(needed_s, _STEADY_FOR_SET_UP * steady.one_off_s)
 
 
-def _over_epochs(step_ms: Floats, loader: LoaderReport, planned: int, tail: int) -> float | None:
-    """The mean over whole epochs, counted back from the end, or None if epochs are too long for that."""
-    starts = _epoch_starts(loader)
-    if not starts or starts[0] >= planned:
+def _end_of_the_set_up(steps: Steps, first: int) -> int:
+    rest_ms = np.cumsum(steps.ms[::-1])[::-1]
+    one_off_ms = np.cumsum((steps.ms * steps.is_one_off)[::-1])[::-1]
+    dense = np.flatnonzero(steps.is_one_off & (one_off_ms > _SET_UP_SHARE * rest_ms))
+    return max(first, int(dense[-1]) + 1) if len(dense) else first
+
+
+def _slow_start(step_ms: Floats) -> int:
+    """How many of the first steps are clearly slower than the last."""
+    blocks = np.array_split(step_ms, min(_BLOCKS, len(step_ms)))
+    last_ms = np.concatenate(blocks[-_LAST_BLOCKS:]).mean()
+    slow = 0
+    for block in blocks[:-_LAST_BLOCKS]:
+        if block.mean() <= _STILL_SLOW * last_ms:
+            break
+        slow += len(block)
+    return slow
+
+
+def _pauses(steps: Steps) -> list[Indices]:
+    """The steps of each. One that the probe has not seen shows as a far longer step, at equal intervals."""
+    marked = np.flatnonzero(steps.has_pause)
+    if len(plain_ms := steps.ms[FIRST_TIMED:][~steps.is_one_off[FIRST_TIMED:]]):
+        is_long = steps.ms > _FAR_LONGER * np.percentile(plain_ms, 90)
+        long = np.flatnonzero(is_long & ~steps.is_one_off & ~steps.has_pause)
+        long = long[long >= FIRST_TIMED]
+        if len(long) > 1 and (period := np.median(np.diff(long))) >= SHORTEST_PERIOD:
+            marked = np.union1d(marked, long[np.isin(long - period, long) | np.isin(long + period, long)])
+    groups = np.split(marked, np.flatnonzero(np.diff(marked) > 1) + 1)
+    return [group for group in groups if 0 < len(group) <= _LONGEST_PAUSE_STEPS and group[0] > 1]
+
+
+def _pause_ms(steps: Steps, pauses: list[Indices], usual_ms: float, first: int) -> float | None:
+    """Each pause is spread over the steps since the one before."""
+    if not pauses:
         return None
-    length = starts[-1] - starts[-2] if len(starts) > 1 else starts[0]
-    if planned - length < _FIRST_TIMED:
+    starts = np.array([pause[0] for pause in pauses])
+    gaps = np.diff(starts, prepend=0)
+    if len(steps.ms) - starts[-1] > _OVERDUE * gaps.max() + _LONGEST_PAUSE_STEPS:
+        return 0.0
+    timed = [
+        number
+        for number, pause in enumerate(pauses)
+        if pause[0] >= first and not steps.is_one_off[pause].any()
+    ]
+    if len(timed) > 1 and timed[0] == 0:  # The first has costs that come only once.
+        del timed[0]
+    if not timed:
         return None
-    # The first epoch's end has costs that come only once, so it counts only if there is no other.
-    for first in (max(starts[0] + 1, tail or _settled(step_ms, 0)), _FIRST_TIMED):
-        if epochs := (len(step_ms) - first) // length:
-            return float(step_ms[-(epochs if first > _FIRST_TIMED else 1) * length :].mean())
-    return None
+    extra_ms = sum(float((steps.ms[pauses[number]] - usual_ms).sum()) for number in timed)
+    return max(extra_ms / int(gaps[timed].sum()), 0)
 
 
-def _within_epochs(step_ms: Floats, loader: LoaderReport | None, tail: int) -> float:
-    first = tail or _settled(step_ms, loader.prefetched if loader else 0)
-    if loader is None:
-        return float(step_ms[first:].mean())
-    count = len(step_ms) - first
-    if 0 < loader.workers <= count // 2:  # Workers deliver in bursts, of a batch each.
-        first += count % loader.workers
-    ends = [start for start in _epoch_starts(loader) if first <= start < len(step_ms)]
-    timed = np.delete(step_ms, ends)[first:] if len(ends) < count // 2 else step_ms[first:]
-    return float(timed.mean()) / (1 if ends else _share_made_in_time(loader, first))
-
-
-def _settled(step_ms: Floats, prefetched: int) -> int:
-    """The index from which steps count. Workers had time to get ahead while the trial waited."""
-    after_warm_up = len(step_ms) - _FIRST_TIMED
-    return _FIRST_TIMED + min(max(int(_SETTLING_SHARE * after_warm_up), prefetched), after_warm_up // 2)
-
-
-def _share_made_in_time(loader: LoaderReport, first: int) -> float:
-    """The share of the timed batches that the workers made meanwhile. The rest was a head start."""
-    ready = [count for steps, count in loader.ready if steps >= first]
+def share_made_in_time(loader: LoaderReport, timed: Indices) -> float:
+    """The share of the timed steps' batches that the workers made meanwhile. The rest was a head start."""
+    ready = [count for steps, count in loader.ready if timed[0] <= steps <= timed[-1]]
     used_up = ready[0] - ready[-1] if ready else 0
     return max(1 - used_up / len(ready), 0.25) if used_up > _USUAL_CHANGE_IN_A_QUEUE else 1

@@ -39,7 +39,8 @@ def tune(
     from gputui.cli import trials
     from gputui.cli.output import LossyTerminal
     from gputui.config import presets, resolve
-    from gputui.report.views import tuning, verdict
+    from gputui.report.text.lines import Line, muted
+    from gputui.report.views import tuning, tuning_trials, verdict
     from gputui.trials.tune.tuner import Tuner
 
     if not 0 < budget < math.inf:
@@ -58,13 +59,23 @@ def tune(
         tuner.poll()  # A command that cannot start is an error here, and not in the app.
         open_app(screen=lambda: TuneScreen(tuner))
         tuner.stop()
+    errors, announced = LossyTerminal(sys.stderr), None
+
+    def news() -> list[Line]:
+        """A result is shown as soon as it is proved, since the search may go on for minutes."""
+        nonlocal announced
+        if not (proved := tuner.search.proved) or proved.changes == announced or tuner.done:
+            return []
+        announced = proved.changes
+        return [[], *tuning.so_far(tuner.result, errors.width), muted("Ctrl+C stops with this result."), []]
+
     trials.follow(
         tuner,
-        lambda trial: [tuning.trial_line(trial, tuner.finished)],
-        lambda: (tuning.progress(tuner), tuner.purpose),
+        lambda trial: [tuning_trials.trial_line(trial, tuner.finished)],
+        lambda: (tuning_trials.progress(tuner), tuner.purpose),
+        news,
     )
     if tuner.search.failure and tuner.failed_baseline:
-        errors = LossyTerminal(sys.stderr)
         errors.print(verdict.stack(tuner.failed_baseline, errors.width))
     options.print_result(tuner.result, as_json, partial(tuning.report, tuner.result))
     if tuner.stopped:

@@ -6,10 +6,11 @@ import numpy as np
 
 from gputui.analysis.tuning.measurement import BASELINE, SpeedUpSet, losses_of
 from gputui.data.series import Floats, Series
+from gputui.protocol.speedups import in_order
 from gputui.report.charts.chart import Chart
 from gputui.report.panels.panel import Panel, View, series_style
 from gputui.report.text.lines import SERIES_STYLES, Span, muted
-from gputui.report.views.tuning import label
+from gputui.report.views.tuning_trials import label
 from gputui.trials.tune.timed_trial import TrialState
 from gputui.trials.tune.tuner import Tuner
 
@@ -21,28 +22,29 @@ class DrawnLosses(NamedTuple):
 
 
 def losses(tuner: Tuner, view: View) -> DrawnLosses:
-    """The latest trial of each set. Once a proof is under way, only its runs and those that did harm."""
+    """The latest trial of each set. At the end, only that which was kept and one that did harm."""
     latest: dict[SpeedUpSet, Floats] = {BASELINE: np.empty(0)}
-    latest |= {trial.changes: trial.losses for trial in tuner.finished if len(trial.losses)}
+    latest |= {
+        trial.changes: trial.losses for trial in tuner.finished if len(trial.losses) and not trial.chose
+    }
+    scouts = {trial.changes: trial.losses for trial in tuner.finished if trial.chose and len(trial.losses)}
+    latest |= {changes: values for changes, values in scouts.items() if changes not in latest}
     timed = {
         trial.request.changes: losses_of(trial.run)
         for trial in tuner.running
-        if trial.state is TrialState.TIMED
+        if trial.state is TrialState.TIMED and not trial.request.pace.choosing
     }
     shown = list(latest | timed)
-    if proof := tuner.search.proof:
-        harmful = [
-            changes
-            for changes, fault in tuner.search.evidence.faults.items()
-            if fault.outcome == "changes_results"
-        ]
-        shown = [BASELINE, proof.changes, *sorted(harmful, key=len)[:1]]
+    if tuner.done and (kept := frozenset(in_order(tuner.result.speedups))):
+        faults = tuner.search.blame.faults
+        harmful = {name for name, fault in faults.items() if fault.outcome == "changes_results"}
+        shown = [BASELINE, kept, *[changes for changes in shown if changes & harmful][:1]]
     shown = [BASELINE, *shown[1:][1 - len(SERIES_STYLES) :]]
     # A faster set makes more steps, which have nothing to be compared with.
     end = max(
         [
             2,
-            *(len(trial.losses) for trial in tuner.finished if not trial.changes),
+            *(len(trial.losses) for trial in tuner.finished if trial.is_baseline),
             len(timed.get(BASELINE, ())),
         ]
     )

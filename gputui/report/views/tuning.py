@@ -1,30 +1,12 @@
-"""The progress, the trials and the result of `tune`."""
+"""The result of `tune`: what was kept, how far that is from the limit, and what became of the rest."""
 
 import re
-import statistics
-from collections.abc import Sequence
 
-from gputui.analysis.tuning.measurement import BASELINE, Measurement, SpeedUpSet
-from gputui.protocol.speedups import listed
-from gputui.report.text.lines import (
-    Line,
-    Span,
-    fit,
-    hanging,
-    join,
-    meter,
-    muted,
-    pad,
-    strong,
-    table,
-    text,
-    wrap,
-)
+from gputui.analysis.tuning.limit import Limit
+from gputui.report.text.lines import Line, hanging, muted, strong, table, text, wrap
 from gputui.report.views.speedups import ratio_text, times
-from gputui.trials.tune.result import TriedOutcome, TuneResult
-from gputui.trials.tune.timed_trial import TrialState
-from gputui.trials.tune.tuner import Tuner
-from gputui.units import clock, milliseconds, number, plural, quantity
+from gputui.trials.tune.result import LEFT_OUT, Tried, TriedOutcome, TuneResult
+from gputui.units import in_words, milliseconds, number, percent, plural, quantity
 
 _OUTCOMES: dict[TriedOutcome, tuple[str, str]] = {
     "kept": ("✓ kept", "good"),
@@ -32,97 +14,16 @@ _OUTCOMES: dict[TriedOutcome, tuple[str, str]] = {
     "failed": ("✗ failed", "bad"),
     "no_gain": ("○ no gain", "text"),
     "not_tried": ("– not tried", "muted"),
-    "not_applicable": ("– does not apply", "muted"),
 }
-_STATES = {
-    TrialState.TIMED: text("● timed", "accent"),
-    TrialState.WARMING: muted("starting"),
-    TrialState.WAITING: muted("waiting"),
-}
-_STATE_CELLS, _LONGEST_HARM = 8, 90
 _ABOUT_A_TRACKER = re.compile(r"(?i)mlflow|wandb")
 _TRACKER_HINT = "If it works by itself, the cause may be that a trial's wandb and MLflow start empty."
 _MORE_TIME = "A larger --budget may find more."
 _WORTH_SAYING_S = 0.5
-
-
-def label(changes: SpeedUpSet) -> str:
-    return listed(changes) or "baseline"
-
-
-def progress(tuner: Tuner) -> Line:
-    spent = muted(f"{clock(tuner.elapsed_s)} of {clock(tuner.budget.total_s)}")
-    count = plural(len(tuner.finished), "trial")
-    if tuner.done:
-        return join([text("stopped" if tuner.stopped else "done"), muted(count), spent])
-    bar = meter(tuner.elapsed_s / tuner.budget.total_s, 10)
-    stage = text("stopping" if tuner.stopped else tuner.purpose)
-    return join([bar, spent, stage, muted(f"{count} done") if tuner.finished else []])
-
-
-def trial_line(trial: Measurement, earlier: Sequence[Measurement]) -> Line:
-    """The line that is printed for a trial when it ends."""
-    if not trial.is_timed:
-        return join([text(label(trial.changes)), text(f"✗ {trial.failure}", "bad")])
-    baseline_ms = _mean_ms([other for other in earlier if not other.changes])
-    gain = muted(times(baseline_ms / trial.step_ms)) if baseline_ms and trial.changes else []
-    return join([text(label(trial.changes)), strong(milliseconds(trial.step_ms)), gain])
-
-
-def sets_of(tuner: Tuner) -> list[SpeedUpSet]:
-    """Each set that has been started, in that order."""
-    started = [trial.changes for trial in tuner.finished] + [trial.request.changes for trial in tuner.running]
-    return list(dict.fromkeys([BASELINE, *started]))
-
-
-def sets_table(tuner: Tuner, keys: dict[SpeedUpSet, Span], cells: int) -> list[Line]:
-    """A row for each set. `keys` has the mark of its curve."""
-    baseline_ms = _mean_ms([trial for trial in tuner.finished if not trial.changes])
-    best = frozenset(tuner.result.speedups) if tuner.done else tuner.search.best
-    rows = [[[], muted("step"), muted("gain"), muted("runs"), [], muted("speed-ups")]]
-    for changes in sets_of(tuner):
-        trials = [trial for trial in tuner.finished if trial.changes == changes]
-        step_ms, style = _mean_ms(trials), "good" if changes and changes == best else "text"
-        gain = times(baseline_ms / step_ms) if baseline_ms and step_ms and changes else ""
-        name = text(label(changes).replace(",", " "), style)
-        rows.append(
-            [
-                [keys.get(changes, Span(" "))],
-                text(milliseconds(step_ms) if step_ms else ""),
-                strong(gain, style),
-                muted(str(len(trials) or "")),
-                [] if tuner.done else pad(_state(tuner, changes), _STATE_CELLS),
-                join([name, _fault_text(tuner, changes, trials)]),
-            ]
-        )
-    return table(rows, cells, "lrrr")
-
-
-def _fault_text(tuner: Tuner, changes: SpeedUpSet, trials: list[Measurement]) -> Line:
-    fault = tuner.search.evidence.faults.get(changes)
-    reason = fault.reason if fault else next((trial.failure for trial in trials if trial.failure), None)
-    return fit(text(f"✗ {reason}", "bad"), _LONGEST_HARM) if reason else []
-
-
-def _state(tuner: Tuner, changes: SpeedUpSet) -> Line:
-    states = {trial.state for trial in tuner.running if trial.request.changes == changes}
-    return next((line for state, line in _STATES.items() if state in states), [])
-
-
-def _mean_ms(trials: Sequence[Measurement]) -> float | None:
-    step_ms = [trial.step_ms for trial in trials if trial.is_timed]
-    return statistics.geometric_mean(step_ms) if step_ms else None
+_WORTH_NAMING = 0.03
+"""A share of a step."""
 
 
 def headline(result: TuneResult, cells: int) -> list[Line]:
-    lines = _outcome(result, cells)
-    if names := result.lower_precision:
-        hint = f"`tune --lower-precision` also tries {' and '.join(names)}, which could gain more."
-        lines += wrap(muted(hint), cells)
-    return lines
-
-
-def _outcome(result: TuneResult, cells: int) -> list[Line]:
     if result.failure:
         hint = wrap(muted(_TRACKER_HINT), cells) if _ABOUT_A_TRACKER.search(result.failure) else []
         return (
@@ -134,13 +35,17 @@ def _outcome(result: TuneResult, cells: int) -> list[Line]:
     steps = f"{number(result.baseline_step_ms)} → {number(result.tuned_step_ms)} ms a step"
     if not (result.confirmed and result.interval):
         found = strong(f"About {times(result.speedup)} faster so far", "warn") + text(f": {steps}. ")
-        doubt = (
-            f"Not confirmed: it was stopped before the proof, with {result.steps_compared:,} steps compared."
-        )
-        return wrap(found + text(doubt), cells)
+        return wrap(found + text("Not confirmed: it was stopped before the proof."), cells)
     low, high = (ratio_text(end, like=result.speedup) for end in result.interval)
     found = strong(f"{times(result.speedup)} faster", "good") + text(f" ({low} to {high}): {steps}. ")
-    return wrap(found + text(f"The losses agree over {result.steps_compared:,} steps."), cells)
+    if result.steps_compared:
+        return wrap(found + text(f"The losses agree over {result.steps_compared:,} steps."), cells)
+    return wrap(found + text("Its results match the plain ones."), cells)
+
+
+def so_far(result: TuneResult, cells: int) -> list[Line]:
+    """What has been proved, while the search goes on."""
+    return [*headline(result, cells), *wrap(muted("Run it:  ") + text(result.command or "", "accent"), cells)]
 
 
 def _nothing_kept(result: TuneResult) -> Line:
@@ -156,21 +61,58 @@ def _nothing_kept(result: TuneResult) -> Line:
 
 
 def tried_table(result: TuneResult, cells: int) -> list[Line]:
-    rows = []
-    for tried in sorted(result.tried, key=lambda row: list(_OUTCOMES).index(row.outcome)):
-        word, style = _OUTCOMES[tried.outcome]
-        if tried.outcome == "not_tried" and tried.speedup:
-            word = "– not proved"
-        is_quiet = style == "muted"
-        rows.append(
-            [
-                text(word, style, bold=tried.outcome == "kept"),
-                muted(tried.name) if is_quiet else strong(tried.name),
-                text(times(tried.speedup)) if tried.speedup else [],
-                text(tried.reason) if style == "bad" else muted(tried.reason),
-            ]
-        )
-    return table(rows, cells, "llr")
+    """What was kept comes first, the largest gain at the top. Those that were left out share a line."""
+    left_out = [row for row in result.tried if row.outcome == "not_applicable" or row.reason == LEFT_OUT]
+    needs_the_option = [row for row in result.tried if "--lower-precision" in row.reason]
+    shown = [row for row in result.tried if row not in left_out + needs_the_option]
+    shown.sort(key=lambda row: (list(_OUTCOMES).index(row.outcome), -(row.speedup or 0)))
+    lines = table([_tried_row(row) for row in shown], cells, "llr")
+    for outcome, words in (("not_tried", "– left out by --only: "), ("not_applicable", "– does not apply: ")):
+        if names := [row.name for row in left_out if row.outcome == outcome and row.name != "cuda_graphs"]:
+            lines += hanging(muted(words), muted(", ".join(names)), cells)
+    if names := result.lower_precision:
+        hint = f"`tune --lower-precision` also tries {' and '.join(names)}, which could gain more."
+        lines += wrap(muted(hint), cells)
+    return lines
+
+
+def _tried_row(tried: Tried) -> list[Line]:
+    word, style = _OUTCOMES[tried.outcome]
+    if tried.outcome == "not_tried" and tried.speedup:
+        word = "– not proved"
+    return [
+        text(word, style, bold=tried.outcome == "kept"),
+        muted(tried.name) if style == "muted" else strong(tried.name),
+        text(times(tried.speedup)) if tried.speedup else [],
+        text(tried.reason) if style == "bad" else muted(tried.reason),
+    ]
+
+
+def what_is_left(limit: Limit, cells: int) -> list[Line]:
+    """Where a step's time goes now, and what only a change to the script could gain."""
+
+    def share(ms: float) -> str:
+        return percent(100 * ms / limit.step_ms)
+
+    parts = {"waiting for data": limit.data_ms, "evaluations, checkpoints and new epochs": limit.pause_ms}
+    sentence = ""
+    if limit.gpu_ms is not None:
+        parts["Python and launches"] = limit.host_ms
+        sentence = f"The GPU works for {milliseconds(limit.gpu_ms)} of a step, {share(limit.gpu_ms)}. "
+    longest_first = sorted(parts.items(), key=lambda part: -part[1])
+    if named := [
+        f"{share(ms)} to {what}" for what, ms in longest_first if ms >= _WORTH_NAMING * limit.step_ms
+    ]:
+        sentence += f"A step loses {in_words(named)}."
+    rows = [
+        [
+            muted("at most" if change.is_upper_bound else "about"),
+            strong(times(change.speedup)),
+            text(f"{change.what}."),
+        ]
+        for change in limit.changes
+    ]
+    return (wrap(text(sentence.strip()), cells) if sentence else []) + table(rows, cells, "rr")
 
 
 def costs(result: TuneResult, cells: int, *more_rows: list[Line]) -> list[Line]:
@@ -185,10 +127,13 @@ def costs(result: TuneResult, cells: int, *more_rows: list[Line]) -> list[Line]:
                 f"{number(result.baseline_peak_mem_gb)} → {quantity(result.tuned_peak_mem_gb, 'GB')}",
             )
         )
-    proof = f"{result.pairs} fresh runs a side, in turns. " if result.confirmed else ""
-    if result.epoch_ends_timed is False:
-        proof += "The end of an epoch was not timed. "
-    rows.append(("proof", f"{proof}A short trial cannot vouch for the final accuracy."))
+    remarks = {
+        f"{plural(result.pairs, 'fresh run')} a side, in turns.": result.confirmed,
+        "No evaluation or end of an epoch came within them.": result.epoch_ends_timed is False,
+        "The baseline had cuDNN's attention off, which is slow at first.": result.baseline_avoids_cudnn,
+        "A short trial cannot vouch for the final accuracy.": result.steps_compared or not result.confirmed,
+    }
+    rows.append(("proof", " ".join(remark for remark, applies in remarks.items() if applies)))
     if result.out_of_time:
         rows.append(("budget", f"It ended before the search did. {_MORE_TIME}"))
     return table([*([muted(name), text(detail)] for name, detail in rows), *more_rows], cells)
@@ -212,6 +157,8 @@ def report(result: TuneResult, cells: int) -> list[Line]:
     lines = headline(result, cells)
     if result.baseline_step_ms is not None:
         lines += [[], *tried_table(result, cells)]
+    if result.limit and (left := what_is_left(result.limit, cells)):
+        lines += [[], *left]
     if result.command:
         lines += [[], *costs(result, cells), [], muted("Run it:  ") + strong(result.command, "accent")]
     if result.code:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import torch
@@ -24,7 +25,11 @@ _STEPS_TO_START = 25
 class Chooser:
     def __init__(self, board: Switchboard, *, times_the_job: bool) -> None:
         self.steps = 0
-        self._board, self._times_the_job = board, times_the_job
+        self.plan_for: Callable[[Switchboard], plan.Plan] | None = None
+        """It can be replaced during the plain steps."""
+        if times_the_job:
+            self.plan_for = plan.for_auto if board.is_auto else plan.for_named
+        self._board = board
         self._plan: plan.Plan | None = None
         self._window: TimingWindow | None = None
         self._latest: StepTime | None = None
@@ -62,6 +67,6 @@ class Chooser:
         self._ranks = RankAgreement(board) if RankAgreement.is_needed() and board.wanted else None
         if not board.is_auto:
             board.paused = set()
-        if self._times_the_job and (self._ranks is None or self._ranks.leads):
-            self._plan = plan.for_auto(board) if board.is_auto else plan.for_named(board)
+        if self.plan_for and (self._ranks is None or self._ranks.leads):
+            self._plan = self.plan_for(board)
             self._due_at = time.perf_counter() + next(self._plan)

@@ -35,27 +35,35 @@ _WAIT_IF_NAMED_S = 60.0
 
 
 def for_auto(board: Switchboard) -> Plan:
-    """All are tried together, as most pay only together: a faster step then waits for its data.
+    plain, best = yield from choose(board)
+    yield from _keep_timing(board, plain, best)
 
-    The plain steps are timed after those, since many a job is slow at first, as while a disk's cache is cold.
+
+def choose(board: Switchboard) -> Generator[float, StepTime, tuple[StepTime, StepTime]]:
+    """Gives the plain step time, and that with what it has kept.
+
+    All are tried together, as most pay only together: a faster step then waits for its data. The plain steps
+    are timed after those, since many a job is slow at first, as while a disk's cache is cold.
     """
     board.paused = {SpeedUp.CHANNELS_LAST} - board.named
     best = plain = yield 0
-    if board.in_use & TIMED_BY_AUTO:
+    if _timed(board):
         plain = yield from _time_the_plain_steps(board)
         if not best.beats(plain, _SURE_GAIN):
             best = min(best, (yield 0))
     for suspect in _SUSPECTS:
         # Graphs take memory, so they have to show their own gain.
         is_in_doubt = not best.beats(plain, _SURE_GAIN if suspect is SpeedUp.REPLAY else 0.01)
-        if is_in_doubt and suspect in board.in_use:
+        if is_in_doubt and suspect in _timed(board):
             without = plain
-            if board.in_use & TIMED_BY_AUTO != {suspect}:
+            if _timed(board) != {suspect}:
                 board.paused.add(suspect)
                 without = yield 0
                 board.paused.remove(suspect)
+                if not best.beats(without):  # The job itself may have become faster meanwhile.
+                    best = min(best, (yield 0))
             if not best.beats(without):
-                board.turn_off(suspect, _no_faster(best, without))
+                board.drop(suspect, no_faster(best, without))
                 best = without
     _report(board, plain, best)
     board.paused = set()
@@ -64,11 +72,11 @@ def for_auto(board: Switchboard) -> Plan:
         if with_it.beats(best, _WORTH_A_NEW_LAYOUT):
             best = with_it
         else:
-            board.turn_off(SpeedUp.CHANNELS_LAST, _no_faster(with_it, best))
+            board.drop(SpeedUp.CHANNELS_LAST, no_faster(with_it, best))
     if not best.beats(plain):
-        _turn_off(board, board.in_use & TIMED_BY_AUTO, _no_faster(best, plain))
+        _drop(board, _timed(board), no_faster(best, plain))
     board.say_what_is_left_out()
-    yield from _keep_timing(board, plain, best)
+    return plain, best
 
 
 def for_named(board: Switchboard) -> Plan:
@@ -80,7 +88,7 @@ def for_named(board: Switchboard) -> Plan:
         board.paused = set()
         with_them = min(with_them, (yield 0))
         if without.beats(with_them, _CLEAR_LOSS):
-            _turn_off(board, timed, _no_faster(with_them, without))
+            _drop(board, timed, no_faster(with_them, without))
 
 
 def _keep_timing(board: Switchboard, plain: StepTime, best: StepTime) -> Plan:
@@ -92,11 +100,11 @@ def _keep_timing(board: Switchboard, plain: StepTime, best: StepTime) -> Plan:
     changed_windows, is_plain_confirmed = 0, False
     while True:
         _report(board, plain, reported)
-        was_sped_up = bool(board.in_use & TIMED_BY_AUTO)
+        was_sped_up = bool(_timed(board))
         latest = yield wait_s
         since_plain_s += wait_s
         wait_s = min(2 * wait_s, _LONGEST_WAIT_S)
-        if not board.in_use & TIMED_BY_AUTO:
+        if not _timed(board):
             continue
         if was_sped_up and _is_alike(latest, best) and not plain.beats(latest):
             changed_windows = 0
@@ -113,11 +121,16 @@ def _keep_timing(board: Switchboard, plain: StepTime, best: StepTime) -> Plan:
             new_plain = yield from _time_the_plain_steps(board)
             latest = min(latest, (yield 0))
             if not latest.beats(new_plain):
-                _turn_off(board, board.in_use & TIMED_BY_AUTO, _no_faster(latest, new_plain))
+                _drop(board, _timed(board), no_faster(latest, new_plain))
             is_plain_confirmed = not changed_windows
             if changed_windows:
                 plain, reported, best, wait_s = new_plain, latest, latest, _FIRST_WAIT_S
             plain, since_plain_s, changed_windows = min(plain, new_plain), 0, 0
+
+
+def _timed(board: Switchboard) -> set[SpeedUp]:
+    """Those in use that the plain steps do without."""
+    return board.in_use & TIMED_BY_AUTO - board.cannot_pause
 
 
 def _is_alike(one: StepTime, other: StepTime) -> bool:
@@ -132,14 +145,14 @@ def _time_the_plain_steps(board: Switchboard) -> Generator[float, StepTime, Step
 
 
 def _report(board: Switchboard, plain: StepTime, best: StepTime) -> None:
-    sped_up_ms = best.mean_ms if board.in_use & TIMED_BY_AUTO else 0
+    sped_up_ms = best.mean_ms if _timed(board) else 0
     board.job.facts(Facts(plain_step_ms=plain.mean_ms, sped_up_step_ms=sped_up_ms))
 
 
-def _turn_off(board: Switchboard, speedups: Iterable[SpeedUp], reason: str) -> None:
+def _drop(board: Switchboard, speedups: Iterable[SpeedUp], reason: str) -> None:
     for speedup in in_order(speedups):
-        board.turn_off(speedup, reason)
+        board.drop(speedup, reason)
 
 
-def _no_faster(with_it: StepTime, without: StepTime) -> str:
+def no_faster(with_it: StepTime, without: StepTime) -> str:
     return f"a step took {with_it.mean_ms:,.4g} ms with it, and {without.mean_ms:,.4g} without"

@@ -16,7 +16,7 @@ _PRECISE = 0.015
 _ROUGH, _FAR_SLOWER = 0.04, 2
 """That will do for steps that take so many times as long as those timed before, since each loses time."""
 _SETTLING_S = 0.15
-"""During one-off work a loader's workers get ahead, so the steps after it are too quick."""
+"""During one-off work a loader's workers get ahead, so the next steps are too quick, for at most as long."""
 _RARE = 0.03
 _FAR_LONGER = 3
 
@@ -58,7 +58,8 @@ class TimingWindow:
         self._device, self._earlier = device, earlier
         self._stamp: Any = None
         self._pairs: list[tuple[Any, Any]] = []
-        self._ended_at = self._settled_at = time.perf_counter() + _SETTLING_S
+        self._ended_at = time.perf_counter()
+        self._settled_at = self._ended_at + _SETTLING_S
         self._timed_s, self._next_look_s = 0.0, _SHORTEST_S
 
     def step_ended(self, is_untimed: bool) -> StepTime | None:
@@ -66,7 +67,9 @@ class TimingWindow:
         began_at, self._ended_at = self._ended_at, time.perf_counter()
         start, self._stamp = self._stamp, self._now()
         if is_untimed:
-            self._settled_at = self._ended_at + _SETTLING_S
+            self._settled_at = max(
+                self._settled_at, self._ended_at + min(self._ended_at - began_at, _SETTLING_S)
+            )
         if is_untimed or start is None or self._ended_at < self._settled_at:
             return None
         self._pairs.append((start, self._stamp))

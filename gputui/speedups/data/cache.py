@@ -149,6 +149,7 @@ class Cache:
         self._board.turn_off(SpeedUp.CACHE_DATA, reason)
 
     def close(self) -> None:
+        self._board.coming.discard(SpeedUp.CACHE_DATA)
         self.is_over = True
         self._drop()
 
@@ -196,6 +197,7 @@ class Cache:
             self._refuse("its samples are read as quickly as they could be copied")
             return
         self._board.fits(SpeedUp.CACHE_DATA, None)
+        self._board.coming.add(SpeedUp.CACHE_DATA)
         self._source.leave_untimed()
         self._cost_s = (
             survey.batch_bytes / _COPIED_BYTES_A_SECOND if layout else survey.copy_s + survey.collate_s
@@ -267,6 +269,7 @@ class Cache:
         waits, workers = self._source.waits, self._source.reader.workers
         if waits.wait_s:
             self._plain_cost_s = waits.cost_s(workers) / max(workers, 1)
+        self._board.coming.discard(SpeedUp.CACHE_DATA)
         self.is_serving = not workers or self._cost_s < max(waits.wait_s, _COST_OF_NO_ACCOUNT_S)
 
     def _recheck(self, index: Any) -> None:

@@ -56,7 +56,6 @@ class Loaders:
         loader = call.instance
         if _is_in_a_fork():
             return
-        Supply.passes_begun += 1
         reader = Reader.of(loader)
         supply = self._supply_for(loader, reader) if self._acts else None
         # An evaluation's loader gets no workers, as a short trial may never have seen it.
@@ -93,7 +92,9 @@ class Loaders:
                 supply.workers = workers.Workers(supply.source)
             return
         self._trained_on.add(loader)
-        reason = neither or workers.why_not(reader, is_auto=board.is_auto)
+        reason = neither or workers.why_not(
+            reader, is_auto=SpeedUp.WORKERS not in board.named and board.is_auto
+        )
         if not (reason or board.is_auto) and _has_all_that_workers_gives(loader):
             reason = "the script already uses it"
         if board.fits(SpeedUp.WORKERS, reason) and SpeedUp.WORKERS in board.wanted:
@@ -167,11 +168,6 @@ def _origin_of(loader: DataLoader[Any]) -> tuple[type, int]:
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     return type(dataset), id(loader.collate_fn)
-
-
-def added_workers(loader: DataLoader[Any]) -> workers.Workers | Stream | None:
-    supply: Supply | Stream | None = vars(loader).get(_SUPPLY)
-    return supply.workers if isinstance(supply, Supply) else supply
 
 
 def workers_behind(iterator: LoaderIterator) -> LoaderIterator:

@@ -55,7 +55,6 @@ class Pass:
         self._safe_to_read_ahead = math.inf
         self._late_error: Exception | None = None
         self._version = self._source.version
-        self._passes_begun = Supply.passes_begun
         self._waits = self._source.waits
         """Where the wait for the batch under way belongs."""
         self._left_at: float | None = None
@@ -180,10 +179,9 @@ class Pass:
     def _look_for_a_change(self) -> None:
         change, workers = self._source.change(), self.supply.workers
         if change and self.added and workers:
-            workers.dataset_changed(change, by_another_pass=self._passes_begun != Supply.passes_begun)
+            workers.dataset_changed(change)
         elif change and self.supply.cache:
             self.supply.cache.dataset_changed(change)
-        self._passes_begun = Supply.passes_begun
 
     def _see_to_the_workers(self, workers: Workers | None, index: Any) -> None:
         if self.added and not (

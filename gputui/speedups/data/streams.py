@@ -27,7 +27,6 @@ class Stream:
         self._board, self._reader = board, Reader.of(loader)
         room = workers.room_for_workers(self._reader, _batch_bytes(loader))
         self.count = max(min(workers.one_for_each_core(), room), loader.num_workers)
-        self.changed_while_read = self.counts_its_reads = False
         self._volatile = VolatileMembers()
         self._watch: DatasetWatch | None = None
         if not self.count:
@@ -40,6 +39,8 @@ class Stream:
         """A copy of the loader, for one pass."""
         if not self.count:
             return loader
+        self._board.cannot_pause.add(SpeedUp.WORKERS)
+        self._board.inexact.add(SpeedUp.WORKERS)
         self._board.use(SpeedUp.WORKERS)
         if not loader.num_workers:
             self._watch = DatasetWatch(self._reader.roots, self._volatile)
@@ -52,7 +53,7 @@ class Stream:
 
     def next_batch(self, iterator: LoaderIterator, plain: AnyFunction) -> Any:
         if self._watch and (change := self._watch.change()) and change.reaches_the_samples:
-            self._watch, self.changed_while_read = None, True
+            self._watch = None
             self._board.job.notice(Topic.SPEEDUP_CHANGES_DATA, workers.TRAINED_ON_OLD_BATCHES)
         return plain(iterator)
 

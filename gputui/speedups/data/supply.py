@@ -15,9 +15,6 @@ from gputui.speedups.data.workers import Workers
 class Supply:
     """All that outlasts a pass. Loaders that read the same dataset in the same way share one."""
 
-    passes_begun = 0
-    """By all loaders. An evaluation's pass may itself change a dataset that it reads."""
-
     def __init__(self, source: DataSource, kept: deque[Supply]) -> None:
         """`kept` holds a few with a cache, which so outlive their loaders."""
         self.source, self._board, self._kept = source, source.board, kept

@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 
 from gputui.protocol import resources
 from gputui.protocol.notices import Topic
-from gputui.protocol.speedups import CHANGED_WHILE_READ, SpeedUp
+from gputui.protocol.speedups import SpeedUp
 from gputui.speedups.data import batches, fingerprints, state
 from gputui.speedups.data.dataset_watch import Change
 from gputui.speedups.data.reader import Reader, asks_for_its_worker, local_ranks, spare_cores
@@ -37,8 +37,11 @@ _BATCHES_BETWEEN_CHANGES = 50
 """Starting workers takes a while. It does not pay if the dataset changes more often than this."""
 _SLOWER_BY = 1.5
 NO_ROOM = "/dev/shm or the job's RAM has no room for a worker's batches"
+_CHANGED_WHILE_READ = (
+    "the script changes its dataset while it reads it, and workers go on with their old copies"
+)
 TRAINED_ON_OLD_BATCHES = (
-    f"Leave workers out: {CHANGED_WHILE_READ}. It has trained on some batches from those."
+    f"Leave workers out: {_CHANGED_WHILE_READ}. It has trained on some batches from those."
 )
 
 
@@ -95,7 +98,7 @@ class Workers:
     def __init__(self, source: DataSource) -> None:
         self._board, self._source = source.board, source
         self.sampler_watch = SamplerWatch() if source.board.is_auto else None
-        self.is_over = self.changed_while_read = self.counts_its_reads = False
+        self.is_over = False
         self.count = 0
         """0 until they are needed."""
         self._most = self._surveyed = 0
@@ -142,6 +145,8 @@ class Workers:
                 return None
             board.matched()
         self._is_checked = True
+        if not survey.digest:
+            board.inexact.add(SpeedUp.WORKERS)
         board.use(SpeedUp.WORKERS)
         return pool
 
@@ -152,7 +157,10 @@ class Workers:
     def is_still_right(self, pool: AddedPool) -> bool:
         """Whether the pool is large enough, and saves time."""
         if self._board.is_auto and pool.waits.wait_s > _SLOWER_BY * self._plain_cost_s:
-            self.turn_off("a batch from its workers takes longer than it did without them")
+            self.close()
+            self._board.drop(
+                SpeedUp.WORKERS, "a batch from its workers takes longer than it did without them"
+            )
             return False
         needed = workers_needed(pool.waits, pool.count, self._most)
         would_pay = pool.waits.total_s >= max(
@@ -162,15 +170,14 @@ class Workers:
             self.count = needed
         return pool.count == self.count
 
-    def dataset_changed(self, change: Change, *, by_another_pass: bool) -> None:
+    def dataset_changed(self, change: Change) -> None:
         """In the middle of a pass that its workers read."""
         if not change.reaches_the_samples:
             return
-        self.changed_while_read = self.changed_while_read or not by_another_pass
         if change.may_be_late:
             self._board.job.notice(Topic.SPEEDUP_CHANGES_DATA, TRAINED_ON_OLD_BATCHES)
         if self._source.batches_given - self._changed_at < _BATCHES_BETWEEN_CHANGES:
-            self._refuse(CHANGED_WHILE_READ)
+            self._refuse(_CHANGED_WHILE_READ)
         self._changed_at = self._source.batches_given
 
     def turn_off(self, reason: str) -> None:
@@ -223,7 +230,6 @@ class Workers:
 
     def _why_not_shared_out(self, survey: Survey) -> str | None:
         """The script's own workers have their own state too, but it follows their number and their life."""
-        self.counts_its_reads = survey.keeps_state and not self._source.reader.workers
         return f"{state.KEEPS_STATE}, and each worker would count for itself" if survey.keeps_state else None
 
     def _why_not(self, survey: Survey) -> str | None:

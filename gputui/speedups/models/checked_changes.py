@@ -165,10 +165,14 @@ class CheckedChanges:
         plain = as_pass(self._plain, rehearsal.inputs)
         # Every rank must run the same passes of a model that talks to the others.
         if self._outside_effect or any(change.lowers_the_precision for change in variant):
+            self._board.inexact.update(
+                change.speedup for change in variant if self._outside_effect or change.lowers_the_precision
+            )
             return tolerance.gross_disagreement(rehearsal, results, reference, plain)
         reason = tolerance.disagreement(rehearsal, results, reference, plain)
         named = [change for change in variant if change.speedup in self._board.named]
         if reason and rehearsal.has_drawn and any(change.may_draw_otherwise for change in named):
+            self._board.inexact.update(change.speedup for change in named if change.may_draw_otherwise)
             return tolerance.gross_disagreement(rehearsal, results, reference, plain)
         return reason
 

@@ -36,10 +36,9 @@ class LeanLayers:
             module for module in modules if type(module) is self._lora_class and _adapter_of(module)
         ]
         classes = set(map(type, modules))
-        self._forwards: dict[type, AnyFunction] = {
-            kind: _rms_norm for kind in classes if _is_llamas_norm(kind)
-        }
-        self._forwards.update({kind: _tanh_gelu for kind in classes if _is_a_tanh_gelu(kind)})
+        self._forwards: dict[type, AnyFunction] = dict.fromkeys(filter(_is_llamas_norm, classes), _rms_norm)
+        for kind in filter(_is_a_tanh_gelu, classes):
+            self._forwards[kind] = _tanh_gelu
         self._rotary_files = lean_rotary.files_that_have_it(classes)
         stacks = (torch.nn.TransformerEncoder, torch.nn.TransformerDecoder)
         self._has_a_stack = any(isinstance(module, stacks) for module in modules)

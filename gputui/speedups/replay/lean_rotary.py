@@ -58,11 +58,12 @@ class Rotary:
 def _matrix(cos: Tensor, sin: Tensor) -> Tensor:
     """Its axes are batch, head, position, the half that is written, the half that is read, and channel."""
     (cos_low, cos_high), (sin_low, sin_high) = cos.chunk(2, dim=-1), sin.chunk(2, dim=-1)
-    return torch.stack([cos_low, -sin_low, sin_high, cos_high], dim=-2).unflatten(-2, (2, 2)).unsqueeze(1)
+    entries = torch.stack([cos_low, -sin_low, sin_high, cos_high], dim=-2)
+    return torch.unflatten(entries, -2, (2, 2)).unsqueeze(1)
 
 
 def _times(matrix: Tensor, vectors: Tensor) -> Tensor:
-    low, high = vectors.unflatten(-1, (2, -1)).chunk(2, dim=-2)
+    low, high = torch.unflatten(vectors, -1, (2, -1)).chunk(2, dim=-2)
     return (low * matrix[..., 0, :]).addcmul_(high, matrix[..., 1, :]).flatten(-2)
 
 

@@ -1,7 +1,6 @@
 """The time that the search of `tune` has, and the rounds of trials that it asks for."""
 
 import math
-import statistics
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -9,15 +8,21 @@ from typing import NamedTuple, TypeVar
 from gputui.analysis.tuning.measurement import Measurement, SpeedUpSet
 from gputui.protocol.trials import Pace
 
+FIRST_RESULT_S = 180.0
+"""The search plans to have proved what `auto` keeps by then."""
 ENDING_S = 1.0
 """About what it takes to end a trial and read it."""
-_CACHED_SHARE = 0.5
-"""At most about this much of the time to compile is left once the kernels are cached."""
+LAST_MOMENTS_S = 2.0
 
 
 class TrialRequest(NamedTuple):
     changes: SpeedUpSet
+    """By name. Its pace may let it choose more."""
     pace: Pace
+
+    @property
+    def is_baseline(self) -> bool:
+        return not (self.changes or self.pace.choosing)
 
 
 class Round(NamedTuple):
@@ -25,10 +30,10 @@ class Round(NamedTuple):
 
     purpose: str
     requests: list[TrialRequest]
-    ends_with_s: float
+    ends_with_s: float = LAST_MOMENTS_S
     """It is cut short when only so much of the budget is left."""
     expected_s: float = 0
-    """About how long the timed steps of each take."""
+    """About how long the turn of each takes."""
 
 
 Result = TypeVar("Result")
@@ -43,18 +48,10 @@ class Budget:
     concurrency: int = 1
     """How many trials may start side by side."""
 
-    def cost_s(self, similar: list[Measurement], timed_s: list[float]) -> float:
-        """About what trials take that start as these did, and are timed for so long each."""
-        return math.ceil(len(timed_s) / self.concurrency) * (_next_start_s(similar) + ENDING_S) + sum(timed_s)
+    def until_the_first_result_s(self) -> float:
+        return min(FIRST_RESULT_S, self.total_s) - (self.total_s - self.left_s())
 
-
-def _next_start_s(similar: list[Measurement]) -> float:
-    """How long the slowest set will take to start. The first start may have had to compile."""
-    starts: dict[SpeedUpSet, list[float]] = {}
-    for trial in similar:
-        starts.setdefault(trial.changes, []).append(trial.start_s)
-    least_s = min(trial.start_s for trial in similar)
-    return max(
-        statistics.median_low(times) if len(times) > 1 else least_s + _CACHED_SHARE * (times[0] - least_s)
-        for times in starts.values()
-    )
+    def cost_s(self, start_s: float, turns_s: list[float]) -> float:
+        """About what trials take that need so long to start, and then have these turns."""
+        batches = math.ceil(len(turns_s) / self.concurrency)
+        return batches * start_s + sum(turns_s) + ENDING_S * len(turns_s)

@@ -1,85 +1,76 @@
-"""Which sets of speed-ups to try next.
+"""What `tune` tries on top of the speed-ups of `auto`, and whether a trial has shown that it gains."""
 
-Changes are tried in bundles, as some pay only together: bf16 slows a step that waits for Python, until CUDA
-graphs take the launches away. A bundle that does harm is taken apart, to find the change that does it.
-"""
+from typing import NamedTuple
 
-from gputui.analysis.tuning.measurement import BASELINE, SpeedUpSet
-from gputui.protocol.speedups import ENGINES, SpeedUp, in_order, listed
-from gputui.trials.tune.evidence import Evidence
+from gputui.analysis.tuning.limit import limit_of
+from gputui.analysis.tuning.measurement import Measurement, SpeedUpSet, gain_of
+from gputui.protocol.kernels import KernelKind
+from gputui.protocol.speedups import LOWER_PRECISION, SpeedUp
+from gputui.units import percent
 
-_WORKERS, _BF16 = frozenset({SpeedUp.WORKERS}), frozenset({SpeedUp.BF16})
-_PRECISION = _BF16 | {SpeedUp.CHANNELS_LAST}
-_WAITS_FOR_DATA = 0.1
-_ONLY_WAITS_FOR_DATA = 0.9
-_SLOWER = 0.93
-_CONCURRENCY_FOR_ALL = 4
-"""With so many trials side by side, it is quicker to compile at once than to wait for the simple ones."""
-
-
-def next_sets(evidence: Evidence, usable: SpeedUpSet, concurrency: int) -> list[SpeedUpSet]:
-    """The sets of changes to try next, if any are left. It notes in the evidence which are to blame."""
-    if suspects := find_culprits(evidence):
-        return suspects
-    usable -= evidence.culprits
-    if _is_slower(evidence, _WORKERS, BASELINE):
-        usable -= _WORKERS
-    simple, switches = usable - ENGINES, usable - ENGINES - _PRECISION
-    # Workers can cost more than they gain, which would hide the gains of the others.
-    is_input_bound = evidence.baselines[0].data_share >= _WAITS_FOR_DATA
-    sets = [usable & _WORKERS] if is_input_bound or _is_slower(evidence, switches, BASELINE) else []
-    sets += [switches, simple]
-    bf16_is_slower = _is_slower(evidence, simple, switches)
-    if bf16_is_slower:
-        sets.append(simple - _BF16)
-    if (untried := _untried(evidence, sets)) and concurrency < _CONCURRENCY_FOR_ALL:
-        return untried
-    if not only_waits_for_data(evidence):
-        sets += _compiled(evidence, usable, bf16_is_slower)
-    return _untried(evidence, sets)
+SMALLEST_GAIN = 1.03
+_LEAST_SAVING = 0.07
+"""The share of a step that a candidate must be able to save."""
+_WAITS_FOR_DATA = 0.3
+_BETWEEN_PROCESSES = 1.1
+_LESS_GPU_TIME, _GAIN_BEYOND_CHANCE = 1.05, 2.0
 
 
-def only_waits_for_data(evidence: Evidence) -> bool:
-    """Whether even the fastest set leaves nothing for a compiler to gain."""
-    has_tried_workers = any(SpeedUp.WORKERS in changes for changes in evidence.trials)
-    is_final = has_tried_workers or SpeedUp.WORKERS in evidence.baselines[0].why_not
-    return is_final and evidence.trials[evidence.fastest()][0].data_share >= _ONLY_WAITS_FOR_DATA
+class Candidate(NamedTuple):
+    names: SpeedUpSet
+    purpose: str
+    savings: dict[KernelKind, float]
+    """The share of each kind of kernel's time that it may save. With none, it needs no profile."""
+    acts_on: str = ""
 
 
-def _compiled(evidence: Evidence, usable: SpeedUpSet, bf16_is_slower: bool) -> list[SpeedUpSet]:
-    simple = usable - ENGINES - {SpeedUp.REPLAY}  # Compiling and replay together are cuda_graphs.
-    sets = []
-    if SpeedUp.CUDA_GRAPHS in usable:
-        graphs = simple | {SpeedUp.CUDA_GRAPHS}
-        sets.append(graphs)
-        # If it is the fastest, each of its changes is going to be left out in turn anyway.
-        if bf16_is_slower and graphs in evidence.healthy and evidence.fastest() != graphs:
-            sets.append(graphs - _BF16)
-    has_compiled = any(SpeedUp.COMPILE in changes for changes in evidence.healthy)
-    if SpeedUp.COMPILE in usable and not has_compiled:
-        sets.append((simple - _BF16 if bf16_is_slower else simple) | {SpeedUp.COMPILE})
-    return sets
+CANDIDATES = (
+    Candidate(LOWER_PRECISION, "trying lower precision", {}),
+    Candidate(
+        frozenset({SpeedUp.COMPILE}),
+        "compiling",
+        {KernelKind.ELEMENTWISE: 0.6, KernelKind.NORMALIZATION: 0.4, KernelKind.COPIES: 0.3},
+        "the small kernels that it would fuse",
+    ),
+    Candidate(
+        frozenset({SpeedUp.CUDNN_BENCHMARK}),
+        "timing cuDNN's convolutions",
+        {KernelKind.CONVOLUTIONS: 0.2},
+        "convolutions",
+    ),
+)
+"""In the order in which they are tried, each on top of what has been kept so far."""
 
 
-def _is_slower(evidence: Evidence, changes: SpeedUpSet, than: SpeedUpSet) -> bool:
-    return {changes, than} <= set(evidence.healthy) and evidence.gain(changes, than) < _SLOWER
+def why_it_cannot_gain(candidate: Candidate, best: Measurement) -> str | None:
+    """By the profile of the fastest trial so far. With none, it may."""
+    limit = limit_of(best)
+    data_ms = limit.data_ms if limit else best.data_ms
+    if data_ms > (_WAITS_FOR_DATA if candidate.savings else 3 * _WAITS_FOR_DATA) * best.usual_ms:
+        return (
+            f"it waits for data {percent(100 * data_ms / best.usual_ms)} of the time, whatever the model does"
+        )
+    if not (limit and best.profile and candidate.savings):
+        return None
+    kinds_ms = {kind: best.profile.kinds_ms.get(kind, 0) for kind in candidate.savings}
+    saving_ms = sum(candidate.savings[kind] * ms for kind, ms in kinds_ms.items())
+    # With no graphs to take the launches away, fewer kernels also save the host's time.
+    if SpeedUp.COMPILE in candidate.names and limit.gpu_ms and SpeedUp.REPLAY not in best.changes:
+        saving_ms *= 1 + limit.host_ms / limit.gpu_ms
+    if saving_ms >= _LEAST_SAVING * best.step_ms:
+        return None
+    return f"{candidate.acts_on} take only {percent(100 * sum(kinds_ms.values()) / best.step_ms)} of a step"
 
 
-def _untried(evidence: Evidence, sets: list[SpeedUpSet]) -> list[SpeedUpSet]:
-    return [changes for changes in dict.fromkeys(sets) if changes not in evidence.trials]
+def gains(added: SpeedUpSet, trial: Measurement, best: Measurement) -> bool:
+    """Whether a trial that has kept these new speed-ups is faster than the best before it.
 
-
-def find_culprits(evidence: Evidence) -> list[SpeedUpSet]:
-    """Blames each change that spoils a healthy set by itself. Returns the sets that would show the next."""
-    for changes in sorted(evidence.faults, key=len):
-        fault = evidence.faults[changes]
-        if changes & evidence.culprits:
-            continue
-        base = max((tried for tried in evidence.healthy if tried < changes), key=len)
-        suspects = [fault.culprit] if fault.culprit else in_order(changes - base)
-        if len(suspects) > 1:
-            return _untried(evidence, [base | {suspect} for suspect in suspects])
-        if fault.outcome == "failed" and base and not fault.culprit:  # It may work alone.
-            fault = fault._replace(reason=f"on top of {listed(base)}: {fault.reason}")
-        evidence.blamed[suspects[0]] = fault
-    return []
+    One process against another says little. So it goes by the trial's own weighing, or by the GPU's time.
+    """
+    gain = gain_of(trial, over=best)
+    if any(trial.choice.gains.get(name, 0) >= SMALLEST_GAIN for name in added):
+        # Unless they have kept another speed-up from working, as a compiler can do to `replay`.
+        return gain > (1 / _BETWEEN_PROCESSES if best.changes <= trial.changes else 1)
+    before, after = (side.profile and side.profile.busy_ms for side in (best, trial))
+    has_less_gpu_time = bool(before and after and before >= _LESS_GPU_TIME * after)
+    return gain >= (SMALLEST_GAIN if has_less_gpu_time else _GAIN_BEYOND_CHANCE)

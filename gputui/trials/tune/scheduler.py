@@ -9,18 +9,20 @@ from gputui.analysis.verdict import Verdict
 from gputui.data.run import RunData
 from gputui.protocol import resources
 from gputui.protocol.series import GpuSeries, StepSeries
-from gputui.protocol.speedups import ENGINES
+from gputui.protocol.speedups import SpeedUp
 from gputui.trials.tune.budget import ENDING_S, Budget, Round, TrialRequest
 from gputui.trials.tune.timed_trial import TimedTrial, TrialState
 from gputui.units import GB, clock
 
-_HANG_FACTOR, _HANG_S, _COMPILING_S = 3, 10.0, 240.0
+_HANG_FACTOR, _HANG_S, _COMPILING_S = 3, 20.0, 240.0
 """A trial hangs if it goes so many times as long without a step as any baseline did, and so much longer."""
 _OVERTIME = 0.1
 
 Start = Callable[[TrialRequest, bool], TimedTrial]
-_MAX_CONCURRENT = 8
-_SHARE_OF_RAM, _SHARE_OF_VRAM = 0.6, 0.9
+_MAX_CONCURRENT = 6
+_SHARE_OF_RAM = 0.6
+_SHARE_OF_VRAM = 0.3
+"""For those that wait. The trial whose turn it is needs the rest for its graphs, as a real run would."""
 _GROWTH = 1.25
 """A trial with speed-ups may take so much more memory than the baseline."""
 _COMPILER_RAM_GB, _CONTEXT_VRAM_GB = 1.5, 1.5
@@ -71,7 +73,7 @@ class TrialScheduler:
 
     def _collect(self) -> None:
         for trial in list(self.running):
-            if not trial.request.changes:
+            if trial.request.is_baseline:
                 self._baseline_idle_s = max(self._baseline_idle_s, trial.longest_idle_s)
             if trial.measurement is None:
                 continue
@@ -82,7 +84,7 @@ class TrialScheduler:
                 self._must_run_alone.add(index)
                 self._budget.concurrency = max(self._budget.concurrency // 2, 1)
                 continue
-            if not trial.request.changes and trial.measurement.is_timed:
+            if trial.request.is_baseline and trial.measurement.is_timed:
                 self._baseline_start_s = trial.measurement.start_s
                 self._script_compiles = trial.measurement.compiles
             self._measurements[index] = trial.measurement
@@ -93,7 +95,9 @@ class TrialScheduler:
         waiting = sum(trial.state is TrialState.WAITING for trial in self.running)
         for trial in self.running:
             timeout_s = _HANG_FACTOR * self._baseline_idle_s + _HANG_S
-            timeout_s += _COMPILING_S if trial.request.changes & ENGINES or self._script_compiles else 0
+            timeout_s += (
+                _COMPILING_S if SpeedUp.COMPILE in trial.request.changes or self._script_compiles else 0
+            )
             # One that is slow to compile must not take the time of those that wait for it.
             delays_others = trial.state is TrialState.WARMING and left_s < waiting * (
                 self.round.expected_s + 2 * ENDING_S
@@ -102,7 +106,7 @@ class TrialScheduler:
             overtime_s = 0 if trial.state is TrialState.WARMING else _OVERTIME * self.round.ends_with_s
             if left_s < -overtime_s or delays_others:
                 trial.cut()
-            elif trial.request.changes and trial.idle_s > timeout_s:
+            elif not trial.request.is_baseline and trial.idle_s > timeout_s:
                 where = (
                     f"after step {trial.run.steps_made:,}"
                     if trial.run.steps_made
@@ -149,12 +153,12 @@ def max_concurrent_trials(run: RunData, verdict: Verdict, baseline: Measurement)
         used = [float(card.series[GpuSeries.USED_BYTES].y.max(initial=0)) / GB for card in run.used_cards]
         others_gb = max(max(used, default=0) - held_gb - _CONTEXT_VRAM_GB, 0)
         free_gb = (device.memory_bytes or 0) / GB - others_gb
-        limits.append(_SHARE_OF_VRAM * free_gb / (_GROWTH * held_gb + _CONTEXT_VRAM_GB))
+        limits.append(1 + _SHARE_OF_VRAM * free_gb / (held_gb + _CONTEXT_VRAM_GB))
     return max(int(min(limits)), 1)
 
 
 def _may_be_from_contention(trial: Measurement) -> bool:
     """Whether a trial that failed beside others might not have alone."""
     return trial.failure is not None and (
-        not trial.changes or bool(_SIGNS_OF_CONTENTION.search(trial.failure))
+        trial.is_baseline or bool(_SIGNS_OF_CONTENTION.search(trial.failure))
     )

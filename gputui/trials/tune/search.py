@@ -1,168 +1,212 @@
-"""The search: a baseline, bundles of speed-ups, each change left out in turn, and then the proof.
+"""The search: a baseline, what `auto` keeps and its proof, and then each candidate that a profile speaks for.
 
-It starts no process and reads no clock of its own, so it can be run on simulated trials.
+A scout is a trial that chooses its own speed-ups, weighs them and is profiled. The search starts no process
+and reads no clock of its own, so it can be run on simulated trials.
 """
 
 import itertools
 
-from gputui.analysis.tuning.measurement import BASELINE, Measurement, SpeedUpSet
-from gputui.protocol.speedups import SpeedUp, listed
-from gputui.protocol.trials import Pace
+from gputui.analysis.tuning.measurement import BASELINE, Measurement, SpeedUpSet, gain_of
+from gputui.protocol.speedups import TRIED_BY_AUTO, SpeedUp, in_order
+from gputui.protocol.trials import Choosing, Pace
 from gputui.trials.tune import candidates, proof
-from gputui.trials.tune.budget import Budget, Round, Rounds, TrialRequest
-from gputui.trials.tune.evidence import Evidence, Fault
+from gputui.trials.tune.budget import LAST_MOMENTS_S, Budget, Round, Rounds, TrialRequest
+from gputui.trials.tune.candidates import CANDIDATES, Candidate
+from gputui.trials.tune.faults import Blame, Fault, fault_of
 from gputui.trials.tune.proof import Proof
-from gputui.trials.tune.pruning import Pruning
+from gputui.units import clock
 
-_MIN_STEPS = 60
-_MAX_FOR_THE_PROOF = 0.45
-"""The share of the budget that the search leaves for it at most."""
-_MAX_FOR_PRUNING = 0.4
-"""The same, of the search's time."""
-_SUSPECTS_OF_A_LOSS = (
-    "bf16 tf32 cuda_graphs compile replay workers cache_data attention fused_optimizer channels_last "
-    "cudnn_benchmark no_checkpointing"
-)
-_SUSPECTS_OF_A_CRASH = (
-    "cuda_graphs compile replay no_checkpointing bf16 channels_last workers cache_data attention "
-    "cudnn_benchmark fused_optimizer tf32"
-)
-"""If the proof's longer runs go wrong, the first of these that is in the set is dropped."""
+_SET_UP_S, _STEPS_TO_CHOOSE = 100.0, 40
+"""A scout's turn may take so long, and so many of the baseline's steps more."""
+_AFTER_THE_WEIGHING_S = 30.0
+"""For a scout's timed steps and its profile."""
+_LONG_PAUSES = 0.03
+_WAITS_FOR_DATA = 0.1
+_MOST_FOR_THE_PROOF = 0.6
+"""The share of the remaining time that a candidate leaves for it at most."""
+
+
+class _StartAgain(Exception):
+    """A speed-up has been blamed for a fault, and the search goes on without it."""
 
 
 class SpeedSearch:
-    def __init__(self, allowed: SpeedUpSet, budget: Budget) -> None:
+    def __init__(self, allowed: SpeedUpSet, budget: Budget, *, follows_the_profile: bool = True) -> None:
         self.allowed = allowed
-        self.evidence = Evidence()
-        self.pruning: Pruning | None = None
-        self.proof: Proof | None = None
+        self.baseline: Measurement | None = None
+        """The first."""
+        self.best: Measurement | None = None
+        """The fastest scout so far."""
+        self.scouts: list[Measurement] = []
+        """All that have run well."""
+        self.proofs: list[Proof] = []
+        self.blame = Blame()
+        self.passed_over: dict[SpeedUp, str] = {}
+        """The candidates that the profile or the budget has left untried, each with the reason."""
         self.failure: str | None = None
         """Why the command cannot be tuned."""
-        self.cleared: set[SpeedUp] = set()
-        """Those that were dropped on a suspicion, after which the proof went wrong all the same."""
-        self._suspect: SpeedUp | None = None
-        self._budget = budget
+        self.was_cut = False
+        """Whether the budget has cut a scout short, or kept one from starting."""
+        self._budget, self._follows_the_profile = budget, follows_the_profile
         self._draws = itertools.count()
-        budget_s = budget.total_s
-        self._pace = Pace(_MIN_STEPS, min(max(budget_s / 200, 0.5), 2), min(max(budget_s / 40, 3), 15))
+        self._scouted: dict[tuple[SpeedUpSet, SpeedUpSet], Measurement] = {}
+        self._proving: Proof | None = None
+        self._look_s = min(max(budget.total_s / 40, 2), 15)
+        """How long the first baseline looks for a slow start and for pauses."""
+        self._pace = Pace(steady_s=min(max(budget.total_s / 200, 0.5), 3), most_s=3 * self._look_s)
 
     @property
-    def why_not(self) -> dict[str, str]:
-        return self.evidence.baselines[0].why_not if self.evidence.baselines else {}
+    def why_not(self) -> dict[SpeedUp, str]:
+        return self.baseline.choice.why_not if self.baseline else {}
 
     @property
-    def was_cut_short(self) -> bool:
-        """Whether the budget or the user has cut a trial of the search, or left the proof with too few."""
-        is_in_doubt = any(fault.outcome == "not_tried" for fault in self.evidence.blamed.values())
-        is_unproved = self.proof is not None and self.proof.was_cut and not self.proof.holds
-        return bool(self.evidence.cut) or is_in_doubt or is_unproved
-
-    @property
-    def best(self) -> SpeedUpSet:
-        """The set that it would go on to prove."""
-        if not self.evidence.baselines:
-            return BASELINE
-        if self.pruning and not self.pruning.kept & self.evidence.culprits:
-            kept = self.pruning.kept
-            return kept if kept in self.evidence.healthy else self.evidence.fastest()
-        return self.evidence.fastest()
+    def proved(self) -> Proof | None:
+        """The result so far. A later proof is of a set that its scout found faster."""
+        blamed = self.blame.faults.keys()
+        holding = [proof for proof in self.proofs if proof.holds and blamed.isdisjoint(proof.changes)]
+        if len(holding) > 1 and _is_slower(holding[-1], than=holding[-2]):
+            return holding[-2]
+        return holding[-1] if holding and not self.failure else None
 
     def plan(self) -> Rounds[None]:
         yield from self._run_the_baseline()
-        usable = frozenset(name for name in self.allowed if name not in self.why_not)
-        if not (self.evidence.baselines and usable):
+        while self.baseline and not self.failure:
+            try:
+                yield from self._search(self.baseline)
+            except _StartAgain:
+                continue
             return
-        while True:
-            yield from self._explore(usable)
-            yield from self._prune()
-            if self.pruning and self.pruning.kept in self.evidence.trials.keys() - self.evidence.healthy:
-                continue  # It has gone wrong since it was chosen.
-            if not self.best:
-                return
-            self.proof = Proof(self.best, self._draws)
-            yield from self.proof.run(self.evidence, self._budget, self._pace)
-            if self.proof.baseline_failure:
-                self.failure = f"A longer run with no speed-up went wrong. {self.proof.baseline_failure}"
-            if self.failure or not self.proof.fault:
-                return
-            self._blame(self.proof.changes, self.proof.fault)
 
     def stop(self, measurements: list[Measurement]) -> None:
         """Takes what a round that was stopped has measured, in place of the plan."""
-        if self.proof is None:
-            self.evidence.add(measurements)
-        else:
-            self.proof.stop(measurements, self.evidence)
+        if self._proving and not self._proving.fault:  # Otherwise the round held no pairs.
+            self._proving.add(measurements)
 
     def _run_the_baseline(self) -> Rounds[None]:
-        """It runs alone, and sets the length of the search's other trials."""
-        pace = self._pace._replace(is_first=True, draw=next(self._draws))
-        (first,) = yield Round("measuring the baseline", [TrialRequest(BASELINE, pace)], ends_with_s=2)
-        self.evidence.add([first])
+        pace = self._pace._replace(is_first=True, least_s=self._look_s, draw=next(self._draws))
+        (first,) = yield Round("measuring the baseline", [TrialRequest(BASELINE, pace)])
+        self.was_cut = first.was_cut
         if step := first.first_non_finite_step:
             self.failure = f"With no speed-up, its loss is not finite at step {step:,}."
         elif first.failure:
             self.failure = first.failure
         elif first.is_timed:
-            steps = len(first.losses)
-            self._pace = self._pace._replace(steps=steps, most_s=2 * steps * first.step_ms / 1000 + 2)
+            self.baseline = first
+            most_s = self._pace.most_s + (first.slow_steps + _STEPS_TO_CHOOSE) * first.step_ms / 1000
+            self._pace = self._pace._replace(slow_steps=first.slow_steps, period=first.period, most_s=most_s)
 
-    def _explore(self, usable: SpeedUpSet) -> Rounds[None]:
-        evidence, budget = self.evidence, self._budget
-        while sets := candidates.next_sets(evidence, usable, budget.concurrency):
-            # Two runs of the baseline are the fewest that show its noise.
-            wanted = 3 if budget.concurrency > len(sets) + 1 else 2
-            sets = [BASELINE] * max(wanted - len(evidence.baselines), 0) + sets
-            for_proof_s = self._for_the_proof_s()
-            one_look_s = budget.cost_s(evidence.baselines, [self._timed_s] * len(usable))
-            for_pruning_s = min(one_look_s, _MAX_FOR_PRUNING * (budget.total_s - for_proof_s))
-            ends_with_s = for_proof_s + (for_pruning_s if len(evidence.fastest()) > 1 else 0)
-            measurements = yield from self._measure("searching", sets, ends_with_s)
-            if any(trial.was_cut for trial in measurements):
-                candidates.find_culprits(evidence)
+    def _search(self, baseline: Measurement) -> Rounds[None]:
+        usable = self.allowed.difference(self.why_not, self.blame.faults)
+        automatic, named = usable & TRIED_BY_AUTO, BASELINE
+        self.best = None
+        if automatic:
+            self.best = yield from self._scout("trying the speed-ups of auto", automatic, named)
+            if self.best is None:
                 return
+            yield from self._prove(self.best, is_the_first=True)
+        for candidate in CANDIDATES:
+            names = candidate.names & usable
+            if (
+                names
+                and not self.failure
+                and (scout := (yield from self._try(candidate, names, automatic, named)))
+            ):
+                self.best, named = scout, scout.changes - TRIED_BY_AUTO
+        if self.best and not self.failure:
+            yield from self._prove(self.best, is_the_first=False)
 
-    def _prune(self) -> Rounds[None]:
-        def measure(sets: list[SpeedUpSet]) -> Rounds[list[Measurement]]:
-            return self._measure("leaving each change out", sets, self._for_the_proof_s())
+    # Scouts
 
-        self.pruning = Pruning(self.evidence, measure, self.evidence.fastest())
-        yield from self.pruning.run()
-        candidates.find_culprits(self.evidence)
-        if self.evidence.gain(self.best) < 1:
-            self.pruning.kept = BASELINE
+    def _try(
+        self, candidate: Candidate, names: SpeedUpSet, automatic: SpeedUpSet, named: SpeedUpSet
+    ) -> Rounds[Measurement | None]:
+        """Gives its scout, if that is the fastest so far."""
+        best = self.best or self.baseline
+        assert best
+        if self._follows_the_profile and (reason := candidates.why_it_cannot_gain(candidate, best)):
+            self.passed_over |= dict.fromkeys(names, reason)
+            return None
+        scout = yield from self._scout(candidate.purpose, automatic, named | names)
+        added = scout.changes & names if scout else BASELINE
+        return scout if scout and added and candidates.gains(added, scout, best) else None
 
-    def _measure(self, purpose: str, sets: list[SpeedUpSet], ends_with_s: float) -> Rounds[list[Measurement]]:
-        measurements = yield from self._run(purpose, sets, ends_with_s)
-        if in_doubt := self.evidence.in_doubt:
-            yield from self._run("repeating a run whose loss strayed", in_doubt, ends_with_s)
-        return measurements
-
-    def _run(self, purpose: str, sets: list[SpeedUpSet], ends_with_s: float) -> Rounds[list[Measurement]]:
-        requests = [TrialRequest(changes, self._pace._replace(draw=next(self._draws))) for changes in sets]
-        measurements = yield Round(purpose, requests, ends_with_s, self._timed_s)
-        self.evidence.add(measurements)
-        return measurements
-
-    @property
-    def _timed_s(self) -> float:
-        return max(
-            self._pace.steps * self.evidence.step_ms(self.evidence.fastest()) / 1000, self._pace.least_s
+    def _scout(self, purpose: str, automatic: SpeedUpSet, named: SpeedUpSet) -> Rounds[Measurement | None]:
+        """None if there is no time for it."""
+        if known := self._scouted.get((automatic, named)):
+            return known
+        baseline, trusted = self.baseline, self.best.changes if self.best else BASELINE
+        assert baseline
+        has_pauses = (baseline.pause_ms or 0) > _LONG_PAUSES * baseline.step_ms
+        within_s = None if named else max(self._budget.until_the_first_result_s() - _AFTER_THE_WEIGHING_S, 0)
+        weighs = in_order((automatic | named) - trusted)
+        pace = proof.with_pauses(
+            self._pace, baseline.first_pause if baseline.pause_ms else None, baseline.step_ms
         )
+        pace = pace._replace(
+            most_s=pace.most_s + _SET_UP_S,
+            draw=next(self._draws),
+            choosing=Choosing(in_order(automatic), weighs, has_pauses, within_s),
+        )
+        # By name, `workers` also takes a stream.
+        by_name = named | (automatic & {SpeedUp.WORKERS} if _waits_for_a_stream(baseline) else BASELINE)
+        expected_s = self._pace.steady_s + (self.best.set_up_s if self.best else 0)
+        (scout,) = yield Round(purpose, [TrialRequest(by_name, pace)], self._for_the_proof_s(), expected_s)
+        if scout.was_cut:
+            self.was_cut = True
+            if scout.cut_warming_s and SpeedUp.COMPILE in weighs:
+                reason = (
+                    f"it had not compiled after {clock(scout.cut_warming_s)}, which was all the time it had"
+                )
+                self.passed_over[SpeedUp.COMPILE] = reason
+            return None
+        if fault := fault_of(scout, [baseline]):
+            self._blame(fault._replace(suspects=fault.suspects or automatic | named), trusted)
+        self.scouts.append(scout)
+        self._scouted[automatic, named] = scout
+        return scout
 
     def _for_the_proof_s(self) -> float:
-        fastest = self.evidence.fastest()
-        pace = self._pace._replace(steps=max(proof.USUAL_STEPS, self._pace.steps))
-        cost_s = proof.cost_s(self.evidence, self._budget, fastest, pace, proof.USUAL_PAIRS)
-        return min(1.25 * cost_s, _MAX_FOR_THE_PROOF * self._budget.total_s)
+        """What a scout must leave of the budget."""
+        if not (self.baseline and (model := self.best or self.baseline)) or not self.scouts:
+            return LAST_MOMENTS_S
+        least = Proof(self.baseline, model, self._pace, self._draws).plan(self._budget, within_s=0)
+        return min(least.cost_s, _MOST_FOR_THE_PROOF * self._budget.left_s()) + LAST_MOMENTS_S
 
-    def _blame(self, changes: SpeedUpSet, fault: Fault) -> None:
-        usual = _SUSPECTS_OF_A_CRASH if fault.outcome == "failed" else _SUSPECTS_OF_A_LOSS
-        culprit = fault.culprit or next(name for name in map(SpeedUp.named, usual.split()) if name in changes)
-        if self._suspect:  # Dropping that one has not helped.
-            self.cleared.add(self._suspect)
-        self._suspect = None if fault.culprit else culprit
-        if len(changes) > 1 and not fault.culprit:
-            fault = fault._replace(reason=f"the likeliest cause in {listed(changes)}: {fault.reason}")
-        self.evidence.blamed[culprit] = fault
-        self.pruning = self.proof = None
+    # Proofs
+
+    def _prove(self, scout: Measurement, *, is_the_first: bool) -> Rounds[None]:
+        """If the first pair proves a gain by itself, more pairs are run only where they fit in time."""
+        if not scout.changes:
+            return
+        assert self.baseline
+        current = next((known for known in self.proofs if known.scout is scout), None)
+        if current is None:
+            self.proofs.append(current := Proof(self.baseline, scout, self._pace, self._draws))
+        within_s = self._budget.until_the_first_result_s() if is_the_first else self._budget.left_s()
+        plan = current.plan(self._budget, within_s)
+        if current.has_run or (current.holds and plan.cost_s > within_s):
+            return
+        self._proving = current
+        yield from current.run(self._budget, plan)
+        self._proving = None
+        if current.baseline_failure:
+            self.failure = f"A longer run with no speed-up went wrong. {current.baseline_failure}"
+        elif current.fault:
+            self.proofs.remove(current)
+            self._blame(current.fault, self.proved.changes if self.proved else BASELINE)
+
+    def _blame(self, fault: Fault, trusted: SpeedUpSet) -> None:
+        self.blame.add(fault, trusted)
+        raise _StartAgain
+
+
+def _waits_for_a_stream(baseline: Measurement) -> bool:
+    has_a_stream = any(epoch for loader in baseline.loaders for epoch in loader.epochs)
+    return has_a_stream and baseline.data_ms >= _WAITS_FOR_DATA * baseline.usual_ms
+
+
+def _is_slower(proof: Proof, than: Proof) -> bool:
+    """By the tuned trials of both, if there are several of each."""
+    ours, theirs = proof.sides[1], than.sides[1]
+    gains = [gain_of(trial, over=other) for trial in ours for other in theirs]
+    return min(len(ours), len(theirs)) > 1 and max(gains) < 1

@@ -8,18 +8,20 @@ from pathlib import Path
 
 import msgspec
 
-from gputui.analysis.tuning.measurement import NEEDS_TORCH, Measurement, losses_of, measure_trial
+from gputui.analysis.metrics import speedups
+from gputui.analysis.tuning import measurement, steady_state
+from gputui.analysis.tuning.measurement import NEEDS_TORCH, Measurement, losses_of
 from gputui.config.run_config import Config
 from gputui.protocol.notices import Topic
 from gputui.protocol.series import StepSeries
-from gputui.protocol.speedups import in_order
-from gputui.protocol.trials import FINISHED, GO, REPORT, WAITING, TrialOptions, TrialReport
+from gputui.protocol.speedups import AUTO, in_order
+from gputui.protocol.trials import CHOSEN, ENOUGH, FINISHED, GO, REPORT, WAITING, TrialOptions, TrialReport
 from gputui.recorder import launch
 from gputui.trials.lifecycle import Trial
 from gputui.trials.tune.budget import TrialRequest
 
 _SIGNS_OF_NO_PROBE = (Topic.PROBE_ABSENT, Topic.PROBE_OFF)
-_WAITING_POLL_S = 2.0
+_WAITING_POLL_S, _JUDGING_POLL_S = 2.0, 0.3
 _RUNAWAY_STEPS = 500
 """A trial that has so many losses and still does not wait for its turn is never going to."""
 
@@ -28,6 +30,7 @@ class TrialState(Enum):
     WARMING = auto()
     WAITING = auto()
     TIMED = auto()
+    REPORTING = auto()
     ENDING = auto()
     OVER = auto()
 
@@ -41,21 +44,24 @@ class TimedTrial(Trial):
         self.measurement: Measurement | None = None
         self.longest_idle_s = 0.0
         """The longest that it has gone without a step, other than waiting for its turn."""
-        self._launched_at = self._moved_at = self._polled_at = time.monotonic()
+        self._launched_at = self._released_at = self._moved_at = self._polled_at = time.monotonic()
         self._start_s, self._steps = 0.0, 0
         self._aborted: Measurement | None = None
         """Its measurement, but for the losses, if it was cut or has failed."""
-        config = msgspec.structs.replace(config, speedups=[str(name) for name in in_order(request.changes)])
+        names = [str(name) for name in in_order(request.changes)]
+        config = msgspec.structs.replace(config, speedups=[AUTO, *names] if request.pace.choosing else names)
         paced = (options.trial or TrialOptions())._replace(pace=request.pace)
         super().__init__(config, replace(options, trial=paced))
 
     @property
     def idle_s(self) -> float:
-        is_working = self.state in (TrialState.WARMING, TrialState.TIMED)
+        is_working = self.state in (TrialState.WARMING, TrialState.TIMED, TrialState.REPORTING)
         return time.monotonic() - self._moved_at if is_working else 0
 
     def poll(self) -> None:
-        if self.state is TrialState.OVER or (self.state is TrialState.WAITING and self._skips_this_poll()):
+        if self.state is TrialState.OVER or (
+            self.state is TrialState.WAITING and not self._is_due(_WAITING_POLL_S)
+        ):
             return
         has_ended = self.has_ended()
         self.longest_idle_s = max(self.longest_idle_s, self.idle_s)
@@ -74,22 +80,41 @@ class TimedTrial(Trial):
             self._start_s = time.monotonic() - self._launched_at
         elif self.state is TrialState.WARMING and len(self.run.lead.series[StepSeries.LOSS]) > _RUNAWAY_STEPS:
             self.fail(NEEDS_TORCH)
-        elif self.state is TrialState.TIMED and self._file(FINISHED).exists():
+        elif self.state is TrialState.TIMED and self._has_run_enough():
+            self._signal(ENOUGH)
+            self.state = TrialState.REPORTING
+        elif self.state is TrialState.REPORTING and self._file(FINISHED).exists():
             self._end()
 
-    def _skips_this_poll(self) -> bool:
-        """Another trial is being timed, so this one is only polled now and then."""
-        if time.monotonic() - self._polled_at < _WAITING_POLL_S:
-            return True
+    def _is_due(self, every_s: float) -> bool:
+        """For work that is done only now and then, so as not to slow the trial that is being timed."""
+        if time.monotonic() - self._polled_at < every_s:
+            return False
         self._polled_at = time.monotonic()
-        return False
+        return True
 
     def release(self) -> None:
         """Gives it its turn."""
-        with suppress(OSError):  # Its folder was cleaned away, and it is about to fail.
-            self._file(GO).touch()
+        self._signal(GO)
         self.state = TrialState.TIMED
-        self._moved_at = time.monotonic()
+        self._moved_at = self._released_at = time.monotonic()
+
+    def _has_run_enough(self) -> bool:
+        pace, turn_s = self.request.pace, time.monotonic() - self._released_at
+        if turn_s < pace.least_s or not self._is_due(_JUDGING_POLL_S):
+            return False
+        steps, chosen_at = measurement.steps_of(self.run, pace), self._chosen_at()
+        if turn_s >= pace.most_s:
+            return steady_state.times(steps, steady_state.FIRST_TIMED) is not None
+        is_choosing = pace.choosing is not None and chosen_at is None
+        return not is_choosing and steady_state.is_enough(
+            steps, measurement.first_timed(pace, chosen_at), pace
+        )
+
+    def _chosen_at(self) -> int | None:
+        with suppress(OSError):
+            return int(self._file(CHOSEN).read_text())
+        return None
 
     def cut(self) -> None:
         """Ends it for lack of time."""
@@ -101,19 +126,33 @@ class TimedTrial(Trial):
 
     def _end(self, aborted: Measurement | None = None) -> None:
         if self.state not in (TrialState.ENDING, TrialState.OVER):
-            self._aborted = aborted
+            self._aborted = None if self._file(REPORT).exists() else aborted
             self.state = TrialState.ENDING
             self.kill()
 
     def _file(self, name: str) -> Path:
         return self.run.folder.path / name
 
+    def _signal(self, name: str) -> None:
+        with suppress(OSError):  # Its folder was cleaned away, and it is about to fail.
+            self._file(name).touch()
+
     def _measure(self) -> Measurement:
-        changes, run = self.request.changes, self.run
+        (changes, pace), run = self.request, self.run
         if self._aborted:
-            return replace(self._aborted, losses=losses_of(run))
+            changes |= frozenset(in_order(speedups.in_use(run) if pace.choosing else ()))
+            return replace(self._aborted, changes=changes, chose=bool(pace.choosing), losses=losses_of(run))
         try:
             report = msgspec.json.decode(self._file(REPORT).read_bytes(), type=TrialReport)
         except (OSError, msgspec.DecodeError):
             report = None
-        return measure_trial(changes, self.request.pace, run, run.verdict(), report, self._start_s)
+        return measurement.measure_trial(
+            changes,
+            pace,
+            run,
+            run.verdict(),
+            report,
+            start_s=self._start_s,
+            chosen_at=self._chosen_at(),
+            was_enough=self._file(ENOUGH).exists(),
+        )

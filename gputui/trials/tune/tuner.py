@@ -44,11 +44,15 @@ class Tuner(TrialSeries[Measurement]):
         self.command = config.command or []
         self._guard = TrialOptions(is_confined=trial_guard.can_confine(may_go_without=may_go_unconfined))
         allowed = frozenset(SpeedUp) - LOWER_PRECISION if only is None else frozenset(only)
+        if SpeedUp.CUDA_GRAPHS in allowed:
+            allowed = allowed - {SpeedUp.CUDA_GRAPHS} | {SpeedUp.COMPILE, SpeedUp.REPLAY}
+        allowed |= LOWER_PRECISION if lowers_precision else frozenset()
         self.budget = Budget(budget_s, lambda: budget_s - self.elapsed_s)
-        self.search = SpeedSearch(allowed | LOWER_PRECISION if lowers_precision else allowed, self.budget)
+        self.search = SpeedSearch(allowed, self.budget, follows_the_profile=only is None)
         self.scheduler = TrialScheduler(self.budget, self._start)
         self.scheduler.on_measured = self._collect
         self.failed_baseline: Verdict | None = None
+        self._first_result_s: float | None = None
         self._plan = self.search.plan()
         self._began_at: float | None = None
         self._ended_at: float | None = None
@@ -73,6 +77,7 @@ class Tuner(TrialSeries[Measurement]):
         result = result_of(self.search, self.command, stopped=self.stopped)
         result.trials = list(map(TrialSummary.of, self.finished))
         result.duration_s = self.elapsed_s
+        result.first_result_s = (self._first_result_s or self.elapsed_s) if result.confirmed else None
         return result
 
     @property
@@ -90,6 +95,8 @@ class Tuner(TrialSeries[Measurement]):
                 self.search.stop(measurements)
                 raise StopIteration
             self.scheduler.begin(self._plan.send(measurements))
+            if self.search.proved:
+                self._first_result_s = self._first_result_s or self.elapsed_s
 
     def _fail(self, error: UsageError) -> None:
         self.search.failure = str(error)
@@ -114,6 +121,6 @@ class Tuner(TrialSeries[Measurement]):
             self.finished.append(measurement)
         if is_first and measurement.is_timed:
             self.budget.concurrency = max_concurrent_trials(trial.run, trial.run.verdict(), measurement)
-        elif measurement.failure and not measurement.changes:
+        elif measurement.failure and measurement.is_baseline:
             self.failed_baseline = trial.run.verdict()
         trial.clean_up()

@@ -10,6 +10,7 @@ from gputui.report.panels import tuning as charts
 from gputui.report.panels.panel import View
 from gputui.report.text.lines import Line, fit, join, muted, strong, text, wrap
 from gputui.report.views import tuning as report
+from gputui.report.views import tuning_trials
 from gputui.report.views import verdict as verdict_parts
 from gputui.trials.tune.tuner import Tuner
 from gputui.tui.keys import CHARTS, GENERAL, RUN, KeyFooter, grouped
@@ -38,6 +39,7 @@ class TuneScreen(BaseScreen):
         super().__init__()
         self.tuner = tuner
         self._is_log = False
+        self._proved = tuner.search.proved
         self._drawn = self._draw_losses()
 
     def compose(self) -> ComposeResult:
@@ -47,6 +49,7 @@ class TuneScreen(BaseScreen):
         if self.tuner.done:
             yield from self._compose_the_result(curves)
         else:
+            yield Lines(self._so_far, id="so-far")
             yield curves
             with VerticalScroll(Lines(self._sets), id="sets", classes="framed") as box:
                 box.border_title = "Trials"
@@ -63,6 +66,8 @@ class TuneScreen(BaseScreen):
             with Container(id="found"):
                 yield Lines(lambda cells: report.tried_table(result, cells), "Speed-ups", classes="framed")
                 yield curves
+            if (limit := result.limit) and report.what_is_left(limit, 80):
+                yield Lines(lambda cells: report.what_is_left(limit, cells), "What is left", classes="framed")
             if result.code:
                 yield Lines(self._code, "Or put these lines at the top of the script", classes="framed")
             yield Lines(self._sets, "Trials", classes="framed")
@@ -77,7 +82,7 @@ class TuneScreen(BaseScreen):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         done = self.tuner.done
         if action in ("start", "copy"):
-            return done and bool(self.tuner.result.speedups)
+            return (done or action == "copy") and bool(self.tuner.result.speedups)
         return {"stop": not done, "leave": done}.get(action, True)
 
     def action_stop(self) -> None:
@@ -119,6 +124,9 @@ class TuneScreen(BaseScreen):
     def _redraw(self) -> None:
         self._drawn = self._draw_losses()
         self.redraw()
+        if (proved := self.tuner.search.proved) is not self._proved:
+            self._proved = proved
+            self.refresh_bindings()
 
     def _draw_losses(self) -> charts.DrawnLosses:
         return charts.losses(self.tuner, View(smooth=True, log=self._is_log))
@@ -126,11 +134,18 @@ class TuneScreen(BaseScreen):
     def _title(self, cells: int) -> list[Line]:
         name = strong(self.tuner.options.name or self.tuner.config.title, "accent")
         return [
-            fit(join([strong(self.tuner.title), fit(name, cells // 4), report.progress(self.tuner)]), cells)
+            fit(
+                join([strong(self.tuner.title), fit(name, cells // 4), tuning_trials.progress(self.tuner)]),
+                cells,
+            )
         ]
 
+    def _so_far(self, cells: int) -> list[Line]:
+        result = self.tuner.result
+        return [[], *report.so_far(result, cells), []] if result.confirmed else []
+
     def _sets(self, cells: int) -> list[Line]:
-        return report.sets_table(self.tuner, self._drawn.keys, cells)
+        return tuning_trials.sets_table(self.tuner, self._drawn.keys, cells)
 
     def _outcome(self, cells: int) -> list[Line]:
         result = self.tuner.result

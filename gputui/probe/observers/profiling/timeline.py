@@ -24,7 +24,7 @@ def split(events: Iterable[FunctionEvent], wall_us: float, *, on_cpu: bool) -> d
     result, so_far, counted_us = {}, [], 0.0
     for part in _PARTS:
         so_far += intervals[part]
-        covered_us = min(_covered(so_far), wall_us)
+        covered_us = min(covered(so_far), wall_us)
         result[part], counted_us = covered_us - counted_us, covered_us
     return {**result, "idle": wall_us - counted_us}
 
@@ -47,7 +47,7 @@ def _on_the_cpu(event: FunctionEvent) -> str | None:
     return "copies" if _COPIES.match(event.name) else "computation"
 
 
-def _covered(intervals: list[tuple[float, float]]) -> float:
+def covered(intervals: list[tuple[float, float]]) -> float:
     total, reached = 0.0, float("-inf")
     for start, end in sorted(intervals):
         if end > reached:

@@ -1,4 +1,4 @@
-"""Noting which samples a trial's loaders give, so that one that is lost or repeated shows."""
+"""Notes what a trial's loaders give. Of a stream that is each sample, so that a lost or doubled one shows."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from gputui.protocol.trials import LoaderReport
 from gputui.speedups.data import fingerprints
-from gputui.speedups.data.loaders import added_workers, workers_behind
+from gputui.speedups.data.loaders import workers_behind
 from gputui.speedups.data.worker_pool import USUAL_PREFETCH
 from gputui.torch_private.core import LoaderIterator
 from gputui.torch_private.inspection import workers_of
@@ -23,21 +23,25 @@ _VALUES_A_SAMPLE = 61
 """So many of a tensor's values stand for a sample. A prime, so that they do not line up in an image."""
 _FETCHES_TO_OPEN_FILES = 2
 _MOST_SAMPLES = 200_000
+_SHAPES_THAT_VARY, _FETCHES_FOR_SHAPES = 3, 10
 
 
 class LoaderLog:
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self.first_steps: list[int] = []
+        self.rows = 0
+        """Those of its first batch."""
+        self._first_steps: list[int] = []
         self.workers: int = loader.num_workers
         self._prefetch_factor: int = loader.prefetch_factor or USUAL_PREFETCH
         self.batches_an_epoch: int | None = None
         with suppress(TypeError):
             self.batches_an_epoch = len(loader)
         self.fetches = 0
-        self.notes_samples = True
+        self.notes_samples = isinstance(loader.dataset, IterableDataset)
+        """`workers` checks the batches of any other dataset by itself."""
         self._loader = weakref.ref(loader)
         self._held_early: int | None = None
-        self._added = added_workers(loader)
+        self._shapes: set[tuple[torch.Size, ...]] = set()
         self._feeds_steps = False
         """Whether steps are made during its passes, unlike during those of a validation's loader."""
         self._epochs: list[list[list[Any]]] = []
@@ -50,11 +54,15 @@ class LoaderLog:
     def prefetched(self) -> int:
         return self.workers * self._prefetch_factor
 
+    @property
+    def lengths_vary(self) -> bool:
+        return len(self._shapes) >= _SHAPES_THAT_VARY
+
     def begin_pass(self, steps_made: int) -> int:
         """Returns the number of the pass."""
         self._epochs.append([])
         self._complete.append(False)
-        self.first_steps.append(steps_made)
+        self._first_steps.append(steps_made)
         return len(self._epochs) - 1
 
     def end_pass(self, number: int) -> None:
@@ -62,18 +70,21 @@ class LoaderLog:
 
     def add(self, number: int, iterator: LoaderIterator, batch: object, steps_made: int) -> None:
         self.fetches += 1
-        self._feeds_steps = self._feeds_steps or steps_made > self.first_steps[number]
+        self._feeds_steps = self._feeds_steps or steps_made > self._first_steps[number]
         if self.fetches == _FETCHES_TO_OPEN_FILES:
             self._held_early = self._held()
         if has_live_workers(reading := workers_behind(iterator)):
             self.workers = workers_of(reading)
             self._ready.append((steps_made, ready_batches(reading)))
         self.notes_samples = self.notes_samples and self._samples < _MOST_SAMPLES
+        if self.fetches <= _FETCHES_FOR_SHAPES:
+            tensors = [part for part in _parts(batch) if isinstance(part, torch.Tensor)]
+            self._shapes.add(tuple(tensor.shape[1:] for tensor in tensors))
+            self._batch_bytes = self._batch_bytes or sum(tensor.nbytes for tensor in tensors)
+            self.rows = self.rows or next(map(len, tensors), 0)
         if not self.notes_samples:
             return
         parts = list(_parts(batch))
-        if not self._batch_bytes:
-            self._batch_bytes = sum(part.nbytes for part in parts if isinstance(part, torch.Tensor))
         self._epochs[number].append([_excerpt(part) for part in parts])
         self._samples += len(parts[0]) if parts else 0
         if len(self._epochs[number]) == self.batches_an_epoch:  # Lightning never asks for one more.
@@ -89,16 +100,14 @@ class LoaderLog:
     def report(self) -> LoaderReport:
         epochs = [[checksum for batch in epoch for checksum in _checksums(batch)] for epoch in self._epochs]
         return LoaderReport(
-            epochs,
-            self._complete,
-            self.first_steps,
+            self.fetches,
             self.workers,
             self.prefetched,
             self._ready,
             self._batch_bytes,
+            epochs,
+            self._complete,
             fills_a_cache=self._feeds_steps and self._has_grown_with_its_fetches(),
-            changed_while_read=bool(self._added and self._added.changed_while_read),
-            counts_its_reads=bool(self._added and self._added.counts_its_reads),
         )
 
 

@@ -1,4 +1,4 @@
-"""Taking a trial through its states, which protocol/trials.py describes. It acts as a backward pass starts.
+"""Takes a trial through the states that protocol/trials.py describes, as each step's first pass starts.
 
 Only rank 0 waits and reports. The other ranks wait for it by themselves.
 """
@@ -7,64 +7,69 @@ from __future__ import annotations
 
 import atexit
 import json
+import math
 import os
 import posix
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from gputui.probe.core import exits
 from gputui.probe.core.observer import Observer, ObserverContext
 from gputui.probe.core.script.batches import Epoch
-from gputui.probe.trial.pacing import seeds
+from gputui.probe.trial.pacing import larger_batch, seeds
 from gputui.probe.trial.pacing.loader_log import LoaderLog
-from gputui.protocol.trials import FINISHED, GO, REPORT, WAITING, WARM_STEPS, Pace, TrialReport
-from gputui.speedups.applier import Applier
+from gputui.probe.trial.pacing.step_profile import StepProfiler
+from gputui.protocol.speedups import TRIED_BY_AUTO, SpeedUp, in_order
+from gputui.protocol.trials import (
+    CHOSEN,
+    ENOUGH,
+    FINISHED,
+    GO,
+    REPORT,
+    WAITING,
+    WARM_STEPS,
+    Choice,
+    Pace,
+    TrialReport,
+)
+from gputui.speedups import start
+from gputui.speedups.choice import plan
+from gputui.speedups.choice.weighing import LONGEST_S, Weighing
 from gputui.speedups.data.loaders import workers_behind
+from gputui.speedups.switchboard import Switchboard
 from gputui.torch_private.core import DYNAMO_TRACER, LoaderIterator
 from gputui.torch_private.progress import has_live_workers, ready_batches, requested_batches
 from gputui.torch_tools.process import in_data_worker, rank_and_size
 
-_FEWEST_TIMED_STEPS = 6
-_EPOCHS = 2
-"""The first epoch's end is unlike the others, so a trial needs two."""
 _FILLING_PATIENCE_S = 10.0
-_SHORT_STEP_S = 0.02
 _POLL_S = 0.05
 
-
-class _Tail(NamedTuple):
-    steps_before: int
-    until_step: int
-    until: float
+Steps = Generator[None, None, None]
+"""Each `yield` lets the script make a step."""
 
 
 class Pacer(Observer):
     def __init__(
-        self,
-        context: ObserverContext,
-        pace: Pace,
-        folder: str,
-        applier: Applier,
-        want_only_losses: Callable[[], None],
+        self, context: ObserverContext, pace: Pace, folder: str, want_only_losses: Callable[[], None]
     ) -> None:
         super().__init__(context)
-        self._pace, self._folder, self._applier = pace, folder, applier
+        self._pace, self._folder = pace, folder
         self._want_only_losses = want_only_losses
-        self._began_at = time.perf_counter()
-        self._has_branched = False
+        self._made_at = self._began_at = time.perf_counter()
+        self._has_branched = self._avoids_cudnn = False
         self._warm_up_s = 0.0
-        self._released_at: float | None = None
-        self._released_after = 0
-        """The steps that it had made by then."""
-        self._tail: _Tail | None = None
-        self._steps = -1
+        self._steps, self._backward_calls = -1, 0
+        self._states = self._go_through_the_states()
+        self._weighing: Weighing | None = None
+        self._profiler: StepProfiler | None = None
         self._compiling_steps: set[int] = set()
         self._logs: list[LoaderLog] = []
         self._log_of: weakref.WeakKeyDictionary[DataLoader[Any], LoaderLog] = weakref.WeakKeyDictionary()
@@ -72,7 +77,7 @@ class Pacer(Observer):
             weakref.WeakKeyDictionary()
         )
         self._process: int | None = None
-        """The one that trains, as opposed to its forks."""
+        """The one that trains, as opposed to its forks, until it has reported."""
         seeds.seed_the_start()
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
@@ -81,6 +86,10 @@ class Pacer(Observer):
             self._has_branched = True
             self._began_at = time.perf_counter()
             seeds.branch(self._pace.draw)
+
+    def switched_to_eval(self, model: Module) -> None:
+        if self._profiler:
+            self._profiler.has_met_an_evaluation = True
 
     # Loaders
 
@@ -97,45 +106,68 @@ class Pacer(Observer):
         log, number = self._passes.get(iterator, (None, 0))
         if log:
             log.add(number, iterator, batch, self.recording.steps_made)
+            if log.lengths_vary and not self._avoids_cudnn:
+                self._avoid_cudnns_attention()
 
     def loader_ended(self, iterator: LoaderIterator) -> None:
         log, number = self._passes.get(iterator, (None, 0))
         if log:
             log.end_pass(number)
 
+    def _avoid_cudnns_attention(self) -> None:
+        """It plans anew for each length. That slow start outlasts a trial, and would flatter any gain."""
+        self._avoids_cudnn = True
+        if SpeedUp.ATTENTION not in start.applier().board.wanted:
+            torch.backends.cuda.enable_cudnn_sdp(False)
+
     # States
 
     def backward_called(self) -> None:
-        if (
-            self.recording.steps_made == self._steps or self.recording.capture
-        ):  # It acts at a step's first pass.
-            return
-        self._steps = steps = self.recording.steps_made
+        self._backward_calls += 1
+        if self.recording.steps_made != self._steps and not self.recording.capture:
+            self._steps = self.recording.steps_made
+            next(self._states, None)
+
+    def _go_through_the_states(self) -> Steps:
+        applier = start.applier()
+        if self._pace.choosing:
+            applier.board.wanted -= TRIED_BY_AUTO - set(self._pace.choosing.among)
+            applier.chooser.plan_for = self._choose
         if rank_and_size()[0]:
             return
-        if self._process is None:
-            self._begin()
-        if self._released_at is None:
-            if steps >= WARM_STEPS:
-                self._wait_for_the_turn()
-        elif self._tail is not None:
-            if self._has_a_whole_tail(self._tail, steps):
-                self._finish()
-        elif self._has_run_enough(steps, seconds := time.perf_counter() - self._released_at):
-            is_short = seconds < _SHORT_STEP_S * (steps - self._released_after)
-            if not (self._pace.tail_s and self._logs and is_short):
-                self._finish()
-            self._begin_the_tail(steps)
+        self._begin()
+        while self._steps < WARM_STEPS:
+            yield
+        self._wait_for_the_turn()
+        applier.board.leave_step_untimed()
+        looked_at = 0.0
+        while True:
+            yield
+            if (now := time.perf_counter()) > looked_at + _POLL_S:
+                looked_at = now
+                if self._exists(ENOUGH):
+                    break
+        report = self._report(self._steps)
+        try:
+            if report and self._pace.choosing and self._exists(CHOSEN):
+                yield from self._find_the_limit(report)
+        finally:
+            self.recording.settle()
+            self._write(FINISHED, "")
+        while True:
+            time.sleep(1)
 
     def _begin(self) -> None:
         self._process = os.getpid()
         if not self._has_branched:
             seeds.branch(self._pace.draw)
         self.patches.when_imported(DYNAMO_TRACER, self._hook_compiling)
-        # For a script that ends by itself.
-        atexit.register(self._report)
-        exits.before_a_child_ends(self._report)
-        exits.before_os_exit(lambda code: self._report())
+        atexit.register(self._script_ends)
+        exits.before_a_child_ends(self._script_ends)
+        exits.before_os_exit(lambda code: self._script_ends())
+
+    def _script_ends(self) -> None:
+        self._report(self._steps + 1)
 
     def _hook_compiling(self, module: ModuleType) -> None:
         def compiles(call: object) -> None:
@@ -152,77 +184,88 @@ class Pacer(Observer):
         # Workers that are still filling their queue would slow the trial whose turn it is.
         while self._workers_are_busy() and time.monotonic() < deadline and not self._exists(GO):
             time.sleep(_POLL_S)
-        self._touch(WAITING)
+        self._write(WAITING, "")
         while not self._exists(GO):
             time.sleep(_POLL_S)
-        self._released_at, self._released_after = time.perf_counter(), self._steps
 
     def _lighten_the_probe(self) -> None:
         """Its cost hides behind a slow loader, and so would count only against the faster side."""
         self._want_only_losses()
         self.script.module_calls.retire()
         if self.recording.tracker:
-            self.recording.tracker.wants_phases = self._pace.times_phases
+            self.recording.tracker.wants_phases = self._pace.is_first or self._pace.choosing is not None
 
     def _workers_are_busy(self) -> bool:
         iterators = filter(has_live_workers, map(workers_behind, list(self._passes)))
         return any(ready_batches(iterator) < requested_batches(iterator) for iterator in iterators)
 
-    def _has_run_enough(self, steps: int, seconds: float) -> bool:
-        pace, timed = self._pace, steps - self._released_after
-        if seconds >= pace.most_s:
-            return timed >= _FEWEST_TIMED_STEPS
-        if steps < pace.steps or seconds < pace.least_s:
-            return False
+    # Choosing
+
+    def _choose(self, board: Switchboard) -> plan.Plan:
+        """As `auto` does. Each that it keeps is then weighed, for as long as there is time."""
+        choosing = self._pace.choosing
+        assert choosing
+        while self._steps < self._pace.slow_steps:  # Whatever is timed later would look faster.
+            yield 0
+        began_at = time.perf_counter()
+        yield from plan.choose(board)
+        now = time.perf_counter()
+        deadline = min(
+            now + LONGEST_S,
+            self._made_at + (math.inf if choosing.within_s is None else choosing.within_s),
+        )
+        if self.script.compiles and SpeedUp.COMPILE not in board.in_use:
+            board.cannot_pause.add(SpeedUp.TF32)  # The script's own kernels have been compiled with it.
+        self._weighing = Weighing(
+            board,
+            lambda: deadline - time.perf_counter(),
+            set_up_s=now - began_at,
+            has_pauses=choosing.has_pauses,
+        )
+        yield from self._weighing.plan(in_order(choosing.weighs))
+        self._write(CHOSEN, str(self.step))
+
+    def _find_the_limit(self, report: TrialReport) -> Steps:
+        """The report is there already, so nothing is lost if this ends the trial."""
+        self._profiler = StepProfiler(self.recording.gpu or torch.device("cpu"))
+        profile = yield from self._profiler.run()
+        self._write(REPORT, json.dumps(report := report._replace(profile=profile)))
         log = max(self._logs, key=lambda log: log.fetches, default=None)
-        if log is None:
-            return True
-        if timed < 3 * log.prefetched:  # The first of them were prepared while it waited.
-            return False
-        if not pace.is_first:
-            return True
-        if log.batches_an_epoch is None:
-            return len(log.first_steps) != _EPOCHS
-        fetches_left = _EPOCHS * log.batches_an_epoch + WARM_STEPS - log.fetches
-        seconds_left = fetches_left * steps / max(log.fetches, 1) * seconds / timed
-        return fetches_left <= 0 or seconds + seconds_left > pace.most_s
+        is_the_scripts_compile = self.script.compiles and SpeedUp.COMPILE not in report.choice.in_use
+        if log and profile and profile.busy_ms and rank_and_size()[1] == 1 and not is_the_scripts_compile:
+            larger = yield from larger_batch.measure(start.applier(), log.rows, lambda: self._backward_calls)
+            self._write(REPORT, json.dumps(report._replace(larger_batch=larger)))
 
-    def _begin_the_tail(self, steps: int) -> None:
-        starts = sorted({0, *max(self._logs, key=lambda log: log.fetches).first_steps})
-        epoch_steps = starts[-1] - starts[-2] if len(starts) > 1 else 0
-        self._tail = _Tail(steps, steps + epoch_steps, time.perf_counter() + self._pace.tail_s)
-        for log in self._logs:
-            log.notes_samples = False
+    # The report
 
-    def _has_a_whole_tail(self, tail: _Tail, steps: int) -> bool:
-        return steps > tail.until_step and time.perf_counter() > tail.until
-
-    def _finish(self) -> None:
-        self.recording.settle()
-        self._report()
-        self._touch(FINISHED)
-        while True:
-            time.sleep(1)
-
-    def _report(self) -> None:
+    def _report(self, steps: int) -> TrialReport | None:
         if os.getpid() != self._process:
-            return
-        why_not = self._applier.board.why_not()
+            return None
+        self._process, board = None, start.applier().board
         report = TrialReport(
+            steps=steps,
             warm_up_s=self._warm_up_s,
             compiles=self.script.compiles,
             compiling_steps=sorted(self._compiling_steps),
-            why_not={str(speedup): reason for speedup, reason in why_not.items()},
             loaders=[log.report() for log in self._logs],
-            steps_before_the_tail=self._tail.steps_before if self._tail else 0,
+            choice=Choice(
+                in_use=in_order(board.in_use | (board.coming & board.wanted)),
+                inexact=in_order(board.inexact),
+                gains=dict(self._weighing.gains if self._weighing else {}),
+                why_not=dict(board.why_not()),
+                no_gain=dict(board.why_no_gain()),
+                failed={name: why for name, why in board.turned_off.items() if name not in board.dropped},
+            ),
+            avoids_cudnns_attention=self._avoids_cudnn and SpeedUp.ATTENTION in board.applicable,
         )
-        path = os.path.join(self._folder, REPORT)
-        with open(f"{path}.draft", "w") as file:
-            json.dump(report, file)
-        os.replace(f"{path}.draft", path)
+        self._write(REPORT, json.dumps(report))
+        return report
 
     def _exists(self, name: str) -> bool:
         return posix.access(os.path.join(self._folder, name), os.F_OK)  # Quicker than through the guard.
 
-    def _touch(self, name: str) -> None:
-        os.close(os.open(os.path.join(self._folder, name), os.O_WRONLY | os.O_CREAT))
+    def _write(self, name: str, text: str) -> None:
+        path = os.path.join(self._folder, name)
+        with open(f"{path}.draft", "w") as file:
+            file.write(text)
+        os.replace(f"{path}.draft", path)
