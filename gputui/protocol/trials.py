@@ -144,7 +144,7 @@ class StepProfile(NamedTuple):
     kinds_ms: dict[str, float]
     """A step's kernels, or on a CPU its operators, by KernelKind."""
     sync_lines: list[str]
-    """Those at which the host waits for the GPU most often."""
+    """Those of the script's own at which the host waits for the GPU most often."""
 
 
 class LargerBatch(NamedTuple):

@@ -55,6 +55,8 @@ class Switchboard:
         self.turned_off: dict[SpeedUp, str] = {}
         self.dropped: set[SpeedUp] = set()
         """Those of them that were only no faster."""
+        self.taken_back: dict[SpeedUp, str] = {}
+        """Those that had to let go of one loader, and may go on with others."""
         self._declined: dict[SpeedUp, str] = {}
         self._matched: set[SpeedUp] = set()
         self._said: set[str] = set()
@@ -92,7 +94,8 @@ class Switchboard:
 
     def why_no_gain(self) -> dict[SpeedUp, str]:
         """The reason, as far as one is known, for each that is not in use although nothing went wrong."""
-        return {**self.reasons, **self._declined, **{name: self.turned_off[name] for name in self.dropped}}
+        idle = {name: why for name, why in (self.reasons | self._declined).items() if name in self.wanted}
+        return idle | {name: self.turned_off[name] for name in self.dropped}
 
     def decline(self, speedup: SpeedUp, reason: str) -> None:
         """Notes why one that applies was not used for a model. That is said unless it is used for another."""
@@ -125,6 +128,10 @@ class Switchboard:
         if speedup in self.wanted:
             self.dropped.add(speedup)
             self.turn_off(speedup, reason)
+
+    def take_back(self, speedup: SpeedUp, reason: str) -> None:
+        self.taken_back.setdefault(speedup, reason)
+        self.notify(speedup, f"was taken back: {reason}")
 
     def notify(self, subject: str, words: str) -> None:
         if (text := f"{subject} {words}.") not in self._said:

@@ -19,6 +19,8 @@ _WARNING = "called a synchronizing"
 class Syncs:
     def __init__(self) -> None:
         self.lines: Counter[str] = Counter()
+        self.direct_lines: Counter[str] = Counter()
+        """Those of them that wait themselves, and not somewhere inside a library."""
         self._show: Any = None
         self._filter: Any = None
         self._nested = False
@@ -55,3 +57,5 @@ class Syncs:
             stack = [frames.Frame(frame.f_code.co_filename, number) for frame, number in inside_out]
             place = frames.innermost_users(reversed(stack)) or frames.Frame(filename, lineno)
             self.lines[f"{place.file}:{place.line}"] += 1
+            if place.file == filename and frames.innermost_users([place]):
+                self.direct_lines[f"{place.file}:{place.line}"] += 1

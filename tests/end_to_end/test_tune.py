@@ -24,7 +24,7 @@ pytestmark = pytest.mark.forks("gputui", "torch", "trials")
 
 
 def tune(only, *command, code=0):
-    return verdict_of("tune", "--only", only, *command, code=code)
+    return verdict_of("tune", "--only", only, "--budget", 4, *command, code=code)
 
 
 def test_a_slow_loader_is_tuned_and_proved_and_no_trace_is_left(tmp_path):
@@ -34,7 +34,7 @@ def test_a_slow_loader_is_tuned_and_proved_and_no_trace_is_left(tmp_path):
     assert (result["speedups"], result["confirmed"], contents(tmp_path)) == (["workers"], True, before)
     assert 1 < result["interval"][0] < result["speedup"] < result["interval"][1]
     assert result["speedup"] == pytest.approx(result["baseline_step_ms"] / result["tuned_step_ms"])
-    assert result["steps_compared"] == 24
+    assert result["steps_compared"] == 0 and 0 < result["first_result_s"] <= result["duration_s"]
     assert result["command"].startswith("gputui run --speedups workers -- ")
     assert result["code"] == 'import gputui\ngputui.speed_up("workers")'
     assert (outcomes(result)["tf32"], outcomes(result)["bf16"]) == ("not_applicable", "not_tried")
@@ -49,13 +49,29 @@ def test_under_the_kernels_guard_workers_load_the_same_data_and_no_trace_is_left
     before = contents(folder)
     baseline, with_workers = (trial_of(speedups, "plain", "short", steps=30) for speedups in ("", "workers"))
     assert list(with_workers.losses) == list(baseline.losses) != []
-    assert not with_workers.turned_off and contents(folder) == before
+    assert with_workers.choice.in_use == ["workers"] and contents(folder) == before
 
 
-def test_workers_that_would_repeat_samples_change_results():
+def test_workers_that_would_repeat_samples_are_not_taken():
     result = tune("workers", *script("tunable", "plain", "slow", "counting"))
     assert (result["speedups"], result["speedup"], result["command"]) == ([], 1, None)
-    assert outcomes(result)["workers"] == "changes_results" and "own copy" in reasons(result)["workers"]
+    assert "count for itself" in reasons(result)["workers"]
+
+
+@pytest.mark.parametrize(("trait", "kept"), [("shared_stream", ["workers"]), ("leaky_stream", [])])
+def test_a_stream_gets_workers_only_if_it_loses_no_sample(trait, kept, importable):
+    importable("sitecustomize", "from gputui.protocol import resources\nresources.cores = lambda: 4")
+    result = tune("workers", *script("tunable", "plain", trait))
+    assert result["speedups"] == kept
+    assert result["steps_compared"] > 0 if kept else "an epoch has" in reasons(result)["workers"]
+
+
+def test_evaluations_count_and_a_slow_start_does_not():
+    result = tune("workers", *script("tunable", "evaluating"))
+    assert (result["speedups"], result["epoch_ends_timed"]) == (["workers"], True)
+    # Sleeping gives only lower bounds. With no evaluations the tuned step would be 5 ms.
+    assert result["tuned_step_ms"] > 14.5 and result["limit"]["pause_ms"] > 9
+    assert "pauses" in [change["kind"] for change in result["limit"]["changes"]]
 
 
 def test_no_gain_is_claimed_from_a_first_epoch_that_fills_a_cache():
@@ -95,7 +111,7 @@ def test_lower_precision_is_tried_only_when_it_is_asked_for():
 @pytest.mark.forks("gputui")
 def test_ranks_are_tuned():
     command = [*torchrun(2), SCRIPTS / "tunable.py", "plain", "slow"]
-    result = tune("fused_optimizer", "--budget", 1.5, *command)
+    result = tune("fused_optimizer,workers", *command)
     assert result["failure"] is None and result["baseline_step_ms"] > 16
     assert not any(trial["failure"] for trial in result["trials"])
 
@@ -148,12 +164,13 @@ async def test_a_on_a_verdict_asks_tunes_and_then_starts_the_real_run(monkeypatc
         await pilot.press("a")
         await sees(pilot, "10 minutes at most")
         await pilot.press("y")
-        assert "baseline" in await sees(pilot, "workers")
+        assert "baseline" in await sees(pilot, "auto")
         screen = await sees(pilot, "× faster", timeout=620)
-        assert "The losses agree" in screen
+        assert "results match" in screen
+        screen = await sees(pilot, "starts gputui run", timeout=620)
         assert "\n  start-up  " in screen and "\n  r         starts gputui run" in screen
         assert len(store.scan()[0]) == 1
         await pilot.press("r")
         await until(pilot, lambda: len(store.scan()[0]) == 2)
-        assert "workers" in store.find("last").meta.config.speedups
+        assert {"workers", "cache_data"} & set(store.find("last").meta.config.speedups)
         await sees(pilot, "Verdict")

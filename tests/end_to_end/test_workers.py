@@ -2,7 +2,7 @@
 
 import pytest
 
-from gputui.analysis.tuning import same_data
+from gputui.trials.tune.faults import fault_of
 from support.commands import SCRIPTS
 from support.tuning import sped_up, trial_of
 
@@ -18,9 +18,10 @@ def trial(speedups, habit):
 @pytest.mark.parametrize(("habit", "is_harmful"), [("replay_buffer", True), ("ordinary", False)])
 def test_a_dataset_that_changes_while_it_is_read_is_seen_by_tune_and_in_a_run(habit, is_harmful):
     baseline, with_workers = trial("", habit), trial("workers", habit)
-    found = same_data.difference([baseline.loaders], with_workers.loaders)
+    fault = fault_of(with_workers, [baseline])
+    found = fault and fault.reason
     notices = sped_up("workers", habit, file=FILE)[0]["notices"]
-    assert "workers" not in baseline.why_not
+    assert "workers" not in baseline.choice.why_not
     assert (bool(found), len(notices)) == (is_harmful, int(is_harmful))
     assert all("changes its dataset while it reads it" in words for words in filter(None, [found, *notices]))
 

@@ -45,10 +45,16 @@ class Stream(IterableDataset):
 
 
 class SharedStream(IterableDataset):
+    """Its workers take whole batches in turn, so they keep its order."""
+
     def __iter__(self):
         worker = get_worker_info()
         first, stride = (worker.id, worker.num_workers) if worker else (0, 1)
-        return map(Rows().__getitem__, range(first, len(images), stride))
+        stride += bool(worker) and "leaky_stream" in traits
+        for index in range(len(images)):
+            if index // 4 % stride == first:
+                time.sleep(0.005)
+                yield Rows()[index]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +76,7 @@ class Net(nn.Module):
 
 
 def make_loader():
-    if "stream" in traits or "shared_stream" in traits:
+    if any(trait.endswith("stream") for trait in traits):
         return DataLoader(Stream() if "stream" in traits else SharedStream(), batch_size=4)
     return DataLoader(Rows(), batch_size=4)
 
@@ -219,6 +225,30 @@ def stacked():
         model(torch.randn(16, 8).to(device)).square().mean().backward()
         optimizer.step()
     print("weights:", sum(weight.sum().item() for weight in model.parameters()))
+
+
+def evaluating():
+    """It is slow for 20 steps, and evaluates for half a second after every 50."""
+
+    class Endless(Rows):
+        def __len__(self):
+            return 1_000_000
+
+        def __getitem__(self, index):
+            time.sleep(0.005)
+            return super().__getitem__(index % len(images))
+
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    for step, batch in enumerate(DataLoader(Endless(), batch_size=4), start=1):
+        time.sleep(0.1 if step <= 20 else 0.005)
+        model(**batch)["loss"].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % 50 == 0:
+            model.eval()
+            time.sleep(0.5)
+            model.train()
 
 
 def faulty():

@@ -11,7 +11,7 @@ from gputui.analysis.metrics import progress, speedups
 from gputui.analysis.tuning.measurement import measure_trial
 from gputui.data.series import Series
 from gputui.protocol.speedups import in_order
-from gputui.protocol.trials import Pace, TrialReport
+from gputui.protocol.trials import Choice, Pace, TrialReport
 from gputui.report.charts.chart import draw
 from gputui.report.export.formats import FORMATS
 from gputui.report.panels import steps
@@ -183,27 +183,10 @@ def test_the_rest_of_a_series(x, after):
     assert (list(rest.x), list(rest.y)) == (list(x[x > after]), list(10 * x[x > after]))
 
 
-def trial(names, why_not=(), **options):
-    run, report = Run(sped_up_run(30, **options)), TrialReport(1, False, [], dict(why_not), [])
-    return measure_trial(frozenset(in_order(names)), Pace(30, 0, 9), run, run.verdict(), report, 1)
-
-
 def test_a_trial_times_no_capture_and_no_step_from_before_it():
-    measured = trial(["replay"], began={"replay": 14}, marked=[20, 29])
-    assert (measured.step_ms, measured.turned_off) == (FAST_MS, {})
-    assert measured.one_off_s > 3 * 3.8
-
-
-def test_a_trial_knows_what_has_turned_itself_off():
-    def saying(text):
-        return {"began": {}, "more": [{"type": "notice", "rank": 0, "topic": "speedup", "text": text}]}
-
-    assert trial(["replay"], began={"replay": 4}, ended={"replay": 20}).turned_off == {
-        "replay": "it was turned off"
-    }
-    refused = trial(["replay"], **saying("replay was turned off at step 4: its gradients differ."))
-    assert refused.turned_off == {"replay": "it was turned off at step 4: its gradients differ"}
-    assert (
-        trial(["workers"], {"workers": "no need"}, **saying("workers was not applied: no need.")).turned_off
-        == {}
+    run = Run(sped_up_run(30, began={"replay": 14}, marked=[20, 29]))
+    report = TrialReport(run.steps_made, 1, False, [], [], Choice([], [], {}, {}, {}, {}))
+    measured = measure_trial(
+        frozenset(in_order(["replay"])), Pace(1, 9), run, run.verdict(), report, start_s=1
     )
+    assert measured.step_ms == FAST_MS and measured.one_off_s > 3 * 3.8

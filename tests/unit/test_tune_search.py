@@ -23,10 +23,16 @@ ALL = " ".join(SpeedUp)
 
 
 def launch_bound(changes):
-    """bf16 slows it until CUDA graphs take the launches away. tf32 does part of what bf16 does."""
-    if "cuda_graphs" in changes:
-        return 3.1 if "bf16" in changes else 1.9 if "tf32" in changes else 1.15
+    """bf16 slows it until graphs take the launches away. tf32 does part of what bf16 does."""
+    if "replay" in changes:
+        return (3.1 if "bf16" in changes else 1.9 if "tf32" in changes else 1.15) * (
+            1.3 if "compile" in changes else 1
+        )
     return 0.8 if "bf16" in changes else 1.2 if "tf32" in changes else 1
+
+
+def requests(script, purpose=None):
+    return [request for one in script.log if purpose in (None, one.purpose) for request in one.requests]
 
 
 def diverging(name, step, share_of_runs=1):
@@ -60,16 +66,58 @@ def test_where_nothing_helps_a_gain_is_rarely_claimed():
     assert (nothing.speedup, nothing.command, nothing.interval) == (1, None, None)
 
 
-@pytest.mark.parametrize("width", [1, 8])
+@pytest.mark.parametrize("width", [1, 6])
 def test_changes_that_only_pay_together_are_found_and_proved_in_fresh_runs_that_take_turns(width):
     script = Script(ALL, launch_bound, noise=0.01, width=width)
     result, _ = tune(script, seed=1)
-    assert result.command == "gputui run --speedups bf16,cuda_graphs -- python train.py"
-    assert result.interval[0] < 3.1 < result.interval[1] and result.steps_compared >= 300
-    proof = [request for one in script.log if one.purpose == "proving" for request in one.requests]
+    assert result.command == "gputui run --speedups bf16,compile,replay -- python train.py"
+    assert result.interval[0] < 3.1 * 1.3 < result.interval[1] and result.steps_compared >= 300
+    proof = requests(script, "proving")[-8:]
     assert [bool(request.changes) for request in proof] == [False, True, True, False] * 2
-    draws = Counter(request.pace.draw for one in script.log for request in one.requests)
+    draws = Counter(request.pace.draw for request in requests(script))
     assert [draws[request.pace.draw] for request in proof] == [2] * 8
+
+
+def test_what_was_compared_exactly_has_only_its_time_proved():
+    script = Script("replay workers", product(replay=2, workers=1.5), 0.01, draws=False)
+    result, _ = tune(script, seed=0)
+    assert (result.speedups, result.pairs, result.steps_compared) == (["workers", "replay"], 3, 0)
+    assert {request.pace.steps for request in requests(script)} == {0}
+    assert "Its results match the plain ones" in as_text(tuning.report(result, 200))
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_fine_tune_with_steps_of_seconds_has_its_result_in_three_minutes_though_compiling_never_ends(width):
+    gain = product(replay=4, no_checkpointing=1.7)
+    times = {"step_ms": 1500, "start_s": 30, "capture_s": 45, "compile_s": 9000, "width": width}
+    result, spent_s = tune(Script("replay no_checkpointing compile", gain, **times), 0, budget_s=600)
+    assert (result.speedups, result.confirmed) == (["no_checkpointing", "replay"], True)
+    assert result.interval[0] < 6.8 < result.interval[1]
+    assert result.first_result_s < 180 and spent_s <= 600
+    assert "it had not compiled after" in reasons(result)["compile"]
+
+
+@pytest.mark.parametrize(
+    ("profile", "words"),
+    [({"kinds": {"products": 1}}, "take only 0%"), ({"data_share": 0.6}, "waits for data")],
+)
+def test_it_ends_early_where_the_profile_leaves_nothing_to_compile(profile, words):
+    script = Script("replay compile cudnn_benchmark", product(replay=2), 0.01, **profile)
+    result, spent_s = tune(script, 0, budget_s=600)
+    assert result.speedups == ["replay"] and spent_s < 120 and not result.out_of_time
+    assert words in reasons(result)["compile"] and words in reasons(result)["cudnn_benchmark"]
+
+
+def test_one_that_cannot_be_paused_is_kept_by_the_gpus_own_time():
+    result, _ = tune(Script("replay cudnn_benchmark", product(replay=2, cudnn_benchmark=1.2), 0.01), 0)
+    assert result.speedups == ["cudnn_benchmark", "replay"]
+
+
+def test_the_result_starts_with_what_was_kept_and_what_does_not_apply_takes_one_line():
+    script = Script("workers replay fused_optimizer", product(workers=1.5, replay=2), 0.01)
+    lines = as_text(tuning.report(tune(script, 0)[0], 200)).splitlines()[2:6]
+    assert [line.split()[2] for line in lines[:2]] == ["replay", "workers"] and "no gain" in lines[2]
+    assert lines[3].startswith("– does not apply: cache_data, tf32, ")
 
 
 def test_of_two_changes_that_do_the_same_one_is_kept():
@@ -83,7 +131,7 @@ def test_of_two_changes_that_do_the_same_one_is_kept():
 
 
 def test_a_change_that_slows_does_not_hide_one_that_helps():
-    script = Script("workers fused_optimizer", product(workers=0.5, fused_optimizer=1.3), 0.01, data_share=0)
+    script = Script("workers fused_optimizer", product(workers=0.5, fused_optimizer=1.3), 0.01)
     assert tune(script, seed=0)[0].speedups == ["fused_optimizer"]
 
 
@@ -95,51 +143,39 @@ def test_a_change_that_breaks_training_is_named_and_the_others_are_kept(step, sh
     assert [name for name, outcome in outcomes(result).items() if outcome == "changes_results"] == ["bf16"]
 
 
-def test_the_change_that_crashes_a_bundle_is_found():
-    script = Script(ALL, product(bf16=2), 0.01, fails=lambda changes: "fused_optimizer" in changes)
+def test_the_change_that_crashes_a_bundle_is_found_and_those_suspected_before_it_are_kept():
+    script = Script(ALL, product(bf16=2, replay=2), 0.01, fails=lambda changes: "fused_optimizer" in changes)
     result, _ = tune(script, seed=0)
-    assert result.speedups == ["bf16"]
-    assert [(row.name, row.reason) for row in result.tried if row.outcome == "failed"] == [
-        ("fused_optimizer", "on top of workers: It broke.")
-    ]
+    assert result.speedups == ["bf16", "replay"]
+    assert [row.name for row in result.tried if row.outcome == "failed"] == ["fused_optimizer"]
+
+
+def test_a_script_that_crashes_with_any_speed_up_comes_to_an_end():
+    result, _ = tune(Script("replay workers bf16", product(), fails=bool), seed=0)
+    assert [row.name for row in result.tried if row.outcome == "failed"] == ["workers", "bf16", "replay"]
 
 
 @pytest.mark.parametrize("name", ["replay", "no_checkpointing", "attention", "cache_data"])
-def test_a_change_that_needs_no_compiler_is_found_or_blamed_as_the_others_are(name):
+def test_each_of_autos_is_found_among_idle_ones(name):
     result, _ = tune(Script(ALL, product(**{name: 2}), 0.01), seed=0)
     assert (result.speedups, result.code) == ([name], f'import gputui\ngputui.speed_up("{name}")')
-    harmful = Script(name, product(**{name: 2}), 0.01, diverging(name, 250))
-    assert outcomes(tune(harmful, seed=0)[0])[name] == "changes_results"
 
 
-def test_replay_is_not_tried_beside_a_compiler_as_that_is_cuda_graphs():
-    script = Script(ALL, product(replay=2, cuda_graphs=3), 0.01)
-    result, _ = tune(script, seed=0)
-    assert (result.speedups, reasons(result)["replay"]) == (
-        ["cuda_graphs"],
-        "cuda_graphs includes it, and is faster",
-    )
-    tried = [request.changes for one in script.log for request in one.requests]
-    assert not any("replay" in changes and changes & {"compile", "cuda_graphs"} for changes in tried)
-
-
-@pytest.mark.parametrize("from_steps", [0, 250])
-def test_a_change_that_turns_itself_off_in_the_search_or_the_proof_is_not_kept(from_steps):
-    script = Script(
-        "workers attention replay", product(workers=1.5, attention=1.5, replay=1.5), 0.01, step_ms=90
-    )
-    script.turns_off = lambda steps: ["attention"] if steps > from_steps else []
+@pytest.mark.parametrize("in_the_scout", [True, False])
+def test_a_change_that_turns_itself_off_in_the_scout_or_the_proof_is_not_kept(in_the_scout):
+    script = Script("workers attention replay", product(workers=1.5, attention=1.5, replay=1.5), 0.01)
+    script.turns_off = lambda pace: ["attention"] if in_the_scout or not pace.choosing else []
     result, _ = tune(script, seed=0)
     assert (result.speedups, result.confirmed) == (["workers", "replay"], True)
     assert (outcomes(result)["attention"], reasons(result)["attention"]) == ("failed", "it was turned off")
 
 
-def test_a_change_that_crashes_only_beside_another_says_what_it_was_tried_with():
+def test_a_change_that_crashes_only_beside_another_is_the_one_to_go():
     script = Script("bf16 compile", product(bf16=2), 0.01, fails=lambda changes: len(changes) == 2)
     result, _ = tune(script, seed=0)
     assert result.speedups == ["bf16"]
     assert [(row.name, row.reason) for row in result.tried if row.outcome == "failed"] == [
-        ("compile", "on top of bf16: It broke.")
+        ("compile", "It broke.")
     ]
 
 
@@ -151,35 +187,36 @@ def test_any_budget_is_kept_and_only_what_was_proved_is_claimed(budget_s):
     assert result.confirmed or budget_s < 120
 
 
-def test_a_stop_gives_the_best_so_far_and_says_that_it_is_not_confirmed():
-    result, _ = tune(Script(ALL, product(workers=2), 0.01), 0, stop_after_s=22)
-    assert (result.speedups, result.confirmed, result.interval) == (["workers"], False, None)
+@pytest.mark.parametrize("draws", [True, False])
+def test_a_stop_gives_the_best_so_far_and_says_whether_it_is_confirmed(draws):
+    result, _ = tune(Script("workers", product(workers=2), 0.01, draws=draws), 0, stop_after_s=40)
+    assert (result.speedups, result.confirmed, result.interval is None) == (["workers"], not draws, draws)
 
 
 def slow_to_compile():
-    usable = "workers tf32 bf16 compile cuda_graphs"
-    return Script(usable, launch_bound, 0.01, step_ms=70, start_s=17, compile_s=110, width=8, data_share=0)
+    usable = "workers tf32 bf16 compile replay"
+    return Script(usable, launch_bound, 0.01, step_ms=70, start_s=17, compile_s=110, width=6)
 
 
 def test_the_default_budget_holds_a_slow_compile_and_a_whole_proof():
     result, spent_s = tune(slow_to_compile(), 0, 600)
-    assert (result.speedups, result.out_of_time) == (["bf16", "cuda_graphs"], False)
-    assert spent_s <= 600 and result.steps_compared >= 300
+    assert (result.speedups, result.out_of_time) == (["bf16", "compile", "replay"], False)
+    assert spent_s <= 600 and result.steps_compared >= 200
 
 
 def test_a_compile_that_the_budget_cuts_is_told_and_the_rest_is_proved():
-    result, spent_s = tune(slow_to_compile(), 0, 200)
-    assert "tf32" in result.speedups and result.confirmed and result.out_of_time and spent_s <= 200
-    assert "it had not compiled after 1:0" in reasons(result)["cuda_graphs"]
+    result, spent_s = tune(slow_to_compile(), 0, 300)
+    assert result.speedups == ["bf16", "replay"] and result.confirmed
+    assert result.out_of_time and spent_s <= 300
+    assert "it had not compiled after" in reasons(result)["compile"]
     assert "A larger --budget may find more" in as_text(tuning.report(result, 200))
 
 
-@pytest.mark.parametrize("budget_s", range(60, 130, 10))
-def test_an_idle_change_that_a_short_budget_leaves_in_is_never_shown_as_tested(budget_s):
-    script = Script(ALL, product(workers=2, bf16=1.5), 0.01, step_ms=60, width=8)
-    result, _ = tune(script, 0, budget_s)
-    assert {"workers", "bf16"} <= set(result.speedups)
-    assert all("no time" in reasons(result)[name] for name in set(result.speedups) - {"workers", "bf16"})
+@pytest.mark.parametrize("budget_s", range(240, 420, 10))
+def test_a_compile_that_leaves_no_time_for_its_proof_costs_no_other_gain(budget_s):
+    result, spent_s = tune(slow_to_compile(), 0, budget_s)
+    assert {"bf16", "replay"} <= set(result.speedups) and spent_s <= budget_s
+    assert "compile" in result.speedups or result.out_of_time
 
 
 def test_a_gain_whose_proof_the_budget_cuts_is_not_called_no_gain():
@@ -204,40 +241,23 @@ def straying(runs):
     return Script("bf16", product(bf16=2), 0.01, losses, width=8)
 
 
-@pytest.mark.parametrize(("runs", "is_left_to_the_proof"), [({0}, True), ({0, 1}, False)])
-def test_a_loss_that_strays_in_the_search_and_in_no_baseline_is_never_kept(runs, is_left_to_the_proof):
-    script = straying(runs)
-    result, spent_s = tune(script, 0)
-    assert outcomes(result)["bf16"] == "changes_results"
-    assert any(one.purpose == "proving" for one in script.log) == is_left_to_the_proof
-    for stop_after_s in range(5, int(spent_s), 10):
-        assert tune(straying(runs), 0, stop_after_s=stop_after_s)[0].speedups == []
-
-
-def test_one_that_strays_once_in_the_proof_is_blamed_only_against_more_baselines_and_is_never_kept():
+def test_a_loss_that_strays_once_in_the_proof_is_blamed_only_against_more_baselines_and_is_never_kept():
     script = straying({2})
     assert outcomes(tune(script, 0)[0])["bf16"] == "changes_results"
     assert [bool(request.changes) for request in script.log[-1].requests] == [False] * 4
-    hurried, _ = tune(straying({2}), 0, budget_s=90)
+    hurried, _ = tune(straying({2}), 0, budget_s=200)
     assert (outcomes(hurried)["bf16"], hurried.speedups, hurried.out_of_time) == ("not_tried", [], True)
     assert "no time to see whether the baseline's strays" in reasons(hurried)["bf16"]
 
 
-def test_a_budget_that_holds_only_some_of_those_baselines_blames_nothing():
-    script = straying({2})
-    result, _ = tune(script, 0, budget_s=200)
-    assert 1 <= sum(one.purpose == "measuring the loss's noise" for one in script.log) < 3
-    assert (outcomes(result)["bf16"], result.speedups, result.out_of_time) == ("not_tried", [], True)
-
-
 def test_a_stop_after_a_loss_has_strayed_in_the_proof_keeps_nothing():
     _, spent_s = tune(straying({2}), 0)
-    for stop_after_s in range(60, int(spent_s), 10):
+    for stop_after_s in range(90, int(spent_s), 10):
         result, _ = tune(straying({2}), 0, stop_after_s=stop_after_s)
         assert (result.stopped, result.speedups) == (True, [])
 
 
-def test_a_suspect_is_cleared_if_the_fault_comes_again_without_it():
+def test_workers_that_change_the_draws_are_held_to_the_losses_and_the_others_are_kept():
     script = Script("workers bf16", product(workers=1.7, bf16=1.5), 0.01, diverging("workers", 250))
     found = outcomes(tune(script, seed=0)[0])
-    assert (found["bf16"], found["workers"]) == ("not_tried", "changes_results")
+    assert (found["bf16"], found["workers"]) == ("kept", "changes_results")

@@ -4,7 +4,12 @@ import numpy as np
 import pytest
 
 from gputui.analysis.tuning import loss_agreement, same_data, steady_state
-from gputui.protocol.trials import LoaderReport, Pace, TrialReport
+from gputui.analysis.tuning.limit import limit_of
+from gputui.analysis.tuning.measurement import Measurement, gain_of
+from gputui.analysis.tuning.steady_state import Steps
+from gputui.protocol.trials import LargerBatch, LoaderReport, Pace, StepProfile
+from gputui.report.text.terminal import as_text
+from gputui.report.views import tuning
 from support.simulation import (
     rough_losses,
     smooth_losses,
@@ -23,7 +28,6 @@ def test_losses_are_held_to_the_scripts_own_noise():
     assert "over steps 1 to 50" in disagreement(lambda run: 1.25 * run)
     assert "over steps 1 to 50" in disagreement(lambda run: 0.75 * run)
     assert disagreement(lambda run: 1.25 * run, rough_losses) is None
-    assert disagreement(lambda run: np.append(run[:-1], np.nan)) == "the loss is nan at step 300"
 
 
 def test_a_run_that_runs_away_is_no_chance_however_noisy_the_baseline_is_elsewhere():
@@ -74,11 +78,8 @@ def test_losses_around_zero_can_be_compared():
     assert disagreement(lambda run: run + 2, signed)
 
 
-def loader(*epochs, complete=True, first_steps=(), workers=0, ready=()):
-    epochs = [list(epoch) for epoch in epochs]
-    return LoaderReport(
-        epochs, [complete] * len(epochs), list(first_steps), workers, 2 * workers, list(ready), 0
-    )
+def loader(*epochs, complete=True, ready=()):
+    return LoaderReport(1, 0, 0, list(ready), 0, [list(epoch) for epoch in epochs], [complete] * len(epochs))
 
 
 @pytest.mark.parametrize(
@@ -102,35 +103,84 @@ def test_augmented_samples_may_differ():
     assert same_data.difference(baselines, [loader(range(200, 300))]) is None
 
 
-def times(step_ms, loaders=(), compiling=(), steps=60):
-    step_ms = np.array(step_ms, float)
+def steps_of(step_ms, one_off=(), pauses=()):
+    step_ms, indices = np.array(step_ms, float), np.arange(len(step_ms))
     step_ms[:6] = 5000  # The warm-up, and the wait for the turn.
-    return steady_state.times(
-        step_ms, TrialReport(2.0, True, list(compiling), {}, list(loaders)), Pace(steps, 0, 9)
+    return Steps(step_ms, np.isin(indices, one_off), np.isin(indices, pauses))
+
+
+def times(*arguments, **options):
+    return steady_state.times(steps_of(*arguments, **options), steady_state.FIRST_TIMED)
+
+
+@pytest.mark.parametrize("is_marked", [True, False])
+@pytest.mark.parametrize("steps", [101, 140, 299])
+def test_pauses_count_by_their_share_however_the_trial_ends(steps, is_marked):
+    pauses = range(50, steps, 50)
+    found = times(
+        [510 if step in pauses else 10 for step in range(steps)], pauses=pauses if is_marked else ()
     )
+    assert (found.usual_ms, found.pause_ms) == (10, 10)
 
 
-@pytest.mark.parametrize("steps", [32, 61, 75, 300])
-def test_short_epochs_are_timed_whole_however_the_trial_ends(steps):
-    step_ms = [170 if step % 16 == 0 else 10 for step in range(steps)]
-    assert times(step_ms, [loader([0], first_steps=range(0, steps, 16))]).step_ms == 20
+def test_what_the_first_pause_or_a_capture_in_one_costs_does_not_count():
+    step_ms = [{50: 3000, 100: 9000, 150: 510}.get(step, 10) for step in range(160)]
+    assert times(step_ms, one_off=[100], pauses=[50, 100, 150]).pause_ms == 10
+    assert times(step_ms[:120], one_off=[50, 100], pauses=[50, 100]).pause_ms is None
 
 
-def test_an_epochs_end_that_only_a_faster_trial_reaches_is_left_out():
-    step_ms = [900 if step == 150 else 10 for step in range(200)]
-    assert times(step_ms, [loader([0], first_steps=[0, 150])]).step_ms == 10
+def test_a_pause_that_never_comes_again_is_no_part_of_a_step():
+    assert times([2000 if step == 10 else 10 for step in range(200)], pauses=[10]).pause_ms == 0
 
 
-def test_a_short_step_is_timed_after_its_samples_have_been_noted():
-    step_ms = np.array([3.0] * 300 + [2.0] * 500)
-    report = TrialReport(0, False, [], {}, [loader([0])], steps_before_the_tail=300)
-    assert steady_state.times(step_ms, report, Pace(300, 0, 9)).step_ms == 2
+@pytest.mark.parametrize("slow_steps", [20, 100, 190])
+def test_a_slow_start_is_not_taken_for_the_steady_state(slow_steps):
+    found = times([30] * slow_steps + [10] * (300 - slow_steps))
+    assert found.usual_ms == 10 and slow_steps <= found.slow_steps < slow_steps + 30
 
 
-def test_compiling_again_counts_as_start_up():
-    assert times([3010 if step == 40 else 10 for step in range(60)], compiling=[41])[:2] == (10, 2 - 0.05 + 3)
+def test_setting_up_counts_as_start_up_and_a_trial_goes_on_until_it_is_over():
+    captures = [10, 14, 20]
+    step_ms = [2100 if step in captures else 100 for step in range(80)]
+    assert times(step_ms, one_off=captures)[::5] == (100, 6)
+    pace = Pace(steady_s=1, most_s=99)
+    enough = [steady_state.is_enough(steps_of(step_ms[:count], captures), 6, pace) for count in (22, 30, 40)]
+    assert enough == [False, False, True]
+
+
+@pytest.mark.parametrize(("step_ms", "steps"), [(2, 1770), (1500, 10)])
+def test_a_trial_is_sized_by_time(step_ms, steps):
+    def is_enough(count):
+        return steady_state.is_enough(steps_of([step_ms] * count), 6, Pace(steady_s=3, most_s=99))
+
+    assert is_enough(steps) and not is_enough(int(0.95 * steps))
 
 
 def test_batches_that_were_made_during_the_wait_are_no_gain():
     ready = [(step, max(50 - step // 2, 0)) for step in range(100)]
-    assert times([10] * 100, [loader([0], workers=1, ready=ready)]).step_ms == pytest.approx(20, rel=0.05)
+    share = steady_state.share_made_in_time(loader([0], ready=ready), np.arange(20, 100))
+    assert share == pytest.approx(0.5, rel=0.05)
+
+
+def test_an_evaluation_that_only_the_faster_side_has_reached_counts_for_both():
+    baseline = Measurement(changes=frozenset(), usual_ms=100, losses=np.ones(150))
+    tuned = Measurement(changes=frozenset({"replay"}), usual_ms=10, pause_ms=20, first_pause=400)
+    assert gain_of(tuned, over=baseline) == 4
+
+
+def test_the_limit_adds_up_and_names_what_only_the_script_can_change():
+    profile = StepProfile(60, {"optimizer": 10}, ["/home/me/train.py:41"])
+    figures = {"usual_ms": 100, "pause_ms": 25, "data_ms": 20, "profile": profile}
+    limit = limit_of(Measurement(changes=frozenset(), larger_batch=LargerBatch(2, 4, 4, 0.8, 44), **figures))
+    assert (limit.step_ms, limit.gpu_ms, limit.data_ms, limit.host_ms, limit.pause_ms) == (
+        125,
+        60,
+        20,
+        20,
+        25,
+    )
+    gains = {change.kind: round(change.speedup, 2) for change in limit.changes}
+    assert gains == {"micro_batch": 1.25, "pauses": 1.11, "data": 1.19, "syncs": 1.19}
+    shown = as_text(tuning.what_is_left(limit, 200))
+    assert "The GPU works for 60.0 ms of a step, 48%" in shown and "as at train.py:41" in shown
+    assert "about  1.25×  Make a step one pass of 8 rows in place of 4 of 2, in about 44 GB" in shown

@@ -51,7 +51,8 @@ def limit_of(trial: Measurement) -> Limit | None:
     add("data", "Prepare the data ahead of time, or on the GPU", data_ms)
     add("pauses", "Evaluate, save or start an epoch half as often", pause_ms / 2)
     if lines := [line.rpartition("/")[2] for line in trial.profile.sync_lines]:
-        add("syncs", f"Do not wait for the GPU in every step, as at {', '.join(lines)}", host_ms)
+        # The host and the GPU would work at the same time.
+        add("syncs", f"Do not wait for the GPU in every step, as at {', '.join(lines)}", min(host_ms, gpu_ms))
     if trial.larger_batch:
         saved_ms = _saved_by(trial.larger_batch, trial.profile, gpu_ms, host_ms)
         changes += _batch_changes(trial.larger_batch, trial.step_ms / (trial.step_ms - saved_ms))

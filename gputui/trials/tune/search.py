@@ -46,7 +46,7 @@ class SpeedSearch:
         self.failure: str | None = None
         """Why the command cannot be tuned."""
         self.was_cut = False
-        """Whether the budget has cut a scout short, or kept one from starting."""
+        """Whether the budget has cut a scout short, or kept one from starting or from being proved."""
         self._budget, self._follows_the_profile = budget, follows_the_profile
         self._draws = itertools.count()
         self._scouted: dict[tuple[SpeedUpSet, SpeedUpSet], Measurement] = {}
@@ -104,6 +104,7 @@ class SpeedSearch:
             if self.best is None:
                 return
             yield from self._prove(self.best, is_the_first=True)
+        improvements = []
         for candidate in CANDIDATES:
             names = candidate.names & usable
             if (
@@ -111,9 +112,14 @@ class SpeedSearch:
                 and not self.failure
                 and (scout := (yield from self._try(candidate, names, automatic, named)))
             ):
+                improvements.append(scout)
                 self.best, named = scout, scout.changes - TRIED_BY_AUTO
         if self.best and not self.failure:
-            yield from self._prove(self.best, is_the_first=False)
+            # A compiled set is slow to start, and may not fit where the one before it does.
+            provable = [scout for scout in improvements if self._least_proof_s(scout) < self._budget.left_s()]
+            chosen = provable[-1] if provable else self.best
+            self.was_cut |= chosen is not self.best
+            yield from self._prove(chosen, is_the_first=False)
 
     # Scouts
 
@@ -167,10 +173,13 @@ class SpeedSearch:
 
     def _for_the_proof_s(self) -> float:
         """What a scout must leave of the budget."""
-        if not (self.baseline and (model := self.best or self.baseline)) or not self.scouts:
+        if not (self.scouts and (model := self.best or self.baseline)):
             return LAST_MOMENTS_S
-        least = Proof(self.baseline, model, self._pace, self._draws).plan(self._budget, within_s=0)
-        return min(least.cost_s, _MOST_FOR_THE_PROOF * self._budget.left_s()) + LAST_MOMENTS_S
+        return min(self._least_proof_s(model), _MOST_FOR_THE_PROOF * self._budget.left_s()) + LAST_MOMENTS_S
+
+    def _least_proof_s(self, scout: Measurement) -> float:
+        assert self.baseline
+        return Proof(self.baseline, scout, self._pace, self._draws).plan(self._budget, within_s=0).cost_s
 
     # Proofs
 

@@ -242,6 +242,7 @@ class Pacer(Observer):
         if os.getpid() != self._process:
             return None
         self._process, board = None, start.applier().board
+        given_up = board.taken_back | board.turned_off
         report = TrialReport(
             steps=steps,
             warm_up_s=self._warm_up_s,
@@ -254,7 +255,7 @@ class Pacer(Observer):
                 gains=dict(self._weighing.gains if self._weighing else {}),
                 why_not=dict(board.why_not()),
                 no_gain=dict(board.why_no_gain()),
-                failed={name: why for name, why in board.turned_off.items() if name not in board.dropped},
+                failed={name: why for name, why in given_up.items() if name not in board.dropped},
             ),
             avoids_cudnns_attention=self._avoids_cudnn and SpeedUp.ATTENTION in board.applicable,
         )

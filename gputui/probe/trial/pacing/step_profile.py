@@ -78,5 +78,5 @@ class StepProfiler:
                 kinds_ms[kind_of(row.key, kernel=False)] += row.self_cpu_time_total / 1000 / steps
         if not kinds_ms:
             return None
-        lines = [line for line, _ in syncs.lines.most_common(_MOST_LINES)]
+        lines = [line for line, _ in syncs.direct_lines.most_common(_MOST_LINES)]
         return StepProfile(busy_ms(kernels) / steps if on_gpu else None, dict(kinds_ms), lines)
