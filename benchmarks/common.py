@@ -23,10 +23,12 @@ def scratch_home() -> Iterator[None]:
         yield
 
 
-def gputui(*arguments: str, cwd: os.PathLike | None = None) -> str:
-    done = subprocess.run([*GPUTUI, *arguments], capture_output=True, text=True, check=False, cwd=cwd)
+def gputui(*arguments: str, cwd: os.PathLike | None = None, shows_progress: bool = False) -> str:
+    streams = {"stdout": subprocess.PIPE, "stderr": None if shows_progress else subprocess.PIPE}
+    done = subprocess.run([*GPUTUI, *arguments], **streams, text=True, check=False, cwd=cwd)
     if done.returncode > 1:
-        raise SystemExit(f"gputui {' '.join(arguments)} failed:\n{done.stderr[-3000:]}{done.stdout[:1000]}")
+        said = f"{(done.stderr or '')[-3000:]}{done.stdout[:1000]}"
+        raise SystemExit(f"gputui {' '.join(arguments)} failed:\n{said}")
     return done.stdout
 
 

@@ -37,7 +37,8 @@ def tuned(name: str, scratch: Path, options: argparse.Namespace) -> dict:
     shutil.copy(auto.HERE / "scripts" / f"{name}.py", folder)
     before = set(folder.iterdir())
     flags = ["--budget", options.budget, *["--lower-precision"] * options.lower_precision]
-    result = json.loads(gputui("tune", "--json", *flags, "--", sys.executable, f"{name}.py", cwd=folder))
+    command = ["--", sys.executable, f"{name}.py"]
+    result = json.loads(gputui("tune", "--json", *flags, *command, cwd=folder, shows_progress=True))
     result["left_behind"] = [path.name for path in set(folder.iterdir()) - before]
     return result
 

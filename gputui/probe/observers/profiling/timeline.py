@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from torch.autograd import DeviceType  # type: ignore[attr-defined]
 from torch.autograd.profiler_util import FunctionEvent
 
+from gputui.torch_tools.intervals import covered
+
 _PARTS = ("computation", "communication", "copies")
 """The parts in order of precedence. So communication is only the time that computation does not hide."""
 _COMPILED = ("CompiledFunction", "Torch-Compiled Region", "## Call CompiledFxGraph")
@@ -45,11 +47,3 @@ def _on_the_cpu(event: FunctionEvent) -> str | None:
     if parent is not None and parent.name.startswith("aten::"):
         return None
     return "copies" if _COPIES.match(event.name) else "computation"
-
-
-def covered(intervals: list[tuple[float, float]]) -> float:
-    total, reached = 0.0, float("-inf")
-    for start, end in sorted(intervals):
-        if end > reached:
-            total, reached = total + end - max(start, reached), end
-    return total

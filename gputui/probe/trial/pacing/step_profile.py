@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from gputui.probe.observers.profiling.timeline import covered
 from gputui.protocol.kernels import is_an_operator, kind_of
 from gputui.protocol.trials import StepProfile
 from gputui.torch_private.profiling import Kernel, kernels_of
 from gputui.torch_private.speedups import is_profiler_on
+from gputui.torch_tools.intervals import covered
 from gputui.torch_tools.syncs import Syncs
 
 _FEWEST_STEPS, _MOST_STEPS, _LEAST_S = 2, 20, 1.0
