@@ -165,6 +165,17 @@ def test_a_script_may_keep_their_batches(job, monkeypatch, most_pickled_bytes):
     assert not any(part.is_shared() for batch in DataLoader(Rows(), 8) for part in batch) and board.in_use
 
 
+@pytest.mark.parametrize(
+    ("pixels", "dtype", "suits"),
+    [(400, torch.float32, True), (784, torch.float32, False), (784, torch.uint8, False)],
+)
+def test_the_loop_never_copies_a_batch_with_all_of_torchs_threads(job, pixels, dtype, suits):
+    job.start(WORKERS)
+    loader = DataLoader(Rows(make=lambda x, index: torch.ones(pixels, dtype=dtype)), 64)
+    next(iter(loader))
+    assert worker_pool.suits_the_pipe(vars(loader)[loaders._SUPPLY].source.survey([0], patience_s=0)) == suits
+
+
 def test_auto_does_not_read_ahead_of_a_sampler_that_draws_as_it_goes(job):
     class Batches:
         def __iter__(self):

@@ -35,6 +35,8 @@ class Survey(NamedTuple):
     core_share: float
     """How much of a core a process needs to read without a pause. Little, if it waits for a disk."""
     batch_bytes: int
+    most_elements: int
+    """In a tensor of the batch."""
     can_be_pinned: bool
     keeps_state: bool
     fills_a_cache: bool
@@ -108,6 +110,7 @@ def survey(reader: Reader, index: Any) -> Survey:
         collate_s,
         core_share if core_share < _MOST_OF_A_CORE_WHILE_ASLEEP else 1,
         batches.bytes_in(batch),
+        max((tensor.numel() for tensor in batches.tensors_in(batch)), default=0),
         batches.keeps_its_types_when_pinned(batch),
         keeps_state,
         held_after - held > len(keys) / 2,

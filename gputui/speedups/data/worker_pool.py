@@ -27,6 +27,8 @@ USUAL_PREFETCH = 2
 _LOOK_FOR_DEATHS_S, _LEAST_TIMEOUT_S = 1, 120
 _MOST_PICKLED_BYTES = 256_000
 """A smaller batch comes through the pipe. Shared memory costs the loop about 0.3 ms for each tensor."""
+_MOST_FOR_ONE_THREAD = 32_768
+"""torch copies more elements with all its threads. While workers fill the cores, that takes milliseconds."""
 _endings: weakref.WeakKeyDictionary[Pool, Callable[[], object]] = weakref.WeakKeyDictionary()
 _inherited: list[Any] = []
 
@@ -55,12 +57,17 @@ def like_the_scripts(reader: Reader, seed: int, *, pins: bool) -> Pool:
     return pool
 
 
+def suits_the_pipe(survey: Survey) -> bool:
+    """The loop itself unpickles and pins such a batch."""
+    return survey.batch_bytes <= _MOST_PICKLED_BYTES and survey.most_elements < _MOST_FOR_ONE_THREAD
+
+
 class AddedPool(Pool):
     """The workers that gputui adds. They stay from one pass to the next."""
 
     def __init__(self, reader: Reader, count: int, seed: int, *, pins: bool, survey: Survey) -> None:
         began = time.monotonic()
-        self._is_pickled, self._pins = survey.batch_bytes <= _MOST_PICKLED_BYTES, pins
+        self._is_pickled, self._pins = suits_the_pipe(survey), pins
         if self._is_pickled:
             reader, pins = reader._replace(collate=functools.partial(_pickled_batch, reader.collate)), False
         iterator = _start(reader, count, seed, pins, functools.partial(_start_worker, reader.start_worker))

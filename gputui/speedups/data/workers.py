@@ -156,17 +156,16 @@ class Workers:
 
     def is_still_right(self, pool: AddedPool) -> bool:
         """Whether the pool is large enough, and saves time."""
-        # Workers are slow at first, so they are judged only once the loop has waited for a good while.
-        would_pay = pool.waits.total_s >= max(
-            _WAITS_FOR_A_RESTART * pool.start_s, _LEAST_WAIT_FOR_A_RESTART_S
-        )
-        if would_pay and self._board.is_auto and pool.waits.wait_s > _SLOWER_BY * self._plain_cost_s:
+        if self._board.is_auto and pool.waits.wait_s > _SLOWER_BY * self._plain_cost_s:
             self.close()
             self._board.drop(
                 SpeedUp.WORKERS, "a batch from its workers takes longer than it did without them"
             )
             return False
         needed = workers_needed(pool.waits, pool.count, self._most)
+        would_pay = pool.waits.total_s >= max(
+            _WAITS_FOR_A_RESTART * pool.start_s, _LEAST_WAIT_FOR_A_RESTART_S
+        )
         if would_pay and needed >= _GROWTH_WORTH_A_RESTART * pool.count and self._source.may_be_copied():
             self.count = needed
         return pool.count == self.count
