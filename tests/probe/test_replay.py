@@ -5,6 +5,7 @@ import copy
 import gc
 import io
 import random
+import sys
 import threading
 import time
 import types
@@ -19,6 +20,8 @@ from gputui.protocol.notices import why_no_pass
 from gputui.protocol.speedups import SpeedUp, in_order
 from gputui.speedups import budgets, vram
 from gputui.speedups.check import rehearsal
+from gputui.speedups.check.footprint import Footprint
+from gputui.speedups.check.state_watch import StateWatch
 from gputui.speedups.models import forward_wrapper
 from gputui.speedups.replay import call_kind, feeding, lean_layers
 from gputui.speedups.switchboard import WatchedJob
@@ -153,6 +156,28 @@ def test_a_setting_is_watched_in_any_module(apply, replayed, name, members):
     train(model := Scaled(4, 3), STEPS)
     module.settings.scale = 0
     assert replayed and not model(torch.randn(16, 4)).any()
+
+
+def test_compiled_code_is_watched_in_the_libraries_that_the_script_uses_and_not_in_theirs(monkeypatch):
+    def imported(folder, name, source):
+        monkeypatch.setitem(sys.modules, name, module := types.ModuleType(name))
+        exec(compile(source, f"{folder}/{name}.py", "exec"), vars(module))
+        return module
+
+    client = imported("/venv/site-packages", "client", "RETRIES = 1\ndef fetch(): return RETRIES")
+    source = "from client import fetch\nSCALE = 1\ndef scaled(x): return x * SCALE if SCALE else fetch()"
+    library = imported("/venv/site-packages", "library", source)
+    source = "import torch\nfrom library import scaled\nclass Net(torch.nn.Module):\n"
+    script = imported("/project", "script", source + "    def forward(self, x): return scaled(x)")
+    model, footprint = torch.compile(script.Net(), backend="eager"), Footprint(torch.device("cpu"))
+    model(torch.ones(2))
+    with footprint.following():
+        model(torch.ones(2))
+    watch = StateWatch([model], footprint)
+    client.RETRIES = 2
+    assert footprint.runs_compiled_code and watch.is_unchanged()
+    library.SCALE = 2
+    assert watch.name_of_the_change() == "`SCALE`" and not watch.is_unchanged()
 
 
 def test_a_change_that_no_watch_can_see_is_found_by_the_next_check_and_bars_a_pass(apply, monkeypatch):

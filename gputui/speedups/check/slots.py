@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from itertools import chain
 from operator import getitem, is_
 from typing import Any
 
@@ -21,23 +22,23 @@ class Attributes:
     """Lets an object's attributes be read and set as items. It is for cells and `__slots__`."""
 
     def __init__(self, owner: object) -> None:
-        self._owner = owner
+        self.owner = owner
 
     def __getitem__(self, name: str) -> Any:
         try:
-            return getattr(self._owner, name)
+            return getattr(self.owner, name)
         except (AttributeError, ValueError):
             raise KeyError(name) from None
 
     def __setitem__(self, name: str, value: object) -> None:
-        setattr(self._owner, name, value)
+        setattr(self.owner, name, value)
 
 
 class ClassMembers(Attributes):
     """Reads what a class itself holds. Its metaclass may give another value, as `type` does for `__doc__`."""
 
     def __getitem__(self, name: str) -> Any:
-        return vars(self._owner)[name]
+        return vars(self.owner)[name]
 
 
 class ContextValue:
@@ -60,6 +61,9 @@ class Slots:
         self._containers: list[Any] = []
         self._keys: list[Any] = []
         self._values: list[Any] = []
+        self._tables: list[Any] = []
+        """What the first containers read their items from. The rest are attributes, of these owners."""
+        self._owners: list[Any] = []
         self._empty: list[Any] = []
         self._filled: list[Any] = []
         self._sizes: list[int] = []
@@ -68,9 +72,15 @@ class Slots:
         return len(self._keys)
 
     def add(self, container: Any, key: Any, value: Any) -> None:
-        self._containers.append(container)
-        self._keys.append(key)
-        self._values.append(value)
+        if type(container) is Attributes:
+            place = len(self._keys)
+            self._owners.append(container.owner)
+        else:
+            place = len(self._tables)
+            self._tables.append(vars(container.owner) if type(container) is ClassMembers else container)
+        self._containers.insert(place, container)
+        self._keys.insert(place, key)
+        self._values.insert(place, value)
 
     def add_size(self, container: Any) -> None:
         if size := len(container):
@@ -82,8 +92,10 @@ class Slots:
     def are_unchanged(self) -> bool:
         if any(self._empty) or list(map(len, self._filled)) != self._sizes:
             return False
-        with suppress(LookupError):
-            if all(map(is_, map(getitem, self._containers, self._keys), self._values)):
+        items = map(getitem, self._tables, self._keys)
+        attributes = map(getattr, self._owners, self._keys[len(self._tables) :])
+        with suppress(LookupError, AttributeError, ValueError):
+            if all(map(is_, chain(items, attributes), self._values)):
                 return True
         # A schedule may set a number anew to what it was.
         for place, value in self._changes():
