@@ -80,9 +80,14 @@ def test_another_card_other_settings_or_half_a_run_get_no_guess(own_reference, c
     assert (verdict.metrics.reference_pct, "reference" in verdict.headline) == (None, False)
 
 
-def test_a_run_of_a_slower_revision_is_not_held_to_the_faster_ones_figure(own_reference):
+def test_a_run_is_held_only_to_the_reference_of_its_own_revision(own_reference):
+    def revised(record):
+        if record["type"] == "facts":
+            record["workload_revision"] = 2
+
     own_reference("qwen-smoke")
-    assert judge(Run(recording(edit=replacing("facts", workload_revision=2)))).metrics.reference_pct is None
+    assert judge(Run(recording())).metrics.reference_pct == pytest.approx(100)
+    assert judge(Run(recording(edit=revised))).metrics.reference_pct is None
 
 
 def test_every_preset_has_a_reference_on_each_measured_card_that_is_of_its_settings():
