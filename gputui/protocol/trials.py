@@ -3,7 +3,7 @@
 Every trial runs under the guard. One of `tune` also has a pace, and signals with files in its run folder:
 
 1. It warms up, makes WAITING, and stands still until GO is there.
-2. If it chooses its own speed-ups, it does that, and writes the step that it has reached into CHOSEN.
+2. If it chooses its own speed-ups, it does that, and writes the steps of its weighing into CHOSEN.
 3. It makes its timed steps, until ENOUGH is there, and writes its REPORT.
 4. If it has chosen, it profiles some more steps, and adds that to the report.
 5. It makes FINISHED, and stands still until it is killed.
@@ -21,6 +21,7 @@ WAITING, GO, CHOSEN = "trial.waiting", "trial.go", "trial.chosen"
 ENOUGH, REPORT, FINISHED = "trial.enough", "trial.json", "trial.finished"
 WARM_STEPS = 5
 """Enough to compile. A later step that captures a CUDA graph is marked, and not timed."""
+LONGEST_WEIGHING_S = 60.0
 
 
 class Choosing(NamedTuple):
@@ -33,6 +34,8 @@ class Choosing(NamedTuple):
     """Whether the job spends time between its steps, as in evaluations."""
     within_s: float | None = None
     """It stops weighing so long after its start."""
+    weighing_s: float = LONGEST_WEIGHING_S
+    """Or when that has taken so long."""
 
 
 class Pace(NamedTuple):

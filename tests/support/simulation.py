@@ -11,7 +11,7 @@ from gputui.protocol.speedups import TRIED_BY_AUTO, SpeedUp, in_order
 from gputui.protocol.trials import Choice, StepProfile
 from gputui.speedups.choice import plan
 from gputui.speedups.choice.timing import StepTime
-from gputui.speedups.choice.weighing import LONGEST_S, Weighing
+from gputui.speedups.choice.weighing import Weighing
 from gputui.speedups.switchboard import Switchboard, WatchedJob
 from gputui.trials.tune.budget import Budget
 from gputui.trials.tune.result import result_of
@@ -108,7 +108,7 @@ class Machine:
         run(plan.choose(board))
         spent_s += self.script.capture_s * ("replay" in board.wanted)
         within_s = math.inf if choosing.within_s is None else choosing.within_s - self.script.start_s
-        deadline_s = min(spent_s + LONGEST_S, within_s)
+        deadline_s = min(spent_s + choosing.weighing_s, within_s)
         weighing = Weighing(board, lambda: deadline_s - spent_s, set_up_s=spent_s, has_pauses=False)
         run(weighing.plan(choosing.weighs))
         return frozenset(board.in_use), weighing.gains, board.why_no_gain(), spent_s

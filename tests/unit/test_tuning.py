@@ -113,6 +113,12 @@ def times(*arguments, **options):
     return steady_state.times(steps_of(*arguments, **options), steady_state.FIRST_TIMED)
 
 
+def test_setting_up_counts_as_start_up_and_weighing_does_not():
+    step_ms = [10] * 10 + [2010] + [10] * 9 + [110] * 40 + [10] * 100
+    steps = steps_of(step_ms, [10, *range(20, 60)])._replace(weighing=range(20, 60))
+    assert steady_state.times(steps, 60).one_off_s == pytest.approx(2)
+
+
 @pytest.mark.parametrize("is_marked", [True, False])
 @pytest.mark.parametrize("steps", [101, 140, 299])
 def test_pauses_count_by_their_share_however_the_trial_ends(steps, is_marked):

@@ -118,7 +118,7 @@ def losses_of(run: RunData) -> Floats:
     return run.lead.series[StepSeries.LOSS].y.copy()
 
 
-def steps_of(run: RunData, pace: Pace, report: TrialReport | None = None) -> Steps:
+def steps_of(run: RunData, pace: Pace, weighing: range | None, report: TrialReport | None = None) -> Steps:
     series = run.lead.series
     count = report.steps if report else None
     numbers, step_ms = series[StepSeries.STEP_MS].x[:count], series[StepSeries.STEP_MS].y[:count]
@@ -129,11 +129,11 @@ def steps_of(run: RunData, pace: Pace, report: TrialReport | None = None) -> Ste
     if pace.period:
         for index in (pace.period, pace.period + 1):
             has_pause[index :: pace.period] = True
-    return Steps(step_ms, is_one_off, has_pause)
+    return Steps(step_ms, is_one_off, has_pause, weighing or range(0))
 
 
-def first_timed(pace: Pace, chosen_at: int | None) -> int:
-    return max(FIRST_TIMED, pace.slow_steps, chosen_at or 0)
+def first_timed(pace: Pace, weighing: range | None) -> int:
+    return max(FIRST_TIMED, pace.slow_steps, 0 if weighing is None else weighing.stop)
 
 
 def with_guard_notice(failure: str, run: RunData) -> str:
@@ -149,7 +149,7 @@ def measure_trial(
     report: TrialReport | None,
     *,
     start_s: float,
-    chosen_at: int | None = None,
+    weighing: range | None = None,
     was_enough: bool = False,
 ) -> Measurement:
     """Reads a trial that has ended. If it `was_enough` and has reported, it does not matter how it ended."""
@@ -165,8 +165,8 @@ def measure_trial(
     if report is None or run.from_log is not False or not len(losses):
         hint = "" if len(losses) else " If it resumes from a finished checkpoint, move that away first."
         return failed(with_guard_notice(NEEDS_TORCH + hint, run))
-    steps = steps_of(run, pace, report)
-    settled = steady_state.times(steps, first_timed(pace, chosen_at))
+    steps = steps_of(run, pace, weighing, report)
+    settled = steady_state.times(steps, first_timed(pace, weighing))
     times = settled or steady_state.times(steps, FIRST_TIMED)
     if times is None:
         return failed(f"It ended after {plural(run.steps_made, 'step')}, which is too few to time.")
@@ -181,7 +181,7 @@ def measure_trial(
         first_pause=next(iter(times.pause_steps), None),
         period=_period(times.pause_steps),
         slow_steps=times.slow_steps,
-        is_settled=settled is not None and (chosen_at is not None or not chose),
+        is_settled=settled is not None and (weighing is not None or not chose),
         losses=losses,
         loaders=report.loaders,
         start_s=start_s,

@@ -34,6 +34,8 @@ class Steps(NamedTuple):
     is_one_off: Mask
     """Whether a speed-up has been set up, checked or paused in it, or the model compiled."""
     has_pause: Mask
+    weighing: range = range(0)
+    """Those in which a trial has weighed its speed-ups. A real run does not lose that time."""
 
 
 class SteadyTimes(NamedTuple):
@@ -69,7 +71,7 @@ def times(steps: Steps, first: int) -> SteadyTimes | None:
     timed = usual[max(slow, int(_SETTLING_SHARE * len(usual))) :]
     usual_ms = float(steps.ms[timed].mean())
     pause_ms = _pause_ms(steps, pauses, usual_ms, first=int(usual[slow]) if usual[slow] > usual[0] else first)
-    early = np.arange(FIRST_TIMED, len(steps.ms))
+    early = np.setdiff1d(np.arange(FIRST_TIMED, len(steps.ms)), steps.weighing)
     early = early[steps.is_one_off[early] | ((early < timed[0]) & ~steps.has_pause[early])]
     return SteadyTimes(
         usual_ms,

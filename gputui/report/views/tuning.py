@@ -5,6 +5,7 @@ import re
 from gputui.analysis.tuning.limit import Limit
 from gputui.report.text.lines import Line, hanging, muted, strong, table, text, wrap
 from gputui.report.views.speedups import ratio_text, times
+from gputui.trials.tune.proof import USUAL_PAIRS
 from gputui.trials.tune.result import LEFT_OUT, Tried, TriedOutcome, TuneResult
 from gputui.units import in_words, milliseconds, number, percent, plural, quantity
 
@@ -94,7 +95,7 @@ def what_is_left(limit: Limit, cells: int) -> list[Line]:
     def share(ms: float) -> str:
         return percent(100 * ms / limit.step_ms)
 
-    parts = {"waiting for data": limit.data_ms, "evaluations, checkpoints and new epochs": limit.pause_ms}
+    parts = {"waiting for data": limit.data_ms, "pauses such as evaluations": limit.pause_ms}
     sentence = ""
     if limit.gpu_ms is not None:
         parts["Python and launches"] = limit.host_ms
@@ -129,6 +130,7 @@ def costs(result: TuneResult, cells: int, *more_rows: list[Line]) -> list[Line]:
         )
     remarks = {
         f"{plural(result.pairs, 'fresh run')} a side, in turns.": result.confirmed,
+        "For so few, the error bar assumes the usual noise.": 0 < result.pairs < USUAL_PAIRS,
         "No evaluation or end of an epoch came within them.": result.epoch_ends_timed is False,
         "The baseline had cuDNN's attention off, which is slow at first.": result.baseline_avoids_cudnn,
         "A short trial cannot vouch for the final accuracy.": result.steps_compared or not result.confirmed,

@@ -6,6 +6,7 @@ and proves only its result in fresh runs. Like the other plans, it can be run on
 
 from __future__ import annotations
 
+import functools
 import math
 import statistics
 from collections.abc import Callable, Collection, Generator
@@ -29,8 +30,6 @@ ORDER = (
 )
 """Of two that do the same, the earlier is dropped. cuDNN keeps what `cudnn_benchmark` has found, so that one
 cannot be paused."""
-LONGEST_S = 60.0
-"""For all of a trial's weighing."""
 _NEED_OTHER_GRAPHS = frozenset(ORDER[: ORDER.index(SpeedUp.FUSED_OPTIMIZER)])
 _SHORTEN_PAUSES = frozenset({SpeedUp.REPLAY, SpeedUp.WORKERS, SpeedUp.CACHE_DATA})
 """They also gain in evaluations and at the start of an epoch, which these stretches leave out."""
@@ -78,7 +77,8 @@ class Weighing:
             if does_gain or not may_gain_in_pauses:
                 self.gains[name] = math.exp(gain)
                 if not does_gain:
-                    self._board.drop(name, no_faster(with_it, without))
+                    means = (functools.reduce(StepTime.pooled, side) for side in zip(*pairs))
+                    self._board.drop(name, no_faster(*means))
             return
 
     def _verdict(self, pairs: list[tuple[StepTime, StepTime]], gain: float) -> bool | None:

@@ -19,7 +19,8 @@ from gputui.trials.tune.budget import LAST_MOMENTS_S, Budget, Round, Rounds, Tri
 from gputui.trials.tune.candidates import SMALLEST_GAIN
 from gputui.trials.tune.faults import Fault, fault_of
 
-_USUAL_PAIRS, _PAIRS_FOR_LOSSES, _PAIRS_FOR_A_SMALL_GAIN = 3, 4, 5
+USUAL_PAIRS = 3
+_PAIRS_FOR_LOSSES, _PAIRS_FOR_A_SMALL_GAIN = 4, 5
 _CLEAR_GAIN, _WORTH_MORE_PAIRS = 1.3, 1.08
 _LAUNCH_BOUND_SPREAD = 0.15
 """Equal runs differ by up to so much. It is assumed where there are too few to tell."""
@@ -82,7 +83,7 @@ class Proof:
         if not pairs or self.fault or self.baseline_failure:
             return None
         found = ratio(*([1 / ms for ms in side] for side in self.step_ms))
-        if pairs >= _USUAL_PAIRS:
+        if pairs >= USUAL_PAIRS:
             return found
         spreads = [statistics.stdev(map(math.log, side)) for side in self.step_ms if len(side) > 1]
         factor = math.exp(1.96 * max([_LAUNCH_BOUND_SPREAD, *spreads]) * math.sqrt(2 / pairs))
@@ -103,8 +104,8 @@ class Proof:
     def plan(self, budget: Budget, within_s: float) -> Plan:
         """The most that fits, or the least that will do. Length comes first: it shows a late divergence."""
         is_clear = gain_of(self.scout, over=self._first_baseline) >= _CLEAR_GAIN
-        most_pairs = _PAIRS_FOR_LOSSES if self.inexact else _USUAL_PAIRS
-        counts = range(most_pairs if is_clear else _PAIRS_FOR_A_SMALL_GAIN, _USUAL_PAIRS - 1, -1)
+        most_pairs = _PAIRS_FOR_LOSSES if self.inexact else USUAL_PAIRS
+        counts = range(most_pairs if is_clear else _PAIRS_FOR_A_SMALL_GAIN, USUAL_PAIRS - 1, -1)
         lengths = [0]
         if self.inexact:
             long = min(_LONG_STEPS, int(1000 * _LONG_RUN_S / self._first_baseline.step_ms))

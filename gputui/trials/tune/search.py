@@ -8,7 +8,7 @@ import itertools
 
 from gputui.analysis.tuning.measurement import BASELINE, Measurement, SpeedUpSet, gain_of
 from gputui.protocol.speedups import TRIED_BY_AUTO, SpeedUp, in_order
-from gputui.protocol.trials import Choosing, Pace
+from gputui.protocol.trials import LONGEST_WEIGHING_S, Choosing, Pace
 from gputui.trials.tune import candidates, proof
 from gputui.trials.tune.budget import LAST_MOMENTS_S, Budget, Round, Rounds, TrialRequest
 from gputui.trials.tune.candidates import CANDIDATES, Candidate
@@ -53,6 +53,7 @@ class SpeedSearch:
         self._proving: Proof | None = None
         self._look_s = min(max(budget.total_s / 40, 2), 15)
         """How long the first baseline looks for a slow start and for pauses."""
+        self._weighing_s = min(budget.total_s / 10, LONGEST_WEIGHING_S)
         self._pace = Pace(steady_s=min(max(budget.total_s / 200, 0.5), 3), most_s=3 * self._look_s)
 
     @property
@@ -151,7 +152,7 @@ class SpeedSearch:
         pace = pace._replace(
             most_s=pace.most_s + _SET_UP_S,
             draw=next(self._draws),
-            choosing=Choosing(in_order(automatic), weighs, has_pauses, within_s),
+            choosing=Choosing(in_order(automatic), weighs, has_pauses, within_s, self._weighing_s),
         )
         # By name, `workers` also takes a stream.
         by_name = named | (automatic & {SpeedUp.WORKERS} if _waits_for_a_stream(baseline) else BASELINE)

@@ -103,17 +103,18 @@ class TimedTrial(Trial):
         pace, turn_s = self.request.pace, time.monotonic() - self._released_at
         if turn_s < pace.least_s or not self._is_due(_JUDGING_POLL_S):
             return False
-        steps, chosen_at = measurement.steps_of(self.run, pace), self._chosen_at()
+        weighing = self._weighing()
+        steps = measurement.steps_of(self.run, pace, weighing)
         if turn_s >= pace.most_s:
             return steady_state.times(steps, steady_state.FIRST_TIMED) is not None
-        is_choosing = pace.choosing is not None and chosen_at is None
-        return not is_choosing and steady_state.is_enough(
-            steps, measurement.first_timed(pace, chosen_at), pace
-        )
+        if pace.choosing and weighing is None:
+            return False
+        return steady_state.is_enough(steps, measurement.first_timed(pace, weighing), pace)
 
-    def _chosen_at(self) -> int | None:
+    def _weighing(self) -> range | None:
+        """The steps in which it has weighed its speed-ups, once it has chosen."""
         with suppress(OSError):
-            return int(self._file(CHOSEN).read_text())
+            return range(*msgspec.json.decode(self._file(CHOSEN).read_bytes()))
         return None
 
     def cut(self) -> None:
@@ -153,6 +154,6 @@ class TimedTrial(Trial):
             run.verdict(),
             report,
             start_s=self._start_s,
-            chosen_at=self._chosen_at(),
+            weighing=self._weighing(),
             was_enough=self._file(ENOUGH).exists(),
         )

@@ -42,7 +42,7 @@ from gputui.protocol.trials import (
 )
 from gputui.speedups import start
 from gputui.speedups.choice import plan
-from gputui.speedups.choice.weighing import LONGEST_S, Weighing
+from gputui.speedups.choice.weighing import Weighing
 from gputui.speedups.data.loaders import workers_behind
 from gputui.speedups.switchboard import Switchboard
 from gputui.torch_private.core import DYNAMO_TRACER, LoaderIterator
@@ -209,9 +209,9 @@ class Pacer(Observer):
             yield 0
         began_at = time.perf_counter()
         yield from plan.choose(board)
-        now = time.perf_counter()
+        now, weighed_from = time.perf_counter(), self.step
         deadline = min(
-            now + LONGEST_S,
+            now + choosing.weighing_s,
             self._made_at + (math.inf if choosing.within_s is None else choosing.within_s),
         )
         if self.script.compiles and SpeedUp.COMPILE not in board.in_use:
@@ -223,7 +223,7 @@ class Pacer(Observer):
             has_pauses=choosing.has_pauses,
         )
         yield from self._weighing.plan(in_order(choosing.weighs))
-        self._write(CHOSEN, str(self.step))
+        self._write(CHOSEN, json.dumps([weighed_from, self.step]))
 
     def _find_the_limit(self, report: TrialReport) -> Steps:
         """The report is there already, so nothing is lost if this ends the trial."""
