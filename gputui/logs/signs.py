@@ -22,6 +22,8 @@ _SHELL_WORDS = {
     "Floating point exception": "SIGFPE",
     "Terminated": "SIGTERM",
 }
+_A_SHELLS_WORD = re.compile("|".join(_SHELL_WORDS))
+"""It is looked for first, as the next pattern takes very long over a row of numbers."""
 _BY_A_SHELL = re.compile(
     r"(?:^(?:\S*\d[\d:.,TZ -]*\]?:? )?|line \d+: +\d+ |\]\+ +|tasks? [\d,-]+: |Fatal Python error: )"
     rf"({'|'.join(_SHELL_WORDS)})(?:\s*$| +\(core dumped\)| {{2,}}\S)"
@@ -126,7 +128,7 @@ def sign_in(position: int, line: str) -> Sign | None:
 
 def _signal_in(line: str, code: int) -> str | None:
     """`code` is the exit code that the line gives, or 0."""
-    if found := _BY_A_SHELL.search(line) or _BY_ZSH.search(line):
+    if found := (_A_SHELLS_WORD.search(line) and _BY_A_SHELL.search(line)) or _BY_ZSH.search(line):
         return None if _A_MONITOR.search(line) else _SHELL_WORDS[found[1].capitalize()]
     if found := _BY_A_LAUNCHER.search(line):
         return _SHELL_WORDS.get(found[1], found[1])

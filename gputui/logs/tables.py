@@ -10,6 +10,7 @@ from gputui.logs.reading import Reading, from_fields
 from gputui.protocol.limits import MOST_LINE_CHARS
 
 _NUMBER = re.compile(r"[-+]?((\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII)
+_PLAIN_NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]?\d+)?", re.ASCII)
 _A_VALUE = re.compile(r"([:=] *[\"']?|loss +(is +)?)[-+]?(\.?(\d|nan|inf)|\*\*)", re.IGNORECASE)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,]\d{3})+")
 _EMPTY = frozenset(("", "-", "–", "—", "n/a", "na", "#n/a", "none", "null", "no log"))
@@ -94,6 +95,8 @@ class Table:
                     self._decimal_comma = False
 
     def _number(self, cell: str, *, whole: bool) -> float | None:
+        if not whole and _PLAIN_NUMBER.fullmatch(cell):
+            return float(cell)
         cell = unicodedata.normalize("NFKC", cell)
         cell = re.sub(r"^=?[\"']|\"$|%$|(?<=\d)[\s'’](?=\d{3})", "", cell).replace("−", "-").strip()
         if whole:
