@@ -23,20 +23,26 @@ from gputui.runs.run_list import load_verdict, with_logged_metrics
 _MAX_VERDICT_BYTES = 10_000_000
 
 
-def groups_of(reference: str) -> list[Group]:
+def groups_of(*references: str) -> list[Group]:
+    runs, _ = store.scan()
+    return [group for reference in references for group in _groups_named(reference, runs)]
+
+
+def _groups_named(reference: str, runs: list[RunFolder]) -> list[Group]:
     path = Path(os.path.expanduser(reference))
     if path.is_file():
         verdict = _saved_verdict(path)
         return [Group(verdict.name, [verdict], verdict.config.earlier)]
-    if trials := [folder for folder in reversed(store.scan()[0]) if folder.meta.sweep == reference]:
+    if trials := [folder for folder in reversed(runs) if folder.meta.sweep == reference]:
         return grouped(trials)
     try:
-        folders = [store.find(reference)]
+        folders = [store.find(reference, runs)]
         _ = folders[0].meta
     except UsageError:
         if "," not in reference:
             raise
-        folders = list({(found := store.find(part)).path: found for part in reference.split(",")}.values())
+        found = (store.find(part, runs) for part in reference.split(","))
+        folders = list({folder.path: folder for folder in found}.values())
     return [
         Group(folders[0].meta.name, [with_logged_metrics(folder, load_verdict(folder)) for folder in folders])
     ]

@@ -121,13 +121,16 @@ def _has_been_a_run(folder: RunFolder) -> bool:
         return isinstance(error, PermissionError)
 
 
-def find(reference: str) -> RunFolder:
+def find(reference: str, runs: list[RunFolder] | None = None) -> RunFolder:
     """The run with this id, unique prefix or name (the newest that has it), or `last`, or at this path."""
-    return matching(reference)[0]
+    return matching(reference, runs)[0]
 
 
-def matching(reference: str) -> list[RunFolder]:
-    """Every run that a reference can mean, newest first. Only a name can mean several."""
+def matching(reference: str, runs: list[RunFolder] | None = None) -> list[RunFolder]:
+    """Every run that a reference can mean, newest first. Only a name can mean several.
+
+    For many references, scan once and pass the `runs`.
+    """
     if not reference:
         raise UsageError("The name of the run is empty.")
     if (
@@ -136,7 +139,7 @@ def matching(reference: str) -> list[RunFolder]:
         and _has_been_a_run(RunFolder(root() / reference))
     ):
         return [RunFolder(root() / reference)]
-    runs, _ = scan()
+    runs = scan()[0] if runs is None else runs
     if named := runs[:1] if reference == "last" else [run for run in runs if run.meta.name == reference]:
         return named
     path = Path(os.path.expanduser(reference))

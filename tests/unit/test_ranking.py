@@ -2,6 +2,7 @@
 
 import json
 import math
+from unittest import mock
 
 import pytest
 from click.testing import CliRunner
@@ -19,6 +20,7 @@ from gputui.report.panels.overlays import overlays
 from gputui.report.panels.panel import View
 from gputui.report.text.lines import unstyled
 from gputui.report.views.comparison import as_lines
+from gputui.runs import store
 from gputui.runs.groups import groups_of
 from gputui.runs.run import Run
 from support.recordings import command, recording, steps, written
@@ -223,4 +225,6 @@ def test_older_runs_are_filtered_limited_and_ranked():
     best = listed("wide", "--by", "eval_loss", "-n", "2")
     assert [(one["name"], one["by_value"]) for one in best] == [("wide two", 0.5), ("wide three", 0.6)]
     assert best[0]["source"]["command"] == best[0]["config"]["command"]
-    assert ranked([*groups_of("wide one"), *groups_of("deep")], "val_loss")["best"] == "deep"
+    with mock.patch.object(store, "scan", wraps=store.scan) as scan:
+        assert ranked(groups_of("wide one", "deep"), "val_loss")["best"] == "deep"
+    assert scan.call_count == 1

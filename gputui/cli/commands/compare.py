@@ -30,7 +30,7 @@ def compare(
     from gputui.analysis.compare.comparison import labelled, verdicts_of
     from gputui.runs.groups import groups_of
 
-    groups = labelled([group for reference in references for group in groups_of(reference)])
+    groups = labelled(groups_of(*references))
     if len(groups) < 2:
         raise UsageError("A comparison needs two runs or more.")
     goal = None if by is None else goals.resolve(goals.parse(by), verdicts_of(groups))

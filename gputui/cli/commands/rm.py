@@ -12,9 +12,9 @@ def rm(references: tuple[str, ...]) -> None:
     """Remove runs. If any of them cannot be removed, none is."""
     from gputui.runs import store
 
-    folders = {}
+    folders, runs = {}, store.scan()[0] if len(references) > 1 else None
     for reference in references:
-        folder, *others = store.matching(reference)
+        folder, *others = store.matching(reference, runs)
         if others:
             ids = ", ".join(match.meta.id for match in [folder, *others][:5])
             raise UsageError(f"{len(others) + 1} runs are named '{reference}'. Use their ids: {ids}.")
