@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 import weakref
@@ -11,6 +12,8 @@ from typing import ClassVar
 
 _SHARE_FOR_RECHECKS = 0.007
 """Of the run's time, for all checks that are repeated."""
+_STEPS_BETWEEN_RECHECKS, _WITHOUT_STEPS_S = 20, 300.0
+"""A step with a check in it is not timed. Where steps are long, that share would allow one in every step."""
 _FIRST_SET_UPS, _SET_UPS_EARNED = 600, 0.02
 
 
@@ -39,18 +42,26 @@ class RecheckTimer(TimeBudget):
     """The checks that are repeated all share one budget."""
 
     _running: ClassVar[weakref.WeakSet[RecheckTimer]] = weakref.WeakSet()
+    _steps: ClassVar[int] = 0
 
     def __init__(self) -> None:
         super().__init__(_SHARE_FOR_RECHECKS)
+        self._ended_in = -math.inf
+
+    @classmethod
+    def count_a_step(cls) -> None:
+        cls._steps += 1
 
     @property
     def is_due(self) -> bool:
-        waited_s = time.monotonic() - self._ended_at
-        return waited_s >= self._wait_s and waited_s >= self._wait_s * len(self._running)
+        waited_s, timers = time.monotonic() - self._ended_at, len(self._running) or 1
+        is_spaced_out = self._steps - self._ended_in >= _STEPS_BETWEEN_RECHECKS * timers
+        return waited_s >= self._wait_s * timers and (is_spaced_out or waited_s >= _WITHOUT_STEPS_S * timers)
 
     @contextmanager
     def spending(self) -> Iterator[None]:
         self._running.add(self)
+        self._ended_in = self._steps
         with super().spending():
             yield
 

@@ -181,6 +181,7 @@ def test_repeated_checks_take_under_a_hundredth_of_the_time(monkeypatch):
     timers, checking_s = [budgets.RecheckTimer() for _ in range(5)], 0
     for _ in range(100_000):
         now_s += 1
+        budgets.RecheckTimer.count_a_step()
         for timer in (timer for timer in timers if timer.is_due):
             with timer.spending():
                 now_s, checking_s = now_s + 1, checking_s + 1

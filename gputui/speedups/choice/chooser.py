@@ -10,6 +10,7 @@ from contextlib import suppress
 import torch
 
 from gputui.protocol.speedups import TRIED_BY_AUTO, SpeedUp
+from gputui.speedups.budgets import RecheckTimer
 from gputui.speedups.choice import plan
 from gputui.speedups.choice.ranks import RankAgreement
 from gputui.speedups.choice.timing import StepTime, TimingWindow
@@ -42,6 +43,7 @@ class Chooser:
         is_untimed, board.is_step_untimed = board.is_step_untimed, False
         self.steps += 1
         board.set_ups.earn()
+        RecheckTimer.count_a_step()
         if self.steps == _PLAIN_STEPS:
             self._start()
         elif self.steps == _STEPS_TO_START and not board.is_auto:
