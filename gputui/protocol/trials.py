@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gputui.protocol.speedups import SpeedUp
@@ -139,6 +140,10 @@ class Choice(NamedTuple):
     no_gain: dict[SpeedUp, str]
     failed: dict[SpeedUp, str]
     """Those that raised, or whose results differed."""
+    coming: Sequence[SpeedUp] = ()
+    """Those of `in_use` that were still getting ready, as a cache is in a long first epoch."""
+    plain_ms: float | None = None
+    """A step without those of `auto`, timed last of all. It shows if a baseline had a slow start."""
 
 
 class StepProfile(NamedTuple):

@@ -109,7 +109,7 @@ class Machine:
         spent_s += self.script.capture_s * ("replay" in board.wanted)
         within_s = math.inf if choosing.within_s is None else choosing.within_s - self.script.start_s
         deadline_s = min(spent_s + choosing.weighing_s, within_s)
-        weighing = Weighing(board, lambda: deadline_s - spent_s, set_up_s=spent_s, has_pauses=False)
+        weighing = Weighing(board, lambda: deadline_s - spent_s, set_up_s=spent_s, has_pauses=lambda: False)
         run(weighing.plan(choosing.weighs))
         return frozenset(board.in_use), weighing.gains, board.why_no_gain(), spent_s
 

@@ -3,11 +3,16 @@
 import itertools
 from collections import Counter
 
+import numpy as np
 import pytest
 
-from gputui.protocol.speedups import SpeedUp
+from gputui.analysis.tuning.measurement import Measurement
+from gputui.protocol.speedups import SpeedUp, in_order
+from gputui.protocol.trials import Choice
 from gputui.report.text.terminal import as_text
 from gputui.report.views import tuning
+from gputui.trials.tune.budget import Budget
+from gputui.trials.tune.search import SpeedSearch
 from support.simulation import (
     Script,
     outcomes,
@@ -261,3 +266,40 @@ def test_workers_that_change_the_draws_are_held_to_the_losses_and_the_others_are
     script = Script("workers bf16", product(workers=1.7, bf16=1.5), 0.01, diverging("workers", 250))
     found = outcomes(tune(script, seed=0)[0])
     assert (found["bf16"], found["workers"]) == ("kept", "changes_results")
+
+
+# What the first baseline may miss
+
+
+def timed(step_ms, *names, plain_ms=None, **more):
+    why_not = {name: "it does not apply" for name in SpeedUp if name != "workers"}
+    choice = Choice(in_order(names), [], {}, why_not, {}, {}, plain_ms=plain_ms)
+    changes, losses = frozenset(in_order(names)), np.ones(300)
+    return Measurement(changes=changes, usual_ms=step_ms, choice=choice, losses=losses, turn_s=50, **more)
+
+
+def search_after(*rounds):
+    """The search, and what it asks for next, when its rounds have given these measurements."""
+    search = SpeedSearch(frozenset(SpeedUp), Budget(600, lambda: 550))
+    plan = search.plan()
+    asked = next(plan)
+    for measurements in rounds:
+        asked = plan.send(measurements)
+    return search, asked
+
+
+def test_a_baseline_that_saw_only_a_slow_start_is_run_again_before_any_claim():
+    rounds = [timed(250)], [timed(22, "workers", plain_ms=53, chose=True)]
+    search, asked = search_after(*rounds)
+    assert (search.proved, asked.purpose) == (None, "measuring the baseline")
+    assert asked.requests[0].pace.least_s == 50
+    search, _ = search_after(*rounds, [timed(53, slow_steps=100)])
+    assert search.proved.ratio.value == pytest.approx(53 / 22)
+
+
+def test_a_claim_is_withdrawn_as_soon_as_a_pair_contradicts_it():
+    rounds = [timed(53)], [timed(22, "workers", plain_ms=53, chose=True)]
+    assert search_after(*rounds)[0].proved.ratio.value == pytest.approx(53 / 22)
+    pauses = {"pause_ms": 50, "first_pause": 400}
+    search, _ = search_after(*rounds, [timed(53, **pauses), timed(22, "workers", **pauses)])
+    assert search.proofs[0].ratio.value == pytest.approx(103 / 72)

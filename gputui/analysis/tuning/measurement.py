@@ -53,6 +53,8 @@ class Measurement:
     period: int = 0
     """The steps from each pause to the next, if they are always as many."""
     slow_steps: int = 0
+    turn_s: float = 0
+    """The time of all its steps after the warm-up."""
     is_settled: bool = True
     """False if it ended while it was still choosing."""
     losses: Floats = field(default_factory=lambda: np.empty(0))
@@ -177,10 +179,12 @@ def measure_trial(
         changes=frozenset(report.choice.in_use) if chose else named,
         chose=chose,
         usual_ms=times.usual_ms / in_time,
-        pause_ms=times.pause_ms,
+        # An upper bound can only lower a gain, unless it is the baseline's.
+        pause_ms=times.most_pause_ms if times.pause_ms is None and (named or chose) else times.pause_ms,
         first_pause=next(iter(times.pause_steps), None),
         period=_period(times.pause_steps),
         slow_steps=times.slow_steps,
+        turn_s=float(steps.ms[FIRST_TIMED:].sum()) / 1000,
         is_settled=settled is not None and (weighing is not None or not chose),
         losses=losses,
         loaders=report.loaders,

@@ -22,6 +22,8 @@ _STEADY_FOR_SET_UP = 0.2
 """After a long set-up, there may well be more of it to come. So the steady stretch is so long beside it."""
 _PRECISE, _LONGER_IF_ROUGH = 0.02, 2
 _LONGEST_PAUSE_STEPS = 3
+_PAUSES_WITH_SET_UPS = 2
+"""If so many more have each had a set-up, as with a loader that is made anew, so will the rest."""
 _FAR_LONGER, SHORTEST_PERIOD = 5, 20
 _OVERDUE = 1.5
 _USUAL_CHANGE_IN_A_QUEUE = 2
@@ -51,6 +53,8 @@ class SteadyTimes(NamedTuple):
     """What its steps after the warm-up took beyond those times."""
     slow_steps: int
     """How long the job was clearly slower at first, or 0."""
+    most_pause_ms: float | None
+    """An upper bound for `pause_ms`, from the shortest pause, whatever other work it had."""
 
 
 def times(steps: Steps, first: int) -> SteadyTimes | None:
@@ -73,14 +77,19 @@ def times(steps: Steps, first: int) -> SteadyTimes | None:
     pause_ms = _pause_ms(steps, pauses, usual_ms, first=int(usual[slow]) if usual[slow] > usual[0] else first)
     early = np.setdiff1d(np.arange(FIRST_TIMED, len(steps.ms)), steps.weighing)
     early = early[steps.is_one_off[early] | ((early < timed[0]) & ~steps.has_pause[early])]
+    extras_ms = [max(float((steps.ms[pause] - usual_ms).sum()), 0) for pause in pauses]
+    pause_steps = [int(pause[0]) for pause in pauses]
+    # A pause with a set-up in it would have come anyway.
+    anyway_ms = min(extras_ms, default=0) * int(np.isin(pause_steps, early).sum())
     return SteadyTimes(
         usual_ms,
         float(steps.ms[timed].std(ddof=1) / np.sqrt(len(timed))),
         timed,
         pause_ms,
-        [int(pause[0]) for pause in pauses],
-        one_off_s=max(float((steps.ms[early] - usual_ms).sum()) / 1000, 0),
+        pause_steps,
+        one_off_s=max((float((steps.ms[early] - usual_ms).sum()) - anyway_ms) / 1000, 0),
         slow_steps=int(usual[slow]) if slow else 0,
+        most_pause_ms=min(extras_ms) * len(pauses) / pause_steps[-1] if pauses else None,
     )
 
 
@@ -89,7 +98,8 @@ def is_enough(steps: Steps, first: int, pace: Pace) -> bool:
     steady = times(steps, first) if len(steps.ms) >= pace.steps else None
     if steady is None or steps.is_one_off[steady.timed].any():
         return False
-    lacks_pauses = pace.pauses and (len(steady.pause_steps) < pace.pauses or steady.pause_ms is None)
+    needed = pace.pauses + (_PAUSES_WITH_SET_UPS if steady.pause_ms is None else 0)
+    lacks_pauses = pace.pauses and len(steady.pause_steps) < needed
     # They may have stopped coming, as those of a script that evaluates only early on.
     if lacks_pauses and len(steps.ms) < 2 * _OVERDUE * max(steady.pause_steps, default=pace.steps):
         return False

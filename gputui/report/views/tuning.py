@@ -3,10 +3,11 @@
 import re
 
 from gputui.analysis.tuning.limit import Limit
+from gputui.protocol.speedups import TRIED_BY_AUTO
 from gputui.report.text.lines import Line, hanging, muted, strong, table, text, wrap
 from gputui.report.views.speedups import ratio_text, times
 from gputui.trials.tune.proof import USUAL_PAIRS
-from gputui.trials.tune.result import LEFT_OUT, Tried, TriedOutcome, TuneResult
+from gputui.trials.tune.result import LEFT_OUT, TOO_FEW_RUNS, Tried, TriedOutcome, TuneResult
 from gputui.units import in_words, milliseconds, number, percent, plural, quantity
 
 _OUTCOMES: dict[TriedOutcome, tuple[str, str]] = {
@@ -58,6 +59,8 @@ def _nothing_kept(result: TuneResult) -> Line:
     )
     step = f" A step takes {milliseconds(result.baseline_step_ms)}."
     hint = muted(f" {_MORE_TIME}") if result.out_of_time else []
+    if any(row.name in TRIED_BY_AUTO and _is_unproved(row) for row in result.tried):
+        hint += muted(" `gputui run --speedups auto` tries them in the real run.")
     return strong(f"No speed-up was proved{so_far}.") + text(step) + hint
 
 
@@ -77,9 +80,13 @@ def tried_table(result: TuneResult, cells: int) -> list[Line]:
     return lines
 
 
+def _is_unproved(tried: Tried) -> bool:
+    return tried.outcome == "not_tried" and (bool(tried.speedup) or TOO_FEW_RUNS in tried.reason)
+
+
 def _tried_row(tried: Tried) -> list[Line]:
     word, style = _OUTCOMES[tried.outcome]
-    if tried.outcome == "not_tried" and tried.speedup:
+    if _is_unproved(tried):
         word = "– not proved"
     return [
         text(word, style, bold=tried.outcome == "kept"),
@@ -129,7 +136,7 @@ def costs(result: TuneResult, cells: int, *more_rows: list[Line]) -> list[Line]:
             )
         )
     remarks = {
-        f"{plural(result.pairs, 'fresh run')} a side, in turns.": result.confirmed,
+        f"{plural(result.pairs, 'fresh run')} a side{', in turns' * (result.pairs > 1)}.": result.confirmed,
         "For so few, the error bar assumes the usual noise.": 0 < result.pairs < USUAL_PAIRS,
         "No evaluation or end of an epoch came within them.": result.epoch_ends_timed is False,
         "The baseline had cuDNN's attention off, which is slow at first.": result.baseline_avoids_cudnn,

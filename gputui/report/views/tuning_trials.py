@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from gputui.analysis.tuning.measurement import BASELINE, Measurement, SpeedUpSet
+from gputui.analysis.tuning.measurement import BASELINE, Measurement, SpeedUpSet, comparable_ms
 from gputui.protocol.speedups import AUTO, listed
 from gputui.report.text.lines import Line, Span, fit, join, meter, muted, pad, strong, table, text
 from gputui.report.views.speedups import times
@@ -39,9 +39,7 @@ def trial_line(trial: Measurement, earlier: Sequence[Measurement]) -> Line:
     name = text(f"chose {listed(trial.changes) or 'nothing'}" if trial.chose else label(trial.changes))
     if not trial.is_timed:
         return join([name, text(f"✗ {trial.failure}", "bad")])
-    baseline_ms = _mean_ms([other for other in earlier if other.is_baseline])
-    gain = muted(times(baseline_ms / trial.step_ms)) if baseline_ms and trial.changes else []
-    return join([name, strong(milliseconds(trial.step_ms)), gain])
+    return join([name, strong(milliseconds(trial.step_ms)), muted(_gain([trial], earlier))])
 
 
 def sets_table(tuner: Tuner, keys: dict[SpeedUpSet, Span], cells: int) -> list[Line]:
@@ -49,19 +47,17 @@ def sets_table(tuner: Tuner, keys: dict[SpeedUpSet, Span], cells: int) -> list[L
     finished = [trial for trial in tuner.finished if trial.changes or trial.is_baseline]
     scouts = [trial for trial in tuner.running if trial.request.pace.choosing]
     others = [trial for trial in tuner.running if trial not in scouts]
-    baseline_ms = _mean_ms([trial for trial in finished if trial.is_baseline])
     kept = frozenset(tuner.result.speedups)
     rows = [[[], muted("step"), muted("gain"), muted("runs"), [], muted("speed-ups")]]
     for changes in dict.fromkeys([BASELINE, *(trial.changes for trial in finished)]):
         trials = [trial for trial in finished if trial.changes == changes]
         step_ms, style = _mean_ms(trials), "good" if changes and changes == kept else "text"
-        gain = times(baseline_ms / step_ms) if baseline_ms and step_ms and changes else ""
         state = _state([trial for trial in others if trial.request.changes == changes])
         rows.append(
             [
                 [keys.get(changes, Span(" "))],
                 text(milliseconds(step_ms) if step_ms else ""),
-                strong(gain, style),
+                strong(_gain(trials, finished), style),
                 muted(str(len(trials) or "")),
                 [] if tuner.done else state,
                 join([text(label(changes).replace(",", " "), style), _fault_text(tuner, changes, trials)]),
@@ -71,6 +67,16 @@ def sets_table(tuner: Tuner, keys: dict[SpeedUpSet, Span], cells: int) -> list[L
         names = " ".join([AUTO, *listed(scout.request.changes).split(",")])
         rows.append([[], [], [], [], _state([scout]), text(names)])
     return table(rows, cells, "lrrr")
+
+
+def _gain(trials: Sequence[Measurement], among: Sequence[Measurement]) -> str:
+    """Over the baselines among these."""
+    ours = [trial for trial in trials if trial.is_timed and trial.changes]
+    baselines = [trial for trial in among if trial.is_baseline and trial.is_timed]
+    if not (ours and baselines):
+        return ""
+    before, after = comparable_ms(baselines, ours), comparable_ms(ours, baselines)
+    return times(statistics.geometric_mean(before) / statistics.geometric_mean(after))
 
 
 def _fault_text(tuner: Tuner, changes: SpeedUpSet, trials: list[Measurement]) -> Line:

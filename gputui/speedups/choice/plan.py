@@ -48,7 +48,7 @@ def choose(board: Switchboard) -> Generator[float, StepTime, tuple[StepTime, Ste
     board.paused = {SpeedUp.CHANNELS_LAST} - board.named
     best = plain = yield 0
     if _timed(board):
-        plain = yield from _time_the_plain_steps(board)
+        plain = yield from time_the_plain_steps(board)
         if not best.beats(plain, _SURE_GAIN):
             best = min(best, (yield 0))
     for suspect in _SUSPECTS:
@@ -118,7 +118,7 @@ def _keep_timing(board: Switchboard, plain: StepTime, best: StepTime) -> Plan:
         lost_by_plain_steps_s = plain.steps * (plain.mean_ms - latest.mean_ms) / 1000
         is_affordable = not was_sped_up or lost_by_plain_steps_s <= _SHARE_FOR_PLAIN_STEPS * since_plain_s
         if is_affordable and (changed_windows or not is_plain_confirmed):
-            new_plain = yield from _time_the_plain_steps(board)
+            new_plain = yield from time_the_plain_steps(board)
             latest = min(latest, (yield 0))
             if not latest.beats(new_plain):
                 _drop(board, _timed(board), no_faster(latest, new_plain))
@@ -137,7 +137,7 @@ def _is_alike(one: StepTime, other: StepTime) -> bool:
     return not (one.beats(other, _CHANGE) or other.beats(one, _CHANGE))
 
 
-def _time_the_plain_steps(board: Switchboard) -> Generator[float, StepTime, StepTime]:
+def time_the_plain_steps(board: Switchboard) -> Generator[float, StepTime, StepTime]:
     before, board.paused = board.paused, set(TIMED_BY_AUTO)
     plain = yield 0
     board.paused = before

@@ -33,7 +33,7 @@ cannot be paused."""
 _NEED_OTHER_GRAPHS = frozenset(ORDER[: ORDER.index(SpeedUp.FUSED_OPTIMIZER)])
 _SHORTEN_PAUSES = frozenset({SpeedUp.REPLAY, SpeedUp.WORKERS, SpeedUp.CACHE_DATA})
 """They also gain in evaluations and at the start of an epoch, which these stretches leave out."""
-_OBVIOUS, _LEAST_GAIN = 0.5, 0.01
+_OBVIOUS, _LEAST_GAIN, _CLEAR_LOSS = 0.5, 0.01, 0.1
 _FEWEST_PAIRS, _MOST_PAIRS = 3, 10
 _STANDARD_ERRORS = 3.0
 """With a look after each pair, one that does nothing gets through about once in a hundred times."""
@@ -41,7 +41,12 @@ _STANDARD_ERRORS = 3.0
 
 class Weighing:
     def __init__(
-        self, board: Switchboard, left_s: Callable[[], float], *, set_up_s: float, has_pauses: bool
+        self,
+        board: Switchboard,
+        left_s: Callable[[], float],
+        *,
+        set_up_s: float,
+        has_pauses: Callable[[], bool],
     ) -> None:
         """`set_up_s` is about what another set of graphs would take."""
         self.gains: dict[SpeedUp, float] = {}
@@ -73,7 +78,7 @@ class Weighing:
             does_gain = self._verdict(pairs, gain)
             if does_gain is None:
                 continue
-            may_gain_in_pauses = self._has_pauses and name in _SHORTEN_PAUSES and gain > -2 * _LEAST_GAIN
+            may_gain_in_pauses = self._has_pauses() and name in _SHORTEN_PAUSES and gain > -_CLEAR_LOSS
             if does_gain or not may_gain_in_pauses:
                 self.gains[name] = math.exp(gain)
                 if not does_gain:

@@ -64,7 +64,8 @@ class Proof:
         self._first_baseline, self._pace, self._draws = baseline, pace, draws
         self._judged: tuple[list[Measurement], list[Measurement]] = ([], [])
         """The pairs that the gain is taken from. A look at each new pair would let luck in."""
-        if scout.is_settled and not self.inexact:
+        self._has_a_first_pair = scout.is_settled and not self.inexact
+        if self._has_a_first_pair:
             self._judged = [baseline], [scout]
 
     @property
@@ -119,7 +120,7 @@ class Proof:
 
     def _reuses_the_first_pair(self, budget: Budget) -> bool:
         """The first baseline is watched more closely, which only matters for a short step."""
-        return self.scout.is_settled and not self.inexact and self._cost_s(budget, 1, 0) > _COSTLY_PAIR_S
+        return self._has_a_first_pair and self._cost_s(budget, 1, 0) > _COSTLY_PAIR_S
 
     def _cost_s(self, budget: Budget, pairs: int, steps: int) -> float:
         usual_s = self._first_baseline.start_s
@@ -146,9 +147,11 @@ class Proof:
     def run(self, budget: Budget, plan: Plan) -> Rounds[None]:
         """The number of pairs is set beforehand, and doubled at most once."""
         if self._reuses_the_first_pair(budget):
-            self.baselines, self.trials = [self._first_baseline], [self.scout]
+            self._add_the_first_pair()
         for _ in range(2):
             yield from self._run_pairs(budget, plan)
+            if self.was_cut and len(self.trials) < USUAL_PAIRS and self._has_a_first_pair:
+                self._add_the_first_pair()
             if self.inexact and len(self.trials) > 1 and not self.fault:
                 yield from self._compare_the_losses(budget, plan)
             if len(self.trials) > max(len(self._judged[0]), bool(self.inexact)):
@@ -157,6 +160,11 @@ class Proof:
             if not (found and found.outcome == "unclear" and found.value > _WORTH_MORE_PAIRS) or self.was_cut:
                 break
         self.has_run = True
+
+    def _add_the_first_pair(self) -> None:
+        if all(trial is not self.scout for trial in self.trials):
+            self.baselines.insert(0, self._first_baseline)
+            self.trials.insert(0, self.scout)
 
     def _run_pairs(self, budget: Budget, plan: Plan) -> Rounds[None]:
         turn_s, pairs = statistics.fmean(self._turn_s(side, plan.steps) for side in self._models), plan.pairs
@@ -186,6 +194,14 @@ class Proof:
             else:
                 self.baselines.append(baseline)
                 self.trials.append(trial)
+                self._withdraw_if_contradicted()
+
+    def _withdraw_if_contradicted(self) -> None:
+        """The first pair may have missed an evaluation. A later one outside its interval takes its place."""
+        claimed, gain = self.ratio, gain_of(self.trials[-1], over=self.baselines[-1])
+        is_the_first_pairs = len(self._judged[1]) == 1 and self._judged[1][0] is self.scout
+        if is_the_first_pairs and claimed and claimed.interval and gain < claimed.interval[0]:
+            self._judged = self.baselines[-1:], self.trials[-1:]
 
     def has_strayed(self) -> bool:
         """Whether a single run's loss is plainly off, for all that is known so far."""

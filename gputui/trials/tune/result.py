@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from gputui.analysis.tuning.limit import Limit, limit_of
-from gputui.analysis.tuning.measurement import Measurement, comparable_ms, gain_of
+from gputui.analysis.tuning.measurement import BASELINE, Measurement, SpeedUpSet, comparable_ms, gain_of
 from gputui.config.secrets import masked
 from gputui.events import FORMAT
 from gputui.protocol.speedups import LOWER_PRECISION, TRIED_BY_AUTO, SpeedUp, in_order, listed
@@ -21,6 +21,7 @@ _TOO_WIDE_TO_QUOTE = 100
 """For an interval's upper end over its lower one."""
 _GAIN_WITH_NO_PROOF = 1.2
 LEFT_OUT = "--only leaves it out"
+TOO_FEW_RUNS = "the budget ended before more were made"
 
 
 class Tried(Struct, frozen=True):
@@ -105,7 +106,8 @@ def result_of(search: SpeedSearch, command: list[str], *, stopped: bool) -> Tune
         scout = best
         _add_figures(result, scout, [baseline], [best])
     elif baseline:
-        result.baseline_step_ms = result.tuned_step_ms = baseline.step_ms
+        step_ms = statistics.geometric_mean(comparable_ms(search.baselines, search.scouts))
+        result.baseline_step_ms = result.tuned_step_ms = step_ms
         result.baseline_peak_mem_gb = result.tuned_peak_mem_gb = baseline.peak_gb
     if scout:
         result.speedups = [str(name) for name in in_order(scout.changes)]
@@ -172,6 +174,8 @@ def _row(search: SpeedSearch, name: SpeedUp, result: TuneResult) -> Tried:
         return Tried(name, fault.outcome, None, fault.reason)
     choices = [scout.choice for scout in reversed(search.scouts)]
     gain = next((choice.gains[name] for choice in choices if name in choice.gains), None)
+    if name in result.speedups and all(name in choice.coming for choice in choices):
+        return Tried(name, "kept", None, "as auto keeps it; it is not ready until later in a long epoch")
     if name in result.speedups:
         return Tried(name, "kept", result.speedup if result.speedups == [name] else gain, name.summary)
     if reason := search.passed_over.get(name):
@@ -187,13 +191,20 @@ def _row(search: SpeedSearch, name: SpeedUp, result: TuneResult) -> Tried:
         if reason := scout.choice.failed.get(name):
             return Tried(name, "failed", None, reason)
         if name in scout.choice.no_gain or name in TRIED_BY_AUTO:
-            return Tried(name, "no_gain", gain, scout.choice.no_gain.get(name) or _found_nothing_to_do(name))
+            return Tried(
+                name,
+                "no_gain",
+                gain,
+                scout.choice.no_gain.get(name) or _found_nothing_to_do(name, scout.changes),
+            )
     if result.stopped or result.out_of_time or result.failure:
         return Tried(name, "not_tried", None, f"{_why_it_ended(result)} first")
-    return Tried(name, "no_gain", None, _found_nothing_to_do(name))
+    return Tried(name, "no_gain", None, _found_nothing_to_do(name, BASELINE))
 
 
-def _found_nothing_to_do(name: SpeedUp) -> str:
+def _found_nothing_to_do(name: SpeedUp, beside: SpeedUpSet) -> str:
+    if name is SpeedUp.WORKERS and SpeedUp.CACHE_DATA in beside:
+        return "cache_data leaves it no wait to shorten"
     is_for_data = name in (SpeedUp.WORKERS, SpeedUp.CACHE_DATA)
     return "it would not shorten the wait for data" if is_for_data else "it found nothing to speed up"
 
@@ -207,7 +218,7 @@ def _unproved(name: SpeedUp, gain: float | None, proof: Proof, result: TuneResul
     gave = "very different gains" if high > _TOO_WIDE_TO_QUOTE * low else f"{low:.2f} to {high:.2f} times"
     message = f"{proved} gave {gave} in fresh runs"
     if proof.was_cut:
-        return Tried(name, "not_tried", gain, f"{message}, and the budget ended before more were made")
+        return Tried(name, "not_tried", gain, f"{message}, and {TOO_FEW_RUNS}")
     return Tried(name, "no_gain", gain, message)
 
 

@@ -21,6 +21,7 @@ _SET_UP_S, _STEPS_TO_CHOOSE = 100.0, 40
 _AFTER_THE_WEIGHING_S = 30.0
 """For a scout's timed steps and its profile."""
 _LONG_PAUSES = 0.03
+_FAR_SLOWER, _LONGEST_LOOK_S = 1.4, 90.0
 _WAITS_FOR_DATA = 0.1
 _MOST_FOR_THE_PROOF = 0.6
 """The share of the remaining time that a candidate leaves for it at most."""
@@ -51,10 +52,16 @@ class SpeedSearch:
         self._draws = itertools.count()
         self._scouted: dict[tuple[SpeedUpSet, SpeedUpSet], Measurement] = {}
         self._proving: Proof | None = None
-        self._look_s = min(max(budget.total_s / 40, 2), 15)
+        self._has_looked_again = False
+        self._look_s = min(max(budget.total_s / 20, 2), 15)
         """How long the first baseline looks for a slow start and for pauses."""
         self._weighing_s = min(budget.total_s / 10, LONGEST_WEIGHING_S)
         self._pace = Pace(steady_s=min(max(budget.total_s / 200, 0.5), 3), most_s=3 * self._look_s)
+
+    @property
+    def baselines(self) -> list[Measurement]:
+        later = [trial for proof in self.proofs for trial in proof.baselines if trial is not self.baseline]
+        return [self.baseline, *later] if self.baseline else []
 
     @property
     def why_not(self) -> dict[SpeedUp, str]:
@@ -70,10 +77,10 @@ class SpeedSearch:
         return holding[-1] if holding and not self.failure else None
 
     def plan(self) -> Rounds[None]:
-        yield from self._run_the_baseline()
+        yield from self._run_the_baseline(self._look_s)
         while self.baseline and not self.failure:
             try:
-                yield from self._search(self.baseline)
+                yield from self._search()
             except _StartAgain:
                 continue
             return
@@ -83,8 +90,9 @@ class SpeedSearch:
         if self._proving and not self._proving.fault:  # Otherwise the round held no pairs.
             self._proving.add(measurements)
 
-    def _run_the_baseline(self) -> Rounds[None]:
-        pace = self._pace._replace(is_first=True, least_s=self._look_s, draw=next(self._draws))
+    def _run_the_baseline(self, look_s: float) -> Rounds[None]:
+        most_s = max(self._pace.most_s, 1.5 * look_s)
+        pace = self._pace._replace(is_first=True, least_s=look_s, most_s=most_s, draw=next(self._draws))
         (first,) = yield Round("measuring the baseline", [TrialRequest(BASELINE, pace)])
         self.was_cut = first.was_cut
         if step := first.first_non_finite_step:
@@ -96,13 +104,23 @@ class SpeedSearch:
             most_s = self._pace.most_s + (first.slow_steps + _STEPS_TO_CHOOSE) * first.step_ms / 1000
             self._pace = self._pace._replace(slow_steps=first.slow_steps, period=first.period, most_s=most_s)
 
-    def _search(self, baseline: Measurement) -> Rounds[None]:
+    def _check_the_baseline(self, scout: Measurement) -> Rounds[None]:
+        """If the scout's plain steps were far faster, it saw only a slow start, and has to look longer."""
+        first, plain_ms = self.baseline, scout.choice.plain_ms
+        if first and plain_ms and not self._has_looked_again and first.usual_ms > _FAR_SLOWER * plain_ms:
+            self._has_looked_again, self.baseline = True, None
+            yield from self._run_the_baseline(min(max(scout.turn_s, 2 * self._look_s), _LONGEST_LOOK_S))
+
+    def _search(self) -> Rounds[None]:
         usable = self.allowed.difference(self.why_not, self.blame.faults)
         automatic, named = usable & TRIED_BY_AUTO, BASELINE
         self.best = None
         if automatic:
             self.best = yield from self._scout("trying the speed-ups of auto", automatic, named)
             if self.best is None:
+                return
+            yield from self._check_the_baseline(self.best)
+            if self.baseline is None:
                 return
             yield from self._prove(self.best, is_the_first=True)
         improvements = []

@@ -117,6 +117,8 @@ class Tuner(TrialSeries[Measurement]):
     def _collect(self, trial: TimedTrial) -> None:
         assert trial.measurement
         measurement, is_first = trial.measurement, not self.finished
+        if trial.request.pace.is_first and not is_first:  # The one before has seen only a slow start.
+            self.finished[0] = dataclasses.replace(self.finished[0], usual_ms=0, pause_ms=None)
         if not measurement.was_cut:
             self.finished.append(measurement)
         if is_first and measurement.is_timed:

@@ -64,7 +64,8 @@ class Pacer(Observer):
         self._pace, self._folder = pace, folder
         self._want_only_losses = want_only_losses
         self._made_at = self._began_at = time.perf_counter()
-        self._has_branched = self._avoids_cudnn = False
+        self._has_branched = self._avoids_cudnn = self._has_evaluated = False
+        self._plain_ms: float | None = None
         self._warm_up_s = 0.0
         self._steps, self._backward_calls = -1, 0
         self._states = self._go_through_the_states()
@@ -88,6 +89,7 @@ class Pacer(Observer):
             seeds.branch(self._pace.draw)
 
     def switched_to_eval(self, model: Module) -> None:
+        self._has_evaluated |= self._steps > 0
         if self._profiler:
             self._profiler.has_met_an_evaluation = True
 
@@ -95,6 +97,7 @@ class Pacer(Observer):
 
     def loader_started(self, loader: DataLoader[Any], iterator: LoaderIterator) -> None:
         self._passes.pop(iterator, None)
+        self._has_evaluated |= not torch.is_grad_enabled()
         if torch.is_grad_enabled() and not in_data_worker():
             if loader not in self._log_of:
                 self._logs.append(LoaderLog(loader))
@@ -220,9 +223,12 @@ class Pacer(Observer):
             board,
             lambda: deadline - time.perf_counter(),
             set_up_s=now - began_at,
-            has_pauses=choosing.has_pauses,
+            has_pauses=lambda: choosing.has_pauses or self._has_evaluated,
         )
         yield from self._weighing.plan(in_order(choosing.weighs))
+        if not board.named:  # Those would be on in the plain steps too.
+            plain = yield from plan.time_the_plain_steps(board)
+            self._plain_ms = plain.mean_ms + plain.error_ms
         self._write(CHOSEN, json.dumps([weighed_from, self.step]))
 
     def _find_the_limit(self, report: TrialReport) -> Steps:
@@ -256,6 +262,8 @@ class Pacer(Observer):
                 why_not=dict(board.why_not()),
                 no_gain=dict(board.why_no_gain()),
                 failed={name: why for name, why in given_up.items() if name not in board.dropped},
+                coming=in_order((board.coming & board.wanted) - board.in_use),
+                plain_ms=self._plain_ms,
             ),
             avoids_cudnns_attention=self._avoids_cudnn and SpeedUp.ATTENTION in board.applicable,
         )
