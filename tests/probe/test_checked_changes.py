@@ -188,6 +188,21 @@ def test_repeated_checks_take_under_a_hundredth_of_the_time(monkeypatch):
     assert 500 < checking_s < 1_000
 
 
+def test_long_steps_are_not_all_spent_on_a_quick_check(monkeypatch):
+    now_s, checked = 1_000.0, []
+    monkeypatch.setattr(budgets.time, "monotonic", lambda: now_s)
+    monkeypatch.setattr(budgets.RecheckTimer, "_running", set())
+    timer = budgets.RecheckTimer()
+    for step in range(50):
+        if timer.is_due:
+            checked.append(step)
+            with timer.spending():
+                now_s += 0.002
+        now_s += 1.5
+        timer.count_a_step()
+    assert checked == [0, 20, 40]
+
+
 def test_compiling_takes_the_repeated_blocks_of_a_stack():
     stack = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16), 3, enable_nested_tensor=False)
     assert repeated_blocks(nn.Sequential(nn.Linear(4, 8), stack)) == list(stack.layers)

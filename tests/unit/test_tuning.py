@@ -113,7 +113,16 @@ def times(*arguments, **options):
     return steady_state.times(steps_of(*arguments, **options), steady_state.FIRST_TIMED)
 
 
-def test_setting_up_counts_as_start_up_and_weighing_does_not():
+def test_evaluations_that_each_have_a_set_up_are_still_pauses_and_end_a_trial():
+    pauses = [25, 50, 75]
+    step_ms = [1010 if index in pauses else 10 for index in range(99)]
+    steps = steps_of(step_ms, pauses, pauses)
+    steady = steady_state.times(steps, 6)
+    assert (steady.pause_ms, steady.most_pause_ms, steady.one_off_s) == (None, 40, 0)
+    assert steady_state.is_enough(steps, 6, Pace(steady_s=0.1, most_s=99, pauses=1))
+
+
+def test_weighing_is_no_part_of_the_start_up():
     step_ms = [10] * 10 + [2010] + [10] * 9 + [110] * 40 + [10] * 100
     steps = steps_of(step_ms, [10, *range(20, 60)])._replace(weighing=range(20, 60))
     assert steady_state.times(steps, 60).one_off_s == pytest.approx(2)
