@@ -37,7 +37,6 @@ ENVIRONMENT = {"device", "compute_capability", "driver", "torch", "transformers"
         (["--preset", "tiny-gpt", "--name", "a\udcff"], "not valid UTF-8"),
         (["--preset", "ddp-mlp", "--nnodes", "2"], "--run-id"),
         (["--preset", "ddp-mlp", "--run-id", "../up"], "--run-id takes"),
-        (["--preset", "ddp-mlp", "--set", "engine=graph"], "cannot capture"),
         (["show", "/"], "is not a run"),
         (["export", "last", "--to", "pdf"], "csv"),
     ],

@@ -8,7 +8,7 @@ import torch
 from gputui.probe.core.steps import device_queue
 from gputui.protocol import resources
 from gputui.protocol.series import Phase
-from gputui.worker import engines
+from gputui.worker import captured_step
 from gputui.workloads import causal_lm
 from support.fakes import FakeTime
 
@@ -51,7 +51,7 @@ def test_a_graph_is_captured_with_no_split_where_external_events_are_missing(mon
 
     monkeypatch.setattr(torch.cuda, "Event", refuse)
     graph = SimpleNamespace(marks=[])
-    engines._Graph._mark(graph, Phase.FORWARD)
+    captured_step._Copy._mark(graph, Phase.FORWARD)
     assert graph.marks == []
 
 

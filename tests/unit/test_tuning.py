@@ -6,7 +6,7 @@ import pytest
 from gputui.analysis.tuning import loss_agreement, same_data, steady_state
 from gputui.analysis.tuning.limit import limit_of
 from gputui.analysis.tuning.measurement import Measurement, gain_of
-from gputui.analysis.tuning.steady_state import Steps
+from gputui.analysis.tuning.steady_state import TrialSteps
 from gputui.protocol.trials import LargerBatch, LoaderReport, Pace, StepProfile
 from gputui.report.text.terminal import as_text
 from gputui.report.views import tuning
@@ -106,7 +106,7 @@ def test_augmented_samples_may_differ():
 def steps_of(step_ms, one_off=(), pauses=()):
     step_ms, indices = np.array(step_ms, float), np.arange(len(step_ms))
     step_ms[:6] = 5000  # The warm-up, and the wait for the turn.
-    return Steps(step_ms, np.isin(indices, one_off), np.isin(indices, pauses))
+    return TrialSteps(step_ms, np.isin(indices, one_off), np.isin(indices, pauses))
 
 
 def times(*arguments, **options):

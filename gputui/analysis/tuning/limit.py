@@ -21,7 +21,7 @@ class ScriptChange(Struct, frozen=True):
     """Otherwise it is an estimate, from what was measured with the change."""
 
 
-class Limit(Struct, frozen=True, kw_only=True):
+class SpeedLimit(Struct, frozen=True, kw_only=True):
     """The parts add up to `step_ms`. They are those of the one trial that was profiled."""
 
     step_ms: float
@@ -33,7 +33,7 @@ class Limit(Struct, frozen=True, kw_only=True):
     changes: list[ScriptChange]
 
 
-def limit_of(trial: Measurement) -> Limit | None:
+def limit_of(trial: Measurement) -> SpeedLimit | None:
     if trial.profile is None:
         return None
     busy_ms, pause_ms = trial.profile.busy_ms, trial.pause_ms or 0
@@ -56,7 +56,7 @@ def limit_of(trial: Measurement) -> Limit | None:
     if trial.larger_batch:
         saved_ms = _saved_by(trial.larger_batch, trial.profile, gpu_ms, host_ms)
         changes += _batch_changes(trial.larger_batch, trial.step_ms / (trial.step_ms - saved_ms))
-    return Limit(
+    return SpeedLimit(
         step_ms=trial.step_ms,
         gpu_ms=None if busy_ms is None else gpu_ms,
         data_ms=data_ms,

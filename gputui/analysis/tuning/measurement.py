@@ -8,7 +8,7 @@ import numpy as np
 
 from gputui.analysis.metrics import speedups
 from gputui.analysis.tuning import steady_state
-from gputui.analysis.tuning.steady_state import FIRST_TIMED, SHORTEST_PERIOD, SteadyTimes, Steps
+from gputui.analysis.tuning.steady_state import FIRST_TIMED, SHORTEST_PERIOD, SteadyTimes, TrialSteps
 from gputui.analysis.verdict import Verdict
 from gputui.data.run import RunData
 from gputui.data.series import Floats, Indices
@@ -120,7 +120,9 @@ def losses_of(run: RunData) -> Floats:
     return run.lead.series[StepSeries.LOSS].y.copy()
 
 
-def steps_of(run: RunData, pace: Pace, weighing: range | None, report: TrialReport | None = None) -> Steps:
+def steps_of(
+    run: RunData, pace: Pace, weighing: range | None, report: TrialReport | None = None
+) -> TrialSteps:
     series = run.lead.series
     count = report.steps if report else None
     numbers, step_ms = series[StepSeries.STEP_MS].x[:count], series[StepSeries.STEP_MS].y[:count]
@@ -131,7 +133,7 @@ def steps_of(run: RunData, pace: Pace, weighing: range | None, report: TrialRepo
     if pace.period:
         for index in (pace.period, pace.period + 1):
             has_pause[index :: pace.period] = True
-    return Steps(step_ms, is_one_off, has_pause, weighing or range(0))
+    return TrialSteps(step_ms, is_one_off, has_pause, weighing or range(0))
 
 
 def first_timed(pace: Pace, weighing: range | None) -> int:

@@ -29,7 +29,7 @@ _OVERDUE = 1.5
 _USUAL_CHANGE_IN_A_QUEUE = 2
 
 
-class Steps(NamedTuple):
+class TrialSteps(NamedTuple):
     """An entry for each step of a trial."""
 
     ms: Floats
@@ -57,7 +57,7 @@ class SteadyTimes(NamedTuple):
     """An upper bound for `pause_ms`, from the shortest pause, whatever other work it had."""
 
 
-def times(steps: Steps, first: int) -> SteadyTimes | None:
+def times(steps: TrialSteps, first: int) -> SteadyTimes | None:
     """Of the steps from the index `first` on. None if they are too few."""
     pauses = _pauses(steps)
     is_usual = np.arange(len(steps.ms)) >= first
@@ -93,7 +93,7 @@ def times(steps: Steps, first: int) -> SteadyTimes | None:
     )
 
 
-def is_enough(steps: Steps, first: int, pace: Pace) -> bool:
+def is_enough(steps: TrialSteps, first: int, pace: Pace) -> bool:
     """Whether a trial that has made these steps may end."""
     steady = times(steps, first) if len(steps.ms) >= pace.steps else None
     if steady is None or steps.is_one_off[steady.timed].any():
@@ -109,7 +109,7 @@ def is_enough(steps: Steps, first: int, pace: Pace) -> bool:
     return steady_s >= max(needed_s, _STEADY_FOR_SET_UP * steady.one_off_s)
 
 
-def _end_of_the_set_up(steps: Steps, first: int) -> int:
+def _end_of_the_set_up(steps: TrialSteps, first: int) -> int:
     rest_ms = np.cumsum(steps.ms[::-1])[::-1]
     one_off_ms = np.cumsum((steps.ms * steps.is_one_off)[::-1])[::-1]
     dense = np.flatnonzero(steps.is_one_off & (one_off_ms > _SET_UP_SHARE * rest_ms))
@@ -128,7 +128,7 @@ def _slow_start(step_ms: Floats) -> int:
     return slow
 
 
-def _pauses(steps: Steps) -> list[Indices]:
+def _pauses(steps: TrialSteps) -> list[Indices]:
     """The steps of each. One that the probe has not seen shows as a far longer step, at equal intervals."""
     marked = np.flatnonzero(steps.has_pause)
     if len(plain_ms := steps.ms[FIRST_TIMED:][~steps.is_one_off[FIRST_TIMED:]]):
@@ -141,7 +141,7 @@ def _pauses(steps: Steps) -> list[Indices]:
     return [group for group in groups if 0 < len(group) <= _LONGEST_PAUSE_STEPS and group[0] > 1]
 
 
-def _pause_ms(steps: Steps, pauses: list[Indices], usual_ms: float, first: int) -> float | None:
+def _pause_ms(steps: TrialSteps, pauses: list[Indices], usual_ms: float, first: int) -> float | None:
     """Each pause is spread over the steps since the one before."""
     if not pauses:
         return None

@@ -2,7 +2,7 @@
 
 import re
 
-from gputui.analysis.tuning.limit import Limit
+from gputui.analysis.tuning.limit import SpeedLimit
 from gputui.protocol.speedups import TRIED_BY_AUTO
 from gputui.report.text.lines import Line, hanging, muted, strong, table, text, wrap
 from gputui.report.views.speedups import ratio_text, times
@@ -96,7 +96,7 @@ def _tried_row(tried: Tried) -> list[Line]:
     ]
 
 
-def what_is_left(limit: Limit, cells: int) -> list[Line]:
+def what_is_left(limit: SpeedLimit, cells: int) -> list[Line]:
     """Where a step's time goes now, and what only a change to the script could gain."""
 
     def share(ms: float) -> str:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from gputui.analysis.tuning.limit import Limit, limit_of
+from gputui.analysis.tuning.limit import SpeedLimit, limit_of
 from gputui.analysis.tuning.measurement import BASELINE, Measurement, SpeedUpSet, comparable_ms, gain_of
 from gputui.config.secrets import masked
 from gputui.events import FORMAT
@@ -68,7 +68,7 @@ class TuneResult(Struct, kw_only=True):
     """Whether the step times have evaluations and the ends of epochs in them. None if it may have neither."""
     baseline_avoids_cudnn: bool = False
     """Whether the baseline ran without cuDNN's attention, which is slow on each length that is new to it."""
-    limit: Limit | None = None
+    limit: SpeedLimit | None = None
     startup_s: float | None = None
     """What the speed-ups add to each start, now that torch has cached what it compiled.
 

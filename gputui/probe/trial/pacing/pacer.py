@@ -26,7 +26,7 @@ from gputui.probe.core.observer import Observer, ObserverContext
 from gputui.probe.core.script.batches import Epoch
 from gputui.probe.trial.pacing import larger_batch, seeds
 from gputui.probe.trial.pacing.loader_log import LoaderLog
-from gputui.probe.trial.pacing.step_profile import StepProfiler
+from gputui.probe.trial.pacing.step_profile import TrialProfiler
 from gputui.protocol.speedups import TRIED_BY_AUTO, SpeedUp, in_order
 from gputui.protocol.trials import (
     CHOSEN,
@@ -70,7 +70,7 @@ class Pacer(Observer):
         self._steps, self._backward_calls = -1, 0
         self._states = self._go_through_the_states()
         self._weighing: Weighing | None = None
-        self._profiler: StepProfiler | None = None
+        self._profiler: TrialProfiler | None = None
         self._compiling_steps: set[int] = set()
         self._logs: list[LoaderLog] = []
         self._log_of: weakref.WeakKeyDictionary[DataLoader[Any], LoaderLog] = weakref.WeakKeyDictionary()
@@ -233,7 +233,7 @@ class Pacer(Observer):
 
     def _find_the_limit(self, report: TrialReport) -> Steps:
         """The report is there already, so nothing is lost if this ends the trial."""
-        self._profiler = StepProfiler(self.recording.gpu or torch.device("cpu"))
+        self._profiler = TrialProfiler(self.recording.gpu or torch.device("cpu"))
         profile = yield from self._profiler.run()
         self._write(REPORT, json.dumps(report := report._replace(profile=profile)))
         log = max(self._logs, key=lambda log: log.fetches, default=None)

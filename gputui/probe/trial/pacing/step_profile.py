@@ -43,7 +43,7 @@ def busy_ms(kernels: list[Kernel]) -> float:
     return covered([(kernel.start_ms, kernel.start_ms + kernel.ms) for kernel in kernels])
 
 
-class StepProfiler:
+class TrialProfiler:
     def __init__(self, device: torch.device) -> None:
         self.has_met_an_evaluation = False
         self._device = device
