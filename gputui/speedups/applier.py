@@ -84,6 +84,7 @@ class Applier:
         Reseeding.listen(patches)
         Loaders(self.board, patches, lambda: self._updates_left > 0)
         patches.listen(Optimizer, "__init__", after=self._optimizer_made)
+        patches.listen(Module, "eval", before=lambda call: self.chooser.evaluation_begins())
         patches.listen(torch.cuda, "empty_cache", before=lambda call: self._free_dropped_models())
         for module in (torch.autograd, torch.autograd.graph):
             patches.listen(module, RUN_BACKWARD, before=self._pass_starts)

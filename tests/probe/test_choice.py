@@ -7,6 +7,7 @@ import torch
 
 from gputui.protocol.speedups import SpeedUp
 from gputui.speedups.choice import plan, timing
+from gputui.speedups.choice.chooser import Chooser
 from gputui.speedups.choice.timing import StepTime, step_time
 from gputui.speedups.switchboard import Switchboard, WatchedJob
 
@@ -130,3 +131,24 @@ def test_uneven_steps_are_timed_briefly_if_they_are_far_slower(monkeypatch, earl
         if result := window.step_ended(is_untimed=False):
             break
     assert (result.mean_ms, clock[0]) == (pytest.approx(10, abs=0.1), pytest.approx(seconds, abs=0.1))
+
+
+@pytest.mark.parametrize(("every", "pause_s", "step_ms"), [(20, 2, 20), (2, 0.02, 30), (10, 0.2, 40)])
+def test_evaluations_are_left_out_unless_they_are_a_part_of_the_steps(monkeypatch, every, pause_s, step_ms):
+    clock, times, board = [0.0], [], Job().board
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
+    chooser = Chooser(board, times_the_job=True)
+
+    def timing_on(board):
+        while True:
+            times.append((yield 0))
+
+    chooser.plan_for = timing_on
+    for step in range(1, 2000):
+        if step % every == 0:
+            chooser.evaluation_begins()
+            clock[0] += pause_s
+        clock[0] += (0.015, 0.025)[step % 2]
+        chooser.step_ended(torch.device("cpu"))
+    later_ms = [time.mean_ms for time in times[1:]]  # The first evaluation does not show how often they come.
+    assert later_ms and later_ms == pytest.approx([step_ms] * len(later_ms), rel=0.1)

@@ -21,6 +21,8 @@ _PLAIN_STEPS = 4
 """No graph hides these, in which the probe looks for silent bugs and counts the FLOPs."""
 _STEPS_TO_START = 25
 """By then a speed-up that was asked for by name has begun, if it is going to."""
+_HABIT_STEPS, _HABIT_S = 8, 0.3
+"""Evaluations with less training between them count as a part of the steps, or none would be timed."""
 
 
 class Chooser:
@@ -35,12 +37,24 @@ class Chooser:
         self._window: TimingWindow | None = None
         self._latest: StepTime | None = None
         self._due_at = math.inf
+        self._evaluated_in = self._trains_since = -math.inf
+        self._evaluates_often = False
         self._ranks: RankAgreement | None = None
         board.paused = set(TRIED_BY_AUTO) if board.is_auto else {SpeedUp.REPLAY}
+
+    def evaluation_begins(self) -> None:
+        """A stretch with evaluations in it would look slower than one without."""
+        steps, trained_s = self.steps - self._evaluated_in, time.perf_counter() - self._trains_since
+        # It stays so, or slower steps would be timed without the evaluations that faster ones have.
+        self._evaluates_often |= steps > 0 and (steps <= _HABIT_STEPS or trained_s < _HABIT_S)
+        self._board.is_step_untimed |= not self._evaluates_often
+        self._evaluated_in = self.steps
 
     def step_ended(self, device: torch.device) -> None:
         board = self._board
         is_untimed, board.is_step_untimed = board.is_step_untimed, False
+        if self._evaluated_in == self.steps:
+            self._trains_since = time.perf_counter()
         self.steps += 1
         board.set_ups.earn()
         RecheckTimer.count_a_step()
