@@ -10,6 +10,7 @@ from gputui.speedups.choice import plan, timing
 from gputui.speedups.choice.chooser import Chooser
 from gputui.speedups.choice.timing import StepTime, step_time
 from gputui.speedups.switchboard import Switchboard, WatchedJob
+from gputui.torch_tools.own_work import own_work
 
 
 class Job:
@@ -137,6 +138,7 @@ def test_uneven_steps_are_timed_briefly_if_they_are_far_slower(monkeypatch, earl
 def test_evaluations_are_left_out_unless_they_are_a_part_of_the_steps(monkeypatch, every, pause_s, step_ms):
     clock, times, board = [0.0], [], Job().board
     monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(own_work, "times_plain_steps", False)  # The chooser sets it, and this puts it back.
     chooser = Chooser(board, times_the_job=True)
 
     def timing_on(board):
