@@ -1,5 +1,6 @@
 """Groups of runs to compare, from what the user names: a run, several, a sweep, or a saved verdict.json."""
 
+import functools
 import math
 import os
 from collections.abc import Sequence
@@ -24,24 +25,24 @@ _MAX_VERDICT_BYTES = 10_000_000
 
 
 def groups_of(*references: str) -> list[Group]:
-    runs, _ = store.scan()
-    return [group for reference in references for group in _groups_named(reference, runs)]
+    scan = functools.cache(store.scan)
+    return [group for reference in references for group in _groups_named(reference, scan)]
 
 
-def _groups_named(reference: str, runs: list[RunFolder]) -> list[Group]:
+def _groups_named(reference: str, scan: store.Scan) -> list[Group]:
     path = Path(os.path.expanduser(reference))
     if path.is_file():
         verdict = _saved_verdict(path)
         return [Group(verdict.name, [verdict], verdict.config.earlier)]
-    if trials := [folder for folder in reversed(runs) if folder.meta.sweep == reference]:
+    if trials := [folder for folder in reversed(scan()[0]) if folder.meta.sweep == reference]:
         return grouped(trials)
     try:
-        folders = [store.find(reference, runs)]
+        folders = [store.find(reference, scan)]
         _ = folders[0].meta
     except UsageError:
         if "," not in reference:
             raise
-        found = (store.find(part, runs) for part in reference.split(","))
+        found = (store.find(part, scan) for part in reference.split(","))
         folders = list({folder.path: folder for folder in found}.values())
     return [
         Group(folders[0].meta.name, [with_logged_metrics(folder, load_verdict(folder)) for folder in folders])

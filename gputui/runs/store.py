@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -121,16 +122,17 @@ def _has_been_a_run(folder: RunFolder) -> bool:
         return isinstance(error, PermissionError)
 
 
-def find(reference: str, runs: list[RunFolder] | None = None) -> RunFolder:
+Scan = Callable[[], tuple[list[RunFolder], list[UnreadableRun]]]
+"""For many references, pass `functools.cache(scan)`. It then scans once, and only if one of them needs it."""
+
+
+def find(reference: str, scan: Scan = scan) -> RunFolder:
     """The run with this id, unique prefix or name (the newest that has it), or `last`, or at this path."""
-    return matching(reference, runs)[0]
+    return matching(reference, scan)[0]
 
 
-def matching(reference: str, runs: list[RunFolder] | None = None) -> list[RunFolder]:
-    """Every run that a reference can mean, newest first. Only a name can mean several.
-
-    For many references, scan once and pass the `runs`.
-    """
+def matching(reference: str, scan: Scan = scan) -> list[RunFolder]:
+    """Every run that a reference can mean, newest first. Only a name can mean several."""
     if not reference:
         raise UsageError("The name of the run is empty.")
     if (
@@ -139,7 +141,7 @@ def matching(reference: str, runs: list[RunFolder] | None = None) -> list[RunFol
         and _has_been_a_run(RunFolder(root() / reference))
     ):
         return [RunFolder(root() / reference)]
-    runs = scan()[0] if runs is None else runs
+    runs, _ = scan()
     if named := runs[:1] if reference == "last" else [run for run in runs if run.meta.name == reference]:
         return named
     path = Path(os.path.expanduser(reference))

@@ -74,13 +74,16 @@ def times(steps: TrialSteps, first: int) -> SteadyTimes | None:
     # Workers had time to get ahead while the trial waited, so the first steps may also be too quick.
     timed = usual[max(slow, int(_SETTLING_SHARE * len(usual))) :]
     usual_ms = float(steps.ms[timed].mean())
-    pause_ms = _pause_ms(steps, pauses, usual_ms, first=int(usual[slow]) if usual[slow] > usual[0] else first)
+    extras_ms = [float((steps.ms[pause] - usual_ms).sum()) for pause in pauses]
+    pause_ms = _pause_ms(
+        steps, pauses, extras_ms, first=int(usual[slow]) if usual[slow] > usual[0] else first
+    )
     early = np.setdiff1d(np.arange(FIRST_TIMED, len(steps.ms)), steps.weighing)
     early = early[steps.is_one_off[early] | ((early < timed[0]) & ~steps.has_pause[early])]
-    extras_ms = [max(float((steps.ms[pause] - usual_ms).sum()), 0) for pause in pauses]
+    shortest_ms = max(min(extras_ms, default=0), 0)
     pause_steps = [int(pause[0]) for pause in pauses]
     # A pause with a set-up in it would have come anyway.
-    anyway_ms = min(extras_ms, default=0) * int(np.isin(pause_steps, early).sum())
+    anyway_ms = shortest_ms * int(np.isin(pause_steps, early).sum())
     return SteadyTimes(
         usual_ms,
         float(steps.ms[timed].std(ddof=1) / np.sqrt(len(timed))),
@@ -89,7 +92,7 @@ def times(steps: TrialSteps, first: int) -> SteadyTimes | None:
         pause_steps,
         one_off_s=max((float((steps.ms[early] - usual_ms).sum()) - anyway_ms) / 1000, 0),
         slow_steps=int(usual[slow]) if slow else 0,
-        most_pause_ms=min(extras_ms) * len(pauses) / pause_steps[-1] if pauses else None,
+        most_pause_ms=shortest_ms * len(pauses) / pause_steps[-1] if pauses else None,
     )
 
 
@@ -141,7 +144,7 @@ def _pauses(steps: TrialSteps) -> list[Indices]:
     return [group for group in groups if 0 < len(group) <= _LONGEST_PAUSE_STEPS and group[0] > 1]
 
 
-def _pause_ms(steps: TrialSteps, pauses: list[Indices], usual_ms: float, first: int) -> float | None:
+def _pause_ms(steps: TrialSteps, pauses: list[Indices], extras_ms: list[float], first: int) -> float | None:
     """Each pause is spread over the steps since the one before."""
     if not pauses:
         return None
@@ -158,7 +161,7 @@ def _pause_ms(steps: TrialSteps, pauses: list[Indices], usual_ms: float, first: 
         del timed[0]
     if not timed:
         return None
-    extra_ms = sum(float((steps.ms[pauses[number]] - usual_ms).sum()) for number in timed)
+    extra_ms = sum(extras_ms[number] for number in timed)
     return max(extra_ms / int(gaps[timed].sum()), 0)
 
 

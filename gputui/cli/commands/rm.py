@@ -1,5 +1,7 @@
 """`gputui rm`."""
 
+import functools
+
 import click
 
 from gputui.cli import completers
@@ -12,9 +14,9 @@ def rm(references: tuple[str, ...]) -> None:
     """Remove runs. If any of them cannot be removed, none is."""
     from gputui.runs import store
 
-    folders, runs = {}, store.scan()[0] if len(references) > 1 else None
+    folders, scan = {}, functools.cache(store.scan)
     for reference in references:
-        folder, *others = store.matching(reference, runs)
+        folder, *others = store.matching(reference, scan)
         if others:
             ids = ", ".join(match.meta.id for match in [folder, *others][:5])
             raise UsageError(f"{len(others) + 1} runs are named '{reference}'. Use their ids: {ids}.")
