@@ -5,7 +5,7 @@ Every trial runs under the guard. One of `tune` also has a pace, and signals wit
 1. It warms up, makes WAITING, and stands still until GO is there.
 2. If it chooses its own speed-ups, it does that, and writes the steps of its weighing into CHOSEN.
 3. It makes its timed steps, until ENOUGH is there, and writes its REPORT.
-4. If it has chosen, it profiles some more steps, and adds that to the report.
+4. If its pace says so, it profiles some more steps, and adds that to the report.
 5. It makes FINISHED, and stands still until it is killed.
 """
 
@@ -56,6 +56,7 @@ class Pace(NamedTuple):
     is_first: bool = False
     draw: int = 0
     """All trials start from the same weights. Those of one draw also get the same random numbers after."""
+    is_profiled: bool = False
     choosing: Choosing | None = None
 
 

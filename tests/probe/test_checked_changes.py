@@ -209,6 +209,13 @@ def test_compiling_takes_the_repeated_blocks_of_a_stack():
     assert repeated_blocks(small_model()) == []
 
 
+def test_a_model_is_compiled_whole_if_its_like_blocks_have_most_weights_but_few_layers():
+    def stage(width, depth):
+        return nn.Sequential(*(nn.TransformerEncoderLayer(width, 2, width) for _ in range(depth)))
+
+    assert repeated_blocks(nn.Sequential(stage(8, 2), stage(64, 3), stage(16, 2))) == []
+
+
 # no_checkpointing
 
 

@@ -1,6 +1,7 @@
 """What `auto` keeps, on made-up step times."""
 
 import math
+from contextlib import suppress
 
 import pytest
 import torch
@@ -64,7 +65,20 @@ def test_it_keeps_what_is_faster_and_reports_the_times(factors, kept):
 
 
 def test_a_gain_within_the_noise_is_not_kept():
-    assert Job(error_ms=8, replay=0.95).run() == []
+    job = Job(error_ms=8, replay=0.95)
+    assert job.run() == []
+    assert job.notices[0].endswith("95 ms with it, and 100 without, which is within their noise.")
+
+
+def test_replay_is_kept_where_it_gains_only_once_channels_last_has_shortened_the_kernels():
+    board, time = Job(replay=1, channels_last=1).board, None
+    steps = plan.choose(board)
+    with suppress(StopIteration):
+        while steps.send(time) is not None:
+            board.in_use |= board.applicable & board.wanted - board.paused
+            gpu_ms = 30 if board.is_on(SpeedUp.CHANNELS_LAST) else 60
+            time = StepTime(max(gpu_ms, 1 if board.is_on(SpeedUp.REPLAY) else 40), 0.2, 50)
+    assert board.in_use == {"channels_last", "replay"}
 
 
 def test_what_comes_to_lose_time_is_turned_off_later():

@@ -142,7 +142,7 @@ class Machine:
             set_up_s=set_up_s,
             data_ms=script.data_share * step_ms,
             choice=Choice(in_order(changes), inexact, gains, why_not, no_gain, failed),
-            profile=profile if chose else None,
+            profile=profile if pace.is_profiled else None,
         )
         return measurement, turn_s + steps * step_ms / 1000 + (5 if chose else 0)
 

@@ -52,7 +52,7 @@ def trial_of(speedups, *arguments, file=SCRIPTS / "tunable.py", steps=12, choosi
     from support.processes import wait_for
 
     config = resolve.resolve(presets.of_command([sys.executable, str(file), *arguments]))
-    pace = Pace(steady_s=0, most_s=600, steps=steps, choosing=choosing)
+    pace = Pace(steady_s=0, most_s=600, steps=steps, is_profiled=bool(choosing), choosing=choosing)
     request = TrialRequest(frozenset(in_order(speedups.split(","))), pace)
     trial = TimedTrial(request, config, DEFAULT_OPTIONS, is_concurrent=False)
 

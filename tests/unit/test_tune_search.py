@@ -8,10 +8,11 @@ import pytest
 
 from gputui.analysis.tuning.measurement import Measurement
 from gputui.protocol.speedups import SpeedUp, in_order
-from gputui.protocol.trials import Choice
+from gputui.protocol.trials import Choice, StepProfile
 from gputui.report.text.terminal import as_text
 from gputui.report.views import tuning
 from gputui.trials.tune.budget import Budget
+from gputui.trials.tune.result import result_of
 from gputui.trials.tune.search import SpeedSearch
 from support.simulation import (
     Script,
@@ -295,6 +296,15 @@ def test_a_baseline_that_saw_only_a_slow_start_is_run_again_before_any_claim():
     assert asked.requests[0].pace.least_s == 50
     search, _ = search_after(*rounds, [timed(53, slow_steps=100)])
     assert search.proved.ratio.value == pytest.approx(53 / 22)
+
+
+def test_a_scout_whose_script_ends_while_it_chooses_is_timed_and_profiled_in_a_fresh_run():
+    rounds = [timed(53)], [timed(30, "workers", chose=True, is_settled=False)]
+    (request,) = search_after(*rounds)[1].requests
+    assert (request.changes, request.pace.is_profiled, request.pace.choosing) == ({"workers"}, True, None)
+    search, _ = search_after(*rounds, [timed(22, "workers", profile=StepProfile(20, {}, []))])
+    result = result_of(search, ["python"], stopped=True)
+    assert (result.speedup, result.limit.gpu_ms) == (pytest.approx(53 / 22), 20)
 
 
 def test_a_claim_is_withdrawn_as_soon_as_a_pair_contradicts_it():

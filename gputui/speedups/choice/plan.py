@@ -27,7 +27,7 @@ _SUSPECTS = (
 )
 _SURE_GAIN = 0.5
 _WORTH_A_NEW_LAYOUT = 0.03
-_CLEAR_LOSS, _CHANGE = 0.05, 0.2
+_PLAIN_TO_SEE, _CLEAR_LOSS, _CHANGE = 0.03, 0.05, 0.2
 _SHARE_FOR_PLAIN_STEPS = 0.02
 """Of the run's time, for timing them again."""
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 2.0, 600.0
@@ -51,6 +51,16 @@ def choose(board: Switchboard) -> Generator[float, StepTime, tuple[StepTime, Ste
         plain = yield from time_the_plain_steps(board)
         if not best.beats(plain, _SURE_GAIN):
             best = min(best, (yield 0))
+    if best.beats(plain):
+        _report(board, plain, best)
+    board.paused = set()
+    # Before the suspects: with faster kernels, the GPU may begin to wait for the host or for data.
+    if SpeedUp.CHANNELS_LAST in (board.applicable & board.wanted) - board.named:
+        with_it = yield 0
+        if with_it.beats(best, _WORTH_A_NEW_LAYOUT):
+            best = with_it
+        else:
+            board.drop(SpeedUp.CHANNELS_LAST, no_faster(with_it, best))
     for suspect in _SUSPECTS:
         # Graphs take memory, so they have to show their own gain.
         is_in_doubt = not best.beats(plain, _SURE_GAIN if suspect is SpeedUp.REPLAY else 0.01)
@@ -65,14 +75,6 @@ def choose(board: Switchboard) -> Generator[float, StepTime, tuple[StepTime, Ste
             if not best.beats(without):
                 board.drop(suspect, no_faster(best, without))
                 best = without
-    _report(board, plain, best)
-    board.paused = set()
-    if SpeedUp.CHANNELS_LAST in (board.applicable & board.wanted) - board.named:
-        with_it = yield 0
-        if with_it.beats(best, _WORTH_A_NEW_LAYOUT):
-            best = with_it
-        else:
-            board.drop(SpeedUp.CHANNELS_LAST, no_faster(with_it, best))
     if not best.beats(plain):
         _drop(board, _timed(board), no_faster(best, plain))
     board.say_what_is_left_out()
@@ -155,4 +157,6 @@ def _drop(board: Switchboard, speedups: Iterable[SpeedUp], reason: str) -> None:
 
 
 def no_faster(with_it: StepTime, without: StepTime) -> str:
-    return f"a step took {with_it.mean_ms:,.4g} ms with it, and {without.mean_ms:,.4g} without"
+    times = f"a step took {with_it.mean_ms:,.4g} ms with it, and {without.mean_ms:,.4g} without"
+    looks_faster = with_it.mean_ms * (1 + _PLAIN_TO_SEE) < without.mean_ms
+    return f"{times}, which is within their noise" if looks_faster else times

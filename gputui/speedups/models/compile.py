@@ -23,8 +23,8 @@ from gputui.torch_private import speedups as private
 from gputui.torch_tools.patching import AnyFunction, is_compiling, never_compiled
 
 _FEWEST_BLOCKS = 3
-_SHARE_OF_THE_WEIGHTS = 0.25
-"""The rest may be tables of embeddings."""
+_SHARE_OF_THE_LAYERS = 0.6
+"""What compiling saves goes by the layers, not by their weights. A ResNet's like blocks hold under half."""
 
 
 class Compile(ModelChange):
@@ -80,11 +80,12 @@ def repeated_blocks(model: Module) -> list[Module]:
             is_a_block = len(shape[1]) > 2 and shapes.count(shape) >= _FEWEST_BLOCKS
             is_a_block = is_a_block and not isinstance(part, (torch.nn.ModuleList, torch.nn.ModuleDict))
             (blocks if is_a_block else unseen).append(part)
-    sizes = [
-        sum(weight.numel() for part in modules for weight in part.parameters())
-        for modules in (blocks, [model])
-    ]
-    return blocks if sizes[0] >= _SHARE_OF_THE_WEIGHTS * sizes[1] else []
+    return blocks if sum(map(_count_layers, blocks)) >= _SHARE_OF_THE_LAYERS * _count_layers(model) else []
+
+
+def _count_layers(module: Module) -> int:
+    """Those with weights of their own."""
+    return sum(bool(list(part.parameters(recurse=False))) for part in module.modules())
 
 
 def why_it_cannot_compile(subject: Subject) -> str | None:

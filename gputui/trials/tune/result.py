@@ -192,7 +192,7 @@ def _row(search: SpeedSearch, name: SpeedUp, result: TuneResult) -> Tried:
             return Tried(name, "failed", None, reason)
         if name in scout.choice.no_gain or name in TRIED_BY_AUTO:
             reason = scout.choice.no_gain.get(name) or _found_nothing_to_do(name, scout.changes)
-            return Tried(name, "no_gain", gain, reason)
+            return Tried(name, "no_gain", scout.choice.gains.get(name), reason)
     if result.stopped or result.out_of_time or result.failure:
         return Tried(name, "not_tried", None, f"{_why_it_ended(result)} first")
     return Tried(name, "no_gain", None, _found_nothing_to_do(name, BASELINE))

@@ -5,6 +5,7 @@ and reads no clock of its own, so it can be run on simulated trials.
 """
 
 import itertools
+from dataclasses import replace
 
 from gputui.analysis.tuning.measurement import BASELINE, Measurement, SpeedUpSet, gain_of
 from gputui.protocol.speedups import TRIED_BY_AUTO, SpeedUp, in_order
@@ -170,10 +171,12 @@ class SpeedSearch:
         pace = pace._replace(
             most_s=pace.most_s + _SET_UP_S,
             draw=next(self._draws),
+            is_profiled=True,
             choosing=Choosing(in_order(automatic), weighs, has_pauses, within_s, self._weighing_s),
         )
-        # By name, `workers` also takes a stream.
-        by_name = named | (automatic & {SpeedUp.WORKERS} if _waits_for_a_stream(baseline) else BASELINE)
+        # By name, `channels_last` is on from the start, and `workers` also takes a stream.
+        by_name = named | (trusted & {SpeedUp.CHANNELS_LAST})
+        by_name |= automatic & {SpeedUp.WORKERS} if _waits_for_a_stream(baseline) else BASELINE
         expected_s = self._pace.steady_s + (self.best.set_up_s if self.best else 0)
         (scout,) = yield Round(purpose, [TrialRequest(by_name, pace)], self._for_the_proof_s(), expected_s)
         if scout.was_cut:
@@ -186,9 +189,19 @@ class SpeedSearch:
             return None
         if fault := fault_of(scout, [baseline]):
             self._blame(fault._replace(suspects=fault.suspects or automatic | named), trusted)
+        if scout.changes and not scout.is_settled:
+            scout = yield from self._finish(scout, pace, expected_s)
         self.scouts.append(scout)
         self._scouted[automatic, named] = scout
         return scout
+
+    def _finish(self, scout: Measurement, pace: Pace, expected_s: float) -> Rounds[Measurement]:
+        """Its script has ended while it was choosing. A fresh run times and profiles what it had by then."""
+        request = TrialRequest(scout.changes, pace._replace(choosing=None))
+        (trial,) = yield Round("profiling", [request], self._for_the_proof_s(), expected_s)
+        if trial.profile is None or fault_of(trial, self.baselines):  # The proof will meet a fault too.
+            return scout
+        return replace(trial, chose=True, choice=scout.choice, start_s=scout.start_s)
 
     def _for_the_proof_s(self) -> float:
         """What a scout must leave of the budget."""

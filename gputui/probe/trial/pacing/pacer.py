@@ -152,7 +152,7 @@ class Pacer(Observer):
                     break
         report = self._report(self._steps)
         try:
-            if report and self._pace.choosing and self._exists(CHOSEN):
+            if report and self._pace.is_profiled and (not self._pace.choosing or self._exists(CHOSEN)):
                 yield from self._find_the_limit(report)
         finally:
             self.recording.settle()
@@ -196,7 +196,7 @@ class Pacer(Observer):
         self._want_only_losses()
         self.script.module_calls.retire()
         if self.recording.tracker:
-            self.recording.tracker.wants_phases = self._pace.is_first or self._pace.choosing is not None
+            self.recording.tracker.wants_phases = self._pace.is_first or self._pace.is_profiled
 
     def _workers_are_busy(self) -> bool:
         iterators = filter(has_live_workers, map(workers_behind, list(self._passes)))
