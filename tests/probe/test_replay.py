@@ -180,6 +180,37 @@ def test_compiled_code_is_watched_in_the_libraries_that_the_script_uses_and_not_
     assert watch.name_of_the_change() == "`SCALE`" and not watch.is_unchanged()
 
 
+def test_a_table_that_makes_its_items_anew_is_watched_by_what_it_holds(apply, replayed):
+    class Factories(dict):  # As transformers' table of activations.
+        def __getitem__(self, name):
+            return super().__getitem__(name)()
+
+    class Looks(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * activations.get("scale")
+
+    activations = Factories(gelu=nn.GELU, scale=1)
+    apply(SpeedUp.REPLAY)
+    train(model := Looks(4, 3), STEPS)
+    activations["scale"] = 0
+    assert replayed and not model(torch.randn(16, 4)).any()
+
+
+def test_a_transformers_model_whose_blocks_are_compiled_is_replayed_whole(apply, replayed, monkeypatch):
+    from transformers import BertConfig, BertForSequenceClassification
+
+    compile_it = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile_it(function, backend="eager"))
+    apply(SpeedUp.COMPILE, SpeedUp.REPLAY)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 3}
+    model = BertForSequenceClassification(BertConfig(vocab_size=9, **sizes))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(STEPS):
+        model(input_ids=torch.randint(9, (2, 5)), labels=torch.tensor([0, 1])).loss.backward()
+        optimizer.step()
+    assert set(replayed) == {("BertForSequenceClassification", (2, 5))}
+
+
 def test_a_change_that_no_watch_can_see_is_found_by_the_next_check_and_bars_a_pass(apply, monkeypatch):
     hidden, notices = bytearray([1]), []
 

@@ -41,6 +41,21 @@ class ClassMembers(Attributes):
         return vars(self.owner)[name]
 
 
+class StoredItems:
+    """Reads what a subclass of dict or list really holds. Its own lookup may make a new object each time."""
+
+    def __init__(self, container: Any) -> None:
+        self.container = container
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(self.container, dict):
+            return dict.get(self.container, key, _ABSENT)
+        return list.__getitem__(self.container, key)
+
+    def __setitem__(self, key: Any, value: object) -> None:
+        self.container[key] = value
+
+
 class ContextValue:
     """Lets a ContextVar be read as an item."""
 
@@ -72,6 +87,8 @@ class Slots:
         return len(self._keys)
 
     def add(self, container: Any, key: Any, value: Any) -> None:
+        if _has_its_own_lookup(type(container)):
+            container = StoredItems(container)
         if type(container) is Attributes:
             place = len(self._keys)
             self._owners.append(container.owner)
@@ -121,6 +138,8 @@ class Slots:
                 container.popitem() if isinstance(container, dict) else container.pop()
         for place in self._places_that_differ():
             container, key = self._containers[place], self._keys[place]
+            if type(container) is StoredItems:
+                container = container.container
             if isinstance(container, list) and key == len(container):
                 container.append(self._values[place])
             else:
@@ -159,6 +178,13 @@ class Slots:
                 value = _ABSENT
             if value is not remembered:
                 yield place, value
+
+
+def _has_its_own_lookup(kind: type[Any]) -> bool:
+    overrides = any(
+        issubclass(kind, base) and kind.__getitem__ is not base.__getitem__ for base in (dict, list)
+    )
+    return overrides or hasattr(kind, "__missing__")
 
 
 def _is_the_same(value: Any, other: Any) -> bool:
