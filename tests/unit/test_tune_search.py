@@ -11,6 +11,7 @@ from gputui.protocol.speedups import SpeedUp, in_order
 from gputui.protocol.trials import Choice, StepProfile
 from gputui.report.text.terminal import as_text
 from gputui.report.views import tuning
+from gputui.trials.tune import candidates
 from gputui.trials.tune.budget import Budget
 from gputui.trials.tune.result import result_of
 from gputui.trials.tune.search import SpeedSearch
@@ -117,6 +118,20 @@ def test_it_ends_early_where_the_profile_leaves_nothing_to_compile(profile, word
 def test_one_that_cannot_be_paused_is_kept_by_the_gpus_own_time():
     result, _ = tune(Script("replay cudnn_benchmark", product(replay=2, cudnn_benchmark=1.2), 0.01), 0)
     assert result.speedups == ["cudnn_benchmark", "replay"]
+
+
+@pytest.mark.parametrize(
+    ("step_ms", "data_ms", "busy_ms", "is_kept"),
+    [(41, 0, 25, True), (41, 0, 36, False), (39, 12, 25, False), (30, 5, 25, True)],
+    ids=["on_a_slower_host", "with_more_gpu_time", "starved", "starved_but_faster"],
+)
+def test_a_weighed_gain_is_believed_unless_the_whole_trial_speaks_against_it(
+    step_ms, data_ms, busy_ms, is_kept
+):
+    best = timed(40, "workers", profile=StepProfile(34, {}, []))
+    trial = timed(step_ms, "workers", "compile", data_ms=data_ms, profile=StepProfile(busy_ms, {}, []))
+    trial.choice.gains[SpeedUp.COMPILE] = 1.3
+    assert candidates.gains(frozenset({SpeedUp.COMPILE}), trial, best) == is_kept
 
 
 def test_the_result_starts_with_what_was_kept_and_what_does_not_apply_takes_one_line():

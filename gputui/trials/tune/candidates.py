@@ -11,7 +11,7 @@ from gputui.units import percent
 SMALLEST_GAIN = 1.03
 _LEAST_SAVING = 0.07
 """The share of a step that a candidate must be able to save."""
-_WAITS_FOR_DATA = 0.3
+_STARVED, _WAITS_FOR_DATA = 0.15, 0.3
 _BETWEEN_PROCESSES = 1.1
 _LESS_GPU_TIME, _GAIN_BEYOND_CHANCE = 1.05, 2.0
 
@@ -62,15 +62,24 @@ def why_it_cannot_gain(candidate: Candidate, best: Measurement) -> str | None:
     return f"{candidate.acts_on} take only {percent(100 * sum(kinds_ms.values()) / best.step_ms)} of a step"
 
 
+def why_data_hides_a_gain(trial: Measurement) -> str | None:
+    if trial.data_ms < _STARVED * trial.usual_ms:
+        return None
+    return f"with it, a step waits for data {percent(100 * trial.data_ms / trial.usual_ms)} of the time"
+
+
 def gains(added: SpeedUpSet, trial: Measurement, best: Measurement) -> bool:
     """Whether a trial that has kept these new speed-ups is faster than the best before it.
 
     One process against another says little. So it goes by the trial's own weighing, or by the GPU's time.
     """
     gain = gain_of(trial, over=best)
-    if any(trial.choice.gains.get(name, 0) >= SMALLEST_GAIN for name in added):
-        # Unless they have kept another speed-up from working, as a compiler can do to `replay`.
-        return gain > (1 / _BETWEEN_PROCESSES if best.changes <= trial.changes else 1)
+    if why_data_hides_a_gain(trial):  # A short stretch lives on the batches that workers have made ahead.
+        return gain >= _BETWEEN_PROCESSES
     before, after = (side.profile and side.profile.busy_ms for side in (best, trial))
+    if any(trial.choice.gains.get(name, 0) >= SMALLEST_GAIN for name in added):
+        # They may have kept other speed-ups from working, as a compiler can do to `replay`.
+        has_cost_nothing = best.changes <= trial.changes and not (before and after and after > before)
+        return gain > (1 / _BETWEEN_PROCESSES if has_cost_nothing else 1)
     has_less_gpu_time = bool(before and after and before >= _LESS_GPU_TIME * after)
     return gain >= (SMALLEST_GAIN if has_less_gpu_time else _GAIN_BEYOND_CHANCE)

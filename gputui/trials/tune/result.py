@@ -12,7 +12,7 @@ from gputui.analysis.tuning.measurement import BASELINE, Measurement, SpeedUpSet
 from gputui.config.secrets import masked
 from gputui.events import FORMAT
 from gputui.protocol.speedups import LOWER_PRECISION, TRIED_BY_AUTO, SpeedUp, in_order, listed
-from gputui.trials.tune.candidates import CANDIDATES, why_it_cannot_gain
+from gputui.trials.tune.candidates import CANDIDATES, why_data_hides_a_gain, why_it_cannot_gain
 from gputui.trials.tune.proof import Proof
 from gputui.trials.tune.search import SpeedSearch
 
@@ -187,7 +187,10 @@ def _row(search: SpeedSearch, name: SpeedUp, result: TuneResult) -> Tried:
         if name in scout.changes and scout is search.best and search.best is not (proof and proof.scout):
             return Tried(name, "not_tried", gain, f"{_why_it_ended(result)} before a gain was proved")
         if name in scout.changes:
-            return Tried(name, "no_gain", gain, "no clear gain beside the others")
+            reason = why_data_hides_a_gain(scout)
+            return Tried(
+                name, "no_gain", None if reason else gain, reason or "no clear gain beside the others"
+            )
         if reason := scout.choice.failed.get(name):
             return Tried(name, "failed", None, reason)
         if name in scout.choice.no_gain or name in TRIED_BY_AUTO:

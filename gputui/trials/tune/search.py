@@ -19,8 +19,8 @@ from gputui.units import clock
 
 _SET_UP_S, _STEPS_TO_CHOOSE = 100.0, 40
 """A scout's turn may take so long, and so many of the baseline's steps more."""
-_AFTER_THE_WEIGHING_S = 30.0
-"""For a scout's timed steps and its profile."""
+_AFTER_THE_WEIGHING_S, _STEPS_AFTER_THE_WEIGHING = 40.0, 12
+"""A scout then needs so long for its timed steps and its profile, and makes so many plain steps."""
 _LONG_PAUSES = 0.03
 _FAR_SLOWER, _LONGEST_LOOK_S = 1.4, 90.0
 _WAITS_FOR_DATA = 0.1
@@ -163,7 +163,8 @@ class SpeedSearch:
         baseline, trusted = self.baseline, self.best.changes if self.best else BASELINE
         assert baseline
         has_pauses = (baseline.pause_ms or 0) > _LONG_PAUSES * baseline.step_ms
-        within_s = None if named else max(self._budget.until_the_first_result_s() - _AFTER_THE_WEIGHING_S, 0)
+        rest_s = _AFTER_THE_WEIGHING_S + _STEPS_AFTER_THE_WEIGHING * baseline.step_ms / 1000
+        within_s = None if named else max(self._budget.until_the_first_result_s() - rest_s, 0)
         weighs = in_order((automatic | named) - trusted)
         pace = proof.with_pauses(
             self._pace, baseline.first_pause if baseline.pause_ms else None, baseline.step_ms

@@ -62,6 +62,8 @@ class StepTracker:
         """Whether the phases of the step under way are being timed."""
         self.wants_phases = True
         """False in a run that wants only its losses and its step times, at the least cost."""
+        self.long_step_s = LONG_STEP_S
+        """Steps that take so long each have their phases timed."""
         self.is_paced = True
         """False while the fast path takes the steps, and itself decides when their values are copied."""
         self.has_loader = False
@@ -189,7 +191,7 @@ class StepTracker:
             weight = min(new_steps / min(earlier_steps, _MEAN_OVER_STEPS), 1)
             self._mean_step_s += (step_s - self._mean_step_s) * weight
         self._ended_at, self._paced_steps = now, earlier_steps
-        every_step = earlier_steps < _ALWAYS_DETAILED_STEPS or self._mean_step_s >= LONG_STEP_S
+        every_step = earlier_steps < _ALWAYS_DETAILED_STEPS or self._mean_step_s >= self.long_step_s
         if not self.wants_phases:
             every_step = False
             self.next_timed_step = sys.maxsize

@@ -51,6 +51,8 @@ from gputui.torch_tools.process import in_data_worker, rank_and_size
 
 _FILLING_PATIENCE_S = 10.0
 _POLL_S = 0.05
+_PHASES_OF_EACH_STEP_FROM_S = 0.015
+"""With many workers a loop waits in only a few of its steps, which a sample of a short trial can miss."""
 
 Steps = Generator[None, None, None]
 """Each `yield` lets the script make a step."""
@@ -195,8 +197,10 @@ class Pacer(Observer):
         """Its cost hides behind a slow loader, and so would count only against the faster side."""
         self._want_only_losses()
         self.script.module_calls.retire()
-        if self.recording.tracker:
-            self.recording.tracker.wants_phases = self._pace.is_first or self._pace.is_profiled
+        if tracker := self.recording.tracker:
+            tracker.wants_phases = self._pace.is_first or self._pace.is_profiled
+            if self._pace.is_profiled:
+                tracker.long_step_s = _PHASES_OF_EACH_STEP_FROM_S
 
     def _workers_are_busy(self) -> bool:
         iterators = filter(has_live_workers, map(workers_behind, list(self._passes)))
