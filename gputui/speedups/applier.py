@@ -19,6 +19,7 @@ from gputui.protocol.failures import one_line, reraise_if_the_scripts
 from gputui.protocol.speedups import SpeedUp
 from gputui.speedups import switches
 from gputui.speedups.budgets import TimeBudget
+from gputui.speedups.check import traced_code
 from gputui.speedups.check.random_state import Reseeding
 from gputui.speedups.choice.chooser import Chooser
 from gputui.speedups.data.loaders import Loaders
@@ -82,6 +83,7 @@ class Applier:
         patches.on_undo(self._remove_the_wrappers)
         patches.on_undo(lambda: setattr(own_work, "times_plain_steps", False))
         Reseeding.listen(patches)
+        traced_code.listen(patches)
         Loaders(self.board, patches, lambda: self._updates_left > 0)
         patches.listen(Optimizer, "__init__", after=self._optimizer_made)
         patches.listen(Module, "eval", before=lambda call: self.chooser.evaluation_begins())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from operator import methodcaller
+from types import CodeType
 from typing import Any
 
 import torch
@@ -32,6 +33,13 @@ TEST_THE_MASK = "_detect_is_causal_mask"
 RunningStatistics: type[Module] = _NormBase
 COMPILED_FUNCTION_PREFIX = "__compiled_fn"
 COMPILER_PACKAGES = ("torch._dynamo", "torch._inductor", "torch._functorch")
+DYNAMO_INTERPRETER = "torch._dynamo.symbolic_convert"
+"""The module that makes an InstructionTranslatorBase for each function that it traces."""
+
+
+def being_traced(translator: Any) -> tuple[CodeType, CodeType, dict[str, Any]]:
+    """The code that is being compiled, and the code and globals of the function that tracing has reached."""
+    return translator.output.root_tx.f_code, translator.f_code, translator.f_globals
 
 
 def has_forward_hooks(module: Module) -> bool:

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from gputui.protocol.speedups import SpeedUp
 from gputui.speedups import budgets, fused_optimizer, switches, vram
 from gputui.speedups.check import footprint
+from gputui.speedups.models import compile as compiling
 from gputui.speedups.models.compile import repeated_blocks
 from gputui.speedups.models.process_switches import CudnnBenchmark, Tf32
 from support.in_process import small_model, train
@@ -214,6 +215,22 @@ def test_a_model_is_compiled_whole_if_its_like_blocks_have_most_weights_but_few_
         return nn.Sequential(*(nn.TransformerEncoderLayer(width, 2, width) for _ in range(depth)))
 
     assert repeated_blocks(nn.Sequential(stage(8, 2), stage(64, 3), stage(16, 2))) == []
+
+
+def test_a_block_that_checkpoints_itself_has_its_parts_compiled(apply, monkeypatch):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.linear = nn.LayerNorm(4), nn.Linear(4, 4)
+
+        def forward(self, x):
+            return checkpoint(lambda x: self.linear(self.norm(x)), x, use_reentrant=False)
+
+    compiled = []
+    monkeypatch.setattr(compiling, "_compiled", lambda module: compiled.append(module) or module.forward)
+    apply(SpeedUp.COMPILE)
+    train(model := nn.Sequential(Block(), Block(), Block(), nn.Linear(4, 3)), 5)
+    assert set(compiled) == {part for block in model[:3] for part in block.children()}
 
 
 # no_checkpointing

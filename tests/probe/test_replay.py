@@ -158,26 +158,44 @@ def test_a_setting_is_watched_in_any_module(apply, replayed, name, members):
     assert replayed and not model(torch.randn(16, 4)).any()
 
 
-def test_compiled_code_is_watched_in_the_libraries_that_the_script_uses_and_not_in_theirs(monkeypatch):
+def watch_on(model):
+    footprint = Footprint(torch.device("cpu"))
+    model(torch.ones(2))
+    with footprint.following():
+        model(torch.ones(2))
+    assert footprint.runs_compiled_code
+    return StateWatch([model], footprint)
+
+
+@pytest.mark.parametrize("between", ["pass", "torch._dynamo.graph_break()"])
+def test_compiled_code_is_watched_in_all_that_was_traced_and_in_nothing_else(apply, monkeypatch, between):
     def imported(folder, name, source):
         monkeypatch.setitem(sys.modules, name, module := types.ModuleType(name))
         exec(compile(source, f"{folder}/{name}.py", "exec"), vars(module))
         return module
 
-    client = imported("/venv/site-packages", "client", "RETRIES = 1\ndef fetch(): return RETRIES")
-    source = "from client import fetch\nSCALE = 1\ndef scaled(x): return x * SCALE if SCALE else fetch()"
-    library = imported("/venv/site-packages", "library", source)
-    source = "import torch\nfrom library import scaled\nclass Net(torch.nn.Module):\n"
-    script = imported("/project", "script", source + "    def forward(self, x): return scaled(x)")
-    model, footprint = torch.compile(script.Net(), backend="eager"), Footprint(torch.device("cpu"))
-    model(torch.ones(2))
-    with footprint.following():
-        model(torch.ones(2))
-    watch = StateWatch([model], footprint)
-    client.RETRIES = 2
-    assert footprint.runs_compiled_code and watch.is_unchanged()
-    library.SCALE = 2
+    source = "RETRIES = SCALE = 1\ndef fetch(): return RETRIES\ndef scale(): return SCALE"
+    dependency = imported("/venv/site-packages", "dependency", source)
+    source = (
+        "import dependency\ndef scaled(x): return x * dependency.scale() if len(x) else dependency.fetch()"
+    )
+    imported("/venv/site-packages", "library", source)
+    source = "import torch, library\nclass Net(torch.nn.Module):\n  def forward(self, x):\n"
+    script = imported("/project", "script", f"{source}    x = x + 1; {between}; return library.scaled(x)")
+    apply(SpeedUp.FUSED_OPTIMIZER)
+    watch = watch_on(torch.compile(script.Net(), backend="eager"))
+    dependency.RETRIES = 2
+    assert watch.is_complete and watch.is_unchanged()
+    dependency.SCALE = 2
     assert watch.name_of_the_change() == "`SCALE`" and not watch.is_unchanged()
+
+
+def test_code_that_was_compiled_before_the_speed_ups_began_cannot_be_watched():
+    class Early(nn.Module):
+        def forward(self, x):
+            return x + 1
+
+    assert not watch_on(torch.compile(Early(), backend="eager")).is_complete
 
 
 def test_a_table_that_makes_its_items_anew_is_watched_by_what_it_holds(apply, replayed):

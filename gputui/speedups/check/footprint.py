@@ -18,6 +18,7 @@ from torch.nn.parameter import is_lazy
 from gputui.capture.graphs import without_garbage_collection
 from gputui.protocol import frames
 from gputui.protocol.failures import one_line, reraise_if_the_scripts
+from gputui.speedups.check import traced_code
 from gputui.speedups.check.random_state import Reseeding, has_cudnns_dropout
 from gputui.torch_private import speedups as private
 from gputui.torch_private.core import MODULE_CALL
@@ -74,10 +75,15 @@ class Footprint:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.codes: dict[int, tuple[CodeType, dict[str, Any]]] = {}
-        """The functions that have run, and the globals of each."""
+        self.codes: traced_code.Functions = {}
+        """The functions that have run, by themselves or as a part of compiled code."""
+        self.runs_compiled_code = False
+        self.is_complete = True
+        """False if some of that was compiled before the speed-ups began."""
         self._callees: dict[int, dict[int, Module]] = {}
         """By the id of each module that has run, those that it has called itself."""
+        self.checkpointers: set[int] = set()
+        """The ids of those that have called `checkpoint` themselves."""
         self.autocast_types: set[torch.dtype] = set()
         self.hidden_state: dict[int, Tensor] = {}
         """Tensors that it changes, and that no Python object holds."""
@@ -138,12 +144,19 @@ class Footprint:
         for node in Graph(outputs).inputs:
             backward = getattr(private.function_of(node), "backward", None)
             if isinstance(backward, FunctionType):
-                self.add_function(backward)
+                self._add_code(backward.__code__, backward.__globals__)
             elif (state := private.rnn_dropout_state(node)) is not None:
                 self.hidden_state[state.data_ptr()] = state
 
-    def add_function(self, function: FunctionType) -> None:
-        self.codes[id(function.__code__)] = function.__code__, function.__globals__
+    def _add_code(self, code: CodeType, variables: dict[str, Any]) -> None:
+        if id(code) in self.codes:
+            return
+        self.codes[id(code)] = code, variables
+        traced = traced_code.behind(code)
+        self.codes |= traced or {}
+        if traced_code.is_compiled(code):
+            self.runs_compiled_code = True
+            self.is_complete &= traced is not None
 
     def parts_of(self, module: Module, error: BaseException | None) -> list[Module]:
         """The largest that it calls, leaving out those that were running when an error was raised."""
@@ -172,13 +185,6 @@ class Footprint:
                 return _OUTSIDE[name]
         names = (code.co_name for code in self._torchs_codes())
         return next((_TORCHS_OUTSIDE[name] for name in names if name in _TORCHS_OUTSIDE), None)
-
-    @property
-    def runs_compiled_code(self) -> bool:
-        """What that reads is checked by guards, which run no Python."""
-        # Dynamo's bytecode calls each graph through a global of that name.
-        names = (name for code, _ in self.codes.values() for name in code.co_names)
-        return any(name.startswith(private.COMPILED_FUNCTION_PREFIX) for name in names)
 
     @property
     def launches_graphs(self) -> bool:
@@ -210,7 +216,7 @@ class Footprint:
         elif event == "call" and code is _RUN_A_HOOK:
             self._hook = frame
         elif event == "call":
-            self.codes[id(code)] = code, frame.f_globals
+            self._add_code(code, frame.f_globals)
             if code is MODULE_CALL:
                 module = frame.f_locals["self"]
                 if self._running:
@@ -219,6 +225,8 @@ class Footprint:
                 Reseeding.matters |= has_cudnns_dropout(module, self.device)
                 if torch.is_autocast_enabled(self.device.type):
                     self.autocast_types.add(torch.get_autocast_dtype(self.device.type))
+            elif code.co_name == "checkpoint" and code.co_filename.endswith(_CHECKPOINTS_FILE):
+                self.checkpointers.update(self._running[-1:])
         elif event == "c_call":
             self._builtins.add((argument.__name__, code.co_filename))
         elif event == "return" and code is MODULE_CALL:

@@ -29,7 +29,6 @@ from gputui.speedups.check.footprint import TORCH_FOLDER, Footprint, is_plain
 from gputui.speedups.check.random_state import Reseeding, has_cudnns_dropout
 from gputui.speedups.check.slots import CELL, PLAIN, Attributes, ClassMembers, ContextValue, Slots
 from gputui.torch_private import speedups as private
-from gputui.torch_tools import modules
 
 _MOST_SLOTS, _MOST_ITEMS = 300_000, 50_000
 _MOST_ARRAY_BYTES, _MOST_HOST_VALUES = 256_000, 4_096
@@ -52,10 +51,7 @@ class Reach:
         self.generators: list[Any] = []
         self.modules: list[Module] = []
         self.outside_effect: str | None = None
-        self.has_found_more_code = False
-        self._footprint, self._is_compiled = footprint, footprint.runs_compiled_code
-        self._packages = _packages_of_the_modules(roots) if self._is_compiled else set()
-        """Those that the model is made of, or that the script's code uses. Compiled code lies in these."""
+        self._footprint = footprint
         self._unseen: list[Any] = [*footprint.hidden_state.values(), *private.GLOBAL_FORWARD_HOOKS]
         self._unseen += *private.GLOBAL_BACKWARD_HOOKS, os.environ
         self.names = {"forward", "training", "__call__"}
@@ -85,8 +81,6 @@ class Reach:
         used = {name: variables[name] for name in global_names if name in variables}
         if not _is_fixed(code.co_filename):
             self._watch(variables, used.items())
-        if self._is_compiled and frames.is_users(code.co_filename):
-            self._packages.update(map(_package_of, used.values()))
 
     def _watch(self, container: Any, items: Iterable[tuple[Any, Any]]) -> None:
         for key, value in items:
@@ -143,8 +137,6 @@ class Reach:
         if is_built_in or (file and _is_fixed(file)) or not _is_followed(members.get("__name__")):
             return
         named = [item for item in members.items() if item[0] in self.names and not item[0].startswith("__")]
-        if self._is_compiled and file and not frames.is_users(file):  # All of a library would be followed.
-            named = [item for item in named if type(item[1]) is not FunctionType]
         self._watch(members, named)
 
     def _visit_tensor(self, tensor: Tensor) -> None:
@@ -164,12 +156,7 @@ class Reach:
     def _visit_function(self, function: FunctionType) -> None:
         code = function.__code__
         if id(code) not in self._footprint.codes:
-            if not self._is_compiled or (_is_fixed(code.co_filename) and code.co_name != "forward"):
-                return
-            # A library's own dependencies, such as an HTTP client, would make each check take milliseconds.
-            if frames.is_users(code.co_filename) or _package_of(function) in self._packages:
-                self._footprint.add_function(function)
-                self.has_found_more_code = True
+            return
         self._unseen += function.__defaults__, function.__kwdefaults__
         for cell in map(Attributes, function.__closure__ or ()):
             try:
@@ -217,23 +204,6 @@ class Reach:
             fixed = [name for name in self.names if type(getattr(kind, name, None)) is MemberDescriptorType]
             held = [(name, getattr(value, name)) for name in fixed if hasattr(value, name)]
             self._watch(Attributes(value), [item for item in held if not item[0].startswith("__")])
-
-
-def _packages_of_the_modules(roots: list[Any]) -> set[str]:
-    kinds = {type(part) for root in roots if isinstance(root, Module) for part in modules.parts_of(root)}
-    return {_package_of(base) for kind in kinds for base in kind.__mro__}
-
-
-def _package_of(value: Any) -> str:
-    """That which defines a function, a class, or an object's class."""
-    kind = type(value)
-    if kind is FunctionType:
-        name = value.__globals__.get("__name__")
-    elif issubclass(kind, ModuleType):
-        name = vars(value).get("__name__")
-    else:
-        name = (value if issubclass(kind, type) else kind).__module__
-    return str(name).partition(".")[0]
 
 
 def _is_followed(module_name: str | None) -> bool:

@@ -19,9 +19,6 @@ _requires_grad = attrgetter("requires_grad")
 class StateWatch:
     def __init__(self, roots: list[Any], footprint: Footprint) -> None:
         found = Reach(roots, footprint)
-        # Compiled code has not been seen to run, so all that it names may be a part of it.
-        while found.has_found_more_code:
-            found = Reach(roots, footprint)
         self.slots = found.slots
         self.tensors = found.tensors
         """Those on the model's device. A graph reads their values afresh, but not their addresses."""
@@ -32,8 +29,8 @@ class StateWatch:
         """Tensors and arrays on the host, whose values become constants of a graph."""
         self.others = found.others
         """Tensors that are sparse, have code of their own, or lie on another device."""
-        self.is_complete = found.is_complete
-        """False if there was too much to watch."""
+        self.is_complete = found.is_complete and footprint.is_complete
+        """False if there was too much to watch, or code that is not known."""
         self._sets = found.sets
         self._has_hidden_state = bool(footprint.hidden_state)
         self._summary = self._summarize()

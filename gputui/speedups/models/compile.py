@@ -34,7 +34,11 @@ class Compile(ModelChange):
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
         self.is_on = False
-        self._blocks = repeated_blocks(subject.model)
+        self._blocks: list[Module] = []
+        for block in repeated_blocks(subject.model):
+            # A compiled checkpoint cannot be skipped, and one graph break in it leaves all of it uncompiled.
+            checkpoints = id(block) in subject.footprint.checkpointers
+            self._blocks += subject.footprint.parts_of(block, None) if checkpoints else [block]
         self._whole: AnyFunction | None = None
 
     def why_not(self, inputs: Flat) -> str | None:
