@@ -145,6 +145,7 @@ class Choice(NamedTuple):
     """Those of `in_use` that were still getting ready, as a cache is in a long first epoch."""
     plain_ms: float | None = None
     """A step without those of `auto`, timed last of all. It shows if a baseline had a slow start."""
+    pads_with_dropout: bool = False
 
 
 class StepProfile(NamedTuple):

@@ -66,6 +66,8 @@ class Switchboard:
         self._checks = 0
         self.has_a_static_graph = False
         """Whether the script has told DDP that every backward pass is alike."""
+        self.pads_with_dropout = False
+        """Whether `replay` feeds masks to a padded batch's dropout, which compiled code would not take."""
         self.set_ups = SetUps(self.leave_step_untimed)
 
     def is_on(self, speedup: SpeedUp) -> bool:

@@ -457,6 +457,12 @@ def test_a_length_that_comes_late_and_seldom_takes_a_longer_graph(apply, replaye
     assert replayed[-2:] == [("Words", (2, 64))] * 2 and torch.allclose(weights, bare, atol=1e-6)
 
 
+def test_tune_is_told_when_padding_needs_dropout_masks(apply):
+    board = apply(SpeedUp.REPLAY).board
+    train_on_words(Words(lambda x: x))
+    assert board.pads_with_dropout
+
+
 def test_no_batch_is_padded_beyond_the_longest_that_the_script_has_run(apply, replayed):
     apply(SpeedUp.REPLAY)
     train_on_words(Words(lambda x: x), lengths=(70, 30, 31, 32, 33, 66, 67))

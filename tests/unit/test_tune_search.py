@@ -134,6 +134,16 @@ def test_a_weighed_gain_is_believed_unless_the_whole_trial_speaks_against_it(
     assert candidates.gains(frozenset({SpeedUp.COMPILE}), trial, best) == is_kept
 
 
+@pytest.mark.parametrize(
+    ("gains", "is_tried"), [({"replay": 4}, False), ({}, False), ({"replay": 1.05}, True)]
+)
+def test_compiling_is_left_out_where_it_would_cost_padded_graphs_that_save_more(gains, is_tried):
+    choice = Choice(["replay"], [], gains, {}, {}, {}, pads_with_dropout=True)
+    profile = StepProfile(150, {"elementwise": 60}, [])
+    best = Measurement(changes=frozenset({SpeedUp.REPLAY}), usual_ms=160, choice=choice, profile=profile)
+    assert (candidates.why_it_cannot_gain(candidates.CANDIDATES[1], best) is None) == is_tried
+
+
 def test_the_result_starts_with_what_was_kept_and_what_does_not_apply_takes_one_line():
     script = Script("workers replay fused_optimizer", product(workers=1.5, replay=2), 0.01)
     lines = as_text(tuning.report(tune(script, 0)[0], 200)).splitlines()[2:6]

@@ -109,6 +109,7 @@ class GraphMaker:
             if kind.padding and length:
                 references[used], dropouts = reference_and_dropouts(rehearsal, plain, used)
                 feeder = PaddingFeeder(kind.padding, rehearsal, length, dropouts)
+                self._tools.board.pads_with_dropout |= bool(dropouts)
             else:
                 references[used] = rehearsal.reference(plain, used)
         if _has_side_effects(kind, rehearsal):

@@ -1,5 +1,6 @@
 """What `tune` tries on top of the speed-ups of `auto`, and whether a trial has shown that it gains."""
 
+import math
 from typing import NamedTuple
 
 from gputui.analysis.tuning.limit import limit_of
@@ -57,9 +58,19 @@ def why_it_cannot_gain(candidate: Candidate, best: Measurement) -> str | None:
     # With no graphs to take the launches away, fewer kernels also save the host's time.
     if SpeedUp.COMPILE in candidate.names and limit.gpu_ms and SpeedUp.REPLAY not in best.changes:
         saving_ms *= 1 + limit.host_ms / limit.gpu_ms
-    if saving_ms >= _LEAST_SAVING * best.step_ms:
-        return None
-    return f"{candidate.acts_on} take only {percent(100 * sum(kinds_ms.values()) / best.step_ms)} of a step"
+    if saving_ms < _LEAST_SAVING * best.step_ms:
+        share = percent(100 * sum(kinds_ms.values()) / best.step_ms)
+        return f"{candidate.acts_on} take only {share} of a step"
+    if SpeedUp.COMPILE in candidate.names and _saved_by_padded_graphs_ms(best) > saving_ms:
+        return "replay saves more, and cannot pad the batches of a compiled model that has dropout"
+    return None
+
+
+def _saved_by_padded_graphs_ms(best: Measurement) -> float:
+    """Of those that compiling would cost. Where `replay` has not been weighed, it is taken to save most."""
+    if SpeedUp.REPLAY not in best.changes or not best.choice.pads_with_dropout:
+        return 0
+    return (best.choice.gains.get(SpeedUp.REPLAY, math.inf) - 1) * best.usual_ms
 
 
 def why_data_hides_a_gain(trial: Measurement) -> str | None:

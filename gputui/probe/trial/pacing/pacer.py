@@ -268,6 +268,7 @@ class Pacer(Observer):
                 failed={name: why for name, why in given_up.items() if name not in board.dropped},
                 coming=in_order((board.coming & board.wanted) - board.in_use),
                 plain_ms=self._plain_ms,
+                pads_with_dropout=board.pads_with_dropout,
             ),
             avoids_cudnns_attention=self._avoids_cudnn and SpeedUp.ATTENTION in board.applicable,
         )
