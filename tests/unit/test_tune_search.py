@@ -144,6 +144,12 @@ def test_compiling_is_left_out_where_it_would_cost_padded_graphs_that_save_more(
     assert (candidates.why_it_cannot_gain(candidates.CANDIDATES[1], best) is None) == is_tried
 
 
+def test_a_script_that_ends_while_its_workers_start_is_not_said_to_wait_for_data():
+    best = timed(70, "workers", chose=True, is_settled=False, data_ms=65)
+    found = [candidates.why_it_cannot_gain(candidate, best) for candidate in candidates.CANDIDATES[:2]]
+    assert found == [None, "the script ends too soon to be profiled"]
+
+
 def test_the_result_starts_with_what_was_kept_and_what_does_not_apply_takes_one_line():
     script = Script("workers replay fused_optimizer", product(workers=1.5, replay=2), 0.01)
     lines = as_text(tuning.report(tune(script, 0)[0], 200)).splitlines()[2:6]

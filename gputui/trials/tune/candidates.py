@@ -44,7 +44,9 @@ CANDIDATES = (
 
 
 def why_it_cannot_gain(candidate: Candidate, best: Measurement) -> str | None:
-    """By the profile of the fastest trial so far. With none, it may."""
+    """By the profile of the fastest trial so far. Where none can be taken, it may."""
+    if not best.is_settled:  # Its times are those of several sets.
+        return "the script ends too soon to be profiled" if candidate.savings else None
     limit = limit_of(best)
     data_ms = limit.data_ms if limit else best.data_ms
     if data_ms > (_WAITS_FOR_DATA if candidate.savings else 3 * _WAITS_FOR_DATA) * best.usual_ms:
