@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import os
 from collections.abc import Callable, Sequence
 from operator import methodcaller
 from types import CodeType
@@ -35,6 +37,14 @@ COMPILED_FUNCTION_PREFIX = "__compiled_fn"
 COMPILER_PACKAGES = ("torch._dynamo", "torch._inductor", "torch._functorch")
 DYNAMO_INTERPRETER = "torch._dynamo.symbolic_convert"
 """The module that makes an InstructionTranslatorBase for each function that it traces."""
+DYNAMO_CONVERTER = "torch._dynamo.convert_frame"
+COMPILERS_ENTRIES = (os.path.join("_dynamo", "convert_frame.py"), os.path.join("_inductor", "compile_fx.py"))
+"""The files in which compiling begins, for a forward pass and for a backward pass."""
+
+
+def recompile_for_new_hooks() -> None:
+    """By default, compiled code ignores a hook that is added later to one of its modules."""
+    importlib.import_module("torch._dynamo.config").skip_nnmodule_hook_guards = False  # type: ignore[attr-defined]
 
 
 def being_traced(translator: Any) -> tuple[CodeType, CodeType, dict[str, Any]]:

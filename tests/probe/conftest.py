@@ -8,7 +8,9 @@ import torch
 
 from gputui.protocol import variables
 from gputui.speedups.applier import Applier
+from gputui.speedups.models import forward_wrapper
 from gputui.speedups.switchboard import WatchedJob
+from support.host_graphs import use_host_graphs
 from support.in_process import WatchedProcess
 from support.loading import job as job
 
@@ -50,3 +52,21 @@ def apply(notices):
     yield apply
     for applier in appliers:
         applier.patches.undo()
+
+
+@pytest.fixture
+def host_graphs(monkeypatch):
+    use_host_graphs(monkeypatch.setattr)
+
+
+@pytest.fixture
+def replayed(monkeypatch):
+    """The class of the module, and the shape of the graph's first input, for each replayed call."""
+    calls, call = [], forward_wrapper.replay
+
+    def noting(graphed, tensors):
+        calls.append((type(graphed.watch.modules[0]).__name__, tuple(graphed._inputs[0].shape)))
+        return call(graphed, tensors)
+
+    monkeypatch.setattr(forward_wrapper, "replay", noting)
+    return calls

@@ -217,6 +217,15 @@ def test_a_model_is_compiled_whole_if_its_like_blocks_have_most_weights_but_few_
     assert repeated_blocks(nn.Sequential(stage(8, 2), stage(64, 3), stage(16, 2))) == []
 
 
+def test_a_hook_that_comes_after_compiling_is_called(apply, monkeypatch):
+    compile_it = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile_it(function, backend="eager"))
+    board = apply(SpeedUp.COMPILE).board
+    train(model := small_model(), 5)
+    model[-1].register_forward_hook(lambda module, inputs, output: 0 * output)
+    assert SpeedUp.COMPILE in board.in_use and not model(torch.randn(16, 4)).any()
+
+
 def test_a_block_that_checkpoints_itself_has_its_parts_compiled(apply, monkeypatch):
     class Block(nn.Module):
         def __init__(self):

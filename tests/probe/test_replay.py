@@ -5,7 +5,6 @@ import copy
 import gc
 import io
 import random
-import sys
 import threading
 import time
 import types
@@ -20,42 +19,14 @@ from gputui.protocol.notices import why_no_pass
 from gputui.protocol.speedups import SpeedUp, in_order
 from gputui.speedups import budgets, vram
 from gputui.speedups.check import rehearsal
-from gputui.speedups.check.footprint import Footprint
-from gputui.speedups.check.state_watch import StateWatch
-from gputui.speedups.models import forward_wrapper
 from gputui.speedups.replay import call_kind, feeding, lean_layers
 from gputui.speedups.switchboard import WatchedJob
-from support.host_graphs import HostGraph, use_host_graphs
+from support.host_graphs import HostGraph, bare_and_replayed
 from support.in_process import small_model, train
 from support.traps import seeds
 
 STEPS = 16
-
-
-@pytest.fixture(autouse=True)
-def host_graphs(monkeypatch):
-    use_host_graphs(monkeypatch.setattr)
-
-
-@pytest.fixture
-def replayed(monkeypatch):
-    """The class of the module, and the shape of the graph's first input, for each replayed call."""
-    calls, call = [], forward_wrapper.replay
-
-    def noting(graphed, tensors):
-        calls.append((type(graphed.watch.modules[0]).__name__, tuple(graphed._inputs[0].shape)))
-        return call(graphed, tensors)
-
-    monkeypatch.setattr(forward_wrapper, "replay", noting)
-    return calls
-
-
-def bare_and_replayed(apply, run):
-    torch.manual_seed(0)
-    bare = run()
-    apply(SpeedUp.REPLAY)
-    torch.manual_seed(0)
-    return bare, run()
+pytestmark = pytest.mark.usefixtures("host_graphs")
 
 
 @pytest.mark.parametrize("seed", [seed for seed in (*range(32), 106) if seeds.names_for(seed)])
@@ -156,77 +127,6 @@ def test_a_setting_is_watched_in_any_module(apply, replayed, name, members):
     train(model := Scaled(4, 3), STEPS)
     module.settings.scale = 0
     assert replayed and not model(torch.randn(16, 4)).any()
-
-
-def watch_on(model):
-    footprint = Footprint(torch.device("cpu"))
-    model(torch.ones(2))
-    with footprint.following():
-        model(torch.ones(2))
-    assert footprint.runs_compiled_code
-    return StateWatch([model], footprint)
-
-
-@pytest.mark.parametrize("between", ["pass", "torch._dynamo.graph_break()"])
-def test_compiled_code_is_watched_in_all_that_was_traced_and_in_nothing_else(apply, monkeypatch, between):
-    def imported(folder, name, source):
-        monkeypatch.setitem(sys.modules, name, module := types.ModuleType(name))
-        exec(compile(source, f"{folder}/{name}.py", "exec"), vars(module))
-        return module
-
-    source = "RETRIES = SCALE = 1\ndef fetch(): return RETRIES\ndef scale(): return SCALE"
-    dependency = imported("/venv/site-packages", "dependency", source)
-    source = (
-        "import dependency\ndef scaled(x): return x * dependency.scale() if len(x) else dependency.fetch()"
-    )
-    imported("/venv/site-packages", "library", source)
-    source = "import torch, library\nclass Net(torch.nn.Module):\n  def forward(self, x):\n"
-    script = imported("/project", "script", f"{source}    x = x + 1; {between}; return library.scaled(x)")
-    apply(SpeedUp.FUSED_OPTIMIZER)
-    watch = watch_on(torch.compile(script.Net(), backend="eager"))
-    dependency.RETRIES = 2
-    assert watch.is_complete and watch.is_unchanged()
-    dependency.SCALE = 2
-    assert watch.name_of_the_change() == "`SCALE`" and not watch.is_unchanged()
-
-
-def test_code_that_was_compiled_before_the_speed_ups_began_cannot_be_watched():
-    class Early(nn.Module):
-        def forward(self, x):
-            return x + 1
-
-    assert not watch_on(torch.compile(Early(), backend="eager")).is_complete
-
-
-def test_a_table_that_makes_its_items_anew_is_watched_by_what_it_holds(apply, replayed):
-    class Factories(dict):  # As transformers' table of activations.
-        def __getitem__(self, name):
-            return super().__getitem__(name)()
-
-    class Looks(nn.Linear):
-        def forward(self, x):
-            return super().forward(x) * activations.get("scale")
-
-    activations = Factories(gelu=nn.GELU, scale=1)
-    apply(SpeedUp.REPLAY)
-    train(model := Looks(4, 3), STEPS)
-    activations["scale"] = 0
-    assert replayed and not model(torch.randn(16, 4)).any()
-
-
-def test_a_transformers_model_whose_blocks_are_compiled_is_replayed_whole(apply, replayed, monkeypatch):
-    from transformers import BertConfig, BertForSequenceClassification
-
-    compile_it = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function, **_: compile_it(function, backend="eager"))
-    apply(SpeedUp.COMPILE, SpeedUp.REPLAY)
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 3}
-    model = BertForSequenceClassification(BertConfig(vocab_size=9, **sizes))
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    for _ in range(STEPS):
-        model(input_ids=torch.randint(9, (2, 5)), labels=torch.tensor([0, 1])).loss.backward()
-        optimizer.step()
-    assert set(replayed) == {("BertForSequenceClassification", (2, 5))}
 
 
 def test_a_change_that_no_watch_can_see_is_found_by_the_next_check_and_bars_a_pass(apply, monkeypatch):

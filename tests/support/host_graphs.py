@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gputui.capture.graphs import GraphPool
+from gputui.protocol.speedups import SpeedUp
 from gputui.speedups.replay import call_kind
 from support.traps import seeds
 
@@ -22,6 +23,11 @@ WRITES_NOTHING = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empt
 class HostGraph(TorchDispatchMode):
     replays = 0
     is_capturing = False
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        """Otherwise Dynamo would run a compiled function eagerly, from its first capture on."""
+        return True
 
     def __init__(self):
         super().__init__()
@@ -90,3 +96,11 @@ def speed_up_on_the_host(seed):
     """For support.traps, in a process of its own."""
     use_host_graphs()
     seeds.speed_up(seed)
+
+
+def bare_and_replayed(apply, run):
+    torch.manual_seed(0)
+    bare = run()
+    apply(SpeedUp.REPLAY)
+    torch.manual_seed(0)
+    return bare, run()

@@ -210,10 +210,12 @@ class Footprint:
 
     def _note(self, frame: FrameType, event: str, argument: Any) -> None:
         code = frame.f_code
-        if self._hook is not None:  # What the probe does in the meantime is no part of the call.
+        if self._hook is not None:  # What the probe or the compiler does meanwhile is no part of the call.
             if event == "return" and frame is self._hook:
                 self._hook = None
-        elif event == "call" and code is _RUN_A_HOOK:
+        elif event == "call" and (
+            code is _RUN_A_HOOK or code.co_filename.endswith(private.COMPILERS_ENTRIES)
+        ):
             self._hook = frame
         elif event == "call":
             self._add_code(code, frame.f_globals)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dis
 import functools
 import logging
+import operator
 import os
 import random
 import sys
@@ -32,11 +33,12 @@ from gputui.torch_private import speedups as private
 
 _MOST_SLOTS, _MOST_ITEMS = 300_000, 50_000
 _MOST_ARRAY_BYTES, _MOST_HOST_VALUES = 256_000, 4_096
-_READS_ANY_NAME = frozenset({"getattr", "vars", "__dict__"})
+_READS_ANY_NAME = frozenset({"getattr", "vars", "__dict__", "asdict", "astuple"})
 _TABLES = (*private.MEMBER_TABLES, *private.FORWARD_HOOK_TABLES, *private.BACKWARD_HOOK_TABLES)
 _NOT_BY_NAME = frozenset({*_TABLES, *private.HOOK_OPTION_TABLES})
 _OUR_PACKAGES = ("gputui.speedups", "gputui.probe", "gputui.torch_tools")
 _NOT_FOLLOWED = tuple(f"{package}." for package in (*_OUR_PACKAGES, *private.COMPILER_PACKAGES, "triton"))
+_CACHED_FUNCTION = type(functools.cache(len))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -47,6 +49,7 @@ class Reach:
         self.arrays: list[Any] = []
         self.others: list[Tensor] = []
         self.sets: list[set[Any]] = []
+        self.caches: list[Any] = []
         self.is_complete = True
         self.generators: list[Any] = []
         self.modules: list[Module] = []
@@ -93,16 +96,8 @@ class Reach:
             self._visit_tensor(value)
         elif kind is dict and "__builtins__" in value:
             return  # A file's globals, of which its code uses only those that it names.
-        elif issubclass(kind, (dict, list, deque, set)):
-            self.slots.add_size(value)
-            if len(value) > _MOST_ITEMS:
-                self.is_complete = False
-            elif issubclass(kind, set):
-                self.sets.append(value)
-            else:
-                self._watch(value, list(dict.items(value) if issubclass(kind, dict) else enumerate(value)))
-        elif issubclass(kind, (tuple, frozenset)):
-            self._unseen += value
+        elif issubclass(kind, (dict, list, deque, set, tuple, frozenset)):
+            self._visit_container(value)
         elif kind is FunctionType:
             self._visit_function(value)
         elif kind is MethodType:
@@ -113,6 +108,10 @@ class Reach:
             self._unseen.append(value.__self__)
         elif kind is functools.partial:
             self._unseen += value.func, value.args, value.keywords
+        elif kind is operator.attrgetter:  # No code has the names that it reads.
+            self.is_complete = False
+        elif kind is _CACHED_FUNCTION:
+            self._visit_cache(value)
         elif kind in (staticmethod, classmethod, property):
             self._unseen.append(value.fget if kind is property else value.__func__)
         elif issubclass(kind, type):
@@ -130,6 +129,23 @@ class Reach:
         ):
             self._visit_object(value)
 
+    def _visit_container(self, container: Any) -> None:
+        kind = type(container)
+        if kind.__module__ not in ("builtins", "collections") and _is_followed(kind.__module__):
+            self._visit_object(container)  # A subclass has attributes and code of its own.
+        if issubclass(kind, (tuple, frozenset)):
+            self._unseen += container
+            return
+        self.slots.add_size(container)
+        if len(container) > _MOST_ITEMS:
+            self.is_complete = False
+        elif issubclass(kind, set):
+            self.sets.append(container)
+        elif issubclass(kind, dict):
+            self._watch(container, list(dict.items(container)))
+        else:
+            self._watch(container, list(enumerate(container)))
+
     def _visit_python_module(self, members: dict[str, Any]) -> None:
         """Any but torch's and Python's own may hold the script's settings."""
         file, is_a_package = members.get("__file__"), "__path__" in members
@@ -138,6 +154,13 @@ class Reach:
             return
         named = [item for item in members.items() if item[0] in self.names and not item[0].startswith("__")]
         self._watch(members, named)
+
+    def _visit_cache(self, cached: Any) -> None:
+        """Once the script has cleared one of its own, the function runs again, and may give another value."""
+        function = cached.__wrapped__
+        self._unseen.append(function)
+        if type(function) is FunctionType and frames.is_users(function.__code__.co_filename):
+            self.caches.append(cached)
 
     def _visit_tensor(self, tensor: Tensor) -> None:
         self._watch(vars(tensor), [item for item in vars(tensor).items() if item[0] in self.names])

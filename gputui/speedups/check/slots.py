@@ -33,6 +33,9 @@ class Attributes:
     def __setitem__(self, name: str, value: object) -> None:
         setattr(self.owner, name, value)
 
+    def __delitem__(self, name: str) -> None:
+        delattr(self.owner, name)
+
 
 class ClassMembers(Attributes):
     """Reads what a class itself holds. Its metaclass may give another value, as `type` does for `__doc__`."""
@@ -54,6 +57,9 @@ class StoredItems:
 
     def __setitem__(self, key: Any, value: object) -> None:
         self.container[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self.container[key]
 
 
 class ContextValue:
@@ -158,12 +164,15 @@ class Slots:
         try:
             for place, value in new.items():
                 container, key = self._containers[place], self._keys[place]
-                undo.append((place, container[key], self._values[place]))
+                undo.append((place, _held(container, key), self._values[place]))
                 container[key] = self._values[place] = value
             yield
         finally:
             for place, held, remembered in reversed(undo):
-                self._containers[place][self._keys[place]] = held
+                if held is _ABSENT:
+                    del self._containers[place][self._keys[place]]
+                else:
+                    self._containers[place][self._keys[place]] = held
                 self._values[place] = remembered
 
     def _places_that_differ(self) -> Iterator[int]:
@@ -172,12 +181,15 @@ class Slots:
     def _changes(self) -> Iterator[tuple[int, Any]]:
         """The places that hold another object, which may be an equal one."""
         for place, (container, key, remembered) in enumerate(zip(self._containers, self._keys, self._values)):
-            try:
-                value = container[key]
-            except LookupError:
-                value = _ABSENT
-            if value is not remembered:
+            if (value := _held(container, key)) is not remembered:
                 yield place, value
+
+
+def _held(container: Any, key: Any) -> Any:
+    try:
+        return container[key]
+    except LookupError:
+        return _ABSENT
 
 
 def _has_its_own_lookup(kind: type[Any]) -> bool:

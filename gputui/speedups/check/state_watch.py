@@ -31,7 +31,7 @@ class StateWatch:
         """Tensors that are sparse, have code of their own, or lie on another device."""
         self.is_complete = found.is_complete and footprint.is_complete
         """False if there was too much to watch, or code that is not known."""
-        self._sets = found.sets
+        self._sets, self._caches = found.sets, found.caches
         self._has_hidden_state = bool(footprint.hidden_state)
         self._summary = self._summarize()
 
@@ -50,6 +50,7 @@ class StateWatch:
             list(map(Tensor.data_ptr, self.tensors)),
             list(map(_requires_grad, self.tensors)),
             list(map(_values_of, self.arrays + self._sets)),
+            [cached.cache_info().misses for cached in self._caches],
             self._has_hidden_state and Reseeding.count,
             uses_tf32(),
             torch.are_deterministic_algorithms_enabled(),

@@ -6,6 +6,7 @@ something changes that the Python has read, and a replay would miss that.
 
 from __future__ import annotations
 
+import functools
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -15,19 +16,26 @@ from gputui.torch_tools.patching import HookedCall, Patches
 Functions = dict[int, tuple[CodeType, dict[str, Any]]]
 """The code of each and its globals, by the code's id."""
 
-_traced: dict[tuple[str, int, str], Functions] = {}
+_under_way: dict[int, Functions] = {}
+"""By the id of the code that is being compiled."""
+_finished: dict[int, tuple[CodeType, Functions]] = {}
+"""By the id of the bytecode that Dynamo runs in its stead. That is held, so that no other gets its id."""
 
 
 def listen(patches: Patches) -> None:
-    def hook(module: ModuleType) -> None:
+    def hook_tracing(module: ModuleType) -> None:
         patches.listen(module.InstructionTranslatorBase, "__init__", after=_note, in_compiler=True)
 
-    patches.when_imported(private.DYNAMO_INTERPRETER, hook)
+    def hook_results(module: ModuleType) -> None:
+        patches.on_undo(module.register_bytecode_hook(functools.partial(patches.guard, _finish)).remove)
+
+    patches.when_imported(private.DYNAMO_INTERPRETER, hook_tracing)
+    patches.when_imported(private.DYNAMO_CONVERTER, hook_results)
 
 
-def behind(code: CodeType) -> Functions | None:
-    """All that was traced to compile this function. None if that has not been seen."""
-    return _traced.get(_place_of(code))
+def behind(bytecode: CodeType) -> Functions | None:
+    """All that was traced to make it. None if it is not Dynamo's, or that has not been seen."""
+    return _finished[id(bytecode)][1] if id(bytecode) in _finished else None
 
 
 def is_compiled(code: CodeType) -> bool:
@@ -37,9 +45,8 @@ def is_compiled(code: CodeType) -> bool:
 
 def _note(call: HookedCall) -> None:
     root, code, variables = private.being_traced(call.instance)
-    _traced.setdefault(_place_of(root), {})[id(code)] = code, variables
+    _under_way.setdefault(id(root), {})[id(code)] = code, variables
 
 
-def _place_of(code: CodeType) -> tuple[str, int, str]:
-    """A function shares it with the bytecode that Dynamo runs in its stead."""
-    return code.co_filename, code.co_firstlineno, code.co_name
+def _finish(root: CodeType, bytecode: CodeType) -> None:
+    _finished[id(bytecode)] = bytecode, _under_way.pop(id(root))

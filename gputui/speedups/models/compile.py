@@ -112,6 +112,7 @@ def why_no_cuda_graphs(subject: Subject) -> str | None:
 
 
 def _compiled(module: Module) -> AnyFunction:
+    private.recompile_for_new_hooks()
     call = getattr(module, private.EAGER_CALL)
     is_torchs = type(module).forward.__module__.startswith("torch.")  # Dynamo skips a call that starts there.
     function = (lambda *args, **kwargs: call(*args, **kwargs)) if is_torchs else call
