@@ -20,6 +20,7 @@ from gputui.speedups.check.values import Flat
 from gputui.speedups.models.change import ModelChange, Subject
 from gputui.speedups.models.stand_in import StandIn
 from gputui.torch_private import speedups as private
+from gputui.torch_tools.modules import own_weights, parts_of
 from gputui.torch_tools.patching import AnyFunction, is_compiling, never_compiled
 
 _FEWEST_BLOCKS = 3
@@ -89,7 +90,7 @@ def repeated_blocks(model: Module) -> list[Module]:
 
 def _count_layers(module: Module) -> int:
     """Those with weights of their own."""
-    return sum(bool(list(part.parameters(recurse=False))) for part in module.modules())
+    return sum(bool(own_weights(part)) for part in parts_of(module))
 
 
 def why_it_cannot_compile(subject: Subject) -> str | None:
