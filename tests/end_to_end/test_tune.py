@@ -66,6 +66,14 @@ def test_a_stream_gets_workers_only_if_it_loses_no_sample(trait, kept, importabl
     assert result["steps_compared"] > 0 if kept else "an epoch has" in reasons(result)["workers"]
 
 
+def test_an_epoch_that_ends_during_the_profile_is_not_reported_as_a_short_one():
+    # An epoch has two batches, and a profile takes two steps at least.
+    trial = trial_of("", "plain", "stream", "tiny", is_profiled=True)
+    (loader,) = trial.loaders
+    assert trial.profile and loader.complete == [True] * (len(loader.epochs) - 1) + [False]
+    assert {len(epoch) for epoch in loader.epochs[:-1]} == {8}
+
+
 def test_evaluations_count_and_a_slow_start_does_not():
     result = tune("workers", *script("tunable", "evaluating"))
     assert (result["speedups"], result["epoch_ends_timed"]) == (["workers"], True)

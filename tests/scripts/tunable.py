@@ -41,7 +41,7 @@ class Rows(Dataset):
 
 class Stream(IterableDataset):
     def __iter__(self):
-        return map(Rows().__getitem__, range(len(images)))
+        return map(Rows().__getitem__, range(8 if "tiny" in traits else len(images)))
 
 
 class SharedStream(IterableDataset):

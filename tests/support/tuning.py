@@ -38,10 +38,10 @@ def scout_of(speedups, *arguments, **options):
     from gputui.protocol.trials import Choosing
 
     names = in_order(speedups.split(","))
-    return trial_of("", *arguments, choosing=Choosing(names, names), **options)
+    return trial_of("", *arguments, choosing=Choosing(names, names), is_profiled=True, **options)
 
 
-def trial_of(speedups, *arguments, file=SCRIPTS / "tunable.py", steps=12, choosing=None):
+def trial_of(speedups, *arguments, file=SCRIPTS / "tunable.py", steps=12, choosing=None, is_profiled=False):
     """The measurement of one real trial."""
     from gputui.config import presets, resolve
     from gputui.protocol.speedups import in_order
@@ -52,7 +52,7 @@ def trial_of(speedups, *arguments, file=SCRIPTS / "tunable.py", steps=12, choosi
     from support.processes import wait_for
 
     config = resolve.resolve(presets.of_command([sys.executable, str(file), *arguments]))
-    pace = Pace(steady_s=0, most_s=600, steps=steps, is_profiled=bool(choosing), choosing=choosing)
+    pace = Pace(steady_s=0, most_s=600, steps=steps, is_profiled=is_profiled, choosing=choosing)
     request = TrialRequest(frozenset(in_order(speedups.split(","))), pace)
     trial = TimedTrial(request, config, DEFAULT_OPTIONS, is_concurrent=False)
 

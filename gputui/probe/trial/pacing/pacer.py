@@ -6,6 +6,7 @@ Only rank 0 waits and reports. The other ranks wait for it by themselves.
 from __future__ import annotations
 
 import atexit
+import copy
 import json
 import math
 import os
@@ -273,7 +274,8 @@ class Pacer(Observer):
             avoids_cudnns_attention=self._avoids_cudnn and SpeedUp.ATTENTION in board.applicable,
         )
         self._write(REPORT, json.dumps(report))
-        return report
+        # It is written again after the profile, whose steps must not change what it says of the timed ones.
+        return copy.deepcopy(report)
 
     def _exists(self, name: str) -> bool:
         return posix.access(os.path.join(self._folder, name), os.F_OK)  # Quicker than through the guard.
