@@ -45,16 +45,19 @@ class Stream(IterableDataset):
 
 
 class SharedStream(IterableDataset):
-    """Its workers take whole batches in turn, so they keep its order."""
+    """Its workers take whole batches in turn, so they keep its order.
+
+    They start anew in each epoch, which is long enough to repay that on a busy machine.
+    """
 
     def __iter__(self):
         worker = get_worker_info()
         first, stride = (worker.id, worker.num_workers) if worker else (0, 1)
         stride += bool(worker) and "leaky_stream" in traits
-        for index in range(len(images)):
+        for index in range(6 * len(images)):
             if index // 4 % stride == first:
-                time.sleep(0.005)
-                yield Rows()[index]
+                time.sleep(0.008)
+                yield Rows()[index % len(images)]
 
 
 @dataclasses.dataclass(frozen=True)
