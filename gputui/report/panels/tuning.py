@@ -40,17 +40,16 @@ def losses(tuner: Tuner, view: View) -> DrawnLosses:
         harmful = {name for name, fault in faults.items() if fault.outcome == "changes_results"}
         shown = [BASELINE, kept, *[changes for changes in shown if changes & harmful][:1]]
     shown = [BASELINE, *shown[1:][1 - len(SERIES_STYLES) :]]
+    drawn = {
+        changes: max(latest.get(changes, np.empty(0)), timed.get(changes, np.empty(0)), key=len)
+        for changes in shown
+    }
     # A faster set makes more steps, which have nothing to be compared with.
-    end = max(
-        [
-            2,
-            *(len(trial.losses) for trial in tuner.finished if trial.is_baseline),
-            len(timed.get(BASELINE, ())),
-        ]
-    )
+    baselines = [drawn[BASELINE], *(trial.losses for trial in tuner.finished if trial.is_baseline)]
+    end = max(min(max(map(len, baselines)), max(map(len, drawn.values()))), 2)
     curves, keys, caption = [], {}, []
     for index, changes in enumerate(shown):
-        values = max(latest.get(changes, np.empty(0)), timed.get(changes, np.empty(0)), key=len)[:end]
+        values = drawn[changes][:end]
         series = Series.of(np.arange(1.0, len(values) + 1), values)
         curves.append(view.curve(series, index, series_style(index)))
         key = view.key(index, series_style(index), f" {label(changes)}")
