@@ -46,7 +46,8 @@ def losses(tuner: Tuner, view: View) -> DrawnLosses:
     }
     # A faster set makes more steps, which have nothing to be compared with.
     baselines = [drawn[BASELINE], *(trial.losses for trial in tuner.finished if trial.is_baseline)]
-    end = max(min(max(map(len, baselines)), max(map(len, drawn.values()))), 2)
+    longest_baseline, longest_curve = max(map(len, baselines)), max(map(len, drawn.values()))
+    end = max(min(longest_baseline, longest_curve), 2)
     curves, keys, caption = [], {}, []
     for index, changes in enumerate(shown):
         values = drawn[changes][:end]
